@@ -1,0 +1,1 @@
+"""Compares dcp_ext with stock DCP. See docs/benchmarks.md."""

@@ -1,0 +1,84 @@
+"""The ways of checkpointing that are compared."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._extension import ZStandard
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+from torch.futures import Future
+
+from benchmarks.states import State
+from dcp_ext import CheckpointReader, CheckpointWriter, LocalityLoadPlanner, LocalitySavePlanner
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`load` returns the bytes that this rank read from other ranks' files."""
+
+    name: str
+    is_ours: bool
+    compresses: bool
+    save: Callable[[State, str], object]
+    load: Callable[[State, str], int]
+
+
+def stock(name: str, threads: int = 1, *, lowest: bool = False, zstd: bool = False) -> Contender:
+    def save(state: State, path: str) -> None:
+        kind = FsspecWriter if "://" in path else dcp.FileSystemWriter
+        writer = kind(path, thread_count=threads, _extensions=[ZStandard()] if zstd else None)
+        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=lowest)
+        dcp.save(state, storage_writer=writer, planner=planner)
+
+    def load(state: State, path: str) -> int:
+        reader = _CountingFsspecReader(path) if "://" in path else _CountingReader(path)
+        dcp.load(state, storage_reader=reader)
+        return reader.foreign_bytes
+
+    return Contender(name, False, zstd, save, load)
+
+
+def ours(
+    name: str, *, zstd: bool = False, locality: Literal["prefer", "off"] = "prefer"
+) -> Contender:
+    def save(state: State, path: str) -> None:
+        writer = CheckpointWriter(path, compression="zstd" if zstd else None)
+        dcp.save(state, storage_writer=writer, planner=LocalitySavePlanner())
+
+    def load(state: State, path: str) -> int:
+        reader = CheckpointReader(path, locality=locality)
+        dcp.load(state, storage_reader=reader, planner=LocalityLoadPlanner())
+        assert reader.report
+        return reader.report.foreign_bytes
+
+    return Contender(name, True, zstd, save, load)
+
+
+def all_contenders(cores: int, *, replicated: bool) -> list[Contender]:
+    thread_counts = sorted({cores, 2 * cores} - {1})
+    return [
+        stock("stock"),
+        *(stock(f"stock, {threads} threads", threads) for threads in thread_counts),
+        stock("stock, lowest rank", lowest=True),
+        ours("dcp_ext"),
+        *([ours("dcp_ext, locality off", locality="off")] if replicated else []),
+        stock(f"stock, zstd, {thread_counts[0]} threads", thread_counts[0], zstd=True),
+        ours("dcp_ext, zstd", zstd=True),
+    ]
+
+
+class _CountingReader(dcp.FileSystemReader):
+    foreign_bytes = 0
+
+    def read_data(self, plan: dcp.LoadPlan, planner: Any) -> Future[None]:
+        locations = (self.storage_data[item.storage_index] for item in plan.items)
+        own = f"__{self.rank}_"
+        self.foreign_bytes = sum(
+            at.length for at in locations if not at.relative_path.startswith(own)
+        )
+        return super().read_data(plan, planner)
+
+
+class _CountingFsspecReader(_CountingReader, FsspecReader):
+    pass

@@ -1,0 +1,75 @@
+"""Time and memory of one collective step, on the worst rank."""
+
+import ctypes
+import gc
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    extra_memory: int
+
+
+@contextmanager
+def job() -> Iterator[tuple[int, int]]:
+    """This process's rank and the world size, under torchrun or alone."""
+    if "RANK" not in os.environ:
+        yield 0, 1
+        return
+    dist.init_process_group("gloo")
+    try:
+        yield dist.get_rank(), dist.get_world_size()
+    finally:
+        dist.destroy_process_group()
+
+
+def from_all_ranks(value: T) -> list[T]:
+    """Also serves as a barrier."""
+    if not dist.is_initialized():
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def measure(step: Callable[[], T]) -> tuple[Cost, T]:
+    gc.collect()
+    # Otherwise a step could reuse, unseen, what an earlier one freed.
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak resident size
+    before = _memory("VmRSS")
+    from_all_ranks(None)
+    started = time.perf_counter()
+    result = step()
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    costs = from_all_ranks((time.perf_counter() - started, _memory("VmHWM") - before))
+    return Cost(*map(max, zip(*costs, strict=True))), result
+
+
+def evict(directory: Path) -> None:
+    """Drops files, which must have been synced, from the page cache."""
+    for file in directory.iterdir():
+        with open(file, "rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def size_of(directory: Path) -> int:
+    return sum(file.stat().st_size for file in directory.iterdir())
+
+
+def _memory(field: str) -> int:
+    return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024

@@ -1,0 +1,49 @@
+"""Local files behind a read bandwidth that all processes of a host share, as on a file server."""
+
+import fcntl
+import os
+import struct
+import time
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
+
+PROTOCOL = "throttled"
+
+
+def register(ledger: Path, bytes_per_second: float) -> None:
+    """Makes `throttled:///path` work. `ledger` holds the time at which the link is next free."""
+
+    def pass_through_link(size: int) -> None:
+        with open(ledger, "a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            (free_at,) = struct.unpack("d", os.pread(file.fileno(), 8, 0) or bytes(8))
+            arrival = max(free_at, time.monotonic()) + size / bytes_per_second
+            file.truncate(0)
+            file.write(struct.pack("d", arrival))
+        time.sleep(max(0, arrival - time.monotonic()))
+
+    class ThrottledFile(LocalFileOpener):  # type: ignore[misc]
+        def read(self, size: int = -1) -> bytes:
+            data: bytes = self.f.read(size)
+            pass_through_link(len(data))
+            return data
+
+        def readinto(self, buffer: Any) -> int:
+            size: int = self.f.readinto(buffer)
+            pass_through_link(size)
+            return size
+
+    class ThrottledFileSystem(LocalFileSystem):  # type: ignore[misc]
+        protocol = PROTOCOL
+
+        @classmethod
+        def _strip_protocol(cls, path: str) -> Any:
+            return super()._strip_protocol(str(path).removeprefix(f"{PROTOCOL}://"))
+
+        def _open(self, path: str, mode: str = "rb", **_: Any) -> ThrottledFile:
+            return ThrottledFile(self._strip_protocol(path), mode, fs=self)
+
+    fsspec.register_implementation(PROTOCOL, ThrottledFileSystem)

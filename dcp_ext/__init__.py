@@ -1,0 +1,74 @@
+"""Drop-in planners and storage for `torch.distributed.checkpoint`.
+
+The names in `__all__` are the public interface. Submodules are not.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dcp_ext.audit.report import LoadReport, SaveReport
+from dcp_ext.errors import (
+    AccessDeniedError,
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CheckpointWarning,
+    CorruptCheckpointError,
+    LocalityError,
+    StateMismatchError,
+    StorageError,
+    UnfinishedCheckpointError,
+    UnsupportedFormatError,
+    UntrustedPickleError,
+)
+from dcp_ext.version import __version__
+
+if TYPE_CHECKING:
+    from dcp_ext.format.transform import extension_registry
+    from dcp_ext.planning.load_planner import LocalityLoadPlanner
+    from dcp_ext.planning.save_planner import LocalitySavePlanner
+    from dcp_ext.storage.reader import CheckpointReader
+    from dcp_ext.storage.writer import CheckpointWriter
+
+__all__ = [
+    "AccessDeniedError",
+    "CheckpointError",
+    "CheckpointExistsError",
+    "CheckpointNotFoundError",
+    "CheckpointReader",
+    "CheckpointWarning",
+    "CheckpointWriter",
+    "CorruptCheckpointError",
+    "LoadReport",
+    "LocalityError",
+    "LocalityLoadPlanner",
+    "LocalitySavePlanner",
+    "SaveReport",
+    "StateMismatchError",
+    "StorageError",
+    "UnfinishedCheckpointError",
+    "UnsupportedFormatError",
+    "UntrustedPickleError",
+    "__version__",
+    "extension_registry",
+]
+
+# Imported on first use, so that tools which only read audit logs need not wait for torch.
+_NEEDING_TORCH = {
+    "CheckpointReader": "dcp_ext.storage.reader",
+    "CheckpointWriter": "dcp_ext.storage.writer",
+    "LocalityLoadPlanner": "dcp_ext.planning.load_planner",
+    "LocalitySavePlanner": "dcp_ext.planning.save_planner",
+    "extension_registry": "dcp_ext.format.transform",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _NEEDING_TORCH:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_NEEDING_TORCH[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,179 @@
+"""Collects what one rank does in one save or load, for its report and its log."""
+
+import getpass
+import json
+import logging
+import os
+import platform
+import socket
+import time
+import uuid
+import weakref
+from collections.abc import Callable
+from datetime import datetime, timezone
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+from dcp_ext.audit.records import AUDIT_VERSION, End, File, Key, Outcome, Record, Start
+from dcp_ext.audit.report import LoadReport, SaveReport
+from dcp_ext.errors import CheckpointWarning, failure_listener, logger, warn
+from dcp_ext.version import __version__
+
+# Stores a file, given its name and whole content. Object stores cannot append.
+LogWriter: TypeAlias = Callable[[str, bytes], None]
+
+_ABANDONED = "DCP stopped calling this rank's storage: a planner or another rank failed."
+
+
+def current_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container may run under an id that has no name
+        return str(os.getuid())
+
+
+class Operation:
+    """`id`, `rank` and `world_size` are provisional until `announce`."""
+
+    def __init__(
+        self,
+        owner: object,
+        kind: Literal["save", "load"],
+        checkpoint: str,
+        write_log: LogWriter | None,
+        torch_version: str,
+        started: float | None = None,
+    ) -> None:
+        self.id = uuid.uuid4().hex
+        self.rank = 0
+        self.world_size = 1
+        self.files: list[File] = []
+        self.keys: list[Key] = []
+        self.peer_bytes = 0
+        self._write_log = write_log
+        self._log_name: str | None = None
+        self._started = self._phase_started = started or time.perf_counter()
+        self._phases: dict[str, float] = {}
+        self._end: End | None = None
+        self._is_open = True
+        self._start = Start(
+            operation=kind,
+            checkpoint=checkpoint,
+            time=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
+            user=current_user(),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            world_size=1,
+            versions={
+                "dcp_ext": __version__,
+                "torch": torch_version,
+                "python": platform.python_version(),
+            },
+        )
+        # The log gets an outcome even if DCP never calls `owner` again.
+        failure_listener.set(self.fail)
+        self._finalizer = weakref.finalize(owner, self.abandon)
+
+    def end_phase(self, name: str, at: float | None = None) -> None:
+        now = at or time.perf_counter()
+        self._phases[name] = now - self._phase_started
+        self._phase_started = now
+
+    def announce(self, operation_id: str, rank: int, world_size: int) -> None:
+        """Logs the start at once, so that a rank which is killed later leaves a trace."""
+        self.id, self.rank, self.world_size = operation_id, rank, world_size
+        self._emit(logging.DEBUG, self._start_record(), "started")
+        self._flush()
+
+    def finish(self, outcome: Outcome, *, final: bool = True, error: str | None = None) -> None:
+        """Logs the outcome. One that is not `final` may be replaced by a later one."""
+        self._end = End(
+            outcome=outcome,
+            seconds=time.perf_counter() - self._started,
+            phases=dict(self._phases),
+            peer_bytes=self.peer_bytes,
+            error=error,
+        )
+        if final:
+            if logger.isEnabledFor(logging.DEBUG):
+                for record in (*self.files, *self.keys):
+                    self._emit(logging.DEBUG, record, repr(record))
+            self._emit(logging.INFO, self._end, f"{outcome} after {self._end.seconds:.3f} s")
+            self._is_open = False
+            self._finalizer.detach()
+            if failure_listener.get() == self.fail:
+                failure_listener.set(None)
+        self._flush()
+
+    def fail(self, error: BaseException) -> None:
+        if self._is_open:
+            self.finish("failed", error=f"{type(error).__name__}: {error}")
+
+    def abandon(self) -> None:
+        if self._is_open and os.getpid() == self._start.pid:  # a forked child inherits finalizers
+            self.finish("abandoned", error=_ABANDONED)
+
+    def save_report(self) -> SaveReport | None:
+        if not self._end:
+            return None
+        stored = sum(file.stored_bytes for file in self.files)
+        return SaveReport(**self._report_fields(self._end), stored_bytes=stored)
+
+    def load_report(self) -> LoadReport | None:
+        if not self._end:
+            return None
+        own = sum(file.stored_bytes for file in self.files if file.writer_rank == self.rank)
+        return LoadReport(
+            **self._report_fields(self._end),
+            needed_bytes=sum(key.stored_bytes for key in self.keys if key.reason != "for peers"),
+            own_bytes=own,
+            foreign_bytes=sum(file.stored_bytes for file in self.files) - own,
+            fallback_bytes=sum(file.fallback_bytes for file in self.files),
+            peer_bytes=self.peer_bytes,
+            requests=sum(file.requests for file in self.files),
+        )
+
+    def _report_fields(self, end: End) -> dict[str, Any]:
+        return {
+            "operation_id": self.id,
+            "checkpoint": self._start.checkpoint,
+            "rank": self.rank,
+            "world_size": self.world_size,
+            "outcome": end.outcome,
+            "seconds": end.seconds,
+            "phases": end.phases,
+            "files": tuple(sorted(file.file for file in self.files)),
+            "raw_bytes": sum(key.raw_bytes for key in self.keys),
+        }
+
+    def _start_record(self) -> Start:
+        return msgspec.structs.replace(self._start, world_size=self.world_size)
+
+    def _line(self, record: Record) -> dict[str, Any]:
+        shared = {"version": AUDIT_VERSION, "operation_id": self.id, "rank": self.rank}
+        return shared | msgspec.to_builtins(record)  # type: ignore[no-any-return]
+
+    def _emit(self, level: int, record: Record, text: str) -> None:
+        subject = (self._start.operation, self._start.checkpoint, self.rank, text)
+        logger.log(level, "%s of %r on rank %d: %s", *subject, extra={"audit": self._line(record)})
+
+    def _flush(self) -> None:
+        if not self._write_log:
+            return
+        if not self._log_name:
+            stamp = datetime.fromisoformat(self._start.time).strftime("%Y%m%dT%H%M%SZ")
+            unique = uuid.uuid4().hex
+            self._log_name = f"{stamp}-{self._start.operation}-rank{self.rank}-{unique}.jsonl"
+        records = [self._start_record(), *self.files, *self.keys, *filter(None, [self._end])]
+        # json escapes every character outside ASCII, and so any in a key that a terminal obeys.
+        lines = "".join(json.dumps(self._line(record)) + "\n" for record in records)
+        try:
+            self._write_log(self._log_name, lines.encode())
+        except Exception as error:
+            self._write_log = None
+            # Where warnings are errors, this one must still not fail the checkpoint.
+            try:
+                warn(f"The audit log was not written: {error}")
+            except CheckpointWarning as warning:
+                logger.warning("%s", warning)

@@ -1,0 +1,95 @@
+"""The exception family, and how a failure gets from one rank to the others and to the log."""
+
+import logging
+import pickle
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+logger = logging.getLogger("dcp_ext")
+
+
+class CheckpointError(Exception):
+    """Base of every error that dcp_ext raises about a checkpoint."""
+
+
+class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
+    """The path holds no committed checkpoint."""
+
+
+class UnfinishedCheckpointError(CheckpointNotFoundError):
+    """A save began at the path and has not committed."""
+
+
+class CheckpointExistsError(CheckpointError, FileExistsError):
+    """The path holds a checkpoint that this save may not replace."""
+
+
+class CorruptCheckpointError(CheckpointError):
+    """Stored bytes are damaged, missing, or from another save."""
+
+
+class UnsupportedFormatError(CheckpointError):
+    """The checkpoint needs a newer dcp_ext, or a stream transform that is not registered."""
+
+
+class UntrustedPickleError(CheckpointError):
+    """Loading would run code that the checkpoint names."""
+
+
+class StateMismatchError(CheckpointError, ValueError):
+    """The state dict does not fit the checkpoint."""
+
+
+class LocalityError(CheckpointError):
+    """The data cannot reach the ranks that need it in the way that `locality` allows."""
+
+
+class StorageError(CheckpointError, OSError):
+    """The filesystem or service failed."""
+
+
+class AccessDeniedError(StorageError, PermissionError):
+    """The filesystem or service refused the credentials or the operation."""
+
+
+class CheckpointWarning(UserWarning):
+    """Category of every warning that dcp_ext gives."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, CheckpointWarning, stacklevel=2)
+
+
+def some_of(names: Collection[object], shown: int = 5) -> str:
+    """The first few of `names` for a message, quoted so that control characters stay text."""
+    listed = ", ".join(repr(name) for name in list(names)[:shown])
+    return listed if len(names) <= shown else f"{listed} and {len(names) - shown} more"
+
+
+# DCP gives a planner no way to reach the storage object, whose audit log should get its failures.
+failure_listener: ContextVar[Callable[[BaseException], None] | None] = ContextVar(
+    "dcp_ext_failure_listener", default=None
+)
+
+
+def report_failure(error: BaseException) -> None:
+    logger.error("%s: %s", type(error).__name__, error)
+    if listener := failure_listener.get():
+        listener(error)
+
+
+@contextmanager
+def failures_reported() -> Iterator[None]:
+    """Wraps a step that DCP calls: logs a failure on this rank, and makes it safe to send."""
+    try:
+        yield
+    except BaseException as error:
+        report_failure(error)
+        try:
+            pickle.loads(pickle.dumps(error))
+        except Exception:
+            # DCP pickles the error to the other ranks, and they hang if that fails.
+            raise CheckpointError(f"{type(error).__name__}: {error}") from error
+        raise

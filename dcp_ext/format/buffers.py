@@ -1,0 +1,54 @@
+"""Byte buffers, their checksum, and scratch memory that is reused from task to task."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+Bytes: TypeAlias = npt.NDArray[np.uint8]
+
+MiB = 1 << 20
+BLOCK_SIZE = MiB
+_CACHE_LINE = 64
+
+
+def as_bytes(data: bytes | bytearray | memoryview) -> Bytes:
+    return np.frombuffer(data, np.uint8)
+
+
+def empty_bytes(size: int) -> Bytes:
+    return np.empty(size, np.uint8)
+
+
+def checksum(parts: Iterable[Bytes]) -> int:
+    """XXH3-64 of the concatenated parts."""
+    # Only `update` releases the GIL in every supported version of xxhash.
+    hasher = xxhash.xxh3_64()
+    for part in parts:
+        hasher.update(part.data)
+    return hasher.intdigest()
+
+
+class Arena:
+    """Hands out slices of one buffer, because faulting in new pages costs more than a copy."""
+
+    def __init__(self, size: int, allocate: Callable[[int], Bytes] = empty_bytes) -> None:
+        self._size = size
+        self._allocate = allocate
+        self._buffer: Bytes | None = None
+        self._used = 0
+
+    def take(self, size: int) -> Bytes:
+        """Uninitialised memory that is the caller's until `reset`."""
+        start = self._used
+        if start + size > self._size:
+            return self._allocate(size)
+        if self._buffer is None:
+            self._buffer = self._allocate(self._size)
+        self._used += size + -size % _CACHE_LINE
+        return self._buffer[start : start + size]
+
+    def reset(self) -> None:
+        self._used = 0

@@ -1,0 +1,81 @@
+"""What dcp_ext adds to DCP's `Metadata`: one attribute, made of builtins, that stock ignores."""
+
+import copy
+
+import msgspec
+import zstandard
+from torch.distributed.checkpoint.metadata import Metadata
+
+from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
+from dcp_ext.format.buffers import BLOCK_SIZE, MiB
+from dcp_ext.format.footer import Count
+
+FORMAT_VERSION = 1
+
+_ATTRIBUTE = "dcp_ext"
+_MAX_SIZE = 1024 * MiB
+
+
+class FileRecord(msgspec.Struct, array_like=True):
+    """A data file. Its footer's checksum ties it to one save."""
+
+    name: str
+    footer_offset: Count
+    footer_size: Count
+    footer_checksum: int
+    transforms: list[str]
+
+    @property
+    def size(self) -> int:
+        return self.footer_offset + self.footer_size
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    save_id: str
+    created: float
+    user: str
+    host: str
+    world_size: int
+    directories: int  # more than one on node-local disks
+    files: list[FileRecord]
+    block_size: int = BLOCK_SIZE
+    # See `copies.py`: the items that have copies, and each rank's table, which stays encoded.
+    originals: list[tuple[Count, Count, bool]] = []
+    copies: dict[int, bytes] = {}
+
+
+def with_manifest(metadata: Metadata, manifest: Manifest) -> Metadata:
+    # A copy, because stock's plan cache hands the same object to later saves and their writers.
+    metadata = copy.copy(metadata)
+    packed = zstandard.compress(msgspec.msgpack.encode(manifest))
+    setattr(metadata, _ATTRIBUTE, {"version": FORMAT_VERSION, "manifest": packed})
+    return metadata
+
+
+def inherit_manifest(metadata: Metadata, origin: Metadata) -> None:
+    """`dataclasses.replace` drops the attribute, and the checksums must not go with it."""
+    if has_manifest(origin):
+        setattr(metadata, _ATTRIBUTE, getattr(origin, _ATTRIBUTE))
+
+
+def has_manifest(metadata: Metadata) -> bool:
+    return hasattr(metadata, _ATTRIBUTE)
+
+
+def manifest_of(metadata: Metadata) -> Manifest | None:
+    """None for a checkpoint that stock wrote."""
+    if not has_manifest(metadata):
+        return None
+    attribute = getattr(metadata, _ATTRIBUTE)
+    try:
+        if attribute["version"] != FORMAT_VERSION:
+            raise UnsupportedFormatError(
+                f"it has dcp_ext format version {attribute['version']!r}, and this release reads "
+                f"version {FORMAT_VERSION}. Upgrade dcp_ext"
+            )
+        packed = attribute["manifest"]
+        if not 0 <= zstandard.frame_content_size(packed) <= _MAX_SIZE:
+            raise ValueError(f"over the limit of {_MAX_SIZE // MiB} MiB")
+        return msgspec.msgpack.decode(zstandard.decompress(packed), type=Manifest)
+    except (KeyError, TypeError, ValueError, msgspec.DecodeError, zstandard.ZstdError) as error:
+        raise CorruptCheckpointError(f"its manifest is malformed ({error})") from None

@@ -1,0 +1,49 @@
+"""The names of a checkpoint's files, which are stock DCP's."""
+
+import re
+
+METADATA = ".metadata"
+
+_DATA_FILE = re.compile(r"__([0-9]+)_[0-9]+\.distcp")
+_RANK_METADATA = re.compile(r"__([0-9]+)\.metadata")
+_TEMPORARY = re.compile(r"(__[0-9]+)?\.metadata\.[0-9a-f]{32}\.tmp|\.saving-[0-9a-f]{32}")
+
+
+def data_file(rank: int, number: int) -> str:
+    return f"__{rank}_{number}.distcp"
+
+
+def writer_of(name: str) -> int | None:
+    """The rank that wrote the data file `name`; None if that is no data file's name."""
+    match = _DATA_FILE.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def rank_metadata(rank: int) -> str:
+    """What a rank commits in place of `.metadata` under `use_collectives=False`."""
+    return f"__{rank}.metadata"
+
+
+def rank_of_metadata(name: str) -> int | None:
+    match = _RANK_METADATA.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def marker(save_id: str) -> str:
+    """An empty file that a save on several ranks keeps in each directory until it has committed."""
+    return f".saving-{save_id}"
+
+
+def is_metadata(name: str) -> bool:
+    return name == METADATA or rank_of_metadata(name) is not None
+
+
+def is_written_before_commit(name: str) -> bool:
+    return writer_of(name) is not None or _TEMPORARY.fullmatch(name) is not None
+
+
+def stays_inside(name: object) -> bool:
+    """Whether a path from metadata names something within the checkpoint's directory."""
+    if not isinstance(name, str) or "\0" in name:
+        return False
+    return all(part not in ("", "..") for part in re.split(r"[/\\]", name))

@@ -1,0 +1,136 @@
+"""A tensor's elements as row-major bytes, a range at a time, wherever the tensor lives."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from dcp_ext.format.archive import Layout
+from dcp_ext.format.boxes import Box, boxes_of_range
+from dcp_ext.format.buffers import Bytes
+
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether dtype, shape and bytes say all about `tensor`."""
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested)
+    )
+
+
+class _ArrayInterface:
+    """Lends a tensor's memory to numpy. `Tensor.numpy` would make its storage unresizable for
+    good, and FSDP frees parameters by resizing them."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self.__array_interface__: dict[str, Any] = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (tensor.nbytes,),
+            "data": (tensor.data_ptr(), False),
+        }
+
+
+def memory_of(tensor: torch.Tensor) -> Bytes | None:
+    """A dense tensor's own memory, if that is its row-major bytes on the host."""
+    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.numel()):
+        return None
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    end = int(tensor.storage_offset()) * tensor.itemsize + tensor.nbytes
+    if tensor.untyped_storage().nbytes() < end:
+        raise ValueError("the tensor's storage has been freed")
+    return np.asarray(_ArrayInterface(tensor))
+
+
+def address_range(tensor: torch.Tensor) -> tuple[int, int]:
+    """From the tensor's first byte to just past its last; empty if it has no memory of its own."""
+    if not (is_dense(tensor) and tensor.numel()):
+        return 0, 0
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """An integer view, since torch has no copy kernel for some dtypes, such as fp4."""
+    if tensor.is_conj() or tensor.is_neg():
+        return tensor
+    return tensor.view(_INTEGER_OF_SIZE.get(tensor.itemsize, tensor.dtype))
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    if target.dtype == source.dtype:
+        target_bits, source_bits = _bits(target), _bits(source)
+        if target_bits.dtype == source_bits.dtype:
+            target, source = target_bits, source_bits
+    target.copy_(source, non_blocking=True)
+
+
+def copy_range(tensor: torch.Tensor, start: int, out: torch.Tensor) -> None:
+    """Fills the uint8 tensor `out` with `tensor`'s bytes from `start`, on the current stream."""
+    source = tensor.view(-1) if tensor.is_contiguous() else tensor
+    elements = out.view(tensor.dtype)
+    first = start // tensor.itemsize
+    for box in boxes_of_range(source.shape, first, first + len(elements)):
+        _copy(elements[: box.volume].view(box.sizes), box.of(source))
+        elements = elements[box.volume :]
+
+
+class Window:
+    """The box of a stored tensor that one target receives. All positions are stored bytes."""
+
+    def __init__(self, target: torch.Tensor, box: Box, layout: Layout) -> None:
+        shape = layout.shape
+        if layout.order:
+            target, box = target.permute(layout.order), box.permuted(layout.order)
+            shape = tuple(shape[dim] for dim in layout.order)
+        elements = box.span(shape)
+        self._gapless = len(elements) == box.volume
+        self._memory = memory_of(target) if self._gapless and target.dtype == layout.dtype else None
+        if self._memory is None and self._gapless and target.is_contiguous():
+            # One copy for each block, not one for each of its boxes.
+            target, box = target.view(-1), Box((elements.start,), (len(elements),))
+            shape = (math.prod(shape),)
+        self._target, self._box, self._shape, self._dtype = target, box, shape, layout.dtype
+        self.start = elements.start * layout.dtype.itemsize
+        self.stop = elements.stop * layout.dtype.itemsize
+
+    def wants(self, start: int, stop: int) -> bool:
+        if stop <= self.start or self.stop <= start:
+            return False
+        return self._gapless or any(map(self._box.intersection, self._boxes(start, stop)))
+
+    def memory(self, start: int, stop: int) -> Bytes | None:
+        """The target's own memory for these bytes, if they can be put there as they are."""
+        if self._memory is None or start < self.start or self.stop < stop:
+            return None
+        return self._memory[start - self.start : stop - self.start]
+
+    def put(self, start: int, data: Bytes) -> None:
+        """Copies what the target wants of `data`, on the current stream."""
+        stop = start + len(data)
+        if self._memory is not None:
+            low, high = max(start, self.start), min(stop, self.stop)
+            if low < high:
+                self._memory[low - self.start : high - self.start] = data[
+                    low - start : high - start
+                ]
+            return
+        elements = torch.from_numpy(data).view(self._dtype)
+        for box in self._boxes(start, stop):
+            if common := box.intersection(self._box):
+                source = common.relative_to(box).of(elements[: box.volume].view(box.sizes))
+                _copy(common.relative_to(self._box).of(self._target), source)
+            elements = elements[box.volume :]
+
+    def _boxes(self, start: int, stop: int) -> list[Box]:
+        itemsize = self._dtype.itemsize
+        return list(boxes_of_range(self._shape, start // itemsize, stop // itemsize))

@@ -1,0 +1,101 @@
+"""Loads a non-tensor value without running the checkpoint's code.
+
+This allows what `torch.load(weights_only=True)` allows, plus numpy values and the standard
+containers. Torch's own unpickler cannot be extended that far: it fills no deque or defaultdict.
+"""
+
+import _compat_pickle
+import collections
+import io
+import pickle
+import types
+from typing import IO, Any, ClassVar
+
+import numpy as np
+import torch
+
+from dcp_ext.errors import UntrustedPickleError
+from dcp_ext.torch_compat import user_safe_globals, weights_only_globals
+
+_BUILTINS = (bool, complex, dict, float, frozenset, int, list, range, set, slice, str, tuple)
+_PLAIN_DTYPE_STATE = (None, None, None)  # no subarray, no names, no fields
+
+
+def load_value(stream: IO[bytes]) -> Any:
+    return torch.load(stream, weights_only=False, pickle_module=_RESTRICTED_PICKLE)
+
+
+def _refuse(what: str) -> UntrustedPickleError:
+    return UntrustedPickleError(f"it needs {what}")
+
+
+def _numpy_dtype(*arguments: Any) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(arguments[0], copy=True)
+    # An array of objects is an array of pointers, which a pickle could forge.
+    if dtype.kind not in "biufcmMSU":
+        raise _refuse(f"the numpy dtype {str(dtype)!r}")
+    return dtype
+
+
+def _empty_bytes() -> bytes:
+    return b""
+
+
+def _empty_array(*_: Any) -> np.ndarray[Any, Any]:
+    return np.empty(0, np.int8)
+
+
+def _numpy_scalar(dtype: np.dtype[Any], data: bytes) -> Any:
+    return np.frombuffer(data, dtype)[0] if data else dtype.type()
+
+
+_EXTRA_GLOBALS: dict[str, Any] = {
+    **{f"builtins.{kind.__name__}": kind for kind in _BUILTINS},
+    "builtins.bytes": _empty_bytes,
+    "collections.defaultdict": collections.defaultdict,
+    "collections.deque": collections.deque,
+    "_io.BytesIO": io.BytesIO,
+    "numpy.dtype": _numpy_dtype,
+    "numpy.ndarray": None,  # only ever an argument of `_reconstruct`
+    "numpy.core.multiarray._reconstruct": _empty_array,
+    "numpy._core.multiarray._reconstruct": _empty_array,
+    "numpy.core.multiarray.scalar": _numpy_scalar,
+    "numpy._core.multiarray.scalar": _numpy_scalar,
+}
+
+
+class _ValueUnpickler(pickle._Unpickler):
+    """The Python unpickler, because the C one has no hook for setting an object's state."""
+
+    stack: list[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        # Torch writes protocol 2, which uses Python 2's names.
+        renamed = (_compat_pickle.IMPORT_MAPPING.get(module, module), name)
+        dotted = ".".join(_compat_pickle.NAME_MAPPING.get((module, name), renamed))
+        for allowed in (user_safe_globals(), weights_only_globals(), _EXTRA_GLOBALS):
+            if dotted in allowed:
+                return allowed[dotted]
+        raise _refuse(repr(dotted))
+
+    def _load_state(self) -> None:
+        target, state = self.stack[-2:]
+        if isinstance(target, type | types.FunctionType):
+            raise _refuse(f"to modify {target.__name__!r}")
+        if isinstance(target, np.dtype):
+            _, _, _, _, _, _, _, flags, *_ = state
+            if state[2:5] != _PLAIN_DTYPE_STATE or flags != target.flags:
+                raise _refuse("a numpy dtype with fields or objects")
+        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)  # type: ignore[arg-type]
+
+    dispatch: ClassVar[dict[int, Any]] = {
+        **pickle._Unpickler.dispatch,
+        pickle.BUILD[0]: _load_state,
+    }
+
+
+_RESTRICTED_PICKLE = types.SimpleNamespace(
+    __name__="restricted_pickle",
+    Unpickler=_ValueUnpickler,
+    load=lambda stream, **options: _ValueUnpickler(stream, **options).load(),
+)

@@ -1,0 +1,1 @@
+"""Who writes and who reads what. Nothing here does I/O."""

@@ -1,0 +1,89 @@
+"""Settles which save a load is of, when the ranks' directories do not all say the same."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from torch.distributed.checkpoint.metadata import Metadata
+
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, report_failure, some_of
+from dcp_ext.format import names
+from dcp_ext.planning.routes import View
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sighting(View):
+    """A rank's view, and the save that it found."""
+
+    host: str
+    url: str
+    save_id: str | None
+    absence: CheckpointError | None = None  # why it found none
+    created: float = 0
+    is_per_rank: bool = False
+    from_fallback: bool = False
+
+
+class _Unavailable(Mapping[Any, Any]):
+    def __init__(self, error: CheckpointError) -> None:
+        self._error = error
+
+    def _fail(self) -> NoReturn:
+        report_failure(self._error)
+        raise self._error
+
+    def __getitem__(self, key: object) -> Any:
+        self._fail()
+
+    def __iter__(self) -> Iterator[Any]:
+        self._fail()
+
+    def __len__(self) -> int:
+        self._fail()
+
+
+class PendingMetadata(Metadata):
+    """Stands in on a rank that found none, until another rank hands over the real one.
+
+    `LocalityLoadPlanner` waits for that. Any other use raises `error`.
+    """
+
+    def __init__(self, error: CheckpointError) -> None:
+        unavailable: Any = _Unavailable(error)
+        super().__init__(unavailable, unavailable, unavailable)
+
+
+def choose_save(sightings: Sequence[Sighting]) -> str | None:
+    """The id of the save to load, or None if each rank is to load the one that it found."""
+    found = [sighting for sighting in sightings if sighting.save_id]
+    if not found:
+        raise sightings[0].absence or CheckpointError("No rank found a checkpoint.")
+    found = [sighting for sighting in found if not sighting.from_fallback] or found
+    if len({sighting.save_id for sighting in found}) == 1:
+        return found[0].save_id
+    if all(sighting.is_per_rank for sighting in sightings):
+        return None  # Saved with use_collectives=False, and each node has its own ranks' part.
+    # A save commits nowhere until all its data is written, and each directory keeps that data and
+    # the save's marker until all have committed. So such a save is whole.
+    newest_first = sorted(found, key=lambda sighting: -sighting.created)
+    for save_id in dict.fromkeys(str(sighting.save_id) for sighting in newest_first):
+        if all(s.save_id == save_id or names.marker(save_id) in s.files for s in found):
+            return save_id
+    raise _unrelated(sightings)
+
+
+def _unrelated(sightings: Sequence[Sighting]) -> CorruptCheckpointError:
+    ranks = defaultdict(list)
+    for rank, sighting in enumerate(sightings):
+        if sighting.save_id:
+            ranks[sighting.save_id].append(rank)
+    saves = "; ".join(
+        f"save {save_id} in {sightings[who[0]].url!r} on {sightings[who[0]].host!r} "
+        f"(ranks {some_of(who)})"
+        for save_id, who in ranks.items()
+    )
+    return CorruptCheckpointError(
+        f"The ranks found unrelated saves: {saves}. Point all ranks at one checkpoint, or remove "
+        "the stale directories."
+    )

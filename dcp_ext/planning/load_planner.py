@@ -1,0 +1,135 @@
+"""The load planner."""
+
+import dataclasses
+import io
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata, MetadataIndex
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
+
+from dcp_ext.errors import UntrustedPickleError, failures_reported, warn
+from dcp_ext.format.copies import Copies, whole_index
+from dcp_ext.format.manifest import manifest_of
+from dcp_ext.format.values import load_value
+from dcp_ext.planning.agreement import PendingMetadata
+from dcp_ext.planning.coverage import check_coverage
+from dcp_ext.planning.routes import View
+from dcp_ext.planning.sources import Sources, WholeValue, choose_sources
+from dcp_ext.torch_compat import is_whole_tensor, set_element
+
+
+@dataclass
+class _PlanWithSources(LoadPlan):
+    sources: Sources = field(default_factory=dict)
+
+
+class LocalityLoadPlanner(DefaultLoadPlanner):
+    """A `DefaultLoadPlanner` that reads each rank's own copies and runs no code from a checkpoint.
+
+    Args:
+        trust_pickle: Unpickle non-tensor values without restriction, as stock does. The others
+            are `DefaultLoadPlanner`'s.
+    """
+
+    def __init__(
+        self,
+        flatten_state_dict: bool = True,
+        flatten_sharded_tensors: bool = True,
+        allow_partial_load: bool = False,
+        *,
+        trust_pickle: bool = False,
+    ) -> None:
+        super().__init__(flatten_state_dict, flatten_sharded_tensors, allow_partial_load)
+        self._trust_pickle = trust_pickle
+
+    def create_local_plan(self) -> LoadPlan:
+        metadata = self._metadata()
+        if isinstance(metadata, PendingMetadata):
+            return LoadPlan([])  # CheckpointReader asks again when it has the metadata.
+        with failures_reported():
+            per_rank = {
+                key
+                for key in _copies_of(metadata).per_rank_keys & self.state_dict.keys()
+                if not isinstance(target := self.state_dict[key], torch.Tensor)
+                or is_whole_tensor(target)
+            }
+            # The metadata has only the lowest rank's shape for these. Told that they are not
+            # tensors, stock checks no shape and plans one read for each.
+            entries = metadata.state_dict_metadata | dict.fromkeys(per_rank, BytesStorageMetadata())
+            self.metadata = dataclasses.replace(metadata, state_dict_metadata=entries)
+            try:
+                plan = super().create_local_plan()
+            finally:
+                self.metadata = metadata
+            plan.items = [
+                self._whole_value(key) if (key := item.dest_index.fqn) in per_rank else item
+                for item in plan.items
+            ]
+            check_coverage(self.state_dict, plan.items, metadata)
+            return plan
+
+    def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
+        plans = super().create_global_plan(global_plan)
+        if isinstance(plans[0].storage_data, View):
+            return plans  # CheckpointReader does the routing.
+        with failures_reported():
+            metadata = self._metadata()
+            choice = choose_sources([plan.items for plan in plans], metadata, _copies_of(metadata))
+        if choice.notice:
+            warn(choice.notice)
+        return [
+            _PlanWithSources(plan.items, plan.storage_data, plan.planner_data, sources)
+            for plan, sources in zip(plans, choice.sources, strict=True)
+        ]
+
+    def finish_plan(self, new_plan: LoadPlan) -> LoadPlan:
+        if isinstance(new_plan, _PlanWithSources):
+            items = [self._redirected(item, new_plan.sources) for item in new_plan.items]
+            new_plan = dataclasses.replace(new_plan, items=items)
+        return super().finish_plan(new_plan)
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        key = read_item.dest_index.fqn
+        loaded = self._unpickle(key, value)
+        set_element(self.original_state_dict, self.mappings.get(key, (key,)), loaded)
+
+    def _metadata(self) -> Metadata:
+        assert self.metadata is not None, "set_up_planner comes first"
+        return self.metadata
+
+    def _whole_value(self, key: str) -> WholeValue:
+        target = self.state_dict[key]
+        stored = whole_index(self._metadata(), key)
+        if not isinstance(target, torch.Tensor):
+            zero = torch.Size([0])
+            return WholeValue(LoadItemType.BYTE_IO, MetadataIndex(key), zero, stored, zero, zero)
+        origin = torch.Size([0] * target.dim())
+        index = MetadataIndex(key, origin)
+        return WholeValue(LoadItemType.TENSOR, index, origin, stored, origin, target.size())
+
+    def _redirected(self, item: ReadItem, sources: Sources) -> ReadItem:
+        if (location := sources.get(item.storage_index)) is None:
+            return item
+        alias = MetadataIndex(f"{item.storage_index.fqn} (own copy)", item.storage_index.offset)
+        # Stock's reader looks locations up in this very dict.
+        self._metadata().storage_data[alias] = location
+        return dataclasses.replace(item, storage_index=alias)
+
+    def _unpickle(self, key: str, stream: io.BytesIO) -> Any:
+        if self._trust_pickle:
+            return torch.load(stream, weights_only=False)
+        try:
+            return load_value(stream)
+        except UntrustedPickleError as error:
+            raise UntrustedPickleError(
+                f"The value of {key!r} was not loaded: {error}, which could run code. If you trust "
+                "the checkpoint, pass trust_pickle=True to LocalityLoadPlanner, or allow the "
+                "class with torch.serialization.add_safe_globals."
+            ) from None
+
+
+def _copies_of(metadata: Metadata) -> Copies:
+    return Copies(metadata, manifest_of(metadata))

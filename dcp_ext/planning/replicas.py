@@ -1,0 +1,216 @@
+"""Decides which rank stores what when several ranks hold the same item."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import torch
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
+
+from dcp_ext.format.buffers import MiB
+
+Replicas: TypeAlias = Literal["once", "node", "rank"]
+
+# Each rank may spend the larger of these on copies of small items.
+_SMALL_BUDGET = MiB
+_SMALL_SHARE = 0.02
+_ITEM_OVERHEAD = 768  # envelope and block table
+
+_TOLERATED_IMBALANCE = 1.05
+_SMALLEST_SLICE = 64 * 1024
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a rank tells the coordinator about the values behind its items."""
+
+    node: str = ""
+    fingerprints: dict[str, int] = field(default_factory=dict)
+    object_sizes: dict[str, int] = field(default_factory=dict)
+    untrusted_keys: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank writes."""
+
+    originals: list[WriteItem] = field(default_factory=list)
+    replicas: list[WriteItem] = field(default_factory=list)
+    own_values: list[WriteItem] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slice(WriteItem):
+    """The part of the item `whole` that starts at `start` along `dim`."""
+
+    whole: WriteItem
+    dim: int
+    start: int
+
+
+@dataclass
+class _Group:
+    """The ranks that hold one item, lowest first."""
+
+    item: WriteItem
+    size: int
+    ranks: list[int]
+
+
+def differing_keys(facts: Sequence[Facts]) -> frozenset[str]:
+    first: dict[str, int] = {}
+    return frozenset(
+        key
+        for of_rank in facts
+        for key, fingerprint in of_rank.fingerprints.items()
+        if first.setdefault(key, fingerprint) != fingerprint
+    )
+
+
+def assign(
+    items: Sequence[Sequence[WriteItem]],
+    facts: Sequence[Facts],
+    replicas: Replicas,
+    *,
+    to_lowest_rank: bool,
+    may_slice: bool,
+) -> list[Share]:
+    """Each rank's share, from each rank's items and facts."""
+    shares = [Share() for _ in items]
+    loads = [0.0] * len(items)
+    shared = []
+    for group in _groups(items, facts, shares, loads):
+        if len(group.ranks) == 1:
+            shares[group.ranks[0]].originals.append(group.item)
+            loads[group.ranks[0]] += group.size
+        else:
+            shared.append(group)
+    shared.sort(key=lambda group: group.size)
+
+    budgets = [max(_SMALL_BUDGET, _SMALL_SHARE * load) for load in _even_loads(loads, shared)]
+    large = []
+    for group in shared:
+        cost = group.size + _ITEM_OVERHEAD
+        if replicas == "rank" or all(budgets[rank] >= cost for rank in group.ranks):
+            _give(group.item, group.ranks, shares)
+            for rank in group.ranks:
+                budgets[rank] -= cost
+                loads[rank] += group.size
+        else:
+            large.append(group)
+
+    nodes = [of_rank.node if replicas == "node" else "" for of_rank in facts]
+    teams = [_by_node(group, nodes) for group in large]
+    targets = _even_loads(loads, [team for of_group in teams for team in of_group])
+    for of_group in reversed(teams):
+        if to_lowest_rank:
+            _give(of_group[0].item, [team.ranks[0] for team in of_group], shares)
+            continue
+        # The largest team decides the cuts, because every copy must have the same chunks.
+        largest = max(of_group, key=lambda team: len(team.ranks))
+        pieces = _cut(largest, loads, targets) if may_slice else [(largest.item, largest.size)]
+        for item, size in pieces:
+            writers = [min(team.ranks, key=loads.__getitem__) for team in of_group]
+            _give(item, writers, shares)
+            for rank in writers:
+                loads[rank] += size
+    return shares
+
+
+def _size(item: WriteItem, facts: Facts) -> int:
+    if item.tensor_data is None:
+        return facts.object_sizes.get(item.index.fqn, 0)
+    return item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
+
+
+def _groups(
+    items: Sequence[Sequence[WriteItem]],
+    facts: Sequence[Facts],
+    shares: list[Share],
+    loads: list[float],
+) -> list[_Group]:
+    """Groups equal items. Values that differ from rank to rank go straight into `shares`."""
+    differing = differing_keys(facts)
+    has_original: set[str] = set()
+    groups: dict[MetadataIndex, _Group] = {}
+    for rank, of_rank in enumerate(items):
+        for item in of_rank:
+            size, key = _size(item, facts[rank]), item.index.fqn
+            group = groups.get(item.index)
+            if key in differing and item.type != WriteItemType.SHARD:
+                share = shares[rank]
+                (share.own_values if key in has_original else share.originals).append(item)
+                has_original.add(key)
+                loads[rank] += size
+            # An empty shard may share its offset with one that holds data.
+            elif group is None or (size and not group.size):
+                groups[item.index] = _Group(item, size, [rank])
+            elif group.ranks[-1] != rank and (size or item.tensor_data is None):
+                group.ranks.append(rank)
+    return list(groups.values())
+
+
+def _even_loads(loads: Sequence[float], groups: Sequence[_Group]) -> list[float]:
+    """The ranks' loads if each group's item were spread evenly over its holders."""
+    even = list(loads)
+    for group in groups:
+        for rank in group.ranks:
+            even[rank] += group.size / len(group.ranks)
+    return even
+
+
+def _by_node(group: _Group, nodes: Sequence[str]) -> list[_Group]:
+    teams = defaultdict(list)
+    for rank in group.ranks:
+        teams[nodes[rank]].append(rank)
+    return [_Group(group.item, group.size, ranks) for ranks in teams.values()]
+
+
+def _give(item: WriteItem, writers: Sequence[int], shares: list[Share]) -> None:
+    shares[writers[0]].originals.append(item)
+    for rank in writers[1:]:
+        shares[rank].replicas.append(item)
+
+
+def _cut(
+    group: _Group, loads: Sequence[float], targets: Sequence[float]
+) -> Iterator[tuple[WriteItem, float]]:
+    """The item whole, if a holder has room for it; else slices that level the holders' loads."""
+    lightest = sorted(loads[rank] for rank in group.ranks)
+    target = sum(targets[rank] for rank in group.ranks) / len(group.ranks)
+    tensor = group.item.tensor_data
+    count = min(len(lightest), group.size // _SMALLEST_SLICE)
+    if tensor is None or count < 2 or lightest[0] + group.size <= target * _TOLERATED_IMBALANCE:
+        yield group.item, group.size
+        return
+    while (level := (sum(lightest[:count]) + group.size) / count) <= lightest[count - 1]:
+        count -= 1
+    sizes = tensor.chunk.sizes
+    # The first dimension that can be cut finely enough keeps the slices most nearly contiguous.
+    dim = max(range(len(sizes)), key=lambda dim: min(sizes[dim], 16 * count))
+    start, filled = 0, 0.0
+    for load in lightest[:count]:
+        filled += level - load
+        stop = round(sizes[dim] * filled / group.size)
+        if stop > start:
+            yield _slice(group.item, dim, start, stop), group.size * (stop - start) / sizes[dim]
+        start = stop
+
+
+def _slice(item: WriteItem, dim: int, start: int, stop: int) -> Slice:
+    assert item.tensor_data
+    offsets, sizes = list(item.tensor_data.chunk.offsets), list(item.tensor_data.chunk.sizes)
+    offsets[dim] += start
+    sizes[dim] = stop - start
+    chunk = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+    return Slice(
+        index=MetadataIndex(item.index.fqn, offsets),
+        type=WriteItemType.SHARD,
+        tensor_data=dataclasses.replace(item.tensor_data, chunk=chunk),
+        whole=item,
+        dim=dim,
+        start=start,
+    )

@@ -1,0 +1,311 @@
+"""Who reads each stored piece, and to whom it is passed on.
+
+Routing is a pure function of the plans, the metadata and which files each rank can see.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import ReadItem
+
+from dcp_ext.errors import CorruptCheckpointError, LocalityError, some_of
+from dcp_ext.format import names
+from dcp_ext.format.boxes import Box
+from dcp_ext.format.buffers import BLOCK_SIZE, MiB
+from dcp_ext.format.copies import Copies, Place, place_of
+from dcp_ext.format.manifest import Manifest
+from dcp_ext.format.metadata import stored_shape
+from dcp_ext.format.transform import FRAMED
+from dcp_ext.planning.sources import Sources, choose_sources, original_of
+from dcp_ext.torch_compat import StorageInfo
+
+Locality: TypeAlias = Literal["prefer", "require", "off"]
+
+_TRANSFER_SIZE = 32 * MiB
+
+
+@dataclass(frozen=True)
+class View:
+    """What a rank knows of the checkpoint's files."""
+
+    node: str = ""
+    files: frozenset[str] = frozenset()  # seen to exist
+    listed: bool = False  # so no other file exists for this rank
+    shared: bool = False  # a service, where all ranks see the same
+    has_fallback: bool = False
+
+    def sees(self, file: str) -> bool:
+        return self.shared or file in self.files
+
+    def may_see(self, file: str) -> bool:
+        return not self.listed or file in self.files
+
+
+class Piece(NamedTuple):
+    """The blocks of a stored item that hold `elements`, or with None all of its blocks."""
+
+    key: str
+    location: StorageInfo
+    elements: range | None
+    size: int  # an estimate
+
+
+class Transfer(NamedTuple):
+    """`source` reads the pieces and passes them to `receivers`.
+
+    All ranks have their transfers in one common order, so none can wait in a cycle.
+    """
+
+    source: int
+    receivers: tuple[int, ...]
+    pieces: list[Piece]
+
+
+@dataclass
+class Route:
+    """One rank's part in a load. It reads for itself whatever is in none of its transfers."""
+
+    sources: Sources
+    transfers: list[Transfer] = field(default_factory=list)
+    members: tuple[int, ...] = ()  # all ranks that have transfers
+
+
+@dataclass
+class _Item:
+    """A stored item, its equal copies, and what each rank wants of it."""
+
+    index: MetadataIndex
+    locations: list[StorageInfo]
+    reads: dict[int, list[ReadItem]] = field(default_factory=lambda: defaultdict(list))
+
+
+class Router:
+    def __init__(
+        self,
+        metadata: Metadata,
+        manifest: Manifest | None,
+        views: Sequence[View],
+        locality: Locality,
+    ) -> None:
+        self._metadata = metadata
+        self._block_size = manifest.block_size if manifest else BLOCK_SIZE
+        self._copies = Copies(metadata, manifest)
+        self._views = views
+        self._locality = locality
+        self._blocked_files = {file.name for file in manifest.files} if manifest else set()
+        self._same_world = saved_world_size(metadata, manifest) == len(views)
+        self._loads = [0] * len(views)
+        self._pieces: dict[tuple[int, tuple[int, ...]], list[Piece]] = defaultdict(list)
+        self._unreachable: set[str] = set()
+
+    def route(self, items: Sequence[Sequence[ReadItem]]) -> tuple[list[Route], str | None]:
+        """Each rank's route, and a notice for the user."""
+        choice = choose_sources(items, self._metadata, self._copies)
+        routes = [Route(sources) for sources in choice.sources]
+        for item in self._stored_items(items, routes):
+            for location, reader, ranks in self._parties(item):
+                if len(item.locations) > 1:
+                    for rank in ranks:
+                        for read in item.reads[rank]:
+                            routes[rank].sources[read.storage_index] = location
+                self._schedule(item, location, reader, ranks)
+        if self._unreachable:
+            raise self._unreachable_error()
+        for transfer in self._transfers():
+            for rank in (transfer.source, *transfer.receivers):
+                routes[rank].transfers.append(transfer)
+        members = tuple(rank for rank, route in enumerate(routes) if route.transfers)
+        for rank in members:
+            routes[rank].members = members
+        return routes, choice.notice
+
+    def _stored_items(
+        self, items: Sequence[Sequence[ReadItem]], routes: Sequence[Route]
+    ) -> list[_Item]:
+        stored: dict[Place, _Item] = {}
+        for rank, reads in enumerate(items):
+            for read in reads:
+                index = read.storage_index
+                per_rank = index.fqn in self._copies.per_rank_keys
+                first = (
+                    routes[rank].sources[index] if per_rank else original_of(self._metadata, index)
+                )
+                if (item := stored.get(place_of(first))) is None:
+                    copies = {} if per_rank else self._copies.of_item(first)
+                    locations = [first, *(copy.location for copy in copies.values())]
+                    item = stored[place_of(first)] = _Item(index, locations)
+                item.reads[rank].append(read)
+        return [item for _, item in sorted(stored.items())]
+
+    def _parties(self, item: _Item) -> Iterator[tuple[StorageInfo, int | None, list[int]]]:
+        """Splits the ranks that need `item` by the copy that serves them.
+
+        With each copy comes the rank that must read it, or None if any of its party can.
+        """
+        views = self._views
+        at_hand = {
+            writer: location
+            for location in item.locations
+            if (writer := self._writer(location)) is not None
+            and views[writer].sees(location.relative_path)
+        }
+        # A writer that does not need the item reads for others only if the topology is its own.
+        serving = [
+            writer
+            for writer in at_hand
+            if writer in item.reads or self._same_world or self._locality == "require"
+        ]
+        on_node = {views[writer].node: writer for writer in reversed(serving)}
+        parties: dict[int | None, list[int]] = defaultdict(list)
+        for rank in item.reads:
+            if rank in at_hand:
+                parties[rank].append(rank)
+            elif serving and self._locality != "off":
+                parties[on_node.get(views[rank].node, serving[0])].append(rank)
+            else:
+                parties[None].append(rank)
+        for writer, ranks in parties.items():
+            if writer is not None:
+                yield at_hand[writer], writer, ranks
+            elif self._locality == "off":
+                for rank in ranks:
+                    yield from self._party_without_writer(item, [rank], [rank])
+            else:
+                yield from self._party_without_writer(item, ranks, range(len(views)))
+
+    def _party_without_writer(
+        self, item: _Item, ranks: list[int], helpers: Sequence[int]
+    ) -> Iterator[tuple[StorageInfo, int | None, list[int]]]:
+        views = self._views
+        for can_read in (View.sees, View.may_see, lambda view, _: view.has_fallback):
+            for candidates, location in itertools.product((ranks, helpers), item.locations):
+                writer, file = self._writer(location), location.relative_path
+                able = [rank for rank in candidates if can_read(views[rank], file)]
+                if self._locality == "require":
+                    able = [rank for rank in able if rank == writer]
+                if not able:
+                    continue
+                if writer in able and writer in ranks:
+                    yield location, writer, ranks
+                else:
+                    yield location, None if able == ranks else self._least_loaded(able), ranks
+                return
+        self._unreachable.add(item.locations[0].relative_path)
+
+    def _schedule(
+        self, item: _Item, location: StorageInfo, reader: int | None, ranks: list[int]
+    ) -> None:
+        if ranks == [reader]:
+            self._loads[ranks[0]] += location.length
+            return
+        planned = []
+        for elements, size, needing in self._segments(item, location, reader, ranks):
+            source = self._least_loaded(needing) if reader is None else reader
+            self._loads[source] += size
+            receivers = tuple(rank for rank in needing if rank != source)
+            planned.append((source, receivers, Piece(item.index.fqn, location, elements, size)))
+        if any(receivers for _, receivers, _ in planned):
+            for source, receivers, piece in planned:
+                self._pieces[source, receivers].append(piece)
+
+    def _segments(
+        self, item: _Item, location: StorageInfo, reader: int | None, ranks: list[int]
+    ) -> list[tuple[range | None, int, list[int]]]:
+        """Cuts an item where the set of ranks that need it changes."""
+        entry = self._metadata.state_dict_metadata.get(item.index.fqn)
+        shape = stored_shape(self._metadata, item.index)
+        transforms = list(location.transform_descriptors or ())
+        has_blocks = location.relative_path in self._blocked_files
+        if (
+            not (isinstance(entry, TensorStorageMetadata) and shape and shape.numel())
+            or item.index.fqn in self._copies.per_rank_keys
+            or transforms not in ([], [FRAMED] if has_blocks else [])
+        ):
+            return [(None, location.length, ranks)]
+
+        step = max(self._block_size // entry.properties.dtype.itemsize, 1) if has_blocks else 1
+        segments = _overlay(
+            [
+                (span.start - span.start % step, span.stop + -span.stop % step, rank)
+                for rank in ranks
+                for read in item.reads[rank]
+                if (span := Box(tuple(read.storage_offsets), tuple(read.lengths)).span(shape))
+            ]
+        )
+        bytes_each = location.length / shape.numel()
+        # Stock keeps a tensor's strides, so only its reader learns which bytes hold which rows.
+        if not has_blocks and (reader is not None or any(len(who) > 1 for _, who in segments)):
+            return [(None, location.length, ranks)]
+        stride = step * max(1, int(_TRANSFER_SIZE / bytes_each / step))
+        return [
+            (part, math.ceil(len(part) * bytes_each), needing)
+            for span, needing in segments
+            for start in range(span.start, span.stop, stride)
+            for part in [range(start, min(start + stride, span.stop, shape.numel()))]
+        ]
+
+    def _transfers(self) -> list[Transfer]:
+        """Batches the pieces and interleaves the sources, so that they all read at once."""
+        by_source: dict[int, list[tuple[tuple[int, ...], list[Piece]]]] = defaultdict(list)
+        for (source, receivers), pieces in self._pieces.items():
+            size = math.inf
+            for piece in pieces:
+                if size + piece.size > _TRANSFER_SIZE:
+                    by_source[source].append((receivers, []))
+                    size = 0
+                by_source[source][-1][1].append(piece)
+                size += piece.size
+        turns = sorted(
+            (turn, source) for source, batches in by_source.items() for turn in range(len(batches))
+        )
+        return [Transfer(source, *by_source[source][turn]) for turn, source in turns]
+
+    def _writer(self, location: StorageInfo) -> int | None:
+        """The loading rank whose file this is."""
+        writer = names.writer_of(location.relative_path)
+        return writer if writer is not None and writer < len(self._views) else None
+
+    def _least_loaded(self, ranks: Sequence[int]) -> int:
+        return min(ranks, key=self._loads.__getitem__)
+
+    def _unreachable_error(self) -> Exception:
+        files = sorted(self._unreachable)
+        seen = [file for file in files if any(view.may_see(file) for view in self._views)]
+        if missing := sorted({*files} - {*seen}):
+            return CorruptCheckpointError(
+                f"no rank can see {some_of(missing)}. Restore the missing files, start ranks on "
+                "the nodes that hold them, or pass fallback="
+            )
+        if self._locality == "off":
+            return LocalityError(
+                f"ranks need {some_of(files)}, which only other ranks can see, and "
+                "locality='off' forbids passing data between them"
+            )
+        return LocalityError(
+            f"{some_of(files)} would have to be read by ranks that did not write them, which "
+            "locality='require' forbids. The topology or the order of the nodes has changed"
+        )
+
+
+def saved_world_size(metadata: Metadata, manifest: Manifest | None) -> int:
+    if manifest:
+        return manifest.world_size
+    files = {location.relative_path for location in metadata.storage_data.values()}
+    return 1 + max((names.writer_of(file) or 0 for file in files), default=0)
+
+
+def _overlay(spans: Sequence[tuple[int, int, int]]) -> list[tuple[range, list[int]]]:
+    """From (start, stop, rank) spans, disjoint ranges with the ranks that cover each."""
+    edges = sorted({edge for start, stop, _ in spans for edge in (start, stop)})
+    position = {edge: number for number, edge in enumerate(edges)}
+    covering: list[set[int]] = [set() for _ in edges]
+    for start, stop, rank in spans:
+        for number in range(position[start], position[stop]):
+            covering[number].add(rank)
+    between = zip(itertools.pairwise(edges), covering, strict=False)
+    return [(range(start, stop), sorted(ranks)) for (start, stop), ranks in between if ranks]

@@ -1,0 +1,177 @@
+"""The save planner."""
+
+import dataclasses
+import io
+from collections import defaultdict
+from typing import Any, ClassVar, get_args
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
+
+from dcp_ext.errors import UntrustedPickleError, failures_reported, some_of, warn
+from dcp_ext.format.copies import CopyIndex, own_alias, replica_alias
+from dcp_ext.format.tensors import is_dense
+from dcp_ext.format.values import load_value
+from dcp_ext.planning.fingerprints import fingerprint_bytes, fingerprint_tensors
+from dcp_ext.planning.job import job_size, this_node
+from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign
+from dcp_ext.planning.save_plan import LocalityPlan, PlanCache
+
+_ALWAYS_LOADABLE = (bool, int, float, str, type(None))
+_DATA_HOOKS = ("resolve_data", "lookup_object", "transform_object")
+
+
+class LocalitySavePlanner(DefaultSavePlanner):
+    """A `DefaultSavePlanner` after which each rank finds what it needs in its own files.
+
+    Every rank stores its own copy of small replicated items. Plain tensors and objects are
+    compared across ranks, and where they differ, each rank's value is stored.
+
+    Args:
+        replicas: How often a large replicated item is stored: `"once"`, once per `"node"`, or
+            once per `"rank"`. The others are `DefaultSavePlanner`'s.
+    """
+
+    _caches: ClassVar[dict[type, PlanCache]] = defaultdict(PlanCache)
+
+    def __init__(
+        self,
+        flatten_state_dict: bool = True,
+        flatten_sharded_tensors: bool = True,
+        dedup_replicated_tensors: bool | None = None,
+        dedup_save_to_lowest_rank: bool = False,
+        enable_plan_caching: bool = False,
+        *,
+        replicas: Replicas = "once",
+    ) -> None:
+        if replicas not in get_args(Replicas):
+            raise ValueError(f"replicas must be one of {get_args(Replicas)}, not {replicas!r}")
+        super().__init__(
+            flatten_state_dict,
+            flatten_sharded_tensors,
+            dedup_replicated_tensors,
+            dedup_save_to_lowest_rank,
+        )
+        self._replicas = replicas
+        self._caches_plans = enable_plan_caching
+
+    def create_local_plan(self) -> SavePlan:
+        with failures_reported():
+            plan = LocalityPlan.of(super().create_local_plan())
+            self.plan = plan = dataclasses.replace(plan, facts=self._facts(plan.items))
+            return self._caches[type(self)].shorten(plan) if self._caches_plans else plan
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        with failures_reported():
+            plans = [LocalityPlan.of(plan) for plan in all_plans]
+            if untrusted := sorted({key for plan in plans for key in plan.facts.untrusted_keys}):
+                warn(
+                    f"The values of {some_of(untrusted)} hold classes that LocalityLoadPlanner "
+                    "refuses by default. To load them, pass it trust_pickle=True or allow the "
+                    "classes with torch.serialization.add_safe_globals."
+                )
+            create = super().create_global_plan
+            if not self._caches_plans:
+                return create(list(plans))
+            settings = (self._replicas, self.dedup_save_to_lowest_rank)
+            return self._caches[type(self)].global_plan(plans, settings, create)
+
+    def finish_plan(self, new_plan: SavePlan) -> SavePlan:
+        plan = LocalityPlan.of(new_plan)
+        if self._caches_plans:
+            plan = self._caches[type(self)].restore(plan)
+        # File writers hand out a name prefix. Others, such as Hugging Face's, cannot hold copies.
+        if hasattr(plan.storage_data, "prefix"):
+            # Copies go first. Then their offsets agree on all ranks, and their tables compress.
+            plan = dataclasses.replace(plan, items=[*_copies(plan), *plan.items])
+        elif plan.own_values:
+            keys = [item.index.fqn for item in plan.own_values]
+            warn(
+                f"The values of {some_of(keys)} differ between ranks, and this storage writer "
+                "keeps only the lowest rank's."
+            )
+        return super().finish_plan(plan)
+
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
+        if not isinstance(write_item, Slice):
+            return super().resolve_data(write_item)
+        whole = super().resolve_data(write_item.whole)
+        assert isinstance(whole, torch.Tensor)
+        assert write_item.tensor_data
+        length = write_item.tensor_data.chunk.sizes[write_item.dim]
+        return whole.detach().narrow(write_item.dim, write_item.start, length)
+
+    def _dedup_save_plans(self, all_plans: list[SavePlan]) -> list[SavePlan]:
+        plans = [LocalityPlan.of(plan) for plan in all_plans]
+        # A subclass that transforms data expects whole items.
+        has_hooks = any(
+            getattr(type(self), hook) is not getattr(LocalitySavePlanner, hook)
+            for hook in _DATA_HOOKS
+        )
+        shares = assign(
+            [plan.items for plan in plans],
+            [plan.facts for plan in plans],
+            self._replicas,
+            to_lowest_rank=self.dedup_save_to_lowest_rank,
+            may_slice=not has_hooks,
+        )
+        return [
+            dataclasses.replace(
+                plan,
+                items=share.originals,
+                facts=Facts(),
+                rank=rank,
+                replicas=share.replicas,
+                own_values=share.own_values,
+            )
+            for rank, (plan, share) in enumerate(zip(plans, shares, strict=True))
+        ]
+
+    def _facts(self, items: list[WriteItem]) -> Facts:
+        has_peers = job_size() > 1
+        tensors, fingerprints, object_sizes, untrusted = {}, {}, {}, []
+        for item in items:
+            if item.type == WriteItemType.SHARD:
+                continue
+            key = item.index.fqn
+            value = self.state_dict[key]
+            if isinstance(value, torch.Tensor) and is_dense(value):
+                if has_peers and not value.is_meta:
+                    tensors[key] = value.detach()
+                continue
+            needs_check = item.tensor_data is None and type(value) not in _ALWAYS_LOADABLE
+            if (has_peers or needs_check) and (pickled := _pickled(value)):
+                fingerprints[key], object_sizes[key] = fingerprint_bytes(pickled), len(pickled)
+                if needs_check and not _loads_safely(pickled):
+                    untrusted.append(key)
+        fingerprints.update(fingerprint_tensors(tensors))
+        return Facts(this_node(), fingerprints, object_sizes, tuple(untrusted))
+
+
+def _pickled(value: Any) -> bytes | None:
+    stream = io.BytesIO()
+    try:
+        torch.save(value, stream)
+    except Exception:
+        return None  # A subclass may serialise it; if not, writing it fails with this error.
+    return stream.getvalue()
+
+
+def _loads_safely(pickled: bytes) -> bool:
+    try:
+        load_value(io.BytesIO(pickled))
+    except UntrustedPickleError:
+        return False
+    return True
+
+
+def _copies(plan: LocalityPlan) -> list[WriteItem]:
+    aliased = [(item, replica_alias(item.index, plan.rank)) for item in plan.replicas]
+    for item in plan.own_values:
+        shape = item.tensor_data.size if item.tensor_data else None
+        aliased.append((item, own_alias(item.index.fqn, plan.rank, shape)))
+    return [
+        dataclasses.replace(item, index=CopyIndex(item.index, alias)) for item, alias in aliased
+    ]

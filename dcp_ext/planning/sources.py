@@ -1,0 +1,86 @@
+"""Which stored copy answers each read: the rank's own, wherever it has one."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
+
+from dcp_ext.errors import CorruptCheckpointError, StateMismatchError, some_of
+from dcp_ext.format.copies import Copies, Copy, Shape, place_of
+from dcp_ext.torch_compat import StorageInfo
+
+# One rank's departures from `Metadata.storage_data`.
+Sources: TypeAlias = dict[MetadataIndex, StorageInfo]
+
+
+@dataclass(frozen=True)
+class WholeValue(ReadItem):
+    """A read of a per-rank value, planned before it is known whose value it gets."""
+
+
+@dataclass
+class Choice:
+    sources: list[Sources]
+    notice: str | None  # for the user, when ranks do not get their own values back
+
+
+def original_of(metadata: Metadata, index: MetadataIndex) -> StorageInfo:
+    location: StorageInfo | None = metadata.storage_data.get(index)
+    if location is None:
+        raise CorruptCheckpointError(f"The metadata lists {index.fqn!r} but no data for it.")
+    return location
+
+
+def choose_sources(
+    items: Sequence[Sequence[ReadItem]], metadata: Metadata, copies: Copies
+) -> Choice:
+    """Each rank's sources, from each rank's read items."""
+    sources: list[Sources] = [{} for _ in items]
+    per_rank: dict[str, list[tuple[int, ReadItem]]] = defaultdict(list)
+    for rank, of_rank in enumerate(items):
+        own = copies.of_rank(rank)
+        for item in of_rank:
+            index = item.storage_index
+            if index.fqn in copies.per_rank_keys:
+                per_rank[index.fqn].append((rank, item))
+            elif own and (copy := own.get(place_of(original_of(metadata, index)))):
+                sources[rank][index] = copy.location
+
+    redistributed = []
+    for key, reads in per_rank.items():
+        values = copies.own_values(key)
+        lowest = next(iter(values.values()))
+        # Shards cut from different ranks' values would make a tensor that nobody saved.
+        sharded = any(_is_shard(item, lowest) for _, item in reads)
+        if sharded or {rank for rank, _ in reads} != values.keys():
+            redistributed.append(key)
+        for rank, item in reads:
+            value = lowest if sharded else values.get(rank, lowest)
+            if not _is_shard(item, lowest) and _shape(item) != value.shape:
+                raise StateMismatchError(
+                    f"Rank {rank} has {_describe(_shape(item))} under {key!r}, but the value "
+                    f"saved for it is {_describe(value.shape)}."
+                )
+            sources[rank][item.storage_index] = value.location
+
+    notice = (
+        f"The values of {some_of(redistributed)} were saved per rank, by other ranks than are "
+        "loading them. A rank without a value of its own, or with a sharded target, gets the "
+        "lowest saving rank's."
+    )
+    return Choice(sources, notice if redistributed else None)
+
+
+def _shape(item: ReadItem) -> Shape:
+    return tuple(item.lengths) if item.type == LoadItemType.TENSOR else None
+
+
+def _is_shard(item: ReadItem, lowest: Copy) -> bool:
+    return not isinstance(item, WholeValue) and _shape(item) != lowest.shape
+
+
+def _describe(shape: Shape) -> str:
+    return "a non-tensor" if shape is None else f"a tensor of shape {list(shape)}"

@@ -1,0 +1,1 @@
+"""The writer, the reader and the machinery that moves their bytes."""

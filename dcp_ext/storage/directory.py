@@ -1,0 +1,103 @@
+"""What the writer and the reader need of a place that holds files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+from dcp_ext.errors import AccessDeniedError, CheckpointError, StorageError
+from dcp_ext.format.buffers import Bytes
+
+
+class MissingFileError(StorageError, FileNotFoundError):
+    """Callers turn this into an error that says what the file's absence means."""
+
+
+class RangeReader(Protocol):
+    """Reads one file, from any number of threads."""
+
+    def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
+        """Fills the buffers with consecutive bytes, or raises."""
+
+    def close(self) -> None:
+        """Frees what reading holds. A later read may take it again."""
+
+
+class Appender(Protocol):
+    """Writes one new file from start to end, from one thread at a time."""
+
+    def write(self, parts: Sequence[Bytes]) -> None: ...
+
+    def close(self) -> None:
+        """Makes the file durable."""
+
+    def discard(self) -> None:
+        """Removes what was written, as far as that is possible. Never raises."""
+
+
+class Directory(ABC):
+    """Failures are `StorageError`s that name the file. Neither they nor `url` hold a secret."""
+
+    url: str
+    is_local: bool
+
+    def url_of(self, name: str) -> str:
+        return f"{self.url.rstrip('/')}/{name}"
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Creates the directory if it does not exist."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """What the directory holds now. Nothing, if it does not exist."""
+
+    @abstractmethod
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def modified(self, name: str) -> float | None:
+        """None if that is not known."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes: ...
+
+    @abstractmethod
+    def reader(self, name: str) -> RangeReader: ...
+
+    @abstractmethod
+    def create(self, name: str, expected_size: int) -> Appender: ...
+
+    @abstractmethod
+    def replace(self, name: str, data: bytes) -> None:
+        """Readers, and a crash, find the old content or the new, whole."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Does nothing if there is no such file."""
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Makes the names of new files durable."""
+
+    def _describe(self, error: Exception) -> str:
+        return f"{type(error).__name__}: {error}"
+
+    @contextmanager
+    def _failing_as(self, action: str, name: str = "") -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:
+            kind = StorageError
+            if isinstance(error, FileNotFoundError):
+                kind = MissingFileError
+            elif isinstance(error, PermissionError):
+                kind = AccessDeniedError
+            where = self.url_of(name) if name else self.url
+            failure = kind(f"Cannot {action} {where!r}: {self._describe(error)}")
+            failure.errno = getattr(error, "errno", None)
+            # A client's own exception may quote credentials.
+            raise failure from (error if self.is_local else None)

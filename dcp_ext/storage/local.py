@@ -1,0 +1,159 @@
+"""A directory on a mounted filesystem, with vectored I/O straight from and into tensors."""
+
+import errno
+import os
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from dcp_ext.format.buffers import Bytes, as_bytes
+from dcp_ext.storage.directory import Directory
+
+_IOV_MAX = 1024
+
+
+class LocalDirectory(Directory):
+    is_local = True
+
+    def __init__(self, path: Path, *, durable: bool = True) -> None:
+        self.path = path
+        self.url = str(path)
+        self.durable = durable
+
+    def prepare(self) -> None:
+        with self._failing_as("create"):
+            created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+            self.path.mkdir(parents=True, exist_ok=True)
+            for path in created:
+                self._sync_directory(path.parent)
+
+    def names(self) -> list[str]:
+        with self._failing_as("list"), suppress(FileNotFoundError):
+            return os.listdir(self.path)
+        return []
+
+    def size(self, name: str) -> int | None:
+        status = self._stat(name)
+        return status.st_size if status else None
+
+    def modified(self, name: str) -> float | None:
+        status = self._stat(name)
+        return status.st_mtime if status else None
+
+    def read(self, name: str) -> bytes:
+        with self._failing_as("read", name):
+            return (self.path / name).read_bytes()
+
+    def reader(self, name: str) -> "_LocalReader":
+        return _LocalReader(self, name)
+
+    def create(self, name: str, expected_size: int) -> "_LocalAppender":
+        return _LocalAppender(self, name)
+
+    def claim(self, name: str) -> bool:
+        """Creates an empty file. Of all who try, in this directory, exactly one gets True."""
+        with self._failing_as("create", name), suppress(FileExistsError):
+            (self.path / name).touch(exist_ok=False)
+            return True
+        return False
+
+    def replace(self, name: str, data: bytes) -> None:
+        temporary = f"{name}.{uuid.uuid4().hex}.tmp"
+        file = self.create(temporary, len(data))
+        try:
+            file.write([as_bytes(data)])
+            file.close()
+            with self._failing_as("replace", name):
+                os.replace(self.path / temporary, self.path / name)
+        except BaseException:
+            file.discard()
+            raise
+        self.sync()
+
+    def remove(self, name: str) -> None:
+        with self._failing_as("remove", name):
+            (self.path / name).unlink(missing_ok=True)
+
+    def sync(self) -> None:
+        with self._failing_as("sync"):
+            self._sync_directory(self.path)
+
+    def _stat(self, name: str) -> os.stat_result | None:
+        with self._failing_as("look up", name), suppress(FileNotFoundError):
+            return os.stat(self.path / name)
+        return None
+
+    def _sync_directory(self, path: Path) -> None:
+        if not self.durable:
+            return
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts sync only files
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def _transfer_all(
+    buffers: Sequence[Bytes], transfer: Callable[[list[memoryview], int], int]
+) -> None:
+    """Repeats a vectored call, which is given the bytes done so far, until nothing is left."""
+    views = [buffer.data for buffer in buffers if len(buffer)]
+    first = done = 0
+    while first < len(views):
+        count = transfer(views[first : first + _IOV_MAX], done)
+        if not count:
+            raise EOFError("the file ends early")
+        done += count
+        while first < len(views) and count >= len(views[first]):
+            count -= len(views[first])
+            first += 1
+        if count:
+            views[first] = views[first][count:]
+
+
+class _LocalReader:
+    def __init__(self, directory: LocalDirectory, name: str) -> None:
+        self._directory, self._name = directory, name
+        self._descriptor: int | None = None
+        self._opening = threading.Lock()
+
+    def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
+        with self._directory._failing_as("read", self._name):
+            with self._opening:
+                if self._descriptor is None:
+                    self._descriptor = os.open(self._directory.path / self._name, os.O_RDONLY)
+                descriptor = self._descriptor
+            _transfer_all(buffers, lambda views, done: os.preadv(descriptor, views, offset + done))
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+class _LocalAppender:
+    def __init__(self, directory: LocalDirectory, name: str) -> None:
+        self._directory, self._name = directory, name
+        with directory._failing_as("create", name):
+            # Exclusive, so that no save ever writes into another's file.
+            self._file = open(directory.path / name, "xb", buffering=0)  # noqa: SIM115
+
+    def write(self, parts: Sequence[Bytes]) -> None:
+        with self._directory._failing_as("write", self._name):
+            _transfer_all(parts, lambda views, _: os.writev(self._file.fileno(), views))
+
+    def close(self) -> None:
+        with self._directory._failing_as("write", self._name), self._file:
+            if self._directory.durable:
+                os.fsync(self._file.fileno())
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        with suppress(OSError):
+            self._directory.remove(self._name)

@@ -1,0 +1,88 @@
+"""From the paths and URLs that users give to `Directory` objects."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from fsspec.registry import known_implementations
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemBase
+
+from dcp_ext.errors import StorageError
+from dcp_ext.storage.directory import Directory
+from dcp_ext.storage.local import LocalDirectory
+from dcp_ext.storage.remote import RemoteDirectory
+from dcp_ext.storage.secrets import redact_urls
+from dcp_ext.torch_compat import FsspecAdapter
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_URL = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]*://")
+_COLLAPSED_URL = re.compile(r"(\w+):/")
+
+
+def normalise(path: PathLike) -> Path | str:
+    """An absolute `Path`, which a later `chdir` cannot move, or a URL."""
+    text = os.fspath(path)
+    text = text.removeprefix("file://").removeprefix("local://")
+    if _URL.match(text):
+        return text
+    if (collapsed := _COLLAPSED_URL.match(text)) and collapsed[1] in known_implementations:
+        raise ValueError(
+            f"The path looks like a {collapsed[1]}:// URL that has lost a slash, as URLs do in "
+            "pathlib.Path. Pass it as a string."
+        )
+    return Path(text).expanduser().absolute()
+
+
+def shown(path: PathLike) -> Path | str:
+    """`path` as it may appear in logs and metadata."""
+    path = normalise(path)
+    return path if isinstance(path, Path) else redact_urls(path)
+
+
+class Locations:
+    """Opens a writer's or a reader's directories.
+
+    `storage_options` are for one service: that of the first URL among the checkpoint, its second
+    tier and the audit log.
+    """
+
+    def __init__(
+        self,
+        storage_options: Mapping[str, Any] | None,
+        second_tier: PathLike | None,
+        audit: PathLike | None,
+    ) -> None:
+        self._options = dict(storage_options or {})
+        self.second_tier = None if second_tier is None else normalise(second_tier)
+        self.audit = None if audit is None else normalise(audit)
+
+    def open(self, path: PathLike, checkpoint: PathLike, *, durable: bool = True) -> Directory:
+        path = normalise(path)
+        if isinstance(path, Path):
+            return LocalDirectory(path, durable=durable)
+        candidates = (normalise(checkpoint), self.second_tier, path)
+        service = next(url for url in candidates if isinstance(url, str)).partition("://")[0]
+        return RemoteDirectory(path, self._options if path.startswith(f"{service}://") else {})
+
+    def stock_filesystem(self, checkpoint: PathLike) -> FileSystemBase:
+        """What subclasses of the stock classes expect to find in `self.fs`."""
+        directory = self.open(checkpoint, checkpoint)
+        if not isinstance(directory, RemoteDirectory):
+            return FileSystem()
+        adapter = FsspecAdapter()
+        adapter.fs = directory.fs
+        return adapter
+
+    def write_log(self, checkpoint: PathLike, name: str, content: bytes, *, loading: bool) -> None:
+        assert self.audit is not None
+        log = self.open(self.audit, checkpoint, durable=False)
+        for tier in filter(None, (normalise(checkpoint), self.second_tier)) if loading else ():
+            if f"{log.url}/".startswith(f"{str(shown(tier)).rstrip('/')}/"):
+                raise StorageError(
+                    f"{log.url!r} is inside the checkpoint, which a load never changes"
+                )
+        log.prepare()
+        log.replace(name, content)

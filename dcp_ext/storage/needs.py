@@ -1,0 +1,159 @@
+"""The stored items that one rank handles in a load, from finding them to their audit records."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
+
+from dcp_ext.audit import records
+from dcp_ext.audit.operation import Operation
+from dcp_ext.format import names
+from dcp_ext.format.copies import Place, place_of
+from dcp_ext.format.manifest import Manifest
+from dcp_ext.format.metadata import stored_shape
+from dcp_ext.planning.routes import Piece, saved_world_size
+from dcp_ext.planning.sources import Sources, original_of
+from dcp_ext.storage.data_file import DataFile
+from dcp_ext.storage.directory import Directory
+from dcp_ext.storage.incoming import IncomingItem, Untransform
+from dcp_ext.storage.pipeline import Pipeline
+from dcp_ext.storage.reading import Reading
+from dcp_ext.storage.stored import StoredItem
+from dcp_ext.storage.worker import Worker
+from dcp_ext.torch_compat import StorageInfo
+
+
+@dataclass
+class Need:
+    key: str
+    location: StorageInfo
+    reads: list[ReadItem] = field(default_factory=list)  # none if it is read only for others
+    item: StoredItem | None = None  # once it has been located
+
+
+@dataclass(frozen=True)
+class LoadJob:
+    metadata: Metadata
+    manifest: Manifest | None
+    directory: Directory
+    fallback: Directory | None
+    planner: LoadPlanner
+    untransform: Untransform
+    operation: Operation
+
+
+class Needs:
+    def __init__(self, job: LoadJob, reads: Sequence[ReadItem], sources: Sources) -> None:
+        self.job = job
+        self.advance: Callable[[int], None] = lambda _: None
+        self.by_place: dict[Place, Need] = {}
+        self.files: dict[str, DataFile] = {}
+        self._records = {file.name: file for file in job.manifest.files} if job.manifest else {}
+        for read in reads:
+            index = read.storage_index
+            location = sources.get(index) or original_of(job.metadata, index)
+            self._need(index.fqn, location).reads.append(read)
+
+    def of(self, piece: Piece) -> Need:
+        return self._need(piece.key, piece.location)
+
+    def locate(self, needs: Iterable[Need], pipeline: Pipeline) -> None:
+        """Checks the files of `needs` and finds their blocks. Touches no target."""
+        by_file = defaultdict(list)
+        for need in needs:
+            by_file[need.location.relative_path].append(need)
+        for name, in_file in by_file.items():
+            if name not in self.files:
+                record = self._records.get(name)
+                self.files[name] = DataFile(name, record, self.job.directory, self.job.fallback)
+                self.job.operation.files.append(self.files[name].counts)
+                end = max(need.location.offset + need.location.length for need in in_file)
+                pipeline.submit(functools.partial(_open, self.files[name], end), 0)
+        pipeline.drain()
+        task_size = pipeline.budget.task_size
+        for name, in_file in by_file.items():
+            for need in in_file:
+                if name in self._records:
+                    self._find(need, task_size)
+                else:
+                    pipeline.submit(functools.partial(self._find, need, task_size), 0)
+            pipeline.then(self.files[name].close)
+        pipeline.drain()
+
+    def read(self, needs: Iterable[Need], reading: Reading) -> None:
+        """Reads located needs from storage, in file order."""
+        ordered = sorted(needs, key=lambda need: place_of(need.location))
+        for name, in_file in itertools.groupby(ordered, lambda need: need.location.relative_path):
+            file = self.files[name]
+            for need in in_file:
+                assert need.item
+                incoming = self.begin(need, need.item)
+                reading.read(file, incoming, incoming.wanted_blocks())
+                reading.then(functools.partial(self.commit, incoming))
+            reading.then(file.close)
+        reading.flush()
+
+    def begin(self, need: Need, item: StoredItem) -> IncomingItem:
+        url = self.job.directory.url_of(need.location.relative_path)
+        return IncomingItem(item, url, need.reads, self.job.planner, self.job.untransform)
+
+    def commit(self, incoming: IncomingItem, *, from_peer: bool = False) -> None:
+        incoming.commit()
+        item = incoming.item
+        reason = "from peer" if from_peer else self._reason(item.location)
+        stored = round(item.location.length * incoming.stored_share)
+        self.note(item, incoming.raw_size, stored, reason)
+        self.advance(item.location.length)
+
+    def note(self, item: StoredItem, raw: int, stored: int, reason: records.Reason) -> None:
+        file = item.location.relative_path
+        self.job.operation.keys.append(
+            records.Key(
+                key=item.key,
+                file=file,
+                writer_rank=self._writer_of(file),
+                raw_bytes=raw,
+                stored_bytes=stored,
+                reason=reason,
+            )
+        )
+
+    def close(self) -> None:
+        for file in self.files.values():
+            file.close()
+
+    def _need(self, key: str, location: StorageInfo) -> Need:
+        place = place_of(location)
+        if place not in self.by_place:
+            self.by_place[place] = Need(key, location)
+        return self.by_place[place]
+
+    def _find(self, need: Need, task_size: int, _: Worker | None = None) -> None:
+        file = self.files[need.location.relative_path]
+        in_part = file.name not in self._records and any(
+            (shape := stored_shape(self.job.metadata, read.storage_index)) and shape != read.lengths
+            for read in need.reads
+        )
+        need.item = file.item(need.key, need.location, task_size, in_part=in_part)
+
+    def _writer_of(self, name: str) -> int | None:
+        file = self.files.get(name)
+        return file.counts.writer_rank if file else names.writer_of(name)
+
+    def _reason(self, location: StorageInfo) -> records.Reason:
+        if self._writer_of(location.relative_path) == self.job.operation.rank:
+            return "own file"
+        return "resharded" if self._is_resharded else "no own copy"
+
+    @functools.cached_property
+    def _is_resharded(self) -> bool:
+        job = self.job
+        return saved_world_size(job.metadata, job.manifest) != job.operation.world_size
+
+
+def _open(file: DataFile, needed_size: int, _: Worker) -> None:
+    file.open(needed_size)

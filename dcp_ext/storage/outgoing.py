@@ -1,0 +1,104 @@
+"""An item on its way to a file, as runs of bytes that workers can take a range at a time."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch.distributed.checkpoint.planner import WriteItem
+
+from dcp_ext.errors import StateMismatchError
+from dcp_ext.format.buffers import Bytes, as_bytes
+from dcp_ext.format.codec import plane_count
+from dcp_ext.format.envelope import DTYPE_NAMES, envelope
+from dcp_ext.format.footer import ItemRecord
+from dcp_ext.format.tensors import copy_range, is_dense, memory_of
+from dcp_ext.storage.worker import Worker, caller_event
+
+
+class _StagedTensor:
+    """A tensor whose bytes must be gathered first: it is strided, or on a device."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+        self._ready = caller_event(tensor)
+
+    def __len__(self) -> int:
+        return self._tensor.nbytes
+
+    def stage(self, start: int, stop: int, worker: Worker) -> Bytes:
+        staging = worker.staging(stop - start, for_device=self._ready is not None)
+        with worker.copying(self._tensor.device, self._ready):
+            copy_range(self._tensor, start, torch.from_numpy(staging))
+        return staging
+
+
+@dataclass
+class OutgoingItem:
+    write_item: WriteItem
+    raw_size: int
+    record: ItemRecord  # its offset and blocks are filled in as it is written
+    transforms: list[str] = field(default_factory=list)
+
+
+class Span(NamedTuple):
+    """Whole blocks of one item."""
+
+    item: OutgoingItem
+    source: Bytes | _StagedTensor
+    start: int
+    stop: int
+    planes: int
+    is_last: bool
+
+    def data(self, worker: Worker) -> Bytes:
+        """Valid after `worker.await_copies()`."""
+        if isinstance(self.source, _StagedTensor):
+            return self.source.stage(self.start, self.stop, worker)
+        return self.source[self.start : self.stop]
+
+
+def spans_of(write_item: WriteItem, data: torch.Tensor | io.BytesIO, size: int) -> Iterator[Span]:
+    """Cuts what a planner resolved into spans of at most `size` bytes."""
+    runs: list[tuple[Bytes | _StagedTensor, int]]
+    if isinstance(data, torch.Tensor) and is_dense(data):
+        tensor = data.detach() if data.requires_grad else data
+        shape = tuple(tensor.shape)
+        head, tail = envelope(tensor.dtype, shape)
+        body = _bytes_of(write_item, tensor)
+        runs = [(as_bytes(head), 1), (body, plane_count(tensor.dtype)), (as_bytes(tail), 1)]
+        item = OutgoingItem(
+            write_item, len(body), ItemRecord(0, [], DTYPE_NAMES[tensor.dtype], shape)
+        )
+    else:
+        content = as_bytes((data if isinstance(data, io.BytesIO) else _saved(data)).getvalue())
+        runs = [(content, 1)]
+        item = OutgoingItem(write_item, len(content), ItemRecord(0, []))
+        if not len(content):
+            yield Span(item, content, 0, 0, 1, True)
+    for number, (source, planes) in enumerate(runs, 1):
+        for start in range(0, len(source), size):
+            stop = min(start + size, len(source))
+            yield Span(
+                item, source, start, stop, planes, (number, stop) == (len(runs), len(source))
+            )
+
+
+def _bytes_of(write_item: WriteItem, tensor: torch.Tensor) -> Bytes | _StagedTensor:
+    try:
+        if tensor.is_meta and tensor.numel():
+            raise ValueError("it is on the meta device and has no values")
+        memory = memory_of(tensor)
+    except ValueError as error:
+        raise StateMismatchError(f"Cannot save {write_item.index.fqn!r}: {error}.") from None
+    if memory is not None:
+        return memory
+    return _StagedTensor(tensor) if tensor.numel() else as_bytes(b"")
+
+
+def _saved(tensor: torch.Tensor) -> io.BytesIO:
+    """Quantized and sparse tensors and wrapper subclasses are stored as stock stores them."""
+    stream = io.BytesIO()
+    torch.save(tensor.detach().cpu(), stream)
+    return stream

@@ -1,0 +1,106 @@
+"""Messages between the ranks of an exchange."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from dcp_ext.errors import CheckpointError
+from dcp_ext.format.buffers import Bytes, empty_bytes
+from dcp_ext.storage.meeting import Meeting
+from dcp_ext.torch_compat import has_cpu_backend
+
+MOST_UNSENT = 2
+# A sender may be waiting for slow storage. A dead one is noticed at once, by its sockets.
+_STALL_TIMEOUTS = 10
+_TAG, _UNUSED_TAG = 0xDC9, 0xDCA
+
+
+class PeerLostError(CheckpointError):
+    """The exchange cannot go on."""
+
+
+class Peers:
+    """Ranks are numbered as in the load. Messages between two ranks keep their order."""
+
+    def __init__(
+        self, group: dist.ProcessGroup, members: Sequence[int], timeout: float, *, is_private: bool
+    ) -> None:
+        self._group = group
+        self._position = {rank: position for position, rank in enumerate(members)}
+        self._is_private = is_private
+        self._stall = timedelta(seconds=timeout * _STALL_TIMEOUTS)
+        on_host = is_private or has_cpu_backend(group)
+        self._device = torch.device("cpu") if on_host else torch.accelerator.current_accelerator()
+        self._unsent: deque[list[tuple[int, dist.Work]]] = deque()
+
+    @classmethod
+    def private(
+        cls, meeting: Meeting, rank: int, members: Sequence[int], timeout: float
+    ) -> "Peers":
+        """A gloo group of `members` alone, which no other rank or thread knows of."""
+        store = dist.PrefixStore("gloo", meeting.store)
+        limit = timedelta(seconds=timeout)
+        group = dist.ProcessGroupGloo(store, members.index(rank), len(members), limit)
+        return cls(group, members, timeout, is_private=True)  # type: ignore[arg-type]
+
+    def send(self, ranks: Sequence[int], header: Bytes, data: Bytes) -> None:
+        """Returns before the message has left, so the buffers must not change."""
+        if not ranks:
+            return
+        self.flush(leaving=MOST_UNSENT - 1)
+        sizes = torch.tensor([len(header), len(data)], device=self._device)
+        parts = [torch.from_numpy(part).to(self._device) for part in (header, data) if len(part)]
+        sending = []
+        for rank in ranks:
+            with self._talking_to(rank):
+                position = self._position[rank]
+                sending += [(rank, self._group.send([t], position, _TAG)) for t in (sizes, *parts)]
+        self._unsent.append(sending)
+
+    def receive(self, rank: int) -> tuple[Bytes, Bytes]:
+        sizes = self._receive(rank, 16).view("<i8")
+        return self._receive(rank, int(sizes[0])), self._receive(rank, int(sizes[1]))
+
+    def flush(self, leaving: int = 0) -> None:
+        while len(self._unsent) > leaving:
+            for rank, work in self._unsent.popleft():
+                with self._talking_to(rank):
+                    work.wait(self._stall)
+
+    def hang_up(self) -> None:
+        """Fails the ranks that wait for this one. A timeout makes gloo close its connections."""
+        for position in self._position.values() if self._is_private else ():
+            with suppress(RuntimeError):
+                if position != self._group.rank():
+                    nothing = torch.empty(1, device="cpu")
+                    self._group.recv([nothing], position, _UNUSED_TAG).wait(
+                        timedelta(milliseconds=1)
+                    )
+
+    def _receive(self, rank: int, size: int) -> Bytes:
+        buffer = empty_bytes(size)
+        if size:
+            on_host = torch.from_numpy(buffer)
+            on_wire = (
+                on_host
+                if on_host.device == self._device
+                else torch.empty_like(on_host, device=self._device)
+            )
+            with self._talking_to(rank):
+                self._group.recv([on_wire], self._position[rank], _TAG).wait(self._stall)
+            if on_wire is not on_host:
+                on_host.copy_(on_wire)
+        return buffer
+
+    @contextmanager
+    def _talking_to(self, rank: int) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise PeerLostError(
+                f"Lost contact with rank {rank} while passing checkpoint data: {error}"
+            ) from None

@@ -1,0 +1,124 @@
+"""A thread pool that bounds the bytes in flight and reports back in order.
+
+The calling thread produces the tasks and runs their callbacks, so planners are only ever called
+from it. Not `ThreadPoolExecutor`, which refuses work once the main thread has ended, when an async
+save may still be running.
+"""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import TracebackType
+
+from dcp_ext.storage.resources import Budget
+from dcp_ext.storage.worker import Worker
+
+_MOST_TASKS = 128  # each may hold a file open
+
+
+@dataclass
+class Task:
+    work: Callable[[Worker], None] | None
+    cost: int
+    callbacks: list[Callable[[], object]] = field(default_factory=list)
+    done: threading.Event = field(default_factory=threading.Event)
+
+
+class Pipeline:
+    """A context manager. On leaving it, all tasks have ended and the first failure is raised."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.caller_worker = Worker(budget.task_size)
+        self._queue: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._pending: deque[Task] = deque()
+        self._in_flight = 0
+        self._failure: BaseException | None = None
+
+    def __enter__(self) -> "Pipeline":
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if error is None:
+                self.drain()
+        finally:
+            self._failure = self._failure or InterruptedError("the pipeline has stopped")
+            for _ in self._threads:
+                self._queue.put(None)
+            for thread in self._threads:
+                thread.join()
+            self._failure = None  # its traceback refers back to this object and its buffers
+
+    def submit(self, work: Callable[[Worker], None], cost: int) -> Task:
+        """Starts tasks in order. Waits while `cost` more bytes would exceed the budget."""
+        while self._pending and (
+            self._pending[0].done.is_set()
+            or self._in_flight + cost > self.budget.in_flight
+            or len(self._pending) >= _MOST_TASKS
+        ):
+            self._retire()
+        task = Task(work, cost)
+        self._pending.append(task)
+        self._in_flight += cost
+        if self.budget.threads > 1 and len(self._threads) < self.budget.threads:
+            self._add_thread()
+        if self._threads:
+            self._queue.put(task)
+        else:
+            self._run(task, self.caller_worker)
+        return task
+
+    def then(self, callback: Callable[[], object]) -> None:
+        """Calls `callback` on the calling thread once every task so far has succeeded."""
+        if self._pending:
+            self._pending[-1].callbacks.append(callback)
+        else:
+            callback()
+
+    def wait_for(self, task: Task) -> None:
+        """May also be called by a task, for an earlier one."""
+        task.done.wait()
+        if self._failure:
+            raise self._failure
+
+    def drain(self) -> None:
+        while self._pending:
+            self._retire()
+
+    def _retire(self) -> None:
+        self.wait_for(self._pending[0])
+        task = self._pending.popleft()
+        self._in_flight -= task.cost
+        while task.callbacks:
+            task.callbacks.pop(0)()
+
+    def _add_thread(self) -> None:
+        thread = threading.Thread(target=self._serve, name="dcp_ext worker", daemon=True)
+        with suppress(RuntimeError):  # Python 3.12 starts no threads after the main one has ended
+            thread.start()
+            self._threads.append(thread)
+
+    def _serve(self) -> None:
+        worker = Worker(self.budget.task_size)
+        while task := self._queue.get():
+            self._run(task, worker)
+
+    def _run(self, task: Task, worker: Worker) -> None:
+        work, task.work = task.work, None
+        try:
+            if work and not self._failure:
+                try:
+                    work(worker)
+                finally:
+                    worker.reset()
+        except BaseException as error:
+            self._failure = self._failure or error
+        finally:
+            task.done.set()

@@ -1,0 +1,252 @@
+"""The storage reader."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Mapping
+from typing import Any, get_args
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
+from torch.futures import Future
+
+from dcp_ext.audit.operation import Operation
+from dcp_ext.audit.report import LoadReport
+from dcp_ext.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    failures_reported,
+    report_failure,
+)
+from dcp_ext.format.manifest import has_manifest, inherit_manifest, manifest_of
+from dcp_ext.format.transform import with_block_transform
+from dcp_ext.planning.agreement import PendingMetadata, Sighting
+from dcp_ext.planning.job import job_rank, job_size
+from dcp_ext.planning.routes import Locality
+from dcp_ext.storage.directory import Directory
+from dcp_ext.storage.discovery import Found, find_metadata
+from dcp_ext.storage.dispatch import Dispatcher, LoadTicket, second_round
+from dcp_ext.storage.load import Load, LoadOptions
+from dcp_ext.storage.locations import Locations, PathLike, normalise, shown
+from dcp_ext.storage.needs import LoadJob
+from dcp_ext.storage.resources import DEFAULT_MEMORY_LIMIT, check_limits
+from dcp_ext.storage.sighting import sight
+from dcp_ext.torch_compat import ExtensionRegistry, called_by_dcp_load
+
+
+class CheckpointReader(FileSystemReader):
+    """A `FileSystemReader` for any path or URL that verifies what it reads and keeps reads local.
+
+    It opens stock checkpoints too. A piece that several ranks need is read once and passed on.
+
+    Args:
+        path: A local directory or an fsspec URL.
+        locality: `"prefer"` passes data between ranks where that saves reading. `"require"`
+            raises rather than open another rank's file. `"off"` never communicates.
+        storage_options: Passed to fsspec.
+        audit: A directory or URL for this load's audit log, one file per rank.
+        fallback: A second copy of the checkpoint, for what no rank has or has only damaged.
+        process_group: Pass data over this group, which has the load's ranks, and not over a
+            private gloo group.
+        timeout: Seconds to wait for the other ranks before an exchange is given up.
+        thread_count: By default this rank's share of the host's cores, or 16 for a URL.
+        memory_limit: The most extra bytes that loading takes on this rank.
+        progress: Show a progress bar on rank 0.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        _extension_registry: ExtensionRegistry | None = None,
+        *,
+        locality: Locality = "prefer",
+        storage_options: Mapping[str, Any] | None = None,
+        audit: PathLike | None = None,
+        fallback: PathLike | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        timeout: float = 30.0,
+        thread_count: int | None = None,
+        memory_limit: int = DEFAULT_MEMORY_LIMIT,
+        progress: bool = False,
+    ) -> None:
+        if locality not in get_args(Locality):
+            raise ValueError(f"locality must be one of {get_args(Locality)}, not {locality!r}")
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        check_limits(memory_limit, thread_count)
+        super().__init__("", with_block_transform(_extension_registry))
+        self._locations = Locations(storage_options, fallback, audit)
+        self._options = LoadOptions(
+            locality=locality,
+            process_group=process_group,
+            timeout=timeout,
+            thread_count=thread_count,
+            memory_limit=memory_limit,
+            progress=progress,
+        )
+        self._operation: Operation | None = None
+        self._found: Found | CheckpointError | None = None
+        self._metadata: Metadata | None = None
+        self._dispatcher: Dispatcher | None = None
+        self._metadata_time: tuple[float, float] | None = None
+        self._point_at(path)
+
+    @property
+    def report(self) -> LoadReport | None:
+        """This rank's figures for the latest load."""
+        return self._operation.load_report() if self._operation else None
+
+    @property
+    def checkpoint_id(self) -> PathLike:
+        return shown(self.path)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
+        return isinstance(normalise(checkpoint_id), str) or super().validate_checkpoint_id(
+            checkpoint_id
+        )
+
+    def reset(self, checkpoint_id: PathLike | None = None) -> None:
+        super().reset()
+        if checkpoint_id:
+            self._point_at(checkpoint_id)
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        """The checkpoint's metadata. If each rank saved its own, all of theirs, merged."""
+        started = time.perf_counter()
+        try:
+            self._found = find_metadata(*self._directories())
+        except CheckpointError as error:
+            if not called_by_dcp_load():
+                raise
+            # DCP would bury the error, and another rank may have what this one lacks.
+            self._found = error
+            return PendingMetadata(self._fail_or_defer(error, started))
+        finally:
+            self._metadata_time = (started, time.perf_counter())
+        metadata = self._found.metadata
+        metadata.storage_meta = metadata.storage_meta or StorageMeta()
+        metadata.storage_meta.load_id = self.load_id
+        return metadata
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        super().set_up_storage_reader(metadata, is_coordinator, *args, **kwargs)
+        if isinstance(metadata, PendingMetadata):
+            assert isinstance(self._found, CheckpointError)
+            if not self._may_defer(self._found):
+                raise self._found
+        elif not isinstance(self._found, Found):
+            self._found = Found(metadata, "read by a subclass")
+        elif not has_manifest(metadata):
+            inherit_manifest(metadata, self._found.metadata)  # a subclass has rebuilt it
+        self._metadata, self._dispatcher = metadata, None
+        self._begin(*self._metadata_time or (None, None)).rank = self.rank or 0
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        assert self._found
+        with failures_reported():
+            directory, fallback = self._directories()
+            manifest = manifest_of(self._current_metadata())
+            sighting = sight(
+                directory, self._found, manifest, self.rank, has_fallback=bool(fallback)
+            )
+        return dataclasses.replace(plan, storage_data=sighting)
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        if not all(isinstance(plan.storage_data, Sighting) for plan in plans):
+            return plans  # A subclass has other uses for the field, so each rank reads alone.
+        with failures_reported():
+            self._dispatcher = Dispatcher(plans, self._options.locality)
+            tickets = self._dispatcher.tickets(self._current().id, self._current_metadata())
+        return [
+            dataclasses.replace(plan, storage_data=ticket)
+            for plan, ticket in zip(plans, tickets, strict=True)
+        ]
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        operation, metadata, items = self._current(), self._current_metadata(), plan.items
+        ticket = plan.storage_data
+        if not isinstance(ticket, LoadTicket):
+            ticket = LoadTicket(operation.id, operation.rank, job_size(), 1)
+        dispatcher, self._dispatcher, route = self._dispatcher, None, ticket.route
+        operation.announce(ticket.load_id, ticket.rank, ticket.world_size)
+        with failures_reported():
+            if ticket.second_round:
+                metadata, items, route = second_round(
+                    ticket, metadata, items, planner, dispatcher, self._options.timeout
+                )
+                self.storage_data = metadata.storage_data
+            elif self.storage_data is not metadata.storage_data:  # a subclass has replaced it
+                metadata = dataclasses.replace(metadata, storage_data=self.storage_data)
+                inherit_manifest(metadata, self._current_metadata())
+            operation.end_phase("plan")
+            untransform = self.transforms.transform_load_stream
+            job = LoadJob(
+                metadata,
+                manifest_of(metadata),
+                *self._directories(),
+                planner,
+                untransform,
+                operation,
+            )
+            Load(job, ticket, self._options).run(items, route)
+        operation.finish("loaded")
+        loaded: Future[None] = Future()
+        loaded.set_result(None)
+        return loaded
+
+    def __getstate__(self) -> dict[str, Any]:
+        forgotten = ("_operation", "_found", "_metadata", "_dispatcher", "_metadata_time")
+        return vars(self) | dict.fromkeys(forgotten)
+
+    def _point_at(self, path: PathLike) -> None:
+        self.path = normalise(path)
+        self.fs = self._locations.stock_filesystem(self.path)  # type: ignore[assignment]
+
+    def _directories(self) -> tuple[Directory, Directory | None]:
+        fallback = self._locations.second_tier
+        directory = self._locations.open(self.path, self.path)
+        return directory, None if fallback is None else self._locations.open(fallback, self.path)
+
+    def _begin(self, started: float | None, metadata_read: float | None) -> Operation:
+        if self._operation:
+            self._operation.abandon()
+        write_log = functools.partial(self._locations.write_log, self.path, loading=True)
+        self._operation = Operation(
+            self,
+            "load",
+            str(self.checkpoint_id),
+            write_log if self._locations.audit else None,
+            str(torch.__version__),
+            started,
+        )
+        self._operation.end_phase("metadata", metadata_read)
+        return self._operation
+
+    def _may_defer(self, error: CheckpointError) -> bool:
+        is_local = not isinstance(self.path, str)
+        return isinstance(error, CheckpointNotFoundError) and is_local and job_size() > 1
+
+    def _fail_or_defer(self, error: CheckpointError, started: float) -> CheckpointError:
+        """The error that a planner gets if it uses the metadata."""
+        if not self._may_defer(error):
+            self._begin(started, None).rank = job_rank()
+            report_failure(error)
+            return error
+        return type(error)(
+            f"{error} If other nodes hold the checkpoint on their own disks, load it with "
+            "LocalityLoadPlanner, which waits for their metadata, or pass fallback=."
+        )
+
+    def _current(self) -> Operation:
+        assert self._operation, "set_up_storage_reader comes first"
+        return self._operation
+
+    def _current_metadata(self) -> Metadata:
+        assert self._metadata, "set_up_storage_reader comes first"
+        return self._metadata

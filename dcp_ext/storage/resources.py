@@ -1,0 +1,63 @@
+"""How many threads and how much memory a rank may use."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from dcp_ext.format.buffers import BLOCK_SIZE, MiB
+
+DEFAULT_MEMORY_LIMIT = 256 * MiB
+_SMALLEST_MEMORY_LIMIT = 16 * MiB
+_LARGEST_TASK = 4 * BLOCK_SIZE
+_REMOTE_THREADS = 16  # they wait for the network, so cores do not bound them
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Half of `memory_limit` is the workers' scratch, and half is for data on its way."""
+
+    threads: int
+    task_size: int
+    in_flight: int
+
+    @classmethod
+    def of(
+        cls, memory_limit: int, thread_count: int | None, ranks_on_host: int, *, remote: bool
+    ) -> "Budget":
+        threads = thread_count or (_REMOTE_THREADS if remote else fair_share(ranks_on_host))
+        task_size = min(_LARGEST_TASK, max(1, memory_limit // 32 // BLOCK_SIZE) * BLOCK_SIZE)
+        affordable = memory_limit // 2 // (2 * task_size + BLOCK_SIZE)
+        return cls(min(threads, affordable), task_size, memory_limit // 2)
+
+
+def check_limits(memory_limit: int, thread_count: int | None) -> None:
+    if not isinstance(memory_limit, int) or memory_limit < _SMALLEST_MEMORY_LIMIT:
+        raise ValueError(
+            f"memory_limit is a number of bytes, at least {_SMALLEST_MEMORY_LIMIT} (16 MiB), "
+            f"not {memory_limit!r}"
+        )
+    if thread_count is not None and (not isinstance(thread_count, int) or thread_count < 1):
+        raise ValueError(f"thread_count must be a positive integer, not {thread_count!r}")
+
+
+def fair_share(ranks_on_host: int) -> int:
+    """The smaller of this rank's affinity and its part of the host's, or the cgroup's, cores."""
+    cores = os.cpu_count() or 1
+    affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    ranks = max(ranks_on_host, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    share = min(affinity, min(cores, _cgroup_cores() or cores) // ranks)
+    # A second thread lets one block cross the bus while another is written.
+    return max(share, 2 if torch.accelerator.current_accelerator() else 1)
+
+
+def _cgroup_cores(root: Path = Path("/sys/fs/cgroup")) -> int | None:
+    """None without a quota, which version 2 writes as "max" and version 1 as -1."""
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = (int(n) for file in files for n in (root / file).read_text().split())
+            if quota > 0:
+                return -(-quota // period)
+    return None

@@ -1,0 +1,264 @@
+"""One rank's part in one save: choosing file names, writing the files, and committing."""
+
+import secrets
+import socket
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.storage import WriteResult
+
+from dcp_ext.audit import records
+from dcp_ext.audit.operation import Operation
+from dcp_ext.audit.progress import progress_bar
+from dcp_ext.errors import CheckpointExistsError, StorageError
+from dcp_ext.format import names
+from dcp_ext.format.manifest import manifest_of
+from dcp_ext.format.metadata import decode_metadata
+from dcp_ext.planning.job import job_size
+from dcp_ext.storage.commit import Commit, OtherDirectories
+from dcp_ext.storage.directory import Appender, Directory
+from dcp_ext.storage.file_writer import FileWriter, Transform, WriteJob, planned_size
+from dcp_ext.storage.local import LocalDirectory
+from dcp_ext.storage.locations import Locations, PathLike, shown
+from dcp_ext.storage.mirror import Mirror
+from dcp_ext.storage.pipeline import Pipeline
+from dcp_ext.storage.remote import PART_SIZE
+from dcp_ext.storage.resources import Budget
+from dcp_ext.storage.results import Written, results_of, seal
+from dcp_ext.storage.ticket import SaveTicket, current_ticket, latest_ticket
+from dcp_ext.storage.writing import deal_out, write_files
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveOptions:
+    compress: bool
+    transform: Transform | None
+    single_file_per_rank: bool
+    durable: bool
+    overwrite: bool
+    thread_count: int | None
+    memory_limit: int
+    progress: bool
+    is_coordinator: bool
+    lone_rank: int | None  # set under use_collectives=False, where each rank commits for itself
+
+
+class Save:
+    def __init__(
+        self, path: PathLike, locations: Locations, options: SaveOptions, operation: Operation
+    ) -> None:
+        latest_ticket.set(None)
+        self._options = options
+        self._operation = operation
+        self._started = time.time()
+        self._directory = locations.open(path, path, durable=options.durable)
+        self._is_occupied = False
+        self._others: OtherDirectories | None = None
+        self._mirror: Mirror | None = None
+        if (url := locations.second_tier) is not None:
+            self._mirror = Mirror(
+                str(shown(url)), lambda: locations.open(url, path, durable=options.durable)
+            )
+
+    @property
+    def id(self) -> str:
+        return self._operation.id
+
+    def prepare(self) -> str:
+        """Runs on every rank before planning. Returns the host's name for `issue_tickets`."""
+        directory, rank = self._directory, self._operation.rank
+        directory.prepare()
+        # A node's own disk may hold an earlier save that the coordinator cannot see.
+        if directory.is_local and self._options.lone_rank is None:
+            probes = (names.METADATA, names.rank_metadata(rank), names.data_file(rank, 0))
+            present = [name for name in probes if directory.size(name) is not None]
+            self._is_occupied = self._holds_a_save(directory, present)
+        return socket.gethostname()
+
+    def issue_tickets(self, hosts: Sequence[object]) -> list[SaveTicket]:
+        """Runs on the coordinator, or under use_collectives=False on every rank."""
+        occupied = self._survey(self._directory)
+        if self._mirror and not self._mirror.failure:
+            with self._mirror.noting_failure():
+                occupied |= self._survey(self._mirror.directory)
+        # Other ranks may reach a mirror that this one cannot, and must not overwrite its files.
+        occupied |= bool(self._mirror and self._mirror.failure)
+        ranks_on = Counter(host for host in hosts if isinstance(host, str))
+        if (lone_rank := self._options.lone_rank) is not None:
+            tickets = [SaveTicket(self.id, lone_rank, job_size(), 1, occupied)]
+        else:
+            tickets = [
+                SaveTicket(self.id, rank, len(hosts), ranks_on[str(host)], occupied)
+                for rank, host in enumerate(hosts)
+            ]
+        if len(hosts) == 1:
+            latest_ticket.set(tickets[0])  # It may never be pickled.
+        elif isinstance(self._directory, LocalDirectory):
+            self._directory.claim(names.marker(self.id))
+        return tickets
+
+    def write(self, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
+        ticket = current_ticket(plan.storage_data)
+        operation, options, directory = self._operation, self._options, self._directory
+        operation.announce(ticket.save_id, ticket.rank, ticket.world_size)
+        operation.end_phase("plan")
+        try:
+            if isinstance(directory, LocalDirectory) and self._has_peers(ticket):
+                self._others = OtherDirectories(self.id)
+                # Only a rank that cannot see the coordinator's marker can create it.
+                if directory.claim(names.marker(self.id)):
+                    self._others.volunteer(directory, ticket.rank, self._started)
+            files = self._write_files(plan, planner, ticket)
+        except BaseException as error:
+            if self._others:
+                self._others.call_off(ticket.rank, error)
+            raise
+        for file in files:
+            self._note(file, ticket.rank)
+        operation.end_phase("write")
+        commits = options.is_coordinator or options.lone_rank is not None
+        operation.finish("written", final=not commits)
+        return results_of(files, self._mirror.failure if self._mirror else None)
+
+    def commit(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        self._operation.end_phase("wait")
+        written = [result for of_rank in results for result in of_rank]
+        others = self._others if self._others and self._others.count() else None
+        try:
+            sealed, files = seal(
+                metadata,
+                written,
+                save_id=self.id,
+                world_size=self._operation.world_size,
+                directories=1 + (others.count() if others else 0),
+            )
+            self._commit_in(self._directory, sealed, files, others)
+        except BaseException as error:
+            if others:
+                others.call_off(self._operation.rank, error)
+            raise
+        if mirror := self._mirror:
+            failures = (result.mirror_failure for result in written if isinstance(result, Written))
+            mirror.failure = mirror.failure or next(filter(None, failures), None)
+            if not mirror.failure:
+                with mirror.noting_failure():
+                    self._commit_in(mirror.directory, sealed, files, None)
+            if mirror.failure:
+                raise StorageError(
+                    f"The commit at {self._directory.url!r} stands, but the mirror at "
+                    f"{mirror.url!r} did not get this save. {mirror.failure}"
+                )
+        self._operation.end_phase("commit")
+        self._operation.finish("committed")
+
+    def _has_peers(self, ticket: SaveTicket) -> bool:
+        return ticket.world_size > 1 and self._options.lone_rank is None
+
+    def _survey(self, directory: Directory) -> bool:
+        """Whether `directory` has files whose names this save must avoid."""
+        if (rank := self._options.lone_rank) is None:
+            return self._holds_a_save(directory, directory.names())
+        if _precedes_lone_save(directory, rank):
+            raise CheckpointExistsError(
+                f"{directory.url!r} already holds a checkpoint. With use_collectives=False there "
+                "is no single commit point, so it cannot be replaced safely. Save to a new path."
+            )
+        return directory.size(names.data_file(rank, 0)) is not None
+
+    def _holds_a_save(self, directory: Directory, present: Sequence[str]) -> bool:
+        committed = any(map(names.is_metadata, present))
+        if committed and not self._options.overwrite:
+            raise CheckpointExistsError(
+                f"Checkpoint already exists at {directory.url!r}, and overwrite=False."
+            )
+        return committed or any(map(names.is_written_before_commit, present))
+
+    def _write_files(
+        self, plan: SavePlan, planner: SavePlanner, ticket: SaveTicket
+    ) -> list[FileWriter]:
+        options, mirror = self._options, self._mirror
+        directories = [
+            self._directory,
+            *([mirror.directory] if mirror and not mirror.failure else []),
+        ]
+        remote = not all(directory.is_local for directory in directories)
+        budget = Budget.of(
+            options.memory_limit, options.thread_count, ticket.ranks_on_host, remote=remote
+        )
+        # An upload holds the part that it is filling and a copy of the one that it is sending.
+        most_open = (
+            min(budget.threads, budget.in_flight // (2 * PART_SIZE)) if remote else budget.threads
+        )
+        most_open = max(most_open, 1)
+        contents = [[item] for item in plan.items]
+        if options.single_file_per_rank:
+            contents = deal_out(plan.items, most_open)
+        first = secrets.randbits(48) if ticket.replaces_files or self._is_occupied else 0
+        files = [
+            FileWriter(names.data_file(ticket.rank, number), items)
+            for number, items in enumerate(contents, first)
+        ]
+        total = sum(map(planned_size, plan.items))
+        with progress_bar("Saving", total, shown=options.progress and ticket.rank == 0) as advance:
+            job = WriteJob(
+                planner,
+                Pipeline(budget),
+                self._create,
+                options.compress,
+                options.transform,
+                advance,
+            )
+            write_files(files, job, most_open)
+        self._directory.sync()
+        if mirror and not mirror.failure:
+            with mirror.noting_failure():
+                mirror.directory.sync()
+        return files
+
+    def _create(self, name: str, expected_size: int) -> Appender:
+        file = self._directory.create(name, expected_size)
+        return self._mirror.beside(file, name, expected_size) if self._mirror else file
+
+    def _note(self, file: FileWriter, rank: int) -> None:
+        self._operation.files.append(
+            records.File(file=file.name, writer_rank=rank, stored_bytes=file.record.size)
+        )
+        self._operation.keys += (
+            records.Key(
+                key=item.write_item.index.fqn,
+                file=file.name,
+                writer_rank=rank,
+                raw_bytes=item.raw_size,
+                stored_bytes=item.record.stored_size,
+            )
+            for item in file.items
+        )
+
+    def _commit_in(
+        self, directory: Directory, sealed: bytes, files: set[str], others: OtherDirectories | None
+    ) -> None:
+        if self._options.lone_rank is not None:
+            directory.replace(names.rank_metadata(self._options.lone_rank), sealed)
+            return
+        commit = Commit(directory, sealed)
+        if others:
+            others.commit(sealed, files)
+            others.clean_up()
+        commit.clean_up(self.id, files, self._started)
+
+
+def _precedes_lone_save(directory: Directory, rank: int) -> bool:
+    """Whether an earlier checkpoint is there. Every rank must reach the same answer on its own."""
+    if any(
+        directory.size(name) is not None for name in (names.METADATA, names.rank_metadata(rank))
+    ):
+        return True
+    if directory.size(names.rank_metadata(0)) is None:
+        return False
+    # Rank 0 of this very save may have been quick. If so, it recorded this job's size.
+    manifest = manifest_of(decode_metadata(directory.read(names.rank_metadata(0))))
+    return manifest is None or manifest.world_size != job_size()

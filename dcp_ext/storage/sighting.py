@@ -1,0 +1,57 @@
+"""Finds out which of a checkpoint's files a rank can see, without a storm of requests."""
+
+import socket
+
+from dcp_ext.errors import CheckpointError
+from dcp_ext.format import names
+from dcp_ext.format.manifest import Manifest
+from dcp_ext.planning.agreement import Sighting
+from dcp_ext.planning.job import job_size, this_node
+from dcp_ext.storage.directory import Directory
+from dcp_ext.storage.discovery import Found
+
+
+def sight(
+    directory: Directory,
+    found: Found | CheckpointError,
+    manifest: Manifest | None,
+    rank: int | None,
+    *,
+    has_fallback: bool,
+) -> Sighting:
+    """A rank looks up its own files, and lists the directory only if that is not enough."""
+    files = None
+    if not directory.is_local:
+        files = frozenset[str]()
+    elif isinstance(found, Found):
+        files = _own_files_if_usual(directory, found, manifest, rank)
+    return Sighting(
+        node=this_node(),
+        files=frozenset(directory.names()) if files is None else files,
+        listed=files is None,
+        shared=not directory.is_local,
+        has_fallback=has_fallback,
+        host=socket.gethostname(),
+        url=directory.url,
+        save_id=found.save_id if isinstance(found, Found) else None,
+        absence=None if isinstance(found, Found) else found,
+        created=manifest.created if manifest else 0,
+        is_per_rank=isinstance(found, Found) and found.is_per_rank,
+        from_fallback=isinstance(found, Found) and found.from_fallback,
+    )
+
+
+def _own_files_if_usual(
+    directory: Directory, found: Found, manifest: Manifest | None, rank: int | None
+) -> frozenset[str] | None:
+    """None unless this job is like the saving one, on one directory, and its files are here."""
+    if manifest:
+        all_files = {file.name for file in manifest.files}
+        is_usual = manifest.directories == 1 and manifest.world_size == job_size()
+    else:
+        all_files = {location.relative_path for location in found.metadata.storage_data.values()}
+        is_usual = len(set(map(names.writer_of, all_files))) == job_size()
+    own = frozenset(name for name in all_files if names.writer_of(name) == rank)
+    if is_usual and own and all(directory.size(name) is not None for name in own):
+        return own
+    return None

@@ -1,0 +1,105 @@
+"""A stored item as blocks that can be fetched and checked one by one."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dcp_ext.errors import CorruptCheckpointError
+from dcp_ext.format.archive import Layout
+from dcp_ext.format.buffers import BLOCK_SIZE
+from dcp_ext.format.envelope import DTYPES
+from dcp_ext.format.footer import ItemRecord
+from dcp_ext.format.transform import FRAMED
+from dcp_ext.torch_compat import StorageInfo
+
+
+class Block(NamedTuple):
+    number: int
+    offset: int  # in the file
+    size: int  # as stored
+    start: int  # in the tensor's bytes; negative for an envelope or a stream
+    raw_size: int
+    checksum: int | None  # stock has none
+
+
+@dataclass(frozen=True)
+class StoredItem:
+    """With a `layout`, an envelope block, a tensor's blocks and another envelope block. Without
+    one, a stream that must be decoded from its start."""
+
+    key: str
+    location: StorageInfo
+    layout: Layout | None
+    blocks: list[Block]
+    has_checksums: bool
+
+    @property
+    def is_framed(self) -> bool:
+        return self.layout is not None and bool(self.location.transform_descriptors)
+
+    @property
+    def is_long_stream(self) -> bool:
+        return self.layout is None and len(self.blocks) != 1
+
+    def with_envelope(self, data: list[Block]) -> list[Block]:
+        """Adds the envelope blocks next to `data`: they cost no request, and stock needs them."""
+        first, last = self.blocks[0], self.blocks[-1]
+        if len(self.blocks) == 2:
+            return self.blocks
+        head = [first] if data and data[0].offset == first.offset + first.size else []
+        tail = [last] if data and data[-1].offset + data[-1].size == last.offset else []
+        return [*head, *data, *tail]
+
+    def blocks_holding(self, elements: range | None) -> list[Block]:
+        if elements is None or self.layout is None:
+            return self.blocks
+        itemsize = self.layout.dtype.itemsize
+        start, stop = elements.start * itemsize, elements.stop * itemsize
+        return self.with_envelope(
+            [b for b in self.blocks[1:-1] if b.start < stop and start < b.start + b.raw_size]
+        )
+
+
+def from_record(key: str, location: StorageInfo, record: ItemRecord | None) -> StoredItem:
+    if record is None or record.stored_size != location.length:
+        raise CorruptCheckpointError("the block table disagrees with the metadata")
+    layout = None
+    if record.dtype is not None and list(location.transform_descriptors or ()) in ([], [FRAMED]):
+        if record.dtype not in DTYPES:
+            raise CorruptCheckpointError(f"this torch has no dtype {record.dtype!r}")
+        layout = Layout(DTYPES[record.dtype], record.shape)
+    blocks = []
+    offset, start, last = record.offset, 0, len(record.blocks) - 1
+    for number, block in enumerate(record.blocks):
+        is_data = layout is not None and 0 < number < last
+        position = start if is_data else -1
+        blocks.append(
+            Block(number, offset, block.stored_size, position, block.raw_size, block.checksum)
+        )
+        offset += block.stored_size
+        start += block.raw_size if is_data else 0
+    if layout and (start != layout.size or last < 1):
+        raise CorruptCheckpointError("the blocks do not add up to the tensor")
+    return StoredItem(key, location, layout, blocks, has_checksums=True)
+
+
+def stock_stream(key: str, location: StorageInfo, block_size: int) -> StoredItem:
+    offsets = range(location.offset, location.offset + location.length, block_size)
+    blocks = [
+        Block(number, offset, size, -1, size, None)
+        for number, offset in enumerate(offsets)
+        for size in [min(block_size, offsets.stop - offset)]
+    ]
+    return StoredItem(key, location, None, blocks, has_checksums=False)
+
+
+def stock_tensor(key: str, location: StorageInfo, layout: Layout, data_at: int) -> StoredItem:
+    tail_size = location.length - data_at - layout.size
+    if not 0 < tail_size <= BLOCK_SIZE:
+        raise CorruptCheckpointError("the tensor's size disagrees with its archive's")
+    first = location.offset + data_at
+    blocks = [Block(0, location.offset, data_at, -1, data_at, None)]
+    for start in range(0, layout.size, BLOCK_SIZE):
+        size = min(BLOCK_SIZE, layout.size - start)
+        blocks.append(Block(len(blocks), first + start, size, start, size, None))
+    blocks.append(Block(len(blocks), first + layout.size, tail_size, -1, tail_size, None))
+    return StoredItem(key, location, layout, blocks, has_checksums=False)

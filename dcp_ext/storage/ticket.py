@@ -1,0 +1,44 @@
+"""What the coordinator tells each rank about a save."""
+
+from contextvars import ContextVar
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from dcp_ext.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class SaveTicket:
+    save_id: str
+    rank: int
+    world_size: int
+    ranks_on_host: int
+    replaces_files: bool  # so file numbers must not start at 0
+
+    @property
+    def prefix(self) -> str:
+        """As on stock's ticket, for subclasses."""
+        return f"__{self.rank}_"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, astuple(self)
+
+
+# With plan caching, stock's planner drops the plan that it was sent and returns an earlier save's,
+# ticket and all. So a ticket is also noted here, when DCP unpickles it on the saving thread.
+latest_ticket: ContextVar[SaveTicket | None] = ContextVar("dcp_ext_ticket", default=None)
+
+
+def _arrive(*fields: Any) -> SaveTicket:
+    ticket = SaveTicket(*fields)
+    latest_ticket.set(ticket)
+    return ticket
+
+
+def current_ticket(in_plan: object) -> SaveTicket:
+    latest = latest_ticket.get()
+    if isinstance(in_plan, SaveTicket) and (not latest or latest.save_id == in_plan.save_id):
+        return in_plan
+    if latest is None:
+        raise CheckpointError("CheckpointWriter.prepare_global_plan was not called for this save.")
+    return latest

@@ -1,0 +1,98 @@
+"""Runs a function on real gloo ranks, and watches which files they open."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from multiprocessing import connection
+
+import torch
+import torch.distributed as dist
+
+_DEADLINE = 120
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["pytest", "torch._dynamo", "tests.layouts", "tests.support"])
+
+
+def run_ranks(world_size, function, *args, may_die=False):
+    """Each rank's result of `function(rank, *args)`; with `may_die`, None for a killed rank."""
+    with tempfile.TemporaryDirectory() as rendezvous:
+        processes, pipes = [], []
+        for rank in range(world_size):
+            ours, theirs = _context.Pipe(duplex=False)
+            arguments = (theirs, rendezvous, rank, world_size, function, args)
+            processes.append(_context.Process(target=_main, args=arguments))
+            processes[-1].start()
+            theirs.close()
+            pipes.append(ours)
+        try:
+            return _collect(pipes, may_die)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _collect(pipes, may_die):
+    results, deadline = {}, time.monotonic() + _DEADLINE
+    while waiting := [pipe for pipe in pipes if pipe not in results]:
+        ready = connection.wait(waiting, deadline - time.monotonic())
+        assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hang"
+        for pipe in ready:
+            try:
+                failure, results[pipe] = pipe.recv()
+            except EOFError:
+                failure, results[pipe] = None if may_die else "it died", None
+            assert failure is None, f"rank {pipes.index(pipe)} failed: {failure}"
+    return [results[pipe] for pipe in pipes]
+
+
+def _main(pipe, rendezvous, rank, world_size, function, args):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    try:
+        dist.init_process_group(
+            "gloo",
+            init_method=f"file://{rendezvous}/store",
+            rank=rank,
+            world_size=world_size,
+            timeout=timedelta(seconds=2 * _DEADLINE),
+        )
+        pipe.send((None, function(rank, *args)))
+    except BaseException:
+        pipe.send((traceback.format_exc(), None))
+    for child in multiprocessing.active_children():
+        child.kill()
+    time.sleep(_DEADLINE)  # Leaving would break the connections of ranks that are still busy.
+
+
+_watchers = []
+
+
+def _on_audit_event(event, arguments):
+    if event == "open" and _watchers and str(arguments[0]).endswith(".distcp"):
+        _watchers[-1].add(os.path.basename(arguments[0]))
+
+
+sys.addaudithook(_on_audit_event)
+
+
+@contextlib.contextmanager
+def data_files_opened():
+    """The names of the data files that this process opens, as the interpreter reports them."""
+    _watchers.append(set())
+    try:
+        yield _watchers[-1]
+    finally:
+        _watchers.pop()
+
+
+def foreign(names, rank):
+    return {name for name in names if not name.startswith(f"__{rank}_")}

@@ -1,0 +1,168 @@
+import collections
+import io
+import math
+import os
+import pickle
+import random
+import zipfile
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+
+from dcp_ext import CorruptCheckpointError, UntrustedPickleError
+from dcp_ext.format.archive import Layout, append_crc, find_tensor
+from dcp_ext.format.boxes import boxes_of_range
+from dcp_ext.format.buffers import Arena, as_bytes, empty_bytes
+from dcp_ext.format.codec import Codec
+from dcp_ext.format.envelope import envelope
+from dcp_ext.format.metadata import decode_metadata
+from dcp_ext.format.values import load_value
+from dcp_ext.planning.fingerprints import device_digest, fingerprint_tensors
+from dcp_ext.torch_compat import StorageInfo
+from tests.support import weights
+
+
+def torch_saved(value):
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return stream.getvalue()
+
+
+def test_torch_load_accepts_the_envelope():
+    tensor = weights(3, 5)
+    head, tail = envelope(tensor.dtype, (3, 5))
+    archive = head + tensor.numpy().tobytes() + tail
+    assert torch.equal(torch.load(io.BytesIO(archive), weights_only=True), tensor)
+    assert (len(head) % 64, len(archive) % 64) == (0, 0)
+
+
+def test_torch_load_accepts_an_envelope_of_over_4_gib(tmp_path):
+    size = (5 << 30) + 3
+    head, tail = envelope(torch.uint8, (size,))
+    with open(tmp_path / "sparse.pt", "wb") as file:
+        file.write(head)
+        file.seek(size - 1, os.SEEK_CUR)
+        file.write(b"\x07" + tail)
+    tensor = torch.load(tmp_path / "sparse.pt", mmap=True, weights_only=True)
+    assert (len(tensor), tensor[-1]) == (size, 7)
+    with zipfile.ZipFile(tmp_path / "sparse.pt") as archive:
+        assert archive.getinfo("a/data/0").file_size == size
+
+
+def test_a_tensor_is_found_in_torchs_own_archive():
+    tensor = weights(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    archive = torch_saved(tensor)
+    layout, start = find_tensor(archive[:2048])
+    assert layout == Layout(torch.float32, (2, 3, 4, 5), (0, 2, 3, 1))
+    assert archive[start : start + layout.size] == tensor.permute(0, 2, 3, 1).numpy().tobytes()
+
+
+@pytest.mark.parametrize(
+    "value", [weights(4, 4)[1:], weights(4).to(torch.cfloat).conj(), weights(3).to_sparse(), [1]]
+)
+def test_what_is_not_one_dense_tensor_is_left_to_torch_load(value):
+    assert find_tensor(torch_saved(value)) is None
+
+
+def test_crcs_of_parts_join_to_the_crc_of_the_whole():
+    data = random.Random(0).randbytes(5000)
+    for cut in (0, 1, 3, 4, 777, 5000):
+        joined = append_crc(zlib.crc32(data[:cut]), zlib.crc32(data[cut:]), 5000 - cut)
+        assert joined == zlib.crc32(data)
+
+
+def test_boxes_of_a_range_hold_exactly_its_elements_in_order():
+    rng = random.Random(0)
+    for _ in range(300):
+        shape = [rng.randint(1, 5) for _ in range(rng.randint(0, 4))]
+        start, stop = sorted(rng.randint(0, math.prod(shape)) for _ in range(2))
+        numbers = torch.arange(math.prod(shape)).view(shape)
+        boxes = boxes_of_range(shape, start, stop)
+        assert [n for box in boxes for n in box.of(numbers).flatten()] == list(range(start, stop))
+
+
+@pytest.mark.parametrize("planes", [1, 2, 4, 8])
+@pytest.mark.parametrize("kind", ["noise", "zeros", "floats", "counting"])
+def test_frames_round_trip(planes, kind):
+    data = {
+        "noise": random.Random(0).randbytes(80_000),
+        "zeros": bytes(80_000),
+        "floats": weights(20_000).numpy().tobytes(),
+        "counting": np.arange(10_000).tobytes(),
+    }[kind]
+    frame = np.concatenate(Codec().encode(as_bytes(data), planes, Arena(1)))
+    out = empty_bytes(len(data))
+    Codec().decode(frame, out)
+    assert out.tobytes() == data
+    assert len(frame) <= len(data) + 12
+
+
+def test_a_cut_frame_is_refused():
+    data = as_bytes(weights(5000).numpy().tobytes())
+    frame = np.concatenate(Codec().encode(data, 4, Arena(1)))
+    for size in (0, 5, 12, 20, len(frame) - 1):
+        with pytest.raises(CorruptCheckpointError):
+            Codec().decode(frame[:size], empty_bytes(len(data)))
+
+
+class MakesDirectory:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_metadata_runs_no_code(tmp_path):
+    data = pickle.dumps(Metadata({}, planner_data=MakesDirectory(tmp_path / "ran")))
+    with pytest.raises(UntrustedPickleError, match="mkdir"):
+        decode_metadata(data)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("path", ["../other", "/absolute", "a/../../b", ""])
+def test_metadata_cannot_point_outside_the_checkpoint(path):
+    metadata = Metadata({}, storage_data={MetadataIndex("key"): StorageInfo(path, 0, 1)})
+    with pytest.raises(CorruptCheckpointError, match="outside"):
+        decode_metadata(pickle.dumps(metadata))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {1, 2},
+        frozenset("a"),
+        (b"", b"\xff", bytearray(b"x"), 1j, range(3), 1 << 4000),
+        collections.defaultdict(list, a=[1]),
+        collections.deque([1, 2], maxlen=5),
+        collections.Counter({3: 1}),
+        np.random.RandomState(0).get_state(),
+        (np.float32(1.5), np.str_("é"), np.arange(3, dtype="i2"), np.datetime64("2020-01-01")),
+        (torch.arange(3), torch.Size([2]), torch.bfloat16, torch.device("cpu")),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_ordinary_values_load_without_trust(value):
+    assert repr(load_value(io.BytesIO(torch_saved(value)))) == repr(value)
+
+
+def test_values_that_could_run_code_are_refused(tmp_path):
+    for value in (MakesDirectory(tmp_path / "ran"), np.array([None]), np.zeros(1, "i4,O")):
+        with pytest.raises(UntrustedPickleError):
+            load_value(io.BytesIO(torch_saved(value)))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "digest",
+    [lambda tensor: int(device_digest(tensor)), lambda t: fingerprint_tensors({"": t})[""]],
+    ids=["device kernels", "host"],
+)
+def test_fingerprints_see_bits_and_positions_but_not_strides(digest):
+    tensor = weights(33, 7, dtype=torch.bfloat16)
+    different = [tensor, tensor.flip(0), tensor.roll(4), -tensor, tensor * 0, tensor.abs() * -0.0]
+    assert len(set(map(digest, different))) == len(different)
+    assert digest(tensor.t().contiguous().t()) == digest(tensor)
