@@ -2,6 +2,7 @@
 
 import inspect
 import io
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -24,8 +25,10 @@ __all__ = [
     "StreamTransformExtension",
     "called_by_dcp_load",
     "default_store",
+    "global_shape",
     "has_cpu_backend",
     "is_whole_tensor",
+    "layout_key",
     "local_chunks",
     "mend_snapshot",
     "set_element",
@@ -36,6 +39,7 @@ __all__ = [
 
 # What makes a plain tensor a shard from torch 2.14 on.
 _SHARD_TAGS = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
+_HAS_SHARD_TAGS = torch.__version__ >= "2.14"
 
 
 def called_by_dcp_load() -> bool:
@@ -58,8 +62,24 @@ def is_whole_tensor(tensor: torch.Tensor) -> bool:
     return not (
         isinstance(tensor, ShardedTensor)
         or hasattr(tensor, "__create_chunk_list__")
-        or all(hasattr(tensor, tag) for tag in _SHARD_TAGS)
+        or _is_tagged(tensor)
     )
+
+
+def global_shape(tensor: Any) -> torch.Size:
+    return torch.Size(tensor.global_shape if _is_tagged(tensor) else tensor.size())
+
+
+def layout_key(tensor: object) -> Hashable | None:
+    """Equal for DTensors whose local chunk is the same, which is slow to work out."""
+    if type(tensor) is DTensor and type(tensor._local_tensor) is torch.Tensor:
+        spec = tensor._spec
+        return id(spec.mesh), spec.placements, spec.shape
+    return None
+
+
+def _is_tagged(tensor: object) -> bool:
+    return _HAS_SHARD_TAGS and all(hasattr(tensor, tag) for tag in _SHARD_TAGS)
 
 
 def weights_only_globals() -> dict[str, Any]:

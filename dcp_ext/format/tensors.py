@@ -92,8 +92,9 @@ class Window:
         if layout.order:
             target, box = target.permute(layout.order), box.permuted(layout.order)
             shape = tuple(shape[dim] for dim in layout.order)
-        elements = box.span(shape)
-        self._gapless = len(elements) == box.volume
+        is_whole = box.sizes == shape
+        elements = range(box.volume) if is_whole else box.span(shape)
+        self._gapless = is_whole or len(elements) == box.volume
         self._memory = memory_of(target) if self._gapless and target.dtype == layout.dtype else None
         if self._memory is None and self._gapless and target.is_contiguous():
             # One copy for each block, not one for each of its boxes.

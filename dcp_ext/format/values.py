@@ -22,7 +22,21 @@ _PLAIN_DTYPE_STATE = (None, None, None)  # no subarray, no names, no fields
 
 
 def load_value(stream: IO[bytes]) -> Any:
-    return torch.load(stream, weights_only=False, pickle_module=_RESTRICTED_PICKLE)
+    start = stream.tell()
+    try:
+        return _load_with(_DataUnpickler, stream)
+    except _NamesSomethingError:
+        stream.seek(start)
+    return _load_with(_ValueUnpickler, stream)
+
+
+def _load_with(unpickler: type, stream: IO[bytes]) -> Any:
+    module = types.SimpleNamespace(
+        __name__="restricted_pickle",
+        Unpickler=unpickler,
+        load=lambda stream, **options: unpickler(stream, **options).load(),
+    )
+    return torch.load(stream, weights_only=False, pickle_module=module)
 
 
 def _refuse(what: str) -> UntrustedPickleError:
@@ -64,6 +78,17 @@ _EXTRA_GLOBALS: dict[str, Any] = {
 }
 
 
+class _NamesSomethingError(Exception):
+    pass
+
+
+class _DataUnpickler(pickle.Unpickler):
+    """The fast C unpickler, for values that name no class, such as a sampler's list of indices."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise _NamesSomethingError
+
+
 class _ValueUnpickler(pickle._Unpickler):
     """The Python unpickler, because the C one has no hook for setting an object's state."""
 
@@ -92,10 +117,3 @@ class _ValueUnpickler(pickle._Unpickler):
         **pickle._Unpickler.dispatch,
         pickle.BUILD[0]: _load_state,
     }
-
-
-_RESTRICTED_PICKLE = types.SimpleNamespace(
-    __name__="restricted_pickle",
-    Unpickler=_ValueUnpickler,
-    load=lambda stream, **options: _ValueUnpickler(stream, **options).load(),
-)

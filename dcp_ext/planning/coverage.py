@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import ReadItem
-from torch.distributed.tensor import DTensor
 
 from dcp_ext.errors import StateMismatchError, some_of
-from dcp_ext.torch_compat import local_chunks
+from dcp_ext.planning.reads import chunks_of
 
 
 def check_coverage(
@@ -37,6 +36,4 @@ def check_coverage(
 
 
 def _local_size(target: torch.Tensor) -> int:
-    if isinstance(target, DTensor) and target.device_mesh.get_coordinate() is None:
-        return 0
-    return sum(chunk.sizes.numel() for chunk in local_chunks(target))
+    return sum(chunk.sizes.numel() for chunk in chunks_of(target))

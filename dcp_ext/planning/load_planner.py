@@ -2,23 +2,32 @@
 
 import dataclasses
 import io
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata, MetadataIndex
-from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 
-from dcp_ext.errors import UntrustedPickleError, failures_reported, warn
-from dcp_ext.format.copies import Copies, whole_index
+from dcp_ext.errors import (
+    StateMismatchError,
+    UntrustedPickleError,
+    failures_reported,
+    some_of,
+    warn,
+)
+from dcp_ext.format.copies import Copies
 from dcp_ext.format.manifest import manifest_of
 from dcp_ext.format.values import load_value
 from dcp_ext.planning.agreement import PendingMetadata
 from dcp_ext.planning.coverage import check_coverage
+from dcp_ext.planning.reads import plan_reads
 from dcp_ext.planning.routes import View
-from dcp_ext.planning.sources import Sources, WholeValue, choose_sources
-from dcp_ext.torch_compat import is_whole_tensor, set_element
+from dcp_ext.planning.sources import PlainLoadPlan, Sources, choose_sources
+from dcp_ext.planning.subclassing import overrides
+from dcp_ext.torch_compat import set_element
 
 
 @dataclass
@@ -50,26 +59,16 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         if isinstance(metadata, PendingMetadata):
             return LoadPlan([])  # CheckpointReader asks again when it has the metadata.
         with failures_reported():
-            per_rank = {
-                key
-                for key in _copies_of(metadata).per_rank_keys & self.state_dict.keys()
-                if not isinstance(target := self.state_dict[key], torch.Tensor)
-                or is_whole_tensor(target)
-            }
-            # The metadata has only the lowest rank's shape for these. Told that they are not
-            # tensors, stock checks no shape and plans one read for each.
-            entries = metadata.state_dict_metadata | dict.fromkeys(per_rank, BytesStorageMetadata())
-            self.metadata = dataclasses.replace(metadata, state_dict_metadata=entries)
-            try:
-                plan = super().create_local_plan()
-            finally:
-                self.metadata = metadata
-            plan.items = [
-                self._whole_value(key) if (key := item.dest_index.fqn) in per_rank else item
-                for item in plan.items
-            ]
-            check_coverage(self.state_dict, plan.items, metadata)
-            return plan
+            if self._missing_keys() and metadata.version is None:
+                # Torch before 2.4 flattened differently. Stock detects that and flattens again.
+                with suppress(RuntimeError):
+                    super().create_local_plan()
+            if (missing := self._missing_keys()) and not self.allow_partial_load:
+                raise StateMismatchError(f"Missing key in checkpoint: {some_of(missing)}.")
+            items = plan_reads(self.state_dict, metadata, _copies_of(metadata).per_rank_keys)
+            check_coverage(self.state_dict, items, metadata)
+        sees_items_again = overrides(self, LocalityLoadPlanner, "create_global_plan", "finish_plan")
+        return LoadPlan(items) if sees_items_again else PlainLoadPlan(items)
 
     def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
         plans = super().create_global_plan(global_plan)
@@ -100,15 +99,9 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         assert self.metadata is not None, "set_up_planner comes first"
         return self.metadata
 
-    def _whole_value(self, key: str) -> WholeValue:
-        target = self.state_dict[key]
-        stored = whole_index(self._metadata(), key)
-        if not isinstance(target, torch.Tensor):
-            zero = torch.Size([0])
-            return WholeValue(LoadItemType.BYTE_IO, MetadataIndex(key), zero, stored, zero, zero)
-        origin = torch.Size([0] * target.dim())
-        index = MetadataIndex(key, origin)
-        return WholeValue(LoadItemType.TENSOR, index, origin, stored, origin, target.size())
+    def _missing_keys(self) -> list[str]:
+        saved = self._metadata().state_dict_metadata
+        return [key for key in self.state_dict if key not in saved]
 
     def _redirected(self, item: ReadItem, sources: Sources) -> ReadItem:
         if (location := sources.get(item.storage_index)) is None:

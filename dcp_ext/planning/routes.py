@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import ReadItem
 
@@ -38,6 +39,7 @@ class View:
     listed: bool = False  # so no other file exists for this rank
     shared: bool = False  # a service, where all ranks see the same
     has_fallback: bool = False
+    settled: frozenset[Place] = frozenset()  # items that it reads whole from its own files
 
     def sees(self, file: str) -> bool:
         return self.shared or file in self.files
@@ -81,7 +83,12 @@ class _Item:
 
     index: MetadataIndex
     locations: list[StorageInfo]
+    # No reads stand for a settled one, of the whole item.
     reads: dict[int, list[ReadItem]] = field(default_factory=lambda: defaultdict(list))
+
+    def spans(self, rank: int, shape: torch.Size) -> list[range]:
+        boxes = [Box(tuple(read.storage_offsets), tuple(read.lengths)) for read in self.reads[rank]]
+        return [box.span(shape) for box in boxes if box.volume] if boxes else [range(shape.numel())]
 
 
 class Router:
@@ -140,6 +147,11 @@ class Router:
                     locations = [first, *(copy.location for copy in copies.values())]
                     item = stored[place_of(first)] = _Item(index, locations)
                 item.reads[rank].append(read)
+        for item in stored.values():
+            for location in item.locations:
+                writer = self._writer(location)
+                if writer is not None and place_of(location) in self._views[writer].settled:
+                    item.reads[writer] = []
         return [item for _, item in sorted(stored.items())]
 
     def _parties(self, item: _Item) -> Iterator[tuple[StorageInfo, int | None, list[int]]]:
@@ -233,8 +245,7 @@ class Router:
             [
                 (span.start - span.start % step, span.stop + -span.stop % step, rank)
                 for rank in ranks
-                for read in item.reads[rank]
-                if (span := Box(tuple(read.storage_offsets), tuple(read.lengths)).span(shape))
+                for span in item.spans(rank, shape)
             ]
         )
         bytes_each = location.length / shape.numel()

@@ -18,6 +18,7 @@ from dcp_ext.planning.fingerprints import fingerprint_bytes, fingerprint_tensors
 from dcp_ext.planning.job import job_size, this_node
 from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign
 from dcp_ext.planning.save_plan import LocalityPlan, PlanCache
+from dcp_ext.planning.subclassing import overrides
 
 _ALWAYS_LOADABLE = (bool, int, float, str, type(None))
 _DATA_HOOKS = ("resolve_data", "lookup_object", "transform_object")
@@ -106,10 +107,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
     def _dedup_save_plans(self, all_plans: list[SavePlan]) -> list[SavePlan]:
         plans = [LocalityPlan.of(plan) for plan in all_plans]
         # A subclass that transforms data expects whole items.
-        has_hooks = any(
-            getattr(type(self), hook) is not getattr(LocalitySavePlanner, hook)
-            for hook in _DATA_HOOKS
-        )
+        has_hooks = overrides(self, LocalitySavePlanner, *_DATA_HOOKS)
         shares = assign(
             [plan.items for plan in plans],
             [plan.facts for plan in plans],

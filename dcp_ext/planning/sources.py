@@ -1,15 +1,16 @@
 """Which stored copy answers each read: the rank's own, wherever it has one."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
-from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
 
 from dcp_ext.errors import CorruptCheckpointError, StateMismatchError, some_of
-from dcp_ext.format.copies import Copies, Copy, Shape, place_of
+from dcp_ext.format.copies import Copies, Copy, Place, Shape, place_of
+from dcp_ext.format.metadata import stored_shape
 from dcp_ext.torch_compat import StorageInfo
 
 # One rank's departures from `Metadata.storage_data`.
@@ -84,3 +85,41 @@ def _is_shard(item: ReadItem, lowest: Copy) -> bool:
 
 def _describe(shape: Shape) -> str:
     return "a non-tensor" if shape is None else f"a tensor of shape {list(shape)}"
+
+
+@dataclass
+class Settled:
+    """The reads that a rank serves whole from its own files. They need no routing, so the
+    coordinator learns only their places, in case another rank wants the same items."""
+
+    items: list[ReadItem] = field(default_factory=list)
+    sources: Sources = field(default_factory=dict)
+    places: list[Place] = field(default_factory=list)
+
+
+@dataclass
+class PlainLoadPlan(LoadPlan):
+    """A plan whose planner will not look at the items again, so they need not travel."""
+
+
+def settle(
+    items: Sequence[ReadItem], rank: int, own_files: Set[str], metadata: Metadata, copies: Copies
+) -> tuple[Settled, list[ReadItem]]:
+    """Splits a rank's items into the settled ones and the rest."""
+    settled, rest, own_copies = Settled(), [], copies.of_rank(rank)
+    for item in items:
+        index = item.storage_index
+        if index.fqn in copies.per_rank_keys:
+            rest.append(item)
+            continue
+        location = original_of(metadata, index)
+        copy = own_copies.get(place_of(location)) if own_copies else None
+        place = place_of(copy.location if copy else location)
+        if place[0] in own_files and stored_shape(metadata, index) in (item.lengths, None):
+            settled.items.append(item)
+            settled.places.append(place)
+            if copy:
+                settled.sources[index] = copy.location
+        else:
+            rest.append(item)
+    return settled, rest

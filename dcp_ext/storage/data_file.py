@@ -1,8 +1,7 @@
 """Verified reads of one data file, which turn to the fallback for what is missing or damaged."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from dcp_ext.audit import records
@@ -62,7 +61,7 @@ class DataFile:
             tier.reader.close()
 
     def item(self, key: str, location: StorageInfo, task_size: int, *, in_part: bool) -> StoredItem:
-        with naming_damage(key, self.url):
+        with NamingDamage(key, self.url):
             if self._record:
                 return from_record(key, location, self._items.get(location.offset))
             # Finding the tensor in a stock archive costs a request, which a small one is not worth.
@@ -143,17 +142,21 @@ class DataFile:
                     f"The block table of {tier.url!r} is not the one that was saved: the file is "
                     f"damaged, or it is from another rank or save. {ADVICE}"
                 )
-            with naming_damage("the block table", tier.url):
+            with NamingDamage("the block table", tier.url):
                 self._items = decode_footer(footer)
         return tier
 
 
-@contextmanager
-def naming_damage(key: str, url: str) -> Iterator[None]:
+class NamingDamage:
     """Says where the damage is, which the format's parsers do not know."""
-    try:
-        yield
-    except CorruptCheckpointError as error:
-        if ADVICE in str(error):
-            raise
-        raise CorruptCheckpointError(f"{key!r} in {url!r} is damaged: {error}. {ADVICE}") from None
+
+    def __init__(self, key: str, url: str) -> None:
+        self._key, self._url = key, url
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, CorruptCheckpointError) and ADVICE not in str(error):
+            message = f"{self._key!r} in {self._url!r} is damaged: {error}. {ADVICE}"
+            raise CorruptCheckpointError(message) from None

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import Metadata
@@ -74,6 +74,7 @@ class Dispatcher:
         for rank in lagging:
             self._items[rank] = meeting.fetch(f"items/{rank}", timeout)
             meeting.withdraw(f"items/{rank}")
+            self._sightings[rank] = replace(self._sightings[rank], settled=frozenset())
         meeting.withdraw("metadata")
         for rank, route in enumerate(self._routes(metadata)):
             meeting.post(f"route/{rank}", route)

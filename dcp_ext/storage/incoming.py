@@ -20,7 +20,7 @@ from dcp_ext.format.boxes import Box
 from dcp_ext.format.buffers import BLOCK_SIZE, Bytes, as_bytes
 from dcp_ext.format.streams import read_up_to, stream_of
 from dcp_ext.format.tensors import Window, is_dense
-from dcp_ext.storage.data_file import naming_damage
+from dcp_ext.storage.data_file import NamingDamage
 from dcp_ext.storage.stored import Block, StoredItem
 from dcp_ext.storage.worker import Worker, caller_event
 
@@ -52,7 +52,7 @@ class Target:
         return Window(self.whole, self.box, layout)
 
     def check_within(self, shape: Sequence[int]) -> None:
-        if not self.box.lies_within(shape):
+        if self.box.sizes != shape and not self.box.lies_within(shape):
             raise CorruptCheckpointError(f"its shape, {list(shape)}, is not the metadata's")
 
     def commit(self, planner: LoadPlanner) -> None:
@@ -79,13 +79,14 @@ class IncomingItem:
         self.raw_size = 0
         self.stored_share = 1.0
         self._url, self._reads, self._planner, self._untransform = url, reads, planner, untransform
+        self._naming_damage = NamingDamage(item.key, url)
         self._on_device = any(target.ready for target in self.targets)
         self._windows: list[Window] = []
         self._content = b""
         self._crcs: dict[int, tuple[int, int]] = {}
         self._tail = b""
         if item.layout:
-            with naming_damage(item.key, url):
+            with self._naming_damage:
                 self._bind(item.layout)
 
     def wanted_blocks(self) -> list[Block]:
@@ -115,7 +116,7 @@ class IncomingItem:
         data = stored
         if self.item.is_framed:
             data, in_place = self._space_for(block, worker)
-            with naming_damage(self.item.key, self._url):
+            with self._naming_damage:
                 worker.codec.decode(stored, data)
         if not in_place:
             self._put(block.start, data, worker)
@@ -129,7 +130,7 @@ class IncomingItem:
                 f"{key!r} in {self._url!r} was written through {list(descriptors)}: {error}. "
                 "Pass CheckpointReader an _extension_registry that has the transform."
             ) from None
-        with naming_damage(key, self._url):
+        with self._naming_damage:
             try:
                 self._decode(stream, worker)
             except (CheckpointError, MemoryError):
@@ -186,7 +187,7 @@ class IncomingItem:
         crc = 0
         for _, part in sorted(self._crcs.items()):
             crc = archive.append_crc(crc, *part)
-        with naming_damage(self.item.key, self._url):
+        with self._naming_damage:
             archive.check_crc(crc, self._tail)
 
     def _decode(self, stream: IO[bytes], worker: Worker) -> None:

@@ -14,7 +14,7 @@ from dcp_ext.format.copies import Copies, place_of
 from dcp_ext.planning.coverage import check_coverage
 from dcp_ext.planning.load_planner import LocalityLoadPlanner
 from dcp_ext.planning.routes import Locality, Route
-from dcp_ext.planning.sources import choose_sources
+from dcp_ext.planning.sources import Settled, choose_sources
 from dcp_ext.storage.dispatch import LoadTicket
 from dcp_ext.storage.exchange import Exchange
 from dcp_ext.storage.meeting import Meeting
@@ -41,9 +41,10 @@ class Load:
     def __init__(self, job: LoadJob, ticket: LoadTicket, options: LoadOptions) -> None:
         self._job, self._ticket, self._options = job, ticket, options
 
-    def run(self, items: Sequence[ReadItem], route: Route | None) -> None:
+    def run(self, items: Sequence[ReadItem], route: Route | None, settled: Settled) -> None:
         route = route or self._route_alone(items)
-        needs = Needs(self._job, items, route.sources)
+        items = [*settled.items, *items]
+        needs = Needs(self._job, items, settled.sources | route.sources)
         total = sum(need.location.length for need in needs.by_place.values())
         shown = self._options.progress and self._ticket.rank == 0
         try:

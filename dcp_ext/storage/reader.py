@@ -21,11 +21,14 @@ from dcp_ext.errors import (
     failures_reported,
     report_failure,
 )
+from dcp_ext.format.copies import Copies
 from dcp_ext.format.manifest import has_manifest, inherit_manifest, manifest_of
 from dcp_ext.format.transform import with_block_transform
 from dcp_ext.planning.agreement import PendingMetadata, Sighting
 from dcp_ext.planning.job import job_rank, job_size
 from dcp_ext.planning.routes import Locality
+from dcp_ext.planning.sources import PlainLoadPlan, Settled, settle
+from dcp_ext.planning.subclassing import overrides
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.discovery import Found, find_metadata
 from dcp_ext.storage.dispatch import Dispatcher, LoadTicket, second_round
@@ -33,7 +36,7 @@ from dcp_ext.storage.load import Load, LoadOptions
 from dcp_ext.storage.locations import Locations, PathLike, normalise, shown
 from dcp_ext.storage.needs import LoadJob
 from dcp_ext.storage.resources import DEFAULT_MEMORY_LIMIT, check_limits
-from dcp_ext.storage.sighting import sight
+from dcp_ext.storage.sighting import files_of_rank, sight
 from dcp_ext.torch_compat import ExtensionRegistry, called_by_dcp_load
 
 
@@ -91,6 +94,7 @@ class CheckpointReader(FileSystemReader):
         self._found: Found | CheckpointError | None = None
         self._metadata: Metadata | None = None
         self._dispatcher: Dispatcher | None = None
+        self._settled = Settled()
         self._metadata_time: tuple[float, float] | None = None
         self._point_at(path)
 
@@ -149,13 +153,21 @@ class CheckpointReader(FileSystemReader):
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         assert self._found
+        metadata, rank, items = self._current_metadata(), self.rank, plan.items
         with failures_reported():
             directory, fallback = self._directories()
-            manifest = manifest_of(self._current_metadata())
-            sighting = sight(
-                directory, self._found, manifest, self.rank, has_fallback=bool(fallback)
-            )
-        return dataclasses.replace(plan, storage_data=sighting)
+            manifest = manifest_of(metadata)
+            sighting = sight(directory, self._found, manifest, rank, has_fallback=bool(fallback))
+            self._settled = Settled()
+            hooks = ("prepare_local_plan", "prepare_global_plan", "read_data")
+            is_unwatched = not overrides(self, CheckpointReader, *hooks)
+            if isinstance(plan, PlainLoadPlan) and is_unwatched and rank is not None:
+                own = set(filter(sighting.sees, files_of_rank(metadata, manifest, rank)))
+                self._settled, items = settle(
+                    items, rank, own, metadata, Copies(metadata, manifest)
+                )
+                sighting = dataclasses.replace(sighting, settled=frozenset(self._settled.places))
+        return dataclasses.replace(plan, items=items, storage_data=sighting)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         if not all(isinstance(plan.storage_data, Sighting) for plan in plans):
@@ -175,15 +187,16 @@ class CheckpointReader(FileSystemReader):
             ticket = LoadTicket(operation.id, operation.rank, job_size(), 1)
         dispatcher, self._dispatcher, route = self._dispatcher, None, ticket.route
         operation.announce(ticket.load_id, ticket.rank, ticket.world_size)
-        with failures_reported():
+        settled, self._settled = self._settled, Settled()
+        # Without autograd, a DTensor hands over its local tensor for next to nothing.
+        with failures_reported(), torch.no_grad():
             if ticket.second_round:
+                if ticket.rank in ticket.second_round.lagging:
+                    settled = Settled()
                 metadata, items, route = second_round(
                     ticket, metadata, items, planner, dispatcher, self._options.timeout
                 )
                 self.storage_data = metadata.storage_data
-            elif self.storage_data is not metadata.storage_data:  # a subclass has replaced it
-                metadata = dataclasses.replace(metadata, storage_data=self.storage_data)
-                inherit_manifest(metadata, self._current_metadata())
             operation.end_phase("plan")
             untransform = self.transforms.transform_load_stream
             job = LoadJob(
@@ -194,7 +207,7 @@ class CheckpointReader(FileSystemReader):
                 untransform,
                 operation,
             )
-            Load(job, ticket, self._options).run(items, route)
+            Load(job, ticket, self._options).run(items, route, settled)
         operation.finish("loaded")
         loaded: Future[None] = Future()
         loaded.set_result(None)
@@ -249,4 +262,5 @@ class CheckpointReader(FileSystemReader):
 
     def _current_metadata(self) -> Metadata:
         assert self._metadata, "set_up_storage_reader comes first"
+        self._metadata.storage_data = self.storage_data  # in case a subclass has replaced it
         return self._metadata

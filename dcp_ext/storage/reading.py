@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from dcp_ext.format.buffers import BLOCK_SIZE, Bytes, empty_bytes
@@ -92,14 +93,19 @@ class Reading:
 
 
 def _read_batch(file: DataFile, batch: list[tuple[IncomingItem, Block]], worker: Worker) -> None:
-    landings = [incoming.landing(block, worker) for incoming, block in batch]
-    landed = list(zip(batch, landings, strict=True))
-    file.read(
-        [(incoming.item.key, block, buffer) for (incoming, block), (buffer, _) in landed],
-        worker.arena.take,
-    )
-    for (incoming, block), (buffer, in_place) in landed:
-        incoming.take(block, buffer, worker, in_place=in_place)
+    # A system call costs little, so local blocks are checked and decoded while still in the cache.
+    enough = BLOCK_SIZE // 2 if file.is_local else math.inf
+    request, takes, size = [], [], 0
+    for number, (incoming, block) in enumerate(batch, 1):
+        buffer, in_place = incoming.landing(block, worker)
+        request.append((incoming.item.key, block, buffer))
+        takes.append(functools.partial(incoming.take, block, buffer, worker, in_place=in_place))
+        size += block.size
+        if size >= enough or number == len(batch):
+            file.read(request, worker.arena.take)
+            for take in takes:
+                take()
+            request, takes, size = [], [], 0
 
 
 def _read_stream(file: DataFile, incoming: IncomingItem, worker: Worker) -> None:

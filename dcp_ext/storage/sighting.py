@@ -2,11 +2,14 @@
 
 import socket
 
+from torch.distributed.checkpoint.metadata import Metadata
+
 from dcp_ext.errors import CheckpointError
 from dcp_ext.format import names
 from dcp_ext.format.manifest import Manifest
 from dcp_ext.planning.agreement import Sighting
 from dcp_ext.planning.job import job_size, this_node
+from dcp_ext.planning.routes import saved_world_size
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.discovery import Found
 
@@ -45,13 +48,16 @@ def _own_files_if_usual(
     directory: Directory, found: Found, manifest: Manifest | None, rank: int | None
 ) -> frozenset[str] | None:
     """None unless this job is like the saving one, on one directory, and its files are here."""
+    is_usual = saved_world_size(found.metadata, manifest) == job_size()
+    if rank is None or not is_usual or (manifest and manifest.directories > 1):
+        return None
+    own = files_of_rank(found.metadata, manifest, rank)
+    return own if own and all(directory.size(name) is not None for name in own) else None
+
+
+def files_of_rank(metadata: Metadata, manifest: Manifest | None, rank: int) -> frozenset[str]:
     if manifest:
-        all_files = {file.name for file in manifest.files}
-        is_usual = manifest.directories == 1 and manifest.world_size == job_size()
+        files = {file.name for file in manifest.files}
     else:
-        all_files = {location.relative_path for location in found.metadata.storage_data.values()}
-        is_usual = len(set(map(names.writer_of, all_files))) == job_size()
-    own = frozenset(name for name in all_files if names.writer_of(name) == rank)
-    if is_usual and own and all(directory.size(name) is not None for name in own):
-        return own
-    return None
+        files = {location.relative_path for location in metadata.storage_data.values()}
+    return frozenset(name for name in files if names.writer_of(name) == rank)

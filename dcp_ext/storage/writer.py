@@ -154,7 +154,7 @@ class CheckpointWriter(FileSystemWriter):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         written: Future[list[WriteResult]] = Future()
         save = self._current_save()
-        with failures_reported():
+        with failures_reported(), torch.no_grad():
             written.set_result(save.write(plan, planner))
         self.save_id = save.id
         return written
