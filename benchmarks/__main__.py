@@ -34,8 +34,15 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--model", default=states.DEFAULT_MODEL, help="a causal language model's name or folder")
-    add("--optimizer", action="store_true", help="include the state of AdamW after one step")
-    add("--tensor-gib", type=float, help="use one bf16 tensor of this size in place of a model")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--optimizer", action="store_true", help="include the state of AdamW after one step")
+    either(
+        "--repack",
+        type=int,
+        nargs=2,
+        metavar=("COUNT", "MIB"),
+        help="repeat the weights to fill COUNT tensors of MIB MiB, as a larger model has",
+    )
     add("--layout", choices=["fsdp", "ddp"], default="fsdp", help="under torchrun")
     add("--device", type=torch.device, default="cpu")
     add("--dir", type=Path, default="/dev/shm", help="where to save; all ranks must see it")
@@ -136,13 +143,15 @@ def main() -> None:
         if arguments.device.type != "cpu":
             local_rank = int(os.environ.get("LOCAL_RANK", 0))
             torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
-        shard = world_size > 1 and arguments.layout == "fsdp" and not arguments.tensor_gib
-        if arguments.tensor_gib:
-            state = states.one_tensor_state(arguments.tensor_gib, arguments.device)
-        else:
-            state = states.model_state(
-                arguments.model, arguments.device, shard=shard, optimizer=arguments.optimizer
-            )
+        shard = world_size > 1 and arguments.layout == "fsdp"
+        state = states.model_state(
+            arguments.model,
+            arguments.device,
+            shard=shard and not arguments.repack,
+            optimizer=arguments.optimizer,
+        )
+        if arguments.repack:
+            state = states.repacked(state, *arguments.repack, shard=shard)
         cores = len(os.sched_getaffinity(0))
         share = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         contenders = all_contenders(share, replicated=world_size > 1 and not shard)
@@ -151,7 +160,8 @@ def main() -> None:
         return
     size = states.logical_size(state)
     conditions = {
-        "state": "one tensor" if arguments.tensor_gib else arguments.model,
+        "state": arguments.model,
+        "repacked": arguments.repack and "{} tensors of {} MiB".format(*arguments.repack),
         "bytes": size,
         "ranks": world_size,
         "layout": "fsdp" if shard else "replicated",

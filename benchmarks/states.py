@@ -9,7 +9,7 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
@@ -32,7 +32,7 @@ def model_state(name: str, device: torch.device, *, shard: bool, optimizer: bool
                 fully_shard(module, mesh=mesh)
         fully_shard(model, mesh=mesh)
     if not optimizer:
-        state = {"model": get_model_state_dict(model)}
+        state: State = {"model": get_model_state_dict(model)}
     else:
         adamw = torch.optim.AdamW(model.parameters(), lr=1e-5)
         tokens = torch.arange(100, 108, device=device).unsqueeze(0)
@@ -46,10 +46,16 @@ def model_state(name: str, device: torch.device, *, shard: bool, optimizer: bool
     return state
 
 
-def one_tensor_state(gib: float, device: torch.device) -> State:
-    tensor = torch.empty(int(gib * (1 << 30)) // 2, dtype=torch.bfloat16, device=device)
-    torch.manual_seed(0)
-    return {"tensor": tensor.normal_(std=0.02)}
+def repacked(state: State, count: int, mib: int, *, shard: bool) -> State:
+    """The weights of `state`, repeated to fill `count` tensors of a larger model's size."""
+    values = torch.cat([tensor.flatten() for tensor in local_tensors(state)])
+    size = mib * (1 << 20) // values.itemsize
+    stream = values.repeat(-(-count * size // len(values)))[: count * size]
+    tensors = [part.view(-1, 4096).clone() for part in stream.split(size)]
+    if shard:
+        mesh = init_device_mesh(values.device.type, (dist.get_world_size(),))
+        tensors = [distribute_tensor(t, mesh, [Shard(0)], src_data_rank=None) for t in tensors]
+    return {f"layer{number}.weight": tensor for number, tensor in enumerate(tensors)}
 
 
 def leaves(state: Any) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """Damage gives an error that names it, and a failed save leaves the old checkpoint whole."""
 
+import functools
 import os
 import pickle
 import random
@@ -183,14 +184,14 @@ def test_data_is_durable_before_the_commit_and_removed_after_it(tmp_path, monkey
 
 def killed_at_call(rank, path, fatal_call):
     calls = iter(range(10_000))
+
+    def call(real, *arguments):
+        if next(calls) == fatal_call:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(*arguments)
+
     for name in ("writev", "fsync", "replace", "unlink"):
-
-        def call(*arguments, real=getattr(os, name)):
-            if next(calls) == fatal_call:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return real(*arguments)
-
-        setattr(os, name, call)
+        setattr(os, name, functools.partial(call, getattr(os, name)))
     return save(sample_state(1), path).outcome
 
 

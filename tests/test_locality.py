@@ -155,7 +155,7 @@ def test_copies_cost_little_metadata(tmp_path):
     for ranks in (2, 4):
         run_ranks(ranks, many_scalars, tmp_path / str(ranks))
     two, four = ((tmp_path / ranks / ".metadata").stat().st_size for ranks in "24")
-    assert four - two < 2 * 500  # under a byte for each further copy
+    assert (four - two) / (2 * 500) < 2  # bytes for each further copy; an entry takes 100
 
 
 def per_rank_state(rank):

@@ -1,0 +1,28 @@
+# Each target sets up its own virtual environment. `make test TORCH=2.14.1` picks another torch.
+PYTHON ?= python3
+VENV := .venv$(if $(TORCH),-$(TORCH))
+PIN := $(if $(TORCH),torch==$(TORCH),--constraint constraints.txt)
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+TORCHRUN := $(BIN)/torchrun --standalone --local-addr 127.0.0.1
+
+.PHONY: test lint demo bench
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: $(READY)
+	OMP_NUM_THREADS=1 $(TORCHRUN) --nproc-per-node 2 -m benchmarks.demo
+
+bench: $(READY)
+	$(if $(RANKS),$(TORCHRUN) --nproc-per-node $(RANKS),$(BIN)/python) -m benchmarks $(ARGS)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(PIN) --editable '.[dev]'
+	touch $@
