@@ -234,10 +234,11 @@ class HalvingPlanner(LocalitySavePlanner):
 
 class DoublingPlanner(LocalityLoadPlanner):
     def resolve_tensor(self, read_item):
-        return torch.empty_like(super().resolve_tensor(read_item))
+        self.pending = super().resolve_tensor(read_item)
+        return torch.empty_like(self.pending)
 
     def commit_tensor(self, read_item, tensor):
-        super().resolve_tensor(read_item).copy_(2 * tensor)
+        self.pending.copy_(2 * tensor)
 
 
 class OldStyleWriter(CheckpointWriter):
@@ -275,6 +276,45 @@ def test_subclasses_see_true_keys_and_keep_checksums(tmp_path):
     with fails_with(CorruptCheckpointError, "checksum"):
         target = {"small": torch.zeros(5), "large": torch.zeros(1500, 1000)}
         dcp.load(target, storage_reader=OldStyleReader(tmp_path))
+
+
+class ReusingPlanner(dcp.DefaultSavePlanner):
+    buffer = torch.empty(1000)
+
+    def transform_object(self, write_item, value):
+        return self.buffer.copy_(value) if torch.is_tensor(value) else io.BytesIO(value)
+
+
+class RawBytesPlanner(dcp.DefaultLoadPlanner):
+    def load_bytes(self, read_item, value):
+        self.original_state_dict[read_item.dest_index.fqn] = value.read()
+
+
+@pytest.mark.parametrize("writer", [dcp.FileSystemWriter, CheckpointWriter])
+def test_a_planner_may_reuse_its_buffer_and_store_raw_bytes(tmp_path, writer):
+    state = {str(n): weights(1000, seed=n) for n in range(3)} | {"empty": b"", "raw": b"next"}
+    dcp.save(state, storage_writer=writer(tmp_path), planner=ReusingPlanner())
+    target = blank(state)
+    dcp.load(target, storage_reader=CheckpointReader(tmp_path), planner=RawBytesPlanner())
+    assert bits(target) == bits(state)
+
+
+class RebuildingPlanner(LocalitySavePlanner):
+    def create_local_plan(self):
+        plan = super().create_local_plan()
+        return dcp.SavePlan(plan.items, planner_data=plan.planner_data)
+
+
+def rebuilt_plans(rank, path):
+    state = {"differs": torch.full((1000, 1000), rank + 1.0)}
+    with our_warnings() as messages:
+        dcp.save(state, storage_writer=CheckpointWriter(path), planner=RebuildingPlanner())
+    load(state, path)
+    return state["differs"].unique().tolist(), len(messages)
+
+
+def test_a_plan_that_lost_its_fingerprints_warns_and_blends_nothing(tmp_path):
+    assert run_ranks(2, rebuilt_plans, tmp_path) == [([1.0], 1), ([1.0], 0)]
 
 
 class Inverting(StreamTransformExtension):
@@ -369,6 +409,21 @@ def test_stock_names_dcp_ext_when_it_meets_compression(tmp_path):
 @dataclasses.dataclass
 class Settings:
     rate: float
+
+
+class AnnotatingPlanner(dcp.DefaultSavePlanner):
+    def create_global_plan(self, all_plans):
+        plans, metadata = super().create_global_plan(all_plans)
+        metadata.settings = Settings(0.5)
+        return plans, metadata
+
+
+def test_a_users_class_in_the_metadata_must_be_allowed_and_the_save_says_so(tmp_path):
+    with our_warnings() as messages:
+        dcp.save({}, storage_writer=CheckpointWriter(tmp_path), planner=AnnotatingPlanner())
+    assert "Settings" in messages[0]
+    with torch.serialization.safe_globals([Settings]):
+        assert CheckpointReader(tmp_path).read_metadata().settings == Settings(0.5)
 
 
 def test_a_users_class_needs_trust_and_the_save_says_so(tmp_path):

@@ -1,6 +1,7 @@
 """Passing data between ranks: its options, and what happens when a rank fails."""
 
 import os
+import resource
 import signal
 import time
 
@@ -70,6 +71,17 @@ def require_on_fewer_ranks(rank, path):
 def test_locality_and_process_group_options(tmp_path):
     run_ranks(4, options, tmp_path)
     run_ranks(2, require_on_fewer_ranks, tmp_path / "ours")
+
+
+def many_files(rank, path):
+    state = {str(n): weights(4, seed=n) for n in range(400)}
+    dcp.save(state, storage_writer=dcp.FileSystemWriter(path, False, sync_files=False))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (190, 190))
+    assert loaded(state, path) == bits(state)
+
+
+def test_a_source_does_not_keep_its_files_open(tmp_path):
+    run_ranks(2, many_files, tmp_path)
 
 
 def count_sends(rank, path):
@@ -178,6 +190,11 @@ def no_group_forms(rank, path):
     assert reader.report.foreign_bytes > 0
     with fails_with(LocalityError, "1 of 2 ranks"):
         reader = CheckpointReader(path, timeout=0.1, locality="require")
+        dcp.load(target, storage_reader=reader, planner=Slow() if rank else LocalityLoadPlanner())
+    own_disk = path / str(rank)
+    save(state, own_disk)
+    with fails_with(LocalityError, "longer timeout"):
+        reader = CheckpointReader(own_disk, timeout=0.1)
         dcp.load(target, storage_reader=reader, planner=Slow() if rank else LocalityLoadPlanner())
     return messages
 

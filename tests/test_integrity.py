@@ -7,6 +7,7 @@ import random
 import resource
 import shutil
 import signal
+import threading
 import time
 
 import pytest
@@ -172,6 +173,7 @@ def test_data_is_durable_before_the_commit_and_removed_after_it(tmp_path, monkey
     watch("replace", str)
     watch("unlink", str)
     save(sample_state(1), tmp_path)
+    calls.remove(("unlink", "other"))  # the marker
     assert calls == [
         ("fsync", ".distcp"),
         ("fsync", "other"),
@@ -207,6 +209,28 @@ def test_a_kill_before_any_storage_call_leaves_a_whole_checkpoint(tmp_path):
             break
     assert found == sorted(found)
     assert min(found.count(0), found.count(1)) > 1
+
+
+class Overtaken(LocalitySavePlanner):
+    """Lets another save commit between its own planning and writing, and then fails."""
+
+    def finish_plan(self, plan):
+        other = threading.Thread(target=save, args=(sample_state(1), "memory://overlapping"))
+        other.start()
+        other.join()
+        return super().finish_plan(plan)
+
+    def resolve_data(self, write_item):
+        if write_item.index.fqn == "step":
+            raise ZeroDivisionError("midway")
+        return super().resolve_data(write_item)
+
+
+def test_overlapping_saves_never_share_a_file():
+    with fails_with(ZeroDivisionError):
+        writer = CheckpointWriter("memory://overlapping")
+        dcp.save(sample_state(0), storage_writer=writer, planner=Overtaken())
+    assert loaded(sample_state(), "memory://overlapping") == bits(sample_state(1))
 
 
 class UnpicklableError(Exception):

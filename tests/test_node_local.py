@@ -15,6 +15,7 @@ from dcp_ext import (
     CheckpointWriter,
     CorruptCheckpointError,
     LocalityError,
+    StateMismatchError,
     StorageError,
 )
 from tests.ranks import run_ranks
@@ -106,23 +107,37 @@ def test_an_overwrite_cleans_every_directory(root):
     run_ranks(2, load_on, root, "BA", 1)
 
 
+def test_an_overwrite_on_a_new_node_reuses_no_file_name(root):
+    run_ranks(2, save_on, root, "CA", 1)
+    run_ranks(2, load_on, root, "AC", 1)
+
+
 def second_commit_fails(rank, root):
     if rank >= 2:
         os.replace = lambda *_: os.close(-1)
     with fails_with(StorageError, "some nodes' directories only"):
-        save_on(rank, root, "AABB", seed=1)
+        save(state_of(1) | {"new key": 1}, root / "AABB"[rank])
+
+
+def load_new_key(rank, root, disks):
+    target = state_of(9) | {"new key": None}
+    load(target, root / disks[rank])
+    assert bits(target) == bits(state_of(1) | {"new key": 1})
+    with fails_with(StateMismatchError, "'typo'"):
+        load({"typo": None}, root / disks[rank])
 
 
 @pytest.mark.parametrize("disks", ["AABB", "BBAA"])
 def test_a_crash_between_two_nodes_commits_leaves_a_whole_save(root, disks):
     run_ranks(4, second_commit_fails, root)
     assert (root / "A/.metadata").read_bytes() != (root / "B/.metadata").read_bytes()
-    run_ranks(4, load_on, root, disks, 1)
+    run_ranks(4, load_new_key, root, disks)
 
 
 def without_collectives(rank, root):
     dcp.save(state_of(0), storage_writer=CheckpointWriter(root / "AB"[rank]), use_collectives=False)
     load_on(rank, root, "AB")
+    load_fails_on(rank, root, "BA", CheckpointNotFoundError, "their own part", {})
 
 
 def test_a_save_without_collectives_loads_where_it_was_saved(tmp_path):
@@ -162,6 +177,8 @@ def mirror_fails(rank, root):
             rank, root, "AB", 1, root / ("mirror" if rank == 0 else "A/.metadata/not a directory")
         )
     load_on(rank, root, "AB", 1)
+    with fails_with(StorageError, "stands.*all ranks must share one mirror"):
+        save_on(rank, root, "AB", 1, root / ("mirror" if rank == 0 else "unmounted"))
 
 
 def test_a_failed_mirror_keeps_its_old_checkpoint_and_the_local_commit_stands(root):

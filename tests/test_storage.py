@@ -13,6 +13,7 @@ from moto.server import ThreadedMotoServer
 
 from dcp_ext import AccessDeniedError, CheckpointReader, CheckpointWriter, StorageError
 from dcp_ext.storage.resources import _cgroup_cores
+from dcp_ext.storage.secrets import redact_urls
 from tests.ranks import run_ranks
 from tests.support import MiB, bits, blank, fails_with, loaded, sample_state, save, weights
 
@@ -87,6 +88,20 @@ def test_storage_options_survive_reset_and_pickling_and_secrets_stay_out(tmp_pat
     texts += [repr(reader.report), str(Guarded(**options).cat_file(f"{url}/.metadata"))]
     everything = "".join([*texts, *(log.read_text() for log in tmp_path.iterdir())])
     assert not [secret for secret in ("hunter2", "-token") if secret in everything]
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("sftp://me:pa/ss@host/run", "sftp://me:***@host/run"),
+        ("https://token@host/run", "https://***@host/run"),
+        ("az://container/run?sig=abc&se=1", "az://container/run?***"),
+        ("sftp://me@host:22/run@2?", "sftp://me@host:22/run@2?"),
+        ("sftp://host:22/run@2", "sftp://host:22/run@2"),
+    ],
+)
+def test_secrets_in_urls_are_masked(url, shown):
+    assert redact_urls(url) == shown
 
 
 @pytest.fixture(scope="module")

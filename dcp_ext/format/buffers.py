@@ -39,12 +39,14 @@ class Arena:
         self._allocate = allocate
         self._buffer: Bytes | None = None
         self._used = 0
+        self._overflow: list[Bytes] = []
 
     def take(self, size: int) -> Bytes:
         """Uninitialised memory that is the caller's until `reset`."""
         start = self._used
         if start + size > self._size:
-            return self._allocate(size)
+            self._overflow.append(self._allocate(size))  # a device may still be copying from it
+            return self._overflow[-1]
         if self._buffer is None:
             self._buffer = self._allocate(self._size)
         self._used += size + -size % _CACHE_LINE
@@ -52,3 +54,4 @@ class Arena:
 
     def reset(self) -> None:
         self._used = 0
+        self._overflow.clear()

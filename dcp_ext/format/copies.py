@@ -38,7 +38,8 @@ class Copy(NamedTuple):
 
 
 def place_of(location: StorageInfo) -> Place:
-    return location.relative_path, location.offset
+    # An empty item shares its offset with the next one.
+    return location.relative_path, location.offset if location.length else ~location.offset
 
 
 def replica_alias(index: MetadataIndex, rank: int) -> MetadataIndex:

@@ -40,7 +40,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     files: list[FileRecord]
     block_size: int = BLOCK_SIZE
     # See `copies.py`: the items that have copies, and each rank's table, which stays encoded.
-    originals: list[tuple[Count, Count, bool]] = []
+    originals: list[tuple[Count, int, bool]] = []
     copies: dict[int, bytes] = {}
 
 

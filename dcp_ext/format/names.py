@@ -30,7 +30,7 @@ def rank_of_metadata(name: str) -> int | None:
 
 
 def marker(save_id: str) -> str:
-    """An empty file that a save on several ranks keeps in each directory until it has committed."""
+    """An empty file that a save keeps in each directory until it has committed."""
     return f".saving-{save_id}"
 
 

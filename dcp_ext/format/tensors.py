@@ -49,8 +49,8 @@ def memory_of(tensor: torch.Tensor) -> Bytes | None:
 
 
 def address_range(tensor: torch.Tensor) -> tuple[int, int]:
-    """From the tensor's first byte to just past its last; empty if it has no memory of its own."""
-    if not (is_dense(tensor) and tensor.numel()):
+    """From the tensor's first byte to just past its last."""
+    if not tensor.numel():
         return 0, 0
     start = tensor.data_ptr()
     if tensor.is_contiguous():

@@ -36,6 +36,7 @@ class BlockTransform(StreamTransformExtension):
         def write_frame(block: Bytes) -> None:
             for part in codec.encode(block, 1, arena):
                 output.write(part.data)
+            arena.reset()
 
         return cast(IO[bytes], BlockCutter(write_frame))
 

@@ -6,8 +6,15 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadPlan
 
-from dcp_ext.errors import CheckpointError, CorruptCheckpointError, report_failure, some_of
+from dcp_ext.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    report_failure,
+    some_of,
+)
 from dcp_ext.format import names
 from dcp_ext.planning.routes import View
 
@@ -21,7 +28,7 @@ class Sighting(View):
     save_id: str | None
     absence: CheckpointError | None = None  # why it found none
     created: float = 0
-    is_per_rank: bool = False
+    lone_ranks: frozenset[int] = frozenset()  # whose metadata it is, under use_collectives=False
     from_fallback: bool = False
 
 
@@ -54,6 +61,18 @@ class PendingMetadata(Metadata):
         super().__init__(unavailable, unavailable, unavailable)
 
 
+@dataclass
+class FailedPlan(LoadPlan):
+    """Planning failed, which is harmless if the rank turns out to have had an outdated save."""
+
+    failure: CheckpointError | None = None
+
+
+def raise_if_failed(plan: LoadPlan) -> None:
+    if isinstance(plan, FailedPlan) and plan.failure:
+        raise plan.failure
+
+
 def choose_save(sightings: Sequence[Sighting]) -> str | None:
     """The id of the save to load, or None if each rank is to load the one that it found."""
     found = [sighting for sighting in sightings if sighting.save_id]
@@ -62,8 +81,9 @@ def choose_save(sightings: Sequence[Sighting]) -> str | None:
     found = [sighting for sighting in found if not sighting.from_fallback] or found
     if len({sighting.save_id for sighting in found}) == 1:
         return found[0].save_id
-    if all(sighting.is_per_rank for sighting in sightings):
-        return None  # Saved with use_collectives=False, and each node has its own ranks' part.
+    if all(sighting.lone_ranks for sighting in sightings):
+        _check_ranks_are_at_home(sightings)
+        return None
     # A save commits nowhere until all its data is written, and each directory keeps that data and
     # the save's marker until all have committed. So such a save is whole.
     newest_first = sorted(found, key=lambda sighting: -sighting.created)
@@ -71,6 +91,19 @@ def choose_save(sightings: Sequence[Sighting]) -> str | None:
         if all(s.save_id == save_id or names.marker(save_id) in s.files for s in found):
             return save_id
     raise _unrelated(sightings)
+
+
+def _check_ranks_are_at_home(sightings: Sequence[Sighting]) -> None:
+    """Under use_collectives=False each node has only its own ranks' metadata."""
+    parts = {sighting.save_id: sighting.lone_ranks for sighting in sightings}.values()
+    if sum(map(len, parts)) != len(frozenset().union(*parts)):
+        raise _unrelated(sightings)
+    if strays := [rank for rank, found in enumerate(sightings) if rank not in found.lone_ranks]:
+        raise CheckpointNotFoundError(
+            f"{sightings[0].url!r} was saved with use_collectives=False to several directories, "
+            f"and ranks {some_of(strays)} do not see their own part. Start the ranks where they "
+            "saved, or copy the directories into one."
+        )
 
 
 def _unrelated(sightings: Sequence[Sighting]) -> CorruptCheckpointError:

@@ -21,7 +21,7 @@ from dcp_ext.errors import (
 from dcp_ext.format.copies import Copies
 from dcp_ext.format.manifest import manifest_of
 from dcp_ext.format.values import load_value
-from dcp_ext.planning.agreement import PendingMetadata
+from dcp_ext.planning.agreement import FailedPlan, PendingMetadata, raise_if_failed
 from dcp_ext.planning.coverage import check_coverage
 from dcp_ext.planning.reads import plan_reads
 from dcp_ext.planning.routes import View
@@ -58,25 +58,27 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         metadata = self._metadata()
         if isinstance(metadata, PendingMetadata):
             return LoadPlan([])  # CheckpointReader asks again when it has the metadata.
+        manifest = manifest_of(metadata)
         with failures_reported():
-            if self._missing_keys() and metadata.version is None:
-                # Torch before 2.4 flattened differently. Stock detects that and flattens again.
-                with suppress(RuntimeError):
-                    super().create_local_plan()
-            if (missing := self._missing_keys()) and not self.allow_partial_load:
-                raise StateMismatchError(f"Missing key in checkpoint: {some_of(missing)}.")
-            items = plan_reads(self.state_dict, metadata, _copies_of(metadata).per_rank_keys)
-            check_coverage(self.state_dict, items, metadata)
+            try:
+                items = self._plan_reads(metadata, Copies(metadata, manifest))
+            except StateMismatchError as error:
+                if manifest and manifest.directories > 1:
+                    return FailedPlan([], failure=error)  # Another node may have a newer commit.
+                raise
         sees_items_again = overrides(self, LocalityLoadPlanner, "create_global_plan", "finish_plan")
         return LoadPlan(items) if sees_items_again else PlainLoadPlan(items)
 
     def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
         plans = super().create_global_plan(global_plan)
-        if isinstance(plans[0].storage_data, View):
+        if all(isinstance(plan.storage_data, View) for plan in plans):
             return plans  # CheckpointReader does the routing.
         with failures_reported():
+            for plan in plans:
+                raise_if_failed(plan)
             metadata = self._metadata()
-            choice = choose_sources([plan.items for plan in plans], metadata, _copies_of(metadata))
+            copies = Copies(metadata, manifest_of(metadata))
+            choice = choose_sources([plan.items for plan in plans], metadata, copies)
         if choice.notice:
             warn(choice.notice)
         return [
@@ -98,6 +100,17 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
     def _metadata(self) -> Metadata:
         assert self.metadata is not None, "set_up_planner comes first"
         return self.metadata
+
+    def _plan_reads(self, metadata: Metadata, copies: Copies) -> list[ReadItem]:
+        if self._missing_keys() and metadata.version is None:
+            # Torch before 2.4 flattened differently. Stock detects that and flattens again.
+            with suppress(RuntimeError):
+                super().create_local_plan()
+        if (missing := self._missing_keys()) and not self.allow_partial_load:
+            raise StateMismatchError(f"Missing key in checkpoint: {some_of(missing)}.")
+        items = plan_reads(self.state_dict, metadata, copies.per_rank_keys)
+        check_coverage(self.state_dict, items, metadata)
+        return items
 
     def _missing_keys(self) -> list[str]:
         saved = self._metadata().state_dict_metadata
@@ -122,7 +135,3 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
                 "the checkpoint, pass trust_pickle=True to LocalityLoadPlanner, or allow the "
                 "class with torch.serialization.add_safe_globals."
             ) from None
-
-
-def _copies_of(metadata: Metadata) -> Copies:
-    return Copies(metadata, manifest_of(metadata))

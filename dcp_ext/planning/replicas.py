@@ -1,8 +1,9 @@
 """Decides which rank stores what when several ranks hold the same item."""
 
 import dataclasses
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -30,6 +31,7 @@ class Facts:
     node: str = ""
     fingerprints: dict[str, int] = field(default_factory=dict)
     object_sizes: dict[str, int] = field(default_factory=dict)
+    sliceable_keys: frozenset[str] = frozenset()  # dense, and compared or trusted to be equal
     untrusted_keys: tuple[str, ...] = ()
 
 
@@ -111,7 +113,9 @@ def assign(
             continue
         # The largest team decides the cuts, because every copy must have the same chunks.
         largest = max(of_group, key=lambda team: len(team.ranks))
-        pieces = _cut(largest, loads, targets) if may_slice else [(largest.item, largest.size)]
+        pieces: Iterable[tuple[WriteItem, float]] = [(largest.item, largest.size)]
+        if may_slice and largest.item.index.fqn in facts[largest.ranks[0]].sliceable_keys:
+            pieces = _cut(largest, loads, targets)
         for item, size in pieces:
             writers = [min(team.ranks, key=loads.__getitem__) for team in of_group]
             _give(item, writers, shares)
@@ -178,25 +182,26 @@ def _give(item: WriteItem, writers: Sequence[int], shares: list[Share]) -> None:
 def _cut(
     group: _Group, loads: Sequence[float], targets: Sequence[float]
 ) -> Iterator[tuple[WriteItem, float]]:
-    """The item whole, if a holder has room for it; else slices that level the holders' loads."""
+    """The item whole, if a holder has room for it; else slices that each fill a holder up."""
     lightest = sorted(loads[rank] for rank in group.ranks)
     target = sum(targets[rank] for rank in group.ranks) / len(group.ranks)
+    tolerated = max(target * (_TOLERATED_IMBALANCE - 1), _SMALLEST_SLICE)
     tensor = group.item.tensor_data
-    count = min(len(lightest), group.size // _SMALLEST_SLICE)
-    if tensor is None or count < 2 or lightest[0] + group.size <= target * _TOLERATED_IMBALANCE:
+    fits = group.size <= max(target - lightest[0], 0) + tolerated
+    if tensor is None or len(lightest) == 1 or fits:
         yield group.item, group.size
         return
-    while (level := (sum(lightest[:count]) + group.size) / count) <= lightest[count - 1]:
-        count -= 1
     sizes = tensor.chunk.sizes
     # The first dimension that can be cut finely enough keeps the slices most nearly contiguous.
-    dim = max(range(len(sizes)), key=lambda dim: min(sizes[dim], 16 * count))
-    start, filled = 0, 0.0
-    for load in lightest[:count]:
-        filled += level - load
-        stop = round(sizes[dim] * filled / group.size)
-        if stop > start:
-            yield _slice(group.item, dim, start, stop), group.size * (stop - start) / sizes[dim]
+    dim = max(range(len(sizes)), key=lambda dim: min(sizes[dim], group.size / tolerated))
+    row_size, start = group.size / sizes[dim], 0
+    for number, load in enumerate(lightest, 1):
+        stop = start + math.ceil(max(target - load, _SMALLEST_SLICE) / row_size)
+        is_last = number == len(lightest) or (sizes[dim] - stop) * row_size <= tolerated
+        stop = sizes[dim] if is_last else stop
+        yield _slice(group.item, dim, start, stop), (stop - start) * row_size
+        if is_last:
+            return
         start = stop
 
 

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
@@ -17,17 +17,22 @@ from torch.distributed.checkpoint.planner import ReadItem
 from dcp_ext.errors import CorruptCheckpointError, LocalityError, some_of
 from dcp_ext.format import names
 from dcp_ext.format.boxes import Box
-from dcp_ext.format.buffers import BLOCK_SIZE, MiB
+from dcp_ext.format.buffers import BLOCK_SIZE
 from dcp_ext.format.copies import Copies, Place, place_of
 from dcp_ext.format.manifest import Manifest
 from dcp_ext.format.metadata import stored_shape
 from dcp_ext.format.transform import FRAMED
 from dcp_ext.planning.sources import Sources, choose_sources, original_of
+from dcp_ext.planning.transfers import (
+    TRANSFER_SIZE,
+    Piece,
+    Transfer,
+    connected_ranks,
+    in_common_order,
+)
 from dcp_ext.torch_compat import StorageInfo
 
 Locality: TypeAlias = Literal["prefer", "require", "off"]
-
-_TRANSFER_SIZE = 32 * MiB
 
 
 @dataclass(frozen=True)
@@ -48,33 +53,13 @@ class View:
         return not self.listed or file in self.files
 
 
-class Piece(NamedTuple):
-    """The blocks of a stored item that hold `elements`, or with None all of its blocks."""
-
-    key: str
-    location: StorageInfo
-    elements: range | None
-    size: int  # an estimate
-
-
-class Transfer(NamedTuple):
-    """`source` reads the pieces and passes them to `receivers`.
-
-    All ranks have their transfers in one common order, so none can wait in a cycle.
-    """
-
-    source: int
-    receivers: tuple[int, ...]
-    pieces: list[Piece]
-
-
 @dataclass
 class Route:
     """One rank's part in a load. It reads for itself whatever is in none of its transfers."""
 
     sources: Sources
     transfers: list[Transfer] = field(default_factory=list)
-    members: tuple[int, ...] = ()  # all ranks that have transfers
+    members: tuple[int, ...] = ()  # the ranks that its transfers connect it to, and itself
 
 
 @dataclass
@@ -123,12 +108,12 @@ class Router:
                 self._schedule(item, location, reader, ranks)
         if self._unreachable:
             raise self._unreachable_error()
-        for transfer in self._transfers():
-            for rank in (transfer.source, *transfer.receivers):
+        for transfer in in_common_order(self._pieces):
+            for rank in {transfer.source, *transfer.party}:
                 routes[rank].transfers.append(transfer)
-        members = tuple(rank for rank, route in enumerate(routes) if route.transfers)
-        for rank in members:
-            routes[rank].members = members
+        for members in connected_ranks(self._pieces):
+            for rank in members:
+                routes[rank].members = members
         return routes, choice.notice
 
     def _stored_items(
@@ -159,7 +144,11 @@ class Router:
 
         With each copy comes the rank that must read it, or None if any of its party can.
         """
-        views = self._views
+        views, first = self._views, item.locations[0]
+        spreads = self._locality == "prefer" and not self._same_world and len(item.locations) == 1
+        if spreads and all(views[rank].sees(first.relative_path) for rank in item.reads):
+            yield first, None, sorted(item.reads)  # Its writer would be a bottleneck.
+            return
         at_hand = {
             writer: location
             for location in item.locations
@@ -219,11 +208,12 @@ class Router:
         for elements, size, needing in self._segments(item, location, reader, ranks):
             source = self._least_loaded(needing) if reader is None else reader
             self._loads[source] += size
-            receivers = tuple(rank for rank in needing if rank != source)
-            planned.append((source, receivers, Piece(item.index.fqn, location, elements, size)))
-        if any(receivers for _, receivers, _ in planned):
-            for source, receivers, piece in planned:
-                self._pieces[source, receivers].append(piece)
+            planned.append(
+                (source, tuple(needing), Piece(item.index.fqn, location, elements, size))
+            )
+        if any(party != (source,) for source, party, _ in planned):
+            for source, party, piece in planned:
+                self._pieces[source, party].append(piece)
 
     def _segments(
         self, item: _Item, location: StorageInfo, reader: int | None, ranks: list[int]
@@ -252,29 +242,13 @@ class Router:
         # Stock keeps a tensor's strides, so only its reader learns which bytes hold which rows.
         if not has_blocks and (reader is not None or any(len(who) > 1 for _, who in segments)):
             return [(None, location.length, ranks)]
-        stride = step * max(1, int(_TRANSFER_SIZE / bytes_each / step))
+        stride = step * max(1, int(TRANSFER_SIZE / bytes_each / step))
         return [
             (part, math.ceil(len(part) * bytes_each), needing)
             for span, needing in segments
             for start in range(span.start, span.stop, stride)
             for part in [range(start, min(start + stride, span.stop, shape.numel()))]
         ]
-
-    def _transfers(self) -> list[Transfer]:
-        """Batches the pieces and interleaves the sources, so that they all read at once."""
-        by_source: dict[int, list[tuple[tuple[int, ...], list[Piece]]]] = defaultdict(list)
-        for (source, receivers), pieces in self._pieces.items():
-            size = math.inf
-            for piece in pieces:
-                if size + piece.size > _TRANSFER_SIZE:
-                    by_source[source].append((receivers, []))
-                    size = 0
-                by_source[source][-1][1].append(piece)
-                size += piece.size
-        turns = sorted(
-            (turn, source) for source, batches in by_source.items() for turn in range(len(batches))
-        )
-        return [Transfer(source, *by_source[source][turn]) for turn, source in turns]
 
     def _writer(self, location: StorageInfo) -> int | None:
         """The loading rank whose file this is."""

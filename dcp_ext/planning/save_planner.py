@@ -8,7 +8,7 @@ from typing import Any, ClassVar, get_args
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import Metadata
-from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 
 from dcp_ext.errors import UntrustedPickleError, failures_reported, some_of, warn
 from dcp_ext.format.copies import CopyIndex, own_alias, replica_alias
@@ -19,9 +19,9 @@ from dcp_ext.planning.job import job_size, this_node
 from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign
 from dcp_ext.planning.save_plan import LocalityPlan, PlanCache
 from dcp_ext.planning.subclassing import overrides
+from dcp_ext.torch_compat import layout_key
 
 _ALWAYS_LOADABLE = (bool, int, float, str, type(None))
-_DATA_HOOKS = ("resolve_data", "lookup_object", "transform_object")
 
 
 class LocalitySavePlanner(DefaultSavePlanner):
@@ -66,6 +66,8 @@ class LocalitySavePlanner(DefaultSavePlanner):
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
         with failures_reported():
+            if len(all_plans) > 1 and not isinstance(all_plans[0], LocalityPlan):
+                _warn_of_rebuilt_plan("create_local_plan")
             plans = [LocalityPlan.of(plan) for plan in all_plans]
             if untrusted := sorted({key for plan in plans for key in plan.facts.untrusted_keys}):
                 warn(
@@ -80,6 +82,8 @@ class LocalitySavePlanner(DefaultSavePlanner):
             return self._caches[type(self)].global_plan(plans, settings, create)
 
     def finish_plan(self, new_plan: SavePlan) -> SavePlan:
+        if job_size() > 1 and self.is_coordinator and not isinstance(new_plan, LocalityPlan):
+            _warn_of_rebuilt_plan("create_global_plan")
         plan = LocalityPlan.of(new_plan)
         if self._caches_plans:
             plan = self._caches[type(self)].restore(plan)
@@ -106,14 +110,12 @@ class LocalitySavePlanner(DefaultSavePlanner):
 
     def _dedup_save_plans(self, all_plans: list[SavePlan]) -> list[SavePlan]:
         plans = [LocalityPlan.of(plan) for plan in all_plans]
-        # A subclass that transforms data expects whole items.
-        has_hooks = overrides(self, LocalitySavePlanner, *_DATA_HOOKS)
         shares = assign(
             [plan.items for plan in plans],
             [plan.facts for plan in plans],
             self._replicas,
             to_lowest_rank=self.dedup_save_to_lowest_rank,
-            may_slice=not has_hooks,
+            may_slice=not transforms_data(self),
         )
         return [
             dataclasses.replace(
@@ -145,7 +147,22 @@ class LocalitySavePlanner(DefaultSavePlanner):
                 if needs_check and not _loads_safely(pickled):
                     untrusted.append(key)
         fingerprints.update(fingerprint_tensors(tensors))
-        return Facts(this_node(), fingerprints, object_sizes, tuple(untrusted))
+        sharded = (key for key, value in self.state_dict.items() if layout_key(value))
+        sliceable = frozenset([*tensors, *sharded])
+        return Facts(this_node(), fingerprints, object_sizes, sliceable, tuple(untrusted))
+
+
+def transforms_data(planner: SavePlanner) -> bool:
+    """Such a planner expects whole items, and may reuse its buffer for the next one."""
+    base = LocalitySavePlanner if isinstance(planner, LocalitySavePlanner) else DefaultSavePlanner
+    return overrides(planner, base, "resolve_data", "lookup_object", "transform_object")
+
+
+def _warn_of_rebuilt_plan(method: str) -> None:
+    warn(
+        f"{method} returned a new SavePlan, which drops what LocalitySavePlanner keeps in it. Of "
+        "values that differ between ranks only one is saved. Use dataclasses.replace(plan, ...)."
+    )
 
 
 def _pickled(value: Any) -> bytes | None:

@@ -2,4 +2,4 @@
 
 
 def overrides(instance: object, base: type, *methods: str) -> bool:
-    return any(getattr(type(instance), name) is not getattr(base, name) for name in methods)
+    return any(getattr(type(instance), name, None) is not getattr(base, name) for name in methods)

@@ -20,7 +20,7 @@ class RangeReader(Protocol):
         """Fills the buffers with consecutive bytes, or raises."""
 
     def close(self) -> None:
-        """Frees what reading holds. A later read may take it again."""
+        """Frees what reading holds, unless a read is under way. A later read may take it again."""
 
 
 class Appender(Protocol):
@@ -68,6 +68,10 @@ class Directory(ABC):
 
     @abstractmethod
     def create(self, name: str, expected_size: int) -> Appender: ...
+
+    @abstractmethod
+    def mark(self, name: str) -> bool:
+        """Creates an empty file. In a local directory, only the first to try gets True."""
 
     @abstractmethod
     def replace(self, name: str, data: bytes) -> None:

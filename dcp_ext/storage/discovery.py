@@ -1,7 +1,7 @@
 """Opens a checkpoint's metadata, or says why there is none."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.distributed.checkpoint.metadata import Metadata
 
@@ -27,7 +27,7 @@ _MOST_CHILDREN_PROBED = 32
 class Found:
     metadata: Metadata
     save_id: str  # equal on ranks that found the same save
-    is_per_rank: bool = False  # saved with use_collectives=False
+    lone_ranks: frozenset[int] = frozenset()  # whose metadata it is, under use_collectives=False
     from_fallback: bool = False
 
 
@@ -41,7 +41,7 @@ def find_metadata(directory: Directory, fallback: Directory | None) -> Found:
             found = _find(fallback)
         except CheckpointError as second:
             raise type(error)(f"{error} The fallback failed too: {second}") from None
-        return Found(found.metadata, found.save_id, found.is_per_rank, from_fallback=True)
+        return replace(found, from_fallback=True)
 
 
 def _find(directory: Directory) -> Found:
@@ -62,7 +62,7 @@ def _find(directory: Directory) -> Found:
             f"The per-rank metadata files in {directory.url!r} are not of one save: {error}."
         ) from None
     save_ids = "".join(sorted(part.save_id for part in parts.values()))
-    return Found(merged, _digest(save_ids.encode()), is_per_rank=True)
+    return Found(merged, _digest(save_ids.encode()), frozenset(parts))
 
 
 def _read(directory: Directory, name: str) -> Found:

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
 from dcp_ext.format.manifest import manifest_of
-from dcp_ext.planning.agreement import Sighting, choose_save
+from dcp_ext.planning.agreement import Sighting, choose_save, raise_if_failed
 from dcp_ext.planning.routes import Locality, Route, Router
 from dcp_ext.storage.meeting import Meeting
 
@@ -37,6 +37,7 @@ class Dispatcher:
     """The coordinator's side."""
 
     def __init__(self, plans: Sequence[LoadPlan], locality: Locality) -> None:
+        self._plans = plans
         self._items = [plan.items for plan in plans]
         self._sightings: list[Sighting] = [plan.storage_data for plan in plans]
         self._locality = locality
@@ -46,6 +47,9 @@ class Dispatcher:
         if save_id := choose_save(sightings):
             saves = [sighting.save_id for sighting in sightings]
             lagging = frozenset(rank for rank, found in enumerate(saves) if found != save_id)
+            for rank, plan in enumerate(self._plans):
+                if rank not in lagging:
+                    raise_if_failed(plan)
             if not lagging:
                 routes = self._routes(metadata)
             elif self._locality == "off":
@@ -111,7 +115,9 @@ def second_round(
                     f"{type(planner).__name__} cannot plan again. Use LocalityLoadPlanner."
                 )
             metadata = planner.metadata = meeting.fetch("metadata", timeout)
-            items = planner.finish_plan(planner.create_local_plan()).items
+            plan = planner.create_local_plan()
+            raise_if_failed(plan)
+            items = planner.finish_plan(plan).items
             meeting.post(f"items/{rank}", items)
         if dispatcher:
             dispatcher.route_again(meeting, lagging, metadata, timeout)

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError
 from dcp_ext.format.buffers import Bytes, checksum, empty_bytes
 from dcp_ext.format.copies import Place, place_of
-from dcp_ext.planning.routes import Piece, Transfer
+from dcp_ext.planning.transfers import Piece, Transfer
 from dcp_ext.storage.incoming import IncomingItem
 from dcp_ext.storage.needs import Needs
 from dcp_ext.storage.parcels import Delivery, Parcel, fill, plan_parcels
@@ -124,6 +124,7 @@ class Exchange:
             if incoming := self._incoming(piece, item):
                 file = self._needs.files[piece.location.relative_path]
                 self._reading.read(file, incoming, item.blocks_holding(piece.elements))
+                self._reading.then(file.close)
                 self._end_piece(piece)
         self._reading.flush()
 

@@ -31,6 +31,7 @@ class WriteJob:
     planner: SavePlanner
     pipeline: Pipeline
     create: Callable[[str, int], Appender]
+    one_at_a_time: bool  # finish each item before the next is resolved
     compress: bool
     transform: Transform | None
     advance: Callable[[int], None]
@@ -79,6 +80,10 @@ class FileWriter:
                     batch, size = [], 0
                 batch.append(span)
                 size += length
+            if job.one_at_a_time:
+                yield batch, size
+                batch, size = [], 0
+                job.pipeline.drain()
         yield batch, size
 
     def _write(

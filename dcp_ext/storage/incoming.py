@@ -16,51 +16,16 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format import archive
 from dcp_ext.format.archive import Layout
-from dcp_ext.format.boxes import Box
 from dcp_ext.format.buffers import BLOCK_SIZE, Bytes, as_bytes
 from dcp_ext.format.streams import read_up_to, stream_of
-from dcp_ext.format.tensors import Window, is_dense
+from dcp_ext.format.tensors import Window
 from dcp_ext.storage.data_file import NamingDamage
 from dcp_ext.storage.stored import Block, StoredItem
-from dcp_ext.storage.worker import Worker, caller_event
+from dcp_ext.storage.target import Target
+from dcp_ext.storage.worker import Worker
 
 # Stock's `transform_load_stream`.
 Untransform: TypeAlias = Callable[[ReadItem, Sequence[str], IO[bytes]], IO[bytes]]
-
-
-class Target:
-    """The tensor that the planner resolved for one read item."""
-
-    def __init__(self, read: ReadItem, planner: LoadPlanner) -> None:
-        self.read = read
-        tensor = planner.resolve_tensor(read)
-        self.tensor = tensor.detach() if tensor.requires_grad else tensor
-        if self.tensor.shape != read.lengths:
-            raise StateMismatchError(
-                f"The target for {read.dest_index.fqn!r} has shape {list(self.tensor.shape)}, "
-                f"but the planner asked for {list(read.lengths)}."
-            )
-        self.box = Box(tuple(read.storage_offsets), tuple(read.lengths))
-        self.ready = caller_event(self.tensor)
-        self.whole: torch.Tensor | None = None  # copied in at the end, in one piece
-
-    def window(self, layout: Layout) -> Window:
-        self.check_within(layout.shape)
-        if is_dense(self.tensor):
-            return Window(self.tensor, self.box, layout)
-        self.whole = torch.empty(self.box.sizes, dtype=layout.dtype, device="cpu")
-        return Window(self.whole, self.box, layout)
-
-    def check_within(self, shape: Sequence[int]) -> None:
-        if self.box.sizes != shape and not self.box.lies_within(shape):
-            raise CorruptCheckpointError(f"its shape, {list(shape)}, is not the metadata's")
-
-    def commit(self, planner: LoadPlanner) -> None:
-        if self.whole is not None:
-            self.tensor.copy_(self.whole)
-        elif not self.tensor.is_inference():
-            torch.autograd.graph.increment_version(self.tensor)  # autograd saw no write
-        planner.commit_tensor(self.read, self.tensor)
 
 
 class IncomingItem:
@@ -80,7 +45,7 @@ class IncomingItem:
         self.stored_share = 1.0
         self._url, self._reads, self._planner, self._untransform = url, reads, planner, untransform
         self._naming_damage = NamingDamage(item.key, url)
-        self._on_device = any(target.ready for target in self.targets)
+        self._ready = next((target.ready for target in self.targets if target.ready), None)
         self._windows: list[Window] = []
         self._content = b""
         self._crcs: dict[int, tuple[int, int]] = {}
@@ -142,7 +107,7 @@ class IncomingItem:
         if self.item.layout and self._crcs:
             self._check_crc(self.item.layout)
         for target in self.targets:
-            target.commit(self._planner)
+            target.commit()
         for read in self._reads:
             if read.type == LoadItemType.BYTE_IO:
                 self._planner.load_bytes(read, io.BytesIO(self._content))
@@ -168,11 +133,11 @@ class IncomingItem:
             memory = self._windows[0].memory(block.start, block.start + block.raw_size)
             if memory is not None:
                 return memory, True
-        return worker.staging(block.raw_size, for_device=self._on_device), False
+        return worker.staging(block.raw_size, self._ready), False
 
     def _put(self, start: int, data: Bytes, worker: Worker) -> None:
         for target, window in zip(self.targets, self._windows, strict=True):
-            with worker.copying(target.tensor.device, target.ready):
+            with worker.copying(target.ready):
                 window.put(start, data)
 
     def _note_for_crc(self, block: Block, stored: Bytes) -> None:
@@ -205,8 +170,7 @@ class IncomingItem:
             return
         tensor = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         for target in self.targets:
-            target.check_within(tensor.shape)
-            target.whole = tensor if target.box.sizes == tensor.shape else target.box.of(tensor)
+            target.take_from(tensor)
 
     def _decode_dense(self, layout: Layout, rest: bytes, stream: IO[bytes], worker: Worker) -> None:
         self._bind(layout)

@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import ReadItem
 
 from dcp_ext.audit.progress import progress_bar
-from dcp_ext.errors import CheckpointError, LocalityError, warn
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
 from dcp_ext.format.copies import Copies, place_of
 from dcp_ext.planning.coverage import check_coverage
 from dcp_ext.planning.load_planner import LocalityLoadPlanner
@@ -67,54 +67,54 @@ class Load:
         direct = [need for need in wanted if place_of(need.location) not in exchanged]
         served = {place_of(p.location): needs.of(p) for source, p in pieces if source == rank}
 
-        peers = self._check_together(items, [*direct, *served.values()], route, needs, pipeline)
-        if route.transfers and not peers:
+        meeting = Meeting(f"{self._ticket.load_id}/{route.members[0]}") if route.members else None
+        try:
+            self._check_plan(items)
+            needs.locate([*direct, *served.values()], pipeline)
+        except Exception as error:
+            if meeting:
+                meeting.agree("ready", len(route.members), 0, f"{_FAILED}{rank}: {error}")
+            raise
+        peers = self._meet(meeting, route.members) if meeting else None
+        if isinstance(peers, str):
             direct = wanted
-            needs.locate([need for need in wanted if not need.item], pipeline)
+            self._do_without_peers(peers, needs, wanted, pipeline)
         operation.end_phase("check")
 
         reading = Reading(pipeline)
-        if peers:
+        if isinstance(peers, Peers):
             Exchange(rank, route.transfers, peers, needs, reading).run()
             operation.end_phase("exchange")
         needs.read(direct, reading)
 
-    def _check_together(
-        self,
-        items: Sequence[ReadItem],
-        to_read: list[Need],
-        route: Route,
-        needs: Needs,
-        pipeline: Pipeline,
-    ) -> Peers | None:
-        """Checks this rank's files, then meets its peers. None: every rank reads for itself."""
-        meeting = Meeting(self._ticket.load_id) if route.transfers else None
-        count, timeout = len(route.members), self._options.timeout
-        try:
-            self._check_plan(items)
-            needs.locate(to_read, pipeline)
-        except Exception as error:
-            if meeting:
-                meeting.agree("ready", count, timeout, f"{_FAILED}{self._ticket.rank}: {error}")
-            raise
-        if not meeting:
-            return None
-        peers, objection = None, meeting.agree("ready", count, timeout, None)
+    def _meet(self, meeting: Meeting, members: Sequence[int]) -> Peers | str:
+        """A connection to all `members`, or the reason, the same for all, why there is none."""
+        count, timeout = len(members), self._options.timeout
+        objection = meeting.agree("ready", count, timeout, None)
         if objection and objection.startswith(_FAILED):
             raise CheckpointError(f"Nothing was loaded because of rank {objection[len(_FAILED) :]}")
-        if not objection:
-            try:
-                peers = self._connect(meeting, route.members)
-            except RuntimeError as error:
-                objection = f"rank {self._ticket.rank} could not connect: {error}"
-            objection = meeting.agree("connected", count, timeout, objection)
-        if not objection:
-            return peers
+        if objection:
+            return objection
+        try:
+            peers = self._connect(meeting, members)
+        except RuntimeError as error:
+            objection = f"rank {self._ticket.rank} could not connect: {error}"
+        return meeting.agree("connected", count, timeout, objection) or peers
+
+    def _do_without_peers(
+        self, reason: str, needs: Needs, wanted: list[Need], pipeline: Pipeline
+    ) -> None:
         if self._options.locality == "require":
-            raise LocalityError(f"locality='require' needs ranks to pass data on, but {objection}.")
-        if meeting.count("warned", 1) == 1:
-            warn(f"Each rank reads for itself, because no exchange could be set up: {objection}.")
-        return None
+            raise LocalityError(f"locality='require' needs ranks to pass data on, but {reason}.")
+        if Meeting(self._ticket.load_id).count("warned", 1) == 1:
+            warn(f"Each rank reads for itself, because no exchange could be set up: {reason}.")
+        try:
+            needs.locate([need for need in wanted if not need.item], pipeline)
+        except CorruptCheckpointError as error:
+            raise LocalityError(
+                f"This rank cannot read all that it needs, and no exchange could be set up: "
+                f"{reason}. The checkpoint may well be sound; try a longer timeout."
+            ) from error
 
     def _check_plan(self, items: Sequence[ReadItem]) -> None:
         planner, group = self._job.planner, self._options.process_group

@@ -52,8 +52,7 @@ class LocalDirectory(Directory):
     def create(self, name: str, expected_size: int) -> "_LocalAppender":
         return _LocalAppender(self, name)
 
-    def claim(self, name: str) -> bool:
-        """Creates an empty file. Of all who try, in this directory, exactly one gets True."""
+    def mark(self, name: str) -> bool:
         with self._failing_as("create", name), suppress(FileExistsError):
             (self.path / name).touch(exist_ok=False)
             return True
@@ -73,8 +72,8 @@ class LocalDirectory(Directory):
         self.sync()
 
     def remove(self, name: str) -> None:
-        with self._failing_as("remove", name):
-            (self.path / name).unlink(missing_ok=True)
+        with self._failing_as("remove", name), suppress(FileNotFoundError):
+            os.unlink(self.path / name)
 
     def sync(self) -> None:
         with self._failing_as("sync"):
@@ -120,20 +119,27 @@ class _LocalReader:
     def __init__(self, directory: LocalDirectory, name: str) -> None:
         self._directory, self._name = directory, name
         self._descriptor: int | None = None
-        self._opening = threading.Lock()
+        self._readers = 0
+        self._lock = threading.Lock()
 
     def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
         with self._directory._failing_as("read", self._name):
-            with self._opening:
+            with self._lock:
                 if self._descriptor is None:
                     self._descriptor = os.open(self._directory.path / self._name, os.O_RDONLY)
-                descriptor = self._descriptor
-            _transfer_all(buffers, lambda views, done: os.preadv(descriptor, views, offset + done))
+                file = self._descriptor
+                self._readers += 1
+            try:
+                _transfer_all(buffers, lambda views, done: os.preadv(file, views, offset + done))
+            finally:
+                with self._lock:
+                    self._readers -= 1
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
-            os.close(descriptor)
+        with self._lock:
+            if self._descriptor is not None and not self._readers:
+                os.close(self._descriptor)
+                self._descriptor = None
 
 
 class _LocalAppender:

@@ -15,6 +15,9 @@ from dcp_ext.errors import CheckpointError
 from dcp_ext.format.buffers import MiB
 from dcp_ext.torch_compat import default_store
 
+# A rank that has arrived may be busy, say with slow storage, for this many times `timeout`.
+PATIENCE = 10
+
 _PART_SIZE = 4 * MiB  # TCPStore refuses values over 8 MiB
 _YES, _CALLED_OFF = "yes", "called off"
 

@@ -15,8 +15,9 @@ from dcp_ext.format import names
 from dcp_ext.format.copies import Place, place_of
 from dcp_ext.format.manifest import Manifest
 from dcp_ext.format.metadata import stored_shape
-from dcp_ext.planning.routes import Piece, saved_world_size
+from dcp_ext.planning.routes import saved_world_size
 from dcp_ext.planning.sources import Sources, original_of
+from dcp_ext.planning.transfers import Piece
 from dcp_ext.storage.data_file import DataFile
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.incoming import IncomingItem, Untransform

@@ -28,8 +28,8 @@ class _StagedTensor:
         return self._tensor.nbytes
 
     def stage(self, start: int, stop: int, worker: Worker) -> Bytes:
-        staging = worker.staging(stop - start, for_device=self._ready is not None)
-        with worker.copying(self._tensor.device, self._ready):
+        staging = worker.staging(stop - start, self._ready)
+        with worker.copying(self._ready):
             copy_range(self._tensor, start, torch.from_numpy(staging))
         return staging
 

@@ -9,7 +9,7 @@ import msgspec
 from dcp_ext.format.archive import Layout
 from dcp_ext.format.buffers import Bytes, as_bytes, checksum, empty_bytes
 from dcp_ext.format.envelope import DTYPE_NAMES, DTYPES
-from dcp_ext.planning.routes import Piece, Transfer
+from dcp_ext.planning.transfers import Piece, Transfer
 from dcp_ext.storage.needs import Needs
 from dcp_ext.storage.reading import continues
 from dcp_ext.storage.stored import Block, StoredItem
@@ -104,6 +104,7 @@ def fill(parcel: Parcel, data: Bytes, pieces: Sequence[Piece], needs: Needs) -> 
                 run = []
             run.append((piece.key, block, buffer))
         needs.files[name].read(run, empty_bytes)
+        needs.files[name].close()
     for entry, blocks in parcel.deliveries(data):
         if not entry.has_checksums:  # Stock's blocks get one for the journey.
             entry.blocks = [block._replace(checksum=checksum([buffer])) for block, buffer in blocks]

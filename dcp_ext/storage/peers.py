@@ -10,12 +10,10 @@ import torch.distributed as dist
 
 from dcp_ext.errors import CheckpointError
 from dcp_ext.format.buffers import Bytes, empty_bytes
-from dcp_ext.storage.meeting import Meeting
+from dcp_ext.storage.meeting import PATIENCE, Meeting
 from dcp_ext.torch_compat import has_cpu_backend
 
 MOST_UNSENT = 2
-# A sender may be waiting for slow storage. A dead one is noticed at once, by its sockets.
-_STALL_TIMEOUTS = 10
 _TAG, _UNUSED_TAG = 0xDC9, 0xDCA
 
 
@@ -32,7 +30,7 @@ class Peers:
         self._group = group
         self._position = {rank: position for position, rank in enumerate(members)}
         self._is_private = is_private
-        self._stall = timedelta(seconds=timeout * _STALL_TIMEOUTS)
+        self._stall = timedelta(seconds=timeout * PATIENCE)
         on_host = is_private or has_cpu_backend(group)
         self._device = torch.device("cpu") if on_host else torch.accelerator.current_accelerator()
         self._unsent: deque[list[tuple[int, dist.Work]]] = deque()

@@ -34,6 +34,7 @@ from dcp_ext.storage.discovery import Found, find_metadata
 from dcp_ext.storage.dispatch import Dispatcher, LoadTicket, second_round
 from dcp_ext.storage.load import Load, LoadOptions
 from dcp_ext.storage.locations import Locations, PathLike, normalise, shown
+from dcp_ext.storage.meeting import PATIENCE
 from dcp_ext.storage.needs import LoadJob
 from dcp_ext.storage.resources import DEFAULT_MEMORY_LIMIT, check_limits
 from dcp_ext.storage.sighting import files_of_rank, sight
@@ -194,7 +195,7 @@ class CheckpointReader(FileSystemReader):
                 if ticket.rank in ticket.second_round.lagging:
                     settled = Settled()
                 metadata, items, route = second_round(
-                    ticket, metadata, items, planner, dispatcher, self._options.timeout
+                    ticket, metadata, items, planner, dispatcher, PATIENCE * self._options.timeout
                 )
                 self.storage_data = metadata.storage_data
             operation.end_phase("plan")

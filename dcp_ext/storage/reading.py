@@ -32,7 +32,8 @@ class Reading:
 
     def read(self, file: DataFile, incoming: IncomingItem, blocks: Sequence[Block]) -> None:
         self.claim_targets(incoming)
-        target_size = sum(target.tensor.nbytes for target in incoming.targets)
+        # A stream's dtype is not known yet, and most are no wider than this.
+        target_size = 4 * sum(target.box.volume for target in incoming.targets)
         if file is not self._file:
             self.flush()
             self._file = file
@@ -76,7 +77,7 @@ class Reading:
         Blocks are checked and decoded in place, so two workers must never meet in one target.
         """
         for target in incoming.targets:
-            start, stop = address_range(target.tensor)
+            start, stop = (0, 0) if target.tensor is None else address_range(target.tensor)
             key = target.read.dest_index.fqn
             first = bisect.bisect_right(self._claimed, start, key=lambda claim: claim[1])
             last = bisect.bisect_left(self._claimed, stop, key=lambda claim: claim[0])

@@ -70,6 +70,11 @@ class RemoteDirectory(Directory):
     def create(self, name: str, expected_size: int) -> "_RemoteAppender":
         return _RemoteAppender(self, name, max(PART_SIZE, expected_size // _MOST_PARTS))
 
+    def mark(self, name: str) -> bool:
+        with self._failing_as("create", name):
+            self.fs.pipe_file(self.path_of(name), b"")
+        return True
+
     def replace(self, name: str, data: bytes) -> None:
         # fsspec's own `mv` is a copy, which is no more atomic than the write.
         renames = not self._is_object_store and type(self.fs).mv is not fsspec.AbstractFileSystem.mv

@@ -1,5 +1,6 @@
 """From what the ranks wrote to the metadata that commits it."""
 
+import copy
 import socket
 import time
 from collections.abc import Iterator, Sequence
@@ -9,10 +10,10 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Tenso
 from torch.distributed.checkpoint.storage import WriteResult
 
 from dcp_ext.audit.operation import current_user
-from dcp_ext.errors import CheckpointError, some_of
+from dcp_ext.errors import CheckpointError, UntrustedPickleError, some_of, warn
 from dcp_ext.format.copies import CopyIndex, pack_copies
 from dcp_ext.format.manifest import FileRecord, Manifest, with_manifest
-from dcp_ext.format.metadata import encode_metadata
+from dcp_ext.format.metadata import decode_metadata, encode_metadata
 from dcp_ext.storage.file_writer import FileWriter
 from dcp_ext.torch_compat import CURRENT_DCP_VERSION, StorageInfo
 
@@ -58,8 +59,18 @@ def seal(
         files=list(files.values()),
     )
     pack_copies(metadata, manifest)
+    _warn_if_refused(metadata)
     used = {result.storage_data.relative_path for result in results}
     return encode_metadata(with_manifest(metadata, manifest)), used
+
+
+def _warn_if_refused(metadata: Metadata) -> None:
+    additions = copy.copy(metadata)
+    additions.state_dict_metadata, additions.storage_data = {}, {}
+    try:
+        decode_metadata(encode_metadata(additions))
+    except UntrustedPickleError as error:
+        warn(f"CheckpointReader will refuse this checkpoint's metadata: {error}.")
 
 
 def _planned(metadata: Metadata) -> Iterator[MetadataIndex]:

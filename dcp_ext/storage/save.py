@@ -19,6 +19,7 @@ from dcp_ext.format import names
 from dcp_ext.format.manifest import manifest_of
 from dcp_ext.format.metadata import decode_metadata
 from dcp_ext.planning.job import job_size
+from dcp_ext.planning.save_planner import transforms_data
 from dcp_ext.storage.commit import Commit, OtherDirectories
 from dcp_ext.storage.directory import Appender, Directory
 from dcp_ext.storage.file_writer import FileWriter, Transform, WriteJob, planned_size
@@ -29,7 +30,7 @@ from dcp_ext.storage.pipeline import Pipeline
 from dcp_ext.storage.remote import PART_SIZE
 from dcp_ext.storage.resources import Budget
 from dcp_ext.storage.results import Written, results_of, seal
-from dcp_ext.storage.ticket import SaveTicket, current_ticket, latest_ticket
+from dcp_ext.storage.ticket import Applicant, SaveTicket, current_ticket, latest_ticket
 from dcp_ext.storage.writing import deal_out, write_files
 
 
@@ -68,37 +69,39 @@ class Save:
     def id(self) -> str:
         return self._operation.id
 
-    def prepare(self) -> str:
-        """Runs on every rank before planning. Returns the host's name for `issue_tickets`."""
-        directory, rank = self._directory, self._operation.rank
+    def prepare(self) -> Applicant:
+        """Runs on every rank before planning."""
+        directory = self._directory
         directory.prepare()
         # A node's own disk may hold an earlier save that the coordinator cannot see.
         if directory.is_local and self._options.lone_rank is None:
-            probes = (names.METADATA, names.rank_metadata(rank), names.data_file(rank, 0))
-            present = [name for name in probes if directory.size(name) is not None]
+            is_committed = directory.size(names.METADATA) is not None
+            present = [names.METADATA] if is_committed else directory.names()
             self._is_occupied = self._holds_a_save(directory, present)
-        return socket.gethostname()
+        return Applicant(socket.gethostname(), self._is_occupied)
 
-    def issue_tickets(self, hosts: Sequence[object]) -> list[SaveTicket]:
+    def issue_tickets(self, applicants: Sequence[object]) -> list[SaveTicket]:
         """Runs on the coordinator, or under use_collectives=False on every rank."""
-        occupied = self._survey(self._directory)
+        # A cached plan, or a subclass's, brings none.
+        known = [
+            each if isinstance(each, Applicant) else Applicant("", False) for each in applicants
+        ]
+        occupied = self._enter(self._directory) or any(each.is_occupied for each in known)
         if self._mirror and not self._mirror.failure:
             with self._mirror.noting_failure():
-                occupied |= self._survey(self._mirror.directory)
+                occupied |= self._enter(self._mirror.directory)
         # Other ranks may reach a mirror that this one cannot, and must not overwrite its files.
         occupied |= bool(self._mirror and self._mirror.failure)
-        ranks_on = Counter(host for host in hosts if isinstance(host, str))
+        ranks_on = Counter(each.host for each in known if each.host)
         if (lone_rank := self._options.lone_rank) is not None:
             tickets = [SaveTicket(self.id, lone_rank, job_size(), 1, occupied)]
         else:
             tickets = [
-                SaveTicket(self.id, rank, len(hosts), ranks_on[str(host)], occupied)
-                for rank, host in enumerate(hosts)
+                SaveTicket(self.id, rank, len(known), ranks_on[each.host], occupied)
+                for rank, each in enumerate(known)
             ]
-        if len(hosts) == 1:
+        if len(tickets) == 1:
             latest_ticket.set(tickets[0])  # It may never be pickled.
-        elif isinstance(self._directory, LocalDirectory):
-            self._directory.claim(names.marker(self.id))
         return tickets
 
     def write(self, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
@@ -110,7 +113,7 @@ class Save:
             if isinstance(directory, LocalDirectory) and self._has_peers(ticket):
                 self._others = OtherDirectories(self.id)
                 # Only a rank that cannot see the coordinator's marker can create it.
-                if directory.claim(names.marker(self.id)):
+                if directory.mark(names.marker(self.id)):
                     self._others.volunteer(directory, ticket.rank, self._started)
             files = self._write_files(plan, planner, ticket)
         except BaseException as error:
@@ -146,6 +149,7 @@ class Save:
             mirror.failure = mirror.failure or next(filter(None, failures), None)
             if not mirror.failure:
                 with mirror.noting_failure():
+                    mirror.check_holds(files)
                     self._commit_in(mirror.directory, sealed, files, None)
             if mirror.failure:
                 raise StorageError(
@@ -158,10 +162,17 @@ class Save:
     def _has_peers(self, ticket: SaveTicket) -> bool:
         return ticket.world_size > 1 and self._options.lone_rank is None
 
-    def _survey(self, directory: Directory) -> bool:
+    def _enter(self, directory: Directory) -> bool:
         """Whether `directory` has files whose names this save must avoid."""
         if (rank := self._options.lone_rank) is None:
-            return self._holds_a_save(directory, directory.names())
+            # Marked before listing, so that of two saves at once, at least one sees the other.
+            marker = names.marker(self.id)
+            directory.mark(marker)
+            try:
+                return self._holds_a_save(directory, list({*directory.names()} - {marker}))
+            except CheckpointExistsError:
+                directory.remove(marker)
+                raise
         if _precedes_lone_save(directory, rank):
             raise CheckpointExistsError(
                 f"{directory.url!r} already holds a checkpoint. With use_collectives=False there "
@@ -193,7 +204,8 @@ class Save:
         most_open = (
             min(budget.threads, budget.in_flight // (2 * PART_SIZE)) if remote else budget.threads
         )
-        most_open = max(most_open, 1)
+        one_at_a_time = transforms_data(planner)
+        most_open = 1 if one_at_a_time else max(most_open, 1)
         contents = [[item] for item in plan.items]
         if options.single_file_per_rank:
             contents = deal_out(plan.items, most_open)
@@ -208,6 +220,7 @@ class Save:
                 planner,
                 Pipeline(budget),
                 self._create,
+                one_at_a_time,
                 options.compress,
                 options.transform,
                 advance,

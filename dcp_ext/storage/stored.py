@@ -60,6 +60,8 @@ class StoredItem:
 
 
 def from_record(key: str, location: StorageInfo, record: ItemRecord | None) -> StoredItem:
+    if not location.length:
+        return StoredItem(key, location, None, [], has_checksums=True)
     if record is None or record.stored_size != location.length:
         raise CorruptCheckpointError("the block table disagrees with the metadata")
     layout = None

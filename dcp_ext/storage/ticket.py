@@ -1,10 +1,15 @@
-"""What the coordinator tells each rank about a save."""
+"""What the ranks and the coordinator tell each other before a save."""
 
 from contextvars import ContextVar
 from dataclasses import astuple, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from dcp_ext.errors import CheckpointError
+
+
+class Applicant(NamedTuple):
+    host: str
+    is_occupied: bool  # its directory has files of another save
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,63 @@
+"""Where one read item's values go."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
+
+from dcp_ext.errors import CorruptCheckpointError, StateMismatchError
+from dcp_ext.format.archive import Layout
+from dcp_ext.format.boxes import Box
+from dcp_ext.format.tensors import Window, is_dense
+from dcp_ext.planning.subclassing import overrides
+from dcp_ext.storage.worker import caller_event
+
+
+class Target:
+    """Workers write into `tensor`. That is the planner's own, or else a stand-in on the host that
+    is copied over in one piece at the end."""
+
+    def __init__(self, read: ReadItem, planner: LoadPlanner) -> None:
+        self.read = read
+        self.box = Box(tuple(read.storage_offsets), tuple(read.lengths))
+        self._planner = planner
+        # A planner with a commit step may rely on stock's rhythm: resolve one, commit that one.
+        commits = overrides(planner, DefaultLoadPlanner, "commit_tensor")
+        self._resolved = None if commits else self._resolve()
+        self.tensor = self._resolved if self._resolved is None or is_dense(self._resolved) else None
+        self.ready = None if self.tensor is None else caller_event(self.tensor)
+        self._stand_in: torch.Tensor | None = None
+
+    def window(self, layout: Layout) -> Window:
+        self._check_within(layout.shape)
+        if self.tensor is None:
+            self.tensor = torch.empty(self.box.sizes, dtype=layout.dtype, device="cpu")
+            self._stand_in = self.tensor
+        return Window(self.tensor, self.box, layout)
+
+    def take_from(self, stored: torch.Tensor) -> None:
+        """For a tensor that could only be loaded whole."""
+        self._check_within(stored.shape)
+        self._stand_in = stored if self.box.sizes == stored.shape else self.box.of(stored)
+
+    def commit(self) -> None:
+        tensor = self._resolve() if self._resolved is None else self._resolved
+        if self._stand_in is not None:
+            tensor.copy_(self._stand_in)
+        elif not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)  # autograd saw no write
+        self._planner.commit_tensor(self.read, tensor)
+
+    def _resolve(self) -> torch.Tensor:
+        tensor = self._planner.resolve_tensor(self.read)
+        if tensor.shape != self.read.lengths:
+            raise StateMismatchError(
+                f"The target for {self.read.dest_index.fqn!r} has shape {list(tensor.shape)}, "
+                f"but the planner asked for {list(self.read.lengths)}."
+            )
+        return tensor.detach() if tensor.requires_grad else tensor
+
+    def _check_within(self, shape: Sequence[int]) -> None:
+        if self.box.sizes != shape and not self.box.lies_within(shape):
+            raise CorruptCheckpointError(f"its shape, {list(shape)}, is not the metadata's")

@@ -1,0 +1,41 @@
+"""Checkpoints of released format versions. They are frozen: never write them again."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from dcp_ext import LocalityLoadPlanner, extension_registry
+from tests.ranks import data_files_opened, foreign, run_ranks
+from tests.support import bits, blank, loaded
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def frozen_state(rank):
+    """What each of two ranks saved."""
+    values = (torch.arange(4096) * 7919 % 1009 / 1024).to(torch.bfloat16).view(64, 64)
+    return {
+        "sharded": distribute_tensor(values, init_device_mesh("cpu", (2,)), [Shard(1)]),
+        "replicated": {"step": torch.tensor(7.0), "betas": (0.9, 0.99)},
+        "per rank": {"position": 100 + rank, "ragged": torch.arange(2 + rank)},
+    }
+
+
+def load_frozen(rank, path):
+    state = frozen_state(rank)
+    by_stock_reader = blank(state)
+    with data_files_opened() as opened:
+        assert loaded(state, path) == bits(state)
+        reader = dcp.FileSystemReader(path, extension_registry())
+        dcp.load(by_stock_reader, storage_reader=reader, planner=LocalityLoadPlanner())
+    assert bits(by_stock_reader) == bits(state)
+    assert not foreign(opened, rank)
+
+
+@pytest.mark.parametrize("name", ["v1/plain", "v1/zstd", "v1/stock-writer"])
+def test_released_formats_load(name):
+    run_ranks(2, load_frozen, FIXTURES / name)
