@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import states, throttled
-from benchmarks.contenders import Contender, all_contenders
+from benchmarks.contenders import Contender, all_contenders, bare_io
 from benchmarks.measure import Cost, evict, from_all_ranks, job, measure, size_of
 
 MiB = 1 << 20
@@ -115,7 +115,7 @@ def table_of(contenders: list[Contender], results: list[Result], size: int) -> T
         peers = [
             theirs
             for other, theirs in zip(contenders, results, strict=True)
-            if not other.is_ours and other.compresses == contender.compresses
+            if other.is_stock and other.compresses == contender.compresses
         ]
         cells = []
         for step in ("saves", "loads"):
@@ -154,7 +154,10 @@ def main() -> None:
             state = states.repacked(state, *arguments.repack, shard=shard)
         cores = len(os.sched_getaffinity(0))
         share = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        contenders = all_contenders(share, replicated=world_size > 1 and not shard)
+        replicated = world_size > 1 and not shard
+        contenders = all_contenders(share, replicated=replicated)
+        if arguments.device.type == "cpu" and not (replicated or arguments.bandwidth):
+            contenders.append(bare_io(share, rank))
         results = run(contenders, state, rank, arguments)
     if rank:
         return

@@ -1,16 +1,22 @@
 """The ways of checkpointing that are compared."""
 
+import io
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._extension import ZStandard
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.futures import Future
 
-from benchmarks.states import State
+from benchmarks.states import State, local_tensors
 from dcp_ext import CheckpointReader, CheckpointWriter, LocalityLoadPlanner, LocalitySavePlanner
+
+_PART = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -18,7 +24,7 @@ class Contender:
     """`load` returns the bytes that this rank read from other ranks' files."""
 
     name: str
-    is_ours: bool
+    is_stock: bool
     compresses: bool
     save: Callable[[State, str], object]
     load: Callable[[State, str], int]
@@ -36,7 +42,7 @@ def stock(name: str, threads: int = 1, *, lowest: bool = False, zstd: bool = Fal
         dcp.load(state, storage_reader=reader)
         return reader.foreign_bytes
 
-    return Contender(name, False, zstd, save, load)
+    return Contender(name, True, zstd, save, load)
 
 
 def ours(
@@ -52,7 +58,34 @@ def ours(
         assert reader.report
         return reader.report.foreign_bytes
 
-    return Contender(name, True, zstd, save, load)
+    return Contender(name, False, zstd, save, load)
+
+
+def bare_io(threads: int, rank: int) -> Contender:
+    """The storage's limit for host tensors: a file for each thread, no format and no checksums."""
+
+    def on_threads(state: State, path: str, mode: str, move: Callable[[Any, Any], object]) -> int:
+        data = [tensor.reshape(-1).view(torch.uint8).numpy() for tensor in local_tensors(state)]
+        parts = [array[at : at + _PART] for array in data for at in range(0, len(array), _PART)]
+
+        def run(thread: int) -> None:
+            with open(f"{path}/{rank}-{thread}", mode, buffering=0) as file:
+                for part in parts[thread::threads]:
+                    move(file, part)
+                os.fsync(file.fileno())
+
+        os.makedirs(path, exist_ok=True)
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(run, range(threads)))
+        return 0
+
+    return Contender(
+        "bare I/O",
+        False,
+        False,
+        lambda state, path: on_threads(state, path, "wb", io.FileIO.write),
+        lambda state, path: on_threads(state, path, "rb", io.FileIO.readinto),
+    )
 
 
 def all_contenders(cores: int, *, replicated: bool) -> list[Contender]:
