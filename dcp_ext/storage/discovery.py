@@ -82,7 +82,7 @@ def _digest(data: bytes) -> str:
 def _absence(directory: Directory, present: list[str]) -> CheckpointNotFoundError:
     if any(map(names.is_written_before_commit, present)):
         return UnfinishedCheckpointError(
-            f"{directory.url!r} has data files but no {names.METADATA}: the save has not finished, "
+            f"{directory.url!r} has a save's files but no {names.METADATA}: it has not finished, "
             "or that hidden file was left out of a copy."
         )
     if not present:

@@ -1,7 +1,6 @@
 """The storage reader."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Mapping
 from typing import Any, get_args
@@ -32,8 +31,9 @@ from dcp_ext.planning.subclassing import overrides
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.discovery import Found, find_metadata
 from dcp_ext.storage.dispatch import Dispatcher, LoadTicket, second_round
+from dcp_ext.storage.endpoint import Endpoint
 from dcp_ext.storage.load import Load, LoadOptions
-from dcp_ext.storage.locations import Locations, PathLike, normalise, shown
+from dcp_ext.storage.locations import Locations, PathLike
 from dcp_ext.storage.meeting import PATIENCE
 from dcp_ext.storage.needs import LoadJob
 from dcp_ext.storage.resources import DEFAULT_MEMORY_LIMIT, check_limits
@@ -41,7 +41,7 @@ from dcp_ext.storage.sighting import files_of_rank, sight
 from dcp_ext.torch_compat import ExtensionRegistry, called_by_dcp_load
 
 
-class CheckpointReader(FileSystemReader):
+class CheckpointReader(Endpoint, FileSystemReader):
     """A `FileSystemReader` for any path or URL that verifies what it reads and keeps reads local.
 
     It opens stock checkpoints too. A piece that several ranks need is read once and passed on.
@@ -91,7 +91,6 @@ class CheckpointReader(FileSystemReader):
             memory_limit=memory_limit,
             progress=progress,
         )
-        self._operation: Operation | None = None
         self._found: Found | CheckpointError | None = None
         self._metadata: Metadata | None = None
         self._dispatcher: Dispatcher | None = None
@@ -103,21 +102,6 @@ class CheckpointReader(FileSystemReader):
     def report(self) -> LoadReport | None:
         """This rank's figures for the latest load."""
         return self._operation.load_report() if self._operation else None
-
-    @property
-    def checkpoint_id(self) -> PathLike:
-        return shown(self.path)
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
-        return isinstance(normalise(checkpoint_id), str) or super().validate_checkpoint_id(
-            checkpoint_id
-        )
-
-    def reset(self, checkpoint_id: PathLike | None = None) -> None:
-        super().reset()
-        if checkpoint_id:
-            self._point_at(checkpoint_id)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         """The checkpoint's metadata. If each rank saved its own, all of theirs, merged."""
@@ -150,7 +134,8 @@ class CheckpointReader(FileSystemReader):
         elif not has_manifest(metadata):
             inherit_manifest(metadata, self._found.metadata)  # a subclass has rebuilt it
         self._metadata, self._dispatcher = metadata, None
-        self._begin(*self._metadata_time or (None, None)).rank = self.rank or 0
+        started, ended = self._metadata_time or (None, None)
+        self._begin("load", self.rank, started).end_phase("metadata", ended)
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         assert self._found
@@ -218,29 +203,10 @@ class CheckpointReader(FileSystemReader):
         forgotten = ("_operation", "_found", "_metadata", "_dispatcher", "_metadata_time")
         return vars(self) | dict.fromkeys(forgotten)
 
-    def _point_at(self, path: PathLike) -> None:
-        self.path = normalise(path)
-        self.fs = self._locations.stock_filesystem(self.path)  # type: ignore[assignment]
-
     def _directories(self) -> tuple[Directory, Directory | None]:
         fallback = self._locations.second_tier
         directory = self._locations.open(self.path, self.path)
         return directory, None if fallback is None else self._locations.open(fallback, self.path)
-
-    def _begin(self, started: float | None, metadata_read: float | None) -> Operation:
-        if self._operation:
-            self._operation.abandon()
-        write_log = functools.partial(self._locations.write_log, self.path, loading=True)
-        self._operation = Operation(
-            self,
-            "load",
-            str(self.checkpoint_id),
-            write_log if self._locations.audit else None,
-            str(torch.__version__),
-            started,
-        )
-        self._operation.end_phase("metadata", metadata_read)
-        return self._operation
 
     def _may_defer(self, error: CheckpointError) -> bool:
         is_local = not isinstance(self.path, str)
@@ -249,7 +215,7 @@ class CheckpointReader(FileSystemReader):
     def _fail_or_defer(self, error: CheckpointError, started: float) -> CheckpointError:
         """The error that a planner gets if it uses the metadata."""
         if not self._may_defer(error):
-            self._begin(started, None).rank = job_rank()
+            self._begin("load", job_rank(), started).end_phase("metadata")
             report_failure(error)
             return error
         return type(error)(

@@ -14,16 +14,14 @@ from torch.distributed.checkpoint.storage import WriteResult
 from dcp_ext.audit import records
 from dcp_ext.audit.operation import Operation
 from dcp_ext.audit.progress import progress_bar
-from dcp_ext.errors import CheckpointExistsError, StorageError
+from dcp_ext.errors import StorageError
 from dcp_ext.format import names
-from dcp_ext.format.manifest import manifest_of
-from dcp_ext.format.metadata import decode_metadata
 from dcp_ext.planning.job import job_size
 from dcp_ext.planning.save_planner import transforms_data
+from dcp_ext.storage import occupancy
 from dcp_ext.storage.commit import Commit, OtherDirectories
 from dcp_ext.storage.directory import Appender, Directory
 from dcp_ext.storage.file_writer import FileWriter, Transform, WriteJob, planned_size
-from dcp_ext.storage.local import LocalDirectory
 from dcp_ext.storage.locations import Locations, PathLike, shown
 from dcp_ext.storage.mirror import Mirror
 from dcp_ext.storage.pipeline import Pipeline
@@ -75,9 +73,7 @@ class Save:
         directory.prepare()
         # A node's own disk may hold an earlier save that the coordinator cannot see.
         if directory.is_local and self._options.lone_rank is None:
-            is_committed = directory.size(names.METADATA) is not None
-            present = [names.METADATA] if is_committed else directory.names()
-            self._is_occupied = self._holds_a_save(directory, present)
+            self._is_occupied = occupancy.is_occupied(directory, overwrite=self._options.overwrite)
         return Applicant(socket.gethostname(), self._is_occupied)
 
     def issue_tickets(self, applicants: Sequence[object]) -> list[SaveTicket]:
@@ -110,7 +106,7 @@ class Save:
         operation.announce(ticket.save_id, ticket.rank, ticket.world_size)
         operation.end_phase("plan")
         try:
-            if isinstance(directory, LocalDirectory) and self._has_peers(ticket):
+            if directory.is_local and self._has_peers(ticket):
                 self._others = OtherDirectories(self.id)
                 # Only a rank that cannot see the coordinator's marker can create it.
                 if directory.mark(names.marker(self.id)):
@@ -164,29 +160,9 @@ class Save:
 
     def _enter(self, directory: Directory) -> bool:
         """Whether `directory` has files whose names this save must avoid."""
-        if (rank := self._options.lone_rank) is None:
-            # Marked before listing, so that of two saves at once, at least one sees the other.
-            marker = names.marker(self.id)
-            directory.mark(marker)
-            try:
-                return self._holds_a_save(directory, list({*directory.names()} - {marker}))
-            except CheckpointExistsError:
-                directory.remove(marker)
-                raise
-        if _precedes_lone_save(directory, rank):
-            raise CheckpointExistsError(
-                f"{directory.url!r} already holds a checkpoint. With use_collectives=False there "
-                "is no single commit point, so it cannot be replaced safely. Save to a new path."
-            )
-        return directory.size(names.data_file(rank, 0)) is not None
-
-    def _holds_a_save(self, directory: Directory, present: Sequence[str]) -> bool:
-        committed = any(map(names.is_metadata, present))
-        if committed and not self._options.overwrite:
-            raise CheckpointExistsError(
-                f"Checkpoint already exists at {directory.url!r}, and overwrite=False."
-            )
-        return committed or any(map(names.is_written_before_commit, present))
+        if self._options.lone_rank is not None:
+            return occupancy.enter_alone(directory, self._options.lone_rank)
+        return occupancy.enter(directory, self.id, overwrite=self._options.overwrite)
 
     def _write_files(
         self, plan: SavePlan, planner: SavePlanner, ticket: SaveTicket
@@ -262,16 +238,3 @@ class Save:
             others.commit(sealed, files)
             others.clean_up()
         commit.clean_up(self.id, files, self._started)
-
-
-def _precedes_lone_save(directory: Directory, rank: int) -> bool:
-    """Whether an earlier checkpoint is there. Every rank must reach the same answer on its own."""
-    if any(
-        directory.size(name) is not None for name in (names.METADATA, names.rank_metadata(rank))
-    ):
-        return True
-    if directory.size(names.rank_metadata(0)) is None:
-        return False
-    # Rank 0 of this very save may have been quick. If so, it recorded this job's size.
-    manifest = manifest_of(decode_metadata(directory.read(names.rank_metadata(0))))
-    return manifest is None or manifest.world_size != job_size()

@@ -1,7 +1,6 @@
 """The storage writer."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,16 +11,16 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from dcp_ext.audit.operation import Operation
 from dcp_ext.audit.report import SaveReport
 from dcp_ext.errors import failures_reported
-from dcp_ext.storage.locations import Locations, PathLike, normalise, shown
+from dcp_ext.storage.endpoint import Endpoint
+from dcp_ext.storage.locations import Locations, PathLike
 from dcp_ext.storage.resources import DEFAULT_MEMORY_LIMIT, check_limits, fair_share
 from dcp_ext.storage.save import Save, SaveOptions
 from dcp_ext.torch_compat import StreamTransformExtension, mend_snapshot
 
 
-class CheckpointWriter(FileSystemWriter):
+class CheckpointWriter(Endpoint, FileSystemWriter):
     """A `FileSystemWriter` for any path or URL that checksums every byte and commits atomically.
 
     Stock torch reads what it writes. Overwriting never harms the old checkpoint before the new
@@ -81,7 +80,6 @@ class CheckpointWriter(FileSystemWriter):
         self._locations = Locations(storage_options, mirror, audit)
         self._memory_limit = memory_limit
         self._progress = progress
-        self._operation: Operation | None = None
         self._save: Save | None = None
         self._point_at(path)
 
@@ -90,38 +88,13 @@ class CheckpointWriter(FileSystemWriter):
         """This rank's figures for the latest save in this process."""
         return self._operation.save_report() if self._operation else None
 
-    @property
-    def checkpoint_id(self) -> PathLike:
-        return shown(self.path)
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
-        return isinstance(normalise(checkpoint_id), str) or super().validate_checkpoint_id(
-            checkpoint_id
-        )
-
-    def reset(self, checkpoint_id: PathLike | None = None) -> None:
-        super().reset()
-        if checkpoint_id:
-            self._point_at(checkpoint_id)
-
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         snapshot: dict[str, Any] = mend_snapshot(state_dict, super().stage(state_dict))
         return snapshot
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         super().set_up_storage_writer(is_coordinator, *args, **kwargs)
-        if self._operation:
-            self._operation.abandon()
-        write_log = functools.partial(self._locations.write_log, self.path, loading=False)
-        self._operation = Operation(
-            self,
-            "save",
-            str(self.checkpoint_id),
-            write_log if self._locations.audit else None,
-            str(torch.__version__),
-        )
-        self._operation.rank = self.rank or 0
+        operation = self._begin("save", self.rank)
         options = SaveOptions(
             compress=self._compress,
             transform=self.transforms.transform_save_stream if self.transforms.extensions else None,
@@ -137,7 +110,7 @@ class CheckpointWriter(FileSystemWriter):
             lone_rank=None if self.use_collectives else self.rank,
         )
         with failures_reported():
-            self._save = Save(self.path, self._locations, options, self._operation)
+            self._save = Save(self.path, self._locations, options, operation)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         with failures_reported():
@@ -167,10 +140,6 @@ class CheckpointWriter(FileSystemWriter):
     def __getstate__(self) -> dict[str, Any]:
         """A process-type async save pickles the writer; an earlier save's state stays behind."""
         return vars(self) | {"_operation": None, "_save": None}
-
-    def _point_at(self, path: PathLike) -> None:
-        self.path = normalise(path)
-        self.fs = self._locations.stock_filesystem(self.path)  # type: ignore[assignment]
 
     def _current_save(self) -> Save:
         assert self._save, "set_up_storage_writer comes first"

@@ -1,0 +1,53 @@
+"""What the writer and the reader have in common: a path that may be a URL, and an audit trail."""
+
+import functools
+from typing import Any, Literal
+
+import torch
+from torch.distributed.checkpoint.filesystem import FileSystem
+
+from dcp_ext.audit.operation import Operation
+from dcp_ext.storage.locations import Locations, PathLike, normalise, shown
+
+
+class Endpoint:
+    path: PathLike
+    fs: Any
+    _locations: Locations
+    _operation: Operation | None = None
+
+    @property
+    def checkpoint_id(self) -> PathLike:
+        """The path, without any secrets."""
+        return shown(self.path)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
+        path = normalise(checkpoint_id)
+        return isinstance(path, str) or FileSystem.validate_checkpoint_id(checkpoint_id)
+
+    def reset(self, checkpoint_id: PathLike | None = None) -> None:
+        super().reset()  # type: ignore[misc]
+        if checkpoint_id:
+            self._point_at(checkpoint_id)
+
+    def _point_at(self, path: PathLike) -> None:
+        self.path = normalise(path)
+        self.fs = self._locations.stock_filesystem(self.path)
+
+    def _begin(
+        self, kind: Literal["save", "load"], rank: int | None, started: float | None = None
+    ) -> Operation:
+        if self._operation:
+            self._operation.abandon()
+        write_log = functools.partial(self._locations.write_log, self.path, loading=kind == "load")
+        self._operation = Operation(
+            self,
+            kind,
+            str(self.checkpoint_id),
+            write_log if self._locations.audit else None,
+            str(torch.__version__),
+            started,
+        )
+        self._operation.rank = rank or 0
+        return self._operation
