@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -52,8 +52,8 @@ def trained(layout, width=32, seed=0, optimizer=torch.optim.AdamW, depth=2):
     return model, optim
 
 
-def state_of(model, optim, *, full=False):
-    parts = get_state_dict(model, optim, options=StateDictOptions(full_state_dict=full))
+def state_of(model, optim):
+    parts = get_state_dict(model, optim)
     return dict(zip(("model", "optim"), parts, strict=True))
 
 

@@ -220,3 +220,19 @@ def test_copies_do_not_leak_into_hugging_face_files(tmp_path):
         "a",
         "b",
     ]
+
+
+def into_other_layouts(rank, root, saved):
+    state = trained_state(saved)
+    save(state, root / "ours", compression="zstd")
+    dcp.save(state, checkpoint_id=root / "stock")
+    for layout in LAYOUTS:
+        by_us, by_stock = trained_state(layout, seed=1), trained_state(layout, seed=1)
+        load(by_us, root / "ours")
+        dcp.load(by_stock, checkpoint_id=root / "stock")
+        assert bits(by_us) == bits(by_stock), layout
+
+
+@pytest.mark.parametrize("saved", ["fsdp1", "fsdp2+tp"])
+def test_a_trained_state_reshards_into_every_layout(tmp_path, saved):
+    run_ranks(4, into_other_layouts, tmp_path, saved)

@@ -1,0 +1,54 @@
+"""The accelerator path's ordering, on host tensors and a stream that runs its copies late."""
+
+import threading
+
+import pytest
+import torch
+
+from dcp_ext.format import tensors
+from dcp_ext.format.buffers import empty_bytes
+from dcp_ext.storage import outgoing, target, worker
+from tests.support import bits, loaded, sample_state, save, weights
+
+_current = threading.local()
+
+
+class LateStream:
+    """Nothing is copied before `synchronize`, so a buffer used or reused too early shows."""
+
+    def __init__(self, device):
+        self.waited_for, self.copies = None, []
+
+    def wait_event(self, event):
+        self.waited_for = event
+
+    def __enter__(self):
+        assert self.waited_for == "the caller's work"
+        _current.stream = self
+
+    def __exit__(self, *_):
+        del _current.stream
+
+    def synchronize(self):
+        with torch.inference_mode():
+            while self.copies:
+                destination, source = self.copies.pop(0)
+                destination.copy_(source)
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.parametrize("thread_count", [1, 3])
+def test_buffers_are_used_only_after_their_copies(tmp_path, monkeypatch, compression, thread_count):
+    ready = worker.Ready(torch.device("cpu"), "the caller's work")
+    monkeypatch.setattr(torch, "Stream", LateStream)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda device: None)
+    monkeypatch.setattr(worker, "_pinned_bytes", empty_bytes)
+    monkeypatch.setattr(tensors, "_copy", lambda *pair: _current.stream.copies.append(pair))
+    for module in (outgoing, target):
+        monkeypatch.setattr(module, "caller_event", lambda tensor: ready)
+    for module in (outgoing, tensors):
+        monkeypatch.setattr(module, "memory_of", lambda tensor: None)
+
+    state = sample_state() | {"long": weights(3000, 1100), "strided": weights(900, 700).t()}
+    save(state, tmp_path, compression=compression, thread_count=thread_count)
+    assert loaded(state, tmp_path, thread_count=thread_count) == bits(state)
