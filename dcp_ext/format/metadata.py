@@ -74,6 +74,11 @@ def decode_metadata(data: bytes) -> Metadata:
     return metadata
 
 
+def files_named_by(metadata: Metadata) -> set[str]:
+    """The files in `storage_data`. One that holds only copies is in the manifest alone."""
+    return {location.relative_path for location in metadata.storage_data.values()}
+
+
 def stored_shape(metadata: Metadata, index: MetadataIndex) -> torch.Size | None:
     """The shape of the chunk at `index`; None for a value that is not a tensor."""
     entry = metadata.state_dict_metadata.get(index.fqn)

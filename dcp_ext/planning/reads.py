@@ -40,10 +40,10 @@ def plan_reads(
             items.append(ReadItem(LoadItemType.BYTE_IO, index, _ZERO, index, _ZERO, _ZERO))
         else:
             _check_shape(key, target, entry)
-            if (layout := layout_key(target)) is None:
-                chunks = chunks_of(target)
-            elif (chunks := chunks_by_layout.get(layout, [])) == []:
-                chunks = chunks_by_layout[layout] = chunks_of(target)
+            layout = layout_key(target)
+            if layout and layout not in chunks_by_layout:
+                chunks_by_layout[layout] = chunks_of(target)
+            chunks = chunks_by_layout[layout] if layout else chunks_of(target)
             items += _tensor_reads(key, entry, chunks)
     return items
 

@@ -124,10 +124,15 @@ def assign(
     return shares
 
 
-def _size(item: WriteItem, facts: Facts) -> int:
+def planned_size(item: WriteItem) -> int:
+    """The bytes of a tensor item's chunk. A plan does not know the size of an object."""
     if item.tensor_data is None:
-        return facts.object_sizes.get(item.index.fqn, 0)
+        return 0
     return item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
+
+
+def _size(item: WriteItem, facts: Facts) -> int:
+    return planned_size(item) if item.tensor_data else facts.object_sizes.get(item.index.fqn, 0)
 
 
 def _groups(

@@ -20,7 +20,7 @@ from dcp_ext.format.boxes import Box
 from dcp_ext.format.buffers import BLOCK_SIZE
 from dcp_ext.format.copies import Copies, Place, place_of
 from dcp_ext.format.manifest import Manifest
-from dcp_ext.format.metadata import stored_shape
+from dcp_ext.format.metadata import files_named_by, stored_shape
 from dcp_ext.format.transform import FRAMED
 from dcp_ext.planning.sources import Sources, choose_sources, original_of
 from dcp_ext.planning.transfers import (
@@ -280,7 +280,7 @@ class Router:
 def saved_world_size(metadata: Metadata, manifest: Manifest | None) -> int:
     if manifest:
         return manifest.world_size
-    files = {location.relative_path for location in metadata.storage_data.values()}
+    files = files_named_by(metadata)
     return 1 + max((names.writer_of(file) or 0 for file in files), default=0)
 
 

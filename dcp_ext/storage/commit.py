@@ -7,7 +7,7 @@ from contextlib import suppress
 from dcp_ext.errors import CheckpointError, StorageError, logger
 from dcp_ext.format import names
 from dcp_ext.format.manifest import manifest_of
-from dcp_ext.format.metadata import decode_metadata
+from dcp_ext.format.metadata import decode_metadata, files_named_by
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.meeting import Meeting
 
@@ -52,7 +52,7 @@ def _files_of(directory: Directory, metadata_name: str) -> set[str]:
         manifest = manifest_of(metadata)
     except CheckpointError:
         return set()  # They will be removed as orphans.
-    files = {location.relative_path for location in metadata.storage_data.values()}
+    files = files_named_by(metadata)
     return files | {file.name for file in manifest.files} if manifest else files
 
 

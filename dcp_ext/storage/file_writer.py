@@ -13,6 +13,7 @@ from dcp_ext.format.footer import BlockRecord, ItemRecord, encode_footer
 from dcp_ext.format.manifest import FileRecord
 from dcp_ext.format.streams import BlockCutter
 from dcp_ext.format.transform import FRAMED
+from dcp_ext.planning.replicas import planned_size
 from dcp_ext.storage.directory import Appender
 from dcp_ext.storage.outgoing import OutgoingItem, Span, spans_of
 from dcp_ext.storage.pipeline import Pipeline, Task
@@ -35,12 +36,6 @@ class WriteJob:
     compress: bool
     transform: Transform | None
     advance: Callable[[int], None]
-
-
-def planned_size(item: WriteItem) -> int:
-    if item.tensor_data is None:
-        return 0
-    return item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
 
 
 class FileWriter:

@@ -32,18 +32,20 @@ class Reading:
 
     def read(self, file: DataFile, incoming: IncomingItem, blocks: Sequence[Block]) -> None:
         self.claim_targets(incoming)
-        # A stream's dtype is not known yet, and most are no wider than this.
-        target_size = 4 * sum(target.box.volume for target in incoming.targets)
         if file is not self._file:
             self.flush()
             self._file = file
         if incoming.item.is_long_stream:
             self.flush()
-            self.pipeline.submit(functools.partial(_read_stream, file, incoming), target_size)
+            self.pipeline.submit(
+                functools.partial(_read_stream, file, incoming), _guess_size(incoming)
+            )
             return
         limit = self.pipeline.budget.task_size + BLOCK_SIZE // 8
         for block in blocks:
-            size = block.raw_size if incoming.item.layout else max(block.size, target_size)
+            size = (
+                block.raw_size if incoming.item.layout else max(block.size, _guess_size(incoming))
+            )
             if self._batch and not (
                 self._size + size <= limit
                 and len(self._batch) < _MOST_BLOCKS_PER_TASK
@@ -91,6 +93,11 @@ class Reading:
                 self._claimed[first:last] = [merged]
             elif start < stop:
                 self._claimed.insert(first, (start, stop, key))
+
+
+def _guess_size(stream: IncomingItem) -> int:
+    """A stream's dtype is not known before it is decoded, and most take four bytes or fewer."""
+    return 4 * sum(target.box.volume for target in stream.targets)
 
 
 def _read_batch(file: DataFile, batch: list[tuple[IncomingItem, Block]], worker: Worker) -> None:

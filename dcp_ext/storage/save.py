@@ -17,11 +17,12 @@ from dcp_ext.audit.progress import progress_bar
 from dcp_ext.errors import StorageError
 from dcp_ext.format import names
 from dcp_ext.planning.job import job_size
+from dcp_ext.planning.replicas import planned_size
 from dcp_ext.planning.save_planner import transforms_data
 from dcp_ext.storage import occupancy
 from dcp_ext.storage.commit import Commit, OtherDirectories
 from dcp_ext.storage.directory import Appender, Directory
-from dcp_ext.storage.file_writer import FileWriter, Transform, WriteJob, planned_size
+from dcp_ext.storage.file_writer import FileWriter, Transform, WriteJob
 from dcp_ext.storage.locations import Locations, PathLike, shown
 from dcp_ext.storage.mirror import Mirror
 from dcp_ext.storage.pipeline import Pipeline

@@ -7,6 +7,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 from dcp_ext.errors import CheckpointError
 from dcp_ext.format import names
 from dcp_ext.format.manifest import Manifest
+from dcp_ext.format.metadata import files_named_by
 from dcp_ext.planning.agreement import Sighting
 from dcp_ext.planning.job import job_size, this_node
 from dcp_ext.planning.routes import saved_world_size
@@ -56,8 +57,5 @@ def _own_files_if_usual(
 
 
 def files_of_rank(metadata: Metadata, manifest: Manifest | None, rank: int) -> frozenset[str]:
-    if manifest:
-        files = {file.name for file in manifest.files}
-    else:
-        files = {location.relative_path for location in metadata.storage_data.values()}
+    files = {file.name for file in manifest.files} if manifest else files_named_by(metadata)
     return frozenset(name for name in files if names.writer_of(name) == rank)

@@ -25,7 +25,8 @@ class Target:
         # A planner with a commit step may rely on stock's rhythm: resolve one, commit that one.
         commits = overrides(planner, DefaultLoadPlanner, "commit_tensor")
         self._resolved = None if commits else self._resolve()
-        self.tensor = self._resolved if self._resolved is None or is_dense(self._resolved) else None
+        is_writable = self._resolved is not None and is_dense(self._resolved)
+        self.tensor = self._resolved if is_writable else None
         self.ready = None if self.tensor is None else caller_event(self.tensor)
         self._stand_in: torch.Tensor | None = None
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from torch.distributed.checkpoint.planner import WriteItem
 
 from dcp_ext.format.buffers import MiB
-from dcp_ext.storage.file_writer import FileWriter, WriteJob, planned_size
+from dcp_ext.planning.replicas import planned_size
+from dcp_ext.storage.file_writer import FileWriter, WriteJob
 
 _BYTES_PER_EXTRA_FILE = 32 * MiB
 
