@@ -40,6 +40,7 @@ class Key(Record, tag="key"):
     raw_bytes: int
     stored_bytes: int
     reason: Reason | None = None
+    cast: str | None = None  # such as "float32 to bfloat16"
 
 
 class End(Record, tag="end"):
@@ -47,4 +48,5 @@ class End(Record, tag="end"):
     seconds: float
     phases: dict[str, float]
     peer_bytes: int = 0
+    retries: int = 0
     error: str | None = None
