@@ -1,0 +1,1 @@
+"""The training loop: its state, a run's checkpoints, and use from other frameworks."""
