@@ -54,6 +54,14 @@ class AccessDeniedError(StorageError, PermissionError):
     """The filesystem or service refused the credentials or the operation."""
 
 
+class BucketNotFoundError(StorageError):
+    """The bucket or container that a URL names does not exist."""
+
+
+class MissingExtraError(StorageError):
+    """The package that handles a URL's protocol is not installed."""
+
+
 class CheckpointWarning(UserWarning):
     """Category of every warning that dcp_ext gives."""
 

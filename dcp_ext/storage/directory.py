@@ -1,16 +1,21 @@
 """What the writer and the reader need of a place that holds files."""
 
+import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
 from dcp_ext.errors import AccessDeniedError, CheckpointError, StorageError
-from dcp_ext.format.buffers import Bytes
+from dcp_ext.format.buffers import Bytes, as_bytes
 
 
 class MissingFileError(StorageError, FileNotFoundError):
     """Callers turn this into an error that says what the file's absence means."""
+
+
+class FileTooLargeError(StorageError):
+    """A file is over the limit that its reader set."""
 
 
 class RangeReader(Protocol):
@@ -35,6 +40,27 @@ class Appender(Protocol):
         """Removes what was written, as far as that is possible. Never raises."""
 
 
+def temporary_name(name: str) -> str:
+    return f"{name}.{uuid.uuid4().hex}.tmp"
+
+
+class Renaming:
+    """Writes a temporary file, and calls `rename` once that is whole."""
+
+    def __init__(self, temporary: Appender, rename: Callable[[], None]) -> None:
+        self._temporary, self._rename = temporary, rename
+
+    def write(self, parts: Sequence[Bytes]) -> None:
+        self._temporary.write(parts)
+
+    def discard(self) -> None:
+        self._temporary.discard()
+
+    def close(self) -> None:
+        self._temporary.close()
+        self._rename()
+
+
 class Directory(ABC):
     """Failures are `StorageError`s that name the file. Neither they nor `url` hold a secret."""
 
@@ -43,6 +69,10 @@ class Directory(ABC):
 
     def url_of(self, name: str) -> str:
         return f"{self.url.rstrip('/')}/{name}"
+
+    @abstractmethod
+    def child(self, name: str) -> "Directory":
+        """The directory of that name in this one, which need not exist."""
 
     @abstractmethod
     def prepare(self) -> None:
@@ -61,7 +91,8 @@ class Directory(ABC):
         """None if that is not known."""
 
     @abstractmethod
-    def read(self, name: str) -> bytes: ...
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        """Raises `FileTooLargeError`, without reading it all, if there are over `limit` bytes."""
 
     @abstractmethod
     def reader(self, name: str) -> RangeReader: ...
@@ -70,20 +101,38 @@ class Directory(ABC):
     def create(self, name: str, expected_size: int) -> Appender: ...
 
     @abstractmethod
+    def publish(self, name: str, expected_size: int) -> Appender:
+        """A file that appears whole at `close`, in any old one's place. `discard` keeps the old."""
+
+    @abstractmethod
     def mark(self, name: str) -> bool:
         """Creates an empty file. In a local directory, only the first to try gets True."""
 
-    @abstractmethod
     def replace(self, name: str, data: bytes) -> None:
         """Readers, and a crash, find the old content or the new, whole."""
+        file = self.publish(name, len(data))
+        try:
+            file.write([as_bytes(data)])
+            file.close()
+        except BaseException:
+            file.discard()
+            raise
 
     @abstractmethod
     def remove(self, name: str) -> None:
         """Does nothing if there is no such file."""
 
     @abstractmethod
+    def remove_tree(self) -> None:
+        """Removes the directory, if it exists, and all in it. A link goes, and its target stays."""
+
+    @abstractmethod
     def sync(self) -> None:
         """Makes the names of new files durable."""
+
+    def _check_size(self, name: str, size: int, limit: int | None) -> None:
+        if limit is not None and size > limit:
+            raise FileTooLargeError(f"{self.url_of(name)!r} has more than {limit} bytes.")
 
     def _describe(self, error: Exception) -> str:
         return f"{type(error).__name__}: {error}"

@@ -2,14 +2,14 @@
 
 import errno
 import os
+import shutil
 import threading
-import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from dcp_ext.format.buffers import Bytes, as_bytes
-from dcp_ext.storage.directory import Directory
+from dcp_ext.format.buffers import Bytes
+from dcp_ext.storage.directory import Appender, Directory, Renaming, temporary_name
 
 _IOV_MAX = 1024
 
@@ -21,6 +21,9 @@ class LocalDirectory(Directory):
         self.path = path
         self.url = str(path)
         self.durable = durable
+
+    def child(self, name: str) -> "LocalDirectory":
+        return LocalDirectory(self.path / name, durable=self.durable)
 
     def prepare(self) -> None:
         with self._failing_as("create"):
@@ -42,9 +45,10 @@ class LocalDirectory(Directory):
         status = self._stat(name)
         return status.st_mtime if status else None
 
-    def read(self, name: str) -> bytes:
-        with self._failing_as("read", name):
-            return (self.path / name).read_bytes()
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        with self._failing_as("read", name), open(self.path / name, "rb") as file:
+            self._check_size(name, os.fstat(file.fileno()).st_size, limit)
+            return file.read()
 
     def reader(self, name: str) -> "_LocalReader":
         return _LocalReader(self, name)
@@ -52,28 +56,32 @@ class LocalDirectory(Directory):
     def create(self, name: str, expected_size: int) -> "_LocalAppender":
         return _LocalAppender(self, name)
 
+    def publish(self, name: str, expected_size: int) -> Appender:
+        temporary = temporary_name(name)
+
+        def rename() -> None:
+            with self._failing_as("replace", name):
+                os.replace(self.path / temporary, self.path / name)
+            self.sync()
+
+        return Renaming(self.create(temporary, expected_size), rename)
+
     def mark(self, name: str) -> bool:
         with self._failing_as("create", name), suppress(FileExistsError):
             (self.path / name).touch(exist_ok=False)
             return True
         return False
 
-    def replace(self, name: str, data: bytes) -> None:
-        temporary = f"{name}.{uuid.uuid4().hex}.tmp"
-        file = self.create(temporary, len(data))
-        try:
-            file.write([as_bytes(data)])
-            file.close()
-            with self._failing_as("replace", name):
-                os.replace(self.path / temporary, self.path / name)
-        except BaseException:
-            file.discard()
-            raise
-        self.sync()
-
     def remove(self, name: str) -> None:
         with self._failing_as("remove", name), suppress(FileNotFoundError):
             os.unlink(self.path / name)
+
+    def remove_tree(self) -> None:
+        with self._failing_as("remove"):
+            # Another process may be removing it too, which stops `rmtree` halfway.
+            while os.path.lexists(self.path):
+                with suppress(FileNotFoundError):
+                    (os.unlink if self.path.is_symlink() else shutil.rmtree)(self.path)
 
     def sync(self) -> None:
         with self._failing_as("sync"):

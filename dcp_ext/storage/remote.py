@@ -1,6 +1,6 @@
 """A directory behind an fsspec URL. This is the only module that calls fsspec."""
 
-import uuid
+import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import fsspec
 
 from dcp_ext.format.buffers import Bytes, MiB, as_bytes
-from dcp_ext.storage.directory import Directory
+from dcp_ext.storage.directory import Appender, Directory, Renaming, temporary_name
 from dcp_ext.storage.secrets import redact_urls, scrub
 
 PART_SIZE = 8 * MiB
@@ -35,6 +35,11 @@ class RemoteDirectory(Directory):
     def path_of(self, name: str) -> str:
         return f"{self._root}/{name}"
 
+    def child(self, name: str) -> "RemoteDirectory":
+        child = copy.copy(self)
+        child.url, child._root = self.url_of(name), self.path_of(name)
+        return child
+
     def prepare(self) -> None:
         # On an object store this would create a bucket whose name was mistyped.
         if not self._is_object_store:
@@ -59,7 +64,9 @@ class RemoteDirectory(Directory):
             return float(self.fs.modified(self.path_of(name)).timestamp())
         return None
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        if limit is not None:
+            self._check_size(name, self.size(name) or 0, limit)
         with self._failing_as("read", name):
             self.fs.invalidate_cache(self._root)
             return bytes(self.fs.cat_file(self.path_of(name)))
@@ -75,14 +82,38 @@ class RemoteDirectory(Directory):
             self.fs.pipe_file(self.path_of(name), b"")
         return True
 
-    def replace(self, name: str, data: bytes) -> None:
+    def publish(self, name: str, expected_size: int) -> Appender:
         # fsspec's own `mv` is a copy, which is no more atomic than the write.
-        renames = not self._is_object_store and type(self.fs).mv is not fsspec.AbstractFileSystem.mv
-        first_name = f"{name}.{uuid.uuid4().hex}.tmp" if renames else name
+        if self._is_object_store or type(self.fs).mv is fsspec.AbstractFileSystem.mv:
+            file = self.create(name, expected_size)
+            file.replaces = True
+            return file
+        temporary = temporary_name(name)
+
+        def rename() -> None:
+            with self._failing_as("replace", name):
+                self.fs.mv(self.path_of(temporary), self.path_of(name))
+
+        return Renaming(self.create(temporary, expected_size), rename)
+
+    def replace(self, name: str, data: bytes) -> None:
+        if not self._is_object_store:
+            return super().replace(name, data)
         with self._failing_as("write", name):
-            self.fs.pipe_file(self.path_of(first_name), data)
-            if renames:
-                self.fs.mv(self.path_of(first_name), self.path_of(name))
+            self.fs.pipe_file(self.path_of(name), data)
+        return None
+
+    def remove_tree(self) -> None:
+        with self._failing_as("remove"), suppress(FileNotFoundError):
+            self.fs.invalidate_cache(self._root)
+            for entry in self.fs.ls(self._root, detail=True):
+                name = entry["name"].rstrip("/").rpartition("/")[2]
+                if entry["type"] == "directory" and not entry.get("islink"):
+                    self.child(name).remove_tree()
+                else:
+                    self.remove(name)
+            if not self._is_object_store:
+                self.fs.rmdir(self._root)
 
     def remove(self, name: str) -> None:
         with self._failing_as("remove", name), suppress(FileNotFoundError):
@@ -116,6 +147,8 @@ class _RemoteReader:
 
 
 class _RemoteAppender:
+    replaces = False
+
     def __init__(self, directory: RemoteDirectory, name: str, part_size: int) -> None:
         self._directory, self._name = directory, name
         with directory._failing_as("create", name):
@@ -134,6 +167,9 @@ class _RemoteAppender:
     def discard(self) -> None:
         with suppress(Exception):
             self._file.discard()  # aborts a multipart upload
+        if self.replaces:
+            self._file.closed = True
+            return
         with suppress(Exception):
             self._file.close()
         with suppress(Exception):
