@@ -1,0 +1,139 @@
+"""What all commands share: output in which users' text stays text, options, and exit codes."""
+
+import functools
+import io
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Annotated, Any, ParamSpec, TypeAlias
+
+import msgspec
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from dcp_ext.audit.progress import progress_bar
+from dcp_ext.audit.text import printable
+from dcp_ext.errors import CheckpointError
+from dcp_ext.storage.secrets import redact_urls
+
+P = ParamSpec("P")
+
+FOUND = 1  # damage or a difference
+COULD_NOT_RUN = 2
+
+_UNLIMITED_WIDTH = 1 << 16
+
+JsonFlag: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+StorageOptions: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--storage-option",
+        metavar="KEY=VALUE",
+        help="An fsspec option for URLs; repeatable. A VALUE that is valid JSON is read as JSON.",
+        show_default=False,
+    ),
+]
+
+
+def parse_storage_options(pairs: Iterable[str] | None) -> dict[str, Any]:
+    options = {}
+    for pair in pairs or ():
+        key, equals, value = pair.partition("=")
+        if not (key and equals):  # The message leaves out `pair`, which may be a secret.
+            raise ValueError("--storage-option takes KEY=VALUE, such as anon=true.")
+        try:
+            options[key] = json.loads(value)
+        except ValueError:
+            options[key] = value
+    return options
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # Rich would exit with 1, which here means damage.
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Reads no markup, and wraps nothing in a pipe. Strings must have been made `printable`."""
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else _UNLIMITED_WIDTH
+    return _Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
+
+
+def styled(text: object, style: str = "") -> Text:
+    """Any value as safe text. A `Text`, which this function or the caller made safe, is kept."""
+    return text if isinstance(text, Text) else Text(printable(text), style)
+
+
+def say(*parts: object, style: str = "", stderr: bool = False) -> None:
+    """Prints one line, which is left to the terminal to wrap so that paths can be copied."""
+    console(stderr=stderr).print(Text.assemble(*map(styled, parts), style=style), soft_wrap=True)
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], *, right: Collection[str] = ()
+) -> None:
+    """The columns that `right` names hold figures. Long cells are folded, never cut."""
+    columns = (
+        Column(header, justify="right" if header in right else "left", overflow="fold")
+        for header in headers
+    )
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(styled, row))
+    console().print(table)
+
+
+def print_json(value: object) -> None:
+    """Prints structs, dataclasses and builtins as ASCII. JSON has no NaN or infinity: null."""
+    finite = json.loads(json.dumps(msgspec.to_builtins(value)), parse_constant=lambda _: None)
+    print(json.dumps(finite, indent=2))
+
+
+def progress(label: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+    """A bar of `total` bytes, if someone is watching. `label` must not hold users' text."""
+    return progress_bar(label, total, shown=sys.stderr.isatty())
+
+
+def command(function: Callable[P, None]) -> Callable[P, None]:
+    """Makes each warning one line, and any failure one line and the exit code 2."""
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal takes any key.
+        with _failing_briefly(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain("warning", "yellow", message)
+            try:
+                function(*args, **kwargs)
+            finally:
+                sys.stdout.flush()
+
+    return run
+
+
+@contextmanager
+def _failing_briefly() -> Iterator[None]:
+    try:
+        yield
+    except (typer.Exit, typer.Abort, typer.BadParameter):
+        raise
+    except BrokenPipeError:  # as under `| head`; the flush at exit must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(COULD_NOT_RUN) from None
+    except Exception as error:
+        speaks_for_itself = isinstance(error, CheckpointError | OSError | ValueError)
+        cause = str(error) if speaks_for_itself else f"{type(error).__name__}: {error}"
+        _complain("error", "red", cause)
+        raise typer.Exit(COULD_NOT_RUN) from None
+
+
+def _complain(kind: str, colour: str, message: object) -> None:
+    line = " ".join(redact_urls(str(message)).split("\n"))
+    say(styled(f"{kind}: ", f"bold {colour}"), line, stderr=True)
