@@ -1,5 +1,7 @@
 """Figures and users' text, as people read them in a terminal or on a page."""
 
+from datetime import datetime, timezone
+
 
 def printable(text: object) -> str:
     """`text` on one line, with control, direction and other invisible characters spelled out."""
@@ -22,6 +24,10 @@ def human_time(seconds: float) -> str:
     if seconds < 0.9995:
         return f"{seconds * 1000:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1000:.1f} ms"
     return f"{seconds:.3g} s" if seconds < 600 else f"{seconds / 60:,.0f} min"
+
+
+def moment(time: datetime) -> str:
+    return f"{time.astimezone(timezone.utc):%Y-%m-%d %H:%M:%S}"
 
 
 def counted(count: int, singular: str, plural: str | None = None) -> str:

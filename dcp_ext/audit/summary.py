@@ -1,0 +1,119 @@
+"""What a log amounts to. These are the fields of `dcp-ext audit --json`; see `docs/audit.md`."""
+
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+
+UNFINISHED = "unfinished"  # the outcome where a log has no end
+SUCCESSES = ("written", "committed", "loaded")
+
+
+class Totals(msgspec.Struct, kw_only=True):
+    files: int = 0
+    items: int = 0
+    raw_bytes: int = 0
+    written_bytes: int = 0
+    needed_bytes: int = 0
+    fetched_bytes: int = 0
+    own_bytes: int = 0
+    foreign_bytes: int = 0
+    fallback_bytes: int = 0
+    peer_bytes: int = 0
+    requests: int = 0
+    retries: int = 0
+
+
+class Source(msgspec.Struct):
+    """What one rank got from the files of one writer."""
+
+    writer_rank: int | None
+    fetched_bytes: int = 0
+    requests: int = 0
+    reasons: dict[str, int] = {}  # the items' stored bytes
+    largest_key: str | None = None
+
+
+class Rank(Totals):
+    rank: int
+    host: str
+    outcome: str = UNFINISHED
+    error: str | None = None
+    seconds: float = 0.0
+    phases: dict[str, float] = {}
+    source_count: int = 0
+    sources: list[Source] = []
+
+    @property
+    def busy_phases(self) -> dict[str, float]:
+        """In `wait`, the committing rank spends the time of the slowest, and is not to blame."""
+        return {name: seconds for name, seconds in self.phases.items() if name != "wait"}
+
+    @property
+    def busy_seconds(self) -> float:
+        return self.seconds - self.phases.get("wait", 0)
+
+    @property
+    def gravity(self) -> tuple[bool, bool, float]:
+        """Where not every rank can be shown, those with the highest are."""
+        return self.outcome == "failed", self.outcome not in SUCCESSES, self.busy_seconds
+
+
+class Group(msgspec.Struct):
+    name: str
+    items: int = 0
+    raw_bytes: int = 0
+    stored_bytes: int = 0
+
+
+class Cell(msgspec.Struct):
+    """`reader` and `writer` are the first ranks of the cell."""
+
+    reader: int
+    writer: int
+    own_bytes: int = 0
+    foreign_bytes: int = 0
+    from_peer_bytes: int = 0
+
+
+class Detail(msgspec.Struct):
+    ranks: list[Rank]
+    groups: list[Group]
+    ranks_per_cell: int
+    cells: list[Cell]
+
+
+class Slowest(msgspec.Struct):
+    rank: int
+    host: str
+    seconds: float
+    phase: str
+    phase_seconds: float
+
+
+class Finding(msgspec.Struct):
+    level: Literal["problem", "warning", "note"]
+    kind: str
+    text: str
+
+
+class OperationSummary(Totals):
+    operation_id: str
+    operation: str
+    checkpoint: str
+    time: datetime
+    user: str
+    world_size: int
+    outcome: str
+    seconds: float
+    slowest: Slowest | None
+    reasons: dict[str, int]
+    casts: dict[str, int]
+    findings: list[Finding]
+    detail: Detail | None
+
+
+class Summary(msgspec.Struct):
+    version: int
+    omissions: list[str]
+    operations: list[OperationSummary]  # oldest first
