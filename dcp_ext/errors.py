@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 logger = logging.getLogger("dcp_ext")
 
@@ -70,9 +71,9 @@ def warn(message: str) -> None:
     warnings.warn(message, CheckpointWarning, stacklevel=2)
 
 
-def some_of(names: Collection[object], shown: int = 5) -> str:
+def some_of(names: Collection[Any], shown: int = 5, show: Callable[[Any], str] = repr) -> str:
     """The first few of `names` for a message, quoted so that control characters stay text."""
-    listed = ", ".join(repr(name) for name in list(names)[:shown])
+    listed = ", ".join(map(show, list(names)[:shown]))
     return listed if len(names) <= shown else f"{listed} and {len(names) - shown} more"
 
 

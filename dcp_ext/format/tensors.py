@@ -1,6 +1,7 @@
 """A tensor's elements as row-major bytes, a range at a time, wherever the tensor lives."""
 
 import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,16 @@ def memory_of(tensor: torch.Tensor) -> Bytes | None:
     return np.asarray(_ArrayInterface(tensor))
 
 
+def identity(tensor: torch.Tensor) -> Hashable | None:
+    """Equal for dense tensors that are the same elements in the same memory, as tied weights are."""
+    if not is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
+        return None
+    address = tensor.data_ptr()
+    return (
+        (address, tensor.device, tensor.dtype, tensor.shape, tensor.stride()) if address else None
+    )
+
+
 def address_range(tensor: torch.Tensor) -> tuple[int, int]:
     """From the tensor's first byte to just past its last."""
     if not tensor.numel():
@@ -87,7 +98,14 @@ def copy_range(tensor: torch.Tensor, start: int, out: torch.Tensor) -> None:
 class Window:
     """The box of a stored tensor that one target receives. All positions are stored bytes."""
 
-    def __init__(self, target: torch.Tensor, box: Box, layout: Layout) -> None:
+    def __init__(
+        self,
+        target: torch.Tensor,
+        box: Box,
+        layout: Layout,
+        check: Callable[[torch.Tensor], None] | None = None,
+    ) -> None:
+        self._check = check  # sees the values, on the host, before they are copied
         shape = layout.shape
         if layout.order:
             target, box = target.permute(layout.order), box.permuted(layout.order)
@@ -129,6 +147,8 @@ class Window:
         for box in self._boxes(start, stop):
             if common := box.intersection(self._box):
                 source = common.relative_to(box).of(elements[: box.volume].view(box.sizes))
+                if self._check:
+                    self._check(source)
                 _copy(common.relative_to(self._box).of(self._target), source)
             elements = elements[box.volume :]
 

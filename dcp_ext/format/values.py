@@ -9,34 +9,48 @@ import collections
 import io
 import pickle
 import types
+from contextlib import nullcontext
 from typing import IO, Any, ClassVar
 
 import numpy as np
 import torch
 
 from dcp_ext.errors import UntrustedPickleError
+from dcp_ext.format.envelope import LOCAL_SIGNATURE
 from dcp_ext.torch_compat import user_safe_globals, weights_only_globals
 
 _BUILTINS = (bool, complex, dict, float, frozenset, int, list, range, set, slice, str, tuple)
 _PLAIN_DTYPE_STATE = (None, None, None)  # no subarray, no names, no fields
 
 
-def load_value(stream: IO[bytes]) -> Any:
-    start = stream.tell()
+def load_value(source: IO[bytes] | str, **options: Any) -> Any:
+    """Loads a stream from its start, or a local file. `options` are `torch.load`'s."""
+    _refuse_torchscript(source)
     try:
-        return _load_with(_DataUnpickler, stream)
+        return _load_with(_DataUnpickler, source, options)
     except _NamesSomethingError:
-        stream.seek(start)
-    return _load_with(_ValueUnpickler, stream)
+        return _load_with(_ValueUnpickler, source, options)
 
 
-def _load_with(unpickler: type, stream: IO[bytes]) -> Any:
+def _refuse_torchscript(source: IO[bytes] | str) -> None:
+    """`torch.load` hands such an archive to `torch.jit.load`, past any unpickler."""
+    with open(source, "rb") if isinstance(source, str) else nullcontext(source) as stream:
+        stream.seek(0)
+        is_archive = stream.read(len(LOCAL_SIGNATURE)) == LOCAL_SIGNATURE
+        stream.seek(0)
+        if is_archive and "constants.pkl" in torch.PyTorchFileReader(stream).get_all_records():
+            raise _refuse("TorchScript")
+
+
+def _load_with(unpickler: type, source: IO[bytes] | str, options: dict[str, Any]) -> Any:
+    if not isinstance(source, str):
+        source.seek(0)
     module = types.SimpleNamespace(
         __name__="restricted_pickle",
         Unpickler=unpickler,
         load=lambda stream, **options: unpickler(stream, **options).load(),
     )
-    return torch.load(stream, weights_only=False, pickle_module=module)
+    return torch.load(source, weights_only=False, pickle_module=module, **options)
 
 
 def _refuse(what: str) -> UntrustedPickleError:
