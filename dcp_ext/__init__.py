@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 from dcp_ext.audit.report import LoadReport, SaveReport
 from dcp_ext.errors import (
     AccessDeniedError,
+    BucketNotFoundError,
     CheckpointError,
     CheckpointExistsError,
     CheckpointNotFoundError,
     CheckpointWarning,
     CorruptCheckpointError,
     LocalityError,
+    MissingExtraError,
     StateMismatchError,
     StorageError,
     UnfinishedCheckpointError,
@@ -32,34 +34,46 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AccessDeniedError",
+    "BucketNotFoundError",
     "CheckpointError",
     "CheckpointExistsError",
     "CheckpointNotFoundError",
     "CheckpointReader",
     "CheckpointWarning",
     "CheckpointWriter",
+    "Checkpointer",
     "CorruptCheckpointError",
     "LoadReport",
     "LocalityError",
     "LocalityLoadPlanner",
     "LocalitySavePlanner",
+    "MissingExtraError",
     "SaveReport",
     "StateMismatchError",
     "StorageError",
+    "TrainState",
     "UnfinishedCheckpointError",
     "UnsupportedFormatError",
     "UntrustedPickleError",
     "__version__",
     "extension_registry",
+    "install",
+    "load_full",
+    "save_full",
 ]
 
 # Imported on first use, so that tools which only read audit logs need not wait for torch.
 _NEEDING_TORCH = {
     "CheckpointReader": "dcp_ext.storage.reader",
     "CheckpointWriter": "dcp_ext.storage.writer",
+    "Checkpointer": "dcp_ext.training.checkpointer",
     "LocalityLoadPlanner": "dcp_ext.planning.load_planner",
     "LocalitySavePlanner": "dcp_ext.planning.save_planner",
+    "TrainState": "dcp_ext.training.train_state",
     "extension_registry": "dcp_ext.format.transform",
+    "install": "dcp_ext.training.install",
+    "load_full": "dcp_ext.training.full_state",
+    "save_full": "dcp_ext.training.full_state",
 }
 
 if not TYPE_CHECKING:
