@@ -87,7 +87,7 @@ def is_probe_name(name: str) -> bool:
 
 def encode(content: Record | Rollback) -> bytes:
     fields = {"version": RUN_VERSION, **asdict(content)}
-    return json.dumps({**fields, "checksum": _checksum(fields)}, indent=1).encode() + b"\n"
+    return json.dumps({**fields, "checksum": _checksum(fields)}).encode() + b"\n"
 
 
 def read(directory: Directory, name: str, kind: type[_File]) -> _File:

@@ -1,0 +1,91 @@
+"""Where a job stands in its run, and so which steps it may restore, replace or set aside."""
+
+from dataclasses import dataclass, field
+
+from dcp_ext.errors import (
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    UnfinishedCheckpointError,
+    some_of,
+)
+from dcp_ext.training.run import Folder, Run
+
+
+@dataclass
+class History:
+    url: str
+    restored: int = 0
+    # Saves after the restored step. Until a save follows, a restore may be just to have a look.
+    abandoned: dict[str, int] = field(default_factory=dict)
+    own: set[str] = field(default_factory=set)  # saves that this job restored or made
+
+    def go_back_to(self, step: int, run: Run) -> None:
+        self.restored = step
+        self.abandoned = {f.id: f.step for f in finished(run) if f.step > step}
+        self.own |= {folder.id for folder in finished(run) if folder.step == step}
+
+    def check_may_save(self, step: int, run: Run) -> None:
+        """Judges the run as it will be once the abandoned saves are set aside."""
+        for folder in run.having("unrecognised"):
+            if folder.step == step:
+                raise CheckpointExistsError(
+                    f"Cannot save step {step}: {self._stranger(folder)}. Move it away."
+                )
+        in_the_way = {
+            folder.step
+            for folder in finished(run)
+            if folder.id not in self.abandoned
+            and (folder.step > step or (folder.step == step and folder.id not in self.own))
+        }
+        if in_the_way:
+            raise CheckpointExistsError(
+                f"Cannot save step {step}: {self.url!r} already has the steps "
+                f"{some_of(sorted(in_the_way))}. Call restore() first to continue that run, "
+                "restore(state, step=...) to roll it back, or give a new run another root."
+            )
+
+    def candidates(self, run: Run) -> list[int]:
+        """The steps to try, newest first. None at all only if the run has really not begun."""
+        steps = sorted({folder.step for folder in finished(run)}, reverse=True)
+        self.check_recognised(run, since=steps[0] if steps else 0)
+        if not steps and (aside := run.having("set aside")):
+            raise CheckpointNotFoundError(
+                f"{self.url!r} has only steps that were set aside: "
+                f"{some_of([folder.name for folder in aside])}. To start afresh, use another root."
+            )
+        return steps
+
+    def check_recognised(self, run: Run, since: int) -> None:
+        """Older ones do no harm: they would not be restored even if they were ours."""
+        if strangers := [f for f in run.having("unrecognised") if f.step >= since]:
+            raise CheckpointError(
+                f"Cannot tell where to resume: {self._stranger(strangers[-1])}. Load it by its "
+                "own path with dcp.load or load_full and save a later step, or move it away."
+            )
+
+    def absence(self, step: int, run: Run) -> CheckpointError:
+        """Why `step` is not among the committed ones."""
+        of_step = {folder.status: folder for folder in run.folders if folder.step == step}
+        where = f"Step {step} of {self.url!r}"
+        if folder := of_step.get("damaged"):
+            return CorruptCheckpointError(folder.problem)
+        if folder := of_step.get("unrecognised"):
+            return CheckpointNotFoundError(f"Cannot use step {step}: {self._stranger(folder)}.")
+        if folder := of_step.get("set aside"):
+            return CheckpointNotFoundError(
+                f"{where} was set aside by a rollback. dcp.load still reads it, in {folder.name!r}."
+            )
+        if "unfinished" in of_step:
+            return UnfinishedCheckpointError(f"{where} has not finished saving.")
+        latest = some_of(run.steps()[::-1])
+        return CheckpointNotFoundError(f"{where} does not exist. It has {latest or 'no steps'}.")
+
+    def _stranger(self, folder: Folder) -> str:
+        where = "the mirror" if folder.in_mirror else repr(self.url)
+        return f"{folder.name!r} in {where} is not Checkpointer's ({folder.problem})"
+
+
+def finished(run: Run) -> list[Folder]:
+    return run.having("committed", "damaged")
