@@ -1,6 +1,5 @@
-"""Paths as users type them, and URLs."""
+"""Paths as users type them, and secrets. Services have their tests in `remote/`."""
 
-import os
 import pickle
 import uuid
 from pathlib import Path
@@ -9,13 +8,11 @@ import fsspec
 import pytest
 import torch.distributed.checkpoint as dcp
 from fsspec.implementations.memory import MemoryFileSystem
-from moto.server import ThreadedMotoServer
 
 from dcp_ext import AccessDeniedError, CheckpointReader, CheckpointWriter, StorageError
 from dcp_ext.storage.resources import _cgroup_cores
-from dcp_ext.storage.secrets import redact_urls
-from tests.ranks import run_ranks
-from tests.support import MiB, bits, blank, fails_with, loaded, sample_state, save, weights
+from dcp_ext.storage.secrets import redact_url
+from tests.support import bits, blank, fails_with, loaded, sample_state, save
 
 
 @pytest.mark.parametrize(
@@ -97,63 +94,13 @@ def test_storage_options_survive_reset_and_pickling_and_secrets_stay_out(tmp_pat
         ("https://token@host/run", "https://***@host/run"),
         ("az://container/run?sig=abc&se=1", "az://container/run?***"),
         ("sftp://me@host:22/run@2?", "sftp://me@host:22/run@2?"),
+        ("sftp://me@corp:my pass@host/run", "sftp://me@corp:***@host/run"),
+        ("https://host/step 1?signature", "https://host/step 1?***"),
         ("sftp://host:22/run@2", "sftp://host:22/run@2"),
     ],
 )
 def test_secrets_in_urls_are_masked(url, shown):
-    assert redact_urls(url) == shown
-
-
-@pytest.fixture(scope="module")
-def s3():
-    """The options for an S3 server on loopback that has the bucket "runs"."""
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    options = {"endpoint_url": endpoint, "key": "dummy-key", "secret": "dummy-secret"}
-    options["client_kwargs"] = {"region_name": "us-east-1"}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        fsspec.filesystem("s3", **options).call_s3("create_bucket", Bucket="runs")
-        yield options
-    server.stop()
-
-
-def through_url(rank, url, options):
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    for seed, compression in enumerate([None, "zstd"]):
-        state = sample_state(seed) | {"multipart": weights(5 * MiB, seed=seed)}
-        report = save(
-            state,
-            f"{url}/[1] é/",
-            compression=compression,
-            storage_options=options,
-            audit=f"{url}/log",
-        )
-        assert loaded(state, f"{url}/[1] é", storage_options=options) == bits(state)
-    return report.files
-
-
-@pytest.mark.parametrize("service", ["memory", "s3"])
-def test_save_overwrite_and_load_through_a_url(request, service):
-    url, options = f"{service}://runs/{uuid.uuid4()}", {}
-    if service == "s3":
-        options = request.getfixturevalue("s3")
-        by_rank = run_ranks(2, through_url, url, options)
-    else:
-        by_rank = [through_url(0, url, options)]
-    fs = fsspec.filesystem(service, **options)
-    stored = {os.path.basename(path) for path in fs.ls(f"{url}/[1] é", detail=False)}
-    assert stored == {".metadata"}.union(*by_rank)
-    assert len(fs.ls(f"{url}/log")) == 2 * len(by_rank)
-
-
-def test_a_mirror_and_a_fallback_at_a_url(tmp_path, s3):
-    state, url = sample_state(), "s3://runs/mirror"
-    save(state, tmp_path / "disk", mirror=url, storage_options=s3, compression="zstd")
-    assert loaded(state, tmp_path / "new disk", fallback=url, storage_options=s3) == bits(state)
-    with fails_with(StorageError, "stands, but the mirror"):
-        save(state, tmp_path / "disk", mirror="s3://no-such-bucket/run", storage_options=s3)
+    assert redact_url(url) == shown
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,7 @@ class Operation:
         write_log: LogWriter | None,
         torch_version: str,
         started: float | None = None,
+        take_retries: Callable[[], int] = lambda: 0,
     ) -> None:
         self.id = uuid.uuid4().hex
         self.rank = 0
@@ -51,6 +52,7 @@ class Operation:
         self.files: list[File] = []
         self.keys: list[Key] = []
         self.peer_bytes = 0
+        self._take_retries, self._retries = take_retries, 0
         self._write_log = write_log
         self._log_name: str | None = None
         self._started = self._phase_started = started or time.perf_counter()
@@ -88,11 +90,13 @@ class Operation:
 
     def finish(self, outcome: Outcome, *, final: bool = True, error: str | None = None) -> None:
         """Logs the outcome. One that is not `final` may be replaced by a later one."""
+        self._retries += self._take_retries()
         self._end = End(
             outcome=outcome,
             seconds=time.perf_counter() - self._started,
             phases=dict(self._phases),
             peer_bytes=self.peer_bytes,
+            retries=self._retries,
             error=error,
         )
         if final:
@@ -144,6 +148,7 @@ class Operation:
             "seconds": end.seconds,
             "phases": end.phases,
             "files": tuple(sorted(file.file for file in self.files)),
+            "retries": end.retries,
             "raw_bytes": sum(key.raw_bytes for key in self.keys),
         }
 

@@ -14,6 +14,7 @@ class _Report:
     phases: dict[str, float]  # seconds, in the order in which they ran
     files: tuple[str, ...]  # the data files that this rank opened
     raw_bytes: int  # of the values that this rank saved or loaded
+    retries: int = 0  # requests that were repeated after a transient failure
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -134,10 +134,13 @@ class DataFile:
         if record:
             footer = empty_bytes(record.footer_size)
             try:
-                self._read(tier, record.footer_offset, [footer])
+                for _ in range(2):  # The damage may have happened on the way.
+                    self._read(tier, record.footer_offset, [footer])
+                    if is_sound := checksum([footer]) == record.footer_checksum:
+                        break
             finally:
                 tier.reader.close()
-            if checksum([footer]) != record.footer_checksum:
+            if not is_sound:
                 raise CorruptCheckpointError(
                     f"The block table of {tier.url!r} is not the one that was saved: the file is "
                     f"damaged, or it is from another rank or save. {ADVICE}"

@@ -2,11 +2,10 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from dcp_ext.errors import AccessDeniedError, CheckpointError, StorageError
+from dcp_ext.errors import StorageError
 from dcp_ext.format.buffers import Bytes, as_bytes
 
 
@@ -129,28 +128,3 @@ class Directory(ABC):
     @abstractmethod
     def sync(self) -> None:
         """Makes the names of new files durable."""
-
-    def _check_size(self, name: str, size: int, limit: int | None) -> None:
-        if limit is not None and size > limit:
-            raise FileTooLargeError(f"{self.url_of(name)!r} has more than {limit} bytes.")
-
-    def _describe(self, error: Exception) -> str:
-        return f"{type(error).__name__}: {error}"
-
-    @contextmanager
-    def _failing_as(self, action: str, name: str = "") -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError:
-            raise
-        except Exception as error:
-            kind = StorageError
-            if isinstance(error, FileNotFoundError):
-                kind = MissingFileError
-            elif isinstance(error, PermissionError):
-                kind = AccessDeniedError
-            where = self.url_of(name) if name else self.url
-            failure = kind(f"Cannot {action} {where!r}: {self._describe(error)}")
-            failure.errno = getattr(error, "errno", None)
-            # A client's own exception may quote credentials.
-            raise failure from (error if self.is_local else None)

@@ -4,12 +4,20 @@ import errno
 import os
 import shutil
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dcp_ext.errors import AccessDeniedError, CheckpointError, StorageError
 from dcp_ext.format.buffers import Bytes
-from dcp_ext.storage.directory import Appender, Directory, Renaming, temporary_name
+from dcp_ext.storage.directory import (
+    Appender,
+    Directory,
+    FileTooLargeError,
+    MissingFileError,
+    Renaming,
+    temporary_name,
+)
 
 _IOV_MAX = 1024
 
@@ -47,7 +55,10 @@ class LocalDirectory(Directory):
 
     def read(self, name: str, limit: int | None = None) -> bytes:
         with self._failing_as("read", name), open(self.path / name, "rb") as file:
-            self._check_size(name, os.fstat(file.fileno()).st_size, limit)
+            if limit is not None and os.fstat(file.fileno()).st_size > limit:
+                raise FileTooLargeError(
+                    f"Cannot read {self.url_of(name)!r}: it has more than {limit} bytes"
+                )
             return file.read()
 
     def reader(self, name: str) -> "_LocalReader":
@@ -87,6 +98,23 @@ class LocalDirectory(Directory):
         with self._failing_as("sync"):
             self._sync_directory(self.path)
 
+    @contextmanager
+    def _failing_as(self, action: str, name: str = "") -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:
+            kind = StorageError
+            if isinstance(error, FileNotFoundError):
+                kind = MissingFileError
+            elif isinstance(error, PermissionError):
+                kind = AccessDeniedError
+            where = self.url_of(name) if name else self.url
+            failure = kind(f"Cannot {action} {where!r}: {type(error).__name__}: {error}")
+            failure.errno = getattr(error, "errno", None)
+            raise failure from error
+
     def _stat(self, name: str) -> os.stat_result | None:
         with self._failing_as("look up", name), suppress(FileNotFoundError):
             return os.stat(self.path / name)
@@ -105,7 +133,7 @@ class LocalDirectory(Directory):
             os.close(descriptor)
 
 
-def _transfer_all(
+def transfer_all(
     buffers: Sequence[Bytes], transfer: Callable[[list[memoryview], int], int]
 ) -> None:
     """Repeats a vectored call, which is given the bytes done so far, until nothing is left."""
@@ -138,7 +166,7 @@ class _LocalReader:
                 file = self._descriptor
                 self._readers += 1
             try:
-                _transfer_all(buffers, lambda views, done: os.preadv(file, views, offset + done))
+                transfer_all(buffers, lambda views, done: os.preadv(file, views, offset + done))
             finally:
                 with self._lock:
                     self._readers -= 1
@@ -159,7 +187,7 @@ class _LocalAppender:
 
     def write(self, parts: Sequence[Bytes]) -> None:
         with self._directory._failing_as("write", self._name):
-            _transfer_all(parts, lambda views, _: os.writev(self._file.fileno(), views))
+            transfer_all(parts, lambda views, _: os.writev(self._file.fileno(), views))
 
     def close(self) -> None:
         with self._directory._failing_as("write", self._name), self._file:

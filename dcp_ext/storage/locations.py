@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from fsspec.registry import known_implementations
-from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemBase
 
 from dcp_ext.errors import StorageError
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.local import LocalDirectory
 from dcp_ext.storage.remote import RemoteDirectory
-from dcp_ext.storage.secrets import redact_urls
-from dcp_ext.torch_compat import FsspecAdapter
+from dcp_ext.storage.remote.retries import Tally
+from dcp_ext.storage.secrets import redact_url
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _URL = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]*://")
+_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "ssh": "sftp"}
 _COLLAPSED_URL = re.compile(r"(\w+):/")
 
 
@@ -39,7 +39,7 @@ def normalise(path: PathLike) -> Path | str:
 def shown(path: PathLike) -> Path | str:
     """`path` as it may appear in logs and metadata."""
     path = normalise(path)
-    return path if isinstance(path, Path) else redact_urls(path)
+    return path if isinstance(path, Path) else redact_url(path)
 
 
 class Locations:
@@ -58,23 +58,19 @@ class Locations:
         self._options = dict(storage_options or {})
         self.second_tier = None if second_tier is None else normalise(second_tier)
         self.audit = None if audit is None else normalise(audit)
+        self.retries = Tally()
 
     def open(self, path: PathLike, checkpoint: PathLike, *, durable: bool = True) -> Directory:
         path = normalise(path)
         if isinstance(path, Path):
             return LocalDirectory(path, durable=durable)
-        candidates = (normalise(checkpoint), self.second_tier, path)
-        service = next(url for url in candidates if isinstance(url, str)).partition("://")[0]
-        return RemoteDirectory(path, self._options if path.startswith(f"{service}://") else {})
+        return RemoteDirectory(path, self._options_for(path, checkpoint), self.retries)
 
-    def stock_filesystem(self, checkpoint: PathLike) -> FileSystemBase:
-        """What subclasses of the stock classes expect to find in `self.fs`."""
-        directory = self.open(checkpoint, checkpoint)
-        if not isinstance(directory, RemoteDirectory):
-            return FileSystem()
-        adapter = FsspecAdapter()
-        adapter.fs = directory.fs
-        return adapter
+    def stock_filesystem(self, checkpoint: PathLike) -> Any:
+        from dcp_ext.storage.stock_filesystem import stock_filesystem  # imports torch
+
+        path = normalise(checkpoint)
+        return stock_filesystem(path if isinstance(path, str) else None, self._options)
 
     def write_log(self, checkpoint: PathLike, name: str, content: bytes, *, loading: bool) -> None:
         assert self.audit is not None
@@ -86,3 +82,13 @@ class Locations:
                 )
         log.prepare()
         log.replace(name, content)
+
+    def _options_for(self, url: str, checkpoint: PathLike) -> Mapping[str, Any]:
+        candidates = (normalise(checkpoint), self.second_tier, url)
+        first = next(each for each in candidates if isinstance(each, str))
+        return self._options if _service_of(url) == _service_of(first) else {}
+
+
+def _service_of(url: str) -> str:
+    protocol = url.partition("://")[0]
+    return _ALIASES.get(protocol, protocol)

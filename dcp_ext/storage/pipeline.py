@@ -32,7 +32,7 @@ class Pipeline:
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.caller_worker = Worker(budget.task_size, has_own_thread=False)
+        self.caller_worker = Worker(budget.scratch_size, has_own_thread=False)
         self._queue: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._pending: deque[Task] = deque()
@@ -106,7 +106,7 @@ class Pipeline:
             self._threads.append(thread)
 
     def _serve(self) -> None:
-        worker = Worker(self.budget.task_size, has_own_thread=True)
+        worker = Worker(self.budget.scratch_size, has_own_thread=True)
         while task := self._queue.get():
             self._run(task, worker)
 

@@ -12,7 +12,8 @@ from dcp_ext.format.buffers import BLOCK_SIZE, MiB
 DEFAULT_MEMORY_LIMIT = 256 * MiB
 _SMALLEST_MEMORY_LIMIT = 16 * MiB
 _LARGEST_TASK = 4 * BLOCK_SIZE
-_REMOTE_THREADS = 16  # they wait for the network, so cores do not bound them
+_LARGEST_REQUEST = 16 * BLOCK_SIZE
+REMOTE_THREADS = 16  # they wait for the network, so cores do not bound them
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,38 @@ class Budget:
     threads: int
     task_size: int
     in_flight: int
+    keeps_scratch: bool = True  # Otherwise a worker keeps a block's worth between tasks.
 
     @classmethod
     def of(
         cls, memory_limit: int, thread_count: int | None, ranks_on_host: int, *, remote: bool
     ) -> "Budget":
-        threads = thread_count or (_REMOTE_THREADS if remote else fair_share(ranks_on_host))
+        if remote:
+            return cls._for_downloads(memory_limit, thread_count or REMOTE_THREADS)
         task_size = min(_LARGEST_TASK, max(1, memory_limit // 32 // BLOCK_SIZE) * BLOCK_SIZE)
+        return cls._halved(memory_limit, thread_count or fair_share(ranks_on_host), task_size)
+
+    @classmethod
+    def for_uploads(cls, memory_limit: int, threads: int) -> "Budget":
+        """Uploads gather their own parts, so tasks can be small and threads many."""
+        return cls._halved(memory_limit, threads, BLOCK_SIZE)
+
+    @classmethod
+    def _halved(cls, memory_limit: int, threads: int, task_size: int) -> "Budget":
         affordable = memory_limit // 2 // (2 * task_size + BLOCK_SIZE)
-        return cls(min(threads, affordable), task_size, memory_limit // 2)
+        return cls(max(1, min(threads, affordable)), task_size, memory_limit // 2)
+
+    @classmethod
+    def _for_downloads(cls, memory_limit: int, threads: int) -> "Budget":
+        """A task is a request, so it is large. It holds its bytes twice at most, and often not."""
+        share = memory_limit // max(threads, REMOTE_THREADS)
+        task_size = min(_LARGEST_REQUEST, max(1, share // 2 // BLOCK_SIZE - 1) * BLOCK_SIZE)
+        threads = min(threads, memory_limit // (2 * (task_size + BLOCK_SIZE)))
+        return cls(threads, task_size, memory_limit // 2 - threads * BLOCK_SIZE, False)
+
+    @property
+    def scratch_size(self) -> int:
+        return self.task_size if self.keeps_scratch else BLOCK_SIZE
 
 
 def check_limits(memory_limit: int, thread_count: int | None) -> None:

@@ -26,11 +26,13 @@ from dcp_ext.storage.file_writer import FileWriter, Transform, WriteJob
 from dcp_ext.storage.locations import Locations, PathLike, shown
 from dcp_ext.storage.mirror import Mirror
 from dcp_ext.storage.pipeline import Pipeline
-from dcp_ext.storage.remote import PART_SIZE
-from dcp_ext.storage.resources import Budget
+from dcp_ext.storage.remote import RemoteDirectory
+from dcp_ext.storage.remote.failures import BrokenUploadError
 from dcp_ext.storage.results import Written, results_of, seal
 from dcp_ext.storage.ticket import Applicant, SaveTicket, current_ticket, latest_ticket
-from dcp_ext.storage.writing import deal_out, write_files
+from dcp_ext.storage.writing import allot, deal_out, write_files
+
+_MOST_REWRITES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +114,7 @@ class Save:
                 # Only a rank that cannot see the coordinator's marker can create it.
                 if directory.mark(names.marker(self.id)):
                     self._others.volunteer(directory, ticket.rank, self._started)
-            files = self._write_files(plan, planner, ticket)
+            files = self._write_until_whole(plan, planner, ticket)
         except BaseException as error:
             if self._others:
                 self._others.call_off(ticket.rank, error)
@@ -165,6 +167,18 @@ class Save:
             return occupancy.enter_alone(directory, self._options.lone_rank)
         return occupancy.enter(directory, self.id, overwrite=self._options.overwrite)
 
+    def _write_until_whole(
+        self, plan: SavePlan, planner: SavePlanner, ticket: SaveTicket
+    ) -> list[FileWriter]:
+        """A plain fsspec stream cannot repeat a part, so the rank starts again."""
+        for attempt in range(1, _MOST_REWRITES + 1):
+            try:
+                return self._write_files(plan, planner, ticket)
+            except BrokenUploadError as error:
+                assert isinstance(self._directory, RemoteDirectory)
+                self._directory.retrier.pause(attempt, error)
+        return self._write_files(plan, planner, ticket)
+
     def _write_files(
         self, plan: SavePlan, planner: SavePlanner, ticket: SaveTicket
     ) -> list[FileWriter]:
@@ -173,25 +187,21 @@ class Save:
             self._directory,
             *([mirror.directory] if mirror and not mirror.failure else []),
         ]
-        remote = not all(directory.is_local for directory in directories)
-        budget = Budget.of(
-            options.memory_limit, options.thread_count, ticket.ranks_on_host, remote=remote
-        )
-        # An upload holds the part that it is filling and a copy of the one that it is sending.
-        most_open = (
-            min(budget.threads, budget.in_flight // (2 * PART_SIZE)) if remote else budget.threads
+        total = sum(map(planned_size, plan.items))
+        budget, most_open, most_files = allot(
+            directories, total, options.memory_limit, options.thread_count, ticket.ranks_on_host
         )
         one_at_a_time = transforms_data(planner)
-        most_open = 1 if one_at_a_time else max(most_open, 1)
+        if one_at_a_time:
+            most_open = 1
         contents = [[item] for item in plan.items]
         if options.single_file_per_rank:
-            contents = deal_out(plan.items, most_open)
+            contents = deal_out(plan.items, 1 if one_at_a_time else most_files)
         first = secrets.randbits(48) if ticket.replaces_files or self._is_occupied else 0
         files = [
             FileWriter(names.data_file(ticket.rank, number), items)
             for number, items in enumerate(contents, first)
         ]
-        total = sum(map(planned_size, plan.items))
         with progress_bar("Saving", total, shown=options.progress and ticket.rank == 0) as advance:
             job = WriteJob(
                 planner,

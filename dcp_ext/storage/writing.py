@@ -4,14 +4,47 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch.distributed.checkpoint.planner import WriteItem
 
 from dcp_ext.format.buffers import MiB
 from dcp_ext.planning.replicas import planned_size
+from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.file_writer import FileWriter, WriteJob
+from dcp_ext.storage.remote import RemoteDirectory
+from dcp_ext.storage.remote.upload import Senders
+from dcp_ext.storage.resources import REMOTE_THREADS, Budget
 
 _BYTES_PER_EXTRA_FILE = 32 * MiB
+
+
+class Allotment(NamedTuple):
+    budget: Budget
+    most_open: int
+    most_files: int
+
+
+def allot(
+    directories: Sequence[Directory],
+    size: int,
+    memory_limit: int,
+    thread_count: int | None,
+    ranks_on_host: int,
+) -> Allotment:
+    """Shares out a rank's memory and threads. Remote directories get half, for their parts."""
+    remotes = [each for each in directories if isinstance(each, RemoteDirectory)]
+    if not remotes:
+        budget = Budget.of(memory_limit, thread_count, ranks_on_host, remote=False)
+        return Allotment(budget, budget.threads, budget.threads)
+    threads = thread_count or REMOTE_THREADS
+    for remote in remotes:
+        remote.senders = Senders(memory_limit // 2 // len(remotes), threads)
+    senders = remotes[0].senders
+    # Where parts go side by side, one file keeps all connections busy and is cheapest to load.
+    needs_files = any(remote.service.sends_in_order for remote in remotes)
+    files = max(senders.most_files if needs_files else 1, math.ceil(size / senders.largest_file))
+    return Allotment(Budget.for_uploads(memory_limit // 2, threads), senders.most_files, files)
 
 
 def deal_out(items: Sequence[WriteItem], most_files: int) -> list[list[WriteItem]]:

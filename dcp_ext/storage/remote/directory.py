@@ -1,0 +1,165 @@
+"""A directory behind a URL: each operation is a service's request, retried."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from concurrent.futures import wait
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from dcp_ext.errors import AccessDeniedError, StorageError
+from dcp_ext.storage.directory import (
+    Appender,
+    Directory,
+    MissingFileError,
+    Renaming,
+    temporary_name,
+)
+from dcp_ext.storage.remote.reading import RemoteReader
+from dcp_ext.storage.remote.retries import Retrier, Tally
+from dcp_ext.storage.remote.services import open_service
+from dcp_ext.storage.remote.services.base import Status
+from dcp_ext.storage.remote.sinks import Sink, Whole
+from dcp_ext.storage.remote.threads import in_background
+from dcp_ext.storage.remote.upload import Senders, Upload
+from dcp_ext.storage.secrets import redact_url, scrub
+
+T = TypeVar("T")
+
+_REMOVALS_AT_ONCE = 16
+
+
+class RemoteDirectory(Directory):
+    """For use in the process that opened it."""
+
+    is_local = False
+
+    def __init__(self, url: str, options: Mapping[str, Any], tally: Tally | None = None) -> None:
+        self.url = redact_url(url)
+        self.retrier = Retrier(tally or Tally(), lambda text: scrub(text, url, options))
+        self.senders = Senders()
+        self.service, self._root = self.retrier.run(
+            f"open {self.url!r}", lambda: open_service(url, options)
+        )
+
+    def child(self, name: str) -> "RemoteDirectory":
+        child = copy.copy(self)
+        child.url, child._root = self.url_of(name), self._path_of(name)
+        return child
+
+    def prepare(self) -> None:
+        self._ask("create", "", self.service.make_directory)
+
+    def names(self) -> list[str]:
+        return list(self._entries())
+
+    def size(self, name: str) -> int | None:
+        status = self._status(name)
+        return status.size if status else None
+
+    def modified(self, name: str) -> float | None:
+        with suppress(MissingFileError):
+            return self._ask("look up", name, self.service.modified)
+        return None
+
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        whole = Whole(limit)
+        try:
+            self._download(name, whole)
+        except AccessDeniedError as error:
+            raise AccessDeniedError(f"{error}{self.service.denial_hint}") from None
+        return whole.content()
+
+    def reader(self, name: str) -> RemoteReader:
+        return RemoteReader(self.url_of(name), functools.partial(self._download, name))
+
+    def create(self, name: str, expected_size: int) -> Appender:
+        return self._upload(name, expected_size, functools.partial(self.remove, name))
+
+    def publish(self, name: str, expected_size: int) -> Appender:
+        if not self.service.renames:
+            return self._upload(name, expected_size, None)
+        temporary = temporary_name(name)
+        rename = functools.partial(self._rename, temporary, name)
+        return Renaming(self.create(temporary, expected_size), rename)
+
+    def mark(self, name: str) -> bool:
+        self._ask("create", name, lambda path: self.service.put(path, memoryview(b"")))
+        return True
+
+    def remove(self, name: str) -> None:
+        with suppress(MissingFileError):
+            self._ask("remove", name, self.service.remove)
+
+    def remove_tree(self) -> None:
+        with suppress(MissingFileError):
+            if self._ask("look up", "", self.service.is_link):
+                self.remove("")
+            else:
+                self._remove_with_contents()
+
+    def sync(self) -> None:
+        """A service has made a file durable by the time that it acknowledges it."""
+
+    def _path_of(self, name: str) -> str:
+        return f"{self._root.rstrip('/')}/{name}" if name else self._root
+
+    def _ask(self, action: str, name: str, request: Callable[[str], T]) -> T:
+        where, path = self.url_of(name) if name else self.url, self._path_of(name)
+        return self.retrier.run(f"{action} {where!r}", lambda: request(path))
+
+    def _entries(self) -> dict[str, bool]:
+        with suppress(MissingFileError):
+            entries = self._ask("list", "", self.service.entries)
+            return {name: entries[name] for name in entries if name not in ("", ".", "..")}
+        return {}
+
+    def _status(self, name: str) -> Status | None:
+        with suppress(MissingFileError):
+            return self._ask("look up", name, self.service.status)
+        return None
+
+    def _download(self, name: str, sink: Sink) -> None:
+        def request(path: str) -> None:
+            # The connection may have broken after the last byte.
+            if sink.wanted is None or sink.wanted:
+                self.service.download(path, sink)
+                sink.end()
+
+        self._ask("read", name, request)
+
+    def _upload(self, name: str, expected_size: int, remove: Callable[[], None] | None) -> Upload:
+        path, url = self._path_of(name), self.url_of(name)
+        return Upload(self.service, path, url, expected_size, self.retrier, self.senders, remove)
+
+    def _rename(self, temporary: str, name: str) -> None:
+        source, attempts = self._path_of(temporary), 0
+
+        def request(path: str) -> None:
+            nonlocal attempts
+            attempts += 1
+            self.service.rename(source, path)
+
+        try:
+            self._ask("replace", name, request)
+        except StorageError:
+            # An attempt whose answer was lost may have done it.
+            if attempts == 1 or self._status(temporary) or not self._status(name):
+                raise
+
+    def _remove_with_contents(self) -> None:
+        entries = self._entries()
+        files = [name for name, is_directory in entries.items() if not is_directory]
+
+        def remove_share(first: int) -> None:
+            for name in files[first::_REMOVALS_AT_ONCE]:
+                self.remove(name)
+
+        firsts = range(min(len(files), _REMOVALS_AT_ONCE))
+        shares = [in_background(functools.partial(remove_share, first)) for first in firsts]
+        for share in wait(shares).done:
+            share.result()
+        for name in filter(entries.__getitem__, entries):
+            self.child(name)._remove_with_contents()
+        with suppress(MissingFileError):
+            self._ask("remove", "", self.service.remove_directory)
