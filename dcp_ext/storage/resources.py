@@ -53,6 +53,12 @@ class Budget:
         return cls(threads, task_size, memory_limit // 2 - threads * BLOCK_SIZE, False)
 
     @property
+    def parcels(self) -> int:
+        """How many a rank may hold for its peers. Downloads leave more room, and need it."""
+        tasks = self.in_flight // self.task_size
+        return tasks // 2 if self.keeps_scratch else tasks * 3 // 2
+
+    @property
     def scratch_size(self) -> int:
         return self.task_size if self.keeps_scratch else BLOCK_SIZE
 
