@@ -15,6 +15,16 @@ from torch.distributed._shard.sharded_tensor import (
     ShardMetadata,
     TensorProperties,
 )
+from torch.distributed.checkpoint import (
+    _storage_utils,
+    format_utils,
+    state_dict_loader,
+    state_dict_saver,
+)
+from torch.distributed.checkpoint._async_process_executor import (
+    _ProcessBasedAsyncCheckpointExecutor,
+)
+from torch.distributed.checkpoint._async_thread_executor import _ThreadBasedAsyncCheckpointExecutor
 from torch.distributed.checkpoint._extension import ExtensionRegistry, StreamTransformExtension
 from torch.distributed.checkpoint._fsspec_filesystem import FileSystem as FsspecAdapter
 from torch.distributed.checkpoint._traverse import set_element
@@ -39,6 +49,7 @@ __all__ = [
     "default_store",
     "flat_units",
     "fsdp1_hooks_muted",
+    "funnels",
     "global_shape",
     "has_cpu_backend",
     "is_whole_tensor",
@@ -50,6 +61,7 @@ __all__ = [
     "set_element",
     "sharded_tensor",
     "storage_class_dtype",
+    "storage_namespaces",
     "user_safe_globals",
     "weights_only_globals",
 ]
@@ -218,3 +230,20 @@ def sharded_tensor(
         ShardedTensorMetadata(described, shape, properties),
         group,
     )
+
+
+def storage_namespaces() -> list[Any]:
+    """The modules in which DCP and its users look up `FileSystemWriter` and `FileSystemReader`."""
+    return [torch.distributed.checkpoint, _storage_utils, format_utils]
+
+
+def funnels() -> list[tuple[Any, str]]:
+    """Where DCP looks up the functions that get every save's and load's storage and planner."""
+    return [
+        (state_dict_saver, "_save_state_dict"),
+        (state_dict_loader, "_load_state_dict"),
+        (format_utils, "_save_state_dict"),
+        (format_utils, "_load_state_dict"),
+        (_ThreadBasedAsyncCheckpointExecutor, "execute_save"),
+        (_ProcessBasedAsyncCheckpointExecutor, "execute_save"),
+    ]
