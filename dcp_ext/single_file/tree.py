@@ -1,0 +1,111 @@
+"""A nested state whose tensors are fetched only when they are needed."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from dcp_ext.format.buffers import Bytes, empty_bytes
+from dcp_ext.format.tensors import copy_range, identity, memory_of
+
+Tree: TypeAlias = Mapping[Any, Any]
+KeyPath: TypeAlias = tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class TensorStub:
+    """Stands for a dense tensor in a tree. Tied tensors are one object under several keys."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class LazyTensor(TensorStub):
+    read: Callable[[], torch.Tensor]
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def children(value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        yield from value.items()
+    elif isinstance(value, list | tuple):
+        yield from enumerate(value)
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | TensorStub)
+
+
+def holds(value: Any, wanted: Callable[[Any], bool] = is_tensor) -> bool:
+    return wanted(value) or any(holds(child, wanted) for _, child in children(value))
+
+
+def rebuilt(container: Any, values: list[Any]) -> Any:
+    """A container of the same kind and keys, with other values."""
+    if isinstance(container, Mapping):
+        return dict(zip(container, values, strict=True))
+    return container._make(values) if hasattr(container, "_make") else type(container)(values)
+
+
+def mapped(
+    value: Any,
+    change: Callable[[KeyPath, Any], Any],
+    wanted: Callable[[Any], bool] = is_tensor,
+    path: KeyPath = (),
+) -> Any:
+    """`value` with `change` applied to what is `wanted`. Containers without any are not copied."""
+    if wanted(value):
+        return change(path, value)
+    if not holds(value, wanted):
+        return value
+    values = [mapped(child, change, wanted, (*path, key)) for key, child in children(value)]
+    return rebuilt(value, values)
+
+
+def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """As DCP flattens: into every mapping, and into lists that hold tensors or mappings."""
+    if is_tensor(value) or not holds(value, lambda each: is_tensor(each) or _is_mapping(each)):
+        yield path, value
+        return
+    for key, child in children(value):
+        yield from leaves(child, (*path, key))
+
+
+def _is_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping)
+
+
+def flattened(tree: Tree) -> dict[str, Any]:
+    flat = {}
+    for path, value in leaves(tree):
+        if (key := dotted(path)) in flat:
+            raise ValueError(f"Two values of the state have the dotted key {key!r}.")
+        flat[key] = value
+    return flat
+
+
+def bytes_of(tensor: torch.Tensor) -> Bytes:
+    """A host tensor's row-major bytes: its own memory if it is contiguous."""
+    if (memory := memory_of(tensor)) is None:
+        memory = empty_bytes(tensor.nbytes)
+        if tensor.numel():
+            copy_range(tensor, 0, torch.from_numpy(memory))
+    return memory
+
+
+def identity_of(tensor: torch.Tensor) -> Hashable:
+    """Equal only for tied tensors, as long as they are alive."""
+    return identity(tensor) or id(tensor)
