@@ -1,0 +1,168 @@
+"""Saving: rank 0 learns who holds what, and then asks for one shard at a time."""
+
+import functools
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from dcp_ext.errors import CheckpointError, StateMismatchError
+from dcp_ext.format.archive import Layout
+from dcp_ext.format.boxes import Box
+from dcp_ext.format.tensors import Window
+from dcp_ext.planning.fingerprints import fingerprint_tensors
+from dcp_ext.single_file.tree import (
+    KeyPath,
+    LazyTensor,
+    TensorStub,
+    children,
+    dotted,
+    holds,
+    identity_of,
+    is_tensor,
+    mapped,
+    rebuilt,
+)
+from dcp_ext.torch_compat import global_shape, is_whole_tensor
+from dcp_ext.training.full.shards import is_shardable, local_shards, pack, unpack
+from dcp_ext.training.full.team import FirstFailure, Team, parcels
+
+_DONE = -1
+
+
+@dataclass(frozen=True, eq=False)
+class _Held(TensorStub):
+    """What one rank has of a tensor. Tied tensors have the same shard numbers."""
+
+    shards: dict[Box, int]
+    fingerprint: int | None  # of a tensor that is not sharded
+
+
+class _Source(NamedTuple):
+    box: Box
+    rank: int
+    number: int
+
+
+class Gathering:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._shards: list[torch.Tensor] = []
+        self._numbers: dict[object, int] = {}
+        self._merged: dict[object, LazyTensor] = {}
+        self._failure = FirstFailure()
+        self.differing: list[str] = []  # the keys under which ranks have different values
+
+    def describe(self, state: Any) -> Any:
+        """This rank's state, without the values of its tensors."""
+        return mapped(state, self._describe, is_shardable)
+
+    def merge(self, by_rank: dict[int, Any], path: KeyPath = ()) -> Any:
+        """On rank 0: the whole state. Pipeline stages, for one, each bring keys of their own."""
+        values = list(by_rank.values())
+        first = values[0]
+        if all(isinstance(value, _Held) for value in values):
+            return self._merge_tensor(dotted(path), by_rank)
+        has_shards = any(holds(value, _is_held) for value in values)
+        if not has_shards and all(_is_same(first, value) for value in values[1:]):
+            return first
+        are_dicts = all(isinstance(value, Mapping) for value in values)
+        are_lists = all(isinstance(v, list | tuple) and len(v) == len(first) for v in values)
+        if not (are_dicts or (are_lists and has_shards)):
+            self.differing.append(dotted(path))
+            return self.merge(dict([next(iter(by_rank.items()))]), path)
+        by_key: dict[Any, dict[int, Any]] = {}
+        for rank, value in by_rank.items():
+            for key, child in children(value):
+                by_key.setdefault(key, {})[rank] = child
+        merged = {key: self.merge(each, (*path, key)) for key, each in by_key.items()}
+        return merged if are_dicts else rebuilt(first, list(merged.values()))
+
+    @contextmanager
+    def served(self) -> Iterator[None]:
+        """On rank 0: the merged tensors can be read in the body. The others `serve` meanwhile."""
+        try:
+            yield
+        finally:
+            for rank in range(1, self._team.size):
+                self._team.tell(_DONE, rank)
+
+    def serve(self) -> None:
+        team = self._team
+        while (number := team.hear(0)) != _DONE:
+            shard = self._shards[number]
+            for start, length in parcels(shard.nbytes):
+                with self._failure.deferring():
+                    pack(shard, start, team.parcel[:length])
+                team.send(team.parcel[:length], 0)
+            team.tell(self._failure.error is None, 0)
+        self._failure.raise_if_any()
+
+    def _describe(self, path: KeyPath, tensor: torch.Tensor) -> _Held:
+        key = dotted(path)
+        shards = {}
+        for box, local in local_shards(key, tensor):
+            shards[box] = self._numbers.setdefault(identity_of(local), len(self._shards))
+            if shards[box] == len(self._shards):
+                self._shards.append(local)
+        is_compared = self._team.size > 1 and is_whole_tensor(tensor)
+        fingerprint = fingerprint_tensors({key: tensor.detach()})[key] if is_compared else None
+        return _Held(tensor.dtype, tuple(global_shape(tensor)), shards, fingerprint)
+
+    def _merge_tensor(self, key: str, by_rank: dict[int, _Held]) -> LazyTensor:
+        lowest, first = next(iter(by_rank.items()))
+        if len({(held.dtype, held.shape, held.fingerprint) for held in by_rank.values()}) > 1:
+            if any(held.fingerprint is None for held in by_rank.values()):
+                raise StateMismatchError(f"The ranks' shards of {key!r} are of different tensors.")
+            self.differing.append(key)
+            by_rank = {lowest: first}
+        by_box: dict[Box, _Source] = {}
+        for rank, held in by_rank.items():
+            for box, number in held.shards.items():
+                by_box.setdefault(box, _Source(box, rank, number))
+        if sum(box.volume for box in by_box) * first.dtype.itemsize != first.size:
+            raise StateMismatchError(
+                f"The ranks' shards of {key!r} do not make up one tensor. Every rank that holds a "
+                "part of it must take part in the call."
+            )
+        sources = tuple(by_box.values())
+        lazy = LazyTensor(first.dtype, first.shape, functools.partial(self._fetch, first, sources))
+        return self._merged.setdefault(sources, lazy) if sources else lazy
+
+    def _fetch(self, stub: TensorStub, sources: tuple[_Source, ...]) -> torch.Tensor:
+        if len(sources) == 1 and sources[0].rank == 0:
+            return self._shards[sources[0].number].cpu()
+        team, whole = self._team, stub.empty()
+        for box, rank, number in sources:
+            origin = Box((0,) * len(box.sizes), box.sizes)
+            window = Window(box.of(whole), origin, Layout(stub.dtype, box.sizes))
+            if rank:
+                team.tell(number, rank)
+            for start, length in parcels(box.volume * stub.dtype.itemsize):
+                parcel = team.parcel[:length]
+                if rank:
+                    team.receive(parcel, rank)
+                with self._failure.deferring():
+                    if not rank:
+                        pack(self._shards[number], start, parcel)
+                    window.put(start, unpack(parcel))
+            if rank and not team.hear(rank):
+                raise CheckpointError(f"Rank {rank} could not send its shard.")
+            self._failure.raise_if_any()
+        return whole
+
+
+def _is_held(value: object) -> bool:
+    return isinstance(value, _Held)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if holds(first, is_tensor):
+        return True  # Sparse and quantized tensors pickle with their addresses.
+    try:
+        return bool(first == second) or pickle.dumps(first) == pickle.dumps(second)
+    except (ValueError, RuntimeError):  # Arrays compare element by element.
+        return pickle.dumps(first) == pickle.dumps(second)

@@ -1,0 +1,214 @@
+"""Loading: works out where each saved value goes on this rank, and changes nothing yet."""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from dcp_ext.errors import StateMismatchError
+from dcp_ext.format.casts import describe_cast, is_possible
+from dcp_ext.planning.renaming import Rename
+from dcp_ext.single_file.tree import (
+    KeyPath,
+    TensorStub,
+    Tree,
+    children,
+    dotted,
+    holds,
+    identity_of,
+    mapped,
+    rebuilt,
+)
+from dcp_ext.torch_compat import global_shape
+from dcp_ext.training.full.optimizers import is_optimizer_state, pair_parameters
+from dcp_ext.training.full.saved_keys import ABSENT, SavedKeys
+from dcp_ext.training.full.shards import Shard, is_shardable, local_shards
+from dcp_ext.training.full.statefuls import (
+    StateDicts,
+    is_notes,
+    is_stateful,
+    load_state_dict,
+    parameters_of,
+)
+
+# What torch's optimizers keep for each element, by which a wrong pairing shows.
+_MOMENTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
+
+
+@dataclass(frozen=True, eq=False)
+class Saved(TensorStub):
+    """A tensor of the file, as all ranks know it."""
+
+    number: int
+
+
+class Target(NamedTuple):
+    key: str
+    shard: Shard
+
+
+class Matching:
+    def __init__(self, state: Any, saved: Tree, rename: Rename | None) -> None:
+        self.targets: dict[int, list[Target]] = defaultdict(list)  # by the saved tensor's number
+        self.steps: list[Callable[[], object]] = []  # to run once the tensors have arrived
+        self._state_dicts = StateDicts(state)
+        self._saved = SavedKeys(saved, rename)
+        self._bound: list[str] = []
+        self._unmatched: dict[str, list[Shard] | None] = {}
+        if is_stateful(state):
+            self._fill(state, saved, ())
+        elif state:
+            self._fill_container(state, saved, ())
+        else:
+            self.steps.append(functools.partial(state.update, self._whole(saved, ())))
+
+    def missing_keys(self) -> list[str]:
+        """A tensor that is tied to a loaded one is not missing: files keep only one of them."""
+        loaded = {identity_of(t.shard.tensor) for each in self.targets.values() for t in each}
+        return [
+            key
+            for key, shards in self._unmatched.items()
+            if shards is None or any(identity_of(shard.tensor) not in loaded for shard in shards)
+        ]
+
+    def advice(self) -> str:
+        return self._saved.advice([*self._unmatched, *self._bound])
+
+    def _fill(self, target: Any, saved: Any, path: KeyPath) -> Any:
+        """What takes `target`'s place: itself, if it is loaded in place."""
+        if is_stateful(target):
+            state_dict = self._state_dicts.of(target)
+            if isinstance(target, Optimizer) and is_optimizer_state(saved):
+                filled = self._fill_optimizer(state_dict, saved, path, parameters_of(target))
+            elif _share_no_key(state_dict, saved):  # It would be handed another object's state.
+                filled = self._fill_container(state_dict, saved, path)
+            else:
+                filled = self._fill(state_dict, saved, path)
+            self.steps.append(functools.partial(load_state_dict, target, filled))
+            return target
+        if is_shardable(target):
+            return self._bind(target, saved, path)
+        if holds(target, _is_filled_in_place) or is_optimizer_state(target):
+            return self._fill_container(target, saved, path)
+        if saved is not ABSENT:
+            whole = self._whole(saved, path)
+            if type(target) is dict and isinstance(whole, Mapping):
+                self.steps.append(functools.partial(_replace_content, target, whole))
+                return target
+            return whole
+        if isinstance(target, Mapping):
+            return self._fill_container(target, saved, path)  # Its keys may be there, dotted.
+        self._unmatched[dotted(path)] = None
+        return target
+
+    def _fill_container(self, target: Any, saved: Any, path: KeyPath) -> Any:
+        if is_optimizer_state(target) and is_optimizer_state(saved):
+            return self._fill_optimizer(target, saved, path, [])
+        are_lists = isinstance(target, list | tuple) and isinstance(saved, list | tuple)
+        if are_lists and len(target) != len(saved):
+            raise StateMismatchError(
+                f"{dotted(path)!r} has {len(target)} elements, but {len(saved)} were saved."
+            )
+        saved_children, values = dict(children(saved)), []
+        for key, child in children(target):
+            inner = (*path, key)
+            found = self._saved.find(inner, saved_children)
+            is_optional = found is ABSENT and is_notes(key, child)
+            values.append(child if is_optional else self._fill(child, found, inner))
+            if values[-1] is not child and not isinstance(target, tuple):
+                self.steps.append(functools.partial(operator.setitem, target, key, values[-1]))
+        return rebuilt(target, values) if isinstance(target, tuple) else target
+
+    def _fill_optimizer(
+        self, target: Any, saved: Any, path: KeyPath, parameters: list[torch.Tensor]
+    ) -> Any:
+        """The file says which parameters have state, so the target's may still be lazy."""
+        pairs = pair_parameters(dotted(path), target, saved)
+        listed = [each for group in target["param_groups"] for each in group["params"]]
+        by_id = dict(zip(listed, parameters, strict=False))
+        state: dict[Any, dict[str, Any]] = {}
+        for each, saved_as in pairs.items():
+            found = saved["state"].get(saved_as, saved["state"].get(str(saved_as)))
+            if found is None:
+                continue
+            present, state[each] = target["state"].get(each, {}), {}
+            for name, value in found.items():
+                inner = (*path, "state", each, name)
+                tensor = present.get(name)
+                if isinstance(value, Saved) and not is_shardable(tensor) and each in by_id:
+                    tensor = _new_state(by_id[each], name, value)
+                if isinstance(value, Saved) and is_shardable(tensor):
+                    state[each][name] = self._bind(tensor, value, inner)
+                else:
+                    state[each][name] = self._whole(value, inner)
+        groups = [
+            {**group, **self._whole(_settings(saved_group), (*path, "param_groups"))}
+            for group, saved_group in zip(
+                target["param_groups"], saved["param_groups"], strict=True
+            )
+        ]
+        filled = {"state": state, "param_groups": groups}
+        for key in [key for key in target if key not in filled]:
+            filled[key] = self._fill(target[key], saved.get(key, ABSENT), (*path, key))
+        self.steps.append(functools.partial(target.update, filled))
+        return target
+
+    def _bind(self, target: Any, saved: Any, path: KeyPath) -> Any:
+        key = dotted(path)
+        shards, shape = local_shards(key, target), tuple(global_shape(target))
+        if saved is ABSENT:
+            self._unmatched[key] = shards
+        elif not isinstance(saved, Saved):
+            raise StateMismatchError(
+                f"{key!r} is a dense tensor, but it was saved as a {type(saved).__name__}."
+            )
+        elif shape != saved.shape:
+            raise StateMismatchError(
+                f"Size mismatch for {key!r}: it was saved as {list(saved.shape)}, but the state "
+                f"has {list(shape)}."
+            )
+        elif not is_possible(saved.dtype, target.dtype):
+            cast = describe_cast(saved.dtype, target.dtype)
+            raise StateMismatchError(f"{key!r} needs a cast from {cast}, which torch cannot do.")
+        else:
+            self._bound.append(key)
+            self.targets[saved.number] += (Target(key, shard) for shard in shards)
+        return target
+
+    def _whole(self, saved: Any, path: KeyPath) -> Any:
+        """The saved value, with new tensors that get all of theirs."""
+        return mapped(saved, lambda at, each: self._bind(each.empty(), each, at), is_saved, path)
+
+
+def is_saved(value: object) -> bool:
+    return isinstance(value, Saved)
+
+
+def _is_filled_in_place(value: object) -> bool:
+    return is_shardable(value) or is_stateful(value)
+
+
+def _share_no_key(target: Any, saved: Any) -> bool:
+    are_dicts = isinstance(target, Mapping) and isinstance(saved, Mapping)
+    return are_dicts and bool(target) and target.keys().isdisjoint(saved)
+
+
+def _new_state(parameter: torch.Tensor, name: str, saved: Saved) -> torch.Tensor | None:
+    """Sharded like the parameter, if it has a value for each of the parameter's elements."""
+    if name in _MOMENTS or (name != "step" and saved.shape == parameter.shape):
+        return torch.empty_like(parameter, dtype=saved.dtype, requires_grad=False)
+    return None
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _replace_content(target: dict[Any, Any], content: Mapping[Any, Any]) -> None:
+    target.clear()
+    target.update(content)

@@ -1,0 +1,137 @@
+"""Loading: rank 0 broadcasts each tensor in parcels, of which every rank keeps its part."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from dcp_ext.errors import StateMismatchError, some_of
+from dcp_ext.format.archive import Layout
+from dcp_ext.format.casts import describe_cast, find_loss
+from dcp_ext.format.tensors import Window
+from dcp_ext.planning.fingerprints import fingerprint_tensors
+from dcp_ext.single_file.tree import KeyPath, LazyTensor, Tree, dotted, identity_of, mapped
+from dcp_ext.training.full.matching import Saved, Target
+from dcp_ext.training.full.shards import pack, unpack
+from dcp_ext.training.full.team import FirstFailure, Team, parcels
+
+_DONE = -1
+
+
+@dataclass
+class Wants:
+    """One rank's needs, or all ranks' together."""
+
+    dtypes: dict[int, set[torch.dtype]] = field(default_factory=dict)  # by saved tensor
+    tied: set[tuple[int, int]] = field(default_factory=set)  # tensors bound for the same memory
+
+    @classmethod
+    def of(cls, targets: Mapping[int, list[Target]]) -> "Wants":
+        wants = cls()
+        first_in: dict[object, int] = {}
+        for number, each in targets.items():
+            wants.dtypes[number] = {target.shard.tensor.dtype for target in each}
+            for target in each:
+                first = first_in.setdefault(identity_of(target.shard.tensor), number)
+                if first != number:
+                    wants.tied.add((first, number))
+        return wants
+
+    def add(self, other: "Wants") -> None:
+        self.tied |= other.tied
+        for number, dtypes in other.dtypes.items():
+            self.dtypes.setdefault(number, set()).update(dtypes)
+
+
+class Scattering:
+    def __init__(self, team: Team, *, allow_lossy_cast: bool) -> None:
+        self._team = team
+        self._allows_loss = allow_lossy_cast
+        self._sources: list[tuple[str, LazyTensor]] = []  # on rank 0
+        self._wants = Wants()
+        self._fingerprints: dict[int, int] = {}
+
+    def describe(self, tree: Tree) -> tuple[Tree, list[Saved]]:
+        """On rank 0: the file's state without its tensors' values, and those tensors."""
+        known: dict[LazyTensor, Saved] = {}
+
+        def number(path: KeyPath, lazy: LazyTensor) -> Saved:
+            if lazy not in known:
+                known[lazy] = Saved(lazy.dtype, lazy.shape, len(known))
+                self._sources.append((dotted(path), lazy))
+            return known[lazy]
+
+        return mapped(tree, number, _is_lazy), list(known.values())
+
+    def run(
+        self, saved: list[Saved], targets: Mapping[int, list[Target]], wants: list[Wants]
+    ) -> None:
+        for each in wants:
+            self._wants.add(each)
+        waiting = sorted(self._wants.dtypes, reverse=True)
+        team, failure = self._team, FirstFailure()
+        while True:
+            number, source = _DONE, None  # The last tensor is freed before the next is read.
+            if waiting and not failure.error:
+                with failure.deferring():
+                    source = self._read(waiting[-1])
+                    number = waiting.pop()
+            if (number := team.announce(number)) == _DONE:
+                break
+            self._pass_on(saved[number], source, targets.get(number, []), failure)
+        failure.raise_if_any()
+
+    def unread_keys(self) -> list[str]:
+        wanted = self._wants.dtypes
+        return [key for number, (key, _) in enumerate(self._sources) if number not in wanted]
+
+    def conflicts(self) -> list[str]:
+        """The tied targets that got different values."""
+        return [
+            some_of([self._sources[number][0] for number in pair])
+            for pair in sorted(self._wants.tied)
+            if len({self._fingerprints[number] for number in pair}) > 1
+        ]
+
+    def _read(self, number: int) -> torch.Tensor:
+        key, lazy = self._sources[number]
+        tensor = lazy.read()
+        for dtype in () if self._allows_loss else self._wants.dtypes[number]:
+            if loss := find_loss(tensor, dtype):
+                raise StateMismatchError(
+                    f"{key!r} needs a cast from {describe_cast(tensor.dtype, dtype)}, but {loss}. "
+                    "The state is now partly loaded. Pass allow_lossy_cast=True to accept that."
+                )
+        if any(number in pair for pair in self._wants.tied):
+            self._fingerprints[number] = fingerprint_tensors({key: tensor})[key]
+        return tensor
+
+    def _pass_on(
+        self,
+        saved: Saved,
+        source: torch.Tensor | None,
+        targets: list[Target],
+        failure: FirstFailure,
+    ) -> None:
+        layout, windows = Layout(saved.dtype, saved.shape), []
+        with failure.deferring():
+            for _, (box, tensor) in targets:
+                windows.append(Window(tensor, box, layout))
+                if not tensor.is_inference():
+                    torch.autograd.graph.increment_version(tensor)  # Autograd sees no write.
+        for start, length in parcels(saved.size):
+            parcel = self._team.parcel[:length]
+            if source is not None:
+                with failure.deferring():
+                    pack(source, start, parcel)
+            self._team.broadcast(parcel)
+            with failure.deferring(), torch.inference_mode():
+                if wanting := [each for each in windows if each.wants(start, start + length)]:
+                    data = unpack(parcel)
+                    for window in wanting:
+                        window.put(start, data)
+
+
+def _is_lazy(value: Any) -> bool:
+    return isinstance(value, LazyTensor)
