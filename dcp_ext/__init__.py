@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from dcp_ext.planning.save_planner import LocalitySavePlanner
     from dcp_ext.storage.reader import CheckpointReader
     from dcp_ext.storage.writer import CheckpointWriter
+    from dcp_ext.training.checkpointer import Checkpointer
+    from dcp_ext.training.train_state import TrainState
 
 __all__ = [
     "AccessDeniedError",

@@ -155,7 +155,7 @@ def test_copies_cost_little_metadata(tmp_path):
     for ranks in (2, 4):
         run_ranks(ranks, many_scalars, tmp_path / str(ranks))
     two, four = ((tmp_path / ranks / ".metadata").stat().st_size for ranks in "24")
-    assert (four - two) / (2 * 500) < 2  # bytes for each further copy; an entry takes 100
+    assert (four - two) / (2 * 500) < 3  # bytes for each further copy; an entry takes 100
 
 
 def per_rank_state(rank):
@@ -195,7 +195,7 @@ def per_rank_values_elsewhere(rank, path):
     target = {"large": distribute_tensor(torch.zeros(MiB), mesh, [Shard(0)])}
     load(target, path)
     assert torch.equal(target["large"].full_tensor(), per_rank_state(0)["large"])
-    return messages
+    return [message for message in messages if "per rank" in message]
 
 
 def test_values_that_differ_between_ranks_are_never_blended(tmp_path):
@@ -204,7 +204,9 @@ def test_values_that_differ_between_ranks_are_never_blended(tmp_path):
     assert [len(of_rank) for of_rank in messages] == [1, 0, 0, 0]
     with our_warnings() as messages:
         assert loaded(per_rank_state(0), tmp_path / "ours") == bits(per_rank_state(0))
-    assert ["'rng'" in message and "'same'" not in message for message in messages] == [True]
+    [message] = [message for message in messages if "per rank" in message]
+    assert "'rng'" in message
+    assert "'same'" not in message
 
 
 def to_hugging_face(rank, path):

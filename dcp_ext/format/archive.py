@@ -18,6 +18,7 @@ import torch
 
 from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format.envelope import DTYPES, LOCAL_HEADER, LOCAL_SIGNATURE, row_major_strides
+from dcp_ext.format.pickles import check_pickle
 from dcp_ext.torch_compat import storage_class_dtype
 
 HEAD_SIZE = 2048
@@ -89,6 +90,8 @@ def check_crcs(content: bytes) -> None:
         return
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         for record in archive.infolist():
+            if record.file_size > 64 * len(content):  # torch itself compresses nothing
+                raise CorruptCheckpointError("a record of the archive declares an impossible size")
             if record.CRC:
                 archive.read(record)
 
@@ -118,6 +121,7 @@ def _x_to_the(power: int) -> int:
 @functools.lru_cache(maxsize=1024)
 def _layout(tensor_pickle: bytes) -> Layout | None:
     try:
+        check_pickle(tensor_pickle)
         layout = _LayoutUnpickler(io.BytesIO(tensor_pickle)).load()
     except Exception:
         return None

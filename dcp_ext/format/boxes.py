@@ -46,6 +46,29 @@ class Box(NamedTuple):
         return map(int.__add__, self.offsets, self.sizes)
 
 
+def overlap(boxes: Sequence[Box]) -> bool:
+    """Sweeps along the dimension that is cut most often, so that shards meet few others."""
+    boxes = [box for box in boxes if box.volume]
+    if len(boxes) < 2 or not boxes[0].sizes:
+        return len(boxes) > 1
+    dim = max(range(len(boxes[0].sizes)), key=lambda dim: len({box.offsets[dim] for box in boxes}))
+    still_open: list[Box] = []
+    for box in sorted(boxes, key=lambda box: box.offsets[dim]):
+        start = box.offsets[dim]
+        still_open = [
+            other for other in still_open if other.offsets[dim] + other.sizes[dim] > start
+        ]
+        if any(map(box.intersection, still_open)):
+            return True
+        still_open.append(box)
+    return False
+
+
+def fill(boxes: Sequence[Box], volume: int) -> bool:
+    """Whether boxes that lie within something of this volume cover all of it, once."""
+    return sum(box.volume for box in boxes) == volume and not overlap(boxes)
+
+
 def boxes_of_range(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
     """The boxes that make up elements `start` to `stop`, in order. Each is contiguous."""
     if not shape:

@@ -10,7 +10,7 @@ packs those entries into one table per rank.
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -19,12 +19,13 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Tenso
 from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format import names
 from dcp_ext.format.footer import Count
+from dcp_ext.format.location_table import Row, count_items
 from dcp_ext.format.manifest import Manifest
 from dcp_ext.format.metadata import stored_shape
 from dcp_ext.torch_compat import StorageInfo
 
 _ALIAS_START = "__dcp_ext__/"
-_ALIAS = re.compile(_ALIAS_START + r"(replica|own)/([0-9]+)/(.*)", re.DOTALL)
+_ALIAS = re.compile(_ALIAS_START + r"(replica|own)/([0-9]{1,9})/(.*)", re.DOTALL)
 
 Shape: TypeAlias = tuple[int, ...] | None  # None for a value that is not a tensor
 # Copies hang on their original's file and offset, so that a subclass may rename keys.
@@ -82,31 +83,44 @@ class CopyIndex(MetadataIndex):
         return MetadataIndex, (self.alias.fqn, self.alias.offset)
 
 
-def _aliased(metadata: Metadata) -> Iterator[tuple[MetadataIndex, int, Place, bool, Copy]]:
-    """Each alias, with its rank, its original's place, whether it is an own value, and the copy."""
-    locations = metadata.storage_data if isinstance(metadata.storage_data, dict) else {}
-    for alias, location in locations.items():
-        if match := _ALIAS.fullmatch(alias.fqn):
-            own, rank, key = match[1] == "own", int(match[2]), match[3]
-            index = whole_index(metadata, key) if own else MetadataIndex(key, alias.offset)
-            if original := locations.get(index):
-                shape = tuple(alias.offset) if own and alias.offset is not None else None
-                yield alias, rank, place_of(original), own, Copy(location, shape)
+def is_alias(key: str) -> bool:
+    return key.startswith(_ALIAS_START)
 
 
-def pack_copies(metadata: Metadata, manifest: Manifest) -> None:
-    """Moves the aliases of `metadata.storage_data` into tables in `manifest`."""
+class _Alias(NamedTuple):
+    rank: int
+    original: Place
+    is_own_value: bool
+    shape: Shape  # of an own value
+
+
+def _resolve(metadata: Metadata, alias: str, offset: Sequence[int] | None) -> _Alias | None:
+    if not (match := _ALIAS.fullmatch(alias)):
+        return None
+    own, rank, key = match[1] == "own", int(match[2]), match[3]
+    index = whole_index(metadata, key) if own else MetadataIndex(key, offset)
+    if (original := metadata.storage_data.get(index)) is None:
+        return None
+    shape = tuple(offset) if own and offset is not None else None
+    return _Alias(rank, place_of(original), own, shape)
+
+
+def pack_copies(aliases: Sequence[Row], metadata: Metadata, manifest: Manifest) -> list[Row]:
+    """Puts the items that were written under `aliases` into `manifest`, and returns them."""
     file_numbers = {file.name: number for number, file in enumerate(manifest.files)}
     originals: dict[tuple[int, int, bool], int] = {}
     tables: dict[int, _Table] = defaultdict(list)
-    for alias, rank, (name, offset), own, (location, shape) in list(_aliased(metadata)):
-        if name in file_numbers and location.relative_path in file_numbers:
-            original = originals.setdefault((file_numbers[name], offset, own), len(originals))
-            file = file_numbers[location.relative_path]
-            tables[rank].append((original, file, location.offset, location.length, shape))
-            del metadata.storage_data[alias]
+    packed = []
+    for row in aliases:
+        alias = _resolve(metadata, *row[:2])
+        if alias and (name := alias.original[0]) in file_numbers:
+            original = file_numbers[name], alias.original[1], alias.is_own_value
+            number = originals.setdefault(original, len(originals))
+            tables[alias.rank].append((number, *row[2:], alias.shape))
+            packed.append(row)
     manifest.originals = list(originals)
     manifest.copies = {rank: msgspec.msgpack.encode(table) for rank, table in tables.items()}
+    return packed
 
 
 class Copies:
@@ -118,10 +132,12 @@ class Copies:
         self._packed = dict(manifest.copies) if manifest else {}
         self._tables: dict[int, dict[Place, Copy]] = defaultdict(dict)
         self._differing: set[Place] = set()
-        for _, rank, place, own, copy in _aliased(metadata):
-            self._tables[rank][place] = copy
-            if own:
-                self._differing.add(place)
+        locations = metadata.storage_data if isinstance(metadata.storage_data, dict) else {}
+        for index, location in locations.items():
+            if alias := _resolve(metadata, index.fqn, index.offset):
+                self._tables[alias.rank][alias.original] = Copy(location, alias.shape)
+                if alias.is_own_value:
+                    self._differing.add(alias.original)
         if manifest:
             self._differing.update(
                 (manifest.files[file].name, offset)
@@ -144,10 +160,13 @@ class Copies:
         """The keys under which ranks saved different values."""
         if not self._differing:
             return frozenset()
+        metadata = self._metadata
         return frozenset(
-            index.fqn
-            for index, location in self._metadata.storage_data.items()
-            if place_of(location) in self._differing
+            key
+            for key, entry in metadata.state_dict_metadata.items()
+            if count_items(entry) == 1
+            and (location := metadata.storage_data.get(whole_index(metadata, key)))
+            and place_of(location) in self._differing
         )
 
     def own_values(self, key: str) -> dict[int, Copy]:

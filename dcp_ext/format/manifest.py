@@ -1,19 +1,23 @@
 """What dcp_ext adds to DCP's `Metadata`: one attribute, made of builtins, that stock ignores."""
 
 import copy
+import functools
+from typing import Annotated
 
 import msgspec
 import zstandard
 from torch.distributed.checkpoint.metadata import Metadata
 
-from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, UnsupportedFormatError
 from dcp_ext.format.buffers import BLOCK_SIZE, MiB
+from dcp_ext.format.codec import MAX_BLOCK_SIZE
 from dcp_ext.format.footer import Count
+from dcp_ext.format.validation import check_file_names
 
 FORMAT_VERSION = 1
 
 _ATTRIBUTE = "dcp_ext"
-_MAX_SIZE = 1024 * MiB
+_MAX_SIZE = 1024 * MiB  # of the manifest, of the index, and of a footer
 
 
 class FileRecord(msgspec.Struct, array_like=True):
@@ -21,7 +25,7 @@ class FileRecord(msgspec.Struct, array_like=True):
 
     name: str
     footer_offset: Count
-    footer_size: Count
+    footer_size: Annotated[int, msgspec.Meta(ge=0, le=_MAX_SIZE)]
     footer_checksum: int
     transforms: list[str]
 
@@ -35,10 +39,10 @@ class Manifest(msgspec.Struct, kw_only=True):
     created: float
     user: str
     host: str
-    world_size: int
-    directories: int  # more than one on node-local disks
+    world_size: Count
+    directories: Count  # more than one on node-local disks
     files: list[FileRecord]
-    block_size: int = BLOCK_SIZE
+    block_size: Annotated[int, msgspec.Meta(gt=0, le=MAX_BLOCK_SIZE)] = BLOCK_SIZE
     # See `copies.py`: the items that have copies, and each rank's table, which stays encoded.
     originals: list[tuple[Count, int, bool]] = []
     copies: dict[int, bytes] = {}
@@ -63,19 +67,33 @@ def has_manifest(metadata: Metadata) -> bool:
 
 
 def manifest_of(metadata: Metadata) -> Manifest | None:
-    """None for a checkpoint that stock wrote."""
+    """None for a checkpoint that stock wrote. Callers share the result, and must not change it."""
     if not has_manifest(metadata):
         return None
     attribute = getattr(metadata, _ATTRIBUTE)
     try:
         if attribute["version"] != FORMAT_VERSION:
             raise UnsupportedFormatError(
-                f"it has dcp_ext format version {attribute['version']!r}, and this release reads "
-                f"version {FORMAT_VERSION}. Upgrade dcp_ext"
+                f"it has dcp_ext format version {attribute['version']!r:.20}, and this release "
+                f"reads version {FORMAT_VERSION}. Upgrade dcp_ext"
             )
-        packed = attribute["manifest"]
-        if not 0 <= zstandard.frame_content_size(packed) <= _MAX_SIZE:
-            raise ValueError(f"over the limit of {_MAX_SIZE // MiB} MiB")
-        return msgspec.msgpack.decode(zstandard.decompress(packed), type=Manifest)
-    except (KeyError, TypeError, ValueError, msgspec.DecodeError, zstandard.ZstdError) as error:
+        return _decode(attribute["manifest"])
+    except CheckpointError:
+        raise
+    except Exception as error:
         raise CorruptCheckpointError(f"its manifest is malformed ({error})") from None
+
+
+def decompress(packed: bytes) -> bytes:
+    if not 0 <= zstandard.frame_content_size(packed) <= _MAX_SIZE:
+        raise ValueError(f"it unpacks to more than the limit of {_MAX_SIZE // MiB} MiB")
+    return zstandard.decompress(packed)
+
+
+@functools.lru_cache(maxsize=1)  # the planner, the reader and the router each ask
+def _decode(packed: bytes) -> Manifest:
+    manifest = msgspec.msgpack.decode(decompress(packed), type=Manifest)
+    check_file_names(file.name for file in manifest.files)
+    if any(file >= len(manifest.files) for file, _, _ in manifest.originals):
+        raise ValueError("it has copies of an item in an unknown file")
+    return manifest

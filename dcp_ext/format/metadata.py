@@ -1,55 +1,39 @@
-"""`.metadata`: stock's pickle, then a checksum, which `pickle.load` never reaches."""
+"""`.metadata`: stock's pickle, then our index and checksums, which `pickle.load` never reaches."""
 
-import gc
-import io
-import pathlib
 import pickle
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
-from dcp_ext.errors import CheckpointError, CorruptCheckpointError, UntrustedPickleError
-from dcp_ext.format import names
-from dcp_ext.format.buffers import as_bytes, checksum
-from dcp_ext.format.envelope import DTYPES
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError
+from dcp_ext.format.buffers import MiB, as_bytes, checksum
+from dcp_ext.format.collector import collector_paused
+from dcp_ext.format.index import decode_index, encode_index, is_indexable
+from dcp_ext.format.location_table import table_of
 from dcp_ext.format.manifest import has_manifest
-from dcp_ext.torch_compat import StorageInfo, user_safe_globals
+from dcp_ext.format.stock_pickle import PROTOCOL, pickle_with_table
+from dcp_ext.format.unpickling import unpickle_metadata
+from dcp_ext.format.validation import check_metadata
 
-_TRAILER = struct.Struct("<Q8s")
-_MAGIC = b"dcp_ext\n"
-_PICKLE_PROTOCOL = 4
+MAX_METADATA_SIZE = 8192 * MiB
 
-_ALLOWED = {
-    "collections": {"OrderedDict"},
-    "torch": {"Size", "device", *DTYPES},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        "BytesStorageMetadata",
-        "ChunkStorageMetadata",
-        "Metadata",
-        "MetadataIndex",
-        "StorageMeta",
-        "TensorProperties",
-        "TensorStorageMetadata",
-        "_MEM_FORMAT_ENCODING",
-    },
-    "torch.distributed._shard.sharded_tensor.metadata": {"MEM_FORMAT_ENCODING", "TensorProperties"},
-}
-_PATHS = {
-    "PosixPath": pathlib.Path,
-    "PurePosixPath": pathlib.PurePosixPath,
-    "WindowsPath": pathlib.PureWindowsPath,
-}
+_TRAILER = struct.Struct("<Q8s")  # the checksum of all before it
+_INDEX_TRAILER = struct.Struct("<QQ8s")  # the size and the checksum of the index before it
+_MAGIC, _INDEX_MAGIC = b"dcp_ext\n", b"\0index1\n"
+TAIL_SIZE = _INDEX_TRAILER.size + _TRAILER.size
 
 
 def encode_metadata(metadata: Metadata) -> bytes:
-    body = pickle.dumps(metadata, _PICKLE_PROTOCOL)
-    return body + _TRAILER.pack(checksum([as_bytes(body)]), _MAGIC)
+    if (table := table_of(metadata.storage_data)) is None:
+        parts = [pickle.dumps(metadata, PROTOCOL)]
+    else:
+        parts = [pickle_with_table(metadata, table)]
+        if is_indexable(metadata):
+            index = encode_index(metadata, table)
+            parts += index, _INDEX_TRAILER.pack(len(index), _checksum(index), _INDEX_MAGIC)
+    return b"".join([*parts, _TRAILER.pack(checksum(map(as_bytes, parts)), _MAGIC)])
 
 
 def decode_metadata(data: bytes) -> Metadata:
@@ -59,23 +43,33 @@ def decode_metadata(data: bytes) -> Metadata:
         expected, _ = _TRAILER.unpack(data[-_TRAILER.size :])
         if checksum([as_bytes(data)[: -_TRAILER.size]]) != expected:
             raise CorruptCheckpointError("it fails its checksum")
-    try:
-        with _collector_paused():
-            metadata = _MetadataUnpickler(io.BytesIO(data)).load()
-        if not isinstance(metadata, Metadata):
-            raise TypeError(f"it holds a {type(metadata).__name__}")
-        if has_manifest(metadata) and not sealed:
-            raise CorruptCheckpointError("it has lost its checksum: it was cut short or rewritten")
-        _check_locations(metadata)
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise CorruptCheckpointError(f"it is not DCP metadata ({error!r})") from None
+    if size := indexed_size(data[-TAIL_SIZE:]):
+        return decode_indexed(data[-size:])
+    metadata = _decode(unpickle_metadata, data)
+    if has_manifest(metadata) and not sealed:
+        raise CorruptCheckpointError("it has lost its checksum: it was cut short or rewritten")
     return metadata
 
 
+def indexed_size(tail: bytes) -> int | None:
+    """From a file's last `TAIL_SIZE` bytes, how much of its end `decode_indexed` needs, if any."""
+    if len(tail) != TAIL_SIZE or not tail.endswith(_MAGIC):
+        return None
+    size, _, magic = _INDEX_TRAILER.unpack_from(tail)
+    return size + TAIL_SIZE if magic == _INDEX_MAGIC else None
+
+
+def decode_indexed(end: bytes) -> Metadata:
+    index = end[:-TAIL_SIZE]
+    if _INDEX_TRAILER.unpack_from(end[-TAIL_SIZE:])[:2] != (len(index), _checksum(index)):
+        raise CorruptCheckpointError("its index fails its checksum")
+    return _decode(decode_index, index)
+
+
 def files_named_by(metadata: Metadata) -> set[str]:
-    """The files in `storage_data`. One that holds only copies is in the manifest alone."""
+    """The files in `storage_data`. One that holds only copies may be in the manifest alone."""
+    if (table := table_of(metadata.storage_data)) is not None:
+        return {name for name, _ in table.files}
     return {location.relative_path for location in metadata.storage_data.values()}
 
 
@@ -92,37 +86,18 @@ def stored_shape(metadata: Metadata, index: MetadataIndex) -> torch.Size | None:
     return None
 
 
-def _check_locations(metadata: Metadata) -> None:
-    locations: list[StorageInfo] = list(metadata.storage_data.values())
-    for name in {location.relative_path for location in locations}:
-        if not names.stays_inside(name):
-            raise CorruptCheckpointError(f"it points outside the checkpoint, to {name!r}")
-    if any(location.offset < 0 or location.length < 0 for location in locations):
-        raise CorruptCheckpointError("it holds a negative offset or length")
+def _checksum(data: bytes) -> int:
+    return checksum([as_bytes(data)])
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Large metadata is millions of objects, and collecting among them triples the time."""
-    enabled = gc.isenabled()
-    gc.disable()
+def _decode(parse: Callable[[bytes], Metadata], data: bytes) -> Metadata:
     try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name in _ALLOWED.get(module, ()):
-            return super().find_class(module, name)
-        if module in ("pathlib", "pathlib._local") and name in _PATHS:
-            return _PATHS[name]
-        dotted = f"{module}.{name}"
-        if allowed := user_safe_globals().get(dotted):
-            return allowed
-        raise UntrustedPickleError(
-            f"it names {dotted!r}, which is not part of DCP's metadata. If a planner of yours put "
-            "that there, allow it with torch.serialization.add_safe_globals"
-        )
+        with collector_paused():
+            metadata = parse(data)
+            check_metadata(metadata)
+    except CheckpointError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error)[:200]!r}"
+        raise CorruptCheckpointError(f"it is not DCP metadata ({cause})") from None
+    return metadata

@@ -50,7 +50,7 @@ def memory_of(tensor: torch.Tensor) -> Bytes | None:
 
 
 def identity(tensor: torch.Tensor) -> Hashable | None:
-    """Equal for dense tensors that are the same elements in the same memory, as tied weights are."""
+    """Equal for dense tensors that are the same elements in the same memory, as tied ones are."""
     if not is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
         return None
     address = tensor.data_ptr()

@@ -1,7 +1,7 @@
-"""From a rank's targets to its read items."""
+"""From a rank's targets to its read items, or to what keeps the checkpoint from fitting."""
 
-from collections.abc import Hashable, Mapping, Set
-from typing import Any
+from collections.abc import Hashable, Sequence, Set
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint.metadata import (
@@ -11,76 +11,134 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.tensor import DTensor
 
-from dcp_ext.errors import StateMismatchError
+from dcp_ext.format.boxes import Box, fill
+from dcp_ext.format.casts import always_loses, describe_cast, is_possible
 from dcp_ext.format.copies import whole_index
+from dcp_ext.planning.mismatches import Mismatches
 from dcp_ext.planning.sources import WholeValue
 from dcp_ext.torch_compat import global_shape, is_whole_tensor, layout_key, local_chunks
 
 _ZERO = torch.Size([0])
 
 
-def plan_reads(
-    state_dict: Mapping[str, Any], metadata: Metadata, per_rank_keys: Set[str]
-) -> list[ReadItem]:
-    """Stock's read items for the keys that the checkpoint has, with less work for each."""
-    items: list[ReadItem] = []
-    chunks_by_layout: dict[Hashable, list[ChunkStorageMetadata]] = {}
-    for key, target in state_dict.items():
-        entry = metadata.state_dict_metadata.get(key)
+class _Overlap(NamedTuple):
+    """A read item without its keys, which like tensors have in common."""
+
+    target: tuple[torch.Size, int]  # a chunk's offsets and its number
+    target_offsets: torch.Size
+    source: tuple[torch.Size, int]
+    source_offsets: torch.Size
+    lengths: torch.Size
+
+
+class ReadPlanner:
+    """Stock's read items, worked out once for each pair of a saved and a wanted layout."""
+
+    def __init__(self, metadata: Metadata, per_rank_keys: Set[str], allow_lossy_cast: bool) -> None:
+        self.mismatches = Mismatches()
+        self._metadata, self._per_rank_keys = metadata, per_rank_keys
+        self._allow_lossy_cast = allow_lossy_cast
+        self._chunks = LocalChunks()
+        self._overlaps: dict[tuple[int, int], list[_Overlap] | None] = {}
+
+    def plan(self, key: str, saved_key: str, target: Any) -> list[ReadItem]:
+        entry = self._metadata.state_dict_metadata[saved_key]
         is_tensor = isinstance(target, torch.Tensor)
-        if entry is None:
-            continue
-        if key in per_rank_keys and (not is_tensor or is_whole_tensor(target)):
-            items.append(_whole_value(key, target, metadata))
-        elif not isinstance(entry, TensorStorageMetadata):
-            index = MetadataIndex(key)
-            items.append(ReadItem(LoadItemType.BYTE_IO, index, _ZERO, index, _ZERO, _ZERO))
-        else:
-            _check_shape(key, target, entry)
-            layout = layout_key(target)
-            if layout and layout not in chunks_by_layout:
-                chunks_by_layout[layout] = chunks_of(target)
-            chunks = chunks_by_layout[layout] if layout else chunks_of(target)
-            items += _tensor_reads(key, entry, chunks)
-    return items
+        if saved_key in self._per_rank_keys and (not is_tensor or is_whole_tensor(target)):
+            return [_whole_value(key, whole_index(self._metadata, saved_key), target)]
+        if not isinstance(entry, TensorStorageMetadata):
+            index, saved_index = MetadataIndex(key), MetadataIndex(saved_key)
+            return [ReadItem(LoadItemType.BYTE_IO, index, _ZERO, saved_index, _ZERO, _ZERO)]
+        if not self._fits(key, target, entry):
+            return []
+        chunks = self._chunks.of(target)
+        layouts = id(chunks), id(entry.chunks)
+        if layouts not in self._overlaps:
+            self._overlaps[layouts] = _overlaps(chunks, entry.chunks)
+        if (overlaps := self._overlaps[layouts]) is None:
+            self.mismatches.holes.append(key)
+        return [
+            ReadItem(
+                LoadItemType.TENSOR,
+                MetadataIndex(key, *chunk),
+                target_offsets,
+                MetadataIndex(saved_key, *source),
+                source_offsets,
+                lengths,
+            )
+            for chunk, target_offsets, source, source_offsets, lengths in overlaps or ()
+        ]
+
+    def _fits(self, key: str, target: Any, entry: TensorStorageMetadata) -> bool:
+        if not (isinstance(target, torch.Tensor) or hasattr(target, "__create_chunk_list__")):
+            self.mismatches.not_tensors.append(f"{key!r} (a {type(target).__name__})")
+            return False
+        saved, wanted = entry.properties.dtype, getattr(target, "dtype", entry.properties.dtype)
+        if saved != wanted:
+            described = f"{key!r} ({describe_cast(saved, wanted)})"
+            if not is_possible(saved, wanted):
+                self.mismatches.impossible_casts.append(described)
+            elif always_loses(saved, wanted) and not self._allow_lossy_cast:
+                self.mismatches.lossy_casts.append(described)
+        if hasattr(target, "size") and (shape := global_shape(target)) != entry.size:
+            self.mismatches.shapes.append(
+                f"{key!r} (saved as {list(entry.size)}, wanted as {list(shape)})"
+            )
+            return False
+        return True
 
 
-def chunks_of(target: torch.Tensor) -> list[ChunkStorageMetadata]:
-    if isinstance(target, DTensor) and target.device_mesh.get_coordinate() is None:
-        return []
-    return local_chunks(target)
+class LocalChunks:
+    """This rank's chunks of each target: one list for all targets of one layout."""
+
+    def __init__(self) -> None:
+        self._by_layout: dict[Hashable, list[ChunkStorageMetadata]] = {}
+
+    def of(self, target: Any) -> list[ChunkStorageMetadata]:
+        is_whole = isinstance(target, torch.Tensor) and is_whole_tensor(target)
+        layout = target.shape if is_whole else layout_key(target) or id(target)
+        if layout not in self._by_layout:
+            is_absent = isinstance(target, DTensor) and target.device_mesh.get_coordinate() is None
+            self._by_layout[layout] = [] if is_absent else local_chunks(target)
+        return self._by_layout[layout]
 
 
-def _check_shape(key: str, target: Any, entry: TensorStorageMetadata) -> None:
-    if not (isinstance(target, torch.Tensor) or hasattr(target, "__create_chunk_list__")):
-        raise StateMismatchError(
-            f"{key!r} was saved as a tensor, but its target is a {type(target).__name__}."
-        )
-    if hasattr(target, "size") and (shape := global_shape(target)) != entry.size:
-        raise StateMismatchError(
-            f"Size mismatch for {key!r}: it was saved as {list(entry.size)}, but the state dict "
-            f"has {list(shape)}."
-        )
+def box_of(chunk: ChunkStorageMetadata) -> Box:
+    return Box(tuple(chunk.offsets), tuple(chunk.sizes))
 
 
-def _tensor_reads(
-    key: str, entry: TensorStorageMetadata, chunks: list[ChunkStorageMetadata]
-) -> list[ReadItem]:
-    if len(chunks) == 1 and (chunk := chunks[0]).sizes.numel():
-        for number, stored in enumerate(entry.chunks):
-            if stored.offsets == chunk.offsets and stored.sizes == chunk.sizes:
-                origin = torch.Size([0] * len(chunk.sizes))
-                target, source = (MetadataIndex(key, chunk.offsets, hint) for hint in (0, number))
-                return [ReadItem(LoadItemType.TENSOR, target, origin, source, origin, chunk.sizes)]
-    return create_read_items_for_chunk_list(key, entry, chunks)
+def _overlaps(
+    wanted: Sequence[ChunkStorageMetadata], saved: Sequence[ChunkStorageMetadata]
+) -> list[_Overlap] | None:
+    """None if the saved chunks do not fill the wanted ones."""
+    overlaps = []
+    saved_boxes = list(map(box_of, saved))
+    for number, chunk in enumerate(wanted):
+        box = box_of(chunk)
+        common = {
+            source: part
+            for source, saved_box in enumerate(saved_boxes)
+            if (part := box.intersection(saved_box))
+        }
+        if not fill(list(common.values()), box.volume):
+            return None
+        overlaps += [
+            _Overlap(
+                (chunk.offsets, number),
+                torch.Size(part.relative_to(box).offsets),
+                (saved[source].offsets, source),
+                torch.Size(part.relative_to(saved_boxes[source]).offsets),
+                torch.Size(part.sizes),
+            )
+            for source, part in common.items()
+        ]
+    return overlaps
 
 
-def _whole_value(key: str, target: Any, metadata: Metadata) -> WholeValue:
+def _whole_value(key: str, stored: MetadataIndex, target: Any) -> WholeValue:
     """The metadata has only the lowest rank's shape, so the coordinator checks this one's."""
-    stored = whole_index(metadata, key)
     if not isinstance(target, torch.Tensor):
         return WholeValue(LoadItemType.BYTE_IO, MetadataIndex(key), _ZERO, stored, _ZERO, _ZERO)
     origin = torch.Size([0] * target.dim())

@@ -72,11 +72,11 @@ def _likeliest_prefixes(missing: list[str], spare: list[str]) -> tuple[str, str]
     for key in spare:
         for ending in _endings(key):
             by_ending[ending].append(key)
-    ending = next(filter(by_ending.__contains__, _endings(missing[0])), None)
-    if ending is None:
+    common = next(filter(by_ending.__contains__, _endings(missing[0])), None)
+    if common is None:
         return None
-    new = missing[0].removesuffix(ending)
-    olds = [key.removesuffix(ending) for key in by_ending[ending]]
+    new = missing[0].removesuffix(common)
+    olds = [key.removesuffix(common) for key in by_ending[common]]
     olds = [old for old in olds if old.startswith(new) or new.startswith(old)] or olds
     return (olds[0], new) if len(olds) == 1 else None
 

@@ -33,6 +33,8 @@ class Facts:
     object_sizes: dict[str, int] = field(default_factory=dict)
     sliceable_keys: frozenset[str] = frozenset()  # dense, and compared or trusted to be equal
     untrusted_keys: tuple[str, ...] = ()
+    ties: dict[str, str] = field(default_factory=dict)
+    outline: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -144,11 +146,11 @@ def _groups(
     """Groups equal items. Values that differ from rank to rank go straight into `shares`."""
     differing = differing_keys(facts)
     has_original: set[str] = set()
-    groups: dict[MetadataIndex, _Group] = {}
+    groups: dict[tuple[str, torch.Size | None], _Group] = {}
     for rank, of_rank in enumerate(items):
         for item in of_rank:
             size, key = _size(item, facts[rank]), item.index.fqn
-            group = groups.get(item.index)
+            group = groups.get((key, item.index.offset))
             if key in differing and item.type != WriteItemType.SHARD:
                 share = shares[rank]
                 (share.own_values if key in has_original else share.originals).append(item)
@@ -156,7 +158,7 @@ def _groups(
                 loads[rank] += size
             # An empty shard may share its offset with one that holds data.
             elif group is None or (size and not group.size):
-                groups[item.index] = _Group(item, size, [rank])
+                groups[key, item.index.offset] = _Group(item, size, [rank])
             elif group.ranks[-1] != rank and (size or item.tensor_data is None):
                 group.ranks.append(rank)
     return list(groups.values())

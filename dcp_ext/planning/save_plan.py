@@ -4,13 +4,14 @@ import dataclasses
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
 from dcp_ext.errors import CheckpointError
 from dcp_ext.planning.replicas import Facts, differing_keys
+from dcp_ext.planning.wire import reduce_save_plan
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,18 @@ class LocalityPlan(SavePlan):
     """Extra fields, which leave `planner_data` to stock and to subclasses."""
 
     facts: Facts = field(default_factory=Facts)  # to the coordinator
-    rank: int = 0  # this and the next two: from the coordinator
+    rank: int = 0  # this and the next three: from the coordinator
     replicas: list[WriteItem] = field(default_factory=list)
     own_values: list[WriteItem] = field(default_factory=list)
+    ties: dict[str, str] = field(default_factory=dict)  # a key, and the one that it repeats
     generation: str = ""  # names the cached global plan that this one is part of
 
     @classmethod
     def of(cls, plan: SavePlan) -> "LocalityPlan":
         return plan if isinstance(plan, cls) else cls(**vars(plan))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduce_save_plan(self, "items", "replicas", "own_values")
 
     def emptied(self) -> "LocalityPlan":
         """Says "the same as last time"."""
@@ -75,7 +80,8 @@ class PlanCache:
                 "The cached save plan belongs to another process group. Save again, or turn "
                 "enable_plan_caching off where one process saves in several groups."
             )
-        inputs = (settings, differing_keys([plan.facts for plan in plans]))
+        facts = [plan.facts for plan in plans]
+        inputs = settings, differing_keys(facts), [(each.ties, each.outline) for each in facts]
         if last and last.inputs == inputs and not any(plan.usable for plan in plans):
             return [plan.emptied() for plan in plans], last.global_plan[1]
 

@@ -7,18 +7,23 @@ from typing import Any, ClassVar, get_args
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 
 from dcp_ext.errors import UntrustedPickleError, failures_reported, some_of, warn
+from dcp_ext.format.collector import collector_paused
 from dcp_ext.format.copies import CopyIndex, own_alias, replica_alias
+from dcp_ext.format.outlines import attach_outlines, encode_outline
 from dcp_ext.format.tensors import is_dense
 from dcp_ext.format.values import load_value
 from dcp_ext.planning.fingerprints import fingerprint_bytes, fingerprint_tensors
+from dcp_ext.planning.flattening import lean_flattening
 from dcp_ext.planning.job import job_size, this_node
-from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign
+from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign, differing_keys
 from dcp_ext.planning.save_plan import LocalityPlan, PlanCache
 from dcp_ext.planning.subclassing import overrides
+from dcp_ext.planning.ties import common_ties, find_ties, twins_of
+from dcp_ext.planning.writes import describe_writes, plan_writes
 from dcp_ext.torch_compat import layout_key
 
 _ALWAYS_LOADABLE = (bool, int, float, str, type(None))
@@ -28,7 +33,8 @@ class LocalitySavePlanner(DefaultSavePlanner):
     """A `DefaultSavePlanner` after which each rank finds what it needs in its own files.
 
     Every rank stores its own copy of small replicated items. Plain tensors and objects are
-    compared across ranks, and where they differ, each rank's value is stored.
+    compared across ranks, and where they differ, each rank's value is stored. Tied tensors are
+    stored once.
 
     Args:
         replicas: How often a large replicated item is stored: `"once"`, once per `"node"`, or
@@ -57,15 +63,26 @@ class LocalitySavePlanner(DefaultSavePlanner):
         )
         self._replicas = replicas
         self._caches_plans = enable_plan_caching
+        self._outline: bytes | None = None
+
+    def set_up_planner(
+        self,
+        state_dict: dict[str, Any],
+        storage_meta: StorageMeta | None = None,
+        is_coordinator: bool = False,
+    ) -> None:
+        with lean_flattening(self, state_dict):
+            super().set_up_planner(state_dict, storage_meta, is_coordinator)
+        self._outline = encode_outline(state_dict, self.mappings) if self.mappings else None
 
     def create_local_plan(self) -> SavePlan:
-        with failures_reported():
-            plan = LocalityPlan.of(super().create_local_plan())
+        with failures_reported(), collector_paused():
+            plan = LocalityPlan.of(self._unshortened_local_plan())
             self.plan = plan = dataclasses.replace(plan, facts=self._facts(plan.items))
             return self._caches[type(self)].shorten(plan) if self._caches_plans else plan
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        with failures_reported():
+        with failures_reported(), collector_paused():
             if len(all_plans) > 1 and not isinstance(all_plans[0], LocalityPlan):
                 _warn_of_rebuilt_plan("create_local_plan")
             plans = [LocalityPlan.of(plan) for plan in all_plans]
@@ -108,11 +125,33 @@ class LocalitySavePlanner(DefaultSavePlanner):
         length = write_item.tensor_data.chunk.sizes[write_item.dim]
         return whole.detach().narrow(write_item.dim, write_item.start, length)
 
+    def _unshortened_local_plan(self) -> SavePlan:
+        inherited: Any = super().create_local_plan
+        if inherited.__func__ is not DefaultSavePlanner.create_local_plan:
+            return super().create_local_plan()  # Another planner is mixed in.
+        paths = self.mappings if self.flatten_state_dict else None
+        return SavePlan(plan_writes(self.state_dict), planner_data=paths)
+
+    def _create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        plans = self._dedup_save_plans(all_plans)
+        metadata = Metadata(describe_writes([plan.items for plan in plans]))
+        if self.flatten_state_dict:
+            metadata.planner_data = {}
+            for plan in reversed(plans):
+                metadata.planner_data.update(plan.planner_data or {})
+            attach_outlines(metadata, [LocalityPlan.of(plan).facts.outline for plan in all_plans])
+        return plans, metadata
+
     def _dedup_save_plans(self, all_plans: list[SavePlan]) -> list[SavePlan]:
         plans = [LocalityPlan.of(plan) for plan in all_plans]
+        items, facts = [plan.items for plan in plans], [plan.facts for plan in plans]
+        if ties := common_ties(items, [of_rank.ties for of_rank in facts]):
+            differing = differing_keys(facts)
+            ties = {key: original for key, original in ties.items() if key not in differing}
+            items = [[item for item in of_rank if item.index.fqn not in ties] for of_rank in items]
         shares = assign(
-            [plan.items for plan in plans],
-            [plan.facts for plan in plans],
+            items,
+            facts,
             self._replicas,
             to_lowest_rank=self.dedup_save_to_lowest_rank,
             may_slice=not transforms_data(self),
@@ -120,11 +159,12 @@ class LocalitySavePlanner(DefaultSavePlanner):
         return [
             dataclasses.replace(
                 plan,
-                items=share.originals,
+                items=share.originals + twins_of(share.originals, ties),
                 facts=Facts(),
                 rank=rank,
-                replicas=share.replicas,
+                replicas=share.replicas + twins_of(share.replicas, ties),
                 own_values=share.own_values,
+                ties=ties,
             )
             for rank, (plan, share) in enumerate(zip(plans, shares, strict=True))
         ]
@@ -149,7 +189,15 @@ class LocalitySavePlanner(DefaultSavePlanner):
         fingerprints.update(fingerprint_tensors(tensors))
         sharded = (key for key, value in self.state_dict.items() if layout_key(value))
         sliceable = frozenset([*tensors, *sharded])
-        return Facts(this_node(), fingerprints, object_sizes, sliceable, tuple(untrusted))
+        return Facts(
+            this_node(),
+            fingerprints,
+            object_sizes,
+            sliceable,
+            tuple(untrusted),
+            ties={} if transforms_data(self) else find_ties(self.state_dict),
+            outline=self._outline,
+        )
 
 
 def transforms_data(planner: SavePlanner) -> bool:

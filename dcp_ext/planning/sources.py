@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
-from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
+from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from dcp_ext.errors import CorruptCheckpointError, StateMismatchError, some_of
 from dcp_ext.format.copies import Copies, Copy, Place, Shape, place_of
@@ -42,7 +42,7 @@ def choose_sources(
     sources: list[Sources] = [{} for _ in items]
     per_rank: dict[str, list[tuple[int, ReadItem]]] = defaultdict(list)
     for rank, of_rank in enumerate(items):
-        own = copies.of_rank(rank)
+        own = copies.of_rank(rank) if of_rank else {}
         for item in of_rank:
             index = item.storage_index
             if index.fqn in copies.per_rank_keys:
@@ -95,11 +95,6 @@ class Settled:
     items: list[ReadItem] = field(default_factory=list)
     sources: Sources = field(default_factory=dict)
     places: list[Place] = field(default_factory=list)
-
-
-@dataclass
-class PlainLoadPlan(LoadPlan):
-    """A plan whose planner will not look at the items again, so they need not travel."""
 
 
 def settle(

@@ -7,8 +7,9 @@ from contextlib import suppress
 from dcp_ext.errors import CheckpointError, StorageError, logger
 from dcp_ext.format import names
 from dcp_ext.format.manifest import manifest_of
-from dcp_ext.format.metadata import decode_metadata, files_named_by
+from dcp_ext.format.metadata import files_named_by
 from dcp_ext.storage.directory import Directory
+from dcp_ext.storage.discovery import read_metadata_file
 from dcp_ext.storage.meeting import Meeting
 
 _ORPHAN_AGE = 24 * 3600  # anything younger may belong to a save that is still running
@@ -19,15 +20,20 @@ _COMMIT_TIMEOUT = 300
 class Commit:
     """Replaces `.metadata` in one directory. `clean_up` is safe once every directory has."""
 
-    def __init__(self, directory: Directory, metadata: bytes) -> None:
+    def __init__(
+        self, directory: Directory, metadata: bytes, *, is_one_of_several: bool = False
+    ) -> None:
         self._directory = directory
+        self._is_one_of_several = is_one_of_several
         self._replaced: set[str] = set()
         self._present = directory.names()
         for name in filter(names.is_metadata, self._present):
-            self._replaced |= _files_of(directory, name)
+            self._replaced |= _files_of(directory, name, self._present)
         directory.replace(names.METADATA, metadata)
 
     def clean_up(self, save_id: str, keep: Collection[str], started: float) -> None:
+        if self._is_overtaken(save_id):
+            return  # The marker stays, and tells a load that this save is whole here too.
         # Old metadata goes first, so that none ever points at files that are gone.
         for name in sorted(self._present, key=lambda name: not names.is_metadata(name)):
             try:
@@ -35,6 +41,15 @@ class Commit:
                     self._directory.remove(name)
             except StorageError as error:
                 logger.warning("The save has committed, but left an old file behind. %s", error)
+
+    def _is_overtaken(self, save_id: str) -> bool:
+        """Two saves to several directories at once may each commit last in some of them."""
+        if not self._is_one_of_several:
+            return False
+        with suppress(CheckpointError):
+            manifest = manifest_of(read_metadata_file(self._directory, names.METADATA))
+            return manifest is None or manifest.save_id != save_id
+        return True
 
     def _is_obsolete(self, name: str, save_id: str, started: float) -> bool:
         if names.rank_of_metadata(name) is not None or name == names.marker(save_id):
@@ -46,12 +61,14 @@ class Commit:
         return (self._directory.modified(name) or started) < started - _ORPHAN_AGE
 
 
-def _files_of(directory: Directory, metadata_name: str) -> set[str]:
+def _files_of(directory: Directory, metadata_name: str, present: Collection[str]) -> set[str]:
     try:
-        metadata = decode_metadata(directory.read(metadata_name))
+        metadata = read_metadata_file(directory, metadata_name)
         manifest = manifest_of(metadata)
     except CheckpointError:
         return set()  # They will be removed as orphans.
+    if manifest and manifest.directories > 1 and names.marker(manifest.save_id) in present:
+        return set()  # That save may be running still, and win in another directory.
     files = files_named_by(metadata)
     return files | {file.name for file in manifest.files} if manifest else files
 
@@ -107,7 +124,7 @@ class OtherDirectories:
         with suppress(CheckpointError, RuntimeError):
             metadata, keep = meeting.fetch("metadata", _WRITE_TIMEOUT)
             try:
-                commit = Commit(directory, metadata)
+                commit = Commit(directory, metadata, is_one_of_several=True)
             except Exception as error:
                 meeting.call_off(rank, error)
                 return

@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
 from dcp_ext.format.manifest import manifest_of
 from dcp_ext.planning.agreement import Sighting, choose_save, raise_if_failed
+from dcp_ext.planning.reader_link import link_reader, reader_of
 from dcp_ext.planning.routes import Locality, Route, Router
 from dcp_ext.storage.meeting import Meeting
 
@@ -31,6 +32,7 @@ class LoadTicket:
     ranks_on_host: int
     route: Route | None = None
     second_round: SecondRound | None = None
+    is_shared: bool = True  # all ranks have this `load_id`, and can meet under it
 
 
 class Dispatcher:
@@ -114,7 +116,9 @@ def second_round(
                     f"This rank's directory lacks the metadata of the save being loaded, and "
                     f"{type(planner).__name__} cannot plan again. Use LocalityLoadPlanner."
                 )
+            link = reader_of(metadata)
             metadata = planner.metadata = meeting.fetch("metadata", timeout)
+            link_reader(metadata, link)
             plan = planner.create_local_plan()
             raise_if_failed(plan)
             items = planner.finish_plan(plan).items

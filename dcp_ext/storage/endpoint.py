@@ -48,6 +48,7 @@ class Endpoint:
             write_log if self._locations.audit else None,
             str(torch.__version__),
             started,
+            self._locations.retries.take,
         )
         self._operation.rank = rank or 0
         return self._operation

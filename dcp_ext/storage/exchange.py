@@ -94,8 +94,7 @@ class Exchange:
                 return
 
     def _keep_reading_ahead(self) -> None:
-        budget = self._pipeline.budget
-        depth = max(1, budget.in_flight // (2 * budget.task_size) - MOST_UNSENT)
+        depth = max(1, self._pipeline.budget.parcels - MOST_UNSENT)
         with self._keeping_to_schedule():
             while not self._failure and len(self._read_ahead) < depth:
                 if (unread := next(self._unread, None)) is None:

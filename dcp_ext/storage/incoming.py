@@ -19,6 +19,8 @@ from dcp_ext.format.archive import Layout
 from dcp_ext.format.buffers import BLOCK_SIZE, Bytes, as_bytes
 from dcp_ext.format.streams import read_up_to, stream_of
 from dcp_ext.format.tensors import Window
+from dcp_ext.planning.load_planner import LocalityLoadPlanner
+from dcp_ext.planning.subclassing import overrides
 from dcp_ext.storage.data_file import NamingDamage
 from dcp_ext.storage.stored import Block, StoredItem
 from dcp_ext.storage.target import Target
@@ -53,6 +55,10 @@ class IncomingItem:
         if item.layout:
             with self._naming_damage:
                 self._bind(item.layout)
+
+    @property
+    def cast(self) -> str | None:
+        return next(filter(None, (target.cast for target in self.targets)), None)
 
     def wanted_blocks(self) -> list[Block]:
         item = self.item
@@ -110,7 +116,21 @@ class IncomingItem:
             target.commit()
         for read in self._reads:
             if read.type == LoadItemType.BYTE_IO:
-                self._planner.load_bytes(read, io.BytesIO(self._content))
+                self._load_bytes(read)
+
+    def _load_bytes(self, read: ReadItem) -> None:
+        try:
+            self._planner.load_bytes(read, io.BytesIO(self._content))
+        except (CheckpointError, MemoryError):
+            raise
+        except Exception as error:
+            if overrides(self._planner, LocalityLoadPlanner, "load_bytes"):
+                raise
+            # With checksums the bytes are as saved, so a class has gone or changed since.
+            kind = CheckpointError if self.item.has_checksums else CorruptCheckpointError
+            raise kind(
+                f"The value of {self.item.key!r} in {self._url!r} cannot be unpickled: {error!r}."
+            ) from error
 
     def _bind(self, layout: Layout) -> None:
         if len(self.targets) != len(self._reads):

@@ -11,8 +11,9 @@ from torch.distributed.checkpoint.planner import ReadItem
 from dcp_ext.audit.progress import progress_bar
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
 from dcp_ext.format.copies import Copies, place_of
-from dcp_ext.planning.coverage import check_coverage
+from dcp_ext.planning.coverage import find_holes
 from dcp_ext.planning.load_planner import LocalityLoadPlanner
+from dcp_ext.planning.mismatches import Mismatches
 from dcp_ext.planning.routes import Locality, Route
 from dcp_ext.planning.sources import Settled, choose_sources
 from dcp_ext.storage.dispatch import LoadTicket
@@ -67,15 +68,16 @@ class Load:
         direct = [need for need in wanted if place_of(need.location) not in exchanged]
         served = {place_of(p.location): needs.of(p) for source, p in pieces if source == rank}
 
-        meeting = Meeting(f"{self._ticket.load_id}/{route.members[0]}") if route.members else None
         try:
             self._check_plan(items)
             needs.locate([*direct, *served.values()], pipeline)
         except Exception as error:
-            if meeting:
-                meeting.agree("ready", len(route.members), 0, f"{_FAILED}{rank}: {error}")
+            self._agree(f"{_FAILED}{rank}: {error}")
             raise
-        peers = self._meet(meeting, route.members) if meeting else None
+        delay = self._agree(None)
+        if delay and delay.startswith(_FAILED):
+            raise CheckpointError(f"Nothing was loaded because of rank {delay[len(_FAILED) :]}")
+        peers = (delay or self._meet(route.members)) if route.members else None
         if isinstance(peers, str):
             direct = wanted
             self._do_without_peers(peers, needs, wanted, pipeline)
@@ -87,19 +89,21 @@ class Load:
             operation.end_phase("exchange")
         needs.read(direct, reading)
 
-    def _meet(self, meeting: Meeting, members: Sequence[int]) -> Peers | str:
-        """A connection to all `members`, or the reason, the same for all, why there is none."""
-        count, timeout = len(members), self._options.timeout
-        objection = meeting.agree("ready", count, timeout, None)
-        if objection and objection.startswith(_FAILED):
-            raise CheckpointError(f"Nothing was loaded because of rank {objection[len(_FAILED) :]}")
-        if objection:
+    def _agree(self, objection: str | None) -> str | None:
+        """No rank touches a tensor before all have checked their files, or `timeout` has passed."""
+        ticket, options = self._ticket, self._options
+        if ticket.world_size == 1 or not ticket.is_shared or options.locality == "off":
             return objection
+        return Meeting(ticket.load_id).agree("ready", ticket.world_size, options.timeout, objection)
+
+    def _meet(self, members: Sequence[int]) -> Peers | str:
+        """A connection to all `members`, or the reason, the same for all, why there is none."""
+        meeting, objection = Meeting(f"{self._ticket.load_id}/{members[0]}"), None
         try:
             peers = self._connect(meeting, members)
         except RuntimeError as error:
             objection = f"rank {self._ticket.rank} could not connect: {error}"
-        return meeting.agree("connected", count, timeout, objection) or peers
+        return meeting.agree("connected", len(members), self._options.timeout, objection) or peers
 
     def _do_without_peers(
         self, reason: str, needs: Needs, wanted: list[Need], pipeline: Pipeline
@@ -119,7 +123,9 @@ class Load:
     def _check_plan(self, items: Sequence[ReadItem]) -> None:
         planner, group = self._job.planner, self._options.process_group
         if isinstance(planner, DefaultLoadPlanner) and not isinstance(planner, LocalityLoadPlanner):
-            check_coverage(getattr(planner, "state_dict", {}), items, self._job.metadata)
+            holes = find_holes(getattr(planner, "state_dict", {}), items, self._job.metadata)
+            if holes:
+                raise Mismatches(holes=holes).error(self._job.directory.url)
         rank, size = self._ticket.rank, self._ticket.world_size
         if group is not None and size > 1 and (group.rank(), group.size()) != (rank, size):
             raise ValueError(

@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
 
 from dcp_ext.audit import records
 from dcp_ext.audit.operation import Operation
+from dcp_ext.errors import CorruptCheckpointError, some_of
 from dcp_ext.format import names
 from dcp_ext.format.copies import Place, place_of
 from dcp_ext.format.manifest import Manifest
@@ -18,7 +19,7 @@ from dcp_ext.format.metadata import stored_shape
 from dcp_ext.planning.routes import saved_world_size
 from dcp_ext.planning.sources import Sources, original_of
 from dcp_ext.planning.transfers import Piece
-from dcp_ext.storage.data_file import DataFile
+from dcp_ext.storage.data_file import ADVICE, DataFile
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.incoming import IncomingItem, Untransform
 from dcp_ext.storage.pipeline import Pipeline
@@ -26,6 +27,8 @@ from dcp_ext.storage.reading import Reading
 from dcp_ext.storage.stored import StoredItem
 from dcp_ext.storage.worker import Worker
 from dcp_ext.torch_compat import StorageInfo
+
+_MOST_FILES_NAMED = 20
 
 
 @dataclass
@@ -65,6 +68,7 @@ class Needs:
     def locate(self, needs: Iterable[Need], pipeline: Pipeline) -> None:
         """Checks the files of `needs` and finds their blocks. Touches no target."""
         by_file = defaultdict(list)
+        damage: list[CorruptCheckpointError] = []
         for need in needs:
             by_file[need.location.relative_path].append(need)
         for name, in_file in by_file.items():
@@ -73,8 +77,10 @@ class Needs:
                 self.files[name] = DataFile(name, record, self.job.directory, self.job.fallback)
                 self.job.operation.files.append(self.files[name].counts)
                 end = max(need.location.offset + need.location.length for need in in_file)
-                pipeline.submit(functools.partial(_open, self.files[name], end), 0)
+                pipeline.submit(functools.partial(_open, self.files[name], end, damage), 0)
         pipeline.drain()
+        if damage:
+            raise _all_of(damage)
         task_size = pipeline.budget.task_size
         for name, in_file in by_file.items():
             for need in in_file:
@@ -107,10 +113,17 @@ class Needs:
         item = incoming.item
         reason = "from peer" if from_peer else self._reason(item.location)
         stored = round(item.location.length * incoming.stored_share)
-        self.note(item, incoming.raw_size, stored, reason)
+        self.note(item, incoming.raw_size, stored, reason, incoming.cast)
         self.advance(item.location.length)
 
-    def note(self, item: StoredItem, raw: int, stored: int, reason: records.Reason) -> None:
+    def note(
+        self,
+        item: StoredItem,
+        raw: int,
+        stored: int,
+        reason: records.Reason,
+        cast: str | None = None,
+    ) -> None:
         file = item.location.relative_path
         self.job.operation.keys.append(
             records.Key(
@@ -120,6 +133,7 @@ class Needs:
                 raw_bytes=raw,
                 stored_bytes=stored,
                 reason=reason,
+                cast=cast,
             )
         )
 
@@ -156,5 +170,16 @@ class Needs:
         return saved_world_size(job.metadata, job.manifest) != job.operation.world_size
 
 
-def _open(file: DataFile, needed_size: int, _: Worker) -> None:
-    file.open(needed_size)
+def _open(file: DataFile, size: int, damage: list[CorruptCheckpointError], _: Worker) -> None:
+    try:
+        file.open(size)
+    except CorruptCheckpointError as error:
+        damage.append(error)
+
+
+def _all_of(damage: list[CorruptCheckpointError]) -> CorruptCheckpointError:
+    if len(damage) == 1:
+        return damage[0]
+    each = sorted(str(error).removesuffix(f". {ADVICE}") for error in damage)
+    listed = some_of(each, _MOST_FILES_NAMED, "\n- {}".format)
+    return CorruptCheckpointError(f"{len(damage)} files are not sound:{listed}\n{ADVICE}")

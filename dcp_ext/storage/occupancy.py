@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dcp_ext.errors import CheckpointExistsError
 from dcp_ext.format import names
 from dcp_ext.format.manifest import manifest_of
-from dcp_ext.format.metadata import decode_metadata
 from dcp_ext.planning.job import job_size
 from dcp_ext.storage.directory import Directory
+from dcp_ext.storage.discovery import read_metadata_file
 
 
 def is_occupied(directory: Directory, *, overwrite: bool) -> bool:
@@ -44,7 +44,7 @@ def _is_other_jobs(directory: Directory) -> bool:
     if directory.size(first) is None:
         return False
     # Rank 0 of this very save may have been quick. If so, it recorded this job's size.
-    manifest = manifest_of(decode_metadata(directory.read(first)))
+    manifest = manifest_of(read_metadata_file(directory, first))
     return manifest is None or manifest.world_size != job_size()
 
 

@@ -1,6 +1,7 @@
 """The storage reader."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Mapping
 from typing import Any, get_args
@@ -20,13 +21,17 @@ from dcp_ext.errors import (
     failures_reported,
     report_failure,
 )
+from dcp_ext.format.collector import collector_paused
 from dcp_ext.format.copies import Copies
+from dcp_ext.format.location_table import LocationTable
 from dcp_ext.format.manifest import has_manifest, inherit_manifest, manifest_of
 from dcp_ext.format.transform import with_block_transform
 from dcp_ext.planning.agreement import PendingMetadata, Sighting
 from dcp_ext.planning.job import job_rank, job_size
+from dcp_ext.planning.load_plan import LocalityLoadPlan
+from dcp_ext.planning.reader_link import ReaderLink, link_reader
 from dcp_ext.planning.routes import Locality
-from dcp_ext.planning.sources import PlainLoadPlan, Settled, settle
+from dcp_ext.planning.sources import Settled, settle
 from dcp_ext.planning.subclassing import overrides
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.discovery import Found, find_metadata
@@ -37,7 +42,7 @@ from dcp_ext.storage.locations import Locations, PathLike
 from dcp_ext.storage.meeting import PATIENCE
 from dcp_ext.storage.needs import LoadJob
 from dcp_ext.storage.resources import DEFAULT_MEMORY_LIMIT, check_limits
-from dcp_ext.storage.sighting import files_of_rank, sight
+from dcp_ext.storage.sighting import files_of_rank, problems_with_own_files, sight
 from dcp_ext.torch_compat import ExtensionRegistry, called_by_dcp_load
 
 
@@ -117,6 +122,11 @@ class CheckpointReader(Endpoint, FileSystemReader):
         finally:
             self._metadata_time = (started, time.perf_counter())
         metadata = self._found.metadata
+        is_unwatched = called_by_dcp_load() and not overrides(
+            self, CheckpointReader, "read_metadata"
+        )
+        if isinstance(metadata.storage_data, LocationTable) and not is_unwatched:
+            metadata.storage_data = metadata.storage_data.expanded()
         metadata.storage_meta = metadata.storage_meta or StorageMeta()
         metadata.storage_meta.load_id = self.load_id
         return metadata
@@ -134,20 +144,22 @@ class CheckpointReader(Endpoint, FileSystemReader):
         elif not has_manifest(metadata):
             inherit_manifest(metadata, self._found.metadata)  # a subclass has rebuilt it
         self._metadata, self._dispatcher = metadata, None
+        link_reader(metadata, self._link(metadata))
         started, ended = self._metadata_time or (None, None)
         self._begin("load", self.rank, started).end_phase("metadata", ended)
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         assert self._found
         metadata, rank, items = self._current_metadata(), self.rank, plan.items
-        with failures_reported():
+        with failures_reported(), collector_paused():
             directory, fallback = self._directories()
             manifest = manifest_of(metadata)
             sighting = sight(directory, self._found, manifest, rank, has_fallback=bool(fallback))
             self._settled = Settled()
             hooks = ("prepare_local_plan", "prepare_global_plan", "read_data")
             is_unwatched = not overrides(self, CheckpointReader, *hooks)
-            if isinstance(plan, PlainLoadPlan) and is_unwatched and rank is not None:
+            may_settle = isinstance(plan, LocalityLoadPlan) and plan.may_settle
+            if may_settle and is_unwatched and rank is not None:
                 own = set(filter(sighting.sees, files_of_rank(metadata, manifest, rank)))
                 self._settled, items = settle(
                     items, rank, own, metadata, Copies(metadata, manifest)
@@ -158,7 +170,7 @@ class CheckpointReader(Endpoint, FileSystemReader):
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         if not all(isinstance(plan.storage_data, Sighting) for plan in plans):
             return plans  # A subclass has other uses for the field, so each rank reads alone.
-        with failures_reported():
+        with failures_reported(), collector_paused():
             self._dispatcher = Dispatcher(plans, self._options.locality)
             tickets = self._dispatcher.tickets(self._current().id, self._current_metadata())
         return [
@@ -170,7 +182,7 @@ class CheckpointReader(Endpoint, FileSystemReader):
         operation, metadata, items = self._current(), self._current_metadata(), plan.items
         ticket = plan.storage_data
         if not isinstance(ticket, LoadTicket):
-            ticket = LoadTicket(operation.id, operation.rank, job_size(), 1)
+            ticket = LoadTicket(operation.id, operation.rank, job_size(), 1, is_shared=False)
         dispatcher, self._dispatcher, route = self._dispatcher, None, ticket.route
         operation.announce(ticket.load_id, ticket.rank, ticket.world_size)
         settled, self._settled = self._settled, Settled()
@@ -207,6 +219,18 @@ class CheckpointReader(Endpoint, FileSystemReader):
         fallback = self._locations.second_tier
         directory = self._locations.open(self.path, self.path)
         return directory, None if fallback is None else self._locations.open(fallback, self.path)
+
+    def _link(self, metadata: Metadata) -> ReaderLink:
+        directory, fallback = self._directories()
+        manifest = None if fallback else manifest_of(metadata)
+        return ReaderLink(
+            checkpoint=directory.url,
+            rank=self.rank,
+            checks_casts=not overrides(self, CheckpointReader, "read_data"),
+            file_problems=functools.partial(
+                problems_with_own_files, directory, manifest, self.rank or 0
+            ),
+        )
 
     def _may_defer(self, error: CheckpointError) -> bool:
         is_local = not isinstance(self.path, str)

@@ -1,21 +1,18 @@
-"""From what the ranks wrote to the metadata that commits it."""
+"""What a rank reports of its writes. It travels to the coordinator as columns."""
 
-import copy
-import socket
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, overload
 
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
-from dcp_ext.audit.operation import current_user
-from dcp_ext.errors import CheckpointError, UntrustedPickleError, some_of, warn
-from dcp_ext.format.copies import CopyIndex, pack_copies
-from dcp_ext.format.manifest import FileRecord, Manifest, with_manifest
-from dcp_ext.format.metadata import decode_metadata, encode_metadata
+from dcp_ext.format.copies import CopyIndex
+from dcp_ext.format.location_table import Offset, Row
+from dcp_ext.format.manifest import FileRecord
 from dcp_ext.storage.file_writer import FileWriter
-from dcp_ext.torch_compat import CURRENT_DCP_VERSION, StorageInfo
+from dcp_ext.torch_compat import StorageInfo
 
 
 @dataclass(frozen=True)
@@ -24,58 +21,57 @@ class Written(WriteResult):
     mirror_failure: str | None
 
 
-def results_of(files: Sequence[FileWriter], mirror_failure: str | None) -> list[WriteResult]:
-    results: list[WriteResult] = []
-    for file in files:
+@dataclass
+class Results(Sequence[WriteResult]):
+    files: list[FileRecord]
+    mirror_failure: str | None
+    rows: list[Row] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @overload
+    def __getitem__(self, at: int) -> WriteResult: ...
+
+    @overload
+    def __getitem__(self, at: slice) -> Sequence[WriteResult]: ...
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return list(self)[at]
+        key, chunk, number, offset, length = self.rows[at]
+        file = self.files[number]
+        location = StorageInfo(file.name, offset, length, file.transforms or None)
+        return Written(MetadataIndex(key, chunk), length, location, file, self.mirror_failure)
+
+
+def results_of(
+    files: Sequence[FileWriter],
+    twins: Sequence[WriteItem],
+    ties: Mapping[str, str],
+    mirror_failure: str | None,
+) -> Results:
+    """`twins` were not written, and get the location of the items that they are tied to."""
+    results = Results([file.record for file in files], mirror_failure)
+    chunks: dict[Offset, Offset] = {None: None}  # equal offsets are pickled once
+    for number, file in enumerate(files):
         for item in file.items:
-            index, size = item.write_item.index, item.record.stored_size
+            index = item.write_item.index
             index = index.alias if isinstance(index, CopyIndex) else index
-            location = StorageInfo(file.name, item.record.offset, size, item.transforms or None)
-            results.append(Written(index, size, location, file.record, mirror_failure))
+            if index.offset not in chunks:
+                chunks[index.offset] = tuple(index.offset or ())
+            record = item.record
+            results.rows.append(
+                (index.fqn, chunks[index.offset], number, record.offset, record.stored_size)
+            )
+    results.rows += _rows_of_twins(twins, ties, results.rows)
     return results
 
 
-def seal(
-    metadata: Metadata,
-    results: Sequence[WriteResult],
-    *,
-    save_id: str,
-    world_size: int,
-    directories: int,
-) -> tuple[bytes, set[str]]:
-    """Completes `metadata`. Returns its bytes, and the names of the files that it commits."""
-    metadata.version = CURRENT_DCP_VERSION
-    metadata.storage_data = {result.index: result.storage_data for result in results}
-    if missing := [index.fqn for index in _planned(metadata) if index not in metadata.storage_data]:
-        raise CheckpointError(f"No rank wrote {some_of(missing)}, so nothing was committed.")
-    files = {result.file.name: result.file for result in results if isinstance(result, Written)}
-    manifest = Manifest(
-        save_id=save_id,
-        created=time.time(),
-        user=current_user(),
-        host=socket.gethostname(),
-        world_size=world_size,
-        directories=directories,
-        files=list(files.values()),
-    )
-    pack_copies(metadata, manifest)
-    _warn_if_refused(metadata)
-    used = {result.storage_data.relative_path for result in results}
-    return encode_metadata(with_manifest(metadata, manifest)), used
-
-
-def _warn_if_refused(metadata: Metadata) -> None:
-    additions = copy.copy(metadata)
-    additions.state_dict_metadata, additions.storage_data = {}, {}
-    try:
-        decode_metadata(encode_metadata(additions))
-    except UntrustedPickleError as error:
-        warn(f"CheckpointReader will refuse this checkpoint's metadata: {error}.")
-
-
-def _planned(metadata: Metadata) -> Iterator[MetadataIndex]:
-    for key, entry in metadata.state_dict_metadata.items():
-        if isinstance(entry, TensorStorageMetadata):
-            yield from (MetadataIndex(key, chunk.offsets) for chunk in entry.chunks)
-        else:
-            yield MetadataIndex(key)
+def _rows_of_twins(
+    twins: Sequence[WriteItem], ties: Mapping[str, str], rows: Sequence[Row]
+) -> list[Row]:
+    written = {row[:2]: row for row in rows} if twins else {}
+    # Copies hang on their original's place, so a twin has those of the item that it is tied to.
+    indexes = (item.index for item in twins if not isinstance(item.index, CopyIndex))
+    return [(index.fqn, *written[ties[index.fqn], index.offset][1:]) for index in indexes]

@@ -1,5 +1,6 @@
 """One rank's part in one save: choosing file names, writing the files, and committing."""
 
+import dataclasses
 import secrets
 import socket
 import time
@@ -18,6 +19,7 @@ from dcp_ext.errors import StorageError
 from dcp_ext.format import names
 from dcp_ext.planning.job import job_size
 from dcp_ext.planning.replicas import planned_size
+from dcp_ext.planning.save_plan import LocalityPlan
 from dcp_ext.planning.save_planner import transforms_data
 from dcp_ext.storage import occupancy
 from dcp_ext.storage.commit import Commit, OtherDirectories
@@ -28,7 +30,8 @@ from dcp_ext.storage.mirror import Mirror
 from dcp_ext.storage.pipeline import Pipeline
 from dcp_ext.storage.remote import RemoteDirectory
 from dcp_ext.storage.remote.failures import BrokenUploadError
-from dcp_ext.storage.results import Written, results_of, seal
+from dcp_ext.storage.results import Results, results_of
+from dcp_ext.storage.sealing import seal
 from dcp_ext.storage.ticket import Applicant, SaveTicket, current_ticket, latest_ticket
 from dcp_ext.storage.writing import allot, deal_out, write_files
 
@@ -103,8 +106,13 @@ class Save:
             latest_ticket.set(tickets[0])  # It may never be pickled.
         return tickets
 
-    def write(self, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
+    def write(self, plan: SavePlan, planner: SavePlanner) -> Results:
         ticket = current_ticket(plan.storage_data)
+        ties = plan.ties if isinstance(plan, LocalityPlan) else {}
+        twins = [item for item in plan.items if item.index.fqn in ties]
+        plan = dataclasses.replace(
+            plan, items=[item for item in plan.items if item.index.fqn not in ties]
+        )
         operation, options, directory = self._operation, self._options, self._directory
         operation.announce(ticket.save_id, ticket.rank, ticket.world_size)
         operation.end_phase("plan")
@@ -124,16 +132,15 @@ class Save:
         operation.end_phase("write")
         commits = options.is_coordinator or options.lone_rank is not None
         operation.finish("written", final=not commits)
-        return results_of(files, self._mirror.failure if self._mirror else None)
+        return results_of(files, twins, ties, self._mirror.failure if self._mirror else None)
 
-    def commit(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+    def commit(self, metadata: Metadata, results: Sequence[Sequence[WriteResult]]) -> None:
         self._operation.end_phase("wait")
-        written = [result for of_rank in results for result in of_rank]
         others = self._others if self._others and self._others.count() else None
         try:
-            sealed, files = seal(
+            sealed, files, mirror_failure = seal(
                 metadata,
-                written,
+                results,
                 save_id=self.id,
                 world_size=self._operation.world_size,
                 directories=1 + (others.count() if others else 0),
@@ -144,8 +151,7 @@ class Save:
                 others.call_off(self._operation.rank, error)
             raise
         if mirror := self._mirror:
-            failures = (result.mirror_failure for result in written if isinstance(result, Written))
-            mirror.failure = mirror.failure or next(filter(None, failures), None)
+            mirror.failure = mirror.failure or mirror_failure
             if not mirror.failure:
                 with mirror.noting_failure():
                     mirror.check_holds(files)
@@ -244,7 +250,7 @@ class Save:
         if self._options.lone_rank is not None:
             directory.replace(names.rank_metadata(self._options.lone_rank), sealed)
             return
-        commit = Commit(directory, sealed)
+        commit = Commit(directory, sealed, is_one_of_several=bool(others))
         if others:
             others.commit(sealed, files)
             others.clean_up()

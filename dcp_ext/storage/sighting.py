@@ -56,6 +56,20 @@ def _own_files_if_usual(
     return own if own and all(directory.size(name) is not None for name in own) else None
 
 
+def problems_with_own_files(
+    directory: Directory, manifest: Manifest | None, rank: int
+) -> list[str]:
+    """What a look-up alone can tell, for a load that fails before it has opened any file."""
+    if manifest is None or manifest.directories > 1:
+        return []
+    problems = []
+    for file in manifest.files:
+        if names.writer_of(file.name) == rank and (size := directory.size(file.name)) != file.size:
+            state = "is missing" if size is None else f"has {size} bytes, not {file.size}"
+            problems.append(f"{file.name!r} {state}")
+    return problems
+
+
 def files_of_rank(metadata: Metadata, manifest: Manifest | None, rank: int) -> frozenset[str]:
     files = {file.name for file in manifest.files} if manifest else files_named_by(metadata)
     return frozenset(name for name in files if names.writer_of(name) == rank)

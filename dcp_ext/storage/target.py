@@ -1,6 +1,7 @@
 """Where one read item's values go."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
@@ -9,7 +10,10 @@ from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
 from dcp_ext.errors import CorruptCheckpointError, StateMismatchError
 from dcp_ext.format.archive import Layout
 from dcp_ext.format.boxes import Box
+from dcp_ext.format.casts import describe_cast, may_lose
 from dcp_ext.format.tensors import Window, is_dense
+from dcp_ext.planning.load_planner import LocalityLoadPlanner
+from dcp_ext.planning.stand_ins import check_cast
 from dcp_ext.planning.subclassing import overrides
 from dcp_ext.storage.worker import caller_event
 
@@ -23,7 +27,11 @@ class Target:
         self.box = Box(tuple(read.storage_offsets), tuple(read.lengths))
         self._planner = planner
         # A planner with a commit step may rely on stock's rhythm: resolve one, commit that one.
-        commits = overrides(planner, DefaultLoadPlanner, "commit_tensor")
+        ours = planner if isinstance(planner, LocalityLoadPlanner) else None
+        base = LocalityLoadPlanner if ours else DefaultLoadPlanner
+        commits = overrides(planner, base, "commit_tensor")
+        self._checks_casts = ours is not None and not ours.allow_lossy_cast
+        self.cast: str | None = None
         self._resolved = None if commits else self._resolve()
         is_writable = self._resolved is not None and is_dense(self._resolved)
         self.tensor = self._resolved if is_writable else None
@@ -35,7 +43,7 @@ class Target:
         if self.tensor is None:
             self.tensor = torch.empty(self.box.sizes, dtype=layout.dtype, device="cpu")
             self._stand_in = self.tensor
-        return Window(self.tensor, self.box, layout)
+        return Window(self.tensor, self.box, layout, self._note_cast(layout.dtype, self.tensor))
 
     def take_from(self, stored: torch.Tensor) -> None:
         """For a tensor that could only be loaded whole."""
@@ -45,10 +53,23 @@ class Target:
     def commit(self) -> None:
         tensor = self._resolve() if self._resolved is None else self._resolved
         if self._stand_in is not None:
+            if check := self._note_cast(self._stand_in.dtype, tensor):
+                check(self._stand_in)
             tensor.copy_(self._stand_in)
         elif not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)  # autograd saw no write
         self._planner.commit_tensor(self.read, tensor)
+
+    def _note_cast(
+        self, stored: torch.dtype, target: torch.Tensor
+    ) -> Callable[[torch.Tensor], None] | None:
+        """The check that the stored values need, if any."""
+        if stored == target.dtype:
+            return None
+        self.cast = describe_cast(stored, target.dtype)
+        if self._checks_casts and may_lose(stored, target.dtype):
+            return functools.partial(check_cast, self.read.dest_index.fqn, target.dtype)
+        return None
 
     def _resolve(self) -> torch.Tensor:
         tensor = self._planner.resolve_tensor(self.read)

@@ -13,6 +13,7 @@ from torch.futures import Future
 
 from dcp_ext.audit.report import SaveReport
 from dcp_ext.errors import failures_reported
+from dcp_ext.planning.subclassing import overrides
 from dcp_ext.storage.endpoint import Endpoint
 from dcp_ext.storage.locations import Locations, PathLike
 from dcp_ext.storage.resources import DEFAULT_MEMORY_LIMIT, check_limits, fair_share
@@ -125,10 +126,12 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        written: Future[list[WriteResult]] = Future()
+        written: Future[Any] = Future()
         save = self._current_save()
         with failures_reported(), torch.no_grad():
-            written.set_result(save.write(plan, planner))
+            results = save.write(plan, planner)
+        is_watched = overrides(self, CheckpointWriter, "write_data", "finish")
+        written.set_result(list(results) if is_watched else results)
         self.save_id = save.id
         return written
 

@@ -1,0 +1,108 @@
+"""The containers of each rank's state dict, of which DCP's flat keys keep only a part.
+
+Flattening drops empty containers, turns keys into strings, and pools the keys of all ranks.
+"""
+
+import collections
+import pickle
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from torch.distributed.checkpoint.metadata import Metadata
+
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError
+from dcp_ext.format.pickles import MAX_NESTING
+from dcp_ext.format.stock_pickle import PROTOCOL
+from dcp_ext.format.unpickling import unpickle_metadata
+
+# None for a value that is stored under one key; a list; or a mapping's kind and its members.
+Outline: TypeAlias = "list[Outline] | tuple[str, dict[Any, Outline]] | None"
+
+KINDS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
+UNKNOWN_KEYS = "unknown keys"  # the kind of a mapping whose keys are known only as strings
+
+_ATTRIBUTE = "dcp_ext_outlines"
+_MOST_GAPS = 100
+_PLAIN_KEYS = (str, int, float, bool, bytes, type(None))
+
+
+def encode_outline(state_dict: Mapping[Any, Any], flat_keys: Container[str]) -> bytes:
+    def outline(value: Any, name: str) -> Outline:
+        if name in flat_keys:
+            return None
+        if isinstance(value, Mapping):
+            return of_mapping(value, f"{name}.")
+        if isinstance(value, list):
+            return [outline(member, f"{name}.{number}") for number, member in enumerate(value)]
+        return None
+
+    def of_mapping(mapping: Mapping[Any, Any], prefix: str) -> Outline:
+        members = {key: outline(value, f"{prefix}{key!s}") for key, value in mapping.items()}
+        if not all(map(_is_plain, members)):
+            return UNKNOWN_KEYS, {str(key): member for key, member in members.items()}
+        return (type(mapping).__name__ if type(mapping) in KINDS.values() else "dict"), members
+
+    return pickle.dumps(of_mapping(state_dict, ""), PROTOCOL)
+
+
+def _is_plain(key: object) -> bool:
+    return type(key) in _PLAIN_KEYS or (type(key) is tuple and all(map(_is_plain, key)))
+
+
+def attach_outlines(metadata: Metadata, by_rank: Sequence[bytes | None]) -> None:
+    """Equal outlines become one object, which is pickled once."""
+    if by_rank and by_rank[0]:
+        distinct: dict[bytes | None, bytes | None] = {}
+        setattr(metadata, _ATTRIBUTE, [distinct.setdefault(each, each) for each in by_rank])
+
+
+def encoded_outline(metadata: Metadata, rank: int | None) -> bytes | None:
+    """A rank's own, or the lowest rank's. For an unknown rank, only one that all ranks share."""
+    by_rank = getattr(metadata, _ATTRIBUTE, None)
+    if not (isinstance(by_rank, list) and by_rank):
+        return None
+    if rank is None:
+        return by_rank[0] if by_rank.count(by_rank[0]) == len(by_rank) else b""
+    own: bytes | None = by_rank[rank] if rank < len(by_rank) else None
+    return own or by_rank[0]
+
+
+def outline_of(metadata: Metadata, rank: int | None) -> Outline:
+    """None if nothing certain is known."""
+    encoded = encoded_outline(metadata, rank)
+    try:
+        if encoded is None:
+            return _from_paths(metadata.planner_data)
+        return _checked(unpickle_metadata(encoded)) if encoded else None
+    except CheckpointError as error:
+        raise CorruptCheckpointError(f"The metadata's outline is damaged: {error}.") from None
+    except Exception:
+        return None  # A planner has its own use for `planner_data`.
+
+
+def _checked(outline: Any) -> Outline:
+    if type(outline) is list:
+        return list(map(_checked, outline))
+    if outline is None:
+        return None
+    kind, members = outline
+    return str(kind), {key: _checked(member) for key, member in members.items()}
+
+
+def _from_paths(paths: Mapping[str, Sequence[str | int]]) -> Outline:
+    """For a save without outlines. In a path, an integer is a position in a list."""
+    root: dict[Any, Any] = {}
+    for path in paths.values():
+        node = root
+        for part in path[:MAX_NESTING]:
+            node = node.setdefault(part, {})
+
+    def outline(node: dict[Any, Any]) -> Outline:
+        if not node:
+            return None
+        if all(type(part) is int and 0 <= part < len(paths) + _MOST_GAPS for part in node):
+            gap: Outline = "dict", {}  # Flattening drops an empty dict.
+            return [outline(node[at]) if at in node else gap for at in range(max(node) + 1)]
+        return UNKNOWN_KEYS, {key: outline(member) for key, member in node.items()}
+
+    return outline(root)

@@ -1,0 +1,192 @@
+"""Gives the containers of a state dict the form in which they were saved.
+
+DCP fills only the keys that a target already has. That suits a model, but a list of results or a
+scheduler's milestones is itself data, whose keys a new process cannot know.
+"""
+
+import functools
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch.distributed.checkpoint.metadata import STORAGE_TYPES, TensorStorageMetadata
+
+from dcp_ext.errors import some_of, warn
+from dcp_ext.format.outlines import KINDS, UNKNOWN_KEYS, Outline
+
+Path: TypeAlias = tuple[str | int, ...]
+
+_ABSENT: Any = object()
+
+
+class Slot(NamedTuple):
+    """Where a value goes. The key is the container's own, which need not be a string."""
+
+    container: Any
+    key: Any
+
+
+@dataclass
+class Targets:
+    """A flattened state dict. The user's is not changed before `regrow`."""
+
+    values: dict[str, Any]
+    paths: dict[str, Path]
+    slots: dict[str, Slot] = field(default_factory=dict)
+    regrowth: list[Callable[[], None]] = field(default_factory=list)
+
+    def regrow(self) -> None:
+        while self.regrowth:
+            self.regrowth.pop()()
+
+
+class Conformer:
+    """Walks a state dict beside the saved outline, and fills in `targets`."""
+
+    def __init__(
+        self, targets: Targets, entries: Mapping[str, STORAGE_TYPES], renamed: Container[str]
+    ) -> None:
+        self._targets = targets
+        self._entries = entries  # of the keys that keep their names
+        self._renamed = renamed  # the new names of the others
+
+    def conform(self, state_dict: Mapping[Any, Any], outline: Outline) -> None:
+        self._visit_members(state_dict, (), outline)
+
+    def _visit_members(self, container: Any, path: Path, saved: Outline) -> None:
+        saved_members = None
+        for key, part, value in _members(container):
+            if isinstance(value, torch.Tensor):
+                continue
+            if saved_members is None:
+                saved_members = {part: member for _, part, member in _outline_members(saved)}
+            self._visit(Slot(container, key), (*path, part), saved_members.get(part, _ABSENT))
+
+    def _visit(self, slot: Slot, path: Path, saved: Outline) -> None:
+        value, name = slot.container[slot.key], _name(path)
+        is_leaf = name in self._targets.values
+        if _is_data(value, is_leaf, saved) and self._can_regrow(slot, path, saved):
+            for old, _ in list(self._leaves(value, path)):
+                del self._targets.values[old], self._targets.paths[old]
+            self._regrow(slot, path, saved)
+        elif is_leaf:
+            self._targets.slots[name] = slot
+        elif isinstance(value, Mapping | list):
+            self._visit_members(value, path, None if saved is _ABSENT else saved)
+
+    def _can_regrow(self, slot: Slot, path: Path, saved: Outline) -> bool:
+        leaves = self._leaves(slot.container[slot.key], path)
+        if any(isinstance(value, torch.Tensor) or name in self._renamed for name, value in leaves):
+            return False
+        entries = [self._entries.get(name) for name in _saved_leaves(saved, _name(path))]
+        tensors = [entry for entry in entries if isinstance(entry, TensorStorageMetadata)]
+        # Only the target can say how a tensor is sharded, and where an optimizer wants its state.
+        is_optimizer_state = slot.key == "state" and "param_groups" in slot.container
+        return None not in entries and not any(
+            is_optimizer_state or len(entry.chunks) > 1 for entry in tensors
+        )
+
+    def _leaves(self, value: Any, path: Path) -> Iterator[tuple[str, Any]]:
+        if (name := _name(path)) in self._targets.values:
+            yield name, value
+        elif isinstance(value, Mapping | list):
+            for _, part, member in _members(value):
+                yield from self._leaves(member, (*path, part))
+
+    def _regrow(self, slot: Slot, path: Path, saved: Outline) -> None:
+        old = slot.container[slot.key]
+        # The target's own container is kept if it can be, with its class and whoever refers to it.
+        kind = list if isinstance(saved, list) else MutableMapping
+        if saved is None or not isinstance(old, kind):
+            new = self._grow(slot, path, saved)
+            self._targets.regrowth.append(functools.partial(_assign, slot, new))
+            return
+        members = {
+            key: self._grow(Slot(old, key), (*path, part), member)
+            for key, part, member in _keyed(saved, path, like=old)
+        }
+        self._targets.regrowth.append(functools.partial(_refill, old, members))
+
+    def _grow(self, slot: Slot, path: Path, saved: Outline) -> Any:
+        if saved is None:
+            name, value = _name(path), None
+            if isinstance(entry := self._entries[name], TensorStorageMetadata):
+                value = torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
+            targets = self._targets
+            targets.values[name], targets.paths[name], targets.slots[name] = value, path, slot
+            return value
+        new: Any = [None] * len(saved) if isinstance(saved, list) else KINDS.get(saved[0], dict)()
+        for key, part, member in _keyed(saved, path, like={}):
+            new[key] = self._grow(Slot(new, key), (*path, part), member)
+        return new
+
+
+def _is_data(value: Any, is_leaf: bool, saved: Outline) -> bool:
+    """Whether the saved form replaces `value`'s. A dict of named entries selects what to load."""
+    if saved is _ABSENT or (is_leaf and saved is None):
+        return False
+    if is_leaf or saved is None:
+        return True
+    if isinstance(value, list) or isinstance(saved, list):
+        return not (
+            isinstance(value, list) and isinstance(saved, list) and len(value) == len(saved)
+        )
+    return isinstance(value, Mapping) and not (value and all(type(key) is str for key in value))
+
+
+def _name(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def _members(container: Any) -> Iterator[tuple[Any, str | int, Any]]:
+    """Each member's key, its part of DCP's path, and its value."""
+    if isinstance(container, list):
+        return ((number, number, value) for number, value in enumerate(container))
+    return ((key, str(key), value) for key, value in container.items())
+
+
+def _outline_members(outline: Outline) -> Iterator[tuple[Any, str | int, Outline]]:
+    return _members(outline[1] if isinstance(outline, tuple) else outline or [])
+
+
+def _saved_leaves(outline: Outline, name: str) -> Iterator[str]:
+    if outline is None:
+        yield name
+    for _, part, member in _outline_members(outline):
+        yield from _saved_leaves(member, f"{name}.{part}")
+
+
+def _keyed(saved: Outline, path: Path, like: Any) -> Iterator[tuple[Any, str | int, Outline]]:
+    """As `_outline_members`. Keys that were saved as mere strings are matched with `like`'s."""
+    if not (isinstance(saved, tuple) and saved[0] == UNKNOWN_KEYS):
+        yield from _outline_members(saved)
+        return
+    known = {str(key): key for key in like}
+    numbers = [text for text in saved[1] if text not in known and _is_number(text)]
+    if numbers and known and all(type(key) is int for key in like):
+        known |= {text: int(text) for text in numbers}
+    elif numbers:
+        warn(
+            f"{_name(path)!r} gets the keys {some_of(numbers)} as strings. The checkpoint does not "
+            "say whether they were numbers."
+        )
+    for _, part, member in _outline_members(saved):
+        yield known.get(str(part), part), part, member
+
+
+def _is_number(text: object) -> bool:
+    return isinstance(text, str) and text.removeprefix("-").isdecimal()
+
+
+def _assign(slot: Slot, value: Any) -> None:
+    slot.container[slot.key] = value
+
+
+def _refill(container: Any, members: dict[Any, Any]) -> None:
+    container.clear()
+    if isinstance(container, list):
+        container += members.values()
+    else:
+        for key, value in members.items():  # `Counter.update` would add
+            container[key] = value

@@ -1,0 +1,123 @@
+"""From what the ranks wrote to the metadata that commits it."""
+
+import copy
+import socket
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.storage import WriteResult
+
+from dcp_ext.audit.operation import current_user
+from dcp_ext.errors import CheckpointError, some_of, warn
+from dcp_ext.format.collector import collector_paused
+from dcp_ext.format.copies import is_alias, pack_copies
+from dcp_ext.format.location_table import LocationTable, Row, RowNumbers
+from dcp_ext.format.manifest import FileRecord, Manifest, with_manifest
+from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata, encode_metadata
+from dcp_ext.storage.results import Results, Written
+from dcp_ext.torch_compat import CURRENT_DCP_VERSION
+
+
+class Sealed(NamedTuple):
+    metadata: bytes
+    files: set[str]  # that it commits
+    mirror_failure: str | None
+
+
+def seal(
+    metadata: Metadata,
+    results: Sequence[Sequence[WriteResult]],
+    *,
+    save_id: str,
+    world_size: int,
+    directories: int,
+) -> Sealed:
+    """Completes `metadata`, once it is sure that every planned item was written."""
+    manifest = Manifest(
+        save_id=save_id,
+        created=time.time(),
+        user=current_user(),
+        host=socket.gethostname(),
+        world_size=world_size,
+        directories=directories,
+        files=[],
+    )
+    metadata.version = CURRENT_DCP_VERSION
+    ours = [of_rank for of_rank in results if isinstance(of_rank, Results)]
+    with collector_paused():
+        if len(ours) == len(results) and _locate_in_table(metadata, ours, manifest):
+            used = {file.name for file in manifest.files}
+            failures = [of_rank.mirror_failure for of_rank in ours]
+        else:
+            flat = [result for of_rank in results for result in of_rank]
+            _locate_in_dict(metadata, flat, manifest)
+            used = {result.storage_data.relative_path for result in flat}
+            failures = [result.mirror_failure for result in flat if isinstance(result, Written)]
+        _warn_if_refused(metadata)
+        encoded = encode_metadata(with_manifest(metadata, manifest))
+    if len(encoded) > MAX_METADATA_SIZE:
+        raise CheckpointError(f"The metadata would be over {MAX_METADATA_SIZE} bytes, the limit.")
+    return Sealed(encoded, used, next(filter(None, failures), None))
+
+
+def _locate_in_table(metadata: Metadata, results: Sequence[Results], manifest: Manifest) -> bool:
+    """False if a planner had items written that its metadata does not list."""
+    numbers = RowNumbers(metadata.state_dict_metadata)
+    rows = np.full((numbers.count, 3), -1, np.int64)
+    files: list[FileRecord] = []
+    copies: list[Row] = []
+    for of_rank in results:
+        first_file, found, locations = len(files), [], []
+        files += of_rank.files
+        for key, chunk, file, offset, length in of_rank.rows:
+            if is_alias(key):
+                copies.append((key, chunk, first_file + file, offset, length))
+                continue
+            try:
+                found.append(numbers.find(key, chunk))
+            except KeyError:
+                return False
+            locations.append((first_file + file, offset, length))
+        if found:
+            rows[found] = locations
+    if (unwritten := rows[:, 0] < 0).any():
+        raise _unwritten([key for (key, _), lost in zip(numbers, unwritten, strict=True) if lost])
+    manifest.files = files
+    names = [(file.name, file.transforms) for file in files]
+    metadata.storage_data = LocationTable(numbers, names, rows)
+    return len(pack_copies(copies, metadata, manifest)) == len(copies)
+
+
+def _locate_in_dict(metadata: Metadata, results: Sequence[WriteResult], manifest: Manifest) -> None:
+    """For results that a subclass has handled, which may be of its own classes."""
+    locations = metadata.storage_data = {result.index: result.storage_data for result in results}
+    written = {(index.fqn, index.offset) for index in locations}
+    planned = RowNumbers(metadata.state_dict_metadata)
+    if unwritten := [key for key, chunk in planned if (key, chunk) not in written]:
+        raise _unwritten(unwritten)
+    files = {result.file.name: result.file for result in results if isinstance(result, Written)}
+    manifest.files = list(files.values())
+    numbers = {name: number for number, name in enumerate(files)}
+    copies = {
+        (index.fqn, index.offset, numbers[at.relative_path], at.offset, at.length): index
+        for index, at in locations.items()
+        if is_alias(index.fqn) and at.relative_path in numbers
+    }
+    for packed in pack_copies(list(copies), metadata, manifest):
+        del locations[copies[packed]]
+
+
+def _unwritten(keys: list[str]) -> CheckpointError:
+    return CheckpointError(f"No rank wrote {some_of(keys)}, so nothing was committed.")
+
+
+def _warn_if_refused(metadata: Metadata) -> None:
+    additions = copy.copy(metadata)
+    additions.state_dict_metadata, additions.storage_data = {}, {}
+    try:
+        decode_metadata(encode_metadata(additions))
+    except CheckpointError as error:
+        warn(f"CheckpointReader will refuse this checkpoint's metadata: {error}.")
