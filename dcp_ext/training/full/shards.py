@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from dcp_ext.format.boxes import Box
 from dcp_ext.format.buffers import Bytes
 from dcp_ext.format.tensors import copy_range, is_dense
-from dcp_ext.planning.reads import chunks_of
+from dcp_ext.planning.reads import LocalChunks, box_of
 from dcp_ext.single_file.tree import bytes_of
 from dcp_ext.torch_compat import is_whole_tensor
 
@@ -30,7 +30,7 @@ def local_shards(key: str, tensor: torch.Tensor) -> list[Shard]:
     if isinstance(tensor, DTensor) and any(each.is_partial() for each in tensor.placements):
         raise ValueError(f"{key!r} has a Partial placement. Redistribute it first.")
     shards = []
-    for number, chunk in enumerate(chunks_of(tensor)):
+    for number, chunk in enumerate(LocalChunks().of(tensor)):
         if not chunk.sizes.numel():
             continue
         local = find_tensor_shard(tensor, MetadataIndex(key, chunk.offsets, number))
@@ -38,7 +38,7 @@ def local_shards(key: str, tensor: torch.Tensor) -> list[Shard]:
             raise ValueError(f"{key!r} is on the meta device, where a tensor has no values.")
         if not is_dense(local) or local.shape != chunk.sizes:
             raise ValueError(f"The shards of {key!r} are not plain dense tensors.")
-        shards.append(Shard(Box(tuple(chunk.offsets), tuple(chunk.sizes)), local.detach()))
+        shards.append(Shard(box_of(chunk), local.detach()))
     return shards
 
 
