@@ -1,0 +1,1 @@
+"""One short training script for each way that people checkpoint. See README.md."""
