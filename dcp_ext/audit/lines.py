@@ -102,9 +102,11 @@ def parse(name: str, chunks: Iterable[bytes], omissions: Omissions) -> Iterator[
         except _NewerVersionError:
             omissions.add("line", "written by a newer dcp_ext", f"{name}:{number}")
         except (ValueError, RecursionError) as error:
-            is_cut = text.startswith(b"{") and not isinstance(error, msgspec.ValidationError)
-            why = "cut off in the middle" if is_cut else "with no valid record"
-            omissions.add("line", why, f"{name}:{number}")
+            if isinstance(error, msgspec.ValidationError):
+                omissions.add("line", "with an invalid record", f"{name}:{number} ({error})")
+            else:
+                why = "cut off in the middle" if text.startswith(b"{") else "with no JSON"
+                omissions.add("line", why, f"{name}:{number}")
             bad += 1
             if bad == _BAD_LINES_BEFORE_GIVING_UP and not good:
                 omissions.add("file", "of another kind", name)

@@ -5,6 +5,7 @@ import heapq
 import re
 from collections import Counter
 from collections.abc import Iterable
+from datetime import timezone
 
 from dcp_ext.audit.lines import EndLine, FileLine, KeyLine, StartLine
 from dcp_ext.audit.summary import (
@@ -176,7 +177,7 @@ class OperationTally:
             start.operation_id,
             start.operation,
             start.checkpoint,
-            self._time,
+            self._time.astimezone(timezone.utc),
             start.user,
             self.world_size,
             self._outcome(),

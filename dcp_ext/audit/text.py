@@ -1,6 +1,6 @@
 """Figures and users' text, as people read them in a terminal or on a page."""
 
-from datetime import datetime, timezone
+from datetime import datetime
 
 
 def printable(text: object) -> str:
@@ -27,7 +27,7 @@ def human_time(seconds: float) -> str:
 
 
 def moment(time: datetime) -> str:
-    return f"{time.astimezone(timezone.utc):%Y-%m-%d %H:%M:%S}"
+    return f"{time:%Y-%m-%d %H:%M:%S}"
 
 
 def counted(count: int, singular: str, plural: str | None = None) -> str:

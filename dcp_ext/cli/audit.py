@@ -10,7 +10,7 @@ from dcp_ext.audit.summary import OperationSummary, Summary
 from dcp_ext.audit.text import counted, human_size, human_time, moment
 from dcp_ext.cli import terminal
 from dcp_ext.cli.terminal import say, styled
-from dcp_ext.storage.secrets import redact_urls
+from dcp_ext.storage.secrets import redact_url
 
 _LEVEL_STYLES = {"problem": "bold red", "warning": "yellow", "note": "green"}
 _OUTCOME_STYLES = {"committed": "green", "loaded": "green", "failed": "bold red"}
@@ -48,13 +48,13 @@ def audit(
     with terminal.progress("Reading", files.size) as advance:
         summary = summarise(files.read(advance), last=last, chosen=operation or ())
     if html:
-        files.write_beside(html, render_page(summary, list(map(redact_urls, logs))).encode())
+        files.write_beside(html, render_page(summary, list(map(redact_url, logs))).encode())
     if as_json:
         terminal.print_json(summary)
     else:
         _print_summary(summary)
     if html:
-        say("Wrote ", redact_urls(html), stderr=True)
+        say("Wrote ", redact_url(html), stderr=True)
 
 
 def _print_summary(summary: Summary) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from dcp_ext.format.buffers import MiB, empty_bytes
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.locations import Locations, normalise, shown
-from dcp_ext.storage.secrets import redact_urls
+from dcp_ext.storage.secrets import redact_url
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -48,7 +48,7 @@ class LogFiles:
 
         parts = ((file, at) for file in self._files for at in range(0, file.size or 1, _CHUNK_SIZE))
         for file, chunks in itertools.groupby(_map_ahead(fetch, parts), lambda pair: pair[0]):
-            yield redact_urls(file.directory.url_of(file.name)), (chunk for _, chunk in chunks)
+            yield redact_url(file.directory.url_of(file.name)), (chunk for _, chunk in chunks)
 
     def write_beside(self, path: str, content: bytes) -> None:
         """Writes what was made from the log, with the log's options if it is on that service."""
