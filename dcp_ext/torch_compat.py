@@ -1,8 +1,8 @@
 """The only imports of torch's private names. Checked against torch 2.11 to 2.14."""
 
+import copy
 import inspect
-import io
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -56,14 +56,15 @@ __all__ = [
     "layout_key",
     "load_plain_state",
     "local_chunks",
-    "mend_snapshot",
     "save_plain_state",
     "set_element",
+    "shard_tags",
     "sharded_tensor",
     "storage_class_dtype",
     "storage_namespaces",
     "user_safe_globals",
     "weights_only_globals",
+    "with_local_tensors",
 ]
 
 # What makes a plain tensor a shard from torch 2.14 on.
@@ -129,23 +130,22 @@ def storage_class_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def mend_snapshot(live: Any, staged: Any) -> Any:
-    """Completes stock's async snapshot of `live`.
+def shard_tags(tensor: torch.Tensor) -> dict[str, Any]:
+    return {tag: getattr(tensor, tag) for tag in _SHARD_TAGS if hasattr(tensor, tag)}
 
-    Stock shares 0-d DTensors and `BytesIO` values with the running job, and drops shard tags.
-    """
-    if isinstance(live, dict):
-        return {key: mend_snapshot(value, staged[key]) for key, value in live.items()}
-    if isinstance(live, list | tuple):
-        return type(staged)(map(mend_snapshot, live, staged))
-    if isinstance(live, io.BytesIO):
-        return io.BytesIO(live.getvalue())
-    if isinstance(live, DTensor) and live.dim() == 0:
-        local = live._local_tensor.detach().to("cpu", copy=True)
-        return DTensor(local, live._spec, requires_grad=False)
-    if type(staged) is torch.Tensor:
-        vars(staged).update({tag: getattr(live, tag) for tag in _SHARD_TAGS if hasattr(live, tag)})
-    return staged
+
+def with_local_tensors(
+    tensor: DTensor | ShardedTensor, replace: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    """The same sharding around other local tensors, which may be on another device."""
+    if isinstance(tensor, DTensor):
+        return DTensor(replace(tensor._local_tensor), tensor._spec, requires_grad=False)
+    shards = [copy.copy(shard) for shard in tensor.local_shards()]
+    for shard in shards:
+        shard.tensor = replace(shard.tensor)
+    twin = torch.Tensor._make_wrapper_subclass(type(tensor), tensor.size(), dtype=tensor.dtype)
+    vars(twin).update(vars(tensor), _local_shards=shards)
+    return twin
 
 
 class FlatUnit(NamedTuple):

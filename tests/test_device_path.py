@@ -8,7 +8,7 @@ import torch
 from dcp_ext.format import tensors
 from dcp_ext.format.buffers import empty_bytes
 from dcp_ext.storage import outgoing, target, worker
-from tests.support import bits, loaded, sample_state, save, weights
+from tests.support import bits, data_files, loaded, sample_state, save, weights
 
 _current = threading.local()
 
@@ -39,6 +39,14 @@ class LateStream:
 @pytest.mark.parametrize("compression", [None, "zstd"])
 @pytest.mark.parametrize("thread_count", [1, 3])
 def test_buffers_are_used_only_after_their_copies(tmp_path, monkeypatch, compression, thread_count):
+    state = sample_state() | {
+        "long": weights(3000, 1100),
+        "strided": weights(900, 700).t(),
+        "noise": torch.randint(-(2**62), 2**62, (5000,)) * 2 + torch.randint(2, (5000,)),
+        "complex": weights(999).to(torch.cdouble),
+        "bytes": torch.ones(5000, dtype=torch.bool),
+    }
+    save(state, tmp_path / "host", compression=compression)
     ready = worker.Ready(torch.device("cpu"), "the caller's work")
     monkeypatch.setattr(torch, "Stream", LateStream)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda device: None)
@@ -49,6 +57,8 @@ def test_buffers_are_used_only_after_their_copies(tmp_path, monkeypatch, compres
     for module in (outgoing, tensors):
         monkeypatch.setattr(module, "memory_of", lambda tensor: None)
 
-    state = sample_state() | {"long": weights(3000, 1100), "strided": weights(900, 700).t()}
-    save(state, tmp_path, compression=compression, thread_count=thread_count)
-    assert loaded(state, tmp_path, thread_count=thread_count) == bits(state)
+    save(state, tmp_path / "device", compression=compression, thread_count=thread_count)
+    assert loaded(state, tmp_path / "device", thread_count=thread_count) == bits(state)
+    # So the planes that torch splits and joins are those that numpy does.
+    on_host, on_device = (data_files(tmp_path / name)[0] for name in ("host", "device"))
+    assert hash(on_host.read_bytes()) == hash(on_device.read_bytes())

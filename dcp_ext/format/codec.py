@@ -55,38 +55,54 @@ class Codec:
         self._decompressor = zstandard.ZstdDecompressor()
         self._scratch = Arena(BLOCK_SIZE)
 
-    def encode(self, block: Bytes, planes: int, arena: Arena) -> list[Bytes]:
-        """The parts of `block`'s frame. They may be views of `block` and of `arena`."""
+    def encode(
+        self, block: Bytes, planes: int, arena: Arena, *, is_split: bool = False
+    ) -> list[Bytes]:
+        """The parts of `block`'s frame. They may be views of `block` and of `arena`.
+
+        With `is_split`, a device has already put the block's bytes in the order of their planes.
+        """
+        views = block.reshape(planes, -1) if is_split else block.reshape(-1, planes).T
         if len(block) >= _SMALLEST_WORTH_COMPRESSING:
-            promising = [self._promises(block[plane::planes]) for plane in range(planes)]
+            promising = [self._promises(plane) for plane in views]
             if any(promising):
+                split = views if is_split else self._split(block, planes, arena)
                 stored = [
                     self._shrink(plane) if compress else plane
-                    for plane, compress in zip(
-                        self._split(block, planes, arena), promising, strict=True
-                    )
+                    for plane, compress in zip(split, promising, strict=True)
                 ]
                 table = struct.pack(f"<{planes}I", *map(len, stored))
                 body_size = len(table) + sum(map(len, stored))
                 if body_size < len(block):
                     header = FRAME_HEADER.pack(_PLANES, planes, len(block), body_size)
                     return [as_bytes(header + table), *stored]
+        if is_split:
+            block = arena.take(len(block))
+            self._join(list(views), block)
         return [as_bytes(FRAME_HEADER.pack(_RAW, 0, len(block), len(block))), block]
 
     def decode(self, frame: Bytes, out: Bytes) -> None:
         """Fills `out`, which must have the frame's raw size."""
+        self._join(self._planes_of(frame, len(out)), out)
+
+    def decode_split(self, frame: Bytes, out: Bytes) -> int:
+        """Fills `out` with one plane after the other, for a device to join. Returns how many."""
+        planes = self._planes_of(frame, len(out))
+        np.concatenate(planes, out=out)
+        return len(planes)
+
+    def _planes_of(self, frame: Bytes, raw_size: int) -> list[Bytes]:
         body = frame[FRAME_HEADER.size :]
-        if frame_sizes(frame) != (len(out), len(body)):
+        if frame_sizes(frame) != (raw_size, len(body)):
             raise CorruptCheckpointError("a frame's header disagrees with the block table")
         encoding, planes, _, _ = FRAME_HEADER.unpack_from(frame.data)
         if encoding == _PLANES:
-            self._join(self._expand(body, planes, len(out)), out)
-        elif encoding != _RAW:
+            return self._expand(body, planes, raw_size)
+        if encoding != _RAW:
             raise UnsupportedFormatError(f"block encoding {encoding} needs a newer dcp_ext")
-        elif len(body) == len(out):
-            out[:] = body
-        else:
+        if len(body) != raw_size:
             raise CorruptCheckpointError("a raw frame is shorter than its block")
+        return [body]
 
     def _promises(self, plane: Bytes) -> bool:
         # An odd stride does not fall in step with rows, whose lengths are mostly even.

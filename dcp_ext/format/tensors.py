@@ -9,7 +9,7 @@ import torch
 
 from dcp_ext.format.archive import Layout
 from dcp_ext.format.boxes import Box, boxes_of_range
-from dcp_ext.format.buffers import Bytes
+from dcp_ext.format.buffers import BLOCK_SIZE, Bytes
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -78,11 +78,16 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
-    if target.dtype == source.dtype:
+    if target.dtype == source.dtype != torch.uint8:
         target_bits, source_bits = _bits(target), _bits(source)
         if target_bits.dtype == source_bits.dtype:
             target, source = target_bits, source_bits
     target.copy_(source, non_blocking=True)
+
+
+def copy_whole(tensor: torch.Tensor, out: torch.Tensor) -> None:
+    """Bit for bit, on the current stream."""
+    _copy(out, tensor)
 
 
 def copy_range(tensor: torch.Tensor, start: int, out: torch.Tensor) -> None:
@@ -93,6 +98,20 @@ def copy_range(tensor: torch.Tensor, start: int, out: torch.Tensor) -> None:
     for box in boxes_of_range(source.shape, first, first + len(elements)):
         _copy(elements[: box.volume].view(box.sizes), box.of(source))
         elements = elements[box.volume :]
+
+
+def copy_range_as_planes(tensor: torch.Tensor, start: int, out: torch.Tensor, planes: int) -> None:
+    """As `copy_range`, with each block split into byte planes on the tensor's own device."""
+    plain, split = torch.empty(
+        2, len(out) + -len(out) % 16, dtype=torch.uint8, device=tensor.device
+    )
+    copy_range(tensor, start, plain[: len(out)])
+    whole_blocks = len(out) - len(out) % BLOCK_SIZE
+    for low, high in ((0, whole_blocks), (whole_blocks, len(out))):
+        if count := min(high - low, BLOCK_SIZE) // planes:
+            by_element = plain[low:high].view(-1, count, planes)
+            _copy(split[low:high].view(-1, planes, count), by_element.transpose(1, 2))
+    _copy(out, split[: len(out)])
 
 
 class Window:
@@ -114,10 +133,13 @@ class Window:
         elements = range(box.volume) if is_whole else box.span(shape)
         self._gapless = is_whole or len(elements) == box.volume
         self._memory = memory_of(target) if self._gapless and target.dtype == layout.dtype else None
+        self._bytes: torch.Tensor | None = None  # the same on a device
         if self._memory is None and self._gapless and target.is_contiguous():
             # One copy for each block, not one for each of its boxes.
             target, box = target.view(-1), Box((elements.start,), (len(elements),))
             shape = (math.prod(shape),)
+            if target.dtype == layout.dtype and not (target.is_conj() or target.is_neg()):
+                self._bytes = target.view(torch.uint8) if target.numel() else None
         self._target, self._box, self._shape, self._dtype = target, box, shape, layout.dtype
         self.start = elements.start * layout.dtype.itemsize
         self.stop = elements.stop * layout.dtype.itemsize
@@ -133,9 +155,24 @@ class Window:
             return None
         return self._memory[start - self.start : stop - self.start]
 
+    def joins_planes(self, start: int, stop: int) -> bool:
+        """Whether `put_planes` can take these bytes."""
+        return self._bytes is not None and self.start <= start and stop <= self.stop
+
+    def put_planes(self, start: int, data: Bytes, planes: int) -> None:
+        """As `put`, for a block whose byte planes the target's device is to join."""
+        assert self._bytes is not None
+        split = torch.empty(len(data), dtype=torch.uint8, device=self._bytes.device)
+        _copy(split, torch.from_numpy(data))
+        place = self._bytes[start - self.start : start - self.start + len(data)]
+        _copy(place.view(-1, planes), split.view(planes, -1).t())
+
     def put(self, start: int, data: Bytes) -> None:
         """Copies what the target wants of `data`, on the current stream."""
         stop = start + len(data)
+        if self._bytes is not None and self.joins_planes(start, stop):
+            _copy(self._bytes[start - self.start : stop - self.start], torch.from_numpy(data))
+            return
         if self._memory is not None:
             low, high = max(start, self.start), min(stop, self.stop)
             if low < high:

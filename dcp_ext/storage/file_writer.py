@@ -84,10 +84,10 @@ class FileWriter:
     def _write(
         self, job: WriteJob, spans: list[Span], previous: Task | None, worker: Worker
     ) -> None:
-        contents = [span.data(worker) for span in spans]
+        contents = [span.data(worker, compress=job.compress) for span in spans]
         worker.await_copies()
         encoded = [
-            _encode(content, span.planes if job.compress else None, worker)
+            _encode(content, span, worker, compress=job.compress)
             for span, content in zip(spans, contents, strict=True)
         ]
         if previous:
@@ -141,13 +141,16 @@ class FileWriter:
 
 
 def _encode(
-    content: Bytes, planes: int | None, worker: Worker
+    content: Bytes, span: Span, worker: Worker, *, compress: bool
 ) -> tuple[list[BlockRecord], list[Bytes]]:
-    """The records and the stored bytes of `content`'s blocks: frames, unless `planes` is None."""
+    """The records and the stored bytes of `content`'s blocks."""
     records, stored = [], []
     for start in range(0, len(content), BLOCK_SIZE):
         block = content[start : start + BLOCK_SIZE]
-        parts = [block] if planes is None else worker.codec.encode(block, planes, worker.arena)
+        parts = [block]
+        if compress:
+            is_split = span.splits_on_device
+            parts = worker.codec.encode(block, span.planes, worker.arena, is_split=is_split)
         records.append(BlockRecord(sum(map(len, parts)), len(block), checksum(parts)))
         stored += parts
     return records, stored

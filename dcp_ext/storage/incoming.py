@@ -87,6 +87,11 @@ class IncomingItem:
         data = stored
         if self.item.is_framed:
             data, in_place = self._space_for(block, worker)
+            if self._ready and self._joins_on_device(block):
+                with self._naming_damage, worker.copying(self._ready):
+                    planes = worker.codec.decode_split(stored, data)
+                    self._windows[0].put_planes(block.start, data, planes)
+                return
             with self._naming_damage:
                 worker.codec.decode(stored, data)
         if not in_place:
@@ -142,6 +147,10 @@ class IncomingItem:
     def _wants(self, block: Block) -> bool:
         stop = block.start + block.raw_size
         return any(window.wants(block.start, stop) for window in self._windows)
+
+    def _joins_on_device(self, block: Block) -> bool:
+        stop = block.start + block.raw_size
+        return len(self._windows) == 1 and self._windows[0].joins_planes(block.start, stop)
 
     def _trimmed(self, block: Block) -> Block:
         start = max(block.start, min(window.start for window in self._windows))

@@ -13,7 +13,7 @@ from dcp_ext.format.buffers import Bytes, as_bytes
 from dcp_ext.format.codec import plane_count
 from dcp_ext.format.envelope import DTYPE_NAMES, envelope
 from dcp_ext.format.footer import ItemRecord
-from dcp_ext.format.tensors import copy_range, is_dense, memory_of
+from dcp_ext.format.tensors import copy_range, copy_range_as_planes, is_dense, memory_of
 from dcp_ext.storage.worker import Worker, caller_event
 
 
@@ -27,10 +27,17 @@ class _StagedTensor:
     def __len__(self) -> int:
         return self._tensor.nbytes
 
-    def stage(self, start: int, stop: int, worker: Worker) -> Bytes:
+    @property
+    def is_on_device(self) -> bool:
+        return self._ready is not None
+
+    def stage(self, start: int, stop: int, worker: Worker, planes: int) -> Bytes:
         staging = worker.staging(stop - start, self._ready)
         with worker.copying(self._ready):
-            copy_range(self._tensor, start, torch.from_numpy(staging))
+            if planes > 1:
+                copy_range_as_planes(self._tensor, start, torch.from_numpy(staging), planes)
+            else:
+                copy_range(self._tensor, start, torch.from_numpy(staging))
         return staging
 
 
@@ -52,10 +59,15 @@ class Span(NamedTuple):
     planes: int
     is_last: bool
 
-    def data(self, worker: Worker) -> Bytes:
+    @property
+    def splits_on_device(self) -> bool:
+        return isinstance(self.source, _StagedTensor) and self.source.is_on_device
+
+    def data(self, worker: Worker, *, compress: bool) -> Bytes:
         """Valid after `worker.await_copies()`."""
         if isinstance(self.source, _StagedTensor):
-            return self.source.stage(self.start, self.stop, worker)
+            planes = self.planes if compress and self.splits_on_device else 1
+            return self.source.stage(self.start, self.stop, worker, planes)
         return self.source[self.start : self.stop]
 
 

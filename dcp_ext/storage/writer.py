@@ -18,7 +18,8 @@ from dcp_ext.storage.endpoint import Endpoint
 from dcp_ext.storage.locations import Locations, PathLike
 from dcp_ext.storage.resources import DEFAULT_MEMORY_LIMIT, check_limits, fair_share
 from dcp_ext.storage.save import Save, SaveOptions
-from dcp_ext.torch_compat import StreamTransformExtension, mend_snapshot
+from dcp_ext.storage.staging import Stager
+from dcp_ext.torch_compat import StreamTransformExtension
 
 
 class CheckpointWriter(Endpoint, FileSystemWriter):
@@ -81,6 +82,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         self._locations = Locations(storage_options, mirror, audit)
         self._memory_limit = memory_limit
         self._progress = progress
+        self._stager = Stager(keeps_buffers=cache_staged_state_dict)
         self._save: Save | None = None
         self._point_at(path)
 
@@ -90,7 +92,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         return self._operation.save_report() if self._operation else None
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        snapshot: dict[str, Any] = mend_snapshot(state_dict, super().stage(state_dict))
+        snapshot: dict[str, Any] = self._stager.snapshot(state_dict)
         return snapshot
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
