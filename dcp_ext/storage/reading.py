@@ -97,6 +97,8 @@ class Reading:
 
 def _guess_size(stream: IncomingItem) -> int:
     """A stream's dtype is not known before it is decoded, and most take four bytes or fewer."""
+    if not stream.item.location.transform_descriptors:
+        return stream.item.location.length if stream.targets else 0
     return 4 * sum(target.box.volume for target in stream.targets)
 
 
