@@ -22,6 +22,7 @@ from dcp_ext.storage.remote.services.event_loop import Body, alive, blocking
 from dcp_ext.storage.remote.sinks import Sink
 
 _INCOMPLETE = 308
+_QUANTUM = 256 * 1024  # of every part but the last
 _BINARY = "application/octet-stream"
 
 
@@ -166,13 +167,15 @@ class _Resumable(Transfer):
         """How many bytes the service has, which may be fewer than were sent."""
         headers = _describe(data) | {"Content-Range": f"bytes {content_range}"}
         async with self._service.request("PUT", self._session, headers, Body(data)) as answer:
+            if answer.status == 400 and data:  # aiohttp may have repeated a part that had arrived
+                raise TransientError(f"a part was refused: {await answer.text()}")
             if answer.status != _INCOMPLETE:
                 await check(answer)
                 return stop
             stored = int(answer.headers.get("Range", "0--1").partition("-")[2]) + 1
         if not content_range.endswith("*") and stored >= stop:
             raise TransientError("the service has every byte, but has not finished the object")
-        return stored
+        return stored - stored % _QUANTUM
 
 
 def _describe(data: memoryview, kind: str = _BINARY) -> dict[str, str]:

@@ -4,8 +4,6 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
-from dcp_ext.errors import BucketNotFoundError
-from dcp_ext.storage.remote.failures import TransientError, kind_of
 from dcp_ext.storage.remote.retries import LIMITS
 from dcp_ext.storage.remote.services.base import Part, Service, Status, Transfer
 from dcp_ext.storage.remote.services.event_loop import Body, alive, blocking, pour
@@ -35,8 +33,7 @@ class S3Service(Service):
 
     @blocking
     async def entries(self, path: str) -> dict[str, bool]:
-        key = self.fs.split_path(path)[1]
-        prefix = f"{key}/" if key else ""
+        prefix = self._prefix(path)
         entries: dict[str, bool] = {}
         next_page: dict[str, str] = {}
         while True:
@@ -81,17 +78,17 @@ class S3Service(Service):
     @blocking
     async def make_directory(self, path: str) -> None:
         """Some look-alikes would create a mistyped bucket at the first upload."""
-        try:
-            await self.call("head_bucket", path)
-        except FileNotFoundError:
-            raise BucketNotFoundError("the bucket does not exist") from None
-        except OSError as error:
-            if kind_of(error) is TransientError:  # Credentials for one prefix may not ask.
-                raise
+        # Not HeadBucket, whose 404 can also mean that these credentials may not ask.
+        with suppress(PermissionError):  # Writing an audit log needs no right to list.
+            await self.call("list_objects_v2", path, Prefix=self._prefix(path), MaxKeys=1)
 
     def remove_directory(self, path: str) -> None:
-        if self.fs.split_path(path)[1]:
+        if self._prefix(path):
             self.remove(f"{path}/")  # the empty object by which consoles mark a folder
+
+    def _prefix(self, path: str) -> str:
+        key = self.fs.split_path(path)[1]
+        return f"{key}/" if key else ""
 
 
 class _Multipart(Transfer):
