@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from dcp_ext.storage.reader import CheckpointReader
     from dcp_ext.storage.writer import CheckpointWriter
     from dcp_ext.training.checkpointer import Checkpointer
+    from dcp_ext.training.full_state import load_full, save_full
     from dcp_ext.training.install import install
     from dcp_ext.training.train_state import TrainState
 

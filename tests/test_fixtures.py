@@ -10,7 +10,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from dcp_ext import LocalityLoadPlanner, extension_registry
 from tests.ranks import data_files_opened, foreign, run_ranks
-from tests.support import bits, blank, loaded
+from tests.support import bits, blank, load, loaded
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -36,6 +36,14 @@ def load_frozen(rank, path):
     assert not foreign(opened, rank)
 
 
-@pytest.mark.parametrize("name", ["v1/plain", "v1/zstd", "v1/stock-writer"])
+@pytest.mark.parametrize("name", ["plain", "zstd", "stock-writer", "indexed", "indexed-zstd"])
 def test_released_formats_load(name):
-    run_ranks(2, load_frozen, FIXTURES / name)
+    run_ranks(2, load_frozen, FIXTURES / "v1" / name)
+
+
+@pytest.mark.parametrize("name", ["indexed", "indexed-zstd"])
+def test_released_ties_and_outlines_load(name):
+    target = {"sharded": torch.zeros(64, 64), "tied": torch.ones(64, 64), "by step": {}}
+    load(target, FIXTURES / "v1" / name)
+    assert torch.equal(target["tied"], target["sharded"])
+    assert target["by step"] == {10: 0.5, 20: {}}

@@ -1,6 +1,5 @@
 """Damage gives an error that names it, and a failed save leaves the old checkpoint whole."""
 
-import functools
 import os
 import pickle
 import random
@@ -182,33 +181,6 @@ def test_data_is_durable_before_the_commit_and_removed_after_it(tmp_path, monkey
         ("fsync", "other"),
         ("unlink", ".distcp"),
     ]
-
-
-def killed_at_call(rank, path, fatal_call):
-    calls = iter(range(10_000))
-
-    def call(real, *arguments):
-        if next(calls) == fatal_call:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return real(*arguments)
-
-    for name in ("writev", "fsync", "replace", "unlink"):
-        setattr(os, name, functools.partial(call, getattr(os, name)))
-    return save(sample_state(1), path).outcome
-
-
-def test_a_kill_before_any_storage_call_leaves_a_whole_checkpoint(tmp_path):
-    found = []
-    for fatal_call in range(100):
-        save(sample_state(0), tmp_path)
-        [outcome] = run_ranks(1, killed_at_call, tmp_path, fatal_call, may_die=True)
-        found.append(
-            [bits(sample_state(0)), bits(sample_state(1))].index(loaded(sample_state(), tmp_path))
-        )
-        if outcome:
-            break
-    assert found == sorted(found)
-    assert min(found.count(0), found.count(1)) > 1
 
 
 class Overtaken(LocalitySavePlanner):

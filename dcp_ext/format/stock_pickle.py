@@ -5,6 +5,7 @@ import functools
 import itertools
 import pickle
 import struct
+from collections.abc import Iterable
 
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
@@ -33,6 +34,10 @@ class _Shared:
         return pickle.LONG_BINGET + slot
 
 
+def _list(members: Iterable[bytes]) -> bytes:
+    return pickle.EMPTY_LIST + pickle.MARK + b"".join(members) + pickle.APPENDS
+
+
 def pickle_with_table(metadata: Metadata, table: LocationTable) -> bytes:
     """The pickle of the rest, continued by a second BUILD that sets `storage_data`."""
     rest = copy.copy(metadata)
@@ -42,9 +47,7 @@ def pickle_with_table(metadata: Metadata, table: LocationTable) -> bytes:
     index_class, location_class = fetch(MetadataIndex), fetch(StorageInfo)
     starts = [location_class + pickle.MARK + fetch(name) for name, _ in table.files]
     ends = [
-        (pickle.MARK + b"".join(map(fetch, transforms)) + pickle.TUPLE if transforms else b"")
-        + pickle.TUPLE
-        + pickle.REDUCE
+        (_list(map(fetch, transforms)) if transforms else b"") + pickle.TUPLE + pickle.REDUCE
         for _, transforms in table.files
     ]
     call = pickle.TUPLE2 + pickle.REDUCE

@@ -1,0 +1,1 @@
+"""Long searches for faults. The suite runs each briefly; docs/guarantees.md has the commands."""

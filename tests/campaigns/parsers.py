@@ -1,0 +1,117 @@
+"""Each parser as a function of bytes, with sound inputs to start from.
+
+Checksums would stop nearly every mutation, so these set them right, as an attacker would.
+"""
+
+import io
+import pickle
+import struct
+from pathlib import Path
+
+import torch
+import zstandard
+from torch.distributed.checkpoint.metadata import Metadata
+
+from dcp_ext.format import archive, metadata
+from dcp_ext.format.buffers import Arena, as_bytes, checksum
+from dcp_ext.format.codec import Codec
+from dcp_ext.format.copies import Copies
+from dcp_ext.format.envelope import envelope
+from dcp_ext.format.footer import decode_footer
+from dcp_ext.format.manifest import manifest_of
+from dcp_ext.format.outlines import attach_outlines, encoded_outline, outline_of
+from dcp_ext.format.transform import BlockTransform
+from dcp_ext.storage.stored import from_record, stock_tensor
+from dcp_ext.torch_compat import StorageInfo
+from tests.support import weights
+
+FIXTURES = sorted((Path(__file__).parents[1] / "fixtures" / "v1").glob("*/.metadata"))
+
+
+def parse_envelope(data):
+    if found := archive.find_tensor(data[: archive.HEAD_SIZE]):
+        stock_tensor("key", StorageInfo("file", 0, len(data)), *found)
+
+
+def envelopes():
+    for tensor in (weights(2, 3), weights(2, 3, 2, dtype=torch.float8_e5m2).permute(2, 0, 1)):
+        stream = io.BytesIO()
+        torch.save(tensor, stream)
+        yield stream.getvalue()
+        yield bytes(tensor.nbytes).join(envelope(tensor.dtype, tuple(tensor.shape)))
+
+
+def parse_footer(data):
+    for record in decode_footer(as_bytes(data)).values():
+        item = from_record("key", StorageInfo("file", record.offset, record.stored_size), record)
+        item.blocks_holding(range(1))
+
+
+def footers():
+    for fixture in FIXTURES:
+        manifest = manifest_of(metadata.decode_metadata(fixture.read_bytes()))
+        for file in manifest.files if manifest else ():
+            yield (fixture.parent / file.name).read_bytes()[file.footer_offset :]
+
+
+def parse_blocks(data):
+    stream = BlockTransform().transform_from(io.BytesIO(data))
+    while stream.read(1 << 20):
+        pass
+
+
+def frames():
+    for planes in (1, 2, 4, 8):
+        for block in (weights(512).numpy().tobytes(), bytes(2048), bytes(8)):
+            yield b"".join(map(bytes, Codec().encode(as_bytes(block), planes, Arena(1))))
+
+
+PICKLE, INDEX, MANIFEST, OUTLINE = range(4)
+
+
+def parse_metadata(data):
+    """The first byte picks the layer that the rest stands for."""
+    layer, data = (data[0] % 4, data[1:]) if data else (PICKLE, data)
+    if layer == PICKLE:
+        parsed = metadata.decode_metadata(sealed(data))
+    elif layer == INDEX:
+        index = zstandard.compress(data)
+        trailer = struct.pack("<QQ8s", len(index), checksum([as_bytes(index)]), b"\0index1\n")
+        parsed = metadata.decode_metadata(sealed(index + trailer))
+    else:
+        parsed = Metadata({}, storage_data={})
+        if layer == MANIFEST:
+            parsed.dcp_ext = {"version": 1, "manifest": zstandard.compress(data)}
+        else:
+            attach_outlines(parsed, [data])
+    copies = Copies(parsed, manifest_of(parsed))
+    for key in copies.per_rank_keys:
+        copies.own_values(key)
+    for location in parsed.storage_data.values():
+        copies.of_item(location)
+    copies.of_rank(1)
+    outline_of(parsed, 0)
+
+
+def sealed(body):
+    return body + struct.pack("<Q8s", checksum([as_bytes(body)]), b"dcp_ext\n")
+
+
+def metadata_files():
+    for fixture in FIXTURES:
+        data = fixture.read_bytes()
+        parsed = pickle.loads(data)
+        yield bytes([PICKLE]) + pickle.dumps(parsed, 4)
+        if size := metadata.indexed_size(data[-metadata.TAIL_SIZE :]):
+            yield bytes([PICKLE]) + data[:-size]
+            yield bytes([INDEX]) + zstandard.decompress(data[-size : -metadata.TAIL_SIZE])
+            yield bytes([MANIFEST]) + zstandard.decompress(parsed.dcp_ext["manifest"])
+            yield bytes([OUTLINE]) + encoded_outline(parsed, 0)
+
+
+PARSERS = {
+    "envelope": (parse_envelope, envelopes),
+    "footer": (parse_footer, footers),
+    "blocks": (parse_blocks, frames),
+    "metadata": (parse_metadata, metadata_files),
+}
