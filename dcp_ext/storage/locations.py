@@ -61,10 +61,7 @@ class Locations:
         self.retries = Tally()
 
     def open(self, path: PathLike, checkpoint: PathLike, *, durable: bool = True) -> Directory:
-        path = normalise(path)
-        if isinstance(path, Path):
-            return LocalDirectory(path, durable=durable)
-        return RemoteDirectory(path, self._options_for(path, checkpoint), self.retries)
+        return self._open(path, checkpoint, durable, self.retries)
 
     def stock_filesystem(self, checkpoint: PathLike) -> Any:
         from dcp_ext.storage.stock_filesystem import stock_filesystem  # imports torch
@@ -74,7 +71,7 @@ class Locations:
 
     def write_log(self, checkpoint: PathLike, name: str, content: bytes, *, loading: bool) -> None:
         assert self.audit is not None
-        log = self.open(self.audit, checkpoint, durable=False)
+        log = self._open(self.audit, checkpoint, False, Tally())  # Its retries are no save's.
         for tier in filter(None, (normalise(checkpoint), self.second_tier)) if loading else ():
             if f"{log.url}/".startswith(f"{str(shown(tier)).rstrip('/')}/"):
                 raise StorageError(
@@ -82,6 +79,12 @@ class Locations:
                 )
         log.prepare()
         log.replace(name, content)
+
+    def _open(self, path: PathLike, checkpoint: PathLike, durable: bool, tally: Tally) -> Directory:
+        path = normalise(path)
+        if isinstance(path, Path):
+            return LocalDirectory(path, durable=durable)
+        return RemoteDirectory(path, self._options_for(path, checkpoint), tally)
 
     def _options_for(self, url: str, checkpoint: PathLike) -> Mapping[str, Any]:
         candidates = (normalise(checkpoint), self.second_tier, url)

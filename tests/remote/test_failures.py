@@ -19,12 +19,13 @@ from benchmarks.proxy import TRANSIENT_FAULTS, at_random
 from benchmarks.servers import BUCKET, s3_client, s3_options
 from dcp_ext import (
     AccessDeniedError,
+    BucketNotFoundError,
     CheckpointNotFoundError,
     CheckpointReader,
     CheckpointWriter,
+    MissingExtraError,
     StorageError,
 )
-from dcp_ext.errors import BucketNotFoundError, MissingExtraError
 from dcp_ext.format.buffers import as_bytes
 from dcp_ext.storage.remote.retries import LIMITS
 from tests.ranks import run_ranks
@@ -252,6 +253,12 @@ def test_a_missing_extra_comes_with_its_command(monkeypatch, protocol, extra):
     for endpoint in (CheckpointWriter, CheckpointReader):
         with pytest.raises(MissingExtraError, match=rf'pip install "dcp-ext\[{extra}\]"'):
             endpoint(f"{protocol}://127.0.0.1/run")
+
+
+def test_a_password_that_breaks_its_url_is_named_but_not_shown():
+    with pytest.raises(StorageError, match="belongs in storage_options") as caught:
+        Place("sftp://me:hunter/2@127.0.0.1/run").directory()
+    assert "hunter" not in str(caught.value)
 
 
 def test_a_web_server_cannot_be_saved_to(tmp_path):

@@ -53,7 +53,13 @@ def open_service(url: str, options: Mapping[str, Any]) -> tuple[Service, str]:
     origin, path = split_url(url)
     # As in `url_to_fs`, options may stand under the protocol's name.
     protocol, arguments = origin.partition(":")[0], dict(options)
-    arguments = filesystem._get_kwargs_from_urls(origin) | arguments.pop(protocol, {}) | arguments
+    try:
+        in_url = filesystem._get_kwargs_from_urls(origin)
+    except ValueError:
+        raise StorageError(
+            "its host or port is not valid. A password with /, ? or # belongs in storage_options"
+        ) from None
+    arguments = in_url | arguments.pop(protocol, {}) | arguments
     key = os.getpid(), tokenize(filesystem, arguments)
     if key not in _connected:
         _connected.setdefault(key, kind(filesystem, arguments | {"skip_instance_cache": True}))

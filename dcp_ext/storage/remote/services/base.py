@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dcp_ext.storage.remote.sinks import Sink
 
-_ORIGIN = re.compile(r"[^/]*//[^/]*")
+_ORIGIN = re.compile(r"[^/]*//[^/?]*")
 
 
 def split_url(url: str) -> tuple[str, str]:
