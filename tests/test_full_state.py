@@ -199,6 +199,15 @@ def test_state_that_the_file_does_not_have_leaves_the_optimizer(tmp_path):
     assert not optimizer.state
 
 
+def test_optimizer_state_that_belongs_to_no_parameter_is_kept(tmp_path):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.state["clock"] = torch.tensor(5)
+    save_full(tmp_path / "o.pt", optimizer)
+    load_full(tmp_path / "o.pt", fresh := torch.optim.SGD(model.parameters()))
+    assert fresh.state["clock"] == 5
+
+
 def test_a_scheduler_keeps_its_key_types_and_refuses_another_state(tmp_path):
     def scheduler(milestones):
         optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])

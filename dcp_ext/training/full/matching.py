@@ -146,6 +146,9 @@ class Matching:
                     state[each][name] = self._bind(tensor, value, inner)
                 else:
                     state[each][name] = self._whole(value, inner)
+        for key, value in saved["state"].items():
+            if not isinstance(value, Mapping):  # Some optimizers keep state of no parameter there.
+                state[key] = self._whole(value, (*path, "state", key))
         groups = [
             {**group, **self._whole(_settings(saved_group), (*path, "param_groups"))}
             for group, saved_group in zip(
