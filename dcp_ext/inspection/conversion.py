@@ -1,0 +1,210 @@
+"""`convert`: between checkpoints, safetensors and `.pt` files."""
+
+import copy
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import msgspec
+import torch
+from torch.distributed.checkpoint.metadata import (
+    STORAGE_TYPES,
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    StorageMeta,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+
+from dcp_ext.errors import CheckpointExistsError, CorruptCheckpointError, some_of
+from dcp_ext.format import names
+from dcp_ext.format.copies import own_alias, place_of, replica_alias
+from dcp_ext.format.outlines import attach_outlines, encode_outline, encoded_outline
+from dcp_ext.inspection.checkpoint import Checkpoint, open_directories
+from dcp_ext.inspection.contents import Contents, Source, Value, contents_of, single_file_among
+from dcp_ext.inspection.keys import Route, Selection, key_of, nested
+from dcp_ext.inspection.nesting import Ending, endings_by_rank
+from dcp_ext.inspection.piece_reader import PieceReader
+from dcp_ext.inspection.rewriting import Output, write_checkpoint
+from dcp_ext.inspection.verification import Progress
+from dcp_ext.single_file.files import SingleFile
+from dcp_ext.single_file.safetensors_header import can_hold
+from dcp_ext.single_file.tree import LazyTensor
+from dcp_ext.storage.directory import Directory
+from dcp_ext.storage.locations import PathLike
+from dcp_ext.training.run_files import RECORD
+
+
+class Conversion(msgspec.Struct, kw_only=True):
+    version: int = 1
+    path: str
+    format: Literal["dcp_ext", "safetensors", "pt"]
+    keys: int
+    stored_bytes: int
+    dropped_keys: list[str] = []  # that the format cannot hold
+    lowest_rank_only: list[str] = []
+
+
+def open_destination(
+    path: PathLike, source: Source, options: Mapping[str, Any], *, overwrite: bool
+) -> SingleFile | Directory:
+    destination = single_file_among([path], options) or open_directories([path], options)[0]
+    if _places(source) & _places(destination):
+        raise ValueError(f"{destination.url!r} is the source. Convert to another path.")
+    present = destination.sizes() if isinstance(destination, SingleFile) else destination.names()
+    if isinstance(destination, Directory) and RECORD in present:
+        raise CheckpointExistsError(f"{destination.url!r} is a step of a run. Choose another path.")
+    if present and not overwrite:
+        raise CheckpointExistsError(f"{destination.url!r} exists. Pass --overwrite to replace it.")
+    return destination
+
+
+def _places(subject: Source | Directory) -> set[object]:
+    """Its files or directories, by whichever path or link they were reached."""
+    if isinstance(subject, SingleFile):
+        pairs = [(subject.directory, name) for name in subject.sizes()]
+    else:
+        pairs = [(each, "") for each in getattr(subject, "directories", [subject])]
+    urls = [(directory.url_of(name), directory.is_local) for directory, name in pairs]
+    return {
+        os.stat(url)[1:3] if is_local and os.path.exists(url) else url.partition("://")[2] or url
+        for url, is_local in urls
+    }
+
+
+class Converter:
+    def __init__(
+        self, source: Source, selection: Selection, progress: Progress, *, trust_pickle: bool
+    ) -> None:
+        self._source, self._selection, self._progress = source, selection, progress
+        self._contents: Contents = contents_of(source, trust_pickle=trust_pickle)
+        selection.check_against(list(self._contents.values))
+        self._routes = selection.apply(self._contents.routes)
+        if isinstance(source, Checkpoint):
+            if lost := list(map(names.rank_metadata, source.uncommitted_ranks())):
+                raise CorruptCheckpointError(f"The checkpoint lacks {some_of(lost)}.")
+            if holes := [key for key in self._routes if not source.is_complete(key)]:
+                raise CorruptCheckpointError(f"The checkpoint holds only part of {some_of(holes)}.")
+
+    def to_file(self, file: SingleFile, max_shard_size: int) -> Conversion:
+        values, routes = self._contents.values, self._routes
+        if file.kind == "safetensors":
+            routes = {key: at for key, at in routes.items() if can_hold(key_of(at), values[key])}
+            if not routes:
+                raise ValueError("A safetensors file holds only tensors, and none was chosen.")
+        distinct = {values[key] for key in routes}
+        with self._progress(sum(value.size for value in distinct)) as advance:
+            ready = {value: _counted(value, advance) for value in distinct}
+            members = [(route, ready[values[key]]) for key, route in routes.items()]
+            if file.kind == "pt":
+                tree = nested([*members, *self._chosen(self._contents.empty_mappings)])
+            else:
+                tree = {key_of(route): value for route, value in members}
+            file.write(tree, max_shard_size)
+        return Conversion(
+            path=file.url,
+            format=file.kind,
+            keys=len(routes),
+            stored_bytes=sum(file.sizes().values()),
+            dropped_keys=[key for key in self._routes if key not in routes],
+            lowest_rank_only=[key for key in routes if key in self._contents.per_rank],
+        )
+
+    def to_checkpoint(self, directory: Directory, *, compress: bool) -> Conversion:
+        """A checkpoint keeps its ranks' files, shards, copies and own values."""
+        source, routes = self._source, self._routes
+        if isinstance(source, Checkpoint):
+            entries = {key: source.metadata.state_dict_metadata[key] for key in routes}
+            outputs, world_size = list(self._outputs_of(source)), source.world_size
+        else:
+            entries = {key: _entry_of(self._contents.values[key]) for key in routes}
+            outputs, world_size = list(map(self._output_of, routes)), 1
+        metadata = self._metadata({key_of(routes[key]): entry for key, entry in entries.items()})
+        metadata.storage_meta = StorageMeta(checkpoint_id=directory.url)
+        total = sum({(each.rank, each.origin): each.size for each in outputs}.values())
+        with self._progress(total) as advance:
+            write_checkpoint(
+                directory,
+                metadata,
+                outputs,
+                world_size=world_size,
+                compress=compress,
+                advance=advance,
+            )
+        size = sum(Checkpoint([directory]).file_sizes().values())
+        return Conversion(path=directory.url, format="dcp_ext", keys=len(routes), stored_bytes=size)
+
+    def _chosen(self, endings: list[Ending]) -> list[Ending]:
+        wants, stripped = self._selection.wants, self._selection.stripped
+        return [(stripped(route), end) for route, end in endings if route and wants(key_of(route))]
+
+    def _metadata(self, entries: dict[str, STORAGE_TYPES]) -> Metadata:
+        source, contents = self._source, self._contents
+        paths = {key_of(route): _dcp_path(route) for route in self._routes.values()}
+        metadata = Metadata(entries, paths)
+        if not isinstance(source, Checkpoint):
+            by_rank = [[*((r, None) for r in contents.routes.values()), *contents.empty_mappings]]
+        elif not any(self._selection):
+            metadata.planner_data = copy.copy(source.metadata.planner_data)
+            ranks = range(source.world_size)
+            attach_outlines(metadata, [encoded_outline(source.metadata, rank) for rank in ranks])
+            return metadata
+        else:
+            by_rank = endings_by_rank(source) if encoded_outline(source.metadata, 0) else []
+        distinct = {id(endings): endings for endings in by_rank}
+        encoded = {
+            number: encode_outline(nested(self._chosen(endings)), entries)
+            for number, endings in distinct.items()
+        }
+        attach_outlines(metadata, [encoded[id(endings)] for endings in by_rank])
+        return metadata
+
+    def _outputs_of(self, checkpoint: Checkpoint) -> Iterator[Output]:
+        reader = PieceReader(checkpoint)
+        for key, route in self._routes.items():
+            name, value = key_of(route), self._contents.values[key]
+            for piece in checkpoint.pieces(key):
+                index, size = MetadataIndex(name, piece.index.offset), piece.location.length
+                if piece.copy_of_rank is not None and key in checkpoint.copies.per_rank_keys:
+                    index = own_alias(name, piece.rank, piece.shape)
+                elif piece.copy_of_rank is not None:
+                    index = replica_alias(index, piece.rank)
+                if isinstance(value, LazyTensor) and piece.shape is not None:
+                    size = math.prod(piece.shape) * value.dtype.itemsize
+                read = functools.partial(reader.read, piece)
+                yield Output(index, piece.rank, place_of(piece.location), size, read)
+
+    def _output_of(self, key: str) -> Output:
+        name, value = key_of(self._routes[key]), self._contents.values[key]
+        if isinstance(value, LazyTensor):
+            index = MetadataIndex(name, [0] * len(value.shape))
+            return Output(index, 0, value, value.size, value.read)
+        return Output(MetadataIndex(name), 0, value, value.size, value.stored)
+
+
+def _counted(value: Value, advance: Callable[[int], None]) -> Any:
+    """What goes in a file's tree: an object as it is, and a tensor that reports when it is read."""
+
+    def read() -> Any:
+        result = value.read()
+        advance(value.size)
+        return result
+
+    return dataclasses.replace(value, read=read) if isinstance(value, LazyTensor) else read()
+
+
+def _dcp_path(route: Route) -> tuple[str | int, ...]:
+    return tuple(step.key if step.kind is list else str(step.key) for step in route)
+
+
+def _entry_of(value: Value) -> STORAGE_TYPES:
+    if not isinstance(value, LazyTensor):
+        return BytesStorageMetadata()
+    size = torch.Size(value.shape)
+    whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+    return TensorStorageMetadata(TensorProperties(value.dtype), size, [whole])

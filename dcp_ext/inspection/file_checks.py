@@ -1,0 +1,215 @@
+"""Reads one data file from end to end, and notes all its damage."""
+
+import errno
+import functools
+import io
+import itertools
+import threading
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any, cast
+
+import msgspec
+
+from dcp_ext.errors import CorruptCheckpointError, StorageError, UnsupportedFormatError
+from dcp_ext.format.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum, empty_bytes
+from dcp_ext.format.copies import Place, place_of
+from dcp_ext.format.envelope import LOCAL_SIGNATURE
+from dcp_ext.format.footer import ItemRecord, decode_footer
+from dcp_ext.format.manifest import FileRecord
+from dcp_ext.format.transform import extension_registry
+from dcp_ext.inspection.checkpoint import Piece
+from dcp_ext.storage.directory import Directory
+from dcp_ext.storage.pipeline import Pipeline
+from dcp_ext.storage.stored import Block, from_record
+from dcp_ext.storage.worker import Worker
+from dcp_ext.torch_compat import StorageInfo
+
+_ZIP_END, _ZIP_END_SIZE = b"PK\x05\x06", 22
+_MOST_BLOCKS_PER_TASK = 768
+
+
+class Damage(msgspec.Struct):
+    file: str
+    problem: str
+    keys: list[str] = []
+    offset: int | None = None
+
+
+class FileCheck:
+    def __init__(
+        self,
+        directory: Directory,
+        name: str,
+        pieces: Sequence[Piece],
+        advance: Callable[[int], None],
+    ) -> None:
+        self.damage: list[Damage] = []
+        self.checked_bytes = 0
+        self.unchecked_keys: set[str] = set()  # stored without a CRC
+        self._url, self._reader = directory.url_of(name), directory.reader(name)
+        self._advance = advance
+        self._lock = threading.Lock()
+        self._pieces: dict[Place, list[Piece]] = defaultdict(list)
+        for piece in pieces:
+            self._pieces[place_of(piece.location)].append(piece)
+
+    def submit(self, size: int, record: FileRecord | None, pipeline: Pipeline) -> None:
+        if record:
+            self._submit_blocks(size, record, pipeline)
+        else:
+            self._submit_archives(size, pipeline)
+        pipeline.then(self._reader.close)
+
+    def _note(self, problem: str, pieces: Sequence[Piece] | None, offset: int | None) -> None:
+        """Without `pieces`, the whole file is of no use to a load."""
+        affected = itertools.chain(*self._pieces.values()) if pieces is None else pieces
+        self.damage.append(Damage(self._url, problem, sorted({p.key for p in affected}), offset))
+
+    def _count(self, size: int) -> None:
+        with self._lock:
+            self.checked_bytes += size
+            self._advance(size)
+
+    def _read(self, offset: int, buffers: Sequence[Bytes]) -> bool:
+        """False where the medium fails. An outage or a refusal says nothing about the bytes."""
+        try:
+            self._reader.read_into(offset, buffers)
+        except StorageError as error:
+            if error.errno != errno.EIO or "://" in self._url:
+                raise
+            return False
+        return True
+
+    def _submit_blocks(self, size: int, record: FileRecord, pipeline: Pipeline) -> None:
+        if size != record.size:
+            self._note(f"it has {size} bytes, not {record.size}", None, None)
+            if size < record.size:
+                return
+        footer = empty_bytes(record.footer_size)
+        try:
+            is_read = self._read(record.footer_offset, [footer])
+            if not is_read or checksum([footer]) != record.footer_checksum:
+                raise CorruptCheckpointError("its block table is damaged, or from another save")
+            records = decode_footer(footer)
+            for (_, offset), [piece, *_] in self._pieces.items():
+                from_record(piece.key, piece.location, records.get(offset))
+        except CorruptCheckpointError as error:
+            self._note(str(error), None, record.footer_offset)
+            return
+        self._count(record.footer_size)
+        batch: list[tuple[Block, list[Piece]]] = []
+        for block, pieces in self._blocks(record.name, records.values()):
+            if batch and (
+                block.offset != batch[-1][0].offset + batch[-1][0].size
+                or block.offset - batch[0][0].offset >= pipeline.budget.task_size
+                or len(batch) == _MOST_BLOCKS_PER_TASK
+            ):
+                pipeline.submit(functools.partial(self._check_blocks, batch), 0)
+                batch = []
+            batch.append((block, pieces))
+        if batch:
+            pipeline.submit(functools.partial(self._check_blocks, batch), 0)
+
+    def _blocks(
+        self, name: str, items: Iterable[ItemRecord]
+    ) -> Iterator[tuple[Block, list[Piece]]]:
+        """All of the file's, also those of an item that no key uses."""
+        for item in items:
+            location = StorageInfo(name, item.offset, item.stored_size)
+            for block in from_record("", location, item).blocks:
+                yield block, self._pieces.get(place_of(location), [])
+
+    def _check_blocks(self, batch: list[tuple[Block, list[Piece]]], worker: Worker) -> None:
+        buffers = [worker.arena.take(block.size) for block, _ in batch]
+        self._read(batch[0][0].offset, buffers)
+        for (block, pieces), buffer in zip(batch, buffers, strict=True):
+            if checksum([buffer]) == block.checksum:
+                continue
+            # Once more and alone, since it may have been damaged on the way.
+            if not self._read(block.offset, [buffer]):
+                self._note(f"block {block.number} cannot be read", pieces, block.offset)
+            elif checksum([buffer]) != block.checksum:
+                self._note(f"block {block.number} fails its checksum", pieces, block.offset)
+        self._count(sum(map(len, buffers)))
+
+    def _submit_archives(self, size: int, pipeline: Pipeline) -> None:
+        if lost := [piece for each in self._pieces.values() for piece in each if piece.end > size]:
+            self._note(f"it has {size} bytes, not {lost[-1].end}", lost, None)
+        for pieces in self._pieces.values():
+            if pieces[0].end <= size:
+                location = pieces[0].location
+                cost = 2 * location.length if location.transform_descriptors else 0
+                pipeline.submit(functools.partial(self._check_archive, pieces), cost)
+
+    def _check_archive(self, pieces: list[Piece], _: Worker) -> None:
+        """Stock's items are zip archives, whose CRCs cover their records."""
+        piece, location = pieces[0], pieces[0].location
+        try:
+            descriptors = location.transform_descriptors or ()
+            transforms: Sequence[Any] = extension_registry().from_descriptor_list(descriptors)
+        except ValueError as error:
+            raise UnsupportedFormatError(f"Cannot check {piece.key!r}: {error}.") from None
+        try:
+            stream = _window(self._read, location.offset, location.length)
+            for transform in transforms:
+                stream = io.BytesIO(transform.transform_from(stream).read())
+            if not _check_zip(stream, is_tensor=piece.shape is not None):
+                self.unchecked_keys.update(each.key for each in pieces)
+        except (StorageError, UnsupportedFormatError, MemoryError):
+            raise
+        except Exception as error:
+            self._note(f"the archive is damaged ({error})", pieces, location.offset)
+        self._count(location.length)
+
+
+def _check_zip(stream: IO[bytes], *, is_tensor: bool) -> bool:
+    """Whether it has CRCs. A planner may store other bytes, and torch may leave them out."""
+    head = stream.read(10)
+    if head[8:] == b'{"':
+        raise UnsupportedFormatError("Stock's safetensors serialization has no reader.")
+    if not (is_tensor or head.startswith(LOCAL_SIGNATURE)):
+        stream.seek(max(stream.seek(0, io.SEEK_END) - _ZIP_END_SIZE, 0))
+        if not stream.read().startswith(_ZIP_END):
+            return False
+    with zipfile.ZipFile(stream) as archive:
+        records = archive.infolist()
+        has_crcs = any(record.CRC for record in records)
+        for record in records if has_crcs else ():
+            with archive.open(record) as content:
+                while content.read(BLOCK_SIZE):
+                    pass
+    return has_crcs
+
+
+class _Window(io.RawIOBase):
+    """Part of a file, as a file."""
+
+    def __init__(self, read: Callable[[int, Sequence[Bytes]], bool], start: int, size: int) -> None:
+        self._read, self._start, self._size, self._position = read, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, out: Any) -> int:
+        buffer = as_bytes(out)[: max(0, self._size - self._position)]
+        if not self._read(self._start + self._position, [buffer]):
+            raise EOFError("it cannot be read")
+        self._position += len(buffer)
+        return len(buffer)
+
+
+def _window(read: Callable[[int, Sequence[Bytes]], bool], start: int, size: int) -> IO[bytes]:
+    raw = _Window(read, start, size)
+    if size <= 4 * BLOCK_SIZE:  # one request
+        raw.readinto(content := bytearray(size))
+        return io.BytesIO(content)
+    return cast(IO[bytes], io.BufferedReader(raw, 4 * BLOCK_SIZE))

@@ -1,0 +1,117 @@
+"""Dotted keys, the nesting behind them, and choosing among them."""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, TypeAlias
+
+from dcp_ext.errors import some_of
+from dcp_ext.single_file.tree import children, holds, is_tensor
+
+
+class Step(NamedTuple):
+    """From a container of this kind to one of its members."""
+
+    kind: type
+    key: Any
+
+
+Route: TypeAlias = tuple[Step, ...]
+
+_MAPPINGS = (collections.OrderedDict, collections.Counter)
+
+
+def key_of(route: Route) -> str:
+    return ".".join(str(step.key) for step in route)
+
+
+def routes(value: Any, route: Route = ()) -> Iterator[tuple[Route, Any]]:
+    """What DCP would store under a key of its own, and the empty mappings that it would drop."""
+    is_branch = isinstance(value, list) and holds(value, _ends_a_plain_list)
+    if not (is_branch or (isinstance(value, Mapping) and (value or not route))):
+        yield route, value
+        return
+    kind = list if is_branch else type(value) if type(value) in _MAPPINGS else dict
+    for key, child in children(value):
+        yield from routes(child, (*route, Step(kind, key)))
+
+
+def _ends_a_plain_list(value: Any) -> bool:
+    return is_tensor(value) or isinstance(value, Mapping)
+
+
+def nested(values: Sequence[tuple[Route, Any]], depth: int = 0) -> Any:
+    """The reverse of `routes`. A list gets None in place of members that were left out."""
+    members = collections.defaultdict(list)
+    for route, value in values:
+        if len(route) > depth:
+            members[route[depth].key].append((route, value))
+        elif len(values) == 1:
+            return value
+        else:
+            raise ValueError(f"{key_of(route)!r} would be both a value and a container of others.")
+    built = {key: nested(inner, depth + 1) for key, inner in members.items()}
+    kinds = {route[depth].kind for route, _ in values}
+    kind = kinds.pop() if len(kinds) == 1 else dict
+    return [built.get(at) for at in range(max(built) + 1)] if kind is list else kind(built)
+
+
+class Selection(NamedTuple):
+    """A glob may fit a key before its prefixes are stripped, or after."""
+
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    strip_prefixes: Sequence[str] = ()
+
+    def wants(self, key: str) -> bool:
+        is_included = not self.include or self._fits(key, self.include)
+        return is_included and not self._fits(key, self.exclude)
+
+    def stripped(self, route: Route) -> Route:
+        for prefix in self._prefixes():
+            if key_of(route).startswith(prefix):
+                route = _without(route, len(prefix))
+        return route
+
+    def apply(self, by_key: Mapping[str, Route]) -> dict[str, Route]:
+        """The new route of each key that is wanted."""
+        chosen = {key: self.stripped(route) for key, route in by_key.items() if self.wants(key)}
+        first: dict[str, str] = {}
+        for key, route in chosen.items():
+            if first.setdefault(name := key_of(route), key) != key:
+                raise ValueError(f"{first[name]!r} and {key!r} would both become {name!r}.")
+        return chosen
+
+    def check_against(self, keys: Sequence[str]) -> None:
+        """A glob or a prefix that fits no key is most likely mistyped."""
+        globs, left = (*self.include, *self.exclude), keys
+        idle = [glob for glob in globs if not any(self._fits(key, [glob]) for key in keys)]
+        for prefix in self._prefixes():
+            if not any(key.startswith(prefix) for key in left):
+                idle.append(prefix)
+            left = [key.removeprefix(prefix) for key in left]
+        if idle:
+            raise ValueError(f"No key matches {some_of(idle)}. There are {some_of(keys)}.")
+        if any(self) and not any(map(self.wants, keys)):
+            raise ValueError("No key is left once the excluded ones are taken away.")
+
+    def _fits(self, key: str, globs: Sequence[str]) -> bool:
+        forms = {key, key_of(self.stripped((Step(dict, key),)))}
+        return any(_matches(form, glob) for form in forms for glob in globs)
+
+    def _prefixes(self) -> list[str]:
+        return [f"{prefix.removesuffix('.')}." for prefix in self.strip_prefixes]
+
+
+def _matches(key: str, glob: str) -> bool:
+    """A glob also matches all below a key. Brackets may be meant as they stand."""
+    below = f"{glob.removesuffix('.')}."
+    return f"{key}.".startswith(below) or fnmatchcase(key, glob) or fnmatchcase(key, f"{below}*")
+
+
+def _without(route: Route, length: int) -> Route:
+    """Drops the first `length` characters of the dotted key, which end in a dot."""
+    while length > len(str(route[0].key)):
+        length -= len(str(route[0].key)) + 1
+        route = route[1:]
+    return Step(dict, str(route[0].key)[length:] if length else route[0].key), *route[1:]
