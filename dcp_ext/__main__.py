@@ -1,0 +1,3 @@
+from dcp_ext.cli.app import main
+
+main()

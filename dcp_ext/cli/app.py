@@ -1,0 +1,39 @@
+"""The `dcp-ext` command. Commands import torch only when they run."""
+
+from typing import Annotated
+
+import typer
+
+from dcp_ext.cli.audit import audit
+from dcp_ext.cli.convert import convert
+from dcp_ext.cli.diff import diff
+from dcp_ext.cli.inspect import inspect
+from dcp_ext.cli.ls import ls
+from dcp_ext.cli.plan import plan
+from dcp_ext.cli.verify import verify
+from dcp_ext.version import __version__
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (ls, inspect, verify, diff, convert, plan, audit):
+    app.command()(command)
+
+
+def _print_version(is_given: bool) -> None:
+    if is_given:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback(
+    epilog="Exits with 0 if all is fine, 1 on damage or a difference, 2 if it cannot run."
+)
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Look into PyTorch distributed checkpoints, without ranks or a GPU."""
+
+
+def main() -> None:
+    app(prog_name="dcp-ext")

@@ -1,0 +1,83 @@
+"""`dcp-ext convert`."""
+
+import functools
+import re
+from typing import Annotated
+
+import typer
+
+from dcp_ext.audit.text import counted, human_size
+from dcp_ext.cli import terminal
+from dcp_ext.cli.parameters import Exclude, Include, StripPrefix, TrustPickle, damage_as_finding
+from dcp_ext.cli.terminal import say
+from dcp_ext.errors import some_of, warn
+
+_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+@terminal.command
+def convert(
+    sources: Annotated[
+        list[str],
+        typer.Argument(metavar="SRC...", help="A file, a checkpoint, or its nodes' directories."),
+    ],
+    destination: Annotated[
+        str, typer.Argument(metavar="DST", help="A .safetensors or .pt file, or else a checkpoint.")
+    ],
+    compress: Annotated[
+        bool, typer.Option("--compress", help="Compress the checkpoint, which stock cannot read.")
+    ] = False,
+    include: Include = None,
+    exclude: Exclude = None,
+    strip_prefix: StripPrefix = None,
+    max_shard_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Split safetensors past this size; by default 5GB."),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace DST if it exists.")
+    ] = False,
+    trust_pickle: TrustPickle = False,
+    as_json: terminal.JsonFlag = False,
+    storage_option: terminal.StorageOptions = None,
+) -> None:
+    """Convert between compressed and stock checkpoints, safetensors and .pt files."""
+    from dcp_ext.inspection.contents import open_source
+    from dcp_ext.inspection.conversion import Converter, open_destination
+    from dcp_ext.inspection.keys import Selection
+    from dcp_ext.single_file.files import DEFAULT_SHARD_SIZE, SingleFile, kind_of
+
+    if compress and kind_of(destination):
+        raise ValueError("--compress is for checkpoints, and DST is a single file.")
+    if max_shard_size and kind_of(destination) != "safetensors":
+        raise ValueError("--max-shard-size is for a DST that ends in .safetensors.")
+    shard_size = _parse_size(max_shard_size) if max_shard_size else DEFAULT_SHARD_SIZE
+    options = terminal.parse_storage_options(storage_option)
+    selection = Selection(include or (), exclude or (), strip_prefix or ())
+    progress = functools.partial(terminal.progress, "Converting")
+    with damage_as_finding():
+        source = open_source(sources, options)
+        target = open_destination(destination, source, options, overwrite=overwrite)
+        converter = Converter(source, selection, progress, trust_pickle=trust_pickle)
+        if isinstance(target, SingleFile):
+            result = converter.to_file(target, shard_size)
+        else:
+            result = converter.to_checkpoint(target, compress=compress)
+    if dropped := result.dropped_keys:
+        warn(f"Safetensors hold only tensors, so these were dropped: {some_of(dropped)}.")
+    if per_rank := result.lowest_rank_only:
+        warn(f"{some_of(per_rank)} were saved per rank. All but the lowest rank's were dropped.")
+    if as_json:
+        terminal.print_json(result)
+    else:
+        size = human_size(result.stored_bytes)
+        kind = "checkpoint" if result.format == "dcp_ext" else f"{result.format} file"
+        say(f"Wrote {counted(result.keys, 'key')}, {size}, to the {kind} {result.path}")
+
+
+def _parse_size(text: str) -> int:
+    if match := _SIZE.fullmatch(text.strip()):
+        power = " kmgt".index((match[2] or " ").lower())
+        if size := int(float(match[1]) * (1024 if match[3] else 1000) ** power):
+            return size
+    raise ValueError(f"--max-shard-size takes a size such as 500MB or 2GiB, not {text!r}.")

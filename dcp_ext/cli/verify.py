@@ -1,0 +1,55 @@
+"""`dcp-ext verify`."""
+
+import functools
+from typing import Annotated
+
+import typer
+
+from dcp_ext.audit.text import counted, human_size
+from dcp_ext.cli import terminal
+from dcp_ext.cli.parameters import TrustPickle
+from dcp_ext.cli.terminal import say, styled
+from dcp_ext.errors import some_of
+
+
+@terminal.command
+def verify(
+    paths: Annotated[
+        list[str],
+        typer.Argument(metavar="CKPT...", help="A checkpoint, or its nodes' directories."),
+    ],
+    trust_pickle: TrustPickle = False,
+    as_json: terminal.JsonFlag = False,
+    storage_option: terminal.StorageOptions = None,
+) -> None:
+    """Check every byte, and list all damage with the keys that it affects."""
+    from dcp_ext.inspection import verification
+    from dcp_ext.inspection.checkpoint import open_directories
+    from dcp_ext.inspection.contents import single_file_among
+
+    options = terminal.parse_storage_options(storage_option)
+    if file := single_file_among(paths, options):
+        result = verification.verify_file(file, trust_pickle=trust_pickle)
+    else:
+        progress = functools.partial(terminal.progress, "Verifying")
+        result = verification.verify(open_directories(paths, options), progress)
+    if as_json:
+        terminal.print_json(result)
+    else:
+        for damage in result.damage:
+            at = "" if damage.offset is None else f" at byte {damage.offset}"
+            say(styled(f"{damage.file}{at}: ", "bold"), damage.problem)
+            if damage.keys:
+                say(f"  affects {some_of(damage.keys)}")
+        for note in result.notes:
+            say(note, style="dim")
+        checked = f"Checked {human_size(result.checked_bytes)} in {counted(result.files, 'file')}."
+        if result.sound:
+            say(styled("Sound. ", "bold green"), checked)
+        else:
+            keys = {key for damage in result.damage for key in damage.keys}
+            affected = f", affecting {counted(len(keys), 'key')}" if keys else ""
+            places = counted(len(result.damage), "place")
+            say(styled(f"Damaged in {places}{affected}. ", "bold red"), checked)
+    if not result.sound:
+        raise typer.Exit(terminal.FOUND)
