@@ -1,5 +1,6 @@
 """The ways of checkpointing that are compared."""
 
+import functools
 import io
 import os
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import fsspec
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._extension import ZStandard
@@ -65,8 +67,7 @@ def bare_io(threads: int, rank: int) -> Contender:
     """The storage's limit for host tensors: a file for each thread, no format and no checksums."""
 
     def on_threads(state: State, path: str, mode: str, move: Callable[[Any, Any], object]) -> int:
-        data = [tensor.reshape(-1).view(torch.uint8).numpy() for tensor in local_tensors(state)]
-        parts = [array[at : at + _PART] for array in data for at in range(0, len(array), _PART)]
+        parts = _parts(state, _PART)
 
         def run(thread: int) -> None:
             with open(f"{path}/{rank}-{thread}", mode, buffering=0) as file:
@@ -86,6 +87,31 @@ def bare_io(threads: int, rank: int) -> Contender:
         lambda state, path: on_threads(state, path, "wb", io.FileIO.write),
         lambda state, path: on_threads(state, path, "rb", io.FileIO.readinto),
     )
+
+
+def bare_transfers(rank: int) -> Contender:
+    """The same for a URL: many small objects at once."""
+
+    def on_threads(state: State, path: str, move: Callable[[Any, str, Any], object]) -> int:
+        fs, root = fsspec.url_to_fs(path)
+        parts = _parts(state, 2 * _PART)
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(lambda n: move(fs, f"{root}/{rank}-{n}", parts[n]), range(len(parts))))
+        return 0
+
+    def get(fs: Any, name: str, part: Any) -> None:
+        part.data[:] = fs.cat_file(name)
+
+    def put(fs: Any, name: str, part: Any) -> None:
+        fs.pipe_file(name, part.tobytes())
+
+    save, load = (functools.partial(on_threads, move=move) for move in (put, get))
+    return Contender("bare I/O", False, False, save, load)
+
+
+def _parts(state: State, size: int) -> list[Any]:
+    data = [tensor.reshape(-1).view(torch.uint8).numpy() for tensor in local_tensors(state)]
+    return [array[at : at + size] for array in data for at in range(0, len(array), size)]
 
 
 def all_contenders(cores: int, *, replicated: bool) -> list[Contender]:

@@ -62,7 +62,7 @@ def measure(step: Callable[[], T]) -> tuple[Cost, T]:
 
 def evict(directory: Path) -> None:
     """Drops files, which must have been synced, from the page cache."""
-    for file in directory.iterdir():
+    for file in filter(Path.is_file, directory.rglob("*")):
         with open(file, "rb") as stream:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

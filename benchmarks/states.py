@@ -5,23 +5,27 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
-from transformers import AutoModelForCausalLM
-from transformers.utils import logging as transformers_logging
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+LAYOUTS = ["fsdp", "hsdp", "tp", "ddp"]
+
 State = dict[str, Any]
+Tensors = Iterator[tuple[str, torch.Tensor]]
 
 
 def model_state(name: str, device: torch.device, *, shard: bool, optimizer: bool) -> State:
     """A pretrained model in its published dtype; with `optimizer`, after one AdamW step."""
-    transformers_logging.disable_progress_bar()
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype="auto")
+    import transformers  # slow to import
+
+    transformers.logging.disable_progress_bar()
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto")
     for parameter in model.parameters():
         parameter.data = parameter.data.to(device, copy=True)  # no longer a view of the file
     model.to(device)
@@ -46,16 +50,73 @@ def model_state(name: str, device: torch.device, *, shard: bool, optimizer: bool
     return state
 
 
-def repacked(state: State, count: int, mib: int, *, shard: bool) -> State:
+def repacked(state: State, count: int, mib: int) -> Tensors:
     """The weights of `state`, repeated to fill `count` tensors of a larger model's size."""
     values = torch.cat([tensor.flatten() for tensor in local_tensors(state)])
     size = mib * (1 << 20) // values.itemsize
-    stream = values.repeat(-(-count * size // len(values)))[: count * size]
-    tensors = [part.view(-1, 4096).clone() for part in stream.split(size)]
-    if shard:
-        mesh = init_device_mesh(values.device.type, (dist.get_world_size(),))
-        tensors = [distribute_tensor(t, mesh, [Shard(0)], src_data_rank=None) for t in tensors]
-    return {f"layer{number}.weight": tensor for number, tensor in enumerate(tensors)}
+    for number in range(count):
+        yield f"layer{number}.weight", _cycled(values, number * size, (size // 4096, 4096))
+
+
+def llama_shaped(gib: float, device: torch.device) -> Tensors:
+    """Normal values whose scale varies by row, which compress about as trained weights do."""
+    size = gib * (1 << 30) / 2
+    width = next(
+        each for each in (8192, 4096, 2048, 1024, 256) if each == 256 or size > 200 * each**2
+    )
+    shapes = {"embed_tokens": (8 * width, width), "norm": (width,), "lm_head": (8 * width, width)}
+    layer = {
+        "q_proj": (width, width),
+        "k_proj": (width // 4, width),
+        "v_proj": (width // 4, width),
+        "o_proj": (width, width),
+        "gate_proj": (7 * width // 2, width),
+        "up_proj": (7 * width // 2, width),
+        "down_proj": (width, 7 * width // 2),
+        "input_layernorm": (width,),
+        "post_attention_layernorm": (width,),
+    }
+    for number in range(max(1, round((size - 16 * width**2) / (13 * width**2)))):
+        shapes |= {f"layers.{number}.{name}": shape for name, shape in layer.items()}
+    generator = torch.Generator().manual_seed(0)
+    scales = 0.02 * (0.3 * torch.randn(4099, 1, generator=generator)).exp()
+    values = (scales * torch.randn(4099, 4096, generator=generator)).bfloat16().flatten().to(device)
+    for number, (name, shape) in enumerate(shapes.items()):
+        yield f"{name}.weight", _cycled(values, number * 1_000_003, shape)
+
+
+def tiny(count: int, device: torch.device) -> Tensors:
+    for number in range(count):
+        yield f"layers.{number}.weight", torch.arange(16.0, device=device) + number
+
+
+def _cycled(values: torch.Tensor, start: int, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = values.new_empty(shape)
+    rest, start = tensor.view(-1), start % len(values)
+    while count := min(len(rest), len(values) - start):
+        rest[:count] = values[start : start + count]
+        rest, start = rest[count:], 0
+    return tensor
+
+
+def distributed(tensors: Tensors, layout: str) -> State:
+    """Each rank makes each whole tensor in turn, and keeps its own part."""
+    if layout == "ddp":
+        return dict(tensors)
+    world, meshes, state = dist.get_world_size(), {}, {}
+    shape = (2, world // 2) if layout == "hsdp" else (world,)
+    for key, tensor in tensors:
+        if tensor.device.type not in meshes:
+            meshes[tensor.device.type] = init_device_mesh(tensor.device.type, shape)
+        by_column = Shard(1) if tensor.dim() > 1 else Replicate()
+        placements: Any = {"fsdp": [Shard(0)], "hsdp": [Replicate(), Shard(0)], "tp": [by_column]}[
+            layout
+        ]
+        sharded = distribute_tensor(
+            tensor, meshes[tensor.device.type], placements, src_data_rank=None
+        )
+        state[key] = sharded.clone()  # no longer a view of the whole
+    return state
 
 
 def leaves(state: Any) -> Iterator[Any]:
@@ -87,15 +148,11 @@ def spoil(state: State) -> None:
 
 
 def snapshot(state: State) -> list[object]:
-    """This rank's values, for comparing bit for bit."""
-    tensors = [
-        tensor.reshape(-1).view(torch.uint8).cpu().clone() for tensor in local_tensors(state)
-    ]
-    return [*tensors, *(leaf for leaf in leaves(state) if not isinstance(leaf, torch.Tensor))]
+    """Digests of this rank's tensors, and its other values."""
+    arrays = (tensor.reshape(-1).view(torch.uint8).cpu().numpy() for tensor in local_tensors(state))
+    digests = [xxhash.xxh3_128_digest(array.data) for array in arrays]
+    return [*digests, *(leaf for leaf in leaves(state) if not isinstance(leaf, torch.Tensor))]
 
 
 def matches(state: State, expected: list[object]) -> bool:
-    return all(
-        torch.equal(now, then) if torch.is_tensor(now) and torch.is_tensor(then) else now == then
-        for now, then in zip(snapshot(state), expected, strict=True)
-    )
+    return snapshot(state) == expected
