@@ -61,6 +61,7 @@ class Checkpointer:
         self._in_process = background_type == "process"
         self._retention = Retention(keep_last, keep_every)
         self._place = Place(root, options)
+        options = {"cache_staged_state_dict": True, **options}
         self._options = Options("Checkpointer", options, _REFUSED, self._place.root)
         self._history = History(self._place.url)
         self._background = Background()

@@ -32,8 +32,6 @@ class ModelState:
             changing = self._changing()
             self._base = [name for name in self._stored if name not in changing]
             self._stored = [name for name in self._stored if name in changing]
-            if not self._stored:
-                raise ValueError("trainable_only=True, but no parameter requires a gradient.")
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -71,18 +69,23 @@ class ModelState:
         return self._raw[self._raw_keys[name]]
 
     def _changing(self) -> set[str]:
-        """Trainable parameters, the rest of their modules' state, and running statistics."""
+        """Trainable parameters and their modules' buffers, running statistics, and extra state."""
         plain = plain_names(self._model)
         trains = {name: each.handle.requires_grad for name, each in self._sliced.items()}
         for key, parameter in self._model.named_parameters(remove_duplicate=False):
             if plain(key) in self._raw_keys:
                 trains[plain(key)] = parameter.requires_grad
         owners = {name.rpartition(".")[0] for name, is_trained in trains.items() if is_trained}
+        if not owners:
+            raise ValueError("trainable_only=True, but no parameter requires a gradient.")
         owners.update(
             plain(path)
             for path, module in self._model.named_modules(remove_duplicate=False)
             if getattr(module, "track_running_stats", False)
         )
         return {
-            name for name in self._stored if trains.get(name, name.rpartition(".")[0] in owners)
+            name
+            for name in self._stored
+            for owner, _, last in [name.rpartition(".")]
+            if trains.get(name, owner in owners or last == "_extra_state")
         }

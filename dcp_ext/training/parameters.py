@@ -83,7 +83,13 @@ class FlatSlice:
             for elements in [self._run_of(holder)]
             for box in boxes_of_range(self.shape, elements.start, elements.stop)
         ]
-        return sharded_tensor(self.shape, boxes, [part for _, part in self.boxes(run)], run, group)
+        own = [part for _, part in self.boxes(run)]
+        if not own:
+            # Stock's load planner mistakes a tensor with no local shard for one of torch 2.3.
+            own = [run.new_empty((0, *self.shape[1:]))]
+            end = (self.shape[0], *[0] * len(self.shape[1:]))
+            boxes.append((dist.get_rank(), end, tuple(own[0].shape)))
+        return sharded_tensor(self.shape, boxes, own, own[0], group)
 
     def copy_into(self, run: torch.Tensor, whole: torch.Tensor) -> None:
         """`whole` is an ordinary tensor, or sharded as the method of that name shards it."""

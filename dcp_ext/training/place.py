@@ -16,6 +16,7 @@ class Place:
         self.root = normalise(root)
         self._locations = Locations(options.get("storage_options"), options.get("mirror"), None)
         self.mirror = self._locations.second_tier
+        self._durable = options.get("sync_files", True)
         if self.mirror and str(self.mirror).rstrip("/") == str(self.root).rstrip("/"):
             raise ValueError(f"The mirror must be another place than the root, {self.url!r}.")
 
@@ -28,7 +29,7 @@ class Place:
         return isinstance(self._tier(in_mirror), Path)
 
     def open(self, *, in_mirror: bool = False) -> Directory:
-        return self._locations.open(self._tier(in_mirror), self.root)
+        return self._locations.open(self._tier(in_mirror), self.root, durable=self._durable)
 
     def path_of(self, name: str, *, in_mirror: bool = False) -> str:
         return f"{str(self._tier(in_mirror)).rstrip('/')}/{name}"

@@ -9,6 +9,7 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, warn
 from dcp_ext.planning.load_planner import LocalityLoadPlanner
+from dcp_ext.planning.renaming import renamed
 from dcp_ext.storage.directory import MissingFileError
 from dcp_ext.storage.reader import CheckpointReader
 from dcp_ext.torch_compat import load_plain_state
@@ -74,7 +75,7 @@ class Restoring:
         rng_key = rng.key_of(team.rank) if with_rng and team.rank < record.world_size else None
         if rng_key:
             target[rng_key] = None
-        planner, group = job.options.make(LocalityLoadPlanner), team.group
+        planner, group = self._planner(), team.group
         with state_tree.containers_kept_on_failure(target), unwrapped():
             load_plain_state(target, reader, group, no_dist=group is None, planner=planner)
         team.run(lambda: state_tree.put_back(self.state, target))
@@ -85,6 +86,15 @@ class Restoring:
                 f"Step {step} has RNG state for {record.world_size} of these {team.size} ranks. "
                 "The others keep the state that they had."
             )
+
+    def _planner(self) -> LocalityLoadPlanner:
+        options = self.job.options
+        if not (rename := options.given.get("rename")):
+            return options.make(LocalityLoadPlanner)
+        return options.make(
+            LocalityLoadPlanner,
+            rename=lambda key: key if key.startswith(rng.KEY_PREFIX) else renamed(key, rename),
+        )
 
     def _reader(self, record: Record, run: Run) -> CheckpointReader:
         place, step = self.job.place, record.step

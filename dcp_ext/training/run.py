@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 from dcp_ext.errors import CorruptCheckpointError, StorageError
 from dcp_ext.format import names
 from dcp_ext.storage.directory import Directory, MissingFileError
+from dcp_ext.storage.remote import RemoteDirectory
 from dcp_ext.training import run_files
 from dcp_ext.training.run_files import RECORD, UNFINISHED, Record, Rollback
 
@@ -75,7 +76,7 @@ def scan(root: Directory, *, in_mirror: bool = False) -> Run:
     """Reads only. Storage that fails is an error, and never taken for an empty run."""
     present = root.names()
     folders = [
-        Folder(name, step, *_examine(root.child(name), name, step), in_mirror)
+        Folder(name, step, *_examine(root, name, step), in_mirror)
         for name in present
         if (step := run_files.step_of(name)) is not None
     ]
@@ -85,12 +86,22 @@ def scan(root: Directory, *, in_mirror: bool = False) -> Run:
     return merged([Run(tuple(folders), tuple(rollbacks))])
 
 
-def _examine(folder: Directory, name: str, step: int) -> tuple[Status, Record | None, str]:
+def _listing(root: Directory, name: str) -> list[str] | None:
+    """None for a file."""
     try:
-        present = folder.names()
+        present = root.child(name).names()
     except StorageError as error:
         if error.errno != errno.ENOTDIR:
             raise
+        return None
+    # An object store lists nothing below a file. Elsewhere an empty directory has a size too.
+    is_object_store = isinstance(root, RemoteDirectory) and not root.service.renames
+    return None if not present and is_object_store and root.size(name) else present
+
+
+def _examine(root: Directory, name: str, step: int) -> tuple[Status, Record | None, str]:
+    folder = root.child(name)
+    if (present := _listing(root, name)) is None:
         return "unrecognised", None, "it is a file"
     is_marked, is_aside = UNFINISHED in present, run_files.is_aside_name(name)
     if RECORD not in present:

@@ -1,5 +1,6 @@
 """A model, its optimizer and its scheduler as one `Stateful`."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -85,7 +86,8 @@ class TrainState(Stateful):
             optimizer.load(state_dict["optimizer"], set(notes.lazy))
         if self.scheduler is not None:
             saved = state_dict["scheduler"]
-            self.scheduler.load_state_dict(saved[0] if isinstance(saved, tuple) else saved)
+            saved = saved[0] if isinstance(saved, tuple) else saved
+            self.scheduler.load_state_dict(_with_counters(saved, self.scheduler.state_dict()))
         if self._trainable_only and notes.base and notes.base != fingerprint(model.base()):
             warn(
                 "The trainable weights were saved on top of other base weights than this model "
@@ -117,6 +119,17 @@ def load_target(state: TrainState, saved_optimizer: Outline) -> dict[str, Any]:
     if type(state).state_dict is not TrainState.state_dict:
         return state.state_dict()
     return state._state_dict(saved_optimizer)
+
+
+def _with_counters(saved: Any, live: Any) -> Any:
+    """DCP's snapshots turn `MultiStepLR`'s Counter into a dict, which it cannot always use."""
+    if isinstance(live, Counter) and isinstance(saved, Mapping):
+        return Counter(saved)
+    if type(saved) is dict and isinstance(live, dict):
+        return {key: _with_counters(value, live.get(key)) for key, value in saved.items()}
+    if type(saved) is list and isinstance(live, list) and len(saved) == len(live):
+        return list(map(_with_counters, saved, live))
+    return saved
 
 
 def _entries(optimizer: Mapping[str, Any]) -> int:
