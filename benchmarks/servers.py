@@ -112,5 +112,7 @@ def seaweedfs(home: Path) -> Server:
         *("-master.volumeSizeLimitMB=1024", "-volume.max=40", "-volume.minFreeSpace=0"),
         *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
     ]
-    keys = {"AWS_ACCESS_KEY_ID": _KEY, "AWS_SECRET_ACCESS_KEY": _SECRET}
-    return Server(command, port_of["s3"], home, keys, lambda: fill_bucket(port_of["s3"]))
+    environment = {"AWS_ACCESS_KEY_ID": _KEY, "AWS_SECRET_ACCESS_KEY": _SECRET}
+    # By default a bucket starts with seven volumes, and the first uploads wait 15 s for them.
+    environment["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"
+    return Server(command, port_of["s3"], home, environment, lambda: fill_bucket(port_of["s3"]))

@@ -125,6 +125,15 @@ def test_a_stalled_request_is_given_up_and_repeated(place, monkeypatch):
     assert bits(target) == bits(state)
 
 
+@on_s3
+def test_a_server_that_is_only_busy_gets_more_time(place, monkeypatch):
+    place.directory().replace("file", b"content")
+    monkeypatch.setattr(LIMITS, "stall", 0.5)
+    with place.behind_proxy() as (busy, proxy):
+        proxy.delay = 0.7
+        assert busy.directory().read("file") == b"content"
+
+
 def test_a_download_that_is_slow_but_moving_is_no_stall(tmp_path, monkeypatch):
     (tmp_path / "file").write_bytes(bytes(4 * MiB))
     monkeypatch.setattr(LIMITS, "stall", 1)

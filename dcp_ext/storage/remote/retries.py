@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -24,6 +25,7 @@ class Limits:
     longest_pause: float = 10.0
     deadline: float = 90.0  # no attempt starts later than this after the first
     stall: float = 20.0  # without a byte moving
+    longest_stall: float = 80.0
     opaque_call: float = 600.0  # for a call whose progress cannot be seen
 
 
@@ -31,6 +33,12 @@ LIMITS = Limits()
 
 _jitter = random.SystemRandom()  # Ranks often share a seed, and its sequence is the user's.
 _counting = threading.Lock()
+_slow_attempts = ContextVar("dcp_ext_slow_attempts", default=0)
+
+
+def patience() -> float:
+    """How long this attempt may stall. It grows, or a server that is only busy would never do."""
+    return min(LIMITS.longest_stall, LIMITS.stall * (1 << _slow_attempts.get()))
 
 
 class Tally:
@@ -70,7 +78,10 @@ class Retrier:
         """The result of `request`, or a `StorageError` that begins "Cannot `what`"."""
         started = time.monotonic()
         attempts = LIMITS.attempts_in_outage if self._in_outage else LIMITS.attempts
+        slow_attempts = 0
         for attempt in itertools.count(1):
+            _slow_attempts.set(slow_attempts)
+            began = time.monotonic()
             try:
                 result = request()
             except Exception as error:
@@ -83,6 +94,7 @@ class Retrier:
                 raise failure
             if not repeatable:
                 raise BrokenUploadError(str(failure))
+            slow_attempts += time.monotonic() - began >= LIMITS.stall
             seconds = time.monotonic() - started
             if attempt >= attempts or seconds >= LIMITS.deadline:
                 self._in_outage = True

@@ -3,7 +3,7 @@
 import uuid
 from typing import Any
 
-from dcp_ext.storage.remote.retries import LIMITS
+from dcp_ext.storage.remote.retries import LIMITS, patience
 from dcp_ext.storage.remote.services.base import Part, Service, Status, Transfer
 from dcp_ext.storage.remote.services.event_loop import Body, alive, blocking
 from dcp_ext.storage.remote.sinks import Sink
@@ -26,7 +26,7 @@ class AzureService(Service):
     @property
     def once(self) -> dict[str, Any]:
         """The SDK's own retries wait 15 s and more."""
-        return {"retry_total": 0, "read_timeout": LIMITS.stall} | self._timeouts
+        return {"retry_total": 0, "read_timeout": patience()} | self._timeouts
 
     def blob(self, path: str) -> Any:
         container, _, name = path.partition("/")

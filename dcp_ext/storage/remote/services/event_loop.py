@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 from fsspec.asyn import get_loop
 
 from dcp_ext.format.buffers import MiB
-from dcp_ext.storage.remote.retries import LIMITS
+from dcp_ext.storage.remote.retries import LIMITS, patience
 from dcp_ext.storage.remote.sinks import Sink
 from dcp_ext.storage.remote.threads import in_background
 
@@ -23,12 +23,13 @@ T = TypeVar("T")
 class _Watch:
     def __init__(self) -> None:
         self.is_over = False
+        self._patience = patience()
         self.extend()
 
     def extend(self, seconds: float | None = None) -> None:
         if self.is_over:  # The buffers are no longer this request's to touch.
             raise asyncio.CancelledError
-        self.deadline = time.monotonic() + (seconds or LIMITS.stall)
+        self.deadline = time.monotonic() + (seconds or self._patience)
 
 
 _watch: ContextVar[_Watch] = ContextVar("dcp_ext_watch")

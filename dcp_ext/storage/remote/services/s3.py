@@ -17,7 +17,8 @@ class S3Service(Service):
 
     def __init__(self, filesystem: Any, options: dict[str, Any]) -> None:
         # s3fs and botocore would each retry inside our retries, and 10 connections are too few.
-        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 128}
+        config: dict[str, Any] = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 128}
+        config["read_timeout"] = LIMITS.longest_stall
         config |= options.get("config_kwargs") or {}
         self.fs = filesystem(**options | {"config_kwargs": config})
         self.fs.retries = 1
