@@ -1,23 +1,29 @@
 """Shards a pretrained model with FSDP, takes an AdamW step, and checkpoints it both ways.
 
-Run it with `make demo`.
+Run it with `make demo`. It ends by writing an audit report to `out/`.
 """
 
 import functools
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 from rich.console import Console
 from rich.table import Table
 
 from benchmarks import states
 from benchmarks.contenders import ours, stock
 from benchmarks.measure import from_all_ranks, job, measure, size_of
+from dcp_ext import CheckpointReader, CheckpointWriter, LocalityLoadPlanner, LocalitySavePlanner
+
+LOG, REPORT = "out/demo-audit", "out/report.html"
 
 
 def watch_data_files() -> set[str]:
@@ -32,6 +38,34 @@ def watch_data_files() -> set[str]:
     return opened
 
 
+def shared_directory(rank: int) -> str:
+    return from_all_ranks("" if rank else tempfile.mkdtemp(prefix="dcp-ext-demo-"))[0]
+
+
+def write_report(rank: int, state: states.State) -> None:
+    """Audits a save, a load of the whole weights by one process, and a restart."""
+
+    def load(target: states.State, *, alone: bool = False) -> None:
+        reader = CheckpointReader(path, audit=LOG)
+        dcp.load(target, storage_reader=reader, planner=LocalityLoadPlanner(), no_dist=alone)
+
+    if rank == 0:
+        shutil.rmtree(LOG, ignore_errors=True)
+    path = shared_directory(rank)
+    writer = CheckpointWriter(path, compression="zstd", audit=LOG)
+    dcp.save(state, storage_writer=writer, planner=LocalitySavePlanner())
+    if rank == 0:
+        whole = {key: torch.empty(t.shape, dtype=t.dtype) for key, t in state["model"].items()}
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        load({"model": whole}, alone=True)
+    from_all_ranks(None)
+    load(state)
+    if rank == 0:
+        shutil.rmtree(path)
+        command = [sys.executable, "-m", "dcp_ext", "audit", LOG, "--html", REPORT]
+        subprocess.run(command, check=True)
+
+
 def main() -> None:
     with job() as (rank, world_size):
         console = Console(quiet=rank > 0, highlight=False, width=100)
@@ -44,7 +78,7 @@ def main() -> None:
         labels += ["values", "size", "save", "load"]
         columns = {"": labels}
         for contender in (stock("stock"), ours("dcp_ext"), ours("dcp_ext, zstd", zstd=True)):
-            path = from_all_ranks("" if rank else tempfile.mkdtemp(prefix="dcp-ext-demo-"))[0]
+            path = shared_directory(rank)
             save, _ = measure(functools.partial(contender.save, state, path))
             states.spoil(state)
             opened.clear()
@@ -61,6 +95,8 @@ def main() -> None:
         for row in zip(*columns.values(), strict=True):
             table.add_row(*row)
         console.print(table)
+        console.print(f"\nThree more operations, this time with audit={LOG!r}:\n")
+        write_report(rank, state)
 
 
 if __name__ == "__main__":

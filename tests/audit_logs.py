@@ -1,20 +1,17 @@
-"""Makes audit logs by hand, and runs `dcp-ext audit` on them."""
+"""Makes up audit logs, and runs `dcp-ext audit` on them."""
 
 import json
 from pathlib import Path
 
-import typer
 from typer.testing import CliRunner
 
-from dcp_ext.cli.audit import audit
+from dcp_ext.cli.app import app
 
 FROZEN = Path(__file__).parent / "fixtures" / "audit-v1"
 
 
 def run_audit(*arguments):
-    app = typer.Typer()
-    app.command()(audit)
-    return CliRunner().invoke(app, list(map(str, arguments)))
+    return CliRunner().invoke(app, ["audit", *map(str, arguments)])
 
 
 def summary_of(*arguments):

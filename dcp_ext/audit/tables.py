@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dcp_ext.audit.summary import OperationSummary, Rank, Source
+from dcp_ext.audit.summary import UNFINISHED, OperationSummary, Rank, Source
 from dcp_ext.audit.text import human_size, human_time
 
 _MOST_RANKS = 8
@@ -37,14 +37,15 @@ def rank_table(operation: OperationSummary) -> Table:
         ranks = sorted(ranks, key=lambda rank: rank.gravity, reverse=True)[:_MOST_RANKS]
     amounts = list(_amounts(kind, operation))
     headers = ["rank", "host", "outcome", "time", *amounts]
-    rows = [
-        [str(r.rank), r.host, r.outcome, human_time(r.seconds), *_amounts(kind, r).values()]
-        for r in ranks
-    ]
+    rows = [[str(r.rank), r.host, r.outcome, _time(r), *_amounts(kind, r).values()] for r in ranks]
     if kind != "save":
         headers.append("from whom, and why")
         rows = [[*row, _sources(rank)] for row, rank in zip(rows, ranks, strict=True)]
     return Table(headers, rows, {"rank", "time", *amounts})
+
+
+def _time(rank: Rank) -> str:
+    return "" if rank.outcome == UNFINISHED else human_time(rank.seconds)
 
 
 def _amounts(kind: str, totals: OperationSummary | Rank) -> dict[str, str]:
