@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 
-from dcp_ext.training.train_state import TrainState
+from dcp_ext import TrainState
 from tests import layouts
 
 LAYOUTS = [*layouts.LAYOUTS, "fsdp1-flat", "fsdp1-hybrid", "fsdp1-unsharded", "plain"]

@@ -1,0 +1,39 @@
+"""Short ways to make a run and to look at it."""
+
+import fsspec
+
+from dcp_ext import Checkpointer
+from tests.support import bits, weights
+
+
+class Unsavable:
+    def __deepcopy__(self, memo):
+        return self
+
+    def __reduce__(self):
+        raise RuntimeError("this cannot be saved")
+
+
+def state_at(step):
+    return {"weights": weights(50_000, seed=int(step)), "meta": {"step": int(step)}}
+
+
+def run_of(root, steps, **options):
+    checkpoints = Checkpointer(root, **options)
+    for step in steps:
+        checkpoints.save(step, state_at(step))
+    return checkpoints
+
+
+def restored(root, step=None, **options):
+    """The step that a new job gets, once its values are checked."""
+    state = state_at(999)
+    with Checkpointer(root, **options) as checkpoints:
+        step = checkpoints.restore(state, step)
+    assert bits(state) == bits(state_at(999 if step is None else step))
+    return step
+
+
+def folders(root):
+    fs, path = fsspec.url_to_fs(str(root))
+    return sorted(each.rpartition("/")[2] for each in fs.ls(path, detail=False))
