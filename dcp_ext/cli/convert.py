@@ -19,7 +19,7 @@ _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 def convert(
     sources: Annotated[
         list[str],
-        typer.Argument(metavar="SRC...", help="A file, a checkpoint, or its nodes' directories."),
+        typer.Argument(metavar="SRC", help="A file, a checkpoint, or its nodes' directories."),
     ],
     destination: Annotated[
         str, typer.Argument(metavar="DST", help="A .safetensors or .pt file, or else a checkpoint.")

@@ -24,7 +24,7 @@ def inspect(
     ],
     globs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[GLOB]...", help="Only the keys that match, or lie below one."),
+        typer.Argument(metavar="GLOB", help="Only the keys that match, or lie below one."),
     ] = None,
     depth: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Show only N levels of the key tree.")

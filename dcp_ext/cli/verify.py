@@ -16,7 +16,7 @@ from dcp_ext.errors import some_of
 def verify(
     paths: Annotated[
         list[str],
-        typer.Argument(metavar="CKPT...", help="A checkpoint, or its nodes' directories."),
+        typer.Argument(metavar="CKPT", help="A checkpoint, or its nodes' directories."),
     ],
     trust_pickle: TrustPickle = False,
     as_json: terminal.JsonFlag = False,

@@ -84,15 +84,14 @@ class Checkpoint:
         times = (directory.modified(self.metadata_names[0]) for directory in self.directories)
         return utc(next(filter(None, times), None))
 
-    def originals(self, key: str) -> list[Piece]:
+    def originals(self, key: str) -> Iterator[Piece]:
         entry = self.metadata.state_dict_metadata[key]
-        parts: list[tuple[MetadataIndex, Shape]] = [(MetadataIndex(key), None)]
-        if isinstance(entry, TensorStorageMetadata):
-            parts = [
-                (MetadataIndex(key, chunk.offsets, number), tuple(chunk.sizes))
-                for number, chunk in enumerate(entry.chunks)
-            ]
-        return [Piece(index, shape, original_of(self.metadata, index)) for index, shape in parts]
+        if not isinstance(entry, TensorStorageMetadata):
+            yield Piece(index := MetadataIndex(key), None, original_of(self.metadata, index))
+            return
+        for number, chunk in enumerate(entry.chunks):
+            index = MetadataIndex(key, chunk.offsets, number)
+            yield Piece(index, tuple(chunk.sizes), original_of(self.metadata, index))
 
     def pieces(self, key: str) -> Iterator[Piece]:
         """The originals, each followed by its replicas or by the other ranks' own values."""

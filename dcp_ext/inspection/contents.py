@@ -10,7 +10,7 @@ import torch
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from dcp_ext.errors import CorruptCheckpointError, UntrustedPickleError
-from dcp_ext.format.copies import place_of
+from dcp_ext.format.copies import Place, place_of
 from dcp_ext.format.envelope import DTYPE_NAMES
 from dcp_ext.format.values import load_value
 from dcp_ext.inspection.checkpoint import Checkpoint, Piece, open_directories
@@ -86,7 +86,7 @@ class _CheckpointValues:
         self._checkpoint = checkpoint
         self._reader = PieceReader(checkpoint)
         self._trusts = trust_pickle
-        self._by_places: dict[object, LazyTensor] = {}
+        self._by_place: dict[Place, tuple[str, LazyTensor]] = {}
 
     def contents(self) -> Contents:
         checkpoint, contents = self._checkpoint, Contents()
@@ -100,22 +100,29 @@ class _CheckpointValues:
 
     def _value(self, key: str) -> Value:
         entry = self._checkpoint.metadata.state_dict_metadata[key]
-        pieces = self._checkpoint.originals(key)
+        first = next(self._checkpoint.originals(key), None)
         if not isinstance(entry, TensorStorageMetadata):
-            return self._object(pieces[0])
+            assert first
+            return self._object(first)
         dtype = entry.properties.dtype
         is_dense = entry.properties.layout == torch.strided and DTYPE_NAMES[dtype][0] != "q"
-        if not is_dense and len(pieces) == 1:
-            return self._object(pieces[0])
+        if first and not is_dense and len(entry.chunks) == 1:
+            return self._object(first)
         stub = TensorStub(dtype, tuple(entry.size))
         lazy = LazyTensor(dtype, stub.shape, functools.partial(self._assemble, key, stub))
-        places = tuple(place_of(piece.location) for piece in pieces)  # Tied keys share theirs.
-        return self._by_places.setdefault((places, dtype, stub.shape), lazy)
+        if first is None:
+            return lazy
+        other, its_lazy = self._by_place.setdefault(place_of(first.location), (key, lazy))
+        return its_lazy if other != key and self._places(other) == self._places(key) else lazy
+
+    def _places(self, key: str) -> list[Place]:
+        """Tied keys have the same."""
+        return [place_of(piece.location) for piece in self._checkpoint.originals(key)]
 
     def _assemble(self, key: str, stub: TensorStub) -> torch.Tensor:
         if not self._checkpoint.is_complete(key):
             raise CorruptCheckpointError(f"The checkpoint holds only part of {key!r}.")
-        self._reader.assemble(self._checkpoint.originals(key), tensor := stub.empty())
+        self._reader.assemble(list(self._checkpoint.originals(key)), tensor := stub.empty())
         return tensor
 
     def _object(self, piece: Piece) -> LazyObject:

@@ -1,5 +1,6 @@
 """Verified reads of a checkpoint's pieces, with the machinery of a load but without its plans."""
 
+import dataclasses
 import io
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format.archive import HEAD_SIZE, find_tensor
 from dcp_ext.format.boxes import Box
-from dcp_ext.format.buffers import MiB
+from dcp_ext.format.buffers import BLOCK_SIZE, MiB
 from dcp_ext.format.transform import extension_registry
 from dcp_ext.format.values import load_value
 from dcp_ext.inspection.checkpoint import Checkpoint, Piece
@@ -54,7 +55,7 @@ class PieceReader:
 
     def assemble(self, pieces: Sequence[Piece], out: torch.Tensor) -> None:
         """Fills `out` from its chunks. A replica stands in for one whose file is not here."""
-        with Pipeline(self._budget) as pipeline:
+        with self._pipeline(pieces) as pipeline:
             reading = Reading(pipeline)
             for piece in pieces:
                 if (box := Box(tuple(piece.index.offset or ()), piece.shape or ())).volume:
@@ -67,7 +68,7 @@ class PieceReader:
         sink = _Sink(None)
         if layout := item.layout:
             sink.tensor = torch.empty(layout.shape, dtype=layout.dtype, device="cpu")
-        with Pipeline(self._budget) as pipeline:
+        with self._pipeline([piece]) as pipeline:
             self._submit(reading := Reading(pipeline), piece, file, item, sink)
             reading.flush()
         if sink.tensor is not None:
@@ -76,6 +77,13 @@ class PieceReader:
             tensor: torch.Tensor = load_value(io.BytesIO(sink.content), map_location="cpu")
             return tensor.detach()
         return sink.content
+
+    def _pipeline(self, pieces: Sequence[Piece]) -> Pipeline:
+        """Threads cost more than they save on small local pieces."""
+        is_local = all(directory.is_local for directory in self._checkpoint.directories)
+        if is_local and all(piece.location.length < BLOCK_SIZE for piece in pieces):
+            return Pipeline(dataclasses.replace(self._budget, threads=1))
+        return Pipeline(self._budget)
 
     def _submit(
         self, reading: Reading, piece: Piece, file: DataFile, item: StoredItem, sink: _Sink

@@ -102,7 +102,10 @@ def _write_rank(
         for number, items in enumerate(contents, first_number)
     ]
     supplier, pipeline = _Supplier(outputs, advance), Pipeline(budget)
-    job = WriteJob(supplier, pipeline, directory.create, True, compress, None, lambda _: None)
+    one_at_a_time = any(output.size > budget.in_flight // 8 for output in outputs)
+    job = WriteJob(
+        supplier, pipeline, directory.create, one_at_a_time, compress, None, lambda _: None
+    )
     write_files(files, job, most_open=1)
     places = {
         item.write_item.index: (number, item.record.offset, item.record.stored_size)

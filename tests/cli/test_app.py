@@ -4,6 +4,7 @@ import getpass
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -108,7 +109,10 @@ def test_memory_follows_the_largest_tensor_and_not_the_checkpoint(tmp_path):
     save({str(number): torch.full((10, 2**20), 1.0 * number) for number in range(10)}, a)
     steps = [f"verify|{a}", f"convert|{a}|{b}|--compress", f"convert|{b}|{c}", f"diff|{a}|{c}"]
     result = subprocess.run(
-        [sys.executable, "-c", _MEASURE, *steps], capture_output=True, text=True
+        [sys.executable, "-c", _MEASURE, *steps],
+        capture_output=True,
+        text=True,
+        cwd=Path(__file__).parents[2],
     )
     assert result.returncode == 0, result.stderr
     growth = list(map(int, result.stdout.split()))  # in MiB, for ten tensors of 40
