@@ -1,6 +1,6 @@
 """Byte buffers, their checksum, and scratch memory that is reused from task to task."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ Bytes: TypeAlias = npt.NDArray[np.uint8]
 MiB = 1 << 20
 BLOCK_SIZE = MiB
 _CACHE_LINE = 64
+_WORTH_THE_GIL = 64 * 1024  # Less is hashed faster than another thread hands the lock back.
 
 
 def as_bytes(data: bytes | bytearray | memoryview) -> Bytes:
@@ -22,8 +23,10 @@ def empty_bytes(size: int) -> Bytes:
     return np.empty(size, np.uint8)
 
 
-def checksum(parts: Iterable[Bytes]) -> int:
+def checksum(parts: Sequence[Bytes]) -> int:
     """XXH3-64 of the concatenated parts."""
+    if len(parts) == 1 and len(parts[0]) < _WORTH_THE_GIL:
+        return xxhash.xxh3_64_intdigest(parts[0].data)
     # Only `update` releases the GIL in every supported version of xxhash.
     hasher = xxhash.xxh3_64()
     for part in parts:

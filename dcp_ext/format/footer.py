@@ -32,7 +32,7 @@ class ItemRecord(msgspec.Struct, array_like=True, gc=False):
 
     @property
     def stored_size(self) -> int:
-        return sum(block.stored_size for block in self.blocks)
+        return sum([block.stored_size for block in self.blocks])
 
 
 class _Footer(msgspec.Struct):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -24,6 +25,7 @@ from dcp_ext.format.stock_pickle import PROTOCOL
 from dcp_ext.format.unpickling import unpickle_metadata
 
 _Sizes = tuple[Count, ...]
+_Paths = list[tuple[str | int, ...]]
 _ANY_TEXT = ("utf-8", "surrogatepass")
 
 
@@ -39,6 +41,7 @@ class _Index(msgspec.Struct):
     rest: bytes  # a pickle of the Metadata without its two dicts, and of the TensorProperties
     forms: list[_Form]
     keys: list[tuple[bytes, Count | None]]  # with its form, if it is a tensor's
+    paths: bytes | None  # each key's, from `planner_data`, which is then not in `rest`
     files: list[DataFileName]
     columns: bytes
 
@@ -73,9 +76,23 @@ def encode_index(metadata: Metadata, table: LocationTable) -> bytes:
     ]
     rest = copy.copy(metadata)
     rest.state_dict_metadata, rest.storage_data = {}, {}
+    if paths := _encode_paths(metadata.planner_data, table.numbers.entries):
+        rest.planner_data = None
     pickled = pickle.dumps((rest, [each for _, each in properties.values()]), PROTOCOL)
-    index = _Index(pickled, list(forms), keys, list(table.files), table.rows.T.tobytes())
+    index = _Index(pickled, list(forms), keys, paths, list(table.files), table.rows.T.tobytes())
     return zstandard.compress(msgspec.msgpack.encode(index), 1)
+
+
+def _encode_paths(paths: object, keys: Collection[str]) -> bytes | None:
+    """None unless that is all there is to `planner_data`."""
+    if type(paths) is not dict or len(paths) != len(keys):
+        return None
+    try:
+        in_order = [paths[key] for key in keys]
+        encoded = msgspec.msgpack.encode(in_order)
+        return encoded if msgspec.msgpack.decode(encoded, type=_Paths) == in_order else None
+    except (KeyError, TypeError, ValueError, OverflowError, msgspec.MsgspecError):
+        return None
 
 
 def decode_index(packed: bytes) -> Metadata:
@@ -100,6 +117,9 @@ def decode_index(packed: bytes) -> Metadata:
     rows = np.frombuffer(index.columns, "<i8").reshape(3, numbers.count).T
     if rows.min(initial=0) < 0 or rows[:, 0].max(initial=-1) >= len(index.files):
         raise ValueError("a location in its index is out of range")
+    if index.paths:
+        paths = msgspec.msgpack.decode(index.paths, type=_Paths)
+        metadata.planner_data = dict(zip(entries, paths, strict=True))
     metadata.state_dict_metadata = entries
     metadata.storage_data = LocationTable(numbers, index.files, rows)
     return metadata

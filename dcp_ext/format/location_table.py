@@ -61,17 +61,22 @@ class LocationTable(MutableMapping[MetadataIndex, StorageInfo]):
 
     def __init__(self, numbers: RowNumbers, files: Sequence[DataFileName], rows: Rows) -> None:
         self.numbers, self.files, self.rows = numbers, files, rows
-        self.is_expanded = False
-        self._known: dict[MetadataIndex, StorageInfo] = {}
+        self._looked_up: dict[int, StorageInfo] = {}
+        self._whole: dict[MetadataIndex, StorageInfo] | None = None
+
+    @property
+    def is_expanded(self) -> bool:
+        return self._whole is not None
 
     def __getitem__(self, index: MetadataIndex) -> StorageInfo:
-        location = self._known.get(index)
-        if location is None:
-            if self.is_expanded or not isinstance(index, MetadataIndex):
-                raise KeyError(index)
-            row = self.rows[self.numbers.find(index.fqn, index.offset)]
-            location = self._known[index] = self._location(*row.tolist())
-        return location
+        if self._whole is not None:
+            return self._whole[index]
+        if not isinstance(index, MetadataIndex):
+            raise KeyError(index)
+        row = self.numbers.find(index.fqn, index.offset)
+        if row not in self._looked_up:
+            self._looked_up[row] = self._location(*self.rows[row].tolist())
+        return self._looked_up[row]
 
     def __setitem__(self, index: MetadataIndex, location: StorageInfo) -> None:
         self.expanded()[index] = location
@@ -83,20 +88,22 @@ class LocationTable(MutableMapping[MetadataIndex, StorageInfo]):
         return iter(self.expanded())
 
     def __len__(self) -> int:
-        return len(self._known) if self.is_expanded else len(self.rows)
+        return len(self.rows if self._whole is None else self._whole)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.is_expanded:
-            return dict, (self._known,)
+        if self._whole is not None:
+            return dict, (self._whole,)
         return LocationTable, (self.numbers, self.files, self.rows)
 
     def expanded(self) -> dict[MetadataIndex, StorageInfo]:
-        if not self.is_expanded:
+        if self._whole is None:
             with collector_paused():
-                rows = zip(self.numbers, self.rows.tolist(), strict=True)
-                everything = {MetadataIndex(*item): self._location(*row) for item, row in rows}
-            self._known, self.is_expanded = everything | self._known, True
-        return self._known
+                rows = enumerate(zip(self.numbers, self.rows.tolist(), strict=True))
+                self._whole = {
+                    MetadataIndex(*item): self._looked_up.get(number) or self._location(*row)
+                    for number, (item, row) in rows
+                }
+        return self._whole
 
     def _location(self, file: int, offset: int, length: int) -> StorageInfo:
         name, transforms = self.files[file]

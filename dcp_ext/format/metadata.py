@@ -33,7 +33,7 @@ def encode_metadata(metadata: Metadata) -> bytes:
         if is_indexable(metadata):
             index = encode_index(metadata, table)
             parts += index, _INDEX_TRAILER.pack(len(index), _checksum(index), _INDEX_MAGIC)
-    return b"".join([*parts, _TRAILER.pack(checksum(map(as_bytes, parts)), _MAGIC)])
+    return b"".join([*parts, _TRAILER.pack(checksum(list(map(as_bytes, parts))), _MAGIC)])
 
 
 def decode_metadata(data: bytes) -> Metadata:

@@ -45,27 +45,31 @@ class Conformer:
     """Walks a state dict beside the saved outline, and fills in `targets`."""
 
     def __init__(
-        self, targets: Targets, entries: Mapping[str, STORAGE_TYPES], renamed: Container[str]
+        self,
+        targets: Targets,
+        outline: Callable[[], Outline],
+        entries: Mapping[str, STORAGE_TYPES],
+        renamed: Container[str],
     ) -> None:
         self._targets = targets
+        self._outline = outline  # A state dict of tensors alone has no need of it.
         self._entries = entries  # of the keys that keep their names
         self._renamed = renamed  # the new names of the others
+        self._saved_members: dict[Path, dict[str | int, Outline]] = {}
 
-    def conform(self, state_dict: Mapping[Any, Any], outline: Outline) -> None:
-        self._visit_members(state_dict, (), outline)
-
-    def _visit_members(self, container: Any, path: Path, saved: Outline) -> None:
-        saved_members = None
+    def conform(self, container: Any, path: Path = ()) -> None:
         for key, part, value in _members(container):
-            if isinstance(value, torch.Tensor):
-                continue
-            if saved_members is None:
-                saved_members = {part: member for _, part, member in _outline_members(saved)}
-            self._visit(Slot(container, key), (*path, part), saved_members.get(part, _ABSENT))
+            if not isinstance(value, torch.Tensor):
+                self._visit(Slot(container, key), (*path, part))
 
-    def _visit(self, slot: Slot, path: Path, saved: Outline) -> None:
+    def _visit(self, slot: Slot, path: Path) -> None:
         value, name = slot.container[slot.key], _name(path)
         is_leaf = name in self._targets.values
+        is_bound = any(
+            isinstance(leaf, torch.Tensor) or key in self._renamed
+            for key, leaf in self._leaves(value, path)
+        )
+        saved = _ABSENT if is_bound else self._saved_at(path)
         if _is_data(value, is_leaf, saved) and self._can_regrow(slot, path, saved):
             for old, _ in list(self._leaves(value, path)):
                 del self._targets.values[old], self._targets.paths[old]
@@ -73,12 +77,16 @@ class Conformer:
         elif is_leaf:
             self._targets.slots[name] = slot
         elif isinstance(value, Mapping | list):
-            self._visit_members(value, path, None if saved is _ABSENT else saved)
+            self.conform(value, path)
+
+    def _saved_at(self, path: Path) -> Any:
+        if (parent := path[:-1]) not in self._saved_members:
+            saved = self._saved_at(parent) if parent else self._outline()
+            members = () if saved is _ABSENT else _outline_members(saved)
+            self._saved_members[parent] = {part: member for _, part, member in members}
+        return self._saved_members[parent].get(path[-1], _ABSENT)
 
     def _can_regrow(self, slot: Slot, path: Path, saved: Outline) -> bool:
-        leaves = self._leaves(slot.container[slot.key], path)
-        if any(isinstance(value, torch.Tensor) or name in self._renamed for name, value in leaves):
-            return False
         entries = [self._entries.get(name) for name in _saved_leaves(saved, _name(path))]
         tensors = [entry for entry in entries if isinstance(entry, TensorStorageMetadata)]
         # Only the target can say how a tensor is sharded, and where an optimizer wants its state.

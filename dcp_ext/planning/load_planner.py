@@ -20,7 +20,7 @@ from dcp_ext.errors import (
 from dcp_ext.format.collector import collector_paused
 from dcp_ext.format.copies import Copies
 from dcp_ext.format.manifest import manifest_of
-from dcp_ext.format.outlines import outline_of
+from dcp_ext.format.outlines import Outline, outline_of
 from dcp_ext.format.values import load_value
 from dcp_ext.planning.agreement import FailedPlan, PendingMetadata, raise_if_failed
 from dcp_ext.planning.containers import Conformer, Path, Targets
@@ -134,6 +134,12 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         target: torch.Tensor = super().resolve_tensor(read_item)
         return self._stand_ins.resolve(read_item, target) if self._stand_ins else target
 
+    def transform_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.shape == read_item.lengths:
+            return tensor
+        part: torch.Tensor = super().transform_tensor(read_item, tensor)
+        return part
+
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
         self._targets.regrow()
         if self._stand_ins:
@@ -192,8 +198,11 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         if self._rename:
             entries = {key: entries[key] for key, saved in saved_keys.items() if key == saved}
         renamed = saved_keys.keys() - entries.keys()
-        outline = outline_of(metadata, reader_of(metadata).rank) if may_regrow else None
-        Conformer(self._targets, entries, renamed).conform(self.original_state_dict, outline)
+
+        def outline() -> Outline:
+            return outline_of(metadata, reader_of(metadata).rank) if may_regrow else None
+
+        Conformer(self._targets, outline, entries, renamed).conform(self.original_state_dict)
 
     def _hint(self, saved_keys: dict[str, str]) -> str:
         if not self._rename and (rename := suggest_rename(self.state_dict.keys(), saved_keys)):

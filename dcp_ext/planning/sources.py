@@ -29,9 +29,11 @@ class Choice:
 
 
 def original_of(metadata: Metadata, index: MetadataIndex) -> StorageInfo:
-    location: StorageInfo | None = metadata.storage_data.get(index)
-    if location is None:
-        raise CorruptCheckpointError(f"The metadata lists {index.fqn!r} but no data for it.")
+    try:
+        location: StorageInfo = metadata.storage_data[index]
+    except KeyError:
+        message = f"The metadata lists {index.fqn!r} but no data for it."
+        raise CorruptCheckpointError(message) from None
     return location
 
 

@@ -117,6 +117,8 @@ def _unwritten(keys: list[str]) -> CheckpointError:
 def _warn_if_refused(metadata: Metadata) -> None:
     additions = copy.copy(metadata)
     additions.state_dict_metadata, additions.storage_data = {}, {}
+    if type(paths := metadata.planner_data) is dict:
+        additions.planner_data = {key: at for key, at in paths.items() if type(at) is not tuple}
     try:
         decode_metadata(encode_metadata(additions))
     except CheckpointError as error:
