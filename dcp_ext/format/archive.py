@@ -11,8 +11,7 @@ import pickle
 import struct
 import zipfile
 import zlib
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,8 +28,7 @@ _HAS_DESCRIPTOR = 0x08
 _CRC_POLYNOMIAL = 0xEDB88320
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """How a dense tensor lies in memory."""
 
     dtype: torch.dtype

@@ -8,7 +8,8 @@ from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format.buffers import Bytes, as_bytes
 from dcp_ext.format.codec import MAX_BLOCK_SIZE
 
-Count = Annotated[int, msgspec.Meta(ge=0)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+_MOST_DIMENSIONS = 256
 _BlockSize = Annotated[int, msgspec.Meta(ge=0, le=MAX_BLOCK_SIZE)]
 
 
@@ -28,7 +29,7 @@ class ItemRecord(msgspec.Struct, array_like=True, gc=False):
     offset: Count
     blocks: list[BlockRecord]
     dtype: str | None = None
-    shape: tuple[Count, ...] = ()
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=_MOST_DIMENSIONS)] = ()
 
     @property
     def stored_size(self) -> int:

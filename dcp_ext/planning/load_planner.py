@@ -36,7 +36,7 @@ from dcp_ext.planning.subclassing import overrides
 from dcp_ext.planning.unread import key_usage, warn_of_unread
 from dcp_ext.torch_compat import set_element
 
-_TENSOR_HOOKS = ("resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
+TENSOR_HOOKS = ("resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
 
 
 class LocalityLoadPlanner(DefaultLoadPlanner):
@@ -146,6 +146,10 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
             self._stand_ins.commit(read_item, tensor)
         super().commit_tensor(read_item, tensor)
 
+    def _inspects(self, key: str) -> bool:
+        """Whether a reader must go through `resolve_tensor` for this key."""
+        return self._stand_ins is not None and self._stand_ins.involves(key)
+
     def _metadata(self) -> Metadata:
         assert self.metadata is not None, "set_up_planner comes first"
         return self.metadata
@@ -166,7 +170,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
             raise reads.mismatches.error(reader.checkpoint, hint, reader.file_problems())
 
         self._stand_ins = None
-        if not self._overrides(*_TENSOR_HOOKS):
+        if not self._overrides(*TENSOR_HOOKS):
             ties = TiedTargets(self.state_dict, items)
             items = ties.without_repeats(items, metadata)
             casts = {}
@@ -193,7 +197,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         if not self.flatten_state_dict:
             return
         # A subclass that places values itself would not find the new containers in time.
-        may_regrow = not self._overrides("load_bytes", *_TENSOR_HOOKS)
+        may_regrow = not self._overrides("load_bytes", *TENSOR_HOOKS)
         entries = metadata.state_dict_metadata
         if self._rename:
             entries = {key: entries[key] for key, saved in saved_keys.items() if key == saved}

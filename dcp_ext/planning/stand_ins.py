@@ -95,11 +95,14 @@ class StandIns:
         self._ties, self._casts = ties, casts
         self._targets: dict[int, torch.Tensor] = {}  # by the id of their read
 
+    def involves(self, key: str) -> bool:
+        return key in self._casts or key in self._ties.winners
+
     def resolve(self, read: ReadItem, target: torch.Tensor) -> torch.Tensor:
         key = read.dest_index.fqn
         if target.is_quantized:
             stand_in = target.clone()  # Stock's reader would give the saved scale to a view alone.
-        elif key in self._casts or key in self._ties.winners:
+        elif self.involves(key):
             dtype = self._casts.get(key, target.dtype)
             stand_in = torch.empty(target.shape, dtype=dtype, device="cpu")
         else:

@@ -10,6 +10,7 @@ from torch.distributed.checkpoint.planner import ReadItem
 
 from dcp_ext.audit.progress import progress_bar
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
+from dcp_ext.format.collector import collector_paused
 from dcp_ext.format.copies import Copies, place_of
 from dcp_ext.planning.coverage import find_holes
 from dcp_ext.planning.load_planner import LocalityLoadPlanner
@@ -24,6 +25,7 @@ from dcp_ext.storage.peers import Peers
 from dcp_ext.storage.pipeline import Pipeline
 from dcp_ext.storage.reading import Reading
 from dcp_ext.storage.resources import Budget
+from dcp_ext.storage.straight import read_straight
 
 _FAILED = "failed: "
 
@@ -45,7 +47,8 @@ class Load:
     def run(self, items: Sequence[ReadItem], route: Route | None, settled: Settled) -> None:
         route = route or self._route_alone(items)
         items = [*settled.items, *items]
-        needs = Needs(self._job, items, settled.sources | route.sources)
+        with collector_paused():
+            needs = Needs(self._job, items, settled.sources | route.sources)
         total = sum(need.location.length for need in needs.by_place.values())
         shown = self._options.progress and self._ticket.rank == 0
         try:
@@ -70,7 +73,8 @@ class Load:
 
         try:
             self._check_plan(items)
-            needs.locate([*direct, *served.values()], pipeline)
+            with collector_paused():
+                needs.locate([*direct, *served.values()], pipeline)
         except Exception as error:
             self._agree(f"{_FAILED}{rank}: {error}")
             raise
@@ -86,8 +90,10 @@ class Load:
         reading = Reading(pipeline)
         if isinstance(peers, Peers):
             Exchange(rank, route.transfers, peers, needs, reading).run()
+            reading.flush()
+            pipeline.drain()
             operation.end_phase("exchange")
-        needs.read(direct, reading)
+        needs.read(read_straight(needs, direct, pipeline), reading)
 
     def _agree(self, objection: str | None) -> str | None:
         """No rank touches a tensor before all have checked their files, or `timeout` has passed."""

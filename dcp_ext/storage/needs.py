@@ -111,7 +111,7 @@ class Needs:
     def commit(self, incoming: IncomingItem, *, from_peer: bool = False) -> None:
         incoming.commit()
         item = incoming.item
-        reason = "from peer" if from_peer else self._reason(item.location)
+        reason = "from peer" if from_peer else self.reason_for(item.location)
         stored = round(item.location.length * incoming.stored_share)
         self.note(item, incoming.raw_size, stored, reason, incoming.cast)
         self.advance(item.location.length)
@@ -159,7 +159,7 @@ class Needs:
         file = self.files.get(name)
         return file.counts.writer_rank if file else names.writer_of(name)
 
-    def _reason(self, location: StorageInfo) -> records.Reason:
+    def reason_for(self, location: StorageInfo) -> records.Reason:
         if self._writer_of(location.relative_path) == self.job.operation.rank:
             return "own file"
         return "resharded" if self._is_resharded else "no own copy"

@@ -14,7 +14,9 @@ from dcp_ext.storage.stored import Block
 from dcp_ext.storage.worker import Worker
 
 _LARGEST_GAP = 16 * 1024  # cheaper to read across than to ask again
-_MOST_BLOCKS_PER_TASK = 768
+MOST_BLOCKS_PER_TASK = 768
+# A system call costs little, so local blocks are checked and decoded while still in the cache.
+CACHE_SIZED = BLOCK_SIZE // 2
 
 
 def continues(last: Block, block: Block) -> bool:
@@ -48,7 +50,7 @@ class Reading:
             )
             if self._batch and not (
                 self._size + size <= limit
-                and len(self._batch) < _MOST_BLOCKS_PER_TASK
+                and len(self._batch) < MOST_BLOCKS_PER_TASK
                 and continues(self._batch[-1][1], block)
             ):
                 self.flush()
@@ -103,8 +105,7 @@ def _guess_size(stream: IncomingItem) -> int:
 
 
 def _read_batch(file: DataFile, batch: list[tuple[IncomingItem, Block]], worker: Worker) -> None:
-    # A system call costs little, so local blocks are checked and decoded while still in the cache.
-    enough = BLOCK_SIZE // 2 if file.is_local else math.inf
+    enough = CACHE_SIZED if file.is_local else math.inf
     request, takes, size = [], [], 0
     for number, (incoming, block) in enumerate(batch, 1):
         buffer, in_place = incoming.landing(block, worker)

@@ -1,6 +1,5 @@
 """A stored item as blocks that can be fetched and checked one by one."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from dcp_ext.errors import CorruptCheckpointError
@@ -21,8 +20,7 @@ class Block(NamedTuple):
     checksum: int | None  # stock has none
 
 
-@dataclass(frozen=True)
-class StoredItem:
+class StoredItem(NamedTuple):
     """With a `layout`, an envelope block, a tensor's blocks and another envelope block. Without
     one, a stream that must be decoded from its start."""
 
@@ -62,23 +60,30 @@ class StoredItem:
 def from_record(key: str, location: StorageInfo, record: ItemRecord | None) -> StoredItem:
     if not location.length:
         return StoredItem(key, location, None, [], has_checksums=True)
-    if record is None or record.stored_size != location.length:
-        raise CorruptCheckpointError("the block table disagrees with the metadata")
-    layout = None
+    if record is None:
+        raise CorruptCheckpointError("the block table does not have it")
+    layout, itemsize = None, 1
     if record.dtype is not None and list(location.transform_descriptors or ()) in ([], [FRAMED]):
         if record.dtype not in DTYPES:
             raise CorruptCheckpointError(f"this torch has no dtype {record.dtype!r}")
         layout = Layout(DTYPES[record.dtype], record.shape)
+        itemsize = layout.dtype.itemsize
     blocks = []
     offset, start, last = record.offset, 0, len(record.blocks) - 1
     for number, block in enumerate(record.blocks):
         is_data = layout is not None and 0 < number < last
+        if is_data and block.raw_size % itemsize:
+            raise CorruptCheckpointError("a block ends inside an element")
+        if block.stored_size != block.raw_size and not location.transform_descriptors:
+            raise CorruptCheckpointError("a block that is not compressed has two sizes")
         position = start if is_data else -1
         blocks.append(
             Block(number, offset, block.stored_size, position, block.raw_size, block.checksum)
         )
         offset += block.stored_size
         start += block.raw_size if is_data else 0
+    if offset - record.offset != location.length:
+        raise CorruptCheckpointError("the block table disagrees with the metadata")
     if layout and (start != layout.size or last < 1):
         raise CorruptCheckpointError("the blocks do not add up to the tensor")
     return StoredItem(key, location, layout, blocks, has_checksums=True)

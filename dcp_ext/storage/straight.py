@@ -1,0 +1,120 @@
+"""The usual load, without the general machinery: a whole local item into a like host tensor.
+
+With tensors of a megabyte, windows and stand-ins would cost as much as the bytes do.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+
+from dcp_ext.format.buffers import Bytes
+from dcp_ext.format.collector import collector_paused
+from dcp_ext.format.copies import place_of
+from dcp_ext.format.tensors import is_dense, memory_of
+from dcp_ext.planning.load_planner import TENSOR_HOOKS, LocalityLoadPlanner
+from dcp_ext.planning.subclassing import overrides
+from dcp_ext.storage.data_file import DataFile, NamingDamage
+from dcp_ext.storage.needs import Need, Needs
+from dcp_ext.storage.pipeline import Pipeline
+from dcp_ext.storage.reading import CACHE_SIZED, MOST_BLOCKS_PER_TASK, continues
+from dcp_ext.storage.stored import Block, StoredItem
+from dcp_ext.storage.worker import Worker
+
+
+class _Straight(NamedTuple):
+    need: Need
+    item: StoredItem
+    tensor: torch.Tensor
+    memory: Bytes
+
+
+_Run: TypeAlias = list[tuple[_Straight, Block]]  # one request
+
+
+@collector_paused()
+def read_straight(needs: Needs, wanted: list[Need], pipeline: Pipeline) -> list[Need]:
+    """Loads what it can of `wanted`, and returns the rest."""
+    found = sorted(_straight_ones(needs, wanted), key=lambda each: each.tensor.data_ptr())
+    spans = [(each.tensor.data_ptr(), len(each.memory)) for each in found]
+    if any(start + size > after for (start, size), (after, _) in itertools.pairwise(spans)):
+        return wanted  # Blocks are checked in place, so two workers must never meet in one target.
+    found.sort(key=lambda each: place_of(each.need.location))
+    for name, in_file in itertools.groupby(found, lambda each: each.need.location.relative_path):
+        file = needs.files[name]
+        for runs, size in _tasks(in_file, pipeline.budget.task_size):
+            pipeline.submit(functools.partial(_read, file, runs), size)
+            stored = sum(run[-1][1].offset + run[-1][1].size - run[0][1].offset for run in runs)
+            pipeline.then(functools.partial(needs.advance, stored))
+        pipeline.then(file.close)
+    # Autograd will see no write.
+    torch.autograd.graph.increment_version([each.tensor for each in found])
+    pipeline.drain()
+    for need, item, tensor, memory in found:
+        needs.job.planner.commit_tensor(need.reads[0], tensor)
+        needs.note(item, len(memory), need.location.length, needs.reason_for(need.location))
+    done = {id(each.need) for each in found}
+    return [need for need in wanted if id(need) not in done]
+
+
+def _straight_ones(needs: Needs, wanted: list[Need]) -> Iterator[_Straight]:
+    planner = needs.job.planner
+    ours = planner if isinstance(planner, LocalityLoadPlanner) else None
+    base = LocalityLoadPlanner if ours else DefaultLoadPlanner
+    if not isinstance(planner, DefaultLoadPlanner) or overrides(planner, base, *TENSOR_HOOKS):
+        return
+    local_files = {name for name, file in needs.files.items() if file.is_local}
+    for need in wanted:
+        item = need.item
+        if not (item and item.has_checksums and item.layout and len(need.reads) == 1):
+            continue
+        read, layout = need.reads[0], item.layout
+        if read.lengths != layout.shape or need.location.relative_path not in local_files:
+            continue
+        if read.dest_index.offset is None or (ours and ours._inspects(read.dest_index.fqn)):
+            continue
+        tensor = planner.transform_tensor(read, planner.lookup_tensor(read.dest_index))
+        is_alike = tensor.dtype == layout.dtype and tensor.shape == layout.shape
+        if is_alike and is_dense(tensor) and (memory := memory_of(tensor)) is not None:
+            yield _Straight(need, item, tensor, memory)
+
+
+def _tasks(in_file: Iterable[_Straight], task_size: int) -> Iterator[tuple[list[_Run], int]]:
+    runs: list[_Run] = []
+    size = run_size = count = 0
+    for each in in_file:
+        for block in each.item.blocks:
+            if size + block.raw_size > task_size * 1.03 or count == MOST_BLOCKS_PER_TASK:
+                if runs:
+                    yield runs, size
+                runs, size, count = [], 0, 0
+            # An envelope is not worth a request of its own.
+            is_full = run_size >= CACHE_SIZED and block.start >= 0
+            if not runs or is_full or not continues(runs[-1][-1][1], block):
+                runs.append([])
+                run_size = 0
+            runs[-1].append((each, block))
+            size, run_size, count = size + block.raw_size, run_size + block.size, count + 1
+    yield runs, size
+
+
+def _read(file: DataFile, runs: list[_Run], worker: Worker) -> None:
+    scratch = worker.arena.take
+    for run in runs:
+        request, frames = [], []
+        for (_, item, _, memory), block in run:
+            place = memory[block.start : block.start + block.raw_size] if block.start >= 0 else None
+            if place is None or item.is_framed:
+                request.append((item.key, block, scratch(block.size)))
+                if place is not None:
+                    frames.append((item.key, request[-1][2], place))
+            else:
+                request.append((item.key, block, place))
+        file.read(request, scratch)
+        for key, frame, place in frames:
+            with NamingDamage(key, file.url):
+                worker.codec.decode(frame, place)
+        worker.arena.reset()  # The next request finds its scratch memory in the cache.
