@@ -83,6 +83,26 @@ def fabric_model_parallel(rank, path):
         fabric.load(path, fresh)
 
 
+def fabric_fsdp1(rank, path):
+    """`Fabric` refuses FSDP without a GPU, so this calls what its `save` and `load` call."""
+    from lightning.fabric.accelerators import CPUAccelerator
+    from lightning.fabric.plugins.environments import TorchElasticEnvironment
+    from lightning.fabric.strategies import FSDPStrategy
+
+    strategy = FSDPStrategy(CPUAccelerator(), [torch.device("cpu")] * 2, TorchElasticEnvironment())
+
+    def state_of(seed):
+        model = fsdp1(plain_model(seed), use_orig_params=True)
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    saved, fresh = state_of(0), state_of(1)
+    stepped(*saved.values())
+    strategy.save_checkpoint(path, saved)
+    assert is_compressed(path)
+    strategy.load_checkpoint(path, fresh)
+    assert contents(*fresh.values()) == contents(*saved.values())
+
+
 def trainer_model_parallel(rank, path):
     import lightning
     from lightning.pytorch.strategies import ModelParallelStrategy
@@ -155,6 +175,11 @@ def accelerate_fsdp(rank, path, version):
         utils.load_fsdp_model(plugin, accelerator, other, path)
 
 
+def lightning_all(rank, path):
+    for job in (fabric_model_parallel, fabric_fsdp1, trainer_model_parallel):
+        job(rank, path / job.__name__)
+
+
 def accelerate_both(rank, path):
     for version in (1, 2):
         accelerate_fsdp(rank, path / str(version), version)
@@ -166,6 +191,6 @@ def installed(rank, job, path):
         job(rank, path)
 
 
-@pytest.mark.parametrize("job", [fabric_model_parallel, trainer_model_parallel, accelerate_both])
+@pytest.mark.parametrize("job", [lightning_all, accelerate_both])
 def test_a_framework_writes_and_reads_our_checkpoints(tmp_path, job):
     run_ranks(2, installed, job, tmp_path / "checkpoint")

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
-from dcp_ext.training.checkpointer import Checkpointer
+from dcp_ext import Checkpointer
 from tests.ranks import run_ranks
 from tests.support import bits, our_warnings
 from tests.training import LAYOUTS, Training, whole
@@ -21,17 +21,18 @@ def first_job(rank, root, layouts):
         unbroken = Training(layout, seed=0)
         losses = [unbroken.step() for _ in range(6)]
         training = Training(layout, seed=0)
-        with Checkpointer(root / layout, compression="zstd") as checkpoints:
+        with Checkpointer(root / layout, compression="zstd", sync_files=False) as checkpoints:
             assert checkpoints.restore(training.state) is None
             checkpoints.save(0, training.state)
-            for step in (1, 2, 3):
-                assert training.step() == losses[step - 1], layout
-                checkpoints.save(step, training.state, background=True)
-        expected[layout] = losses, tensors_of(*get_state_dict(training.model, training.optimizer))
+            assert [training.step() for _ in range(3)] == losses[:3], layout
+            checkpoints.save(3, training.state, background=True)
+            held = tensors_of(*get_state_dict(training.model, training.optimizer))
+            assert training.step() == losses[3], layout
+        expected[layout] = losses, held
     return expected
 
 
-def resumed_losses(rank, root, layout):
+def resumed_losses(root, layout):
     losses = {}
     for wanted, done in ((None, 3), (0, 0)):
         training = Training(layout, seed=1)
@@ -60,12 +61,20 @@ def stopped(tmp_path_factory):
     return root, run_ranks(4, first_job, root, LAYOUTS)
 
 
+def second_job(rank, root):
+    return {layout: resumed_losses(root, layout) for layout in LAYOUTS}
+
+
+@pytest.fixture(scope="module")
+def resumed(stopped):
+    return run_ranks(4, second_job, stopped[0])
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_resumed_run_has_the_same_losses_bit_for_bit(stopped, layout):
-    root, expected = stopped
-    for rank, losses in enumerate(run_ranks(4, resumed_losses, root, layout)):
-        unbroken, _ = expected[rank][layout]
-        assert losses == {3: unbroken[3:], 0: unbroken}
+def test_a_resumed_run_has_the_same_losses_bit_for_bit(stopped, resumed, layout):
+    for expected, losses in zip(stopped[1], resumed, strict=True):
+        unbroken, _ = expected[layout]
+        assert losses[layout] == {3: unbroken[3:], 0: unbroken}
 
 
 def test_another_world_size_or_layout_gets_the_same_full_tensors(stopped):
