@@ -96,9 +96,15 @@ def failures_reported() -> Iterator[None]:
         yield
     except BaseException as error:
         report_failure(error)
-        try:
-            pickle.loads(pickle.dumps(error))
-        except Exception:
-            # DCP pickles the error to the other ranks, and they hang if that fails.
-            raise CheckpointError(f"{type(error).__name__}: {error}") from error
+        if (stand_in := portable(error)) is not error:
+            raise stand_in from error
         raise
+
+
+def portable(error: BaseException) -> BaseException:
+    """`error`, or its text if it cannot be pickled to the other ranks, which would then hang."""
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return CheckpointError(f"{type(error).__name__}: {error}")
+    return error

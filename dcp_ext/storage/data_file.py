@@ -95,7 +95,7 @@ class DataFile:
             if checksum([buffer]) != block.checksum:
                 raise CorruptCheckpointError(
                     f"Block {block.number} of {key!r} in {tier.url!r} fails its checksum. "
-                    f"The state dict is now partly loaded. {ADVICE}"
+                    f"Any state dict that was being filled is now partly loaded. {ADVICE}"
                 )
 
         self._first_success(attempt)

@@ -83,6 +83,11 @@ class LocalDirectory(Directory):
             return True
         return False
 
+    def rename(self, name: str, new_name: str) -> None:
+        with self._failing_as("rename", name):
+            (self.path / name).rename(self.path / new_name)
+        self.sync()
+
     def remove(self, name: str) -> None:
         with self._failing_as("remove", name), suppress(FileNotFoundError):
             os.unlink(self.path / name)

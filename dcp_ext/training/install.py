@@ -99,11 +99,11 @@ def _accepts(cls: type, checkpoint_id: Any) -> bool:
 
 
 class _Writer(FileSystemWriter, metaclass=_StandsInForProtocol):
-    validate_checkpoint_id = classmethod(_accepts)  # type: ignore[assignment]
+    validate_checkpoint_id: Any = classmethod(_accepts)
 
 
 class _Reader(FileSystemReader, metaclass=_StandsIn):
-    validate_checkpoint_id = classmethod(_accepts)  # type: ignore[assignment]
+    validate_checkpoint_id: Any = classmethod(_accepts)
 
 
 def _substituting(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -155,7 +155,7 @@ class Keepers:
         if isinstance(directory, LocalDirectory):
             for folder in _misplaced(self._judged(charge)):
                 tag = folder.id if folder.record else uuid.uuid4().hex
-                _rename(directory, folder.name, run_files.aside_name(folder.step, tag))
+                directory.rename(folder.name, run_files.aside_name(folder.step, tag))
 
     def _each(self, action: Callable[[_Charge], None]) -> None:
         def act() -> None:
@@ -174,12 +174,6 @@ class Keepers:
             if not in_mirror:
                 raise
             self._mirror_failure = error
-
-
-def _rename(directory: LocalDirectory, name: str, new_name: str) -> None:
-    with directory._failing_as("set aside", name):
-        (directory.path / name).rename(directory.path / new_name)
-    directory.sync()
 
 
 def _misplaced(run: Run) -> list[Folder]:

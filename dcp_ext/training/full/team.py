@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from dcp_ext.errors import CheckpointError
+from dcp_ext.errors import CheckpointError, portable
 from dcp_ext.format.buffers import MiB
 from dcp_ext.planning.job import job_size
 from dcp_ext.torch_compat import has_cpu_backend
@@ -47,7 +47,7 @@ class Team:
             failure = error
         if self.size > 1:
             reports: list[Any] = [None] * self.size
-            dist.all_gather_object(reports, _portable(failure), self._group)
+            dist.all_gather_object(reports, failure and portable(failure), self._group)
             if errors := [error for error in reports if error is not None]:
                 main = main_failure(errors)
                 rank = next(rank for rank, error in enumerate(reports) if error is main)
@@ -122,11 +122,3 @@ class FirstFailure:
 def parcels(size: int) -> Iterator[tuple[int, int]]:
     """The start and the length of each parcel of a tensor of `size` bytes."""
     return ((start, min(PARCEL_SIZE, size - start)) for start in range(0, size, PARCEL_SIZE))
-
-
-def _portable(error: Exception | None) -> Exception | None:
-    try:
-        pickle.loads(pickle.dumps(error))
-    except Exception:
-        return CheckpointError(f"{type(error).__name__}: {error}")
-    return error
