@@ -1,6 +1,7 @@
 """States that stock DCP brings back changed without a word."""
 
 import collections
+import dataclasses
 import io
 import json
 import math
@@ -344,3 +345,51 @@ def test_a_value_that_is_torchscript_is_refused():
     torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), stream)
     with pytest.raises(UntrustedPickleError, match="TorchScript"):
         load_value(stream)
+
+
+def lone_ties(rank, path):
+    best = weights(9, seed=rank)
+    state = {"best": best, "last": best + 1 if rank else best}
+    writer, planner = CheckpointWriter(path), LocalitySavePlanner()
+    dcp.save(state, storage_writer=writer, planner=planner, use_collectives=False)
+    target = blank(state)
+    load(target, path)
+    assert bits(target) == bits(state)
+
+
+def test_ranks_that_never_compare_tie_nothing(tmp_path):
+    run_ranks(2, lone_ties, tmp_path)
+
+
+class Picking(LocalityLoadPlanner):
+    def set_up_planner(self, *arguments):
+        super().set_up_planner(*arguments)
+        del self.state_dict["optim.lr"]
+
+    def create_local_plan(self):
+        plan = super().create_local_plan()
+        items = [item for item in plan.items if item.dest_index.fqn != "head"]
+        return dataclasses.replace(plan, items=items)
+
+
+class Adding(dcp.DefaultLoadPlanner):
+    def resolve_tensor(self, read_item):
+        return torch.empty(read_item.lengths)
+
+    def commit_tensor(self, read_item, tensor):
+        self.lookup_tensor(read_item.dest_index).add_(tensor)
+
+
+class MixedIn(LocalityLoadPlanner, Adding):
+    pass
+
+
+def test_what_a_subclass_picks_or_a_mixin_does_is_respected(tmp_path):
+    saved, tied = torch.ones(2), torch.zeros(2)
+    save({"embedding": saved, "head": saved, "optim": {"lr": 0.1}}, tmp_path)
+    state = {"embedding": tied, "head": tied, "optim": {"lr": 0.5}}
+    dcp.load(state, storage_reader=CheckpointReader(tmp_path), planner=Picking())
+    assert (tied.tolist(), state["optim"]) == ([1, 1], {"lr": 0.5})
+    state = {"head": torch.full((2,), 10.0)}
+    dcp.load(state, storage_reader=CheckpointReader(tmp_path), planner=MixedIn())
+    assert state["head"].tolist() == [11, 11]

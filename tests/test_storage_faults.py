@@ -123,6 +123,14 @@ def test_the_newest_save_wins_whether_or_not_it_used_collectives(
     assert loaded(new, tmp_path) == bits(new)
 
 
+def test_metadata_of_both_kinds_that_contradict_each_other_are_refused(tmp_path):
+    dcp.save({"a": weights(9), "b": weights(9)}, checkpoint_id=tmp_path, use_collectives=False)
+    state = {"b": weights(9, seed=1), "a": weights(9, seed=2)}
+    dcp.save(state, checkpoint_id=tmp_path)
+    with fails_with(CorruptCheckpointError, "disagree"):
+        load(state, tmp_path)
+
+
 def different_saves(rank, root):
     for seed in (0, 1):
         save(sharded(seed), root / str(seed))

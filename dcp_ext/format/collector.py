@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    enabled = gc.isenabled()
-    gc.disable()
+    if enabled := gc.isenabled():  # Only the thread that will turn it on again may turn it off.
+        gc.disable()
     try:
         yield
     finally:

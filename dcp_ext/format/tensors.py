@@ -139,7 +139,7 @@ class Window:
             target, box = target.view(-1), Box((elements.start,), (len(elements),))
             shape = (math.prod(shape),)
             if target.dtype == layout.dtype and not (target.is_conj() or target.is_neg()):
-                self._bytes = target.view(torch.uint8) if target.numel() else None
+                self._bytes = target.view(torch.uint8) if target.stride() == (1,) else None
         self._target, self._box, self._shape, self._dtype = target, box, shape, layout.dtype
         self.start = elements.start * layout.dtype.itemsize
         self.stop = elements.stop * layout.dtype.itemsize

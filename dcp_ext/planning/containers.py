@@ -87,7 +87,13 @@ class Conformer:
         return self._saved_members[parent].get(path[-1], _ABSENT)
 
     def _can_regrow(self, slot: Slot, path: Path, saved: Outline) -> bool:
-        entries = [self._entries.get(name) for name in _saved_leaves(saved, _name(path))]
+        leaves = set(_saved_leaves(saved, _name(path)))
+        wanted = (name for name, _ in self._leaves(slot.container[slot.key], path))
+        if isinstance(slot.container[slot.key], Mapping) and any(
+            name in self._entries and name not in leaves for name in wanted
+        ):
+            return False  # It asks for what another rank saved.
+        entries = list(map(self._entries.get, leaves))
         tensors = [entry for entry in entries if isinstance(entry, TensorStorageMetadata)]
         # Only the target can say how a tensor is sharded, and where an optimizer wants its state.
         is_optimizer_state = slot.key == "state" and "param_groups" in slot.container

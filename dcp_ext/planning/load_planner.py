@@ -37,6 +37,7 @@ from dcp_ext.planning.unread import key_usage, warn_of_unread
 from dcp_ext.torch_compat import set_element
 
 TENSOR_HOOKS = ("resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
+_PLAN_HOOKS = ("set_up_planner", "create_local_plan", "create_global_plan", "finish_plan")
 
 
 class LocalityLoadPlanner(DefaultLoadPlanner):
@@ -135,7 +136,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         return self._stand_ins.resolve(read_item, target) if self._stand_ins else target
 
     def transform_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.shape == read_item.lengths:
+        if type(self) is LocalityLoadPlanner and tensor.shape == read_item.lengths:
             return tensor
         part: torch.Tensor = super().transform_tensor(read_item, tensor)
         return part
@@ -171,7 +172,8 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
 
         self._stand_ins = None
         if not self._overrides(*TENSOR_HOOKS):
-            ties = TiedTargets(self.state_dict, items)
+            # A subclass may drop the very key that was to fill a tied target.
+            ties = TiedTargets(self.state_dict, [] if self._overrides(*_PLAN_HOOKS[1:]) else items)
             items = ties.without_repeats(items, metadata)
             casts = {}
             if not (self.allow_lossy_cast or reader.checks_casts):
@@ -196,8 +198,8 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         self.state_dict, self.mappings = self._targets.values, self._targets.paths
         if not self.flatten_state_dict:
             return
-        # A subclass that places values itself would not find the new containers in time.
-        may_regrow = not self._overrides("load_bytes", *TENSOR_HOOKS)
+        # A subclass that picks or places values itself knows nothing of new containers.
+        may_regrow = not self._overrides("load_bytes", *_PLAN_HOOKS, *TENSOR_HOOKS)
         entries = metadata.state_dict_metadata
         if self._rename:
             entries = {key: entries[key] for key, saved in saved_keys.items() if key == saved}

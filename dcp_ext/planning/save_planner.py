@@ -145,7 +145,9 @@ class LocalitySavePlanner(DefaultSavePlanner):
     def _dedup_save_plans(self, all_plans: list[SavePlan]) -> list[SavePlan]:
         plans = [LocalityPlan.of(plan) for plan in all_plans]
         items, facts = [plan.items for plan in plans], [plan.facts for plan in plans]
-        if ties := common_ties(items, [of_rank.ties for of_rank in facts]):
+        # Under use_collectives=False, another rank may hold different values under the two keys.
+        sees_all = len(plans) > 1 or job_size() == 1
+        if ties := common_ties(items, [of_rank.ties for of_rank in facts]) if sees_all else {}:
             differing = differing_keys(facts)
             ties = {key: original for key, original in ties.items() if key not in differing}
             items = [[item for item in of_rank if item.index.fqn not in ties] for of_rank in items]

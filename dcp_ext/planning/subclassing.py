@@ -2,4 +2,10 @@
 
 
 def overrides(instance: object, base: type, *methods: str) -> bool:
-    return any(getattr(type(instance), name, None) is not getattr(base, name) for name in methods)
+    """Also if the class that defines one is mixed in behind `base`."""
+    if type(instance) is base:
+        return False
+    if not isinstance(instance, base):
+        return True
+    others = [kind for kind in type(instance).__mro__ if kind not in base.__mro__]
+    return any(name in vars(kind) for kind in others for name in methods)

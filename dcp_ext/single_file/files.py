@@ -9,7 +9,7 @@ from typing import Any, Literal
 from dcp_ext.errors import StorageError
 from dcp_ext.single_file import safetensors_files, torch_file
 from dcp_ext.single_file.tree import Tree
-from dcp_ext.storage.locations import Locations, PathLike, normalise, shown
+from dcp_ext.storage.locations import Locations, PathLike, normalise, shown, split_query
 
 DEFAULT_SHARD_SIZE = 5 * 10**9
 
@@ -26,10 +26,10 @@ def _split(path: PathLike) -> tuple[Path | str, str]:
     path = normalise(path)
     if isinstance(path, Path):
         return path.parent, path.name
-    address, mark, query = path.partition("?")
+    address, query = split_query(path)
     service, _, rest = address.partition("://")
     parent, slash, name = rest.rpartition("/")
-    return f"{service}://{parent or slash}{mark}{query}", name
+    return f"{service}://{parent or slash}{query}", name
 
 
 def kind_of(path: PathLike) -> Literal["safetensors", "pt"] | None:

@@ -82,6 +82,9 @@ class Directory(ABC):
         """What the directory holds now. Nothing, if it does not exist."""
 
     @abstractmethod
+    def is_link(self) -> bool: ...
+
+    @abstractmethod
     def size(self, name: str) -> int | None:
         """None if there is no such file."""
 

@@ -1,10 +1,11 @@
 """Opens a checkpoint's metadata, or says why there is none."""
 
+import operator
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
 from dcp_ext.errors import (
     AccessDeniedError,
@@ -17,6 +18,7 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format import names
 from dcp_ext.format.buffers import MiB, as_bytes, checksum
+from dcp_ext.format.copies import Place, place_of
 from dcp_ext.format.manifest import manifest_of
 from dcp_ext.format.merge import merge_rank_metadata
 from dcp_ext.format.metadata import (
@@ -54,18 +56,29 @@ def find_metadata(directory: Directory, fallback: Directory | None) -> Found:
 
 
 def _find(directory: Directory) -> Found:
-    with suppress(MissingFileError):
+    try:
         found = _read(directory, names.METADATA)
-        if not _is_outdated(directory):
-            return found
-    present = directory.names()
-    parts = {
+    except MissingFileError:
+        present = directory.names()
+        if not (parts := _read_parts(directory, present)):
+            raise _absence(directory, present) from None
+        return _merged(directory, parts)
+    # Stock leaves the old metadata in place when it saves over a save of the other kind.
+    with suppress(AccessDeniedError):  # what S3 says of a missing file, if we may not list
+        if directory.size(names.rank_metadata(0)) is not None:
+            return _one_of_two(directory, found)
+    return found
+
+
+def _read_parts(directory: Directory, present: list[str]) -> dict[int, Found]:
+    return {
         rank: _read(directory, name)
         for name in present
         if (rank := names.rank_of_metadata(name)) is not None
     }
-    if not parts:
-        raise _absence(directory, present)
+
+
+def _merged(directory: Directory, parts: dict[int, Found]) -> Found:
     try:
         merged = merge_rank_metadata({rank: part.metadata for rank, part in parts.items()})
     except (AttributeError, KeyError, ValueError) as error:
@@ -76,12 +89,39 @@ def _find(directory: Directory) -> Found:
     return Found(merged, _digest(save_ids.encode()), frozenset(parts))
 
 
-def _is_outdated(directory: Directory) -> bool:
-    """Stock leaves `.metadata` in place when it saves over it with use_collectives=False."""
-    with suppress(AccessDeniedError):  # what S3 says of a missing file, if we may not list
-        if per_rank := directory.modified(names.rank_metadata(0)):
-            return per_rank > (directory.modified(names.METADATA) or per_rank)
-    return False
+def _one_of_two(directory: Directory, joint: Found) -> Found:
+    """The data files decide between `.metadata` and per-rank metadata. A copy may change times."""
+    try:
+        parts = _read_parts(directory, directory.names())
+    except (CorruptCheckpointError, MissingFileError):
+        return joint
+    if not (parts and all(_fits_files(directory, part.metadata) for part in parts.values())):
+        return joint
+    if _fits_files(directory, joint.metadata):
+        keys = _keys_by_place(joint.metadata)
+        for part in parts.values():
+            if any(keys.get(at, key) != key for at, key in _keys_by_place(part.metadata).items()):
+                raise CorruptCheckpointError(
+                    f"{directory.url!r} has both {names.METADATA} and per-rank metadata, which "
+                    "disagree about the same files. Remove the kind that is of the older save."
+                )
+        times = (directory.modified(name) or 0 for name in (names.METADATA, names.rank_metadata(0)))
+        if operator.ge(*times):
+            return joint
+    return _merged(directory, parts)
+
+
+def _fits_files(directory: Directory, metadata: Metadata) -> bool:
+    sizes: dict[str, int] = {}
+    if manifest := manifest_of(metadata):
+        sizes = {file.name: file.size for file in manifest.files}
+    for at in () if manifest else metadata.storage_data.values():
+        sizes[at.relative_path] = max(sizes.get(at.relative_path, 0), at.offset + at.length)
+    return all(directory.size(name) == size for name, size in sizes.items())
+
+
+def _keys_by_place(metadata: Metadata) -> dict[Place, MetadataIndex]:
+    return {place_of(location): index for index, location in metadata.storage_data.items()}
 
 
 def _read(directory: Directory, name: str) -> Found:

@@ -45,6 +45,9 @@ class LocalDirectory(Directory):
             return os.listdir(self.path)
         return []
 
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
+
     def size(self, name: str) -> int | None:
         status = self._stat(name)
         return status.st_size if status else None

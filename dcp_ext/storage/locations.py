@@ -36,6 +36,16 @@ def normalise(path: PathLike) -> Path | str:
     return Path(text).expanduser().absolute()
 
 
+def split_query(url: str) -> tuple[str, str]:
+    """Only HTTP has queries. Elsewhere a question mark is part of a name."""
+    address, mark, query = url.partition("?") if is_http(url) else (url, "", "")
+    return address, mark + query
+
+
+def is_http(path: Path | str) -> bool:
+    return isinstance(path, str) and path.lower().startswith(("http://", "https://"))
+
+
 def shown(path: PathLike) -> Path | str:
     """`path` as it may appear in logs and metadata."""
     path = normalise(path)

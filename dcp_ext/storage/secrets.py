@@ -6,18 +6,19 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 
-def _patterns(end: str) -> list[re.Pattern[str]]:
-    """The second group of each is a secret. `end` holds the characters that end a URL."""
+def _patterns(space: str, quotes: str) -> list[re.Pattern[str]]:
+    """The second group of each is a secret. Both kinds of character end a URL."""
+    end = space + quotes
     return [
-        re.compile(rf"(://[^/:{end}]*:)(?![0-9]+/)([^{end}]*)(?=@)"),  # a password, but not a port
+        re.compile(rf"(://[^/:{end}]*:)(?![0-9]+/)([^{space}]*)(?=@)"),  # a password, not a port
         re.compile(rf"(https?://)([^/:@{end}]+)(?=@)"),  # a token in the user's place
         re.compile(rf"(https?://[^?{end}]*\?)([^{end}]+)"),  # a query, where signatures go
         re.compile(rf"(://[^?{end}]*\?)([\w.-]+=[^{end}]*)"),
     ]
 
 
-_IN_URL = _patterns(r"\0")
-_IN_TEXT = _patterns(r"\s'\"")
+_IN_URL = _patterns(r"\0", "")
+_IN_TEXT = _patterns(r"\s", "'\"")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|credential|connection|auth|cookie|sig", re.I)
 _SEPARATORS = re.compile(r"[\s;&=/?#:@]+")
 _SHORTEST_FRAGMENT = 6

@@ -206,6 +206,7 @@ def _number(step: SupportsIndex) -> int:
 def _check_state(state: object) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict, such as {{'net': ...}}, not {type(state).__name__}")
+    list(state_tree.statefuls(state))  # refuses one that is out of reach
     if taken := [key for key in state if str(key).startswith(generators.KEY_PREFIX)]:
         raise ValueError(f"Checkpointer keeps RNG state under the keys {some_of(taken)}.")
 

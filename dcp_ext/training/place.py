@@ -7,7 +7,7 @@ from typing import Any
 from dcp_ext.errors import CheckpointNotFoundError
 from dcp_ext.format import names
 from dcp_ext.storage.directory import Directory
-from dcp_ext.storage.locations import Locations, PathLike, normalise, shown
+from dcp_ext.storage.locations import Locations, PathLike, is_http, normalise, shown, split_query
 from dcp_ext.training.run import Run, scan
 
 
@@ -32,7 +32,8 @@ class Place:
         return self._locations.open(self._tier(in_mirror), self.root, durable=self._durable)
 
     def path_of(self, name: str, *, in_mirror: bool = False) -> str:
-        return f"{str(self._tier(in_mirror)).rstrip('/')}/{name}"
+        address, query = split_query(str(self._tier(in_mirror)))
+        return f"{address.rstrip('/')}/{name}{query}"
 
     def scan(self, *, in_mirror: bool = False) -> Run:
         directory = self.open(in_mirror=in_mirror)
@@ -41,6 +42,10 @@ class Place:
             raise CheckpointNotFoundError(
                 f"{directory.url!r} is one checkpoint. Give Checkpointer the run's directory, "
                 "which holds the checkpoint-N folders."
+            )
+        if not run.folders and is_http(self._tier(in_mirror)):
+            raise CheckpointNotFoundError(
+                f"{directory.url!r} has no index page that lists steps, and HTTP is read-only."
             )
         return run
 

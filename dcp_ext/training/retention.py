@@ -49,6 +49,8 @@ def removable(run: Run, steps: Collection[int]) -> list[Folder]:
 
 def withdraw(folder: Directory) -> None:
     """Makes it an unfinished save. Nothing else may go before all directories have done this."""
+    if folder.is_link():
+        return  # It may lead into another run, so only the link will go.
     folder.prepare()
     folder.mark(UNFINISHED)
     folder.sync()
@@ -58,7 +60,8 @@ def withdraw(folder: Directory) -> None:
 
 def clear(folder: Directory) -> None:
     """The marker goes last, so that what a crash leaves is still known to be ours."""
-    for name in sorted({*folder.names()} - {UNFINISHED}, key=lambda name: (name == RECORD, name)):
+    present = set() if folder.is_link() else {*folder.names()} - {UNFINISHED}
+    for name in sorted(present, key=lambda name: (name == RECORD, name)):
         if name == RECORD or names.is_written_before_commit(name):
             folder.remove(name)
             continue

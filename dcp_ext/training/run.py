@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 from dcp_ext.errors import CorruptCheckpointError, StorageError
 from dcp_ext.format import names
 from dcp_ext.storage.directory import Directory, MissingFileError
+from dcp_ext.storage.local import LocalDirectory
 from dcp_ext.storage.remote import RemoteDirectory
 from dcp_ext.training import run_files
 from dcp_ext.training.run_files import RECORD, UNFINISHED, Record, Rollback
@@ -75,6 +76,8 @@ def merged(runs: Iterable[Run]) -> Run:
 def scan(root: Directory, *, in_mirror: bool = False) -> Run:
     """Reads only. Storage that fails is an error, and never taken for an empty run."""
     present = root.names()
+    if not present and _leads_nowhere(root):
+        raise StorageError(f"{root.url!r} is a link to something that does not exist.")
     folders = [
         Folder(name, step, *_examine(root, name, step), in_mirror)
         for name in present
@@ -84,6 +87,14 @@ def scan(root: Directory, *, in_mirror: bool = False) -> Run:
         run_files.read(root, name, Rollback) for name in filter(run_files.is_rollback_name, present)
     ]
     return merged([Run(tuple(folders), tuple(rollbacks))])
+
+
+def _leads_nowhere(directory: Directory) -> bool:
+    """As a link to a volume that is not mounted does."""
+    paths = (
+        [directory.path, *directory.path.parents] if isinstance(directory, LocalDirectory) else []
+    )
+    return any(path.is_symlink() and not path.exists() for path in paths)
 
 
 def _listing(root: Directory, name: str) -> list[str] | None:
@@ -103,6 +114,8 @@ def _examine(root: Directory, name: str, step: int) -> tuple[Status, Record | No
     folder = root.child(name)
     if (present := _listing(root, name)) is None:
         return "unrecognised", None, "it is a file"
+    if not present and _leads_nowhere(folder):
+        return "unrecognised", None, "it is a link to something that does not exist"
     is_marked, is_aside = UNFINISHED in present, run_files.is_aside_name(name)
     if RECORD not in present:
         if not is_aside and names.METADATA not in present and (is_marked or not present):

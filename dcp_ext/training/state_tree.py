@@ -16,6 +16,17 @@ def statefuls(state: Mapping[Any, Any], path: Path = ()) -> Iterator[tuple[Path,
             yield (*path, key), state[key]
         elif isinstance(state[key], Mapping):
             yield from statefuls(state[key], (*path, key))
+        elif _hides_stateful(state[key]):
+            raise TypeError(
+                f"{'.'.join(map(str, (*path, key)))!r} has a Stateful in a list or tuple, where "
+                "it would be pickled and never restored in place. Put it in a dict."
+            )
+
+
+def _hides_stateful(value: Any) -> bool:
+    if isinstance(value, list | tuple | Mapping):
+        return any(map(_hides_stateful, value.values() if isinstance(value, Mapping) else value))
+    return hasattr(value, "load_state_dict") and isinstance(value, Stateful)
 
 
 def expanded(

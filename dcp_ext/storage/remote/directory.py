@@ -20,6 +20,7 @@ from dcp_ext.storage.remote.retries import Retrier, Tally
 from dcp_ext.storage.remote.services import open_service
 from dcp_ext.storage.remote.services.base import Status
 from dcp_ext.storage.remote.sinks import Sink, Whole
+from dcp_ext.storage.remote.spool import Spool
 from dcp_ext.storage.remote.threads import in_background
 from dcp_ext.storage.remote.upload import Senders, Upload
 from dcp_ext.storage.secrets import redact_url, scrub
@@ -53,6 +54,11 @@ class RemoteDirectory(Directory):
     def names(self) -> list[str]:
         return list(self._entries())
 
+    def is_link(self) -> bool:
+        with suppress(MissingFileError):
+            return self._ask("look up", "", self.service.is_link)
+        return False
+
     def size(self, name: str) -> int | None:
         status = self._status(name)
         return status.size if status else None
@@ -78,7 +84,8 @@ class RemoteDirectory(Directory):
 
     def publish(self, name: str, expected_size: int) -> Appender:
         if not self.service.renames:
-            return self._upload(name, expected_size, None)
+            upload = functools.partial(self._upload, name, expected_size, None)
+            return upload() if self.service.can_abort else Spool(upload)
         temporary = temporary_name(name)
         rename = functools.partial(self._rename, temporary, name)
         return Renaming(self.create(temporary, expected_size), rename)
@@ -92,10 +99,10 @@ class RemoteDirectory(Directory):
             self._ask("remove", name, self.service.remove)
 
     def remove_tree(self) -> None:
-        with suppress(MissingFileError):
-            if self._ask("look up", "", self.service.is_link):
-                self.remove("")
-            else:
+        if self.is_link():
+            self.remove("")
+        else:
+            with suppress(MissingFileError):
                 self._remove_with_contents()
 
     def sync(self) -> None:

@@ -28,6 +28,7 @@ _locks: "weakref.WeakKeyDictionary[Any, threading.Lock]" = weakref.WeakKeyDictio
 
 class GenericService(Service):
     sends_in_order = True
+    can_abort = False
 
     def __init__(self, fs: Any) -> None:
         self.fs = fs
@@ -162,6 +163,8 @@ class _Stream(Transfer):
 
 class MemoryService(GenericService):
     """`memory://` shows a file as soon as it is opened, so the parts are gathered first."""
+
+    can_abort = True
 
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
