@@ -84,14 +84,14 @@ def encode_index(metadata: Metadata, table: LocationTable) -> bytes:
 
 
 def _encode_paths(paths: object, keys: Collection[str]) -> bytes | None:
-    """None unless that is all there is to `planner_data`."""
-    if type(paths) is not dict or len(paths) != len(keys):
+    """None unless `planner_data` is just the paths of `keys`, in their order."""
+    if type(paths) is not dict or list(paths) != list(keys):
         return None
     try:
-        in_order = [paths[key] for key in keys]
+        in_order = list(paths.values())
         encoded = msgspec.msgpack.encode(in_order)
         return encoded if msgspec.msgpack.decode(encoded, type=_Paths) == in_order else None
-    except (KeyError, TypeError, ValueError, OverflowError, msgspec.MsgspecError):
+    except (TypeError, ValueError, OverflowError, msgspec.MsgspecError):
         return None
 
 

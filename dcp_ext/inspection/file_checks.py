@@ -100,7 +100,7 @@ class FileCheck:
             return
         self._count(record.footer_size)
         batch: list[tuple[Block, list[Piece]]] = []
-        for block, pieces in self._blocks(record.name, records.values()):
+        for block, pieces in self._blocks(record, records.values()):
             if batch and (
                 block.offset != batch[-1][0].offset + batch[-1][0].size
                 or block.offset - batch[0][0].offset >= pipeline.budget.task_size
@@ -113,11 +113,11 @@ class FileCheck:
             pipeline.submit(functools.partial(self._check_blocks, batch), 0)
 
     def _blocks(
-        self, name: str, items: Iterable[ItemRecord]
+        self, file: FileRecord, items: Iterable[ItemRecord]
     ) -> Iterator[tuple[Block, list[Piece]]]:
         """All of the file's, also those of an item that no key uses."""
         for item in items:
-            location = StorageInfo(name, item.offset, item.stored_size)
+            location = StorageInfo(file.name, item.offset, item.stored_size, file.transforms)
             for block in from_record("", location, item).blocks:
                 yield block, self._pieces.get(place_of(location), [])
 

@@ -139,6 +139,9 @@ class LocalitySavePlanner(DefaultSavePlanner):
             metadata.planner_data = {}
             for plan in reversed(plans):
                 metadata.planner_data.update(plan.planner_data or {})
+            entries = metadata.state_dict_metadata  # They get the state dict's order.
+            in_order = {key: entries[key] for key in metadata.planner_data if key in entries}
+            metadata.state_dict_metadata = in_order | entries
             attach_outlines(metadata, [LocalityPlan.of(plan).facts.outline for plan in all_plans])
         return plans, metadata
 
