@@ -41,9 +41,9 @@ class _Index(msgspec.Struct):
     rest: bytes  # a pickle of the Metadata without its two dicts, and of the TensorProperties
     forms: list[_Form]
     keys: list[tuple[bytes, Count | None]]  # with its form, if it is a tensor's
-    paths: bytes | None  # each key's, from `planner_data`, which is then not in `rest`
     files: list[DataFileName]
     columns: bytes
+    paths: bytes | None = None  # each key's, from `planner_data`, which is then not in `rest`
 
 
 def is_indexable(metadata: Metadata) -> bool:
@@ -79,7 +79,7 @@ def encode_index(metadata: Metadata, table: LocationTable) -> bytes:
     if paths := _encode_paths(metadata.planner_data, table.numbers.entries):
         rest.planner_data = None
     pickled = pickle.dumps((rest, [each for _, each in properties.values()]), PROTOCOL)
-    index = _Index(pickled, list(forms), keys, paths, list(table.files), table.rows.T.tobytes())
+    index = _Index(pickled, list(forms), keys, list(table.files), table.rows.T.tobytes(), paths)
     return zstandard.compress(msgspec.msgpack.encode(index), 1)
 
 

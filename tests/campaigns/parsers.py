@@ -20,7 +20,7 @@ from dcp_ext.format.envelope import envelope
 from dcp_ext.format.footer import decode_footer
 from dcp_ext.format.manifest import manifest_of
 from dcp_ext.format.outlines import attach_outlines, encoded_outline, outline_of
-from dcp_ext.format.transform import BlockTransform
+from dcp_ext.format.transform import FRAMED, BlockTransform
 from dcp_ext.storage.stored import from_record, stock_tensor
 from dcp_ext.torch_compat import StorageInfo
 from tests.support import weights
@@ -43,8 +43,9 @@ def envelopes():
 
 def parse_footer(data):
     for record in decode_footer(as_bytes(data)).values():
-        item = from_record("key", StorageInfo("file", record.offset, record.stored_size), record)
-        item.blocks_holding(range(1))
+        is_framed = any(block.stored_size != block.raw_size for block in record.blocks)
+        location = StorageInfo("file", record.offset, record.stored_size, [FRAMED] * is_framed)
+        from_record("key", location, record).blocks_holding(range(1))
 
 
 def footers():
