@@ -45,7 +45,8 @@ def read_straight(needs: Needs, wanted: list[Need], pipeline: Pipeline) -> list[
     found.sort(key=lambda each: place_of(each.need.location))
     for name, in_file in itertools.groupby(found, lambda each: each.need.location.relative_path):
         file = needs.files[name]
-        for runs, size in _tasks(in_file, pipeline.budget.task_size):
+        # Tasks can be larger than usual, since they hold one request's scratch memory at most.
+        for runs, size in _tasks(in_file, 2 * pipeline.budget.task_size):
             pipeline.submit(functools.partial(_read, file, runs), size)
             stored = sum(run[-1][1].offset + run[-1][1].size - run[0][1].offset for run in runs)
             pipeline.then(functools.partial(needs.advance, stored))
