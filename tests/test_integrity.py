@@ -163,19 +163,24 @@ def test_data_is_durable_before_the_commit_and_removed_after_it(tmp_path, monkey
         real = getattr(os, name)
 
         def watched(*arguments):
-            calls.append((name, os.path.splitext(describe(arguments[-1]))[1] or "other"))
+            call = (name, os.path.splitext(describe(*arguments))[1] or "other")
+            if calls[-1:] != [call]:
+                calls.append(call)
             return real(*arguments)
 
         monkeypatch.setattr(os, name, watched)
 
-    watch("fsync", lambda descriptor: os.readlink(f"/proc/self/fd/{descriptor}"))
-    watch("replace", str)
+    for name in ("writev", "fsync"):  # Files are unbuffered, so a write is also the flush.
+        watch(name, lambda descriptor, *_: os.readlink(f"/proc/self/fd/{descriptor}"))
+    watch("replace", lambda source, destination: str(destination))
     watch("unlink", str)
     save(sample_state(1), tmp_path)
     calls.remove(("unlink", "other"))  # the marker
     assert calls == [
+        ("writev", ".distcp"),
         ("fsync", ".distcp"),
         ("fsync", "other"),
+        ("writev", ".tmp"),
         ("fsync", ".tmp"),
         ("replace", "other"),
         ("fsync", "other"),
