@@ -34,6 +34,10 @@ def checksum(parts: Sequence[Bytes]) -> int:
     return hasher.intdigest()
 
 
+def checksum_of(data: bytes) -> int:
+    return checksum([as_bytes(data)])
+
+
 class Arena:
     """Hands out slices of one buffer, because faulting in new pages costs more than a copy."""
 

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError
-from dcp_ext.format.buffers import MiB, as_bytes, checksum
+from dcp_ext.format.buffers import MiB, as_bytes, checksum, checksum_of
 from dcp_ext.format.collector import collector_paused
 from dcp_ext.format.index import decode_index, encode_index, is_indexable
 from dcp_ext.format.location_table import table_of
@@ -32,7 +32,7 @@ def encode_metadata(metadata: Metadata) -> bytes:
         parts = [pickle_with_table(metadata, table)]
         if is_indexable(metadata):
             index = encode_index(metadata, table)
-            parts += index, _INDEX_TRAILER.pack(len(index), _checksum(index), _INDEX_MAGIC)
+            parts += index, _INDEX_TRAILER.pack(len(index), checksum_of(index), _INDEX_MAGIC)
     return b"".join([*parts, _TRAILER.pack(checksum(list(map(as_bytes, parts))), _MAGIC)])
 
 
@@ -61,7 +61,7 @@ def indexed_size(tail: bytes) -> int | None:
 
 def decode_indexed(end: bytes) -> Metadata:
     index = end[:-TAIL_SIZE]
-    if _INDEX_TRAILER.unpack_from(end[-TAIL_SIZE:])[:2] != (len(index), _checksum(index)):
+    if _INDEX_TRAILER.unpack_from(end[-TAIL_SIZE:])[:2] != (len(index), checksum_of(index)):
         raise CorruptCheckpointError("its index fails its checksum")
     return _decode(decode_index, index)
 
@@ -84,10 +84,6 @@ def stored_shape(metadata: Metadata, index: MetadataIndex) -> torch.Size | None:
             if chunk.offsets == index.offset:
                 return chunk.sizes
     return None
-
-
-def _checksum(data: bytes) -> int:
-    return checksum([as_bytes(data)])
 
 
 def _decode(parse: Callable[[bytes], Metadata], data: bytes) -> Metadata:

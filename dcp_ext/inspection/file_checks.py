@@ -22,12 +22,12 @@ from dcp_ext.format.transform import extension_registry
 from dcp_ext.inspection.checkpoint import Piece
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.pipeline import Pipeline
+from dcp_ext.storage.reading import MOST_BLOCKS_PER_TASK
 from dcp_ext.storage.stored import Block, from_record
 from dcp_ext.storage.worker import Worker
 from dcp_ext.torch_compat import StorageInfo
 
 _ZIP_END, _ZIP_END_SIZE = b"PK\x05\x06", 22
-_MOST_BLOCKS_PER_TASK = 768
 
 
 class Damage(msgspec.Struct):
@@ -104,7 +104,7 @@ class FileCheck:
             if batch and (
                 block.offset != batch[-1][0].offset + batch[-1][0].size
                 or block.offset - batch[0][0].offset >= pipeline.budget.task_size
-                or len(batch) == _MOST_BLOCKS_PER_TASK
+                or len(batch) == MOST_BLOCKS_PER_TASK
             ):
                 pipeline.submit(functools.partial(self._check_blocks, batch), 0)
                 batch = []

@@ -3,17 +3,13 @@
 import torch
 import xxhash
 
-from dcp_ext.format.buffers import MiB, as_bytes, checksum
+from dcp_ext.format.buffers import MiB, checksum, checksum_of
 from dcp_ext.format.tensors import copy_range, memory_of
 
 _SLAB_SIZE = 8 * MiB
 # Odd 64-bit constants, as signed integers: those of the SplitMix64 generator.
 _STEP = 0x9E3779B97F4A7C15 - (1 << 64)
 _MIXES = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)))
-
-
-def fingerprint_bytes(data: bytes) -> int:
-    return checksum([as_bytes(data)])
 
 
 def fingerprint_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
@@ -24,7 +20,7 @@ def fingerprint_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
         for key, tensor in tensors.items()
     }
     return {
-        key: fingerprint_bytes(f"{tensor.dtype}{tuple(tensor.shape)}{int(digests[key])}".encode())
+        key: checksum_of(f"{tensor.dtype}{tuple(tensor.shape)}{int(digests[key])}".encode())
         for key, tensor in tensors.items()
     }
 

@@ -11,12 +11,13 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 
 from dcp_ext.errors import UntrustedPickleError, failures_reported, some_of, warn
+from dcp_ext.format.buffers import checksum_of
 from dcp_ext.format.collector import collector_paused
 from dcp_ext.format.copies import CopyIndex, own_alias, replica_alias
 from dcp_ext.format.outlines import attach_outlines, encode_outline
 from dcp_ext.format.tensors import is_dense
 from dcp_ext.format.values import load_value
-from dcp_ext.planning.fingerprints import fingerprint_bytes, fingerprint_tensors
+from dcp_ext.planning.fingerprints import fingerprint_tensors
 from dcp_ext.planning.flattening import lean_flattening
 from dcp_ext.planning.job import job_size, this_node
 from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign, differing_keys
@@ -188,7 +189,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
                 continue
             needs_check = item.tensor_data is None and type(value) not in _ALWAYS_LOADABLE
             if (has_peers or needs_check) and (pickled := _pickled(value)):
-                fingerprints[key], object_sizes[key] = fingerprint_bytes(pickled), len(pickled)
+                fingerprints[key], object_sizes[key] = checksum_of(pickled), len(pickled)
                 if needs_check and not _loads_safely(pickled):
                     untrusted.append(key)
         fingerprints.update(fingerprint_tensors(tensors))

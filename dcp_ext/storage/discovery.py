@@ -1,6 +1,5 @@
 """Opens a checkpoint's metadata, or says why there is none."""
 
-import operator
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from dcp_ext.errors import (
     some_of,
 )
 from dcp_ext.format import names
-from dcp_ext.format.buffers import MiB, as_bytes, checksum
+from dcp_ext.format.buffers import MiB, as_bytes, checksum_of
 from dcp_ext.format.copies import Place, place_of
 from dcp_ext.format.manifest import manifest_of
 from dcp_ext.format.merge import merge_rank_metadata
@@ -105,8 +104,8 @@ def _one_of_two(directory: Directory, joint: Found) -> Found:
                     f"{directory.url!r} has both {names.METADATA} and per-rank metadata, which "
                     "disagree about the same files. Remove the kind that is of the older save."
                 )
-        times = (directory.modified(name) or 0 for name in (names.METADATA, names.rank_metadata(0)))
-        if operator.ge(*times):
+        joint_time = directory.modified(names.METADATA) or 0
+        if joint_time >= (directory.modified(names.rank_metadata(0)) or 0):
             return joint
     return _merged(directory, parts)
 
@@ -160,7 +159,7 @@ def _fetch(directory: Directory, name: str) -> tuple[bytes, Callable[[bytes], Me
 
 
 def _digest(data: bytes) -> str:
-    return f"{checksum([as_bytes(data)]):016x}"
+    return f"{checksum_of(data):016x}"
 
 
 def _absence(directory: Directory, present: list[str]) -> CheckpointNotFoundError:
