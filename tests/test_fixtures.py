@@ -41,6 +41,21 @@ def test_released_formats_load(name):
     run_ranks(2, load_frozen, FIXTURES / "v1" / name)
 
 
+def folded_state():
+    """Signs and mantissas that look random, over a few exponents, and two outliers."""
+    noise = torch.arange(33_000) ** 3 % 1_000_003 * 2654435761 % (1 << 32)
+    single = (noise & 0x83FFFFFF | 0x3C000000).to(torch.int32).view(torch.float32)
+    single[[5, -1]] = torch.tensor([0.0, 1e30])
+    return {"bf16": single.bfloat16(), "fp32": single[:16_500].clone()}
+
+
+def test_released_folded_frames_load():
+    state, path = folded_state(), FIXTURES / "v1" / "folded"
+    by_stock = blank(state)
+    dcp.load(by_stock, storage_reader=dcp.FileSystemReader(path, extension_registry()))
+    assert loaded(state, path) == bits(state) == bits(by_stock)
+
+
 @pytest.mark.parametrize("name", ["indexed", "indexed-zstd"])
 def test_released_ties_and_outlines_load(name):
     target = {"sharded": torch.zeros(64, 64), "tied": torch.ones(64, 64), "by step": {}}

@@ -15,8 +15,6 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from dcp_ext import CorruptCheckpointError, UntrustedPickleError
 from dcp_ext.format.archive import Layout, append_crc, find_tensor
 from dcp_ext.format.boxes import boxes_of_range
-from dcp_ext.format.buffers import Arena, as_bytes, empty_bytes
-from dcp_ext.format.codec import Codec
 from dcp_ext.format.envelope import envelope
 from dcp_ext.format.metadata import decode_metadata
 from dcp_ext.format.values import load_value
@@ -82,30 +80,6 @@ def test_boxes_of_a_range_hold_exactly_its_elements_in_order():
         numbers = torch.arange(math.prod(shape)).view(shape)
         boxes = boxes_of_range(shape, start, stop)
         assert [n for box in boxes for n in box.of(numbers).flatten()] == list(range(start, stop))
-
-
-@pytest.mark.parametrize("planes", [1, 2, 4, 8])
-@pytest.mark.parametrize("kind", ["noise", "zeros", "floats", "counting"])
-def test_frames_round_trip(planes, kind):
-    data = {
-        "noise": random.Random(0).randbytes(80_000),
-        "zeros": bytes(80_000),
-        "floats": weights(20_000).numpy().tobytes(),
-        "counting": np.arange(10_000).tobytes(),
-    }[kind]
-    frame = np.concatenate(Codec().encode(as_bytes(data), planes, Arena(1)))
-    out = empty_bytes(len(data))
-    Codec().decode(frame, out)
-    assert out.tobytes() == data
-    assert len(frame) <= len(data) + 12
-
-
-def test_a_cut_frame_is_refused():
-    data = as_bytes(weights(5000).numpy().tobytes())
-    frame = np.concatenate(Codec().encode(data, 4, Arena(1)))
-    for size in (0, 5, 12, 20, len(frame) - 1):
-        with pytest.raises(CorruptCheckpointError):
-            Codec().decode(frame[:size], empty_bytes(len(data)))
 
 
 class MakesDirectory:

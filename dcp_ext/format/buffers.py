@@ -23,6 +23,11 @@ def empty_bytes(size: int) -> Bytes:
     return np.empty(size, np.uint8)
 
 
+def _aligned_bytes(size: int) -> Bytes:
+    space = empty_bytes(size + _CACHE_LINE)
+    return space[-space.ctypes.data % _CACHE_LINE :][:size]
+
+
 def checksum(parts: Sequence[Bytes]) -> int:
     """XXH3-64 of the concatenated parts."""
     if len(parts) == 1 and len(parts[0]) < _WORTH_THE_GIL:
@@ -41,7 +46,7 @@ def checksum_of(data: bytes) -> int:
 class Arena:
     """Hands out slices of one buffer, because faulting in new pages costs more than a copy."""
 
-    def __init__(self, size: int, allocate: Callable[[int], Bytes] = empty_bytes) -> None:
+    def __init__(self, size: int, allocate: Callable[[int], Bytes] = _aligned_bytes) -> None:
         self._size = size
         self._allocate = allocate
         self._buffer: Bytes | None = None

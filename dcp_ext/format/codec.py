@@ -1,7 +1,8 @@
 """One block to a self-describing frame and back: byte planes, then zstd where it pays.
 
 The top byte of a float (sign and exponent) takes few values while the others are close to noise,
-so each byte position is stored as a plane of its own.
+so each byte position is stored as a plane of its own. Where only the top plane shrinks, and its
+values lie close together, `folding` and `nibbles` get the same size in less time.
 """
 
 import struct
@@ -12,13 +13,15 @@ import torch
 import zstandard
 
 from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
+from dcp_ext.format import folding, nibbles
 from dcp_ext.format.buffers import BLOCK_SIZE, Arena, Bytes, MiB, as_bytes
 
 FRAME_HEADER = struct.Struct("<HHII")  # encoding, number of planes, raw size, body size
 MAX_BLOCK_SIZE = 64 * MiB
 
-_RAW, _PLANES = 0, 1
+_RAW, _PLANES, _FOLDED = 0, 1, 2
 _SMALLEST_WORTH_COMPRESSING = 1024
+_SMALLEST_WORTH_FOLDING = 64 * 1024
 _PROBE_SIZE = 4096
 _PROBE_MUST_SHRINK_TO = 0.97
 
@@ -37,11 +40,11 @@ def plane_count(dtype: torch.dtype) -> int:
     return dtype.itemsize // 2 if dtype.is_complex else dtype.itemsize
 
 
-def frame_sizes(header: bytes | Bytes) -> tuple[int, int]:
+def frame_sizes(header: bytes | memoryview) -> tuple[int, int]:
     """The raw size and the body size that a frame's header declares."""
     if len(header) < FRAME_HEADER.size:
         raise CorruptCheckpointError("a frame ends inside its header")
-    _, _, raw_size, body_size = FRAME_HEADER.unpack_from(bytes(header[: FRAME_HEADER.size]))
+    _, _, raw_size, body_size = FRAME_HEADER.unpack_from(header)
     if not body_size <= raw_size <= MAX_BLOCK_SIZE:
         raise CorruptCheckpointError(f"a frame declares {body_size} bytes that hold {raw_size}")
     return raw_size, body_size
@@ -64,50 +67,82 @@ class Codec:
         """
         views = block.reshape(planes, -1) if is_split else block.reshape(-1, planes).T
         if len(block) >= _SMALLEST_WORTH_COMPRESSING:
-            promising = [self._promises(plane) for plane in views]
+            # An odd stride does not fall in step with rows, whose lengths are mostly even.
+            samples = [plane[:: len(plane) // _PROBE_SIZE | 1].copy() for plane in views]
+            promising = list(map(self._promises, samples))
+            may_fold = planes > 1 and len(block) >= _SMALLEST_WORTH_FOLDING and not is_split
+            if may_fold and promising[-1] and not any(promising[:-1]):
+                body = self._fold(block, planes, samples[-1], arena)
+                if body and (frame := _frame(_FOLDED, planes, len(block), body)):
+                    return frame
             if any(promising):
                 split = views if is_split else self._split(block, planes, arena)
                 stored = [
                     self._shrink(plane) if compress else plane
                     for plane, compress in zip(split, promising, strict=True)
                 ]
-                table = struct.pack(f"<{planes}I", *map(len, stored))
-                body_size = len(table) + sum(map(len, stored))
-                if body_size < len(block):
-                    header = FRAME_HEADER.pack(_PLANES, planes, len(block), body_size)
-                    return [as_bytes(header + table), *stored]
+                table = as_bytes(struct.pack(f"<{planes}I", *map(len, stored)))
+                if frame := _frame(_PLANES, planes, len(block), [table, *stored]):
+                    return frame
         if is_split:
             block = arena.take(len(block))
-            self._join(list(views), block)
+            _join(list(views), block)
         return [as_bytes(FRAME_HEADER.pack(_RAW, 0, len(block), len(block))), block]
 
     def decode(self, frame: Bytes, out: Bytes) -> None:
         """Fills `out`, which must have the frame's raw size."""
-        self._join(self._planes_of(frame, len(out)), out)
+        if planes := self._planes_or_whole(frame, out):
+            _join(planes, out)
 
     def decode_split(self, frame: Bytes, out: Bytes) -> int:
         """Fills `out` with one plane after the other, for a device to join. Returns how many."""
-        planes = self._planes_of(frame, len(out))
-        np.concatenate(planes, out=out)
-        return len(planes)
+        if planes := self._planes_or_whole(frame, out):
+            np.concatenate(planes, out=out)
+        return len(planes) or 1
 
-    def _planes_of(self, frame: Bytes, raw_size: int) -> list[Bytes]:
-        body = frame[FRAME_HEADER.size :]
-        if frame_sizes(frame) != (raw_size, len(body)):
+    def _planes_or_whole(self, frame: Bytes, out: Bytes) -> list[Bytes]:
+        """The frame's planes. A folded one has none, and fills `out` instead."""
+        body, raw_size = frame[FRAME_HEADER.size :], len(out)
+        if frame_sizes(frame.data) != (raw_size, len(body)):
             raise CorruptCheckpointError("a frame's header disagrees with the block table")
         encoding, planes, _, _ = FRAME_HEADER.unpack_from(frame.data)
+        if encoding == _RAW:
+            if len(body) != raw_size:
+                raise CorruptCheckpointError("a raw frame is shorter than its block")
+            return [body]
+        if encoding not in (_PLANES, _FOLDED):
+            raise UnsupportedFormatError(f"block encoding {encoding} needs a newer dcp_ext")
+        if planes not in (1, 2, 4, 8) or raw_size % planes:
+            raise CorruptCheckpointError(f"a frame of {raw_size} bytes declares {planes} planes")
         if encoding == _PLANES:
             return self._expand(body, planes, raw_size)
-        if encoding != _RAW:
-            raise UnsupportedFormatError(f"block encoding {encoding} needs a newer dcp_ext")
-        if len(body) != raw_size:
-            raise CorruptCheckpointError("a raw frame is shorter than its block")
-        return [body]
+        self._unfold(body, planes, out)
+        return []
 
-    def _promises(self, plane: Bytes) -> bool:
-        # An odd stride does not fall in step with rows, whose lengths are mostly even.
-        sample = plane[:: len(plane) // _PROBE_SIZE | 1].tobytes()
-        return len(self._compressor.compress(sample)) < len(sample) * _PROBE_MUST_SHRINK_TO
+    def _promises(self, sample: Bytes) -> bool:
+        return len(self._compressor.compress(sample.data)) < len(sample) * _PROBE_MUST_SHRINK_TO
+
+    def _fold(self, block: Bytes, planes: int, sample: Bytes, arena: Arena) -> list[Bytes] | None:
+        if (base := nibbles.base_for(sample)) is None:
+            return None
+        columns = folding.column_count(len(block), planes)
+        self._scratch.reset()
+        tops, scratch = self._scratch.take(2 * columns).reshape(2, -1)
+        rest = arena.take(len(block) - columns)
+        folding.fold(block, planes, tops, rest, scratch)
+        if (table := nibbles.pack(tops, base, scratch)) is None:
+            return None
+        return [rest, table, as_bytes(self._compressor.compress(tops[: columns // 2].data))]
+
+    def _unfold(self, body: Bytes, planes: int, out: Bytes) -> None:
+        columns = folding.column_count(len(out), planes)
+        if planes == 1 or columns <= 0:
+            raise CorruptCheckpointError(f"{len(out)} bytes in {planes} planes cannot be folded")
+        table, pairs = nibbles.split_off_table(body[len(out) - columns :])
+        tops = out[:columns]
+        self._decompress(pairs, columns // 2, tops)
+        nibbles.unpack(tops, table)
+        folding.unfold(out, planes, body[: len(out) - columns])
 
     def _shrink(self, plane: Bytes) -> Bytes:
         compressed = self._compressor.compress(plane.data)
@@ -128,30 +163,40 @@ class Codec:
 
     def _expand(self, body: Bytes, planes: int, raw_size: int) -> list[Bytes]:
         start = 4 * planes
-        if planes not in (1, 2, 4, 8) or raw_size % planes or len(body) < start:
-            raise CorruptCheckpointError(f"a frame of {raw_size} bytes declares {planes} planes")
-        sizes = struct.unpack_from(f"<{planes}I", body.data)
+        sizes = struct.unpack_from(f"<{planes}I", body.data) if len(body) >= start else ()
         if start + sum(sizes) != len(body):
             raise CorruptCheckpointError("a frame's planes do not fill it")
-        expanded = []
+        self._scratch.reset()
+        expanded, full = [], raw_size // planes
         for size in sizes:
-            expanded.append(self._expand_plane(body[start : start + size], raw_size // planes))
+            expanded.append(stored := body[start : start + size])
+            if size != full:
+                expanded[-1] = self._scratch.take(full)
+                self._decompress(stored, full, expanded[-1])
             start += size
         return expanded
 
-    def _expand_plane(self, stored: Bytes, size: int) -> Bytes:
-        if len(stored) == size:
-            return stored
+    def _decompress(self, stored: Bytes, size: int, out: Bytes) -> None:
+        """Fills the first `size` bytes of `out`. zstd is faster if it has room beyond them."""
         try:
             if zstandard.frame_content_size(stored.data) != size:
                 raise CorruptCheckpointError("a compressed plane declares the wrong size")
-            return as_bytes(self._decompressor.decompress(stored.data))
+            if self._decompressor.stream_reader(stored.data).readinto(out.data) != size:
+                raise CorruptCheckpointError("a compressed plane has the wrong size")
         except zstandard.ZstdError as error:
             raise CorruptCheckpointError(f"a plane does not decompress ({error})") from None
 
-    def _join(self, planes: list[Bytes], out: Bytes) -> None:
-        words = out.view(f"<u{len(planes)}")
-        np.copyto(words, planes[-1])
-        for plane in reversed(planes[:-1]):
-            np.left_shift(words, 8, out=words)
-            np.bitwise_or(words, plane, out=words)
+
+def _frame(encoding: int, planes: int, raw_size: int, body: list[Bytes]) -> list[Bytes] | None:
+    """None if the block is no larger."""
+    if (size := sum(map(len, body))) >= raw_size:
+        return None
+    return [as_bytes(FRAME_HEADER.pack(encoding, planes, raw_size, size)), *body]
+
+
+def _join(planes: list[Bytes], out: Bytes) -> None:
+    words = out.view(f"<u{len(planes)}")
+    np.copyto(words, planes[-1])
+    for plane in reversed(planes[:-1]):
+        words *= 256  # faster than a shift
+        words |= plane

@@ -14,9 +14,10 @@ from torch.distributed.checkpoint.metadata import Metadata
 
 from dcp_ext.format import archive, metadata
 from dcp_ext.format.buffers import Arena, as_bytes, checksum
-from dcp_ext.format.codec import Codec
+from dcp_ext.format.codec import FRAME_HEADER, Codec
 from dcp_ext.format.copies import Copies
 from dcp_ext.format.envelope import envelope
+from dcp_ext.format.folding import column_count
 from dcp_ext.format.footer import decode_footer
 from dcp_ext.format.manifest import manifest_of
 from dcp_ext.format.outlines import attach_outlines, encoded_outline, outline_of
@@ -65,6 +66,11 @@ def frames():
     for planes in (1, 2, 4, 8):
         for block in (weights(512).numpy().tobytes(), bytes(2048), bytes(8)):
             yield b"".join(map(bytes, Codec().encode(as_bytes(block), planes, Arena(1))))
+    for planes in (2, 4, 8):  # Folded, which the writer does only for larger blocks.
+        columns = column_count(1024, planes)
+        outliers = struct.pack("<BIIB", 56, 1, 3, 0)
+        body = bytes(1024 - columns) + outliers + zstandard.compress(bytes(columns // 2))
+        yield FRAME_HEADER.pack(2, planes, 1024, len(body)) + body
 
 
 PICKLE, INDEX, MANIFEST, OUTLINE = range(4)
