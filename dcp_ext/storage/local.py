@@ -4,9 +4,10 @@ import errno
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from dcp_ext.errors import AccessDeniedError, CheckpointError, StorageError
 from dcp_ext.format.buffers import Bytes
@@ -18,6 +19,7 @@ from dcp_ext.storage.directory import (
     Renaming,
     temporary_name,
 )
+from dcp_ext.storage.huge_pages import HugePages
 
 _IOV_MAX = 1024
 
@@ -68,7 +70,7 @@ class LocalDirectory(Directory):
         return _LocalReader(self, name)
 
     def create(self, name: str, expected_size: int) -> "_LocalAppender":
-        return _LocalAppender(self, name)
+        return _LocalAppender(self, name, expected_size)
 
     def publish(self, name: str, expected_size: int) -> Appender:
         temporary = temporary_name(name)
@@ -106,22 +108,8 @@ class LocalDirectory(Directory):
         with self._failing_as("sync"):
             self._sync_directory(self.path)
 
-    @contextmanager
-    def _failing_as(self, action: str, name: str = "") -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError:
-            raise
-        except Exception as error:
-            kind = StorageError
-            if isinstance(error, FileNotFoundError):
-                kind = MissingFileError
-            elif isinstance(error, PermissionError):
-                kind = AccessDeniedError
-            where = self.url_of(name) if name else self.url
-            failure = kind(f"Cannot {action} {where!r}: {type(error).__name__}: {error}")
-            failure.errno = getattr(error, "errno", None)
-            raise failure from error
+    def _failing_as(self, action: str, name: str = "") -> "_FailingAs":
+        return _FailingAs(action, self.url_of(name) if name else self.url)
 
     def _stat(self, name: str) -> os.stat_result | None:
         with self._failing_as("look up", name), suppress(FileNotFoundError):
@@ -141,36 +129,57 @@ class LocalDirectory(Directory):
             os.close(descriptor)
 
 
-def transfer_all(
-    buffers: Sequence[Bytes], transfer: Callable[[list[memoryview], int], int]
-) -> None:
+class _FailingAs:
+    """Turns the system's errors into ours. A class, so that each request can reuse one."""
+
+    def __init__(self, action: str, where: str) -> None:
+        self._action, self._where = action, where
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception) or isinstance(error, CheckpointError):
+            return
+        kind = StorageError
+        if isinstance(error, FileNotFoundError):
+            kind = MissingFileError
+        elif isinstance(error, PermissionError):
+            kind = AccessDeniedError
+        failure = kind(f"Cannot {self._action} {self._where!r}: {type(error).__name__}: {error}")
+        failure.errno = getattr(error, "errno", None)
+        raise failure from error
+
+
+def transfer_all(buffers: Sequence[Bytes], transfer: Callable[[list[Any], int], int]) -> None:
     """Repeats a vectored call, which is given the bytes done so far, until nothing is left."""
-    views = [buffer.data for buffer in buffers if len(buffer)]
+    left, size = list(buffers), sum(map(len, buffers))
     first = done = 0
-    while first < len(views):
-        count = transfer(views[first : first + _IOV_MAX], done)
+    while done < size:
+        while not len(left[first]):
+            first += 1
+        count = transfer(left[first : first + _IOV_MAX], done)
         if not count:
             raise EOFError("the file ends early")
-        done += count
-        while first < len(views) and count >= len(views[first]):
-            count -= len(views[first])
-            first += 1
-        if count:
-            views[first] = views[first][count:]
+        if (done := done + count) < size:
+            while count >= len(left[first]):
+                count -= len(left[first])
+                first += 1
+            left[first] = left[first][count:]
 
 
 class _LocalReader:
     def __init__(self, directory: LocalDirectory, name: str) -> None:
-        self._directory, self._name = directory, name
+        self._path, self._failing = directory.path / name, directory._failing_as("read", name)
         self._descriptor: int | None = None
         self._readers = 0
         self._lock = threading.Lock()
 
     def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
-        with self._directory._failing_as("read", self._name):
+        with self._failing:
             with self._lock:
                 if self._descriptor is None:
-                    self._descriptor = os.open(self._directory.path / self._name, os.O_RDONLY)
+                    self._descriptor = os.open(self._path, os.O_RDONLY)
                 file = self._descriptor
                 self._readers += 1
             try:
@@ -187,18 +196,23 @@ class _LocalReader:
 
 
 class _LocalAppender:
-    def __init__(self, directory: LocalDirectory, name: str) -> None:
+    def __init__(self, directory: LocalDirectory, name: str, expected_size: int) -> None:
         self._directory, self._name = directory, name
         with directory._failing_as("create", name):
             # Exclusive, so that no save ever writes into another's file.
             self._file = open(directory.path / name, "xb", buffering=0)  # noqa: SIM115
+        self._size = 0
+        self._pages = HugePages(self._file.fileno(), expected_size)
 
     def write(self, parts: Sequence[Bytes]) -> None:
+        self._size += sum(map(len, parts))
+        self._pages.prepare(self._size)
         with self._directory._failing_as("write", self._name):
             transfer_all(parts, lambda views, _: os.writev(self._file.fileno(), views))
 
     def close(self) -> None:
         with self._directory._failing_as("write", self._name), self._file:
+            self._pages.trim(self._size)
             if self._directory.durable:
                 os.fsync(self._file.fileno())
 

@@ -1,0 +1,74 @@
+"""Huge pages for a file on tmpfs, which make it faster to write and to read.
+
+tmpfs allocates, charges and copies 4 KiB at a time unless it was mounted with `huge=`, which
+/dev/shm rarely is. Since Linux 6.1 any process may ask for huge pages with `MADV_COLLAPSE`.
+"""
+
+import ctypes
+import fcntl
+import mmap
+import os
+from contextlib import suppress
+
+from dcp_ext.format.buffers import MiB
+
+HUGE_PAGE = 2 * MiB
+_STEP = 4 * HUGE_PAGE  # Each request interrupts other cores, so it covers several pages.
+_SPACE_TO_LEAVE = 64 * _STEP  # Pages that a compressed file will not fill must starve no other.
+_MADV_COLLAPSE, _MAP_FIXED = 25, 0x10
+
+# Python's `mmap` cannot place a mapping, and holds the GIL in `madvise`.
+_libc = ctypes.CDLL(None)
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+class HugePages:
+    """Prepares an appended file's pages ahead of its writes, until the kernel first declines."""
+
+    def __init__(self, descriptor: int, expected_size: int) -> None:
+        self._descriptor = descriptor
+        self._prepared = 0
+        self._limit = expected_size - expected_size % HUGE_PAGE
+        if self._limit and not _is_in_memory(descriptor):
+            self._limit = 0
+
+    def prepare(self, size: int) -> None:
+        """May make the file longer than `size`, until `trim`."""
+        while self._prepared < min(size, self._limit):
+            start, self._prepared = self._prepared, min(self._prepared + _STEP, self._limit)
+            if not _collapse(self._descriptor, start, self._prepared):
+                self._limit = 0
+
+    def trim(self, size: int) -> None:
+        if self._prepared > size:
+            os.ftruncate(self._descriptor, size)
+
+
+def _is_in_memory(descriptor: int) -> bool:
+    with suppress(OSError, AttributeError):
+        fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)  # Only Linux's memory files have seals.
+        return True
+    return False
+
+
+def _collapse(descriptor: int, start: int, stop: int) -> bool:
+    size = stop - start
+    with (
+        suppress(OSError),
+        open(f"/proc/self/fd/{descriptor}", "rb", buffering=0) as readable,
+        mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE) as space,
+    ):
+        filesystem = os.fstatvfs(descriptor)
+        if filesystem.f_bavail * filesystem.f_frsize < _SPACE_TO_LEAVE:
+            return False
+        for end in range(start + HUGE_PAGE, stop + 1, HUGE_PAGE):
+            os.pwrite(descriptor, b"\0", end - 1)  # A range without any page is not collapsed.
+        # The mapping, which is never touched, must be aligned. It goes with `space`.
+        address = ctypes.addressof(ctypes.c_char.from_buffer(space))
+        address += -address % HUGE_PAGE
+        flags = mmap.MAP_SHARED | _MAP_FIXED
+        if _libc.mmap(address, size, mmap.PROT_READ, flags, readable.fileno(), start) == address:
+            return not _libc.madvise(address, size, _MADV_COLLAPSE)
+    return False
