@@ -13,7 +13,7 @@ from dcp_ext.format.copies import Copies, Copy, Place, Shape, place_of
 from dcp_ext.format.metadata import stored_shape
 from dcp_ext.torch_compat import StorageInfo
 
-# One rank's departures from `Metadata.storage_data`.
+# Where one rank reads items. The others are where `Metadata.storage_data` says.
 Sources: TypeAlias = dict[MetadataIndex, StorageInfo]
 
 
@@ -110,13 +110,13 @@ def settle(
             rest.append(item)
             continue
         location = original_of(metadata, index)
-        copy = own_copies.get(place_of(location)) if own_copies else None
-        place = place_of(copy.location if copy else location)
+        if own_copies and (copy := own_copies.get(place_of(location))):
+            location = copy.location
+        place = place_of(location)
         if place[0] in own_files and stored_shape(metadata, index) in (item.lengths, None):
             settled.items.append(item)
             settled.places.append(place)
-            if copy:
-                settled.sources[index] = copy.location
+            settled.sources[index] = location
         else:
             rest.append(item)
     return settled, rest

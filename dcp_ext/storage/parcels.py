@@ -107,4 +107,7 @@ def fill(parcel: Parcel, data: Bytes, pieces: Sequence[Piece], needs: Needs) -> 
         needs.files[name].close()
     for entry, blocks in parcel.deliveries(data):
         if not entry.has_checksums:  # Stock's blocks get one for the journey.
-            entry.blocks = [block._replace(checksum=checksum([buffer])) for block, buffer in blocks]
+            entry.blocks = [
+                msgspec.structs.replace(block, checksum=checksum([buffer]))
+                for block, buffer in blocks
+            ]

@@ -1,6 +1,6 @@
 """A stored item as blocks that can be fetched and checked one by one."""
 
-from typing import NamedTuple
+import msgspec
 
 from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format.archive import Layout
@@ -11,7 +11,7 @@ from dcp_ext.format.transform import FRAMED
 from dcp_ext.torch_compat import StorageInfo
 
 
-class Block(NamedTuple):
+class Block(msgspec.Struct, array_like=True, frozen=True, gc=False):
     number: int
     offset: int  # in the file
     size: int  # as stored
@@ -20,7 +20,7 @@ class Block(NamedTuple):
     checksum: int | None  # stock has none
 
 
-class StoredItem(NamedTuple):
+class StoredItem(msgspec.Struct, frozen=True):
     """With a `layout`, an envelope block, a tensor's blocks and another envelope block. Without
     one, a stream that must be decoded from its start."""
 
@@ -63,7 +63,8 @@ def from_record(key: str, location: StorageInfo, record: ItemRecord | None) -> S
     if record is None:
         raise CorruptCheckpointError("the block table does not have it")
     layout, itemsize = None, 1
-    if record.dtype is not None and list(location.transform_descriptors or ()) in ([], [FRAMED]):
+    transforms = location.transform_descriptors
+    if record.dtype is not None and (not transforms or list(transforms) == [FRAMED]):
         if record.dtype not in DTYPES:
             raise CorruptCheckpointError(f"this torch has no dtype {record.dtype!r}")
         layout = Layout(DTYPES[record.dtype], record.shape)
@@ -71,17 +72,15 @@ def from_record(key: str, location: StorageInfo, record: ItemRecord | None) -> S
     blocks = []
     offset, start, last = record.offset, 0, len(record.blocks) - 1
     for number, block in enumerate(record.blocks):
-        is_data = layout is not None and 0 < number < last
-        if is_data and block.raw_size % itemsize:
-            raise CorruptCheckpointError("a block ends inside an element")
-        if block.stored_size != block.raw_size and not location.transform_descriptors:
+        size, raw_size, position = block.stored_size, block.raw_size, -1
+        if size != raw_size and not transforms:
             raise CorruptCheckpointError("a block that is not compressed has two sizes")
-        position = start if is_data else -1
-        blocks.append(
-            Block(number, offset, block.stored_size, position, block.raw_size, block.checksum)
-        )
-        offset += block.stored_size
-        start += block.raw_size if is_data else 0
+        if layout and 0 < number < last:
+            if raw_size % itemsize:
+                raise CorruptCheckpointError("a block ends inside an element")
+            position, start = start, start + raw_size
+        blocks.append(Block(number, offset, size, position, raw_size, block.checksum))
+        offset += size
     if offset - record.offset != location.length:
         raise CorruptCheckpointError("the block table disagrees with the metadata")
     if layout and (start != layout.size or last < 1):

@@ -6,8 +6,9 @@ With tensors of a megabyte, windows and stand-ins would cost as much as the byte
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
+import msgspec
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
@@ -25,7 +26,7 @@ from dcp_ext.storage.stored import Block, StoredItem
 from dcp_ext.storage.worker import Worker
 
 
-class _Straight(NamedTuple):
+class _Straight(msgspec.Struct, frozen=True):
     need: Need
     item: StoredItem
     tensor: torch.Tensor
@@ -38,8 +39,8 @@ _Run: TypeAlias = list[tuple[_Straight, Block]]  # one request
 @collector_paused()
 def read_straight(needs: Needs, wanted: list[Need], pipeline: Pipeline) -> list[Need]:
     """Loads what it can of `wanted`, and returns the rest."""
-    found = sorted(_straight_ones(needs, wanted), key=lambda each: each.tensor.data_ptr())
-    spans = [(each.tensor.data_ptr(), len(each.memory)) for each in found]
+    found = list(_straight_ones(needs, wanted))
+    spans = sorted((each.tensor.data_ptr(), len(each.memory)) for each in found)
     if any(start + size > after for (start, size), (after, _) in itertools.pairwise(spans)):
         return wanted  # Blocks are checked in place, so two workers must never meet in one target.
     found.sort(key=lambda each: place_of(each.need.location))
@@ -54,9 +55,10 @@ def read_straight(needs: Needs, wanted: list[Need], pipeline: Pipeline) -> list[
     # Autograd will see no write.
     torch.autograd.graph.increment_version([each.tensor for each in found])
     pipeline.drain()
-    for need, item, tensor, memory in found:
-        needs.job.planner.commit_tensor(need.reads[0], tensor)
-        needs.note(item, len(memory), need.location.length, needs.reason_for(need.location))
+    for each in found:
+        at = each.need.location
+        needs.job.planner.commit_tensor(each.need.reads[0], each.tensor)
+        needs.note(each.item, len(each.memory), at.length, needs.reason_for(at))
     done = {id(each.need) for each in found}
     return [need for need in wanted if id(need) not in done]
 
@@ -106,14 +108,15 @@ def _read(file: DataFile, runs: list[_Run], worker: Worker) -> None:
     scratch = worker.arena.take
     for run in runs:
         request, frames = [], []
-        for (_, item, _, memory), block in run:
-            place = memory[block.start : block.start + block.raw_size] if block.start >= 0 else None
-            if place is None or item.is_framed:
-                request.append((item.key, block, scratch(block.size)))
-                if place is not None:
-                    frames.append((item.key, request[-1][2], place))
+        for each, block in run:
+            if block.start < 0:
+                buffer = scratch(block.size)
             else:
-                request.append((item.key, block, place))
+                buffer = place = each.memory[block.start : block.start + block.raw_size]
+                if each.item.is_framed:
+                    buffer = scratch(block.size)
+                    frames.append((each.item.key, buffer, place))
+            request.append((each.item.key, block, buffer))
         file.read(request, scratch)
         for key, frame, place in frames:
             with NamingDamage(key, file.url):
