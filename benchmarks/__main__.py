@@ -15,7 +15,7 @@ from rich.console import Console
 
 from benchmarks import states, throttled
 from benchmarks.contenders import Contender, all_contenders, bare_io, bare_transfers
-from benchmarks.measure import evict, from_all_ranks, job, measure
+from benchmarks.measure import evict, from_all_ranks, job, measure, touch_memory
 from benchmarks.peers import installed_peers
 from benchmarks.results import Result, chart_of, table_of
 from dcp_ext.storage.secrets import redact_urls
@@ -41,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", type=torch.device, default="cpu")
     add("--dir", default="/dev/shm", help="a directory that all ranks see, or a URL")
     add("--cold", action="store_true", help="drop the files from the page cache before loading")
+    add("--touch", action="store_true", help="use and free the memory for each save beforehand")
     add("--bandwidth", type=float, metavar="MB/S", help="limit the reads of all ranks together")
     add("--only", nargs="+", metavar="NAME", help="only the rows with these names")
     add("--repeats", type=int, default=7)
@@ -112,6 +113,8 @@ def run(
         # Taking turns spreads the machine's noise evenly. The first round only warms up.
         for round_number in range(arguments.repeats + 1):
             for contender, result in zip(contenders, results, strict=True):
+                if arguments.touch:
+                    touch_memory(sum(each.nbytes for each in states.local_tensors(state)))
                 save, _ = measure(functools.partial(contender.save, state, path))
                 states.spoil(target)
                 if arguments.cold:
@@ -160,6 +163,7 @@ def main() -> None:
         "torch": str(torch.__version__),
         "directory": redact_urls(arguments.dir),
         "page cache": "dropped before each load (no effect on tmpfs)" if arguments.cold else "warm",
+        "memory": arguments.touch and "touched before each save",
         "fsync": "on for all",
         "read limit, MB/s": arguments.bandwidth,
         "median of": arguments.repeats,
