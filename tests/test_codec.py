@@ -72,8 +72,11 @@ def test_weights_of_any_scale_and_length_are_folded_with_their_outliers(dtype):
 def test_outliers_that_the_sample_misses_are_stored_in_planes():
     tensor = gaussian(65_536, torch.bfloat16)
     tensor[1::17] = 0  # The sample has every 17th element, from the first.
-    frame = encoded(tensor)
+    taken = []
+    arena = Arena(0, lambda size: taken.append(size) or empty_bytes(size))
+    frame = np.concatenate(Codec().encode(bytes_of(tensor), 2, arena))
     assert (frame[0], decoded(frame, tensor.nbytes)) == (PLANES, bytes_of(tensor).tobytes())
+    assert sum(taken) == tensor.nbytes
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

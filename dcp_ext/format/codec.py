@@ -2,11 +2,10 @@
 
 The top byte of a float (sign and exponent) takes few values while the others are close to noise,
 so each byte position is stored as a plane of its own. Where only the top plane shrinks, and its
-values lie close together, `folding` and `nibbles` get the same size in less time.
+values lie close together, `folding` and `nibbles` get about that size in less time.
 """
 
 import struct
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -66,24 +65,8 @@ class Codec:
         With `is_split`, a device has already put the block's bytes in the order of their planes.
         """
         views = block.reshape(planes, -1) if is_split else block.reshape(-1, planes).T
-        if len(block) >= _SMALLEST_WORTH_COMPRESSING:
-            # An odd stride does not fall in step with rows, whose lengths are mostly even.
-            samples = [plane[:: len(plane) // _PROBE_SIZE | 1].copy() for plane in views]
-            promising = list(map(self._promises, samples))
-            may_fold = planes > 1 and len(block) >= _SMALLEST_WORTH_FOLDING and not is_split
-            if may_fold and promising[-1] and not any(promising[:-1]):
-                body = self._fold(block, planes, samples[-1], arena)
-                if body and (frame := _frame(_FOLDED, planes, len(block), body)):
-                    return frame
-            if any(promising):
-                split = views if is_split else self._split(block, planes, arena)
-                stored = [
-                    self._shrink(plane) if compress else plane
-                    for plane, compress in zip(split, promising, strict=True)
-                ]
-                table = as_bytes(struct.pack(f"<{planes}I", *map(len, stored)))
-                if frame := _frame(_PLANES, planes, len(block), [table, *stored]):
-                    return frame
+        if frame := self._compress(block, views, arena, is_split):
+            return frame
         if is_split:
             block = arena.take(len(block))
             _join(list(views), block)
@@ -91,44 +74,57 @@ class Codec:
 
     def decode(self, frame: Bytes, out: Bytes) -> None:
         """Fills `out`, which must have the frame's raw size."""
-        if planes := self._planes_or_whole(frame, out):
-            _join(planes, out)
+        encoding, planes, body = _parse(frame, len(out))
+        if encoding == _FOLDED:
+            self._unfold(body, planes, out)
+        else:
+            _join([body] if encoding == _RAW else self._expand(body, planes, len(out)), out)
 
     def decode_split(self, frame: Bytes, out: Bytes) -> int:
         """Fills `out` with one plane after the other, for a device to join. Returns how many."""
-        if planes := self._planes_or_whole(frame, out):
-            np.concatenate(planes, out=out)
-        return len(planes) or 1
+        encoding, planes, body = _parse(frame, len(out))
+        if encoding != _PLANES:
+            self.decode(frame, out)
+            return 1
+        np.concatenate(self._expand(body, planes, len(out)), out=out)
+        return planes
 
-    def _planes_or_whole(self, frame: Bytes, out: Bytes) -> list[Bytes]:
-        """The frame's planes. A folded one has none, and fills `out` instead."""
-        body, raw_size = frame[FRAME_HEADER.size :], len(out)
-        if frame_sizes(frame.data) != (raw_size, len(body)):
-            raise CorruptCheckpointError("a frame's header disagrees with the block table")
-        encoding, planes, _, _ = FRAME_HEADER.unpack_from(frame.data)
-        if encoding == _RAW:
-            if len(body) != raw_size:
-                raise CorruptCheckpointError("a raw frame is shorter than its block")
-            return [body]
-        if encoding not in (_PLANES, _FOLDED):
-            raise UnsupportedFormatError(f"block encoding {encoding} needs a newer dcp_ext")
-        if planes not in (1, 2, 4, 8) or raw_size % planes:
-            raise CorruptCheckpointError(f"a frame of {raw_size} bytes declares {planes} planes")
-        if encoding == _PLANES:
-            return self._expand(body, planes, raw_size)
-        self._unfold(body, planes, out)
-        return []
+    def _compress(
+        self, block: Bytes, views: Bytes, arena: Arena, is_split: bool
+    ) -> list[Bytes] | None:
+        """None if the block is better stored raw."""
+        if len(block) < _SMALLEST_WORTH_COMPRESSING:
+            return None
+        # An odd stride does not fall in step with rows, whose lengths are mostly even.
+        samples = [plane[:: len(plane) // _PROBE_SIZE | 1].copy() for plane in views]
+        promising = list(map(self._promises, samples))
+        if not any(promising):
+            return None
+        planes, split = len(views), views
+        if planes > 1 and not is_split:
+            space = arena.take(len(block))
+            may_fold = len(block) >= _SMALLEST_WORTH_FOLDING and not any(promising[:-1])
+            if may_fold and (body := self._fold(block, planes, samples[-1], space)):
+                return _frame(_FOLDED, planes, len(block), body)
+            split = self._split(block, space.reshape(planes, -1))
+        stored = [
+            self._shrink(plane) if compress else plane
+            for plane, compress in zip(split, promising, strict=True)
+        ]
+        table = as_bytes(struct.pack(f"<{planes}I", *map(len, stored)))
+        return _frame(_PLANES, planes, len(block), [table, *stored])
 
     def _promises(self, sample: Bytes) -> bool:
         return len(self._compressor.compress(sample.data)) < len(sample) * _PROBE_MUST_SHRINK_TO
 
-    def _fold(self, block: Bytes, planes: int, sample: Bytes, arena: Arena) -> list[Bytes] | None:
+    def _fold(self, block: Bytes, planes: int, sample: Bytes, space: Bytes) -> list[Bytes] | None:
+        """A folded frame's body. None if the exponents lie too far apart."""
         if (base := nibbles.base_for(sample)) is None:
             return None
         columns = folding.column_count(len(block), planes)
         self._scratch.reset()
         tops, scratch = self._scratch.take(2 * columns).reshape(2, -1)
-        rest = arena.take(len(block) - columns)
+        rest = space[: len(block) - columns]
         folding.fold(block, planes, tops, rest, scratch)
         if (table := nibbles.pack(tops, base, scratch)) is None:
             return None
@@ -148,18 +144,15 @@ class Codec:
         compressed = self._compressor.compress(plane.data)
         return as_bytes(compressed) if len(compressed) < len(plane) else plane
 
-    def _split(self, block: Bytes, planes: int, arena: Arena) -> Sequence[Bytes]:
-        if planes == 1:
-            return [block]
+    def _split(self, block: Bytes, planes: Bytes) -> Bytes:
         # numpy vectorises shifts and narrowing casts, and does not vectorise strided copies.
-        words = block.view(f"<u{planes}")
+        words = block.view(f"<u{len(planes)}")
         self._scratch.reset()
         shifted = self._scratch.take(len(block)).view(words.dtype)
-        split = arena.take(len(block)).reshape(planes, -1)
-        for position, plane in enumerate(split):
+        for position, plane in enumerate(planes):
             source = np.right_shift(words, 8 * position, out=shifted) if position else words
             np.copyto(plane, source, casting="unsafe")
-        return list(split)
+        return planes
 
     def _expand(self, body: Bytes, planes: int, raw_size: int) -> list[Bytes]:
         start = 4 * planes
@@ -185,6 +178,21 @@ class Codec:
                 raise CorruptCheckpointError("a compressed plane has the wrong size")
         except zstandard.ZstdError as error:
             raise CorruptCheckpointError(f"a plane does not decompress ({error})") from None
+
+
+def _parse(frame: Bytes, raw_size: int) -> tuple[int, int, Bytes]:
+    """A frame's encoding, number of planes and body."""
+    body, header = frame[FRAME_HEADER.size :], frame.data
+    if frame_sizes(header) != (raw_size, len(body)):
+        raise CorruptCheckpointError("a frame's header disagrees with the block table")
+    encoding, planes, _, _ = FRAME_HEADER.unpack_from(header)
+    if encoding not in (_RAW, _PLANES, _FOLDED):
+        raise UnsupportedFormatError(f"block encoding {encoding} needs a newer dcp_ext")
+    if encoding == _RAW and len(body) != raw_size:
+        raise CorruptCheckpointError("a raw frame is shorter than its block")
+    if encoding != _RAW and (planes not in (1, 2, 4, 8) or raw_size % planes):
+        raise CorruptCheckpointError(f"a frame of {raw_size} bytes declares {planes} planes")
+    return encoding, planes, body
 
 
 def _frame(encoding: int, planes: int, raw_size: int, body: list[Bytes]) -> list[Bytes] | None:

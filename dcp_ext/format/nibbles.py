@@ -59,6 +59,7 @@ def unpack(tops: Bytes, table: Bytes) -> None:
     """Fills `tops` from its own first half."""
     base, count = _HEADER.unpack_from(table.data)
     pairs, second = tops[: len(tops) // 2], tops[len(tops) // 2 :]
+    # The second's sign goes to the top, where a signed shift leaves it as its steps come down.
     signed = np.add(pairs, pairs, out=second).view(np.int8)
     signed >>= 4
     tops &= _SIGN | _STEPS
