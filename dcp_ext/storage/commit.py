@@ -34,13 +34,19 @@ class Commit:
     def clean_up(self, save_id: str, keep: Collection[str], started: float) -> None:
         if self._is_overtaken(save_id):
             return  # The marker stays, and tells a load that this save is whole here too.
-        # Old metadata goes first, so that none ever points at files that are gone.
-        for name in sorted(self._present, key=lambda name: not names.is_metadata(name)):
+
+        def remove_if_obsolete(name: str) -> None:
             try:
-                if name not in keep and self._is_obsolete(name, save_id, started):
+                if self._is_obsolete(name, save_id, started):
                     self._directory.remove(name)
             except StorageError as error:
                 logger.warning("The save has committed, but left an old file behind. %s", error)
+
+        # Old metadata goes first, so that none ever points at files that are gone.
+        others = [name for name in self._present if name not in keep]
+        for is_metadata in (True, False):
+            chosen = [name for name in others if names.is_metadata(name) == is_metadata]
+            self._directory.for_each(chosen, remove_if_obsolete)
 
     def _is_overtaken(self, save_id: str) -> bool:
         """Two saves to several directories at once may each commit last in some of them."""

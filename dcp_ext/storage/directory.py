@@ -120,6 +120,11 @@ class Directory(ABC):
             file.discard()
             raise
 
+    def for_each(self, names: Sequence[str], action: Callable[[str], None]) -> None:
+        """In any order, and side by side where each request is slow."""
+        for name in names:
+            action(name)
+
     @abstractmethod
     def remove(self, name: str) -> None:
         """Does nothing if there is no such file."""

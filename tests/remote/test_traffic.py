@@ -123,6 +123,17 @@ def test_one_tensor_travels_over_several_connections(place):
 
 
 @on_s3
+def test_an_overwrite_removes_the_old_files_side_by_side(place):
+    state = {f"value{n}": n for n in range(12)}
+    save(state, place.url, single_file_per_rank=False, **place.keywords)
+    with place.behind_proxy() as (slow, proxy):
+        proxy.delay = 0.1
+        files = save(state, slow.url, **slow.keywords).files
+        assert proxy.most_at_once >= 4
+    assert sorted(place.directory().names()) == [".metadata", *files]
+
+
+@on_s3
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_memory_limit_holds(place, compression):
     state, limit = {"huge": weights(24 * MiB)}, 32 * MiB

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -27,7 +27,7 @@ from dcp_ext.storage.secrets import redact_url, scrub
 
 T = TypeVar("T")
 
-_REMOVALS_AT_ONCE = 16
+_REQUESTS_AT_ONCE = 16
 
 
 class RemoteDirectory(Directory):
@@ -94,6 +94,16 @@ class RemoteDirectory(Directory):
         self._ask("create", name, lambda path: self.service.put(path, memoryview(b"")))
         return True
 
+    def for_each(self, names: Sequence[str], action: Callable[[str], None]) -> None:
+        def do_share(first: int) -> None:
+            for name in names[first::_REQUESTS_AT_ONCE]:
+                action(name)
+
+        firsts = range(min(len(names), _REQUESTS_AT_ONCE))
+        shares = [in_background(functools.partial(do_share, first)) for first in firsts]
+        for share in wait(shares).done:
+            share.result()
+
     def remove(self, name: str) -> None:
         with suppress(MissingFileError):
             self._ask("remove", name, self.service.remove)
@@ -156,16 +166,7 @@ class RemoteDirectory(Directory):
 
     def _remove_with_contents(self) -> None:
         entries = self._entries()
-        files = [name for name, is_directory in entries.items() if not is_directory]
-
-        def remove_share(first: int) -> None:
-            for name in files[first::_REMOVALS_AT_ONCE]:
-                self.remove(name)
-
-        firsts = range(min(len(files), _REMOVALS_AT_ONCE))
-        shares = [in_background(functools.partial(remove_share, first)) for first in firsts]
-        for share in wait(shares).done:
-            share.result()
+        self.for_each([name for name in entries if not entries[name]], self.remove)
         for name in filter(entries.__getitem__, entries):
             self.child(name)._remove_with_contents()
         with suppress(MissingFileError):
