@@ -8,7 +8,7 @@ import torch
 from dcp_ext.format import tensors
 from dcp_ext.format.buffers import empty_bytes
 from dcp_ext.storage import outgoing, target, worker
-from tests.support import bits, loaded, sample_state, save, weights
+from tests.support import bits, blank, load, loaded, sample_state, save, weights
 
 _current = threading.local()
 
@@ -44,6 +44,7 @@ def test_buffers_are_used_only_after_their_copies(tmp_path, monkeypatch, compres
         "strided": weights(900, 700).t(),
         "noise": torch.randint(-(2**62), 2**62, (5000,)) * 2 + torch.randint(2, (5000,)),
         "complex": weights(999).to(torch.cdouble),
+        "one element, with a stride": weights(4, 4)[2:3, 1],
         "bytes": torch.ones(5000, dtype=torch.bool),
     }
     save(state, tmp_path / "host", compression=compression)
@@ -59,6 +60,8 @@ def test_buffers_are_used_only_after_their_copies(tmp_path, monkeypatch, compres
 
     save(state, tmp_path / "device", compression=compression, thread_count=thread_count)
     for name in ("device", "host"):
-        assert loaded(state, tmp_path / name, thread_count=thread_count) == bits(state)
+        targets = blank(state) | {"one element, with a stride": torch.zeros(4, 4)[2:3, 1]}
+        load(targets, tmp_path / name, thread_count=thread_count)
+        assert bits(targets) == bits(state)
     monkeypatch.undo()  # The planes that torch splits are those that numpy joins.
     assert loaded(state, tmp_path / "device") == bits(state)
