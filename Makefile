@@ -9,7 +9,7 @@ TORCHRUN := $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 .PHONY: test lint demo bench
 
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import collections
+import gc
 import io
 import math
 import os
@@ -15,6 +16,7 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from dcp_ext import CorruptCheckpointError, UntrustedPickleError
 from dcp_ext.format.archive import Layout, append_crc, find_tensor
 from dcp_ext.format.boxes import boxes_of_range
+from dcp_ext.format.collector import collector_paused
 from dcp_ext.format.envelope import envelope
 from dcp_ext.format.metadata import decode_metadata
 from dcp_ext.format.values import load_value
@@ -80,6 +82,20 @@ def test_boxes_of_a_range_hold_exactly_its_elements_in_order():
         numbers = torch.arange(math.prod(shape)).view(shape)
         boxes = boxes_of_range(shape, start, stop)
         assert [n for box in boxes for n in box.of(numbers).flatten()] == list(range(start, stop))
+
+
+def test_a_pause_that_began_inside_another_does_not_leave_the_collector_off(monkeypatch):
+    other_thread = collector_paused()
+    other_thread.__enter__()
+
+    def isenabled_until_the_other_ends():
+        other_thread.__exit__(None, None, None)
+        return False
+
+    monkeypatch.setattr(gc, "isenabled", isenabled_until_the_other_ends)
+    with collector_paused():
+        monkeypatch.undo()
+    assert gc.isenabled()
 
 
 class MakesDirectory:

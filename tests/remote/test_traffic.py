@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from benchmarks.servers import BUCKET, s3_client
+from dcp_ext import Checkpointer, CheckpointError
 from dcp_ext.storage.remote.upload import part_size
 from dcp_ext.storage.resources import Budget
 from tests.ranks import run_ranks
@@ -89,6 +90,14 @@ def test_a_web_servers_index_or_guesses_stand_in_for_a_listing(tmp_path):
         assert site.directory().names() == ["step 1"]
     with web(tmp_path, ranges=True) as site:
         assert loaded(layers(1), f"{site.url}/step 1") == bits(layers(1))
+
+
+def test_a_run_on_a_web_server_without_an_index_is_not_taken_for_an_empty_one(tmp_path):
+    Checkpointer(tmp_path / "run").save(5, {"n": 1})
+    with web(tmp_path, ranges=False) as site:
+        assert Checkpointer(f"{site.url}/run").restore({"n": 0}) == 5
+    with web(tmp_path, ranges=True) as site, pytest.raises(CheckpointError, match="no index page"):
+        Checkpointer(f"{site.url}/run").restore({"n": 0})
 
 
 @on_s3
