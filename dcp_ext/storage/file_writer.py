@@ -8,7 +8,8 @@ from typing import IO, TypeAlias
 
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 
-from dcp_ext.format.buffers import BLOCK_SIZE, Bytes, checksum
+from dcp_ext.format.buffers import BLOCK_SIZE, Arena, Bytes, as_bytes, checksum
+from dcp_ext.format.codec import Codec
 from dcp_ext.format.footer import BlockRecord, ItemRecord, encode_footer
 from dcp_ext.format.manifest import FileRecord
 from dcp_ext.format.streams import BlockCutter
@@ -21,6 +22,7 @@ from dcp_ext.storage.worker import Worker
 
 # Stock's `transform_save_stream`.
 Transform: TypeAlias = Callable[[WriteItem, io.IOBase], tuple[IO[bytes], list[str]]]
+_Encoded: TypeAlias = tuple[list[BlockRecord], list[Bytes]]  # blocks, and their stored bytes
 
 _MOST_SPANS_PER_TASK = 768
 
@@ -106,7 +108,7 @@ class FileWriter:
                     self._cutter.close()
             else:
                 item.record.blocks += blocks
-                self._size += sum(block.stored_size for block in blocks)
+                self._size += sum(map(len, parts))
         if not job.transform:
             self._file.write([part for _, parts in encoded for part in parts])
 
@@ -140,10 +142,9 @@ class FileWriter:
         self.record = FileRecord(self.name, self._size, len(footer), checksum([footer]), transforms)
 
 
-def _encode(
-    content: Bytes, span: Span, worker: Worker, *, compress: bool
-) -> tuple[list[BlockRecord], list[Bytes]]:
-    """The records and the stored bytes of `content`'s blocks."""
+def _encode(content: bytes | Bytes, span: Span, worker: Worker, *, compress: bool) -> _Encoded:
+    if isinstance(content, bytes):
+        return _encode_envelope(content, compress)
     records, stored = [], []
     for start in range(0, len(content), BLOCK_SIZE):
         block = content[start : start + BLOCK_SIZE]
@@ -154,3 +155,9 @@ def _encode(
         records.append(BlockRecord(sum(map(len, parts)), len(block), checksum(parts)))
         stored += parts
     return records, stored
+
+
+@functools.lru_cache(maxsize=2048)
+def _encode_envelope(half: bytes, compress: bool) -> _Encoded:
+    parts = Codec().encode(as_bytes(half), 1, Arena(0)) if compress else [as_bytes(half)]
+    return [BlockRecord(sum(map(len, parts)), len(half), checksum(parts))], parts

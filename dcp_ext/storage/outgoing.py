@@ -3,8 +3,8 @@
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+import msgspec
 import torch
 from torch.distributed.checkpoint.planner import WriteItem
 
@@ -49,21 +49,21 @@ class OutgoingItem:
     transforms: list[str] = field(default_factory=list)
 
 
-class Span(NamedTuple):
-    """Whole blocks of one item."""
+class Span(msgspec.Struct, frozen=True):
+    """Whole blocks of one item. Half of an envelope is `bytes`, the same for all like tensors."""
 
     item: OutgoingItem
-    source: Bytes | _StagedTensor
+    source: bytes | Bytes | _StagedTensor
     start: int
     stop: int
-    planes: int
-    is_last: bool
+    planes: int = 1
+    is_last: bool = False
 
     @property
     def splits_on_device(self) -> bool:
         return isinstance(self.source, _StagedTensor) and self.source.is_on_device
 
-    def data(self, worker: Worker, *, compress: bool) -> Bytes:
+    def data(self, worker: Worker, *, compress: bool) -> bytes | Bytes:
         """Valid after `worker.await_copies()`."""
         if isinstance(self.source, _StagedTensor):
             planes = self.planes if compress and self.splits_on_device else 1
@@ -73,28 +73,27 @@ class Span(NamedTuple):
 
 def spans_of(write_item: WriteItem, data: torch.Tensor | io.BytesIO, size: int) -> Iterator[Span]:
     """Cuts what a planner resolved into spans of at most `size` bytes."""
-    runs: list[tuple[Bytes | _StagedTensor, int]]
     if isinstance(data, torch.Tensor) and is_dense(data):
-        tensor = data.detach() if data.requires_grad else data
-        shape = tuple(tensor.shape)
-        head, tail = envelope(tensor.dtype, shape)
-        body = _bytes_of(write_item, tensor)
-        runs = [(as_bytes(head), 1), (body, plane_count(tensor.dtype)), (as_bytes(tail), 1)]
-        item = OutgoingItem(
-            write_item, len(body), ItemRecord(0, [], DTYPE_NAMES[tensor.dtype], shape)
-        )
-    else:
-        content = as_bytes((data if isinstance(data, io.BytesIO) else _saved(data)).getvalue())
-        runs = [(content, 1)]
-        item = OutgoingItem(write_item, len(content), ItemRecord(0, []))
-        if not len(content):
-            yield Span(item, content, 0, 0, 1, True)
-    for number, (source, planes) in enumerate(runs, 1):
-        for start in range(0, len(source), size):
-            stop = min(start + size, len(source))
-            yield Span(
-                item, source, start, stop, planes, (number, stop) == (len(runs), len(source))
-            )
+        return _tensor_spans(write_item, data.detach() if data.requires_grad else data, size)
+    return _stream_spans(write_item, data if isinstance(data, io.BytesIO) else _saved(data), size)
+
+
+def _tensor_spans(write_item: WriteItem, tensor: torch.Tensor, size: int) -> Iterator[Span]:
+    dtype, shape, body = tensor.dtype, tuple(tensor.shape), _bytes_of(write_item, tensor)
+    item = OutgoingItem(write_item, len(body), ItemRecord(0, [], DTYPE_NAMES[dtype], shape))
+    head, tail = envelope(dtype, shape)
+    yield Span(item, head, 0, len(head))
+    for start in range(0, item.raw_size, size):
+        yield Span(item, body, start, min(start + size, item.raw_size), plane_count(dtype))
+    yield Span(item, tail, 0, len(tail), is_last=True)
+
+
+def _stream_spans(write_item: WriteItem, stream: io.BytesIO, size: int) -> Iterator[Span]:
+    content = as_bytes(stream.getvalue())
+    item = OutgoingItem(write_item, len(content), ItemRecord(0, []))
+    for start in range(0, len(content) or 1, size):
+        stop = min(start + size, len(content))
+        yield Span(item, content, start, stop, is_last=stop == len(content))
 
 
 def _bytes_of(write_item: WriteItem, tensor: torch.Tensor) -> Bytes | _StagedTensor:
