@@ -59,17 +59,14 @@ class ReadPlanner:
             self._overlaps[layouts] = _overlaps(chunks, entry.chunks)
         if (overlaps := self._overlaps[layouts]) is None:
             self.mismatches.holes.append(key)
-        return [
-            ReadItem(
-                LoadItemType.TENSOR,
-                MetadataIndex(key, *chunk),
-                target_offsets,
-                MetadataIndex(saved_key, *source),
-                source_offsets,
-                lengths,
-            )
-            for chunk, target_offsets, source, source_offsets, lengths in overlaps or ()
-        ]
+        items = []
+        for chunk, offsets, source, source_offsets, lengths in overlaps or ():
+            index = saved_index = MetadataIndex(key, *chunk)
+            if source != chunk or saved_key != key:
+                saved_index = MetadataIndex(saved_key, *source)
+            kind = LoadItemType.TENSOR
+            items.append(ReadItem(kind, index, offsets, saved_index, source_offsets, lengths))
+        return items
 
     def _fits(self, key: str, target: Any, entry: TensorStorageMetadata) -> bool:
         if not (isinstance(target, torch.Tensor) or hasattr(target, "__create_chunk_list__")):

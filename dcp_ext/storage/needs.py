@@ -4,8 +4,9 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+import msgspec
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
 
@@ -31,11 +32,12 @@ from dcp_ext.torch_compat import StorageInfo
 _MOST_FILES_NAMED = 20
 
 
-@dataclass
-class Need:
+class Need(msgspec.Struct):
     key: str
     location: StorageInfo
-    reads: list[ReadItem] = field(default_factory=list)  # none if it is read only for others
+    reads: list[ReadItem] = msgspec.field(
+        default_factory=list
+    )  # none if it is read only for others
     item: StoredItem | None = None  # once it has been located
 
 
@@ -142,10 +144,7 @@ class Needs:
             file.close()
 
     def _need(self, key: str, location: StorageInfo) -> Need:
-        place = place_of(location)
-        if place not in self.by_place:
-            self.by_place[place] = Need(key, location)
-        return self.by_place[place]
+        return self.by_place.setdefault(place_of(location), Need(key, location))
 
     def _find(self, need: Need, task_size: int, _: Worker | None = None) -> None:
         file = self.files[need.location.relative_path]

@@ -5,6 +5,7 @@ With tensors of a megabyte, windows and stand-ins would cost as much as the byte
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
@@ -14,7 +15,6 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
 from dcp_ext.format.buffers import Bytes
 from dcp_ext.format.collector import collector_paused
-from dcp_ext.format.copies import place_of
 from dcp_ext.format.tensors import is_dense, memory_of
 from dcp_ext.planning.load_planner import TENSOR_HOOKS, LocalityLoadPlanner
 from dcp_ext.planning.subclassing import overrides
@@ -43,22 +43,20 @@ def read_straight(needs: Needs, wanted: list[Need], pipeline: Pipeline) -> list[
     spans = sorted((each.tensor.data_ptr(), len(each.memory)) for each in found)
     if any(start + size > after for (start, size), (after, _) in itertools.pairwise(spans)):
         return wanted  # Blocks are checked in place, so two workers must never meet in one target.
-    found.sort(key=lambda each: place_of(each.need.location))
-    for name, in_file in itertools.groupby(found, lambda each: each.need.location.relative_path):
+    # Autograd will see no write.
+    torch.autograd.graph.increment_version([each.tensor for each in found])
+    found.sort(key=lambda each: each.need.location.offset)
+    by_file = defaultdict(list)
+    for each in found:
+        by_file[each.need.location.relative_path].append(each)
+    for name, in_file in by_file.items():
         file = needs.files[name]
         # Tasks can be larger than usual, since they hold one request's scratch memory at most.
         for runs, size in _tasks(in_file, 2 * pipeline.budget.task_size):
             pipeline.submit(functools.partial(_read, file, runs), size)
-            stored = sum(run[-1][1].offset + run[-1][1].size - run[0][1].offset for run in runs)
-            pipeline.then(functools.partial(needs.advance, stored))
+            pipeline.then(functools.partial(_commit, needs, runs))
         pipeline.then(file.close)
-    # Autograd will see no write.
-    torch.autograd.graph.increment_version([each.tensor for each in found])
     pipeline.drain()
-    for each in found:
-        at = each.need.location
-        needs.job.planner.commit_tensor(each.need.reads[0], each.tensor)
-        needs.note(each.item, len(each.memory), at.length, needs.reason_for(at))
     done = {id(each.need) for each in found}
     return [need for need in wanted if id(need) not in done]
 
@@ -122,3 +120,13 @@ def _read(file: DataFile, runs: list[_Run], worker: Worker) -> None:
             with NamingDamage(key, file.url):
                 worker.codec.decode(frame, place)
         worker.arena.reset()  # The next request finds its scratch memory in the cache.
+
+
+def _commit(needs: Needs, runs: list[_Run]) -> None:
+    for run in runs:
+        needs.advance(run[-1][1].offset + run[-1][1].size - run[0][1].offset)
+        for each, block in run:
+            if block is each.item.blocks[-1]:
+                at = each.need.location
+                needs.job.planner.commit_tensor(each.need.reads[0], each.tensor)
+                needs.note(each.item, len(each.memory), at.length, needs.reason_for(at))
