@@ -15,11 +15,12 @@ pytestmark = pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="there is 
 
 
 @pytest.fixture
-def in_memory():
+def in_memory(monkeypatch):
+    monkeypatch.setattr(huge_pages, "_SLOW", float("inf"))
     with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
         with open(f"{directory}/probe", "wb") as probe:
             os.unlink(probe.name)
-            if not huge_pages._collapse(probe.fileno(), 0, huge_pages.HUGE_PAGE):
+            if huge_pages._collapse(probe.fileno(), 0, huge_pages.HUGE_PAGE) is None:
                 pytest.skip("/dev/shm is small, or this kernel gives it no huge pages")
         yield Path(directory)
 
@@ -60,6 +61,22 @@ def test_a_kernel_that_declines_is_asked_once(in_memory, state, monkeypatch):
     monkeypatch.setattr(huge_pages._libc, "madvise", lambda *request: asked.append(request) or -1)
     save(state, in_memory, compression="zstd")
     assert len(asked) == 1
+    assert loaded(state, in_memory) == bits(state)
+
+
+def test_slow_requests_get_rarer_and_harm_no_data(in_memory, monkeypatch):
+    monkeypatch.setattr(huge_pages, "_SLOW", 0)
+    monkeypatch.setattr(huge_pages, "_STEP", 2 * MiB)
+    starts, collapse = [], huge_pages._collapse
+
+    def watching(descriptor, start, stop):
+        starts.append(start // MiB)
+        return collapse(descriptor, start, stop)
+
+    monkeypatch.setattr(huge_pages, "_collapse", watching)
+    state = {"large": weights(12 * MiB)}
+    save(state, in_memory)
+    assert starts == [0, 10, 44]
     assert loaded(state, in_memory) == bits(state)
 
 

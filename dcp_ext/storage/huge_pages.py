@@ -8,13 +8,15 @@ import ctypes
 import fcntl
 import mmap
 import os
+import time
 from contextlib import suppress
 
 from dcp_ext.format.buffers import MiB
 
 HUGE_PAGE = 2 * MiB
-_STEP = 4 * HUGE_PAGE  # Each request interrupts other cores, so it covers several pages.
+_STEP = 4 * HUGE_PAGE  # Each request interrupts other cores, so they grow to several pages.
 _SPACE_TO_LEAVE = 64 * _STEP  # Pages that a compressed file will not fill must starve no other.
+_SLOW = 1e-9  # seconds for each byte, in which ordinary pages would have been written too
 _MADV_COLLAPSE, _MAP_FIXED = 25, 0x10
 
 # Python's `mmap` cannot place a mapping, and holds the GIL in `madvise`.
@@ -25,21 +27,30 @@ _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class HugePages:
-    """Prepares an appended file's pages ahead of its writes, until the kernel first declines."""
+    """Prepares an appended file's pages ahead of its writes, until the kernel first declines.
+
+    A huge page costs more than it saves if memory must first be compacted, or fetched back from a
+    hypervisor. So each slow request leaves a longer stretch of the file to ordinary pages.
+    """
 
     def __init__(self, descriptor: int, expected_size: int) -> None:
         self._descriptor = descriptor
-        self._prepared = 0
+        self._prepared, self._gap, self._step = 0, 0, HUGE_PAGE
         self._limit = expected_size - expected_size % HUGE_PAGE
         if self._limit and not _is_in_memory(descriptor):
             self._limit = 0
 
     def prepare(self, size: int) -> None:
         """May make the file longer than `size`, until `trim`."""
-        while self._prepared < min(size, self._limit):
-            start, self._prepared = self._prepared, min(self._prepared + _STEP, self._limit)
-            if not _collapse(self._descriptor, start, self._prepared):
+        while (start := self._prepared + self._gap) < min(size, self._limit):
+            self._prepared = min(start + self._step, self._limit)
+            seconds = _collapse(self._descriptor, start, self._prepared)
+            if seconds is None:
                 self._limit = 0
+            elif seconds > _SLOW * self._step:
+                self._gap, self._step = 4 * (self._gap or _STEP), HUGE_PAGE
+            else:
+                self._gap, self._step = 0, min(2 * self._step, _STEP)
 
     def trim(self, size: int) -> None:
         if self._prepared > size:
@@ -53,7 +64,8 @@ def _is_in_memory(descriptor: int) -> bool:
     return False
 
 
-def _collapse(descriptor: int, start: int, stop: int) -> bool:
+def _collapse(descriptor: int, start: int, stop: int) -> float | None:
+    """The seconds that the kernel took, or None if it declined."""
     size = stop - start
     with (
         suppress(OSError),
@@ -62,7 +74,7 @@ def _collapse(descriptor: int, start: int, stop: int) -> bool:
     ):
         filesystem = os.fstatvfs(descriptor)
         if filesystem.f_bavail * filesystem.f_frsize < _SPACE_TO_LEAVE:
-            return False
+            return None
         for end in range(start + HUGE_PAGE, stop + 1, HUGE_PAGE):
             os.pwrite(descriptor, b"\0", end - 1)  # A range without any page is not collapsed.
         # The mapping, which is never touched, must be aligned. It goes with `space`.
@@ -70,5 +82,7 @@ def _collapse(descriptor: int, start: int, stop: int) -> bool:
         address += -address % HUGE_PAGE
         flags = mmap.MAP_SHARED | _MAP_FIXED
         if _libc.mmap(address, size, mmap.PROT_READ, flags, readable.fileno(), start) == address:
-            return not _libc.madvise(address, size, _MADV_COLLAPSE)
-    return False
+            started = time.perf_counter()
+            if not _libc.madvise(address, size, _MADV_COLLAPSE):
+                return time.perf_counter() - started
+    return None
