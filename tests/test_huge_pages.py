@@ -66,7 +66,7 @@ def test_a_kernel_that_declines_is_asked_once(in_memory, state, monkeypatch):
 
 def test_slow_requests_get_rarer_and_harm_no_data(in_memory, monkeypatch):
     monkeypatch.setattr(huge_pages, "_SLOW", 0)
-    monkeypatch.setattr(huge_pages, "_STEP", 2 * MiB)
+    monkeypatch.setattr(huge_pages, "_FIRST_GAP", 8 * MiB)
     starts, collapse = [], huge_pages._collapse
 
     def watching(descriptor, start, stop):

@@ -17,6 +17,7 @@ HUGE_PAGE = 2 * MiB
 _STEP = 4 * HUGE_PAGE  # Each request interrupts other cores, so they grow to several pages.
 _SPACE_TO_LEAVE = 64 * _STEP  # Pages that a compressed file will not fill must starve no other.
 _SLOW = 1e-9  # seconds for each byte, in which ordinary pages would have been written too
+_FIRST_GAP = 128 * MiB
 _MADV_COLLAPSE, _MAP_FIXED = 25, 0x10
 
 # Python's `mmap` cannot place a mapping, and holds the GIL in `madvise`.
@@ -48,7 +49,7 @@ class HugePages:
             if seconds is None:
                 self._limit = 0
             elif seconds > _SLOW * self._step:
-                self._gap, self._step = 4 * (self._gap or _STEP), HUGE_PAGE
+                self._gap, self._step = 4 * self._gap or _FIRST_GAP, HUGE_PAGE
             else:
                 self._gap, self._step = 0, min(2 * self._step, _STEP)
 

@@ -36,7 +36,9 @@ def allot(
     remotes = [each for each in directories if isinstance(each, RemoteDirectory)]
     if not remotes:
         budget = Budget.of(memory_limit, thread_count, ranks_on_host, remote=False)
-        return Allotment(budget, budget.threads, budget.threads)
+        # With one to spare, a thread that is ahead does not wait for another's file.
+        files = budget.threads + (budget.threads > 1)
+        return Allotment(budget, files, files)
     threads = thread_count or REMOTE_THREADS
     for remote in remotes:
         remote.senders = Senders(memory_limit // 2 // len(remotes), threads)
