@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 
 from dcp_ext.format.buffers import MiB
 from dcp_ext.storage import huge_pages
-from tests.support import bits, blank, loaded, save, weights
+from tests.support import bits, blank, data_files, loaded, save, weights
 
 pytestmark = pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="there is no /dev/shm")
 
@@ -35,7 +35,7 @@ def huge_bytes():
 
 
 def data_of(path):
-    return [file.read_bytes() for file in sorted(path.glob("*.distcp"))]
+    return [file.read_bytes() for file in data_files(path)]
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])

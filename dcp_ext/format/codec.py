@@ -162,10 +162,11 @@ class Codec:
         self._scratch.reset()
         expanded, full = [], raw_size // planes
         for size in sizes:
-            expanded.append(stored := body[start : start + size])
+            plane = stored = body[start : start + size]
             if size != full:
-                expanded[-1] = self._scratch.take(full)
-                self._decompress(stored, full, expanded[-1])
+                plane = self._scratch.take(full)
+                self._decompress(stored, full, plane)
+            expanded.append(plane)
             start += size
         return expanded
 

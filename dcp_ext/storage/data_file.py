@@ -40,15 +40,21 @@ class DataFile:
         self._tiers = [_Tier(directory, name, is_fallback=False)]
         if fallback:
             self._tiers.append(_Tier(fallback, name, is_fallback=True))
-        self.url, self.is_local = self._tiers[0].url, directory.is_local
         self._items: dict[int, ItemRecord] = {}
         self._counting = threading.Lock()
+
+    @property
+    def url(self) -> str:
+        return self._tiers[0].url
+
+    @property
+    def is_local(self) -> bool:
+        return self._tiers[0].directory.is_local
 
     def open(self, needed_size: int) -> None:
         """Checks that the file is there, whole, and of this save."""
         sound = self._first_success(lambda tier: self._check(tier, needed_size))
         self._tiers = self._tiers[self._tiers.index(sound) :]
-        self.url, self.is_local = sound.url, sound.directory.is_local
 
     def close(self) -> None:
         for tier in self._tiers:

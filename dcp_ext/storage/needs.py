@@ -35,9 +35,7 @@ _MOST_FILES_NAMED = 20
 class Need(msgspec.Struct):
     key: str
     location: StorageInfo
-    reads: list[ReadItem] = msgspec.field(
-        default_factory=list
-    )  # none if it is read only for others
+    reads: list[ReadItem] = msgspec.field(default_factory=list)  # none if read only for others
     item: StoredItem | None = None  # once it has been located
 
 
