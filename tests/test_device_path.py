@@ -5,10 +5,10 @@ import threading
 import pytest
 import torch
 
-from dcp_ext.format import tensors
+from dcp_ext.format import codec, tensors
 from dcp_ext.format.buffers import empty_bytes
 from dcp_ext.storage import outgoing, target, worker
-from tests.support import bits, blank, load, loaded, sample_state, save, weights
+from tests.support import bits, blank, data_files, load, loaded, sample_state, save, weights
 
 _current = threading.local()
 
@@ -48,6 +48,8 @@ def test_buffers_are_used_only_after_their_copies(tmp_path, monkeypatch, compres
         "bytes": torch.ones(5000, dtype=torch.bool),
     }
     save(state, tmp_path / "host", compression=compression)
+    monkeypatch.setattr(codec, "_SMALLEST_WORTH_FOLDING", float("inf"))  # A device never folds.
+    save(state, tmp_path / "host, in planes", compression=compression)
     ready = worker.Ready(torch.device("cpu"), "the caller's work")
     monkeypatch.setattr(torch, "Stream", LateStream)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda device: None)
@@ -63,5 +65,8 @@ def test_buffers_are_used_only_after_their_copies(tmp_path, monkeypatch, compres
         targets = blank(state) | {"one element, with a stride": torch.zeros(4, 4)[2:3, 1]}
         load(targets, tmp_path / name, thread_count=thread_count)
         assert bits(targets) == bits(state)
-    monkeypatch.undo()  # The planes that torch splits are those that numpy joins.
+    # So the planes that torch splits and joins are those that numpy does.
+    on_host, on_device = (data_files(tmp_path / name)[0] for name in ("host, in planes", "device"))
+    assert hash(on_host.read_bytes()) == hash(on_device.read_bytes())
+    monkeypatch.undo()
     assert loaded(state, tmp_path / "device") == bits(state)
