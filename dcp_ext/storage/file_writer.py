@@ -55,10 +55,10 @@ class FileWriter:
         previous: Task | None = None
         for spans, size in self._batches(job):
             work = functools.partial(self._write, job, spans, previous)
-            previous = job.pipeline.submit(work, size)
+            previous = job.pipeline.submit(work, size, previous)
             job.pipeline.then(functools.partial(job.advance, size))
             yield
-        job.pipeline.submit(functools.partial(self._close, job, previous), 0)
+        job.pipeline.submit(functools.partial(self._close, job, previous), 0, previous)
 
     def discard(self) -> None:
         if self._file:

@@ -23,6 +23,7 @@ _MOST_TASKS = 128  # each may hold a file open
 class Task:
     work: Callable[[Worker], None] | None
     cost: int
+    after: "Task | None"
     callbacks: list[Callable[[], object]] = field(default_factory=list)
     done: threading.Event = field(default_factory=threading.Event)
 
@@ -33,7 +34,9 @@ class Pipeline:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.caller_worker = Worker(budget.scratch_size, has_own_thread=False)
-        self._queue: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._queued: list[Task] = []
+        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends a thread
+        self._choosing = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._pending: deque[Task] = deque()
         self._in_flight = 0
@@ -51,26 +54,31 @@ class Pipeline:
         finally:
             self._failure = self._failure or InterruptedError("the pipeline has stopped")
             for _ in self._threads:
-                self._queue.put(None)
+                self._wakeups.put(False)
             for thread in self._threads:
                 thread.join()
             self._failure = None  # its traceback refers back to this object and its buffers
 
-    def submit(self, work: Callable[[Worker], None], cost: int) -> Task:
-        """Starts tasks in order. Waits while `cost` more bytes would exceed the budget."""
+    def submit(self, work: Callable[[Worker], None], cost: int, after: Task | None = None) -> Task:
+        """Waits while `cost` more bytes would exceed the budget.
+
+        Tasks start in order, except that those which follow a task `after` may pass each other.
+        So a thread on a slow file or core does not hold up the rest.
+        """
         while self._pending and (
             self._pending[0].done.is_set()
             or self._in_flight + cost > self.budget.in_flight
             or len(self._pending) >= _MOST_TASKS
         ):
             self._retire()
-        task = Task(work, cost)
+        task = Task(work, cost, after)
         self._pending.append(task)
         self._in_flight += cost
         if self.budget.threads > 1 and len(self._threads) < self.budget.threads:
             self._add_thread()
         if self._threads:
-            self._queue.put(task)
+            self._queued.append(task)
+            self._wakeups.put(True)
         else:
             self._run(task, self.caller_worker)
         return task
@@ -107,11 +115,21 @@ class Pipeline:
 
     def _serve(self) -> None:
         worker = Worker(self.budget.scratch_size, has_own_thread=True)
-        while task := self._queue.get():
-            self._run(task, worker)
+        while self._wakeups.get():
+            self._run(self._choose(), worker)
+
+    def _choose(self) -> Task:
+        """A task whose turn has come, or else the oldest, which waits only for running ones."""
+        with self._choosing:
+            for place, task in enumerate(self._queued):
+                if task.after is None:
+                    break
+                if task.after.done.is_set():
+                    return self._queued.pop(place)
+            return self._queued.pop(0)
 
     def _run(self, task: Task, worker: Worker) -> None:
-        work, task.work = task.work, None
+        work, task.work, task.after = task.work, None, None
         try:
             if work and not self._failure:
                 try:
