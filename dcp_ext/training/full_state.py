@@ -10,11 +10,12 @@ from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.planning.renaming import Rename, check_rename
 from dcp_ext.single_file.files import DEFAULT_SHARD_SIZE, SingleFile
 from dcp_ext.storage.locations import PathLike, shown
+from dcp_ext.training.full.couriers import Couriers
 from dcp_ext.training.full.gathering import Gathering
 from dcp_ext.training.full.matching import Matching
 from dcp_ext.training.full.scattering import Scattering, Wants
 from dcp_ext.training.full.statefuls import StateDicts, without_notes
-from dcp_ext.training.full.team import FirstFailure, Team
+from dcp_ext.training.team import FirstFailure
 
 
 def save_full(
@@ -39,9 +40,9 @@ def save_full(
         storage_options: Passed to fsspec.
         process_group: The ranks that take part; by default, all.
     """
-    team = Team(process_group)
+    team = Couriers(process_group)
     gathering = Gathering(team)
-    parts = team.gather(lambda: gathering.describe(StateDicts(state).expanded))
+    parts = team.collect(lambda: gathering.describe(StateDicts(state).expanded))
     with team.together():
         if team.rank:
             gathering.serve()
@@ -88,7 +89,7 @@ def load_full(
         storage_options: Passed to fsspec.
         process_group: The ranks that take part; by default, all.
     """
-    team = Team(process_group)
+    team = Couriers(process_group)
     scattering = Scattering(team, allow_lossy_cast=allow_lossy_cast)
     tree, saved = team.share(
         lambda: scattering.describe(
@@ -102,7 +103,7 @@ def load_full(
             raise StateMismatchError(
                 f"{str(shown(path))!r} lacks {some_of(missing)}. {matching.advice()}"
             )
-    wants = team.gather(lambda: Wants.of(matching.targets))
+    wants = team.collect(lambda: Wants.of(matching.targets))
     with team.together():
         scattering.run(saved, matching.targets, wants)
     with team.together():

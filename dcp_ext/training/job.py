@@ -8,13 +8,13 @@ from dcp_ext.training.keepers import Keepers, Survey
 from dcp_ext.training.options import Options
 from dcp_ext.training.place import Place
 from dcp_ext.training.run import Run
-from dcp_ext.training.team import Team
+from dcp_ext.training.team import PrivateTeam
 
 
 class Job:
     def __init__(self, place: Place, options: Options, history: History) -> None:
         self.place, self.options, self.history = place, options, history
-        self.team = Team()
+        self.team = PrivateTeam()
         self.keepers = Keepers(self.team, place)
         self.on_other_nodes = Run()  # for a rank that looks at the run alone
 

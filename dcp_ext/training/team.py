@@ -1,48 +1,63 @@
 """Steps that all ranks take together: a failure on one is an error on all, and never a hang."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from dcp_ext.errors import failures_reported
-from dcp_ext.planning.job import job_rank, job_size
+from dcp_ext.errors import CheckpointError, failures_reported
+from dcp_ext.planning.job import job_size
 from dcp_ext.training.unwrap import main_failure
 
 _Own = TypeVar("_Own")
 _Shared = TypeVar("_Shared")
 
 
-class Team:
-    """All of the job's ranks, on a gloo group that training does not use."""
+class _Outcome(NamedTuple):
+    """A step's result is pickled as part of it, since failing in a collective would hang."""
 
-    def __init__(self) -> None:
-        self.rank, self.size = job_rank(), job_size()
-        self.group: dist.ProcessGroup | None = None
-        if dist.is_available() and dist.is_initialized():
-            self.group = dist.new_group(backend="gloo")
-            self._world = dist.group.WORLD
+    rank: int
+    error: BaseException | None
+    pickled: bytes = b""
+
+
+class Team:
+    """The ranks of `group`, by default all."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.group = group
+        is_alone = job_size() == 1
+        self.rank = 0 if is_alone else dist.get_rank(group)
+        self.size = 1 if is_alone else dist.get_world_size(group)
+        if self.rank < 0:
+            raise ValueError("This rank is not in process_group.")
 
     def gather(self, step: Callable[[], _Own], combine: Callable[[list[_Own]], _Shared]) -> _Shared:
         """Runs `step` on every rank, and `combine` on rank 0 for all of them."""
-        own = _attempt(step)
-        outcomes = [own] * self.size
-        if self.size > 1:
-            dist.gather_object(own, None if self.rank else outcomes, 0, self.group)
-        verdict: list[Any] = [None]
+        if self.size == 1:
+            with failures_reported():
+                return combine([step()])
+        own = self._attempt(step)
+        outcomes, verdicts = [own] * self.size, [own]
+        dist.gather_object(own, None if self.rank else outcomes, group=self.group, group_dst=0)
         if self.rank == 0:
-            if failed := [rank for rank, (error, _) in enumerate(outcomes) if error]:
-                error = main_failure(outcomes[rank][0] for rank in failed)
-                verdict[0] = error, [rank for rank in failed if outcomes[rank][0] is error]
-            else:
-                error, shared = _attempt(lambda: combine([result for _, result in outcomes]))
-                verdict[0] = error, [] if error else shared
-        if self.size > 1:
-            dist.broadcast_object_list(verdict, 0, self.group)
-        error, result = verdict[0]
-        if error:
-            raise own[0] if self.rank in result else error  # Our own has its traceback.
-        return result  # type: ignore[no-any-return]
+            verdicts = [self._judge(outcomes, combine)]
+        dist.broadcast_object_list(verdicts, group=self.group, group_src=0)
+        rank, error, pickled = verdicts[0]
+        if error is None:
+            shared: _Shared = pickle.loads(pickled)
+            return shared
+        if rank == self.rank:
+            raise own.error or error  # Our own has its traceback.
+        raise error from CheckpointError(f"This error is rank {rank}'s.")
+
+    def collect(self, step: Callable[[], _Own]) -> list[_Own]:
+        """Every rank's result of `step` on rank 0, and nothing on the others."""
+        results: list[_Own] = []
+        self.gather(step, results.extend)
+        return results
 
     def run(self, step: Callable[[], _Own]) -> _Own:
         """This rank's result of `step`, once it has succeeded on all."""
@@ -54,15 +69,63 @@ class Team:
         """Rank 0's result of `step`."""
         return self.gather(lambda: None, lambda _: step())
 
+    def share(self, step: Callable[[], _Shared]) -> _Shared:
+        """`decide`, for a result with users' classes, which some rank may fail to unpickle."""
+        if self.size == 1:
+            return self.run(step)
+        pickled = self.decide(lambda: pickle.dumps(step()))
+        shared: _Shared = self.run(lambda: pickle.loads(pickled))
+        return shared
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """`run`, for a block."""
+        failure = FirstFailure()
+        with failure.deferring():
+            yield
+        self.run(failure.raise_if_any)
+
+    def _attempt(self, step: Callable[[], object]) -> _Outcome:
+        try:
+            with failures_reported():
+                return _Outcome(self.rank, None, pickle.dumps(step()))
+        except Exception as error:
+            return _Outcome(self.rank, error)
+
+    def _judge(self, outcomes: list[_Outcome], combine: Callable[[list[Any]], object]) -> _Outcome:
+        if errors := [each.error for each in outcomes if each.error is not None]:
+            error = main_failure(errors)
+            return next(each for each in outcomes if each.error is error)
+        return self._attempt(lambda: combine([pickle.loads(each.pickled) for each in outcomes]))
+
+
+class PrivateTeam(Team):
+    """All of the job's ranks, on a gloo group that training does not use."""
+
+    def __init__(self) -> None:
+        is_distributed = dist.is_available() and dist.is_initialized()
+        super().__init__(dist.new_group(backend="gloo") if is_distributed else None)
+        self._world = dist.group.WORLD if is_distributed else None
+
     def close(self) -> None:
         # The user may have destroyed every group already.
         if self.group is not None and dist.group.WORLD is self._world:
             dist.destroy_process_group(self.group)
 
 
-def _attempt(step: Callable[[], Any]) -> tuple[Any, Any]:
-    try:
-        with failures_reported():
-            return None, step()
-    except Exception as error:
-        return error, None
+class FirstFailure:
+    """Lets a rank that has failed keep to the schedule, and raise when nobody waits for it."""
+
+    def __init__(self) -> None:
+        self.error: Exception | None = None
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.error = self.error or error
+
+    def raise_if_any(self) -> None:
+        if self.error:
+            raise self.error

@@ -27,8 +27,9 @@ from dcp_ext.single_file.tree import (
     rebuilt,
 )
 from dcp_ext.torch_compat import global_shape, is_whole_tensor
+from dcp_ext.training.full.couriers import Couriers, parcels
 from dcp_ext.training.full.shards import is_shardable, local_shards, pack, unpack
-from dcp_ext.training.full.team import FirstFailure, Team, parcels
+from dcp_ext.training.team import FirstFailure
 
 _DONE = -1
 
@@ -48,7 +49,7 @@ class _Source(NamedTuple):
 
 
 class Gathering:
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Couriers) -> None:
         self._team = team
         self._shards: list[torch.Tensor] = []
         self._numbers: dict[object, int] = {}

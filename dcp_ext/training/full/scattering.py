@@ -12,9 +12,10 @@ from dcp_ext.format.casts import describe_cast, find_loss
 from dcp_ext.format.tensors import Window
 from dcp_ext.planning.fingerprints import fingerprint_tensors
 from dcp_ext.single_file.tree import KeyPath, LazyTensor, Tree, dotted, identity_of, mapped
+from dcp_ext.training.full.couriers import Couriers, parcels
 from dcp_ext.training.full.matching import Saved, Target
 from dcp_ext.training.full.shards import pack, unpack
-from dcp_ext.training.full.team import FirstFailure, Team, parcels
+from dcp_ext.training.team import FirstFailure
 
 _DONE = -1
 
@@ -45,7 +46,7 @@ class Wants:
 
 
 class Scattering:
-    def __init__(self, team: Team, *, allow_lossy_cast: bool) -> None:
+    def __init__(self, team: Couriers, *, allow_lossy_cast: bool) -> None:
         self._team = team
         self._allows_loss = allow_lossy_cast
         self._sources: list[tuple[str, LazyTensor]] = []  # on rank 0

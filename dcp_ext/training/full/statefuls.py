@@ -8,7 +8,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
 from dcp_ext.single_file.tree import KeyPath, mapped
-from dcp_ext.training.full.team import FirstFailure
+from dcp_ext.training.team import FirstFailure
 from dcp_ext.training.train_state import NOTES, TrainState
 
 
