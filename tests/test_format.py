@@ -156,3 +156,10 @@ def test_fingerprints_see_bits_and_positions_but_not_strides(digest):
     different = [tensor, tensor.flip(0), tensor.roll(4), -tensor, tensor * 0, tensor.abs() * -0.0]
     assert len(set(map(digest, different))) == len(different)
     assert digest(tensor.t().contiguous().t()) == digest(tensor)
+
+
+def test_a_class_as_a_value_is_itself_or_refused():
+    assert load_value(io.BytesIO(torch_saved([bytes, b"", int]))) == [bytes, b"", int]
+    for kind in (np.ndarray, np.dtype):
+        with pytest.raises(UntrustedPickleError, match=f"numpy.{kind.__name__}"):
+            load_value(io.BytesIO(torch_saved({"kind": kind})))

@@ -9,6 +9,8 @@ import collections
 import io
 import pickle
 import types
+import weakref
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import IO, Any, ClassVar
 
@@ -19,7 +21,8 @@ from dcp_ext.errors import UntrustedPickleError
 from dcp_ext.format.envelope import LOCAL_SIGNATURE
 from dcp_ext.torch_compat import user_safe_globals, weights_only_globals
 
-_BUILTINS = (bool, complex, dict, float, frozenset, int, list, range, set, slice, str, tuple)
+_SCALARS = (bool, bytes, complex, float, int, str)
+_CONTAINERS = (dict, frozenset, list, range, set, slice, tuple)
 _PLAIN_DTYPE_STATE = (None, None, None)  # no subarray, no names, no fields
 
 
@@ -65,8 +68,8 @@ def _numpy_dtype(*arguments: Any) -> np.dtype[Any]:
     return dtype
 
 
-def _empty_bytes() -> bytes:
-    return b""
+def _never_called(*_: Any) -> None:
+    raise _refuse("to call 'numpy.ndarray'")  # An array's pickle only names its class.
 
 
 def _empty_array(*_: Any) -> np.ndarray[Any, Any]:
@@ -78,13 +81,15 @@ def _numpy_scalar(dtype: np.dtype[Any], data: bytes) -> Any:
 
 
 _EXTRA_GLOBALS: dict[str, Any] = {
-    **{f"builtins.{kind.__name__}": kind for kind in _BUILTINS},
-    "builtins.bytes": _empty_bytes,
+    **{f"builtins.{kind.__name__}": kind for kind in (*_SCALARS, *_CONTAINERS)},
     "collections.defaultdict": collections.defaultdict,
     "collections.deque": collections.deque,
     "_io.BytesIO": io.BytesIO,
+}
+# A pickle could forge pointers with the real ones.
+_SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "numpy.dtype": _numpy_dtype,
-    "numpy.ndarray": None,  # only ever an argument of `_reconstruct`
+    "numpy.ndarray": _never_called,
     "numpy.core.multiarray._reconstruct": _empty_array,
     "numpy._core.multiarray._reconstruct": _empty_array,
     "numpy.core.multiarray.scalar": _numpy_scalar,
@@ -107,6 +112,15 @@ class _ValueUnpickler(pickle._Unpickler):
     """The Python unpickler, because the C one has no hook for setting an object's state."""
 
     stack: list[Any]
+    memo: dict[int, Any]
+
+    def load(self) -> Any:
+        self._substitutes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        value = super().load()
+        self.memo.clear()
+        if names := list(self._substitutes.values()):  # Only the value can keep one alive.
+            raise _refuse(f"{names[0]!r} itself")
+        return value
 
     def find_class(self, module: str, name: str) -> Any:
         # Torch writes protocol 2, which uses Python 2's names.
@@ -115,7 +129,14 @@ class _ValueUnpickler(pickle._Unpickler):
         for allowed in (user_safe_globals(), weights_only_globals(), _EXTRA_GLOBALS):
             if dotted in allowed:
                 return allowed[dotted]
-        raise _refuse(repr(dotted))
+        if dotted not in _SUBSTITUTES:
+            raise _refuse(repr(dotted))
+
+        def substitute(*arguments: Any) -> Any:
+            return _SUBSTITUTES[dotted](*arguments)
+
+        self._substitutes[substitute] = dotted
+        return substitute
 
     def _load_state(self) -> None:
         target, state = self.stack[-2:]
