@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -81,6 +82,11 @@ def called_by_dcp_load() -> bool:
             return frame.f_code.co_name == "local_step"
         frame = frame.f_back
     return False
+
+
+def is_async_save_thread(thread: threading.Thread) -> bool:
+    """DCP starts one for each async save of the thread type."""
+    return thread.name.startswith("AsyncCheckpointExecutor")
 
 
 def has_cpu_backend(group: torch.distributed.ProcessGroup) -> bool:

@@ -278,6 +278,22 @@ def test_subclasses_see_true_keys_and_keep_checksums(tmp_path):
         dcp.load(target, storage_reader=OldStyleReader(tmp_path))
 
 
+class HalvingOnePlanner(LocalitySavePlanner):
+    def create_local_plan(self):
+        plan = super().create_local_plan()
+        plan.items[0].tensor_data.properties.dtype = torch.float16
+        return plan
+
+    def resolve_data(self, write_item):
+        return super().resolve_data(write_item).to(write_item.tensor_data.properties.dtype)
+
+
+def test_a_subclass_may_set_one_items_dtype_in_place(tmp_path):
+    state = {"a": weights(5), "b": weights(5)}
+    dcp.save(state, storage_writer=CheckpointWriter(tmp_path), planner=HalvingOnePlanner())
+    assert loaded(state, tmp_path) == bits(state | {"a": weights(5).half().float()})
+
+
 class ReusingPlanner(dcp.DefaultSavePlanner):
     buffer = torch.empty(1000)
 

@@ -31,6 +31,20 @@ def test_a_snapshot_shares_nothing_and_keeps_ties_and_classes(tmp_path):
     assert stored_size(tmp_path) < 4.1 * MiB
 
 
+class Config(dict):
+    def __init__(self, *, rate):
+        super().__init__(rate=rate)
+
+    def __setitem__(self, key, value):
+        raise TypeError("read-only")
+
+
+def test_a_dict_that_cannot_be_changed_is_copied_as_a_plain_one(tmp_path):
+    state = {"config": Config(rate=weights(2))}
+    dcp.async_save(state, storage_writer=CheckpointWriter(tmp_path)).result()
+    assert loaded(state, tmp_path) == bits(state)
+
+
 def test_a_buffer_is_used_again_only_when_its_snapshot_is_gone(tmp_path):
     writer = CheckpointWriter(tmp_path, cache_staged_state_dict=True)
     first = writer.stage({"w": weights(9, seed=1)})

@@ -9,10 +9,12 @@ import math
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from dcp_ext import (
+    CheckpointError,
     CheckpointReader,
     CheckpointWriter,
     LocalityLoadPlanner,
@@ -176,8 +178,9 @@ def test_a_schedulers_milestones_keep_their_type(tmp_path, reader, planner, mile
         ({}, None),
         (None, {}),
         ({"a": {}}, {"a": {1: 2}}),
+        (torch.tensor([0.5, 2.0]), None),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_containers_come_back_as_they_were_saved(tmp_path, reader, saved, target):
     save({"top": {"x": saved, "w": weights(2)}}, tmp_path)
@@ -267,6 +270,13 @@ def test_tied_targets_warn_if_their_saved_values_differ(tmp_path, reader, seed, 
     assert ["'a' and 'b'" in message for message in messages] == [True] * warnings
 
 
+def test_tied_targets_load_from_a_reader_with_other_storage_data(tmp_path):
+    save_file({"a": weights(3), "b": weights(3)}, tmp_path / "model.safetensors")
+    tied = torch.zeros(3)
+    assert load_with(dcp.HuggingFaceStorageReader, {"a": tied, "b": tied}, str(tmp_path)) == []
+    assert torch.equal(tied, weights(3))
+
+
 def tied_state(rank, seed=0):
     mesh = init_device_mesh("cpu", (2,))
     tensors = {
@@ -326,6 +336,30 @@ def test_without_flattening_values_are_restored_whole(tmp_path, reader):
     target = {"epoch": 0, "by step": {}, "w": torch.zeros(2)}
     load_with(reader, target, tmp_path, flatten_state_dict=False)
     assert repr(target) == repr(state)
+
+
+def test_without_flattening_keys_must_be_strings(tmp_path):
+    planner = LocalitySavePlanner(flatten_state_dict=False)
+    with fails_with(CheckpointError, "must be strings, unlike 7"):
+        dcp.save({7: weights(2)}, storage_writer=CheckpointWriter(tmp_path), planner=planner)
+
+
+def shards_in_a_tuple(rank, path):
+    def pair(dim, seed):
+        mesh = init_device_mesh("cpu", (2,))
+        return {"pair": (distribute_tensor(weights(4, 4, seed=seed), mesh, [Shard(dim)]), 1)}
+
+    with our_warnings() as messages:
+        save(pair(0, seed=0), path)
+    assert "'pair' has sharded tensors in a tuple" in messages[0]
+    load(target := pair(0, seed=1), path)
+    assert bits(target["pair"][0]) == bits(pair(0, seed=0)["pair"][0])
+    with fails_with(StateMismatchError, "cannot reshard"):
+        load(pair(1, seed=1), path)
+
+
+def test_shards_in_a_tuple_load_only_as_they_were_saved(tmp_path):
+    run_ranks(2, shards_in_a_tuple, tmp_path)
 
 
 def unsound_shards(rank, path):

@@ -38,6 +38,7 @@ from tests.support import (
     fails_with,
     load,
     loaded,
+    our_warnings,
     sample_state,
     save,
     weights,
@@ -254,3 +255,15 @@ def test_a_value_that_cannot_be_unpickled_is_named(tmp_path, monkeypatch):
     with fails_with(CheckpointError, "'settings' in .*__0_0.distcp.*Moved"):
         planner = LocalityLoadPlanner(trust_pickle=True)
         dcp.load({"settings": None}, storage_reader=CheckpointReader(tmp_path), planner=planner)
+
+
+def one_path_is_empty(rank, root):
+    save({"w": weights(2)}, root / "0")
+    with our_warnings() as messages:
+        load({"w": torch.zeros(2)}, root / str(rank))
+    return messages
+
+
+def test_a_rank_that_loads_from_a_path_other_than_its_own_is_warned_of(tmp_path):
+    [message], _ = run_ranks(2, one_path_is_empty, tmp_path)
+    assert f"Ranks 1 have no checkpoint at '{tmp_path}/1'" in message

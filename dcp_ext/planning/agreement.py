@@ -14,9 +14,12 @@ from dcp_ext.errors import (
     CorruptCheckpointError,
     report_failure,
     some_of,
+    warn,
 )
 from dcp_ext.format import names
 from dcp_ext.planning.routes import View
+
+_EACH_ITS_OWN = "To load one for each rank or group, pass dcp.load no_dist=True or a process_group."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,7 @@ class Sighting(View):
     save_id: str | None
     absence: CheckpointError | None = None  # why it found none
     created: float = 0
+    is_spread: bool = False  # over several directories
     lone_ranks: frozenset[int] = frozenset()  # whose metadata it is, under use_collectives=False
     from_fallback: bool = False
 
@@ -93,6 +97,18 @@ def choose_save(sightings: Sequence[Sighting]) -> str | None:
     raise _unrelated(sightings)
 
 
+def warn_of_other_paths(sightings: Sequence[Sighting]) -> None:
+    """An empty node has the others' path. A rank with its own may have meant another checkpoint."""
+    found = [sighting for sighting in sightings if sighting.save_id]
+    urls = {sighting.url for sighting in found}
+    strays = {rank: each.url for rank, each in enumerate(sightings) if each.url not in urls}
+    if strays and not found[0].is_spread:
+        warn(
+            f"Ranks {some_of(strays)} have no checkpoint at {some_of(strays.values())}, and load "
+            f"the other ranks' {found[0].url!r}. {_EACH_ITS_OWN}"
+        )
+
+
 def _check_ranks_are_at_home(sightings: Sequence[Sighting]) -> None:
     """Under use_collectives=False each node has only its own ranks' metadata."""
     parts = {sighting.save_id: sighting.lone_ranks for sighting in sightings}.values()
@@ -116,7 +132,7 @@ def _unrelated(sightings: Sequence[Sighting]) -> CorruptCheckpointError:
         f"(ranks {some_of(who)})"
         for save_id, who in ranks.items()
     )
-    return CorruptCheckpointError(
-        f"The ranks found unrelated saves: {saves}. Point all ranks at one checkpoint, or remove "
-        "the stale directories."
-    )
+    advice = "Remove the stale directories."
+    if len({sighting.url for sighting in sightings}) > 1:
+        advice = f"Point all ranks at one checkpoint. {_EACH_ITS_OWN}"
+    return CorruptCheckpointError(f"The ranks found unrelated saves: {saves}. {advice}")

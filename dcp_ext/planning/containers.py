@@ -70,7 +70,9 @@ class Conformer:
             for key, leaf in self._leaves(value, path)
         )
         saved = _ABSENT if is_bound else self._saved_at(path)
-        if _is_data(value, is_leaf, saved) and self._can_regrow(slot, path, saved):
+        lacks_target = value is None and isinstance(self._entries.get(name), TensorStorageMetadata)
+        is_data = _is_data(value, is_leaf, saved) or (lacks_target and saved is None)
+        if is_data and self._can_regrow(slot, path, saved):
             for old, _ in list(self._leaves(value, path)):
                 del self._targets.values[old], self._targets.paths[old]
             self._regrow(slot, path, saved)

@@ -26,6 +26,7 @@ from dcp_ext.planning.agreement import FailedPlan, PendingMetadata, raise_if_fai
 from dcp_ext.planning.containers import Conformer, Path, Targets
 from dcp_ext.planning.flattening import lean_flattening
 from dcp_ext.planning.load_plan import LocalityLoadPlan
+from dcp_ext.planning.pickled_shards import check_pickled_shards
 from dcp_ext.planning.reader_link import reader_of
 from dcp_ext.planning.reads import ReadPlanner
 from dcp_ext.planning.renaming import Rename, check_rename, saved_keys_by_name, suggest_rename
@@ -125,6 +126,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         key = read_item.dest_index.fqn
         loaded = self._unpickle(key, value)
+        check_pickled_shards(key, self.state_dict.get(key), loaded)
         self._targets.regrow()
         if slot := self._targets.slots.get(key):
             slot.container[slot.key] = loaded

@@ -20,14 +20,17 @@ from dcp_ext.format.values import load_value
 from dcp_ext.planning.fingerprints import fingerprint_tensors
 from dcp_ext.planning.flattening import lean_flattening
 from dcp_ext.planning.job import job_size, this_node
+from dcp_ext.planning.pickled_shards import warn_of_pickled_shards
 from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign, differing_keys
 from dcp_ext.planning.save_plan import LocalityPlan, PlanCache
 from dcp_ext.planning.subclassing import overrides
 from dcp_ext.planning.ties import common_ties, find_ties, twins_of
-from dcp_ext.planning.writes import describe_writes, plan_writes
+from dcp_ext.planning.turns import Turns
+from dcp_ext.planning.writes import describe_writes, plan_writes, with_own_properties
 from dcp_ext.torch_compat import layout_key
 
 _ALWAYS_LOADABLE = (bool, int, float, str, type(None))
+_PLAN_HOOKS = ("create_local_plan", "create_global_plan", "finish_plan")
 
 
 class LocalitySavePlanner(DefaultSavePlanner):
@@ -65,6 +68,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
         self._replicas = replicas
         self._caches_plans = enable_plan_caching
         self._outline: bytes | None = None
+        self._turns = Turns("planner")
 
     def set_up_planner(
         self,
@@ -72,6 +76,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
         storage_meta: StorageMeta | None = None,
         is_coordinator: bool = False,
     ) -> None:
+        self._turns.take()
         with lean_flattening(self, state_dict):
             super().set_up_planner(state_dict, storage_meta, is_coordinator)
         self._outline = encode_outline(state_dict, self.mappings) if self.mappings else None
@@ -118,9 +123,12 @@ class LocalitySavePlanner(DefaultSavePlanner):
         return super().finish_plan(plan)
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
+        whole = super().resolve_data(
+            write_item.whole if isinstance(write_item, Slice) else write_item
+        )
+        self._turns.check()
         if not isinstance(write_item, Slice):
-            return super().resolve_data(write_item)
-        whole = super().resolve_data(write_item.whole)
+            return whole
         assert isinstance(whole, torch.Tensor)
         assert write_item.tensor_data
         length = write_item.tensor_data.chunk.sizes[write_item.dim]
@@ -131,7 +139,10 @@ class LocalitySavePlanner(DefaultSavePlanner):
         if inherited.__func__ is not DefaultSavePlanner.create_local_plan:
             return super().create_local_plan()  # Another planner is mixed in.
         paths = self.mappings if self.flatten_state_dict else None
-        return SavePlan(plan_writes(self.state_dict), planner_data=paths)
+        items = plan_writes(self.state_dict)
+        if overrides(self, LocalitySavePlanner, *_PLAN_HOOKS):
+            items = list(map(with_own_properties, items))
+        return SavePlan(items, planner_data=paths)
 
     def _create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
         plans = self._dedup_save_plans(all_plans)
@@ -190,6 +201,8 @@ class LocalitySavePlanner(DefaultSavePlanner):
             needs_check = item.tensor_data is None and type(value) not in _ALWAYS_LOADABLE
             if (has_peers or needs_check) and (pickled := _pickled(value)):
                 fingerprints[key], object_sizes[key] = checksum_of(pickled), len(pickled)
+                if has_peers:
+                    warn_of_pickled_shards(key, value)
                 if needs_check and not _loads_safely(pickled):
                     untrusted.append(key)
         fingerprints.update(fingerprint_tensors(tensors))

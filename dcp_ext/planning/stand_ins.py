@@ -12,6 +12,7 @@ from dcp_ext.errors import StateMismatchError, warn
 from dcp_ext.format.casts import describe_cast, find_loss, may_lose
 from dcp_ext.planning.fingerprints import fingerprint_tensors
 from dcp_ext.planning.ties import find_ties
+from dcp_ext.torch_compat import StorageInfo
 
 
 def check_cast(key: str, target: torch.dtype, values: torch.Tensor) -> None:
@@ -57,7 +58,7 @@ class TiedTargets:
         for item in items:
             if item.dest_index.fqn in involved:
                 at = metadata.storage_data.get(item.storage_index)
-                place = (at.relative_path, at.offset) if at else object()
+                place = (at.relative_path, at.offset) if isinstance(at, StorageInfo) else object()
                 reads[item.dest_index.fqn].add((place, item.storage_offsets, item.dest_offsets))
         repeats = {key for key, winner in self.winners.items() if reads[key] == reads[winner]}
         self.winners = {key: winner for key, winner in self.winners.items() if key not in repeats}

@@ -1,6 +1,8 @@
 """Write items from a state dict and metadata from write items: stock's, in linear time."""
 
+import copy
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,6 +38,13 @@ def plan_writes(state_dict: Mapping[str, Any]) -> list[WriteItem]:
             known[form] = planned
         items += planned
     return items
+
+
+def with_own_properties(item: WriteItem) -> WriteItem:
+    """For subclasses, which torch's docs tell to set an item's dtype in place."""
+    if (shared := item.tensor_data) is None:
+        return item
+    return replace(item, tensor_data=replace(shared, properties=copy.copy(shared.properties)))
 
 
 def _form(value: Any) -> Hashable | None:

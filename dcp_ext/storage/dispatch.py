@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
 from dcp_ext.format.manifest import manifest_of
-from dcp_ext.planning.agreement import Sighting, choose_save, raise_if_failed
+from dcp_ext.planning.agreement import Sighting, choose_save, raise_if_failed, warn_of_other_paths
 from dcp_ext.planning.reader_link import link_reader, reader_of
 from dcp_ext.planning.routes import Locality, Route, Router
 from dcp_ext.storage.meeting import Meeting
@@ -60,6 +60,7 @@ class Dispatcher:
                     f"fetching it from another rank. {sightings[min(lagging)].absence or ''}"
                 )
             else:
+                warn_of_other_paths(sightings)
                 second_round = SecondRound(saves.index(save_id), lagging)
         hosts = Counter(sighting.host for sighting in sightings)
         return [

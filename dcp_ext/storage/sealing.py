@@ -36,6 +36,8 @@ def seal(
     directories: int,
 ) -> Sealed:
     """Completes `metadata`, once it is sure that every planned item was written."""
+    if odd := [key for key in metadata.state_dict_metadata if not isinstance(key, str)]:
+        raise CheckpointError(f"Without flattening, keys must be strings, unlike {some_of(odd)}.")
     manifest = Manifest(
         save_id=save_id,
         created=time.time(),

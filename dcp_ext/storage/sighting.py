@@ -40,6 +40,7 @@ def sight(
         save_id=found.save_id if isinstance(found, Found) else None,
         absence=None if isinstance(found, Found) else found,
         created=manifest.created if manifest else 0,
+        is_spread=manifest is not None and manifest.directories > 1,
         lone_ranks=found.lone_ranks if isinstance(found, Found) else frozenset(),
         from_fallback=isinstance(found, Found) and found.from_fallback,
     )

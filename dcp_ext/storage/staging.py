@@ -4,6 +4,7 @@ import copy
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -64,11 +65,7 @@ class _Copier:
         if type(value) in _IMMUTABLE:
             return value
         if isinstance(value, Mapping):
-            # A shallow copy keeps a dict's class, and what it has besides its members.
-            members: Any = copy.copy(value) if isinstance(value, dict) else {}
-            for key, member in value.items():
-                members[key] = self.copy(member)
-            return members
+            return _like(value, {key: self.copy(member) for key, member in value.items()})
         if type(value) in (list, tuple):
             return type(value)(map(self.copy, value))
         return copy.deepcopy(value)
@@ -102,3 +99,14 @@ class _Copier:
         alias = memory.detach()
         self.buffers.append(_Buffer(memory, weakref.ref(alias)))
         return alias
+
+
+def _like(original: Mapping[Any, Any], members: dict[Any, Any]) -> dict[Any, Any]:
+    """Keeps a dict's class and attributes, unless it is read-only or cannot be copied."""
+    if isinstance(original, dict) and type(original) is not dict:
+        with suppress(Exception):
+            like = copy.copy(original)
+            for key, member in members.items():
+                like[key] = member
+            return like
+    return members

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 from torch.distributed.checkpoint.filesystem import FileSystemWriter, SerializationFormat
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
@@ -14,6 +14,7 @@ from torch.futures import Future
 from dcp_ext.audit.report import SaveReport
 from dcp_ext.errors import failures_reported
 from dcp_ext.planning.subclassing import overrides
+from dcp_ext.planning.turns import Turns
 from dcp_ext.storage.endpoint import Endpoint
 from dcp_ext.storage.locations import Locations, PathLike
 from dcp_ext.storage.resources import DEFAULT_MEMORY_LIMIT, check_limits, fair_share
@@ -84,6 +85,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         self._progress = progress
         self._stager = Stager(keeps_buffers=cache_staged_state_dict)
         self._save: Save | None = None
+        self._turns = Turns("writer")
         self._point_at(path)
 
     @property
@@ -95,7 +97,16 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         snapshot: dict[str, Any] = self._stager.snapshot(state_dict)
         return snapshot
 
+    def reset(self, checkpoint_id: PathLike | None = None) -> None:
+        self._turns.wait()
+        super().reset(checkpoint_id)
+
+    def storage_meta(self) -> StorageMeta | None:
+        self._turns.wait()  # DCP calls this before it sets up the planner.
+        return super().storage_meta()
+
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._turns.take()
         super().set_up_storage_writer(is_coordinator, *args, **kwargs)
         operation = self._begin("save", self.rank)
         options = SaveOptions(
@@ -129,8 +140,8 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         written: Future[Any] = Future()
-        save = self._current_save()
         with failures_reported(), torch.no_grad():
+            save = self._current_save()
             results = save.write(plan, planner)
         is_watched = overrides(self, CheckpointWriter, "write_data", "finish")
         written.set_result(list(results) if is_watched else results)
@@ -147,5 +158,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         return vars(self) | {"_operation": None, "_save": None}
 
     def _current_save(self) -> Save:
-        assert self._save, "set_up_storage_writer comes first"
-        return self._save
+        save = self._save
+        assert save, "set_up_storage_writer comes first"
+        self._turns.check()
+        return save
