@@ -221,6 +221,34 @@ def test_a_scheduler_keeps_its_key_types_and_refuses_another_state(tmp_path):
         load_full(tmp_path / "e.pt", other)
 
 
+def test_groups_that_shared_a_tensor_learning_rate_share_it_again(tmp_path):
+    def optimizer(rate):
+        groups = [{"params": [nn.Parameter(torch.ones(1))]} for _ in range(2)]
+        return torch.optim.SGD(groups, lr=torch.tensor(rate))
+
+    save_full(tmp_path / "a.pt", {"groups": optimizer(0.5).state_dict()["param_groups"]})
+    load_full(tmp_path / "a.pt", state := {})
+    first, second = (group["lr"] for group in state["groups"])
+    assert first is second
+    assert first == 0.5
+
+
+class Versioned(nn.Linear):
+    _version = 2
+
+    def _load_from_state_dict(self, state_dict, prefix, metadata, *arguments):
+        self.loaded_version = metadata.get("version")
+        super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
+
+
+@pytest.mark.parametrize("part_of", [nn.DataParallel, nn.Module.state_dict])
+def test_a_pt_file_keeps_the_modules_versions(tmp_path, part_of):
+    model = nn.Sequential(Versioned(1, 1))
+    save_full(tmp_path / "a.pt", {"model": part_of(model)})
+    model.load_state_dict(torch.load(tmp_path / "a.pt")["model"])
+    assert model[0].loaded_version == 2
+
+
 def test_a_mismatch_is_found_before_anything_changes(tmp_path):
     save_file({"a": torch.ones(2), "b": torch.ones(3)}, path := tmp_path / "m.safetensors")
     for key, message in (("b", "Size mismatch for 'b'"), ("c", "lacks 'c'")):

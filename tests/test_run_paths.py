@@ -3,7 +3,16 @@
 import pytest
 import torch
 
-from dcp_ext import Checkpointer, CheckpointError, StorageError, load_full, save_full
+from dcp_ext import (
+    Checkpointer,
+    CheckpointError,
+    CheckpointExistsError,
+    StateMismatchError,
+    StorageError,
+    TrainState,
+    load_full,
+    save_full,
+)
 from dcp_ext.format.buffers import MiB, empty_bytes
 from dcp_ext.storage.remote import RemoteDirectory
 from dcp_ext.storage.secrets import redact_urls
@@ -17,6 +26,31 @@ def test_retention_removes_a_link_and_not_the_run_that_it_leads_to(tmp_path):
     assert fork.restore({"n": 0}) == 100
     fork.save(101, {"n": 2})
     assert (fork.steps(), Checkpointer(tmp_path / "old").restore({"n": 0})) == ([101], 100)
+
+
+def test_a_step_that_is_a_link_is_not_saved_again(tmp_path):
+    Checkpointer(tmp_path / "old").save(100, {"n": 1})
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new" / "checkpoint-100").symlink_to(tmp_path / "old" / "checkpoint-100")
+    fork = Checkpointer(tmp_path / "new")
+    fork.restore({"n": 0})
+    with pytest.raises(CheckpointExistsError, match="is a link"):
+        fork.save(100, {"n": 2})
+    Checkpointer(tmp_path / "old").restore(state := {"n": 0})
+    assert state == {"n": 1}
+
+
+@pytest.mark.parametrize("wrap", [TrainState, lambda model: model], ids=["TrainState", "bare"])
+def test_a_model_on_the_meta_device_is_refused(tmp_path, wrap):
+    Checkpointer(tmp_path).save(1, {"net": wrap(torch.nn.Linear(2, 2))})
+    with pytest.raises(StateMismatchError, match="to_empty"):
+        Checkpointer(tmp_path).restore({"net": wrap(torch.nn.Linear(2, 2, device="meta"))})
+
+
+def test_a_folder_may_begin_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Checkpointer("~no such user").save(1, {"n": 1})
+    assert (tmp_path / "~no such user/checkpoint-1").is_dir()
 
 
 def test_a_link_to_a_missing_volume_does_not_start_a_run_afresh(tmp_path):

@@ -37,7 +37,7 @@ from dcp_ext.single_file.safetensors_header import can_hold
 from dcp_ext.single_file.tree import LazyTensor
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.locations import PathLike
-from dcp_ext.training.run_files import RECORD
+from dcp_ext.training.run_files import RECORD, step_of
 
 
 class Conversion(msgspec.Struct, kw_only=True):
@@ -59,9 +59,16 @@ def open_destination(
     present = destination.sizes() if isinstance(destination, SingleFile) else destination.names()
     if isinstance(destination, Directory) and RECORD in present:
         raise CheckpointExistsError(f"{destination.url!r} is a step of a run. Choose another path.")
+    if isinstance(destination, Directory) and _is_a_run(destination):
+        raise CheckpointExistsError(f"{destination.url!r} holds a run. Choose another path.")
     if present and not overwrite:
         raise CheckpointExistsError(f"{destination.url!r} exists. Pass --overwrite to replace it.")
     return destination
+
+
+def _is_a_run(directory: Directory) -> bool:
+    steps = (name for name in directory.names() if step_of(name) is not None)
+    return any(RECORD in directory.child(name).names() for name in steps)
 
 
 def _places(subject: Source | Directory) -> set[object]:

@@ -1,6 +1,7 @@
 """A nested state whose tensors are fetched only when they are needed."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -53,10 +54,22 @@ def holds(value: Any, wanted: Callable[[Any], bool] = is_tensor) -> bool:
     return wanted(value) or any(holds(child, wanted) for _, child in children(value))
 
 
+def versions_of(state_dict: Mapping[Any, Any]) -> Any:
+    return vars(state_dict).get("_metadata") if isinstance(state_dict, OrderedDict) else None
+
+
+def with_versions(state_dict: dict[Any, Any], versions: Any) -> dict[Any, Any]:
+    """Without their versions, some modules take a state dict for one of an old layout."""
+    if versions:
+        state_dict = OrderedDict(state_dict)
+        vars(state_dict)["_metadata"] = versions
+    return state_dict
+
+
 def rebuilt(container: Any, values: list[Any]) -> Any:
     """A container of the same kind and keys, with other values."""
     if isinstance(container, Mapping):
-        return dict(zip(container, values, strict=True))
+        return with_versions(dict(zip(container, values, strict=True)), versions_of(container))
     return container._make(values) if hasattr(container, "_make") else type(container)(values)
 
 

@@ -33,7 +33,12 @@ def normalise(path: PathLike) -> Path | str:
             f"The path looks like a {collapsed[1]}:// URL that has lost a slash, as URLs do in "
             "pathlib.Path. Pass it as a string."
         )
-    return Path(text).expanduser().absolute()
+    absolute = Path(os.path.expanduser(text)).absolute()
+    # `new/../old` would not exist when it is checked, and be `old` once `new` has been created.
+    for head in (absolute, *absolute.parents):
+        if head.name == "..":
+            return Path(os.path.realpath(head), absolute.relative_to(head))
+    return absolute
 
 
 def split_query(url: str) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dcp_ext.errors import StorageError
+from dcp_ext.errors import CheckpointExistsError, StorageError
 from dcp_ext.planning.job import this_node
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.local import LocalDirectory
@@ -79,6 +79,11 @@ class Keepers:
     def begin(self, record: Record, name: str, name_in_mirror: str) -> None:
         def claim(charge: _Charge) -> None:
             folder = charge.directory.child(name_in_mirror if charge.in_mirror else name)
+            if folder.is_link():
+                raise CheckpointExistsError(
+                    f"{folder.url!r} is a link, and saving step {record.step} again would replace "
+                    "what it leads to. Save a later step, or put a copy in the link's place."
+                )
             folder.prepare()
             folder.mark(UNFINISHED)
             folder.sync()

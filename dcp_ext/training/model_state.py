@@ -4,11 +4,21 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.torch_compat import fsdp1_hooks_muted
 from dcp_ext.training.parameters import flat_slices, plain_names
+
+
+def refuse_meta(targets: Mapping[str, Any]) -> None:
+    """`load_state_dict` would copy into them, which does nothing."""
+    if keys := [k for k, v in targets.items() if isinstance(v, torch.Tensor) and v.is_meta]:
+        raise StateMismatchError(
+            f"The model's {some_of(keys)} are on the meta device, which holds no values. Call "
+            "model.to_empty(device=...) first."
+        )
 
 
 class ModelState:
@@ -39,6 +49,11 @@ class ModelState:
             for name in self._stored
         }
 
+    def versions(self) -> dict[str, Any]:
+        """What a module's `load_state_dict` looks for in a state dict's `_metadata`."""
+        plain = plain_names(self._model)
+        return {plain(path): each for path, each in getattr(self._raw, "_metadata", {}).items()}
+
     def base(self) -> dict[str, Any]:
         """What `trainable_only` leaves out, with a `FlatSlice` for each of FSDP1's parameters."""
         return {name: self._sliced.get(name) or self._value(name) for name in self._base}
@@ -48,6 +63,7 @@ class ModelState:
             raise StateMismatchError(f"The model's state lacks {some_of(missing)}.")
         if unknown := values.keys() - self._sliced.keys() - self._raw_keys.keys():
             raise StateMismatchError(f"The model has no {some_of(sorted(unknown))}.")
+        refuse_meta({name: self._value(name) for name in values if name in self._raw_keys})
         raw = copy.copy(self._raw)  # for the modules' versions, which are in an attribute
         raw.clear()
         for name, value in values.items():

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, warn
@@ -15,6 +16,7 @@ from dcp_ext.storage.reader import CheckpointReader
 from dcp_ext.torch_compat import load_plain_state
 from dcp_ext.training import rng, run_files, state_tree
 from dcp_ext.training.job import Job
+from dcp_ext.training.model_state import refuse_meta
 from dcp_ext.training.optimizer_state import Outline
 from dcp_ext.training.run import Run
 from dcp_ext.training.run_files import RECORD, Record
@@ -69,7 +71,10 @@ class Restoring:
         outlines = self._optimizer_outlines(reader)
 
         def target_of(path: state_tree.Path, each: Any) -> Any:
-            return load_target(each, outlines[path]) if path in outlines else each.state_dict()
+            target = load_target(each, outlines[path]) if path in outlines else each.state_dict()
+            if isinstance(each, TrainState | nn.Module):
+                refuse_meta(target.get("model", {}) if isinstance(each, TrainState) else target)
+            return target
 
         target = team.run(lambda: state_tree.expanded(self.state, target_of))
         rng_key = rng.key_of(team.rank) if with_rng and team.rank < record.world_size else None

@@ -9,8 +9,10 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint._extension import ZStandard
 
+from dcp_ext import Checkpointer, TrainState, load_full
 from tests.cli.support import cannot_run, copy_of, run, run_json, sharded_state, whole_state
 from tests.ranks import data_files_opened, foreign, run_ranks
+from tests.runs import restored, run_of
 from tests.support import (
     bits,
     blank,
@@ -146,11 +148,35 @@ def test_the_source_is_never_the_destination(tmp_path, samples):
     for pair in [
         (source, f"{source}/"),
         (source, tmp_path / "link"),
+        (source, tmp_path / "absent" / ".." / source.name),
         (shard, tmp_path / "hf" / "m.safetensors"),
         (tmp_path / "hf" / "m.safetensors", shard),
     ]:
         assert "is the source" in cannot_run("convert", *pair, "--overwrite")
     assert (contents(source), contents(tmp_path / "hf")) == before
+
+
+def test_a_run_and_its_steps_are_never_the_destination(tmp_path, samples):
+    run_of(tmp_path, [1])
+    for place, message in ((tmp_path, "holds a run"), (tmp_path / "checkpoint-1", "is a step")):
+        assert message in cannot_run("convert", samples / "plain", place, "--overwrite")
+    assert restored(tmp_path) == 1
+
+
+def test_a_train_state_resumes_from_a_converted_step(tmp_path):
+    def after(steps):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=torch.tensor(1.0))
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for _ in range(steps):
+            optimizer.step()
+            scheduler.step()
+        return TrainState(model, optimizer, scheduler)
+
+    Checkpointer(tmp_path).save(2, {"net": after(2)})
+    run("convert", tmp_path / "checkpoint-2", tmp_path / "a.pt", "--include=net")
+    load_full(tmp_path / "a.pt", {"net": (fresh := after(0))})
+    assert (fresh.scheduler.last_epoch, fresh.scheduler.get_last_lr()) == (2, [0.25])
 
 
 @pytest.mark.parametrize("name", ["out", "out.pt", "out.safetensors"])

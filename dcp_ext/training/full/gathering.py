@@ -25,6 +25,8 @@ from dcp_ext.single_file.tree import (
     is_tensor,
     mapped,
     rebuilt,
+    versions_of,
+    with_versions,
 )
 from dcp_ext.torch_compat import global_shape, is_whole_tensor
 from dcp_ext.training.full.couriers import Couriers, parcels
@@ -80,7 +82,10 @@ class Gathering:
             for key, child in children(value):
                 by_key.setdefault(key, {})[rank] = child
         merged = {key: self.merge(each, (*path, key)) for key, each in by_key.items()}
-        return merged if are_dicts else rebuilt(first, list(merged.values()))
+        if not are_dicts:
+            return rebuilt(first, list(merged.values()))
+        versions = {at: each for value in values for at, each in (versions_of(value) or {}).items()}
+        return with_versions(merged, versions)
 
     @contextmanager
     def served(self) -> Iterator[None]:

@@ -59,6 +59,7 @@ class Matching:
         self._state_dicts = StateDicts(state)
         self._saved = SavedKeys(saved, rename)
         self._bound: list[str] = []
+        self._new_tensors: dict[int, torch.Tensor] = {}
         self._unmatched: dict[str, list[Shard] | None] = {}
         if is_stateful(state):
             self._fill(state, saved, ())
@@ -93,6 +94,8 @@ class Matching:
             return target
         if is_shardable(target):
             return self._bind(target, saved, path)
+        if path[-1:] == ("scheduler",) and isinstance(target, Mapping) and type(saved) is tuple:
+            target = (target,)  # as a TrainState's is in a file that was a checkpoint
         if holds(target, _is_filled_in_place) or is_optimizer_state(target):
             return self._fill_container(target, saved, path)
         if saved is not ABSENT:
@@ -184,8 +187,14 @@ class Matching:
         return target
 
     def _whole(self, saved: Any, path: KeyPath) -> Any:
-        """The saved value, with new tensors that get all of theirs."""
-        return mapped(saved, lambda at, each: self._bind(each.empty(), each, at), is_saved, path)
+        """The saved value, with new tensors that get all of theirs. Tied ones stay tied."""
+
+        def new_tensor(at: KeyPath, each: Saved) -> torch.Tensor:
+            if each.number not in self._new_tensors:
+                self._new_tensors[each.number] = self._bind(each.empty(), each, at)
+            return self._new_tensors[each.number]
+
+        return mapped(saved, new_tensor, is_saved, path)
 
 
 def is_saved(value: object) -> bool:

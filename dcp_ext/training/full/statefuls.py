@@ -7,7 +7,8 @@ from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
-from dcp_ext.single_file.tree import KeyPath, mapped
+from dcp_ext.single_file.tree import KeyPath, mapped, with_versions
+from dcp_ext.training.model_state import ModelState
 from dcp_ext.training.team import FirstFailure
 from dcp_ext.training.train_state import NOTES, TrainState
 
@@ -60,15 +61,19 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def _state_dict(stateful: Stateful) -> Any:
     if isinstance(stateful, nn.Module):
-        return TrainState(stateful).state_dict()["model"]  # sharded, and under plain names
+        return _state_dict(TrainState(stateful))["model"]  # sharded, and under plain names
     if isinstance(stateful, Optimizer) and any(map(_is_fsdp1s, parameters_of(stateful))):
         raise ValueError(
             "The optimizer of a FullyShardedDataParallel model holds flat shards, which only the "
             "model can name. Pass TrainState(model, optimizer), or its state_dict()['optimizer']."
         )
     state_dict = stateful.state_dict()
-    if isinstance(stateful, TrainState) and isinstance(state_dict.get("scheduler"), tuple):
-        [state_dict["scheduler"]] = state_dict["scheduler"]  # Only DCP needs it wrapped.
+    if isinstance(stateful, TrainState):
+        if isinstance(state_dict.get("scheduler"), tuple):
+            [state_dict["scheduler"]] = state_dict["scheduler"]  # Only DCP needs it wrapped.
+        if "model" in state_dict:
+            versions = ModelState(stateful.model, trainable_only=False).versions()
+            state_dict["model"] = with_versions(state_dict["model"], versions)
     return state_dict
 
 
