@@ -1,6 +1,8 @@
 """Checkpointer on several ranks: agreement, node-local disks, and an object store."""
 
+import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -147,3 +149,28 @@ def save_by_process(rank, root):
 
 def test_background_saves_can_be_written_by_a_process(tmp_path):
     run_ranks(2, save_by_process, tmp_path)
+
+
+def share_the_process(rank, root):
+    runs = [Checkpointer(root / name, background_type="process") for name in "ab"]
+    for step in (1, 2):
+        for offset, checkpoints in enumerate(runs):
+            checkpoints.save(step, sharded_at(step + 10 * offset), background=True)
+        assert [checkpoints.steps()[-1] for checkpoints in runs] == [step] * 2
+        [process] = torch.multiprocessing.active_children()
+        os.kill(process.pid, signal.SIGINT)
+    for offset, checkpoints in enumerate(runs):
+        checkpoints.restore(state := sharded_at(0))
+        assert bits(state) == bits(sharded_at(2 + 10 * offset))
+
+    process.terminate()
+    process.join()
+    runs[0].save(3, sharded_at(3), background=True)
+    with pytest.raises(CheckpointError, match="background process has died"):
+        runs[0].wait()
+    runs[0].save(3, sharded_at(3))
+    assert runs[0].steps() == [1, 2, 3]
+
+
+def test_the_process_serves_two_runs_outlives_ctrl_c_and_is_missed_when_it_dies(tmp_path):
+    run_ranks(2, share_the_process, tmp_path)

@@ -1,5 +1,6 @@
 """A training run's checkpoints: numbered steps, resuming, retention and background saves."""
 
+import functools
 import json
 import operator
 from collections.abc import Callable, Mapping, MutableMapping
@@ -16,6 +17,7 @@ from dcp_ext.training.history import History
 from dcp_ext.training.job import Job
 from dcp_ext.training.options import Options
 from dcp_ext.training.place import Place
+from dcp_ext.training.process_type import in_line
 from dcp_ext.training.restoring import Restoring
 from dcp_ext.training.retention import Retention
 from dcp_ext.training.run import Run, merged
@@ -94,7 +96,8 @@ class Checkpointer:
 
         saving, plain = job.team.run(collect)
         if background:
-            self._background.start(lambda: saving.run(plain))
+            run = functools.partial(saving.run, plain)
+            self._background.start(in_line(run) if in_process else run)
         else:
             saving.run(plain)
 

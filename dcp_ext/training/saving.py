@@ -5,24 +5,16 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
-from torch.distributed.checkpoint import async_save
-from torch.distributed.checkpoint.staging import BlockingAsyncStager
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
-
 from dcp_ext.errors import StorageError, some_of, warn
 from dcp_ext.planning.save_planner import LocalitySavePlanner
 from dcp_ext.storage.writer import CheckpointWriter
 from dcp_ext.torch_compat import save_plain_state
 from dcp_ext.training.job import Job
+from dcp_ext.training.process_type import save_in_process
 from dcp_ext.training.retention import Retention
 from dcp_ext.training.run import Run
 from dcp_ext.training.run_files import Record
 from dcp_ext.training.unwrap import unwrapped
-
-
-class _AlreadyStaged(BlockingAsyncStager):
-    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        return state_dict
 
 
 @dataclass(frozen=True)
@@ -81,15 +73,7 @@ class Saving:
         planner = options.make(LocalitySavePlanner)
         with unwrapped():
             if self.in_process:
-                future: Any = async_save(
-                    state,
-                    storage_writer=writer,
-                    planner=planner,
-                    process_group=group,
-                    async_checkpointer_type=AsyncCheckpointerType.PROCESS,
-                    async_stager=_AlreadyStaged(),
-                )
-                future.result()
+                save_in_process(state, writer, planner, group)
             else:
                 save_plain_state(state, writer, group, no_dist=group is None, planner=planner)
 
