@@ -34,7 +34,7 @@ class Turns:
     def take(self) -> None:
         self.wait()
         self._latest = threading.current_thread()
-        self._users.add(self._latest)
+        self._users.add(threading.current_thread())
 
     def check(self) -> None:
         """A thread that took no turn works for the one that did."""
