@@ -8,17 +8,23 @@ import torch
 from torch import nn
 
 from dcp_ext.errors import StateMismatchError, some_of
-from dcp_ext.torch_compat import fsdp1_hooks_muted
+from dcp_ext.torch_compat import ShardedTensor, fsdp1_hooks_muted
 from dcp_ext.training.parameters import flat_slices, plain_names
 
 
 def refuse_meta(targets: Mapping[str, Any]) -> None:
     """`load_state_dict` would copy into them, which does nothing."""
-    if keys := [k for k, v in targets.items() if isinstance(v, torch.Tensor) and v.is_meta]:
+    if keys := [key for key, target in targets.items() if _is_meta(target)]:
         raise StateMismatchError(
             f"The model's {some_of(keys)} are on the meta device, which holds no values. Call "
             "model.to_empty(device=...) first."
         )
+
+
+def _is_meta(value: Any) -> bool:
+    if isinstance(value, ShardedTensor):  # Its own `is_meta` raises unless it has one shard here.
+        return any(shard.tensor.is_meta for shard in value.local_shards())
+    return isinstance(value, torch.Tensor) and value.is_meta
 
 
 class ModelState:
