@@ -238,12 +238,12 @@ def test_a_rename_that_merges_keys_is_refused(tmp_path):
 
 
 def test_all_problems_are_told_at_once_and_nothing_is_touched(tmp_path):
-    state = {key: weights(2) for key in ("fine", "shape", "none")}
+    state = {key: weights(2) for key in ("fine", "shape", "number")}
     save(state | {"complex": torch.ones(2) * 1j}, tmp_path)
     (tmp_path / "__0_0.distcp").write_bytes(b"")
-    target = {"shape": weights(3), "none": None, "complex": weights(2), "absent": 1}
+    target = {"shape": weights(3), "number": 0.5, "complex": weights(2), "absent": 1}
     target["fine"] = torch.zeros(2)
-    named = [tmp_path.name, "'shape'", "'none'", "'complex'", "'absent'", "__0_0.distcp"]
+    named = [tmp_path.name, "'shape'", "'number'", "'complex'", "'absent'", "__0_0.distcp"]
     with fails_with(StateMismatchError, "(?s)" + "".join(f"(?=.*{name})" for name in named)):
         load(target, tmp_path)
     assert not target["fine"].any()
