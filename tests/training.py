@@ -31,6 +31,9 @@ def fsdp1(model, **options):
 
 
 def model_of(layout, seed):
+    if layout == "ddp":
+        # Otherwise DDP sums gradients in another order in its first step, and so after a resume.
+        return nn.parallel.DistributedDataParallel(plain_model(seed), find_unused_parameters=True)
     if layout in layouts.LAYOUTS:
         return layouts.parallel_model(layout, 12, seed)
     model = plain_model(seed)
