@@ -1,12 +1,16 @@
-"""Saves that share a writer or a planner, and overlap."""
+"""Saves that share a writer, a planner or cached plans, and overlap."""
 
+import functools
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from dcp_ext import CheckpointError, CheckpointWriter, LocalitySavePlanner
+from tests.ranks import run_ranks
 from tests.support import bits, fails_with, loaded, sample_state
 
 
@@ -59,3 +63,55 @@ def test_a_save_that_another_thread_overtook_commits_nothing(tmp_path, shared):
             earlier.result()
     assert not (tmp_path / "0/.metadata").exists()
     assert loaded(sample_state(), tmp_path / "1") == bits(sample_state(1))
+
+
+class Interposing(CheckpointWriter):
+    """Runs a whole other save, on another thread, just before one of its own hooks."""
+
+    def __init__(self, path, hook, other_save):
+        super().__init__(path)
+        own = getattr(self, hook)
+
+        def after_the_other(*arguments):
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(other_save).result()
+            return own(*arguments)
+
+        setattr(self, hook, after_the_other)
+
+
+def save_with_cache(state, writer, group=None):
+    planner = LocalitySavePlanner(enable_plan_caching=True)
+    metadata = dcp.save(state, storage_writer=writer, planner=planner, process_group=group)
+    assert {key.partition(".")[0] for key in metadata.state_dict_metadata} == state.keys()
+
+
+def overlap_cached_saves(rank, root, hook):
+    def part_of(seed, keys):
+        return {key: sample_state(seed)[key] for key in keys}
+
+    group = dist.new_group() if dist.is_initialized() else None
+    kinds, saved = [["model"], ["model", "step", "config"]], []
+
+    def one_more(keys):
+        saved.append(keys)
+        return part_of(len(saved), keys), root / str(len(saved))
+
+    for outer, inner, later in itertools.product(kinds, repeat=3):
+        state, path = one_more(inner)
+        other = functools.partial(save_with_cache, state, CheckpointWriter(path), group)
+        state, path = one_more(outer)
+        save_with_cache(state, Interposing(path, hook, other))
+        state, path = one_more(later)
+        save_with_cache(state, CheckpointWriter(path))
+    for seed, keys in enumerate(saved, 1):
+        assert loaded(part_of(0, keys), root / str(seed)) == bits(part_of(seed, keys))
+
+
+@pytest.mark.parametrize("hook", ["prepare_local_plan", "prepare_global_plan", "write_data"])
+def test_overlapping_saves_with_cached_plans_hold_all_of_their_keys(tmp_path, hook):
+    overlap_cached_saves(0, tmp_path, hook)
+
+
+def test_overlapping_saves_with_cached_plans_on_two_ranks(tmp_path):
+    run_ranks(2, overlap_cached_saves, tmp_path, "prepare_local_plan")

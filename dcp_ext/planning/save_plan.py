@@ -1,7 +1,9 @@
 """The plan that `LocalitySavePlanner` passes between ranks, and the cache that shortens it."""
 
+import copy
 import dataclasses
 import uuid
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -40,29 +42,44 @@ class LocalityPlan(SavePlan):
 GlobalPlan: TypeAlias = tuple[list[SavePlan], Metadata]
 
 
-@dataclass
+# Ranks may finish overlapping saves in different orders, and then name different generations.
+_GENERATIONS_KEPT = 4
+
+
+@dataclass(frozen=True)
 class _Generation:
     name: str
     inputs: object
     local_plans: list[LocalityPlan]
-    global_plan: GlobalPlan
+    metadata: Metadata
 
 
 class PlanCache:
-    """Stands in for stock's, which overlooks a changed dtype and has no room for fingerprints."""
+    """Stands in for stock's, which overlooks a changed dtype and has no room for fingerprints.
+
+    Saves that overlap share it, so it holds only finished plans, and none of them ever changes.
+    """
 
     def __init__(self) -> None:
+        self.finished: deque[tuple[LocalityPlan, LocalityPlan]] = deque(maxlen=1)  # local, final
+        self.generations: deque[_Generation] = deque(maxlen=_GENERATIONS_KEPT)  # on the coordinator
+
+
+class CachedPlanning:
+    """One save's use of the cache."""
+
+    def __init__(self, cache: PlanCache) -> None:
+        self._cache = cache
         self._offered: LocalityPlan | None = None
-        self._finished: tuple[LocalityPlan, LocalityPlan] | None = None  # local and final plan
         self._kept: LocalityPlan | None = None
-        self._by_world_size: dict[int, _Generation] = {}  # on the coordinator
 
     def shorten(self, plan: LocalityPlan) -> LocalityPlan:
-        # Forgotten until `restore`, so that the save after a failed one sends everything.
-        finished, self._finished, self._kept, self._offered = self._finished, None, None, plan
-        if not finished:
+        self._offered = plan
+        try:
+            # Taken out until `restore`, so that the save after a failed one sends everything.
+            local, final = self._cache.finished.pop()
+        except IndexError:
             return plan
-        local, final = finished
         if (local.items, local.planner_data) != (plan.items, plan.planner_data):
             return plan
         self._kept = final
@@ -74,33 +91,36 @@ class PlanCache:
         settings: object,
         create: Callable[[list[SavePlan]], GlobalPlan],
     ) -> GlobalPlan:
-        last = self._by_world_size.get(len(plans))
-        if any(not plan.usable and (not last or plan.generation != last.name) for plan in plans):
+        """The metadata is a copy, since the writer completes it in place."""
+        generations = self._cache.generations.copy()
+        known = {each.name: each for each in generations if len(each.local_plans) == len(plans)}
+        if any(not plan.usable and plan.generation not in known for plan in plans):
             raise CheckpointError(
                 "The cached save plan belongs to another process group. Save again, or turn "
                 "enable_plan_caching off where one process saves in several groups."
             )
         facts = [plan.facts for plan in plans]
         inputs = settings, differing_keys(facts), [(each.ties, each.outline) for each in facts]
-        if last and last.inputs == inputs and not any(plan.usable for plan in plans):
-            return [plan.emptied() for plan in plans], last.global_plan[1]
+        last = known.get(plans[0].generation)
+        if last and last.inputs == inputs and all(plan.generation == last.name for plan in plans):
+            return [plan.emptied() for plan in plans], copy.copy(last.metadata)
 
         name = uuid.uuid4().hex
         local_plans = [
             dataclasses.replace(
-                plan if plan.usable or not last else last.local_plans[rank],
+                plan if plan.usable else known[plan.generation].local_plans[rank],
                 facts=plan.facts,
                 generation=name,
             )
             for rank, plan in enumerate(plans)
         ]
-        global_plan = create(list(local_plans))
-        self._by_world_size[len(plans)] = _Generation(name, inputs, local_plans, global_plan)
-        return global_plan
+        final_plans, metadata = create(list(local_plans))
+        self._cache.generations.append(_Generation(name, inputs, local_plans, metadata))
+        return final_plans, copy.copy(metadata)
 
     def restore(self, plan: LocalityPlan) -> LocalityPlan:
         if not plan.usable and self._kept:
             plan = dataclasses.replace(self._kept, storage_data=plan.storage_data)
         if self._offered and plan.generation:
-            self._finished = (self._offered, plan)
+            self._cache.finished.append((self._offered, plan))
         return plan

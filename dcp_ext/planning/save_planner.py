@@ -22,7 +22,7 @@ from dcp_ext.planning.flattening import lean_flattening
 from dcp_ext.planning.job import job_size, this_node
 from dcp_ext.planning.pickled_shards import warn_of_pickled_shards
 from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign, differing_keys
-from dcp_ext.planning.save_plan import LocalityPlan, PlanCache
+from dcp_ext.planning.save_plan import CachedPlanning, LocalityPlan, PlanCache
 from dcp_ext.planning.subclassing import overrides
 from dcp_ext.planning.ties import common_ties, find_ties, twins_of
 from dcp_ext.planning.turns import Turns
@@ -67,6 +67,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
         )
         self._replicas = replicas
         self._caches_plans = enable_plan_caching
+        self._cached: CachedPlanning | None = None
         self._outline: bytes | None = None
         self._turns = Turns("planner")
 
@@ -77,6 +78,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
         is_coordinator: bool = False,
     ) -> None:
         self._turns.take()
+        self._cached = CachedPlanning(self._caches[type(self)]) if self._caches_plans else None
         with lean_flattening(self, state_dict):
             super().set_up_planner(state_dict, storage_meta, is_coordinator)
         self._outline = encode_outline(state_dict, self.mappings) if self.mappings else None
@@ -85,7 +87,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
         with failures_reported(), collector_paused():
             plan = LocalityPlan.of(self._unshortened_local_plan())
             self.plan = plan = dataclasses.replace(plan, facts=self._facts(plan.items))
-            return self._caches[type(self)].shorten(plan) if self._caches_plans else plan
+            return self._cached.shorten(plan) if self._cached else plan
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
         with failures_reported(), collector_paused():
@@ -99,17 +101,17 @@ class LocalitySavePlanner(DefaultSavePlanner):
                     "classes with torch.serialization.add_safe_globals."
                 )
             create = super().create_global_plan
-            if not self._caches_plans:
+            if not self._cached:
                 return create(list(plans))
             settings = (self._replicas, self.dedup_save_to_lowest_rank)
-            return self._caches[type(self)].global_plan(plans, settings, create)
+            return self._cached.global_plan(plans, settings, create)
 
     def finish_plan(self, new_plan: SavePlan) -> SavePlan:
         if job_size() > 1 and self.is_coordinator and not isinstance(new_plan, LocalityPlan):
             _warn_of_rebuilt_plan("create_global_plan")
         plan = LocalityPlan.of(new_plan)
-        if self._caches_plans:
-            plan = self._caches[type(self)].restore(plan)
+        if self._cached:
+            plan = self._cached.restore(plan)
         # File writers hand out a name prefix. Others, such as Hugging Face's, cannot hold copies.
         if hasattr(plan.storage_data, "prefix"):
             # Copies go first. Then their offsets agree on all ranks, and their tables compress.
@@ -133,6 +135,10 @@ class LocalitySavePlanner(DefaultSavePlanner):
         assert write_item.tensor_data
         length = write_item.tensor_data.chunk.sizes[write_item.dim]
         return whole.detach().narrow(write_item.dim, write_item.start, length)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process-type async save pickles the planner; this process's cache stays behind."""
+        return vars(self) | {"_cached": None}
 
     def _unshortened_local_plan(self) -> SavePlan:
         inherited: Any = super().create_local_plan
