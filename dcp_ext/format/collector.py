@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    if enabled := gc.isenabled():  # Only the thread that will turn it on again may turn it off.
-        gc.disable()
+    enabled = gc.isenabled()
     try:
+        if enabled:  # Only the thread that will turn it on again may turn it off.
+            gc.disable()
         yield
     finally:
         if enabled:

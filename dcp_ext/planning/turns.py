@@ -17,7 +17,7 @@ class Turns:
 
     def __init__(self, shared: str) -> None:
         self._shared = shared
-        self._queueing = threading.Lock()
+        self._queueing = threading.RLock()  # A signal handler may save while it is held.
         self._async_save: threading.Thread | None = None
         self._users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._latest: threading.Thread | None = None

@@ -51,13 +51,12 @@ class Load:
             needs = Needs(self._job, items, settled.sources | route.sources)
         total = sum(need.location.length for need in needs.by_place.values())
         shown = self._options.progress and self._ticket.rank == 0
+        pipeline = Pipeline(self._budget(route))
         try:
-            with (
-                progress_bar("Loading", total, shown=shown) as needs.advance,
-                Pipeline(self._budget(route)) as pipeline,
-            ):
+            with progress_bar("Loading", total, shown=shown) as needs.advance, pipeline:
                 self._load(items, route, needs, pipeline)
         finally:
+            pipeline.stop()
             needs.close()
         self._job.operation.end_phase("read")
 

@@ -1,22 +1,19 @@
 """A thread pool that bounds the bytes in flight and reports back in order.
 
 The calling thread produces the tasks and runs their callbacks, so planners are only ever called
-from it. Not `ThreadPoolExecutor`, which refuses work once the main thread has ended, when an async
-save may still be running.
+from it.
 """
 
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from types import TracebackType
 
-from dcp_ext.storage.resources import Budget
+from dcp_ext.storage.resources import Budget, most_open_files
 from dcp_ext.storage.worker import Worker
-
-_MOST_TASKS = 128  # each may hold a file open
+from dcp_ext.threads import RECHECK, Call, Flag
 
 
 @dataclass
@@ -25,7 +22,7 @@ class Task:
     cost: int
     after: "Task | None"
     callbacks: list[Callable[[], object]] = field(default_factory=list)
-    done: threading.Event = field(default_factory=threading.Event)
+    done: Flag = field(default_factory=Flag)
 
 
 class Pipeline:
@@ -35,9 +32,11 @@ class Pipeline:
         self.budget = budget
         self.caller_worker = Worker(budget.scratch_size, has_own_thread=False)
         self._queued: list[Task] = []
-        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends a thread
+        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends the threads
         self._choosing = threading.Lock()
-        self._threads: list[threading.Thread] = []
+        self._threads: list[Call[None]] = []
+        self._most_tasks = most_open_files()  # each may hold one
+        self._most_threads = min(budget.threads, self._most_tasks)
         self._pending: deque[Task] = deque()
         self._in_flight = 0
         self._failure: BaseException | None = None
@@ -52,12 +51,16 @@ class Pipeline:
             if error is None:
                 self.drain()
         finally:
-            self._failure = self._failure or InterruptedError("the pipeline has stopped")
-            for _ in self._threads:
-                self._wakeups.put(False)
-            for thread in self._threads:
-                thread.join()
-            self._failure = None  # its traceback refers back to this object and its buffers
+            self.stop()
+
+    def stop(self) -> None:
+        """Ends the threads. An interrupt may skip `__exit__`, so handlers call this again."""
+        self._failure = self._failure or InterruptedError("the pipeline has stopped")
+        self._wakeups.put(False)
+        for thread in self._threads:
+            thread.cancel()
+            thread.join()
+        self._failure = None  # its traceback refers back to this object and its buffers
 
     def submit(self, work: Callable[[Worker], None], cost: int, after: Task | None = None) -> Task:
         """Waits while `cost` more bytes would exceed the budget.
@@ -66,21 +69,23 @@ class Pipeline:
         So a thread on a slow file or core does not hold up the rest.
         """
         while self._pending and (
-            self._pending[0].done.is_set()
+            self._pending[0].done.is_set
             or self._in_flight + cost > self.budget.in_flight
-            or len(self._pending) >= _MOST_TASKS
+            or len(self._pending) >= self._most_tasks
         ):
             self._retire()
         task = Task(work, cost, after)
         self._pending.append(task)
         self._in_flight += cost
-        if self.budget.threads > 1 and len(self._threads) < self.budget.threads:
+        if self._most_threads > 1 and len(self._threads) < self._most_threads:
             self._add_thread()
         if self._threads:
             self._queued.append(task)
             self._wakeups.put(True)
         else:
             self._run(task, self.caller_worker)
+            if self._failure and not isinstance(self._failure, Exception):
+                raise self._failure
         return task
 
     def then(self, callback: Callable[[], object]) -> None:
@@ -92,7 +97,8 @@ class Pipeline:
 
     def wait_for(self, task: Task) -> None:
         """May also be called by a task, for an earlier one."""
-        task.done.wait()
+        while not (task.done.wait(RECHECK) or self._failure):  # Its thread may have died.
+            pass
         if self._failure:
             raise self._failure
 
@@ -108,15 +114,18 @@ class Pipeline:
             task.callbacks.pop(0)()
 
     def _add_thread(self) -> None:
-        thread = threading.Thread(target=self._serve, name="dcp_ext worker", daemon=True)
-        with suppress(RuntimeError):  # Python 3.12 starts no threads after the main one has ended
-            thread.start()
-            self._threads.append(thread)
+        self._threads.append(thread := Call(self._serve))  # first, as `start` may be interrupted
+        if not thread.start("worker"):
+            self._threads.pop()
 
     def _serve(self) -> None:
-        worker = Worker(self.budget.scratch_size, has_own_thread=True)
-        while self._wakeups.get():
-            self._run(self._choose(), worker)
+        try:
+            worker = Worker(self.budget.scratch_size, has_own_thread=True)
+            while self._wakeups.get():
+                self._run(self._choose(), worker)
+            self._wakeups.put(False)
+        except BaseException as error:
+            self._failure = self._failure or error
 
     def _choose(self) -> Task:
         """A task whose turn has come, or else the oldest, which waits only for running ones."""
@@ -124,7 +133,7 @@ class Pipeline:
             for place, task in enumerate(self._queued):
                 if task.after is None:
                     break
-                if task.after.done.is_set():
+                if task.after.done.is_set:
                     return self._queued.pop(place)
             return self._queued.pop(0)
 

@@ -1,6 +1,7 @@
-"""How many threads and how much memory a rank may use."""
+"""How many threads and files, and how much memory, a rank may use."""
 
 import os
+import resource
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ DEFAULT_MEMORY_LIMIT = 256 * MiB
 _SMALLEST_MEMORY_LIMIT = 16 * MiB
 _LARGEST_TASK = 4 * BLOCK_SIZE
 _LARGEST_REQUEST = 16 * BLOCK_SIZE
+_MOST_OPEN_FILES = 128
 REMOTE_THREADS = 16  # they wait for the network, so cores do not bound them
 
 
@@ -71,6 +73,14 @@ def check_limits(memory_limit: int, thread_count: int | None) -> None:
         )
     if thread_count is not None and (not isinstance(thread_count, int) or thread_count < 1):
         raise ValueError(f"thread_count must be a positive integer, not {thread_count!r}")
+
+
+def most_open_files() -> int:
+    """Leaves most of the process's descriptors to the rest of the program."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit == resource.RLIM_INFINITY:
+        return _MOST_OPEN_FILES
+    return max(2, min(_MOST_OPEN_FILES, limit // 8))
 
 
 def fair_share(ranks_on_host: int) -> int:

@@ -14,7 +14,7 @@ from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.file_writer import FileWriter, WriteJob
 from dcp_ext.storage.remote import RemoteDirectory
 from dcp_ext.storage.remote.upload import Senders
-from dcp_ext.storage.resources import REMOTE_THREADS, Budget
+from dcp_ext.storage.resources import REMOTE_THREADS, Budget, most_open_files
 
 _BYTES_PER_EXTRA_FILE = 32 * MiB
 
@@ -37,7 +37,7 @@ def allot(
     if not remotes:
         budget = Budget.of(memory_limit, thread_count, ranks_on_host, remote=False)
         # With one to spare, a thread that is ahead does not wait for another's file.
-        files = budget.threads + (budget.threads > 1)
+        files = min(budget.threads + (budget.threads > 1), most_open_files())
         return Allotment(budget, files, files)
     threads = thread_count or REMOTE_THREADS
     for remote in remotes:
@@ -80,6 +80,7 @@ def write_files(files: Sequence[FileWriter], job: WriteJob, most_open: int) -> N
                 elif waiting:
                     active.append(waiting.popleft())
     except BaseException:
+        job.pipeline.stop()
         for file in files:
             file.discard()
         raise

@@ -2,8 +2,8 @@
 
 import copy
 import functools
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -21,9 +21,9 @@ from dcp_ext.storage.remote.services import open_service
 from dcp_ext.storage.remote.services.base import Status
 from dcp_ext.storage.remote.sinks import Sink, Whole
 from dcp_ext.storage.remote.spool import Spool
-from dcp_ext.storage.remote.threads import in_background
 from dcp_ext.storage.remote.upload import Senders, Upload
 from dcp_ext.storage.secrets import redact_url, scrub
+from dcp_ext.threads import in_background
 
 T = TypeVar("T")
 
@@ -95,14 +95,22 @@ class RemoteDirectory(Directory):
         return True
 
     def for_each(self, names: Sequence[str], action: Callable[[str], None]) -> None:
-        def do_share(first: int) -> None:
-            for name in names[first::_REQUESTS_AT_ONCE]:
+        waiting = deque(names)
+
+        def serve() -> None:
+            while name := _next_of(waiting):
                 action(name)
 
-        firsts = range(min(len(names), _REQUESTS_AT_ONCE))
-        shares = [in_background(functools.partial(do_share, first)) for first in firsts]
-        for share in wait(shares).done:
-            share.result()
+        calls = []
+        try:
+            for _ in range(min(len(names), _REQUESTS_AT_ONCE)):
+                calls.append(in_background(serve))
+            for call in calls:
+                call.result()
+        finally:
+            waiting.clear()
+            for call in calls:
+                call.join()
 
     def remove(self, name: str) -> None:
         with suppress(MissingFileError):
@@ -171,3 +179,10 @@ class RemoteDirectory(Directory):
             self.child(name)._remove_with_contents()
         with suppress(MissingFileError):
             self._ask("remove", "", self.service.remove_directory)
+
+
+def _next_of(names: deque[str]) -> str | None:
+    try:
+        return names.popleft()
+    except IndexError:
+        return None

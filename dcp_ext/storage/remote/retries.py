@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from dcp_ext.errors import CheckpointError, StorageError, logger
 from dcp_ext.storage.remote.failures import BrokenUploadError, TransientError, kind_of
+from dcp_ext.threads import Flag
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ class Limits:
 LIMITS = Limits()
 
 _jitter = random.SystemRandom()  # Ranks often share a seed, and its sequence is the user's.
-_counting = threading.Lock()
+_counting = threading.RLock()  # A signal handler may save while its thread holds this.
 _slow_attempts = ContextVar("dcp_ext_slow_attempts", default=0)
 
 
@@ -73,7 +74,7 @@ class Retrier:
         request: Callable[[], T],
         *,
         repeatable: bool = True,
-        called_off: threading.Event | None = None,
+        called_off: Flag | None = None,
     ) -> T:
         """The result of `request`, or a `StorageError` that begins "Cannot `what`"."""
         started = time.monotonic()
@@ -103,12 +104,10 @@ class Retrier:
                 break
         raise StorageError(f"{failure} (given up after attempt {attempt} and {seconds:.0f} s)")
 
-    def pause(
-        self, attempt: int, failure: StorageError, called_off: threading.Event | None = None
-    ) -> bool:
+    def pause(self, attempt: int, failure: StorageError, called_off: Flag | None = None) -> bool:
         """Waits before the next attempt, and counts it. False if it was called off meanwhile."""
         longest = min(LIMITS.longest_pause, LIMITS.first_pause * 2 ** (attempt - 1))
-        if (called_off or threading.Event()).wait(_jitter.uniform(longest / 2, longest)):
+        if (called_off or Flag()).wait(_jitter.uniform(longest / 2, longest)):
             return False
         logger.info("Trying again after attempt %d. %s", attempt, failure)
         self._tally.add()

@@ -4,14 +4,13 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
 from contextlib import suppress
 
 from dcp_ext.errors import StorageError
 from dcp_ext.format.buffers import Bytes, MiB, empty_bytes
 from dcp_ext.storage.remote.retries import Retrier
 from dcp_ext.storage.remote.services.base import Part, Service, Transfer
-from dcp_ext.storage.remote.threads import in_background
+from dcp_ext.threads import Call, Flag, in_background
 
 # S3's limits are the tightest: 10,000 parts of 5 MiB to 5 GiB. GCS wants multiples of 256 KiB.
 _SMALLEST_PART, _USUAL_PART, _LARGEST_PART = 5 * MiB, 8 * MiB, 4000 * MiB
@@ -33,7 +32,8 @@ class Senders:
         self._memory, self._requests = memory, requests
         self._held = self._sending = 0
         self._spare: list[Bytes] = []
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = Flag()  # replaced by each change
 
     @property
     def most_files(self) -> int:
@@ -47,40 +47,49 @@ class Senders:
 
     def take(self, size: int) -> Bytes:
         """Waits for room only while parts are on their way, since nothing else makes any."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._held + size <= self._memory or not self._sending)
-            self._held += size
-            if self._spare and len(self._spare[-1]) == size:
-                return self._spare.pop()
-            self._spare.clear()
+        while True:
+            with self._lock:
+                changed = self._changed
+                if self._held + size <= self._memory or not self._sending:
+                    self._held += size
+                    if self._spare and len(self._spare[-1]) == size:
+                        return self._spare.pop()
+                    self._spare.clear()
+                    break
+            changed.wait()
         return empty_bytes(size)
 
     def give_back(self, buffer: Bytes) -> None:
-        with self._changed:
+        with self._lock:
             self._held -= len(buffer)
             self._spare.append(buffer)
-            self._changed.notify_all()
+            changed, self._changed = self._changed, Flag()
+        changed.set()
 
     def rest(self) -> None:
         """Frees the spare buffers, unless an upload is under way."""
-        with self._changed:
+        with self._lock:
             if not self._held:
                 self._spare.clear()
 
-    def send(self, buffer: Bytes, request: Callable[[], None]) -> Future[None]:
+    def send(self, buffer: Bytes, request: Callable[[], None]) -> Call[None]:
         """Runs `request` in the background, and then takes `buffer` back."""
 
         def run() -> None:
             try:
                 request()
             finally:
-                with self._changed:
+                with self._lock:
                     self._sending -= 1
                     self.give_back(buffer)
 
-        with self._changed:
-            self._changed.wait_for(lambda: self._sending < self._requests)
-            self._sending += 1
+        while True:
+            with self._lock:
+                changed = self._changed
+                if self._sending < self._requests:
+                    self._sending += 1
+                    break
+            changed.wait()
         return in_background(run)
 
 
@@ -103,9 +112,9 @@ class Upload:
         self._transfer: Transfer | None = None
         self._buffer: Bytes | None = None
         self._filled = self._offset = self._count = 0
-        self._sent: deque[Future[None]] = deque()
+        self._sent: deque[Call[None]] = deque()
         self._failure: StorageError | None = None
-        self._called_off = threading.Event()
+        self._called_off = Flag()
         self._is_touched = self._is_complete = False
 
     def write(self, parts: Sequence[Bytes]) -> None:
@@ -135,7 +144,8 @@ class Upload:
 
     def discard(self) -> None:
         self._called_off.set()
-        wait(self._sent)  # A part that arrived after the abort would be kept, and billed.
+        for part in self._sent:  # One that arrived after the abort would be kept, and billed.
+            part.join()
         self._release()
         with suppress(StorageError):
             if self._transfer and not self._is_complete:
@@ -173,7 +183,7 @@ class Upload:
 
     def _collect(self, most_left: int) -> None:
         """Waits until at most `most_left` parts are on their way. Raises the first failure."""
-        while self._sent and (len(self._sent) > most_left or self._sent[0].done()):
+        while self._sent and (len(self._sent) > most_left or self._sent[0].done.is_set):
             self._sent[0].result()
             self._sent.popleft()
         if self._failure:

@@ -14,7 +14,7 @@ from fsspec.asyn import get_loop
 from dcp_ext.format.buffers import MiB
 from dcp_ext.storage.remote.retries import LIMITS, patience
 from dcp_ext.storage.remote.sinks import Sink
-from dcp_ext.storage.remote.threads import in_background
+from dcp_ext.threads import Flag, in_background
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -46,11 +46,21 @@ def blocking(request: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     @functools.wraps(request)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         loop = _prepared(get_loop())
-        future = asyncio.run_coroutine_threadsafe(_watched(request(*args, **kwargs)), loop)
+        tasks: list[asyncio.Task[T]] = []
+        done = Flag()
+
+        def begin() -> None:
+            tasks.append(loop.create_task(_watched(request(*args, **kwargs))))
+            tasks[0].add_done_callback(lambda _: done.set())
+
         try:
-            return future.result()
-        finally:
-            future.cancel()
+            # Not `run_coroutine_threadsafe`, whose Future could wedge the loop for all requests.
+            loop.call_soon_threadsafe(begin)
+            done.wait()
+        except BaseException:
+            loop.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
+            raise
+        return tasks[0].result()
 
     return call
 
@@ -121,7 +131,17 @@ class _LastingExecutor(ThreadPoolExecutor):
         try:
             return super().submit(call, *args, **kwargs)
         except RuntimeError:
-            return in_background(functools.partial(call, *args, **kwargs))
+            future: Future[T] = Future()
+            in_background(functools.partial(_fulfil, future, lambda: call(*args, **kwargs)))
+            return future
+
+
+def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import wait
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ from dcp_ext.errors import StorageError
 from dcp_ext.storage.remote.retries import LIMITS
 from dcp_ext.storage.remote.services.base import Part, Service, Status, Transfer
 from dcp_ext.storage.remote.sinks import Sink
-from dcp_ext.storage.remote.threads import in_background
+from dcp_ext.threads import in_background
 
 T = TypeVar("T")
 
@@ -48,10 +47,10 @@ class GenericService(Service):
             with self._turn:
                 return request()
 
-        future = in_background(in_turn)
-        if not wait([future], LIMITS.opaque_call).done:
+        call = in_background(in_turn)
+        if not call.done.wait(LIMITS.opaque_call):
             raise StorageError(f"the filesystem gave no answer in {LIMITS.opaque_call:.0f} s")
-        return future.result()
+        return call.result()
 
     def entries(self, path: str) -> dict[str, bool]:
         listed = self._afresh(lambda: self.fs.ls(path, detail=True))

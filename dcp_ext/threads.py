@@ -1,0 +1,99 @@
+"""Threads that an interrupt cannot wedge.
+
+`threading.Event` and `Future` take a lock in Python code. A `KeyboardInterrupt` there leaves it
+locked, and the thread that sets the result then waits forever. Executors also refuse work once the
+main thread has ended, when an async save may still be running.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+RECHECK = 0.1  # the most seconds for which an interrupted thread can delay another
+
+
+class Flag:
+    """An event that is set once."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def set(self) -> None:
+        self.is_set = True
+        with suppress(RuntimeError):  # It was open already.
+            self._gate.release()
+
+    def wait(self, timeout: float = math.inf) -> bool:
+        deadline = time.monotonic() + timeout
+        while not self.is_set and (left := deadline - time.monotonic()) > 0:
+            if self._gate.acquire(timeout=min(left, RECHECK)):
+                self.set()  # for the next waiter
+        return self.is_set
+
+
+class Call(Generic[T]):
+    """A function that runs at most once, and its outcome."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self.done = Flag()
+        self.error: BaseException | None = None
+        self._unclaimed = [function]  # `pop` is atomic, so only `run` or `cancel` gets it
+        self._thread: threading.Thread | None = None
+
+    def start(self, name: str) -> bool:
+        """False if no thread is to be had: too many run, or Python is shutting down."""
+        thread = threading.Thread(target=self.run, name=f"dcp_ext {name}", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            if "new thread" not in str(error):
+                raise  # from a signal handler, or from an interrupt inside `threading`
+            return False
+        self._thread = thread
+        return True
+
+    def run(self) -> None:
+        try:
+            function = self._unclaimed.pop()
+        except IndexError:
+            return
+        try:
+            self._result = function()
+        except BaseException as error:
+            self.error = error
+        finally:
+            self.done.set()
+
+    def cancel(self) -> None:
+        """Does nothing if the function has begun."""
+        with suppress(IndexError):
+            self._unclaimed.pop()
+            self.done.set()
+
+    def join(self) -> None:
+        self.done.wait()
+        if self._thread:
+            self._thread.join()
+
+    def result(self) -> T:
+        self.done.wait()
+        if self.error:
+            raise self.error
+        return self._result
+
+
+def in_background(function: Callable[[], T], name: str = "request") -> Call[T]:
+    """Calls `function` on a new thread, or else at once on this one."""
+    call = Call(function)
+    if not call.start(name):
+        call.run()
+        if call.error and not isinstance(call.error, Exception):
+            raise call.error
+    return call
