@@ -99,6 +99,9 @@ class Simulation:
                 plan = planner.finish_plan(pickle.loads(message))
                 sent.append(pickle.dumps(writer.write_data(plan, planner).value()))
             self._results[: len(sent)] = sent
+            for file in (self._root / "first").glob("*.distcp"):  # A commit looks for them.
+                if not (path / file.name).exists():
+                    (path / file.name).hardlink_to(file)
             return self._results
 
         state, writer = self.state(0), self._writer(path)

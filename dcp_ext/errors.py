@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from contextvars import ContextVar
 from typing import Any
 
 logger = logging.getLogger("dcp_ext")
+
+_NO_MEMORY = re.compile("allocate memory|not enough memory|out of memory|bad_alloc")
 
 
 class CheckpointError(Exception):
@@ -31,8 +34,12 @@ class CorruptCheckpointError(CheckpointError):
     """Stored bytes are damaged, missing, or from another save."""
 
 
+class OverLimitError(CorruptCheckpointError):
+    """Refused for its size alone. Its bytes may be sound, so no run is rolled back for it."""
+
+
 class UnsupportedFormatError(CheckpointError):
-    """The checkpoint needs a newer dcp_ext, or a stream transform that is not registered."""
+    """The checkpoint needs a newer dcp_ext or torch, or a transform that is not registered."""
 
 
 class UntrustedPickleError(CheckpointError):
@@ -65,6 +72,11 @@ class MissingExtraError(StorageError):
 
 class CheckpointWarning(UserWarning):
     """Category of every warning that dcp_ext gives."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch and zstd say so only in the text of their own errors."""
+    return isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)) is not None
 
 
 def warn(message: str) -> None:

@@ -79,7 +79,7 @@ class Call(Generic[T]):
 
     def join(self) -> None:
         self.done.wait()
-        if self._thread:
+        if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
 
     def result(self) -> T:

@@ -4,10 +4,12 @@ import copy
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import _weights_only_unpickler
 from torch.distributed._shard.sharded_tensor import (
     Shard,
@@ -17,6 +19,7 @@ from torch.distributed._shard.sharded_tensor import (
     TensorProperties,
 )
 from torch.distributed.checkpoint import (
+    _async_process_executor,
     _storage_utils,
     format_utils,
     state_dict_loader,
@@ -35,6 +38,7 @@ from torch.distributed.checkpoint.planner_helpers import _create_chunk_list as l
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict as load_plain_state
 from torch.distributed.checkpoint.state_dict_saver import _save_state_dict as save_plain_state
 from torch.distributed.distributed_c10d import _get_default_store as default_store
+from torch.distributed.distributed_c10d import _get_default_timeout, _world
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
@@ -46,23 +50,30 @@ __all__ = [
     "ShardedTensor",
     "StorageInfo",
     "StreamTransformExtension",
+    "all_groups",
+    "background_process",
     "called_by_dcp_load",
+    "chosen_timeout",
     "default_store",
     "flat_units",
     "fsdp1_hooks_muted",
     "funnels",
     "global_shape",
+    "gloo_world",
     "has_cpu_backend",
     "is_whole_tensor",
     "layout_key",
     "load_plain_state",
     "local_chunks",
+    "register_world",
     "save_plain_state",
     "set_element",
+    "set_timeout",
     "shard_tags",
     "sharded_tensor",
     "storage_class_dtype",
     "storage_namespaces",
+    "unregister",
     "user_safe_globals",
     "weights_only_globals",
     "with_local_tensors",
@@ -89,8 +100,57 @@ def is_async_save_thread(thread: threading.Thread) -> bool:
     return thread.name.startswith("AsyncCheckpointExecutor")
 
 
+def background_process() -> Any:
+    """The `multiprocessing.Process` of async saves of the process type, once there is one."""
+    running = _async_process_executor._CHECKPOINT_PROCESS
+    return running and running._save_process
+
+
 def has_cpu_backend(group: torch.distributed.ProcessGroup) -> bool:
     return torch.device("cpu") in group._device_types
+
+
+def chosen_timeout(group: dist.ProcessGroup) -> timedelta | None:
+    """The group's timeout, unless that is its backend's default. MPI has none."""
+    with suppress(AttributeError, IndexError, RuntimeError):
+        backend: Any = group._get_backend(group._device_types[0])
+        timeout: timedelta = backend.options._timeout
+        return None if timeout == _get_default_timeout(dist.get_backend(group)) else timeout
+    return None
+
+
+def all_groups() -> list[dist.ProcessGroup]:
+    return list(_world.pg_group_ranks)
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """For a gloo group."""
+    backend: Any = group._get_backend(torch.device("cpu"))
+    backend._set_default_timeout(timeout)
+
+
+def gloo_world(store: dist.Store, timeout: timedelta) -> dist.ProcessGroup:
+    """A gloo group of all ranks, which collectives accept once it is passed to `register_world`.
+
+    `new_group` names a group by counting calls, so one that is interrupted on some rank would keep
+    every later group from connecting, the user's too.
+    """
+    rank, size, gloo = dist.get_rank(), dist.get_world_size(), dist.ProcessGroup.BackendType.GLOO
+    group: Any = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(gloo)
+    backend = dist.ProcessGroupGloo(store, rank, size, timeout)
+    group._register_backend(torch.device("cpu"), gloo, backend)
+    return group  # type: ignore[no-any-return]
+
+
+def register_world(group: dist.ProcessGroup) -> None:
+    _world.pg_map[group] = (dist.Backend.GLOO, group.get_group_store())
+    _world.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}
+
+
+def unregister(group: dist.ProcessGroup) -> None:
+    _world.pg_map.pop(group, None)
+    _world.pg_group_ranks.pop(group, None)
 
 
 def is_whole_tensor(tensor: torch.Tensor) -> bool:

@@ -20,27 +20,32 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["pytest", "torch._dynamo", "tests.layouts", "tests.support"])
 
 
-def run_ranks(world_size, function, *args, may_die=False):
-    """Each rank's result of `function(rank, *args)`; with `may_die`, None for a killed rank."""
+def run_ranks(
+    world_size, function, *args, may_die=False, timeout=2 * _DEADLINE, deadline=_DEADLINE
+):
+    """Each rank's result of `function(rank, *args)`; with `may_die`, None for a killed rank.
+
+    `timeout` is the job's, and the ranks count as hung after `deadline` seconds.
+    """
     with tempfile.TemporaryDirectory() as rendezvous:
         processes, pipes = [], []
         for rank in range(world_size):
             ours, theirs = _context.Pipe(duplex=False)
-            arguments = (theirs, rendezvous, rank, world_size, function, args)
+            arguments = (theirs, rendezvous, rank, world_size, function, args, timeout)
             processes.append(_context.Process(target=_main, args=arguments))
             processes[-1].start()
             theirs.close()
             pipes.append(ours)
         try:
-            return _collect(pipes, may_die)
+            return _collect(pipes, may_die, time.monotonic() + deadline)
         finally:
             for process in processes:
                 process.kill()
                 process.join()
 
 
-def _collect(pipes, may_die):
-    results, deadline = {}, time.monotonic() + _DEADLINE
+def _collect(pipes, may_die, deadline):
+    results = {}
     while waiting := [pipe for pipe in pipes if pipe not in results]:
         ready = connection.wait(waiting, deadline - time.monotonic())
         assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hang"
@@ -53,7 +58,7 @@ def _collect(pipes, may_die):
     return [results[pipe] for pipe in pipes]
 
 
-def _main(pipe, rendezvous, rank, world_size, function, args):
+def _main(pipe, rendezvous, rank, world_size, function, args, timeout):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -63,7 +68,7 @@ def _main(pipe, rendezvous, rank, world_size, function, args):
             init_method=f"file://{rendezvous}/store",
             rank=rank,
             world_size=world_size,
-            timeout=timedelta(seconds=2 * _DEADLINE),
+            timeout=timedelta(seconds=timeout),
         )
         pipe.send((None, function(rank, *args)))
     except BaseException:

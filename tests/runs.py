@@ -1,5 +1,8 @@
 """Short ways to make a run and to look at it."""
 
+import os
+from datetime import timedelta
+
 import fsspec
 
 from dcp_ext import Checkpointer
@@ -37,3 +40,13 @@ def restored(root, step=None, **options):
 def folders(root):
     fs, path = fsspec.url_to_fs(str(root))
     return sorted(each.rpartition("/")[2] for each in fs.ls(path, detail=False))
+
+
+def age(folder, days):
+    """Makes the files in a local or `memory://` folder older."""
+    fs, path = fsspec.url_to_fs(str(folder))
+    for file in fs.find(path):
+        if "://" in str(folder):
+            fs.store[file].modified -= timedelta(days)
+        else:
+            os.utime(file, (0, os.stat(file).st_mtime - days * 24 * 3600))

@@ -221,6 +221,10 @@ def test_memory_does_not_grow_with_keys_or_with_ranks_of_earlier_operations(tmp_
         for number in range(operations):
             simulate_load(log, 128, keys, number=number)
         files = [(file.name, file.read_bytes().splitlines(True)) for file in sorted(log.iterdir())]
+        # Twice, as one of the interpreter's own tables may happen to grow meanwhile.
+        return min(peak_of(files) for _ in range(2))
+
+    def peak_of(files):
         tracemalloc.start()
         try:
             summarise(files, last=1)

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from dcp_ext import CheckpointError
-from tests.campaigns import damage, kills
+from tests.campaigns import damage, interleavings, interrupts, kills
 from tests.campaigns.parsers import PARSERS
 
 
@@ -15,6 +15,22 @@ def test_random_damage_never_loads_wrong_values(tmp_path):
 
 def test_a_kill_during_an_overwrite_leaves_a_whole_checkpoint(tmp_path):
     assert kills.run(tmp_path, 5).total() == 5
+
+
+@pytest.mark.parametrize("scene", interleavings.SCENES)
+def test_no_interleaving_of_two_savers_and_a_loader_loses_a_checkpoint(tmp_path, scene):
+    passed, failures = interleavings.explore(tmp_path, range(50), scene)
+    assert failures == {}
+    assert sum(passed.values()) > 40
+
+
+def test_interrupts_leave_nothing_running_and_lose_no_step(tmp_path):
+    assert interrupts.run_alone(tmp_path, 100).total() == 100
+
+
+def test_interrupts_on_two_ranks_hang_neither(tmp_path):
+    outcomes, _ = interrupts.run_on_two_ranks(tmp_path, 12)
+    assert outcomes.total() == 12
 
 
 @pytest.mark.parametrize("name", PARSERS)

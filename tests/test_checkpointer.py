@@ -32,7 +32,7 @@ from dcp_ext import (
 )
 from dcp_ext.storage.local import LocalDirectory
 from dcp_ext.training import run_files
-from tests.runs import Unsavable, folders, restored, run_of, state_at
+from tests.runs import Unsavable, age, folders, restored, run_of, state_at
 from tests.support import bits, data_files, flip_bit, loaded, our_warnings
 
 
@@ -147,9 +147,13 @@ def test_a_failed_save_removes_nothing_and_is_cleared_once_it_is_dead(root, monk
     checkpoints.save(3, state_at(3))
     assert folders(root) == ["checkpoint-3", "checkpoint-9"]  # It may be a running job's.
     in_two_days = time.time() + 48 * 3600
-    monkeypatch.setattr(time, "time", lambda: in_two_days)
+    monkeypatch.setattr(time, "time", lambda: in_two_days)  # Only the storage's clock counts.
     checkpoints.save(4, state_at(4))
-    assert folders(root) == ["checkpoint-4"]
+    assert folders(root) == ["checkpoint-4", "checkpoint-9"]
+    monkeypatch.undo()
+    age(f"{root}/checkpoint-9", days=2)
+    checkpoints.save(5, state_at(5))
+    assert folders(root) == ["checkpoint-5"]
 
 
 def test_retention_that_is_denied_warns_and_the_save_stands(tmp_path, monkeypatch):
@@ -347,7 +351,6 @@ def test_a_background_save_has_the_values_of_its_call_and_runs_alone(tmp_path, m
     [
         Checkpointer.wait,
         Checkpointer.steps,
-        lambda checkpoints: checkpoints.save(3, state_at(3)),
         lambda checkpoints: checkpoints.restore(state_at(0)),
         lambda checkpoints: checkpoints.__exit__(None, None, None),
     ],
@@ -463,3 +466,16 @@ def test_the_released_format_of_a_run_is_read():
     assert random.random() == random.Random(7).random()
     assert np.random.rand() == np.random.RandomState(7).rand()
     assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(7))
+
+
+def test_a_run_of_the_released_format_goes_on(tmp_path):
+    root = shutil.copytree(Path(__file__).parent / "fixtures/run-v1", tmp_path / "run")
+    with Checkpointer(root, keep_last=2) as checkpoints, our_warnings() as messages:
+        state, net = {"net": frozen_net()}, frozen_net()
+        assert checkpoints.restore(state) == 2
+        for step in (2, 3):
+            checkpoints.save(step, state, info=step)
+        assert (checkpoints.steps(), checkpoints.info(2)) == ([2, 3], 2)
+        assert checkpoints.restore({"net": net}) == 3
+    assert (net.model[1].weight.tolist(), messages) == ([[-0.5, -0.5], [-0.5, -0.5]], [])
+    assert len(list(root.glob("set-aside-2-*"))) == 1

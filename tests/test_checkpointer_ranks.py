@@ -159,11 +159,12 @@ def share_the_process(rank, root):
         assert [checkpoints.steps()[-1] for checkpoints in runs] == [step] * 2
         [process] = torch.multiprocessing.active_children()
         os.kill(process.pid, signal.SIGINT)
+        os.kill(process.pid, signal.SIGTERM)
     for offset, checkpoints in enumerate(runs):
         checkpoints.restore(state := sharded_at(0))
         assert bits(state) == bits(sharded_at(2 + 10 * offset))
 
-    process.terminate()
+    process.kill()
     process.join()
     runs[0].save(3, sharded_at(3), background=True)
     with pytest.raises(CheckpointError, match="background process has died"):
@@ -172,5 +173,5 @@ def share_the_process(rank, root):
     assert runs[0].steps() == [1, 2, 3]
 
 
-def test_the_process_serves_two_runs_outlives_ctrl_c_and_is_missed_when_it_dies(tmp_path):
+def test_the_process_serves_two_runs_outlives_signals_and_is_missed_when_it_dies(tmp_path):
     run_ranks(2, share_the_process, tmp_path)

@@ -1,5 +1,6 @@
 """Checkpoints of released format versions. They are frozen: never write them again."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from dcp_ext import LocalityLoadPlanner, extension_registry
 from tests.ranks import data_files_opened, foreign, run_ranks
-from tests.support import bits, blank, load, loaded
+from tests.support import bits, blank, load, loaded, save
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -62,3 +63,10 @@ def test_released_ties_and_outlines_load(name):
     load(target, FIXTURES / "v1" / name)
     assert torch.equal(target["tied"], target["sharded"])
     assert target["by step"] == {10: 0.5, 20: {}}
+
+
+def test_a_released_checkpoint_is_overwritten(tmp_path):
+    path = shutil.copytree(FIXTURES / "v1" / "indexed", tmp_path / "copy")
+    report = save(state := folded_state(), path)
+    assert loaded(state, path) == bits(state)
+    assert {file.name for file in path.iterdir()} == {".metadata", *report.files}

@@ -16,10 +16,10 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from dcp_ext import CorruptCheckpointError, UntrustedPickleError
 from dcp_ext.format.archive import Layout, append_crc, find_tensor
 from dcp_ext.format.boxes import boxes_of_range
-from dcp_ext.format.collector import collector_paused
 from dcp_ext.format.envelope import envelope
 from dcp_ext.format.metadata import decode_metadata
 from dcp_ext.format.values import load_value
+from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.fingerprints import device_digest, fingerprint_tensors
 from dcp_ext.torch_compat import StorageInfo
 from tests.support import weights
@@ -85,16 +85,13 @@ def test_boxes_of_a_range_hold_exactly_its_elements_in_order():
 
 
 def test_a_pause_that_began_inside_another_does_not_leave_the_collector_off(monkeypatch):
-    other_thread = collector_paused()
-    other_thread.__enter__()
-
     def isenabled_until_the_other_ends():
-        other_thread.__exit__(None, None, None)
+        gc.enable()
         return False
 
+    gc.disable()  # as another thread's pause does
     monkeypatch.setattr(gc, "isenabled", isenabled_until_the_other_ends)
-    with collector_paused():
-        monkeypatch.undo()
+    collector_paused(monkeypatch.undo)()
     assert gc.isenabled()
 
 

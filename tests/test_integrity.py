@@ -175,7 +175,6 @@ def test_data_is_durable_before_the_commit_and_removed_after_it(tmp_path, monkey
     watch("replace", lambda source, destination: str(destination))
     watch("unlink", str)
     save(sample_state(1), tmp_path)
-    calls.remove(("unlink", "other"))  # the marker
     assert calls == [
         ("writev", ".distcp"),
         ("fsync", ".distcp"),
@@ -185,6 +184,8 @@ def test_data_is_durable_before_the_commit_and_removed_after_it(tmp_path, monkey
         ("replace", "other"),
         ("fsync", "other"),
         ("unlink", ".distcp"),
+        ("unlink", ".tmp"),  # the intent
+        ("unlink", "other"),  # the marker
     ]
 
 

@@ -14,7 +14,7 @@ from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 from dcp_ext import Checkpointer, CheckpointError
 from dcp_ext.storage.locations import Locations
 from dcp_ext.storage.remote.retries import LIMITS
-from dcp_ext.training.run import scan
+from dcp_ext.training.run import Scan
 from tests.ranks import run_ranks
 from tests.runs import folders, restored, run_of, state_at
 from tests.support import bits, loaded, our_warnings
@@ -116,7 +116,9 @@ def test_a_crash_in_retention_leaves_whole_steps_and_the_next_pass_finishes(tmp_
 
 
 def values_set_aside(root):
-    run = scan(Locations(None, None, None).open(root, root))
+    scan = Scan(Locations(None, None, None).open(root, root))
+    scan.examine(scan.steps.values())
+    run = scan.run()
     found = [loaded(state_at(0), f"{root}/{folder.name}") for folder in run.having("set aside")]
     return [each["meta"]["step"] for each in found]
 

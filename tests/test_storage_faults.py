@@ -29,7 +29,7 @@ from dcp_ext import (
     LocalitySavePlanner,
     StorageError,
 )
-from dcp_ext.storage import commit
+from dcp_ext.storage.claim import Claim
 from tests.ranks import run_ranks
 from tests.support import (
     bits,
@@ -220,16 +220,16 @@ def two_jobs(rank, root, node_local):
     path = root / str(rank % 2 if node_local else 0)
     if node_local:
         # Each job commits last in one of the two directories.
-        real = commit.Commit.__init__
+        real = Claim.commit
 
-        def crossing(self, directory, *arguments, **options):
+        def crossing(claim):
             if job == rank % 2:
-                while not (directory.path / f"committed by {1 - job}").exists():
+                while not (claim.directory.path / f"committed by {1 - job}").exists():
                     time.sleep(0.01)
-            real(self, directory, *arguments, **options)
-            (directory.path / f"committed by {job}").touch()
+            real(claim)
+            (claim.directory.path / f"committed by {job}").touch()
 
-        commit.Commit.__init__ = crossing
+        Claim.commit = crossing
     for _ in range(1 if node_local else 10):
         dist.barrier()
         writer, planner = CheckpointWriter(path), LocalitySavePlanner()

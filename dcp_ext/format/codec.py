@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import zstandard
 
-from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
+from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError, is_out_of_memory
 from dcp_ext.format import folding, nibbles
 from dcp_ext.format.buffers import BLOCK_SIZE, Arena, Bytes, MiB, as_bytes
 
@@ -178,6 +178,8 @@ class Codec:
             if self._decompressor.stream_reader(stored.data).readinto(out.data) != size:
                 raise CorruptCheckpointError("a compressed plane has the wrong size")
         except zstandard.ZstdError as error:
+            if is_out_of_memory(error):
+                raise MemoryError(str(error)) from None
             raise CorruptCheckpointError(f"a plane does not decompress ({error})") from None
 
 

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from dcp_ext.format.collector import collector_paused
+from dcp_ext.pauses import collector_paused
 from dcp_ext.torch_compat import StorageInfo
 
 Offset: TypeAlias = tuple[int, ...] | None  # of a chunk in its tensor; None for any other value
@@ -95,14 +95,14 @@ class LocationTable(MutableMapping[MetadataIndex, StorageInfo]):
             return dict, (self._whole,)
         return LocationTable, (self.numbers, self.files, self.rows)
 
+    @collector_paused
     def expanded(self) -> dict[MetadataIndex, StorageInfo]:
         if self._whole is None:
-            with collector_paused():
-                rows = enumerate(zip(self.numbers, self.rows.tolist(), strict=True))
-                self._whole = {
-                    MetadataIndex(*item): self._looked_up.get(number) or self._location(*row)
-                    for number, (item, row) in rows
-                }
+            rows = enumerate(zip(self.numbers, self.rows.tolist(), strict=True))
+            self._whole = {
+                MetadataIndex(*item): self._looked_up.get(number) or self._location(*row)
+                for number, (item, row) in rows
+            }
         return self._whole
 
     def _location(self, file: int, offset: int, length: int) -> StorageInfo:

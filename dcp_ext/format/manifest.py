@@ -8,7 +8,12 @@ import msgspec
 import zstandard
 from torch.distributed.checkpoint.metadata import Metadata
 
-from dcp_ext.errors import CheckpointError, CorruptCheckpointError, UnsupportedFormatError
+from dcp_ext.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    OverLimitError,
+    UnsupportedFormatError,
+)
 from dcp_ext.format.buffers import BLOCK_SIZE, MiB
 from dcp_ext.format.codec import MAX_BLOCK_SIZE
 from dcp_ext.format.footer import Count
@@ -34,6 +39,18 @@ class FileRecord(msgspec.Struct, array_like=True):
         return self.footer_offset + self.footer_size
 
 
+class RunStep(msgspec.Struct, array_like=True, frozen=True):
+    """What `Checkpointer` saved a checkpoint as. It ties the files to their folder's record."""
+
+    step: Count
+    record_id: str
+
+
+def wrong_step(saved_as: RunStep | None, step: int) -> str:
+    """Empty unless the files are known to be another step's."""
+    return f"holds the files of step {saved_as.step}" if saved_as and saved_as.step != step else ""
+
+
 class Manifest(msgspec.Struct, kw_only=True):
     save_id: str
     created: float
@@ -46,6 +63,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     # See `copies.py`: the items that have copies, and each rank's table, which stays encoded.
     originals: list[tuple[Count, int, bool]] = []
     copies: dict[int, bytes] = {}
+    run_step: RunStep | None = None
 
 
 def with_manifest(metadata: Metadata, manifest: Manifest) -> Metadata:
@@ -78,7 +96,7 @@ def manifest_of(metadata: Metadata) -> Manifest | None:
                 f"reads version {FORMAT_VERSION}. Upgrade dcp_ext"
             )
         return _decode(attribute["manifest"])
-    except CheckpointError:
+    except (CheckpointError, MemoryError):
         raise
     except Exception as error:
         raise CorruptCheckpointError(f"its manifest is malformed ({error})") from None
@@ -86,7 +104,7 @@ def manifest_of(metadata: Metadata) -> Manifest | None:
 
 def decompress(packed: bytes) -> bytes:
     if not 0 <= zstandard.frame_content_size(packed) <= _MAX_SIZE:
-        raise ValueError(f"it unpacks to more than the limit of {_MAX_SIZE // MiB} MiB")
+        raise OverLimitError(f"it unpacks to more than the limit of {_MAX_SIZE // MiB} MiB")
     return zstandard.decompress(packed)
 
 

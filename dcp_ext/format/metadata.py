@@ -9,13 +9,13 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Tenso
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError
 from dcp_ext.format.buffers import MiB, as_bytes, checksum, checksum_of
-from dcp_ext.format.collector import collector_paused
 from dcp_ext.format.index import decode_index, encode_index, is_indexable
 from dcp_ext.format.location_table import table_of
 from dcp_ext.format.manifest import has_manifest
 from dcp_ext.format.stock_pickle import PROTOCOL, pickle_with_table
 from dcp_ext.format.unpickling import unpickle_metadata
 from dcp_ext.format.validation import check_metadata
+from dcp_ext.pauses import collector_paused
 
 MAX_METADATA_SIZE = 8192 * MiB
 
@@ -86,12 +86,12 @@ def stored_shape(metadata: Metadata, index: MetadataIndex) -> torch.Size | None:
     return None
 
 
+@collector_paused
 def _decode(parse: Callable[[bytes], Metadata], data: bytes) -> Metadata:
     try:
-        with collector_paused():
-            metadata = parse(data)
-            check_metadata(metadata)
-    except CheckpointError:
+        metadata = parse(data)
+        check_metadata(metadata)
+    except (CheckpointError, MemoryError):
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error)[:200]!r}"

@@ -3,10 +3,14 @@
 import re
 
 METADATA = ".metadata"
+# Left by a save that numbered its files from 0 and was withdrawn. Some rank may still be writing.
+WITHDRAWN = ".withdrawn"
 
-_DATA_FILE = re.compile(r"__([0-9]+)_[0-9]+\.distcp")
+_DATA_FILE = re.compile(r"__([0-9]+)_([0-9]+)\.distcp")
 _RANK_METADATA = re.compile(r"__([0-9]+)\.metadata")
-_TEMPORARY = re.compile(r"(__[0-9]+)?\.metadata\.[0-9a-f]{32}\.tmp|\.saving-[0-9a-f]{32}")
+_TEMPORARY = re.compile(r"(__[0-9]+)?\.metadata\.[0-9a-f]{32}\.tmp")
+_MARKER = re.compile(r"\.saving-[0-9a-f]{32}")
+_NUMBER_BITS = 24  # of a save's own; the higher ones tell saves apart
 
 
 def data_file(rank: int, number: int) -> str:
@@ -17,6 +21,16 @@ def writer_of(name: str) -> int | None:
     """The rank that wrote the data file `name`; None if that is no data file's name."""
     match = _DATA_FILE.fullmatch(name)
     return int(match[1]) if match else None
+
+
+def unique_first_number(save_id: str) -> int:
+    """Where the numbers of a save's files start if another save's may start at 0."""
+    return (1 << 36 | int(save_id[:9], 16)) << _NUMBER_BITS
+
+
+def is_numbered_from(first: int, name: str) -> bool:
+    match = _DATA_FILE.fullmatch(name)
+    return match is not None and int(match[2]) >> _NUMBER_BITS == first >> _NUMBER_BITS
 
 
 def rank_metadata(rank: int) -> str:
@@ -34,12 +48,26 @@ def marker(save_id: str) -> str:
     return f".saving-{save_id}"
 
 
+def is_marker(name: str) -> bool:
+    return _MARKER.fullmatch(name) is not None
+
+
+def intent(save_id: str) -> str:
+    """An empty file that says that a save may replace `.metadata` at any moment."""
+    return f"{METADATA}.{save_id}.tmp"
+
+
+def is_intent(name: str) -> bool:
+    """New metadata under its temporary name says the same."""
+    return _TEMPORARY.fullmatch(name) is not None
+
+
 def is_metadata(name: str) -> bool:
     return name == METADATA or rank_of_metadata(name) is not None
 
 
 def is_written_before_commit(name: str) -> bool:
-    return writer_of(name) is not None or _TEMPORARY.fullmatch(name) is not None
+    return writer_of(name) is not None or is_marker(name) or is_intent(name) or name == WITHDRAWN
 
 
 def stays_inside(name: object) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from torch.distributed.checkpoint.metadata import Metadata
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError
-from dcp_ext.format.pickles import MAX_NESTING
+from dcp_ext.format.pickles import MAX_NESTING, check_pickle
 from dcp_ext.format.stock_pickle import PROTOCOL
 from dcp_ext.format.unpickling import unpickle_metadata
 
@@ -21,12 +21,17 @@ Outline: TypeAlias = "list[Outline] | tuple[str, dict[Any, Outline]] | None"
 KINDS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
 UNKNOWN_KEYS = "unknown keys"  # the kind of a mapping whose keys are known only as strings
 
+# Checkpointer's key for each rank. In outlines it would make them all differ, and so add up.
+RNG_KEY_PREFIX = "dcp_ext_rng_"
+
 _ATTRIBUTE = "dcp_ext_outlines"
 _MOST_GAPS = 100
 _PLAIN_KEYS = (str, int, float, bool, bytes, type(None))
 
 
-def encode_outline(state_dict: Mapping[Any, Any], flat_keys: Container[str]) -> bytes:
+def encode_outline(state_dict: Mapping[Any, Any], flat_keys: Container[str]) -> bytes | None:
+    """None if a reader would refuse it. Containers are then loaded as from stock's planner."""
+
     def outline(value: Any, name: str) -> Outline:
         if name in flat_keys:
             return None
@@ -42,7 +47,13 @@ def encode_outline(state_dict: Mapping[Any, Any], flat_keys: Container[str]) -> 
             return UNKNOWN_KEYS, {str(key): member for key, member in members.items()}
         return (type(mapping).__name__ if type(mapping) in KINDS.values() else "dict"), members
 
-    return pickle.dumps(of_mapping(state_dict, ""), PROTOCOL)
+    shared = {k: value for k, value in state_dict.items() if not str(k).startswith(RNG_KEY_PREFIX)}
+    encoded = pickle.dumps(of_mapping(shared, ""), PROTOCOL)
+    try:
+        check_pickle(encoded)
+    except CorruptCheckpointError:
+        return None
+    return encoded
 
 
 def _is_plain(key: object) -> bool:
@@ -76,6 +87,8 @@ def outline_of(metadata: Metadata, rank: int | None) -> Outline:
         return _checked(unpickle_metadata(encoded)) if encoded else None
     except CheckpointError as error:
         raise CorruptCheckpointError(f"The metadata's outline is damaged: {error}.") from None
+    except MemoryError:
+        raise
     except Exception:
         return None  # A planner has its own use for `planner_data`.
 

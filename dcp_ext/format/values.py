@@ -35,6 +35,20 @@ def load_value(source: IO[bytes] | str, **options: Any) -> Any:
         return _load_with(_ValueUnpickler, source, options)
 
 
+def load_item(key: str, stream: IO[bytes], *, trust_pickle: bool, **options: Any) -> Any:
+    """A checkpoint's value, or a tensor that is stored as `torch.save` stores it."""
+    if trust_pickle:
+        return torch.load(stream, weights_only=False, **options)
+    try:
+        return load_value(stream, **options)
+    except UntrustedPickleError as error:
+        raise UntrustedPickleError(
+            f"The value of {key!r} was not loaded: {error}, which could run code. If you trust "
+            "the checkpoint, pass trust_pickle=True to LocalityLoadPlanner, or allow the "
+            "class with torch.serialization.add_safe_globals."
+        ) from None
+
+
 def _refuse_torchscript(source: IO[bytes] | str) -> None:
     """`torch.load` hands such an archive to `torch.jit.load`, past any unpickler."""
     with open(source, "rb") if isinstance(source, str) else nullcontext(source) as stream:

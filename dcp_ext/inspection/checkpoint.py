@@ -21,6 +21,7 @@ from dcp_ext.format import names
 from dcp_ext.format.copies import Copies, Copy, Place, Shape, place_of
 from dcp_ext.format.manifest import manifest_of
 from dcp_ext.format.merge import merge_rank_metadata
+from dcp_ext.inspection.step_checks import was_committed
 from dcp_ext.planning.routes import saved_world_size
 from dcp_ext.planning.sources import original_of
 from dcp_ext.storage.directory import Directory
@@ -170,10 +171,15 @@ def _agreed(directories: Sequence[Directory]) -> Found:
     for directory in directories:
         try:
             found[directory] = find_metadata(directory, None)
-        except (UnfinishedCheckpointError, CorruptCheckpointError) as error:
-            failures.append(error)  # Stock leaves the metadata on one node only.
-        except CheckpointNotFoundError:
-            if len(directories) == 1 or not directory.names():
+        except CorruptCheckpointError as error:
+            failures.append(error)
+        except CheckpointNotFoundError as error:
+            if was_committed(directory):
+                lost = f"{directory.url!r} was committed, but its {names.METADATA} is gone."
+                failures.append(CorruptCheckpointError(lost))
+            elif isinstance(error, UnfinishedCheckpointError):
+                failures.append(error)  # Stock leaves the metadata on one node only.
+            elif len(directories) == 1 or not directory.names():
                 raise
     if not found:
         urls = some_of([directory.url for directory in directories])

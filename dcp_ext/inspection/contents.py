@@ -122,7 +122,8 @@ class _CheckpointValues:
     def _assemble(self, key: str, stub: TensorStub) -> torch.Tensor:
         if not self._checkpoint.is_complete(key):
             raise CorruptCheckpointError(f"The checkpoint holds only part of {key!r}.")
-        self._reader.assemble(list(self._checkpoint.originals(key)), tensor := stub.empty())
+        pieces, tensor = list(self._checkpoint.originals(key)), stub.empty()
+        self._reader.assemble(pieces, tensor, trust_pickle=self._trusts)
         return tensor
 
     def _object(self, piece: Piece) -> LazyObject:

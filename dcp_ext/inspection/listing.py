@@ -17,8 +17,11 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format import names
 from dcp_ext.inspection.checkpoint import Checkpoint, utc
+from dcp_ext.inspection.step_checks import record_problem, was_committed
 from dcp_ext.storage.directory import Directory
-from dcp_ext.training.run import Folder, Status, scan
+from dcp_ext.training import run_files
+from dcp_ext.training.run import Folder, Run, Scan, Status, merged
+from dcp_ext.training.run_files import RECORD
 
 _NUMBER = re.compile(r"[0-9]+")
 _REMOTE_THREADS = 8
@@ -46,10 +49,18 @@ def list_steps(root: Directory) -> Listing:
     present = root.names()
     if not present:
         raise CheckpointNotFoundError(f"{root.url!r} is empty or does not exist.")
-    if _holds_a_save(present):
+    if _holds_a_save(present) or was_committed(root):
         last = _step_in(root.url.rstrip("/").rpartition("/")[2])
         return Listing(path=root.url, steps=_examine(root, ".", last))
-    folders = {folder.name: folder for folder in scan(root).folders}
+    scan = Scan(root)
+    scan.examine(scan.steps.values())
+    rollbacks, damaged = [], []
+    for name in filter(run_files.is_rollback_name, scan.present):
+        try:
+            rollbacks.append(run_files.read(root, name, run_files.Rollback))
+        except CorruptCheckpointError as error:
+            damaged.append(Step(name=name, step=None, status="damaged", problem=str(error)))
+    folders = {f.name: f for f in merged([Run(scan.folders(), tuple(rollbacks))]).folders}
 
     def steps_in(name: str) -> list[Step]:
         if folder := folders.get(name):
@@ -58,6 +69,7 @@ def list_steps(root: Directory) -> Listing:
 
     with ThreadPoolExecutor(1 if root.is_local else _REMOTE_THREADS) as pool:
         steps = [step for found in pool.map(steps_in, present) for step in found]
+    steps += damaged
     steps.sort(key=lambda each: (each.step is None, each.step or 0, each.name))
     return Listing(path=root.url, steps=steps)
 
@@ -72,8 +84,12 @@ def _holds_a_save(present: list[str]) -> bool:
 
 
 def _of_folder(directory: Directory, folder: Folder) -> list[Step]:
+    if folder.error and not isinstance(folder.error, AccessDeniedError):
+        raise folder.error
     steps = _examine(directory, folder.name, folder.step)
-    if steps and folder.status == "unrecognised":
+    if steps and folder.status == "unrecognised" and not folder.error:
+        if was_committed(directory):  # but as another step, and the run cannot resume past it
+            steps[0].status, steps[0].problem = "damaged", f"{folder.problem.capitalize()}."
         return steps  # Other code's checkpoints.
     own = [step for step in steps if step.name == folder.name]
     step = own[0] if own else Step(name=folder.name, step=folder.step, status=folder.status)
@@ -97,7 +113,7 @@ def _examine(directory: Directory, name: str, number: int | None) -> list[Step]:
         if error.errno != errno.ENOTDIR:
             raise
         return []
-    if not _holds_a_save(present):
+    if not (_holds_a_save(present) or (RECORD in present and was_committed(directory))):
         inner = present if number is not None and "/" not in name else []
         return [
             s for each in inner for s in _examine(directory.child(each), f"{name}/{each}", number)
@@ -111,7 +127,7 @@ def _examine(directory: Directory, name: str, number: int | None) -> list[Step]:
     except CheckpointError as error:
         if isinstance(error, StorageError) and not isinstance(error, AccessDeniedError):
             raise
-        is_damage = isinstance(error, CorruptCheckpointError)
+        is_damage = type(error) is CorruptCheckpointError
         step.status, step.problem = "damaged" if is_damage else "unrecognised", str(error)
     else:
         step.format = "dcp_ext" if checkpoint.manifest else "stock"
@@ -119,4 +135,8 @@ def _examine(directory: Directory, name: str, number: int | None) -> list[Step]:
         step.created, step.world_size = checkpoint.created(), checkpoint.world_size
         if checkpoint.uncommitted_ranks():
             step.status = "unfinished"
+        # Other code may keep a file of the record's name beside its checkpoints.
+        is_ours = checkpoint.manifest and checkpoint.manifest.run_step
+        if is_ours and (problem := record_problem(directory, checkpoint.manifest)):
+            step.status, step.problem = "damaged", problem
     return [step]

@@ -34,8 +34,8 @@ def budget_for(directories: Sequence[Directory]) -> Budget:
 class _Sink(DefaultLoadPlanner):
     """Takes one piece."""
 
-    def __init__(self, tensor: torch.Tensor | None) -> None:
-        self.tensor, self.content = tensor, b""
+    def __init__(self, tensor: torch.Tensor | None, *, trust_pickle: bool = False) -> None:
+        self.tensor, self.content, self._trust_pickle = tensor, b"", trust_pickle
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
         assert self.tensor is not None
@@ -53,13 +53,14 @@ class PieceReader:
         stock = FileSystemReader("", extension_registry())
         self._untransform = stock.transforms.transform_load_stream
 
-    def assemble(self, pieces: Sequence[Piece], out: torch.Tensor) -> None:
+    def assemble(self, pieces: Sequence[Piece], out: torch.Tensor, *, trust_pickle: bool) -> None:
         """Fills `out` from its chunks. A replica stands in for one whose file is not here."""
         with self._pipeline(pieces) as pipeline:
             reading = Reading(pipeline)
             for piece in pieces:
                 if (box := Box(tuple(piece.index.offset or ()), piece.shape or ())).volume:
-                    self._submit(reading, piece, *self._locate(piece), _Sink(box.of(out)))
+                    sink = _Sink(box.of(out), trust_pickle=trust_pickle)
+                    self._submit(reading, piece, *self._locate(piece), sink)
             reading.flush()
 
     def read(self, piece: Piece) -> torch.Tensor | bytes:

@@ -1,12 +1,9 @@
 """Writes a checkpoint of any number of ranks from one process, one piece at a time."""
 
 import io
-import secrets
-import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -19,11 +16,9 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from dcp_ext.errors import StorageError
 from dcp_ext.format import names
 from dcp_ext.inspection.piece_reader import MEMORY_LIMIT
-from dcp_ext.storage import occupancy
-from dcp_ext.storage.commit import Commit
+from dcp_ext.storage.claim import Claim, check_none_missing
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.file_writer import FileWriter, WriteJob
 from dcp_ext.storage.pipeline import Pipeline
@@ -64,26 +59,28 @@ def write_checkpoint(
     advance: Callable[[int], None],
 ) -> None:
     """Commits as a save does, so a checkpoint that is there survives any failure."""
-    save_id, started = uuid.uuid4().hex, time.time()
+    claim = Claim(directory, uuid.uuid4().hex)
     by_rank: dict[int, list[Output]] = defaultdict(list)
     for output in outputs:
         by_rank[output.rank].append(output)
     directory.prepare()
-    is_occupied = occupancy.enter(directory, save_id, overwrite=True)
-    first_number = secrets.randbits(48) if is_occupied else 0
-    results: list[Results] = []
     try:
-        for _, of_rank in sorted(by_rank.items()):
-            results.append(_write_rank(directory, of_rank, first_number, compress, advance))
+        claim.from_zero = not claim.enter(overwrite=True)
+        results = [
+            _write_rank(directory, of_rank, claim.first_number, compress, advance)
+            for _, of_rank in sorted(by_rank.items())
+        ]
         directory.sync()
-        sealed = seal(metadata, results, save_id=save_id, world_size=world_size, directories=1)
+        sealed = seal(
+            metadata, results, save_id=claim.save_id, world_size=world_size, directories=1
+        )
+        found = claim.prepare(sealed.metadata, sealed.files)
+        check_none_missing(sealed.files - found, directory.url)
+        claim.commit()
     except BaseException:
-        with suppress(StorageError):
-            for file in (file for of_rank in results for file in of_rank.files):
-                directory.remove(file.name)
-            directory.remove(names.marker(save_id))
+        claim.withdraw(has_stopped=True)
         raise
-    Commit(directory, sealed.metadata).clean_up(save_id, sealed.files, started)
+    claim.clean_up(sealed.files)
 
 
 def _write_rank(

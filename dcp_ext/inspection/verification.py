@@ -9,14 +9,16 @@ import msgspec
 from dcp_ext.audit.text import counted
 from dcp_ext.errors import CorruptCheckpointError, UnfinishedCheckpointError, some_of
 from dcp_ext.format import names
+from dcp_ext.format.manifest import Manifest
 from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata
 from dcp_ext.inspection.checkpoint import Checkpoint
 from dcp_ext.inspection.file_checks import Damage, FileCheck
 from dcp_ext.inspection.piece_reader import budget_for
+from dcp_ext.inspection.step_checks import record_problem
 from dcp_ext.single_file.files import SingleFile
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.pipeline import Pipeline
-from dcp_ext.training import run_files
+from dcp_ext.training.run_files import RECORD
 
 # Given a total of bytes, opens a bar, and yields the function that moves it on.
 Progress: TypeAlias = Callable[[int], AbstractContextManager[Callable[[int], None]]]
@@ -57,15 +59,20 @@ def verify(directories: Sequence[Directory], progress: Progress) -> Verification
     present = {directory: set(directory.names()) for directory in directories}
     for directory, its_names in present.items():
         for name in sorted(its_names):
-            if names.is_metadata(name) or name == run_files.RECORD:
+            if names.is_metadata(name):
                 _check_metadata(directory, name, result)
+            if names.is_metadata(name) or name == RECORD:
+                result.files += 1
+                result.checked_bytes += directory.size(name) or 0
     try:
         checkpoint = Checkpoint(directories)
     except (CorruptCheckpointError, UnfinishedCheckpointError) as error:
         if result.sound:
             result.add(Damage(directories[0].url_of(names.METADATA), str(error)))
         result.notes.append("Without sound metadata, the data files cannot be checked.")
+        _check_records(directories, None, result)
         return result
+    _check_records(directories, checkpoint.manifest, result)
     _check_files(checkpoint, result, progress)
     for rank in checkpoint.uncommitted_ranks():
         result.add(Damage(directories[0].url_of(names.rank_metadata(rank)), "it is missing"))
@@ -85,14 +92,17 @@ def verify(directories: Sequence[Directory], progress: Progress) -> Verification
 def _check_metadata(directory: Directory, name: str, result: Verification) -> None:
     """A load reads only the part of the metadata that it needs."""
     try:
-        if name == run_files.RECORD:
-            run_files.read(directory, name, run_files.Record)
-        else:
-            decode_metadata(directory.read(name, MAX_METADATA_SIZE))
+        decode_metadata(directory.read(name, MAX_METADATA_SIZE))
     except CorruptCheckpointError as error:
         result.add(Damage(directory.url_of(name), str(error)))
-    result.files += 1
-    result.checked_bytes += directory.size(name) or 0
+
+
+def _check_records(
+    directories: Sequence[Directory], manifest: Manifest | None, result: Verification
+) -> None:
+    for directory in directories:
+        if problem := record_problem(directory, manifest):
+            result.add(Damage(directory.url_of(RECORD), problem))
 
 
 def _check_files(checkpoint: Checkpoint, result: Verification, progress: Progress) -> None:

@@ -12,16 +12,15 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 
 from dcp_ext.errors import (
     StateMismatchError,
-    UntrustedPickleError,
     failures_reported,
     some_of,
     warn,
 )
-from dcp_ext.format.collector import collector_paused
 from dcp_ext.format.copies import Copies
 from dcp_ext.format.manifest import manifest_of
 from dcp_ext.format.outlines import Outline, outline_of
-from dcp_ext.format.values import load_value
+from dcp_ext.format.values import load_item
+from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.agreement import FailedPlan, PendingMetadata, raise_if_failed
 from dcp_ext.planning.containers import Conformer, Path, Targets
 from dcp_ext.planning.flattening import lean_flattening
@@ -82,12 +81,13 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         with lean_flattening(self, state_dict):
             super().set_up_planner(state_dict, metadata, is_coordinator)
 
+    @collector_paused
     def create_local_plan(self) -> LoadPlan:
         metadata = self._metadata()
         if isinstance(metadata, PendingMetadata):
             return LoadPlan([])  # CheckpointReader asks again when it has the metadata.
         manifest = manifest_of(metadata)
-        with failures_reported(), collector_paused():
+        with failures_reported():
             try:
                 return self._plan(metadata, Copies(metadata, manifest))
             except StateMismatchError as error:
@@ -125,7 +125,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         key = read_item.dest_index.fqn
-        loaded = self._unpickle(key, value)
+        loaded = load_item(key, value, trust_pickle=self._trust_pickle)
         check_pickled_shards(key, self.state_dict.get(key), loaded)
         self._targets.regrow()
         if slot := self._targets.slots.get(key):
@@ -228,15 +228,3 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         # Stock's reader looks locations up in this very dict.
         self._metadata().storage_data[alias] = location
         return dataclasses.replace(item, storage_index=alias)
-
-    def _unpickle(self, key: str, stream: io.BytesIO) -> Any:
-        if self._trust_pickle:
-            return torch.load(stream, weights_only=False)
-        try:
-            return load_value(stream)
-        except UntrustedPickleError as error:
-            raise UntrustedPickleError(
-                f"The value of {key!r} was not loaded: {error}, which could run code. If you trust "
-                "the checkpoint, pass trust_pickle=True to LocalityLoadPlanner, or allow the "
-                "class with torch.serialization.add_safe_globals."
-            ) from None

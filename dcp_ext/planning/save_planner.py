@@ -9,14 +9,15 @@ import torch
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
+from torch.distributed.tensor import DTensor
 
 from dcp_ext.errors import UntrustedPickleError, failures_reported, some_of, warn
 from dcp_ext.format.buffers import checksum_of
-from dcp_ext.format.collector import collector_paused
 from dcp_ext.format.copies import CopyIndex, own_alias, replica_alias
 from dcp_ext.format.outlines import attach_outlines, encode_outline
 from dcp_ext.format.tensors import is_dense
 from dcp_ext.format.values import load_value
+from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.fingerprints import fingerprint_tensors
 from dcp_ext.planning.flattening import lean_flattening
 from dcp_ext.planning.job import job_size, this_node
@@ -27,7 +28,7 @@ from dcp_ext.planning.subclassing import overrides
 from dcp_ext.planning.ties import common_ties, find_ties, twins_of
 from dcp_ext.planning.turns import Turns
 from dcp_ext.planning.writes import describe_writes, plan_writes, with_own_properties
-from dcp_ext.torch_compat import layout_key
+from dcp_ext.torch_compat import is_whole_tensor, layout_key
 
 _ALWAYS_LOADABLE = (bool, int, float, str, type(None))
 _PLAN_HOOKS = ("create_local_plan", "create_global_plan", "finish_plan")
@@ -83,14 +84,16 @@ class LocalitySavePlanner(DefaultSavePlanner):
             super().set_up_planner(state_dict, storage_meta, is_coordinator)
         self._outline = encode_outline(state_dict, self.mappings) if self.mappings else None
 
+    @collector_paused
     def create_local_plan(self) -> SavePlan:
-        with failures_reported(), collector_paused():
+        with failures_reported():
             plan = LocalityPlan.of(self._unshortened_local_plan())
             self.plan = plan = dataclasses.replace(plan, facts=self._facts(plan.items))
             return self._cached.shorten(plan) if self._cached else plan
 
+    @collector_paused
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        with failures_reported(), collector_paused():
+        with failures_reported():
             if len(all_plans) > 1 and not isinstance(all_plans[0], LocalityPlan):
                 _warn_of_rebuilt_plan("create_local_plan")
             plans = [LocalityPlan.of(plan) for plan in all_plans]
@@ -212,6 +215,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
                 if needs_check and not _loads_safely(pickled):
                     untrusted.append(key)
         fingerprints.update(fingerprint_tensors(tensors))
+        untrusted += _untrusted_tensors(self.state_dict)
         sharded = (key for key, value in self.state_dict.items() if layout_key(value))
         sliceable = frozenset([*tensors, *sharded])
         return Facts(
@@ -253,6 +257,24 @@ def _loads_safely(pickled: bytes) -> bool:
     except UntrustedPickleError:
         return False
     return True
+
+
+def _untrusted_tensors(state_dict: dict[str, Any]) -> list[str]:
+    """Subclasses are pickled. One tensor of each class is tried, since they may be large."""
+    loads: dict[type, bool] = {torch.Tensor: True, torch.nn.Parameter: True}
+    untrusted = []
+    for key, value in state_dict.items():
+        if not isinstance(value, torch.Tensor) or loads.get(type(value)) or layout_key(value):
+            continue
+        if not (isinstance(value, DTensor) or is_whole_tensor(value)):
+            continue
+        local = value.to_local() if isinstance(value, DTensor) else value
+        if type(local) not in loads:
+            pickled = None if is_dense(local) else _pickled(local)
+            loads[type(local)] = not pickled or _loads_safely(pickled)
+        if not loads[type(local)]:
+            untrusted.append(key)
+    return untrusted
 
 
 def _copies(plan: LocalityPlan) -> list[WriteItem]:

@@ -2,10 +2,10 @@
 
 
 def overrides(instance: object, base: type, *methods: str) -> bool:
-    """Also if the class that defines one is mixed in behind `base`."""
+    """Also if one is set on the instance, or in a class that is mixed in behind `base`."""
+    if not isinstance(instance, base) or not vars(instance).keys().isdisjoint(methods):
+        return True
     if type(instance) is base:
         return False
-    if not isinstance(instance, base):
-        return True
     others = [kind for kind in type(instance).__mro__ if kind not in base.__mro__]
     return any(name in vars(kind) for kind in others for name in methods)

@@ -9,10 +9,11 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import WriteItem
 
 from dcp_ext.format.tensors import identity
+from dcp_ext.pauses import autograd_paused
 from dcp_ext.torch_compat import is_whole_tensor, layout_key
 
 
-@torch.no_grad()  # so that a DTensor hands over its local tensor for next to nothing
+@autograd_paused
 def find_ties(state_dict: Mapping[str, Any]) -> dict[str, str]:
     """For each key that repeats an earlier one's tensor on this rank, the first such key."""
     first: dict[Hashable, str] = {}

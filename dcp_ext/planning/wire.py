@@ -9,7 +9,7 @@ from typing import Any
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import ReadItem, WriteItem
 
-from dcp_ext.format.collector import collector_paused
+from dcp_ext.pauses import collector_paused
 
 
 def reduce_save_plan(plan: object, *item_fields: str) -> tuple[Any, ...]:
@@ -20,21 +20,21 @@ def reduce_load_plan(plan: object) -> tuple[Any, ...]:
     return _reduce(plan, ["items"], _pack_reads, _unpack_reads)
 
 
+@collector_paused
 def _reduce(
     plan: object, item_fields: Sequence[str], pack: Callable[[Any], Any], unpack: object
 ) -> tuple[Any, ...]:
     fields = dict(vars(plan))
-    with collector_paused():
-        packed = {name: pack(fields.pop(name)) for name in item_fields}
+    packed = {name: pack(fields.pop(name)) for name in item_fields}
     return _rebuild, (type(plan), fields, packed, unpack)
 
 
+@collector_paused
 def _rebuild(
     kind: type, fields: dict[str, Any], packed: dict[str, Any], unpack: Callable[[Any], Any]
 ) -> object:
     plan: object = object.__new__(kind)
-    with collector_paused():
-        vars(plan).update(fields, **{name: unpack(rows) for name, rows in packed.items()})
+    vars(plan).update(fields, **{name: unpack(rows) for name, rows in packed.items()})
     return plan
 
 

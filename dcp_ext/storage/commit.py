@@ -1,140 +1,150 @@
-"""The commit point, and the removal of what a commit replaces."""
+"""Commits a save in every node's directory, or in none.
 
-import threading
-from collections.abc import Collection
+DCP calls `finish` on the coordinator alone, and tells no rank of another's failure. So one rank in
+each directory leaves a thread behind, which hears of both through the Store while its rank waits
+for DCP.
+"""
+
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from typing import Any
 
-from dcp_ext.errors import CheckpointError, StorageError, logger
-from dcp_ext.format import names
-from dcp_ext.format.manifest import manifest_of
-from dcp_ext.format.metadata import files_named_by
-from dcp_ext.storage.directory import Directory
-from dcp_ext.storage.discovery import read_metadata_file
-from dcp_ext.storage.meeting import Meeting
-
-_ORPHAN_AGE = 24 * 3600  # anything younger may belong to a save that is still running
-_WRITE_TIMEOUT = 6 * 3600
-_COMMIT_TIMEOUT = 300
-
-
-class Commit:
-    """Replaces `.metadata` in one directory. `clean_up` is safe once every directory has."""
-
-    def __init__(
-        self, directory: Directory, metadata: bytes, *, is_one_of_several: bool = False
-    ) -> None:
-        self._directory = directory
-        self._is_one_of_several = is_one_of_several
-        self._replaced: set[str] = set()
-        self._present = directory.names()
-        for name in filter(names.is_metadata, self._present):
-            self._replaced |= _files_of(directory, name, self._present)
-        directory.replace(names.METADATA, metadata)
-
-    def clean_up(self, save_id: str, keep: Collection[str], started: float) -> None:
-        if self._is_overtaken(save_id):
-            return  # The marker stays, and tells a load that this save is whole here too.
-
-        def remove_if_obsolete(name: str) -> None:
-            try:
-                if self._is_obsolete(name, save_id, started):
-                    self._directory.remove(name)
-            except StorageError as error:
-                logger.warning("The save has committed, but left an old file behind. %s", error)
-
-        # Old metadata goes first, so that none ever points at files that are gone.
-        others = [name for name in self._present if name not in keep]
-        for is_metadata in (True, False):
-            chosen = [name for name in others if names.is_metadata(name) == is_metadata]
-            self._directory.for_each(chosen, remove_if_obsolete)
-
-    def _is_overtaken(self, save_id: str) -> bool:
-        """Two saves to several directories at once may each commit last in some of them."""
-        if not self._is_one_of_several:
-            return False
-        with suppress(CheckpointError):
-            manifest = manifest_of(read_metadata_file(self._directory, names.METADATA))
-            return manifest is None or manifest.save_id != save_id
-        return True
-
-    def _is_obsolete(self, name: str, save_id: str, started: float) -> bool:
-        if names.rank_of_metadata(name) is not None or name == names.marker(save_id):
-            return True
-        if not names.is_written_before_commit(name):
-            return False
-        if name in self._replaced:
-            return True
-        return (self._directory.modified(name) or started) < started - _ORPHAN_AGE
-
-
-def _files_of(directory: Directory, metadata_name: str, present: Collection[str]) -> set[str]:
-    try:
-        metadata = read_metadata_file(directory, metadata_name)
-        manifest = manifest_of(metadata)
-    except CheckpointError:
-        return set()  # They will be removed as orphans.
-    if manifest and manifest.directories > 1 and names.marker(manifest.save_id) in present:
-        return set()  # That save may be running still, and win in another directory.
-    files = files_named_by(metadata)
-    return files | {file.name for file in manifest.files} if manifest else files
+from dcp_ext.errors import CheckpointError, StorageError
+from dcp_ext.planning.job import longest_timeout
+from dcp_ext.storage.claim import Claim
+from dcp_ext.storage.meeting import CalledOffError, Meeting
+from dcp_ext.storage.ticket import SaveTicket
+from dcp_ext.threads import Call, Flag
 
 
 class OtherDirectories:
-    """Commits a save in the directories that the coordinator cannot see.
+    """One rank's part. `claim` is on its own directory."""
 
-    DCP calls `finish` on the coordinator alone. So one rank in each other directory leaves a
-    thread behind, which gets the metadata through the Store while its rank waits for DCP.
-    """
+    def __init__(self, claim: Claim, ticket: SaveTicket, *, is_coordinator: bool) -> None:
+        self.stop = Flag()  # ends the thread
+        self.count = 0  # of the directories that the coordinator cannot see
+        self._claim, self._ticket, self._is_coordinator = claim, ticket, is_coordinator
+        self._meeting = Meeting(ticket.save_id)
+        self._timeout = longest_timeout()
+        self._thread: Call[None] | None = None
+        self._is_committing = False
+        self._is_volunteer = not is_coordinator and claim.is_first_here()
 
-    def __init__(self, save_id: str) -> None:
-        self._save_id = save_id
-        self._meeting = Meeting(save_id)
+    def await_commit(self) -> None:
+        """For every rank that has written its files."""
+        if self._is_coordinator:
+            self._start(self._watch)
+        elif not self._is_volunteer:
+            self._leave()
+        else:
+            number = self._meeting.count("directories", 1)
+            if not self._start(lambda: self._serve(number)):
+                raise CheckpointError("Cannot start the thread that commits on this node's disk.")
 
-    def volunteer(self, directory: Directory, rank: int, started: float) -> None:
-        number = self._meeting.count("directories", 1)
-        arguments = (directory, rank, number, started)
-        threading.Thread(
-            target=self._serve, args=arguments, name="dcp_ext commit", daemon=True
-        ).start()
+    def call_off(self, error: BaseException) -> None:
+        self._meeting.call_off(self._ticket.rank, error)
+        self._end_thread()
+        self._leave()
 
-    def count(self) -> int:
-        return self._meeting.count("directories")
+    # The coordinator's side, in the order of the calls.
 
-    def call_off(self, rank: int, error: BaseException) -> None:
-        self._meeting.call_off(rank, error)
+    def begin_commit(self) -> None:
+        self._is_committing = True
+        self._end_thread()
+        self.count = self._meeting.count("directories")
 
-    def commit(self, metadata: bytes, keep: Collection[str]) -> None:
-        """Returns when every directory has committed."""
-        self._meeting.post("metadata", (metadata, keep))
+    def prepare(self, metadata: bytes, files: Collection[str]) -> set[str]:
+        """Those of `files` that the other directories have."""
+        return {name for found in self._ask("prepare", (metadata, files)) for name in found}
+
+    def withdraw(self) -> None:
+        with suppress(CheckpointError):
+            if self.count:
+                self._meeting.post("commit", False)
+
+    def commit(self) -> None:
         try:
-            self._await_all("committed")
+            self._ask("commit", True)
         except CheckpointError as error:
             raise StorageError(
                 "The save has committed in some nodes' directories only. All of its data is "
                 f"written and nothing was removed, so the checkpoint still loads. {error}"
             ) from None
-        self._meeting.withdraw("metadata")
 
     def clean_up(self) -> None:
-        self._meeting.post("clean up", None)
         with suppress(CheckpointError):
-            self._await_all("cleaned")
+            if self.count:
+                self._meeting.post("clean up", None)
+                self._meeting.wait_to_be_last(self._ticket.world_size, self._timeout)
+        self._leave()
 
-    def _await_all(self, step: str) -> None:
-        for number in range(1, self.count() + 1):
-            self._meeting.fetch(f"{step}/{number}", _COMMIT_TIMEOUT)
+    def _ask(self, step: str, order: object) -> list[Any]:
+        if self.count:
+            self._meeting.post(step, order)
+        numbers = range(1, self.count + 1)
+        answers = [
+            self._meeting.fetch(f"{step}/answer {number}", self._timeout) for number in numbers
+        ]
+        if failure := next((each for each in answers if isinstance(each, Exception)), None):
+            raise failure
+        return answers
 
-    def _serve(self, directory: Directory, rank: int, number: int, started: float) -> None:
-        meeting = self._meeting
-        # The save was called off, or the job has ended and taken its Store along.
-        with suppress(CheckpointError, RuntimeError):
-            metadata, keep = meeting.fetch("metadata", _WRITE_TIMEOUT)
+    def _start(self, work: Callable[[], None]) -> bool:
+        self._thread = Call(work)
+        return self._thread.start("commit")
+
+    def _end_thread(self) -> None:
+        self.stop.set()
+        if self._thread:
+            self._thread.cancel()
+            self._thread.join()
+
+    def _leave(self) -> None:
+        self._meeting.leave(self._ticket.world_size)
+
+    def _fetch(self, order: str) -> Any:
+        # The coordinator may wait for a rank as long as DCP's group allows, and then has work too.
+        return self._meeting.fetch(order, 2 * self._timeout, self.stop)
+
+    def _watch(self) -> None:
+        """Clears the coordinator's own directory if a rank on another node fails."""
+        try:
+            self._fetch("nothing but a failure")
+        except CalledOffError:
+            self._claim.withdraw()
+        except CheckpointError:
+            pass  # Silence proves nothing: a subclass may have committed in its own way.
+        if not self._is_committing:
+            self._leave()
+
+    def _serve(self, number: int) -> None:
+        try:
+            self._obey(number, *self._fetch("prepare"))
+        except CalledOffError:
+            self._claim.withdraw()
+        except CheckpointError:
+            pass
+        finally:
+            self._leave()
+
+    def _obey(self, number: int, metadata: bytes, files: Collection[str]) -> None:
+        claim = self._claim
+
+        def answer(step: str, action: Callable[[], object]) -> None:
             try:
-                commit = Commit(directory, metadata, is_one_of_several=True)
-            except Exception as error:
-                meeting.call_off(rank, error)
+                result = action()
+            except CheckpointError as error:
+                result = error
+            self._meeting.post(f"{step}/answer {number}", result)
+
+        try:
+            answer("prepare", lambda: claim.prepare(metadata, files))
+            if not self._fetch("commit"):
+                claim.withdraw()
                 return
-            meeting.post(f"committed/{number}", None)
-            meeting.fetch("clean up", 2 * _COMMIT_TIMEOUT)
-            commit.clean_up(self._save_id, keep, started)
-            meeting.post(f"cleaned/{number}", None)
+            answer("commit", claim.commit)
+            self._fetch("clean up")
+            claim.clean_up(files, is_one_of_several=True)
+        except Exception as error:
+            self._meeting.call_off(self._ticket.rank, error)
+            claim.stand_down()

@@ -11,7 +11,7 @@ from dcp_ext.format.archive import HEAD_SIZE, find_tensor
 from dcp_ext.format.buffers import Bytes, checksum, empty_bytes
 from dcp_ext.format.footer import ItemRecord, decode_footer
 from dcp_ext.format.manifest import FileRecord
-from dcp_ext.storage.directory import Directory
+from dcp_ext.storage.directory import Directory, with_fallback
 from dcp_ext.storage.stored import Block, StoredItem, from_record, stock_stream, stock_tensor
 from dcp_ext.torch_compat import StorageInfo
 
@@ -111,7 +111,7 @@ class DataFile:
             try:
                 return attempt(rest[0])
             except (CorruptCheckpointError, StorageError) as second:
-                raise type(error)(f"{error} The fallback failed too: {second}") from None
+                raise with_fallback(error, second) from None
 
     def _read(self, tier: _Tier, offset: int, buffers: Sequence[Bytes]) -> None:
         tier.reader.read_into(offset, buffers)
@@ -162,4 +162,4 @@ class NamingDamage:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, CorruptCheckpointError) and ADVICE not in str(error):
             message = f"{self._key!r} in {self._url!r} is damaged: {error}. {ADVICE}"
-            raise CorruptCheckpointError(message) from None
+            raise type(error)(message) from None

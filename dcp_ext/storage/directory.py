@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from dcp_ext.errors import StorageError
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StorageError
 from dcp_ext.format.buffers import Bytes, as_bytes
 
 
@@ -15,6 +15,13 @@ class MissingFileError(StorageError, FileNotFoundError):
 
 class FileTooLargeError(StorageError):
     """A file is over the limit that its reader set."""
+
+
+def with_fallback(first: CheckpointError, second: CheckpointError) -> CheckpointError:
+    """Damage is not proven while the fallback, which may be sound, cannot be reached."""
+    is_outage = isinstance(second, StorageError) and not isinstance(second, MissingFileError)
+    kind = type(second if is_outage and isinstance(first, CorruptCheckpointError) else first)
+    return kind(f"{first} The fallback failed too: {second}")
 
 
 class RangeReader(Protocol):
@@ -128,6 +135,9 @@ class Directory(ABC):
     @abstractmethod
     def remove(self, name: str) -> None:
         """Does nothing if there is no such file."""
+
+    @abstractmethod
+    def remove_if_empty(self) -> None: ...
 
     @abstractmethod
     def remove_tree(self) -> None:

@@ -11,6 +11,7 @@ from dcp_ext.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
+    OverLimitError,
     StorageError,
     UnfinishedCheckpointError,
     some_of,
@@ -27,7 +28,9 @@ from dcp_ext.format.metadata import (
     decode_metadata,
     indexed_size,
 )
-from dcp_ext.storage.directory import Directory, FileTooLargeError, MissingFileError
+from dcp_ext.storage.directory import Directory, FileTooLargeError, MissingFileError, with_fallback
+
+READ_BY_SUBCLASS = "read by a subclass"  # in place of a save's id
 
 _MOST_CHILDREN_PROBED = 32
 _LARGEST_READ_WHOLE = 2 * MiB
@@ -50,7 +53,7 @@ def find_metadata(directory: Directory, fallback: Directory | None) -> Found:
         try:
             found = _find(fallback)
         except CheckpointError as second:
-            raise type(error)(f"{error} The fallback failed too: {second}") from None
+            raise with_fallback(error, second) from None
         return replace(found, from_fallback=True)
 
 
@@ -126,7 +129,14 @@ def _keys_by_place(metadata: Metadata) -> dict[Place, MetadataIndex]:
 def _read(directory: Directory, name: str) -> Found:
     try:
         data, decode = _fetch(directory, name)
-        metadata = decode(data)
+        try:
+            metadata = decode(data)
+        except CorruptCheckpointError:
+            if decode is not decode_indexed:
+                raise
+            # It was read in pieces, between which an overwrite may have replaced it.
+            data, decode = _fetch(directory, name)
+            metadata = decode(data)
         manifest = manifest_of(metadata)
     except StorageError:
         raise
@@ -139,13 +149,27 @@ def read_metadata_file(directory: Directory, name: str) -> Metadata:
     return _read(directory, name).metadata
 
 
+def committed_save_id(directory: Directory) -> str | None:
+    with suppress(MissingFileError):
+        return _read(directory, names.METADATA).save_id
+    return None
+
+
+def is_replaced(directory: Directory, found: Found) -> bool:
+    """Whether `.metadata` has changed or gone since it was found there."""
+    if not (found.lone_ranks or found.from_fallback or found.save_id == READ_BY_SUBCLASS):
+        with suppress(CheckpointError):
+            return committed_save_id(directory) != found.save_id
+    return False
+
+
 def _fetch(directory: Directory, name: str) -> tuple[bytes, Callable[[bytes], Metadata]]:
     """Of a large file, every rank reads only the index at its end."""
     with suppress(FileTooLargeError):
         return directory.read(name, _LARGEST_READ_WHOLE), decode_metadata
     size = directory.size(name) or 0
     if size > MAX_METADATA_SIZE:
-        raise CorruptCheckpointError(f"it is larger than the limit of {MAX_METADATA_SIZE} bytes")
+        raise OverLimitError(f"it is larger than the limit of {MAX_METADATA_SIZE} bytes")
     with closing(directory.reader(name)) as reader:
 
         def last(count: int) -> bytes:

@@ -80,9 +80,7 @@ class Dispatcher:
     ) -> None:
         for rank in lagging:
             self._items[rank] = meeting.fetch(f"items/{rank}", timeout)
-            meeting.withdraw(f"items/{rank}")
             self._sightings[rank] = replace(self._sightings[rank], settled=frozenset())
-        meeting.withdraw("metadata")
         for rank, route in enumerate(self._routes(metadata)):
             meeting.post(f"route/{rank}", route)
 
@@ -99,6 +97,7 @@ class Dispatcher:
 
 def second_round(
     ticket: LoadTicket,
+    meeting: Meeting,
     metadata: Metadata,
     items: list[ReadItem],
     planner: LoadPlanner,
@@ -107,7 +106,7 @@ def second_round(
 ) -> tuple[Metadata, list[ReadItem], Route]:
     """Every rank's side. Lagging ranks get the metadata and plan again, then all are routed."""
     assert ticket.second_round
-    meeting, rank, lagging = Meeting(ticket.load_id), ticket.rank, ticket.second_round.lagging
+    rank, lagging = ticket.rank, ticket.second_round.lagging
     try:
         if rank == ticket.second_round.donor:
             meeting.post("metadata", metadata)
@@ -130,5 +129,4 @@ def second_round(
     except BaseException as error:
         meeting.call_off(rank, error)
         raise
-    meeting.withdraw(f"route/{rank}")
     return metadata, items, route

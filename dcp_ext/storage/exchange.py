@@ -44,16 +44,12 @@ class Exchange:
         )
         self._read_ahead: deque[tuple[Task, Parcel, Bytes]] = deque()
 
-    def run(self) -> None:
-        try:
-            for transfer in self._transfers:
-                self._take_part(transfer)
-            self._peers.flush()
-        except BaseException:
-            self._peers.hang_up()
-            raise
-        if self._failure:
-            raise self._failure
+    def run(self) -> Exception | None:
+        """The first failure, if this rank has kept to the schedule all the same."""
+        for transfer in self._transfers:
+            self._take_part(transfer)
+        self._peers.flush()
+        return self._failure
 
     @contextmanager
     def _keeping_to_schedule(self) -> Iterator[None]:

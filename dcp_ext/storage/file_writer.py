@@ -8,9 +8,10 @@ from typing import IO, TypeAlias
 
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError
 from dcp_ext.format.buffers import BLOCK_SIZE, Arena, Bytes, as_bytes, checksum
 from dcp_ext.format.codec import Codec
-from dcp_ext.format.footer import BlockRecord, ItemRecord, encode_footer
+from dcp_ext.format.footer import BlockRecord, ItemRecord, decode_footer, encode_footer
 from dcp_ext.format.manifest import FileRecord
 from dcp_ext.format.streams import BlockCutter
 from dcp_ext.format.transform import FRAMED
@@ -136,6 +137,10 @@ class FileWriter:
         job.pipeline.wait_for(previous)
         assert self._file
         footer = encode_footer([item.record for item in self.items])
+        try:
+            decode_footer(footer)
+        except CorruptCheckpointError as error:
+            raise CheckpointError(f"No reader would accept {self.name!r}: {error}.") from None
         self._file.write([footer])
         self._file.close()
         transforms = self.items[0].transforms

@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, TypeAlias
 
-import torch
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
 
 from dcp_ext.errors import (
@@ -13,12 +12,14 @@ from dcp_ext.errors import (
     CorruptCheckpointError,
     StateMismatchError,
     UnsupportedFormatError,
+    is_out_of_memory,
 )
 from dcp_ext.format import archive
 from dcp_ext.format.archive import Layout
 from dcp_ext.format.buffers import BLOCK_SIZE, Bytes, as_bytes
 from dcp_ext.format.streams import read_up_to, stream_of
 from dcp_ext.format.tensors import Window
+from dcp_ext.format.values import load_item
 from dcp_ext.planning.load_planner import LocalityLoadPlanner
 from dcp_ext.planning.subclassing import overrides
 from dcp_ext.storage.data_file import NamingDamage
@@ -112,7 +113,11 @@ class IncomingItem:
             except (CheckpointError, MemoryError):
                 raise
             except Exception as error:
-                raise CorruptCheckpointError(f"it cannot be decoded ({error!r})") from error
+                if self._may_be_damage(error):
+                    raise CorruptCheckpointError(f"it cannot be decoded ({error!r})") from error
+                raise CheckpointError(
+                    f"{key!r} in {self._url!r} cannot be decoded here: {error!r}."
+                ) from error
 
     def commit(self) -> None:
         if self.item.layout and self._crcs:
@@ -131,11 +136,14 @@ class IncomingItem:
         except Exception as error:
             if overrides(self._planner, LocalityLoadPlanner, "load_bytes"):
                 raise
-            # With checksums the bytes are as saved, so a class has gone or changed since.
-            kind = CheckpointError if self.item.has_checksums else CorruptCheckpointError
+            kind = CorruptCheckpointError if self._may_be_damage(error) else CheckpointError
             raise kind(
                 f"The value of {self.item.key!r} in {self._url!r} cannot be unpickled: {error!r}."
             ) from error
+
+    def _may_be_damage(self, error: Exception) -> bool:
+        """With checksums the bytes are as saved, and the cause is a class that has changed, say."""
+        return not (self.item.has_checksums or is_out_of_memory(error))
 
     def _bind(self, layout: Layout) -> None:
         if len(self.targets) != len(self._reads):
@@ -197,7 +205,9 @@ class IncomingItem:
         if not self.targets:
             self._content = content
             return
-        tensor = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        trusted = getattr(self._planner, "_trust_pickle", False)
+        stream = io.BytesIO(content)
+        tensor = load_item(self.item.key, stream, trust_pickle=trusted, map_location="cpu")
         for target in self.targets:
             target.take_from(tensor)
 

@@ -1,7 +1,8 @@
 """One rank's part in one load, once it has its route: check, exchange, read."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -10,7 +11,6 @@ from torch.distributed.checkpoint.planner import ReadItem
 
 from dcp_ext.audit.progress import progress_bar
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
-from dcp_ext.format.collector import collector_paused
 from dcp_ext.format.copies import Copies, place_of
 from dcp_ext.planning.coverage import find_holes
 from dcp_ext.planning.load_planner import LocalityLoadPlanner
@@ -27,7 +27,7 @@ from dcp_ext.storage.reading import Reading
 from dcp_ext.storage.resources import Budget
 from dcp_ext.storage.straight import read_straight
 
-_FAILED = "failed: "
+_READY, _FAILED = "ready", "failed: "
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,15 +40,35 @@ class LoadOptions:
     progress: bool
 
 
+@contextmanager
+def meeting_of(ticket: LoadTicket, options: LoadOptions) -> Iterator[Meeting | None]:
+    """None if the ranks do not talk. Otherwise those that wait hear of this rank's failure."""
+    if ticket.world_size == 1 or not ticket.is_shared or options.locality == "off":
+        yield None
+        return
+    meeting = Meeting(ticket.load_id)
+    try:
+        yield meeting
+    except BaseException as error:
+        with suppress(CheckpointError):
+            objection = f"{_FAILED}{ticket.rank}: {str(error) or repr(error):.2000}"
+            meeting.agree(_READY, ticket.world_size, options.timeout, objection)
+        raise
+    finally:
+        meeting.leave(ticket.world_size)
+
+
 class Load:
-    def __init__(self, job: LoadJob, ticket: LoadTicket, options: LoadOptions) -> None:
-        self._job, self._ticket, self._options = job, ticket, options
+    def __init__(
+        self, job: LoadJob, ticket: LoadTicket, options: LoadOptions, meeting: Meeting | None
+    ) -> None:
+        self._job, self._ticket, self._options, self._meeting = job, ticket, options, meeting
+        self._waiting_peers: Peers | None = None  # until this rank has kept to its schedule
 
     def run(self, items: Sequence[ReadItem], route: Route | None, settled: Settled) -> None:
         route = route or self._route_alone(items)
         items = [*settled.items, *items]
-        with collector_paused():
-            needs = Needs(self._job, items, settled.sources | route.sources)
+        needs = Needs(self._job, items, settled.sources | route.sources)
         total = sum(need.location.length for need in needs.by_place.values())
         shown = self._options.progress and self._ticket.rank == 0
         pipeline = Pipeline(self._budget(route))
@@ -56,6 +76,8 @@ class Load:
             with progress_bar("Loading", total, shown=shown) as needs.advance, pipeline:
                 self._load(items, route, needs, pipeline)
         finally:
+            if self._waiting_peers:
+                self._waiting_peers.hang_up()
             pipeline.stop()
             needs.close()
         self._job.operation.end_phase("read")
@@ -70,14 +92,10 @@ class Load:
         direct = [need for need in wanted if place_of(need.location) not in exchanged]
         served = {place_of(p.location): needs.of(p) for source, p in pieces if source == rank}
 
-        try:
-            self._check_plan(items)
-            with collector_paused():
-                needs.locate([*direct, *served.values()], pipeline)
-        except Exception as error:
-            self._agree(f"{_FAILED}{rank}: {error}")
-            raise
-        delay = self._agree(None)
+        self._check_plan(items)
+        needs.locate([*direct, *served.values()], pipeline)
+        # No rank touches a tensor before all have checked their files, or `timeout` has passed.
+        delay = self._agree(_READY, self._ticket.world_size, None)
         if delay and delay.startswith(_FAILED):
             raise CheckpointError(f"Nothing was loaded because of rank {delay[len(_FAILED) :]}")
         peers = (delay or self._meet(route.members)) if route.members else None
@@ -88,34 +106,34 @@ class Load:
 
         reading = Reading(pipeline)
         if isinstance(peers, Peers):
-            Exchange(rank, route.transfers, peers, needs, reading).run()
+            failure = Exchange(rank, route.transfers, peers, needs, reading).run()
+            self._waiting_peers = None
+            if failure:
+                raise failure
             reading.flush()
             pipeline.drain()
             operation.end_phase("exchange")
         needs.read(read_straight(needs, direct, pipeline), reading)
 
-    def _agree(self, objection: str | None) -> str | None:
-        """No rank touches a tensor before all have checked their files, or `timeout` has passed."""
-        ticket, options = self._ticket, self._options
-        if ticket.world_size == 1 or not ticket.is_shared or options.locality == "off":
-            return objection
-        return Meeting(ticket.load_id).agree("ready", ticket.world_size, options.timeout, objection)
+    def _agree(self, name: str, members: int, objection: str | None) -> str | None:
+        meeting = self._meeting
+        return meeting.agree(name, members, self._options.timeout, objection) if meeting else None
 
     def _meet(self, members: Sequence[int]) -> Peers | str:
         """A connection to all `members`, or the reason, the same for all, why there is none."""
-        meeting, objection = Meeting(f"{self._ticket.load_id}/{members[0]}"), None
+        objection = None
         try:
-            peers = self._connect(meeting, members)
+            peers = self._waiting_peers = self._connect(members)
         except RuntimeError as error:
             objection = f"rank {self._ticket.rank} could not connect: {error}"
-        return meeting.agree("connected", len(members), self._options.timeout, objection) or peers
+        return self._agree(f"connected {members[0]}", len(members), objection) or peers
 
     def _do_without_peers(
         self, reason: str, needs: Needs, wanted: list[Need], pipeline: Pipeline
     ) -> None:
         if self._options.locality == "require":
             raise LocalityError(f"locality='require' needs ranks to pass data on, but {reason}.")
-        if Meeting(self._ticket.load_id).count("warned", 1) == 1:
+        if not self._meeting or self._meeting.count("warned", 1) == 1:
             warn(f"Each rank reads for itself, because no exchange could be set up: {reason}.")
         try:
             needs.locate([need for need in wanted if not need.item], pipeline)
@@ -138,8 +156,9 @@ class Load:
                 f"there, and rank {group.rank()} of {group.size()} in process_group."
             )
 
-    def _connect(self, meeting: Meeting, members: Sequence[int]) -> Peers:
-        timeout = self._options.timeout
+    def _connect(self, members: Sequence[int]) -> Peers:
+        meeting, timeout = self._meeting, self._options.timeout
+        assert meeting
         if (group := self._options.process_group) is None:
             return Peers.private(meeting, self._ticket.rank, members, timeout)
         return Peers(group, range(self._ticket.world_size), timeout, is_private=False)

@@ -97,6 +97,14 @@ class LocalDirectory(Directory):
         with self._failing_as("remove", name), suppress(FileNotFoundError):
             os.unlink(self.path / name)
 
+    def remove_if_empty(self) -> None:
+        with self._failing_as("remove"):
+            try:
+                os.rmdir(self.path)
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+
     def remove_tree(self) -> None:
         with self._failing_as("remove"):
             # Another process may be removing it too, which stops `rmtree` halfway.
@@ -202,6 +210,7 @@ class _LocalAppender:
             # Exclusive, so that no save ever writes into another's file.
             self._file = open(directory.path / name, "xb", buffering=0)  # noqa: SIM115
         self._size = 0
+        self._closed_as: tuple[int, int] | None = None
         self._pages = HugePages(self._file.fileno(), expected_size)
 
     def write(self, parts: Sequence[Bytes]) -> None:
@@ -215,9 +224,17 @@ class _LocalAppender:
             self._pages.trim(self._size)
             if self._directory.durable:
                 os.fsync(self._file.fileno())
+            self._closed_as = _identity(os.fstat(self._file.fileno()))
 
     def discard(self) -> None:
+        if not self._file.closed:
+            with suppress(OSError), self._file:
+                self._closed_as = _identity(os.fstat(self._file.fileno()))
+        # If someone has removed the file, its name may be another save's by now.
         with suppress(OSError):
-            self._file.close()
-        with suppress(OSError):
-            self._directory.remove(self._name)
+            if self._closed_as in (None, _identity(os.stat(self._directory.path / self._name))):
+                self._directory.remove(self._name)
+
+
+def _identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_ino, status.st_mtime_ns

@@ -7,77 +7,122 @@ import pickle
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from dcp_ext.errors import CheckpointError
 from dcp_ext.format.buffers import MiB
+from dcp_ext.planning.job import job_timeout
+from dcp_ext.threads import Flag, in_background
 from dcp_ext.torch_compat import default_store
+
+T = TypeVar("T")
 
 # A rank that has arrived may be busy, say with slow storage, for this many times `timeout`.
 PATIENCE = 10
 
 _PART_SIZE = 4 * MiB  # TCPStore refuses values over 8 MiB
-_YES, _CALLED_OFF = "yes", "called off"
+_YES, _CALLED_OFF, _LEFT = "yes", "called off", "left"
+_ABSENT = b"absent"
 
 
-def wait_until(condition: Callable[[], bool], timeout: float) -> bool:
+class CalledOffError(CheckpointError):
+    """Another rank has failed."""
+
+
+def wait_until(condition: Callable[[], bool], timeout: float, stop: Flag | None = None) -> bool:
     """Polls, since a blocking call would lock the job's other threads out of the Store."""
-    started = time.monotonic()
+    started, stop = time.monotonic(), stop or Flag()
     while not condition():
         waited = time.monotonic() - started
-        if waited > timeout:
-            return False
-        time.sleep(min(0.25, 0.0005 + waited / 10))
+        if waited > timeout or stop.wait(min(0.25, 0.0005 + waited / 10)):
+            return condition()
     return True
 
 
 class Meeting:
-    def __init__(self, operation_id: str) -> None:
-        self.store = dist.PrefixStore(f"dcp_ext/{operation_id}", default_store())
+    """Raises `CheckpointError` if the Store fails, or is silent for `store_timeout` seconds."""
+
+    def __init__(self, name: str, store_timeout: float | None = None) -> None:
+        self.store = dist.PrefixStore(f"dcp_ext/{name}", default_store())
+        self._store_timeout = store_timeout or job_timeout()
+        self._is_silent = self._has_left = False
 
     def count(self, name: str, add: int = 0) -> int:
-        return self.store.add(name, add)
+        return self._ask(self.store.add, name, add)
 
     def has(self, name: str) -> bool:
-        return self.store.check([name])
+        return self._ask(self.store.check, [name])
 
     def post(self, name: str, value: object) -> None:
         data = pickle.dumps(value)
         starts = range(0, len(data), _PART_SIZE)
         for part, start in enumerate(starts):
-            self.store.set(f"{name}/{part}", data[start : start + _PART_SIZE])  # type: ignore[arg-type]
-        self.store.set(name, str(len(starts)))
+            self.put(f"{name}/{part}", data[start : start + _PART_SIZE])
+        self.put(name, b"%d" % len(starts))
 
-    def fetch(self, name: str, timeout: float) -> Any:
-        if not wait_until(lambda: self.has(name) or self.has(_CALLED_OFF), timeout):
+    def fetch(self, name: str, timeout: float, stop: Flag | None = None) -> Any:
+        if not wait_until(lambda: self.has(name) or self.has(_CALLED_OFF), timeout, stop):
             raise CheckpointError(f"Waited {timeout:g} s in vain for another rank's {name!r}.")
         if not self.has(name):
-            raise CheckpointError(self.store.get(_CALLED_OFF).decode())
-        parts = range(int(self.store.get(name)))
-        return pickle.loads(b"".join(self.store.get(f"{name}/{part}") for part in parts))
+            raise CalledOffError(self._ask(self.store.get, _CALLED_OFF).decode())
+        parts = range(int(self._ask(self.store.get, name)))
+        return pickle.loads(b"".join(self._ask(self.store.get, f"{name}/{n}") for n in parts))
+
+    def put(self, name: str, value: bytes) -> None:
+        self._ask(self.store.set, name, value)
+
+    def peek(self, name: str) -> bytes:
+        """Nothing if there is no such key, for which `get` would wait."""
+        value = self._ask(self.store.compare_set, name, _ABSENT, _ABSENT)
+        return b"" if value == _ABSENT else value
+
+    def settle(self, name: str, value: bytes) -> bytes:
+        """The first value that any rank has given `name`."""
+        return self._ask(self.store.compare_set, name, b"", value)
 
     def call_off(self, rank: int, error: BaseException) -> None:
         """Makes every `fetch` that is waiting fail at once, with the first such error."""
-        with suppress(RuntimeError):  # the Store may be what failed
-            self.store.compare_set(_CALLED_OFF, "", f"Rank {rank} failed: {error}")
-
-    def withdraw(self, name: str) -> None:
-        """Frees a posted value's memory in the Store."""
-        if self.has(name):
-            for part in range(int(self.store.get(name))):
-                self.store.delete_key(f"{name}/{part}")
+        with suppress(CheckpointError):  # the Store may be what failed
+            if not self._has_left:
+                self.settle(_CALLED_OFF, _sendable(f"Rank {rank} failed: {error!s:.2000}"))
 
     def agree(self, name: str, members: int, timeout: float, objection: str | None) -> str | None:
         """One answer for every member: None if all came in time, else the first objection."""
         verdict = f"{name}/verdict"
         if objection is None:
-            if self.count(name, 1) == members:
-                objection = _YES
-            elif not wait_until(lambda: self.has(verdict), timeout):
+            is_last = self.count(name, 1) == members
+            if not (is_last or wait_until(lambda: self.has(verdict), timeout)):
                 objection = f"only {self.count(name)} of {members} ranks came within {timeout:g} s"
-        if objection is not None:
-            self.store.compare_set(verdict, "", objection)
-        answer = self.store.get(verdict).decode()
+        answer = self.settle(verdict, _sendable(objection or _YES)).decode()
         return None if answer == _YES else answer
+
+    def wait_to_be_last(self, members: int, timeout: float) -> None:
+        wait_until(lambda: self.count(_LEFT) >= members - 1, timeout)
+
+    def leave(self, members: int) -> None:
+        """The last of the members to leave removes the meeting's keys from the Store."""
+        had_left, self._has_left = self._has_left, True
+        with suppress(CheckpointError):
+            if not had_left and self.count(_LEFT, 1) == members:
+                self.clear()
+
+    def clear(self) -> None:
+        with suppress(CheckpointError):  # Not every kind of Store can.
+            self._ask(lambda: [self.store.delete_key(key) for key in self.store.list_keys()])
+
+    def _ask(self, request: Callable[..., T], *arguments: object) -> T:
+        """On a thread, because TCPStore waits forever for a host that is frozen."""
+        if not self._is_silent:
+            call = in_background(lambda: request(*arguments))
+            self._is_silent = not call.done.wait(self._store_timeout)
+        if self._is_silent:
+            raise CheckpointError(f"The job's Store gave no answer in {self._store_timeout:g} s.")
+        if isinstance(call.error, RuntimeError):
+            raise CheckpointError(f"The job's Store failed: {call.error}") from None
+        return call.result()
+
+
+def _sendable(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from dcp_ext.errors import StorageError, some_of
+from dcp_ext.errors import StorageError
 from dcp_ext.format.buffers import Bytes
 from dcp_ext.storage.directory import Appender, Directory
 
@@ -22,12 +22,6 @@ class Mirror:
             yield
         except StorageError as error:
             self.failure = self.failure or str(error)
-
-    def check_holds(self, files: set[str]) -> None:
-        unlisted = sorted(files.difference(self.directory.names()))
-        # A listing on NFS may lag behind a look-up.
-        if missing := [name for name in unlisted if self.directory.size(name) is None]:
-            raise StorageError(f"It lacks {some_of(missing)}: all ranks must share one mirror.")
 
     def beside(self, first: Appender, name: str, expected_size: int) -> Appender:
         if not self.failure:

@@ -17,6 +17,7 @@ from dcp_ext.format import names
 from dcp_ext.format.copies import Place, place_of
 from dcp_ext.format.manifest import Manifest
 from dcp_ext.format.metadata import stored_shape
+from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.routes import saved_world_size
 from dcp_ext.planning.sources import Sources, original_of
 from dcp_ext.planning.transfers import Piece
@@ -51,6 +52,7 @@ class LoadJob:
 
 
 class Needs:
+    @collector_paused
     def __init__(self, job: LoadJob, reads: Sequence[ReadItem], sources: Sources) -> None:
         self.job = job
         self.advance: Callable[[int], None] = lambda _: None
@@ -65,6 +67,7 @@ class Needs:
     def of(self, piece: Piece) -> Need:
         return self._need(piece.key, piece.location)
 
+    @collector_paused
     def locate(self, needs: Iterable[Need], pipeline: Pipeline) -> None:
         """Checks the files of `needs` and finds their blocks. Touches no target."""
         by_file = defaultdict(list)

@@ -1,9 +1,10 @@
 """Messages between the ranks of an exchange."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,7 +12,10 @@ import torch.distributed as dist
 from dcp_ext.errors import CheckpointError
 from dcp_ext.format.buffers import Bytes, empty_bytes
 from dcp_ext.storage.meeting import PATIENCE, Meeting
+from dcp_ext.threads import in_background
 from dcp_ext.torch_compat import has_cpu_backend
+
+T = TypeVar("T")
 
 MOST_UNSENT = 2
 _TAG, _UNUSED_TAG = 0xDC9, 0xDCA
@@ -19,6 +23,23 @@ _TAG, _UNUSED_TAG = 0xDC9, 0xDCA
 
 class PeerLostError(CheckpointError):
     """The exchange cannot go on."""
+
+
+def hang_up(group: dist.ProcessGroup) -> None:
+    """Fails the ranks that wait for this one. A timeout makes gloo close its connections."""
+    for rank in range(group.size()):
+        with suppress(RuntimeError):
+            if rank != group.rank():
+                nothing = torch.empty(1, device="cpu")
+                group.recv([nothing], rank, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def connected(connect: Callable[[], T], timeout: float) -> T:
+    """On a thread, since gloo waits several times its timeout, and forever for a frozen Store."""
+    call = in_background(connect, "connect")
+    if not call.done.wait(timeout):
+        raise RuntimeError(f"gloo did not connect within {timeout:g} s")
+    return call.result()
 
 
 class Peers:
@@ -40,9 +61,9 @@ class Peers:
         cls, meeting: Meeting, rank: int, members: Sequence[int], timeout: float
     ) -> "Peers":
         """A gloo group of `members` alone, which no other rank or thread knows of."""
-        store = dist.PrefixStore("gloo", meeting.store)
-        limit = timedelta(seconds=timeout)
-        group = dist.ProcessGroupGloo(store, members.index(rank), len(members), limit)
+        store = dist.PrefixStore(f"gloo {members[0]}", meeting.store)
+        arguments = store, members.index(rank), len(members), timedelta(seconds=timeout)
+        group = connected(lambda: dist.ProcessGroupGloo(*arguments), 2 * timeout)
         return cls(group, members, timeout, is_private=True)  # type: ignore[arg-type]
 
     def send(self, ranks: Sequence[int], header: Bytes, data: Bytes) -> None:
@@ -70,14 +91,8 @@ class Peers:
                     work.wait(self._stall)
 
     def hang_up(self) -> None:
-        """Fails the ranks that wait for this one. A timeout makes gloo close its connections."""
-        for position in self._position.values() if self._is_private else ():
-            with suppress(RuntimeError):
-                if position != self._group.rank():
-                    nothing = torch.empty(1, device="cpu")
-                    self._group.recv([nothing], position, _UNUSED_TAG).wait(
-                        timedelta(milliseconds=1)
-                    )
+        if self._is_private:
+            hang_up(self._group)
 
     def _receive(self, rank: int, size: int) -> Bytes:
         buffer = empty_bytes(size)

@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, get_args
 
-import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
@@ -18,32 +18,67 @@ from dcp_ext.audit.report import LoadReport
 from dcp_ext.errors import (
     CheckpointError,
     CheckpointNotFoundError,
+    CorruptCheckpointError,
     failures_reported,
     report_failure,
 )
-from dcp_ext.format.collector import collector_paused
 from dcp_ext.format.copies import Copies
 from dcp_ext.format.location_table import LocationTable
 from dcp_ext.format.manifest import has_manifest, inherit_manifest, manifest_of
 from dcp_ext.format.transform import with_block_transform
+from dcp_ext.pauses import autograd_paused, collector_paused
 from dcp_ext.planning.agreement import PendingMetadata, Sighting
-from dcp_ext.planning.job import job_rank, job_size
+from dcp_ext.planning.job import LONGEST_WAIT, job_rank, job_size, job_timeout
 from dcp_ext.planning.load_plan import LocalityLoadPlan
 from dcp_ext.planning.reader_link import ReaderLink, link_reader
 from dcp_ext.planning.routes import Locality
 from dcp_ext.planning.sources import Settled, settle
 from dcp_ext.planning.subclassing import overrides
-from dcp_ext.storage.directory import Directory
-from dcp_ext.storage.discovery import Found, find_metadata
+from dcp_ext.storage.directory import Directory, MissingFileError
+from dcp_ext.storage.discovery import READ_BY_SUBCLASS, Found, find_metadata, is_replaced
 from dcp_ext.storage.dispatch import Dispatcher, LoadTicket, second_round
 from dcp_ext.storage.endpoint import Endpoint
-from dcp_ext.storage.load import Load, LoadOptions
+from dcp_ext.storage.load import Load, LoadOptions, meeting_of
 from dcp_ext.storage.locations import Locations, PathLike
 from dcp_ext.storage.meeting import PATIENCE
 from dcp_ext.storage.needs import LoadJob
 from dcp_ext.storage.resources import DEFAULT_MEMORY_LIMIT, check_limits
 from dcp_ext.storage.sighting import files_of_rank, problems_with_own_files, sight
 from dcp_ext.torch_compat import ExtensionRegistry, called_by_dcp_load
+
+DEFAULT_TIMEOUT = 30.0
+
+
+def _deferring_failure(read_metadata: Callable[..., Metadata]) -> Callable[..., Metadata]:
+    """DCP would bury the error, and another rank may have what this one lacks.
+
+    Only the outermost override defers, so that a subclass can catch what `super()` raises.
+    """
+
+    @functools.wraps(read_metadata)
+    def wrapper(reader: "CheckpointReader", *args: Any, **kwargs: Any) -> Metadata:
+        started = time.perf_counter()
+        try:
+            return read_metadata(reader, *args, **kwargs)
+        except CheckpointError as error:
+            outermost = type(reader).read_metadata
+            is_overridden = outermost is not wrapper and _defers(outermost)
+            if is_overridden or "read_metadata" in vars(reader) or not called_by_dcp_load():
+                raise
+            reader._found = error
+            return PendingMetadata(reader._fail_or_defer(error, started))
+
+    wrapper.deferring = wrapper  # type: ignore[attr-defined]
+    return wrapper
+
+
+def _defers(method: object) -> bool:
+    return getattr(method, "deferring", None) is method  # `functools.wraps` copies attributes.
+
+
+def _usable(timeout: float) -> float:
+    """Gloo takes no time at all for no limit, and cannot count very far."""
+    return job_timeout() if timeout > LONGEST_WAIT / PATIENCE else max(timeout, 0.001)
 
 
 class CheckpointReader(Endpoint, FileSystemReader):
@@ -76,7 +111,7 @@ class CheckpointReader(Endpoint, FileSystemReader):
         audit: PathLike | None = None,
         fallback: PathLike | None = None,
         process_group: dist.ProcessGroup | None = None,
-        timeout: float = 30.0,
+        timeout: float = DEFAULT_TIMEOUT,
         thread_count: int | None = None,
         memory_limit: int = DEFAULT_MEMORY_LIMIT,
         progress: bool = False,
@@ -91,7 +126,7 @@ class CheckpointReader(Endpoint, FileSystemReader):
         self._options = LoadOptions(
             locality=locality,
             process_group=process_group,
-            timeout=timeout,
+            timeout=_usable(timeout),
             thread_count=thread_count,
             memory_limit=memory_limit,
             progress=progress,
@@ -108,17 +143,17 @@ class CheckpointReader(Endpoint, FileSystemReader):
         """This rank's figures for the latest load."""
         return self._operation.load_report() if self._operation else None
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not _defers(cls.read_metadata):
+            cls.read_metadata = _deferring_failure(cls.read_metadata)  # type: ignore[method-assign]
+
+    @_deferring_failure
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         """The checkpoint's metadata. If each rank saved its own, all of theirs, merged."""
-        started = time.perf_counter()
+        started, self._found = time.perf_counter(), None
         try:
             self._found = find_metadata(*self._directories())
-        except CheckpointError as error:
-            if not called_by_dcp_load():
-                raise
-            # DCP would bury the error, and another rank may have what this one lacks.
-            self._found = error
-            return PendingMetadata(self._fail_or_defer(error, started))
         finally:
             self._metadata_time = (started, time.perf_counter())
         metadata = self._found.metadata
@@ -140,7 +175,7 @@ class CheckpointReader(Endpoint, FileSystemReader):
             if not self._may_defer(self._found):
                 raise self._found
         elif not isinstance(self._found, Found):
-            self._found = Found(metadata, "read by a subclass")
+            self._found = Found(metadata, READ_BY_SUBCLASS)
         elif not has_manifest(metadata):
             inherit_manifest(metadata, self._found.metadata)  # a subclass has rebuilt it
         self._metadata, self._dispatcher = metadata, None
@@ -148,10 +183,11 @@ class CheckpointReader(Endpoint, FileSystemReader):
         started, ended = self._metadata_time or (None, None)
         self._begin("load", self.rank, started).end_phase("metadata", ended)
 
+    @collector_paused
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         assert self._found
         metadata, rank, items = self._current_metadata(), self.rank, plan.items
-        with failures_reported(), collector_paused():
+        with failures_reported():
             directory, fallback = self._directories()
             manifest = manifest_of(metadata)
             sighting = sight(directory, self._found, manifest, rank, has_fallback=bool(fallback))
@@ -167,10 +203,11 @@ class CheckpointReader(Endpoint, FileSystemReader):
                 sighting = dataclasses.replace(sighting, settled=frozenset(self._settled.places))
         return dataclasses.replace(plan, items=items, storage_data=sighting)
 
+    @collector_paused
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         if not all(isinstance(plan.storage_data, Sighting) for plan in plans):
             return plans  # A subclass has other uses for the field, so each rank reads alone.
-        with failures_reported(), collector_paused():
+        with failures_reported(), self._unless_replaced():
             self._dispatcher = Dispatcher(plans, self._options.locality)
             tickets = self._dispatcher.tickets(self._current().id, self._current_metadata())
         return [
@@ -178,6 +215,7 @@ class CheckpointReader(Endpoint, FileSystemReader):
             for plan, ticket in zip(plans, tickets, strict=True)
         ]
 
+    @autograd_paused
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         operation, metadata, items = self._current(), self._current_metadata(), plan.items
         ticket = plan.storage_data
@@ -186,13 +224,18 @@ class CheckpointReader(Endpoint, FileSystemReader):
         dispatcher, self._dispatcher, route = self._dispatcher, None, ticket.route
         operation.announce(ticket.load_id, ticket.rank, ticket.world_size)
         settled, self._settled = self._settled, Settled()
-        # Without autograd, a DTensor hands over its local tensor for next to nothing.
-        with failures_reported(), torch.no_grad():
+        with (
+            failures_reported(),
+            meeting_of(ticket, self._options) as meeting,
+            self._unless_replaced(),
+        ):
             if ticket.second_round:
+                assert meeting
                 if ticket.rank in ticket.second_round.lagging:
                     settled = Settled()
+                patience = PATIENCE * self._options.timeout
                 metadata, items, route = second_round(
-                    ticket, metadata, items, planner, dispatcher, PATIENCE * self._options.timeout
+                    ticket, meeting, metadata, items, planner, dispatcher, patience
                 )
                 self.storage_data = metadata.storage_data
             operation.end_phase("plan")
@@ -205,7 +248,7 @@ class CheckpointReader(Endpoint, FileSystemReader):
                 untransform,
                 operation,
             )
-            Load(job, ticket, self._options).run(items, route, settled)
+            Load(job, ticket, self._options, meeting).run(items, route, settled)
         operation.finish("loaded")
         loaded: Future[None] = Future()
         loaded.set_result(None)
@@ -219,6 +262,20 @@ class CheckpointReader(Endpoint, FileSystemReader):
         fallback = self._locations.second_tier
         directory = self._locations.open(self.path, self.path)
         return directory, None if fallback is None else self._locations.open(fallback, self.path)
+
+    @contextmanager
+    def _unless_replaced(self) -> Iterator[None]:
+        """Files that went with their checkpoint, while it was being loaded, are no damage."""
+        try:
+            yield
+        except (CorruptCheckpointError, MissingFileError) as error:
+            found, (directory, _) = self._found, self._directories()
+            if not (isinstance(found, Found) and is_replaced(directory, found)):
+                raise
+            raise CheckpointNotFoundError(
+                f"The checkpoint at {directory.url!r} was replaced or removed while it was being "
+                "loaded. The state dict may be partly loaded. Load again."
+            ) from error
 
     def _link(self, metadata: Metadata) -> ReaderLink:
         directory, fallback = self._directories()

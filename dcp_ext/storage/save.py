@@ -1,9 +1,8 @@
 """One rank's part in one save: choosing file names, writing the files, and committing."""
 
 import dataclasses
-import secrets
 import socket
-import time
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,14 +14,15 @@ from torch.distributed.checkpoint.storage import WriteResult
 from dcp_ext.audit import records
 from dcp_ext.audit.operation import Operation
 from dcp_ext.audit.progress import progress_bar
-from dcp_ext.errors import StorageError
+from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError
 from dcp_ext.format import names
+from dcp_ext.format.manifest import RunStep
 from dcp_ext.planning.job import job_size
 from dcp_ext.planning.replicas import planned_size
 from dcp_ext.planning.save_plan import LocalityPlan
 from dcp_ext.planning.save_planner import transforms_data
-from dcp_ext.storage import occupancy
-from dcp_ext.storage.commit import Commit, OtherDirectories
+from dcp_ext.storage.claim import Claim, check_none_missing, enter_alone, is_occupied
+from dcp_ext.storage.commit import OtherDirectories
 from dcp_ext.storage.directory import Appender, Directory
 from dcp_ext.storage.file_writer import FileWriter, Transform, WriteJob
 from dcp_ext.storage.locations import Locations, PathLike, shown
@@ -31,8 +31,8 @@ from dcp_ext.storage.pipeline import Pipeline
 from dcp_ext.storage.remote import RemoteDirectory
 from dcp_ext.storage.remote.failures import BrokenUploadError
 from dcp_ext.storage.results import Results, results_of
-from dcp_ext.storage.sealing import seal
-from dcp_ext.storage.ticket import Applicant, SaveTicket, current_ticket, latest_ticket
+from dcp_ext.storage.sealing import Sealed, seal
+from dcp_ext.storage.ticket import Applicant, SaveTicket, latest_ticket, take_ticket
 from dcp_ext.storage.writing import allot, deal_out, write_files
 
 _MOST_REWRITES = 4
@@ -50,6 +50,9 @@ class SaveOptions:
     progress: bool
     is_coordinator: bool
     lone_rank: int | None  # set under use_collectives=False, where each rank commits for itself
+    may_be_retried: bool  # A subclass may catch a failure, and try again.
+    may_number_from_zero: bool = True
+    run_step: RunStep | None = None
 
 
 class Save:
@@ -59,9 +62,11 @@ class Save:
         latest_ticket.set(None)
         self._options = options
         self._operation = operation
-        self._started = time.time()
         self._directory = locations.open(path, path, durable=options.durable)
         self._is_occupied = False
+        self._has_ended = False
+        self._ticket: SaveTicket | None = None
+        self._claims: dict[Directory, Claim] = {}
         self._others: OtherDirectories | None = None
         self._mirror: Mirror | None = None
         if (url := locations.second_tier) is not None:
@@ -75,15 +80,17 @@ class Save:
 
     def prepare(self) -> Applicant:
         """Runs on every rank before planning."""
+        self._check_running()
         directory = self._directory
         directory.prepare()
         # A node's own disk may hold an earlier save that the coordinator cannot see.
         if directory.is_local and self._options.lone_rank is None:
-            self._is_occupied = occupancy.is_occupied(directory, overwrite=self._options.overwrite)
+            self._is_occupied = is_occupied(directory, overwrite=self._options.overwrite)
         return Applicant(socket.gethostname(), self._is_occupied)
 
     def issue_tickets(self, applicants: Sequence[object]) -> list[SaveTicket]:
         """Runs on the coordinator, or under use_collectives=False on every rank."""
+        self._check_running()
         # A cached plan, or a subclass's, brings none.
         known = [
             each if isinstance(each, Applicant) else Applicant("", False) for each in applicants
@@ -94,6 +101,7 @@ class Save:
                 occupied |= self._enter(self._mirror.directory)
         # Other ranks may reach a mirror that this one cannot, and must not overwrite its files.
         occupied |= bool(self._mirror and self._mirror.failure)
+        occupied |= not self._options.may_number_from_zero
         ranks_on = Counter(each.host for each in known if each.host)
         if (lone_rank := self._options.lone_rank) is not None:
             tickets = [SaveTicket(self.id, lone_rank, job_size(), 1, occupied)]
@@ -107,25 +115,28 @@ class Save:
         return tickets
 
     def write(self, plan: SavePlan, planner: SavePlanner) -> Results:
-        ticket = current_ticket(plan.storage_data)
+        self._check_running()
+        ticket = self._ticket = self._ticket or take_ticket(plan.storage_data)
         ties = plan.ties if isinstance(plan, LocalityPlan) else {}
         twins = [item for item in plan.items if item.index.fqn in ties]
         plan = dataclasses.replace(
             plan, items=[item for item in plan.items if item.index.fqn not in ties]
         )
-        operation, options, directory = self._operation, self._options, self._directory
+        operation, options = self._operation, self._options
         operation.announce(ticket.save_id, ticket.rank, ticket.world_size)
         operation.end_phase("plan")
         try:
-            if directory.is_local and self._has_peers(ticket):
-                self._others = OtherDirectories(self.id)
-                # Only a rank that cannot see the coordinator's marker can create it.
-                if directory.mark(names.marker(self.id)):
-                    self._others.volunteer(directory, ticket.rank, self._started)
+            self._join(ticket)
             files = self._write_until_whole(plan, planner, ticket)
-        except BaseException as error:
+            # If another rank has failed meanwhile, its error is the one to be raised.
+            if self._has_peers(ticket) and not self._claim(self._directory).has_marker():
+                for claim in self._claims.values():
+                    claim.withdraw()
             if self._others:
-                self._others.call_off(ticket.rank, error)
+                self._others.await_commit()
+        except BaseException as error:
+            if not options.may_be_retried:
+                self._withdraw(error)
             raise
         for file in files:
             self._note(file, ticket.rank)
@@ -135,34 +146,72 @@ class Save:
         return results_of(files, twins, ties, self._mirror.failure if self._mirror else None)
 
     def commit(self, metadata: Metadata, results: Sequence[Sequence[WriteResult]]) -> None:
+        self._check_running()
         self._operation.end_phase("wait")
-        others = self._others if self._others and self._others.count() else None
+        others = self._others
         try:
-            sealed, files, mirror_failure = seal(
+            if others:
+                others.begin_commit()
+            sealed = seal(
                 metadata,
                 results,
                 save_id=self.id,
                 world_size=self._operation.world_size,
-                directories=1 + (others.count() if others else 0),
+                directories=1 + (others.count if others else 0),
+                run_step=self._options.run_step,
             )
-            self._commit_in(self._directory, sealed, files, others)
+            self._commit_in(self._directory, sealed, others)
+            self._commit_in_mirror(sealed)
         except BaseException as error:
-            if others:
-                others.call_off(self._operation.rank, error)
+            if not self._options.may_be_retried or (others and others.count):
+                self._withdraw(error)
+            for claim in self._claims.values():
+                claim.stand_down()
             raise
-        if mirror := self._mirror:
-            mirror.failure = mirror.failure or mirror_failure
-            if not mirror.failure:
-                with mirror.noting_failure():
-                    mirror.check_holds(files)
-                    self._commit_in(mirror.directory, sealed, files, None)
-            if mirror.failure:
-                raise StorageError(
-                    f"The commit at {self._directory.url!r} stands, but the mirror at "
-                    f"{mirror.url!r} did not get this save. {mirror.failure}"
-                )
+        self._has_ended = True
         self._operation.end_phase("commit")
         self._operation.finish("committed")
+
+    def abandon(self, error: BaseException) -> None:
+        """For a caller that knows that DCP's call has failed, as no hook may have heard."""
+        if self._options.is_coordinator and not self._has_ended:
+            self._withdraw(error)
+        elif self._others:  # Only the coordinator knows whether the save has committed.
+            self._others.call_off(error)
+
+    def _check_running(self) -> None:
+        if self._has_ended:
+            raise CheckpointError(
+                "This save has failed, or another one with the same writer has taken over, as from "
+                "a signal handler. It was not committed."
+            )
+
+    def _withdraw(self, error: BaseException) -> None:
+        """For a rank that knows that the save will not commit anywhere where it has not yet."""
+        self._has_ended = True
+        if self._options.lone_rank is not None:
+            return
+        own = self._claims.get(self._directory)
+        is_withdrawn = {claim: claim.withdraw() for claim in self._claims.values()}
+        if self._others and own:
+            if is_withdrawn[own]:
+                self._others.withdraw()
+            self._others.call_off(error)
+
+    def _claim(self, directory: Directory) -> Claim:
+        return self._claims.setdefault(directory, Claim(directory, self.id))
+
+    def _directories(self) -> list[Directory]:
+        mirror = self._mirror
+        return [self._directory, *([mirror.directory] if mirror and not mirror.failure else [])]
+
+    def _join(self, ticket: SaveTicket) -> None:
+        for directory in self._directories():
+            self._claim(directory).from_zero = not (ticket.replaces_files or self._is_occupied)
+        if self._directory.is_local and self._has_peers(ticket) and not self._others:
+            claim, is_coordinator = self._claim(self._directory), self._options.is_coordinator
+            self._others = OtherDirectories(claim, ticket, is_coordinator=is_coordinator)
+            weakref.finalize(self, self._others.stop.set)  # The writer is gone, and so the save.
 
     def _has_peers(self, ticket: SaveTicket) -> bool:
         return ticket.world_size > 1 and self._options.lone_rank is None
@@ -170,8 +219,12 @@ class Save:
     def _enter(self, directory: Directory) -> bool:
         """Whether `directory` has files whose names this save must avoid."""
         if self._options.lone_rank is not None:
-            return occupancy.enter_alone(directory, self._options.lone_rank)
-        return occupancy.enter(directory, self.id, overwrite=self._options.overwrite)
+            return enter_alone(directory, self._options.lone_rank)
+        try:
+            return self._claim(directory).enter(overwrite=self._options.overwrite)
+        except CheckpointExistsError as error:
+            self._withdraw(error)
+            raise
 
     def _write_until_whole(
         self, plan: SavePlan, planner: SavePlanner, ticket: SaveTicket
@@ -189,10 +242,7 @@ class Save:
         self, plan: SavePlan, planner: SavePlanner, ticket: SaveTicket
     ) -> list[FileWriter]:
         options, mirror = self._options, self._mirror
-        directories = [
-            self._directory,
-            *([mirror.directory] if mirror and not mirror.failure else []),
-        ]
+        directories = self._directories()
         total = sum(map(planned_size, plan.items))
         budget, most_open, most_files = allot(
             directories, total, options.memory_limit, options.thread_count, ticket.ranks_on_host
@@ -203,7 +253,7 @@ class Save:
         contents = [[item] for item in plan.items]
         if options.single_file_per_rank:
             contents = deal_out(plan.items, 1 if one_at_a_time else most_files)
-        first = secrets.randbits(48) if ticket.replaces_files or self._is_occupied else 0
+        first = self._claim(self._directory).first_number
         files = [
             FileWriter(names.data_file(ticket.rank, number), items)
             for number, items in enumerate(contents, first)
@@ -244,14 +294,40 @@ class Save:
             for item in file.items
         )
 
-    def _commit_in(
-        self, directory: Directory, sealed: bytes, files: set[str], others: OtherDirectories | None
-    ) -> None:
-        if self._options.lone_rank is not None:
-            directory.replace(names.rank_metadata(self._options.lone_rank), sealed)
+    def _commit_in_mirror(self, sealed: Sealed) -> None:
+        if not (mirror := self._mirror):
             return
-        commit = Commit(directory, sealed, is_one_of_several=bool(others))
+        mirror.failure = mirror.failure or sealed.mirror_failure
+        if not mirror.failure:
+            try:
+                self._commit_in(mirror.directory, sealed, None, ": all ranks must share one mirror")
+            except CheckpointError as error:
+                mirror.failure = str(error)
+        if mirror.failure:
+            raise StorageError(
+                f"The commit at {self._directory.url!r} stands, but the mirror at "
+                f"{mirror.url!r} did not get this save. {mirror.failure}"
+            )
+
+    def _commit_in(
+        self,
+        directory: Directory,
+        sealed: Sealed,
+        others: OtherDirectories | None,
+        advice: str = "",
+    ) -> None:
+        files = sealed.own_files
+        if (rank := self._options.lone_rank) is not None:
+            missing = [name for name in files if directory.size(name) is None]
+            check_none_missing(missing, directory.url, advice)
+            directory.replace(names.rank_metadata(rank), sealed.metadata)
+            return
+        claim = self._claim(directory)
+        missing = [*files - claim.prepare(sealed.metadata, files)]
+        found = others.prepare(sealed.metadata, sealed.files) if others else set()
+        check_none_missing({*missing} - found, directory.url, advice)
+        claim.commit()
         if others:
-            others.commit(sealed, files)
+            others.commit()
             others.clean_up()
-        commit.clean_up(self.id, files, self._started)
+        claim.clean_up(sealed.files, is_one_of_several=bool(others and others.count))

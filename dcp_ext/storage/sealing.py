@@ -1,6 +1,5 @@
 """From what the ranks wrote to the metadata that commits it."""
 
-import copy
 import socket
 import time
 from collections.abc import Sequence
@@ -11,12 +10,19 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.storage import WriteResult
 
 from dcp_ext.audit.operation import current_user
-from dcp_ext.errors import CheckpointError, some_of, warn
-from dcp_ext.format.collector import collector_paused
+from dcp_ext.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    OverLimitError,
+    UntrustedPickleError,
+    some_of,
+    warn,
+)
 from dcp_ext.format.copies import is_alias, pack_copies
 from dcp_ext.format.location_table import LocationTable, Row, RowNumbers
-from dcp_ext.format.manifest import FileRecord, Manifest, with_manifest
+from dcp_ext.format.manifest import FileRecord, Manifest, RunStep, manifest_of, with_manifest
 from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata, encode_metadata
+from dcp_ext.pauses import collector_paused
 from dcp_ext.storage.results import Results, Written
 from dcp_ext.torch_compat import CURRENT_DCP_VERSION
 
@@ -24,9 +30,11 @@ from dcp_ext.torch_compat import CURRENT_DCP_VERSION
 class Sealed(NamedTuple):
     metadata: bytes
     files: set[str]  # that it commits
+    own_files: set[str]  # those that no subclass wrote
     mirror_failure: str | None
 
 
+@collector_paused
 def seal(
     metadata: Metadata,
     results: Sequence[Sequence[WriteResult]],
@@ -34,6 +42,7 @@ def seal(
     save_id: str,
     world_size: int,
     directories: int,
+    run_step: RunStep | None = None,
 ) -> Sealed:
     """Completes `metadata`, once it is sure that every planned item was written."""
     if odd := [key for key in metadata.state_dict_metadata if not isinstance(key, str)]:
@@ -46,23 +55,23 @@ def seal(
         world_size=world_size,
         directories=directories,
         files=[],
+        run_step=run_step,
     )
     metadata.version = CURRENT_DCP_VERSION
     ours = [of_rank for of_rank in results if isinstance(of_rank, Results)]
-    with collector_paused():
-        if len(ours) == len(results) and _locate_in_table(metadata, ours, manifest):
-            used = {file.name for file in manifest.files}
-            failures = [of_rank.mirror_failure for of_rank in ours]
-        else:
-            flat = [result for of_rank in results for result in of_rank]
-            _locate_in_dict(metadata, flat, manifest)
-            used = {result.storage_data.relative_path for result in flat}
-            failures = [result.mirror_failure for result in flat if isinstance(result, Written)]
-        _warn_if_refused(metadata)
-        encoded = encode_metadata(with_manifest(metadata, manifest))
-    if len(encoded) > MAX_METADATA_SIZE:
-        raise CheckpointError(f"The metadata would be over {MAX_METADATA_SIZE} bytes, the limit.")
-    return Sealed(encoded, used, next(filter(None, failures), None))
+    if len(ours) == len(results) and _locate_in_table(metadata, ours, manifest):
+        used = {file.name for file in manifest.files}
+        failures = [of_rank.mirror_failure for of_rank in ours]
+    else:
+        flat = [result for of_rank in results for result in of_rank]
+        _locate_in_dict(metadata, flat, manifest)
+        used = {result.storage_data.relative_path for result in flat}
+        failures = [result.mirror_failure for result in flat if isinstance(result, Written)]
+    sealed = with_manifest(metadata, manifest)
+    encoded = encode_metadata(sealed)
+    _check_loads(sealed, encoded)
+    own = used & {file.name for file in manifest.files}
+    return Sealed(encoded, used, own, next(filter(None, failures), None))
 
 
 def _locate_in_table(metadata: Metadata, results: Sequence[Results], manifest: Manifest) -> bool:
@@ -116,12 +125,16 @@ def _unwritten(keys: list[str]) -> CheckpointError:
     return CheckpointError(f"No rank wrote {some_of(keys)}, so nothing was committed.")
 
 
-def _warn_if_refused(metadata: Metadata) -> None:
-    additions = copy.copy(metadata)
-    additions.state_dict_metadata, additions.storage_data = {}, {}
-    if type(paths := metadata.planner_data) is dict:
-        additions.planner_data = {key: at for key, at in paths.items() if type(at) is not tuple}
+def _check_loads(metadata: Metadata, encoded: bytes) -> None:
+    """Opens the metadata as a reader will, so that no limit of the reader can be missed."""
     try:
-        decode_metadata(encode_metadata(additions))
-    except CheckpointError as error:
+        if len(encoded) > MAX_METADATA_SIZE:
+            raise OverLimitError(f"it is larger than the limit of {MAX_METADATA_SIZE} bytes")
+        manifest_of(metadata)
+        decode_metadata(encoded)
+    except UntrustedPickleError as error:
         warn(f"CheckpointReader will refuse this checkpoint's metadata: {error}.")
+    except CorruptCheckpointError as error:
+        raise CheckpointError(
+            f"Nothing was committed, because no reader would accept the metadata: {error}."
+        ) from None

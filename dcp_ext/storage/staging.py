@@ -1,18 +1,22 @@
 """The snapshot that an async save takes: training waits for one copy to the host, and no more."""
 
 import copy
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from dcp_ext.format.tensors import copy_whole, identity, is_dense
+from dcp_ext.pauses import autograd_paused
 from dcp_ext.torch_compat import ShardedTensor, shard_tags, with_local_tensors
 
+_ALIGNMENT = 64
 _IMMUTABLE = (str, bytes, int, float, bool, type(None))
 
 
@@ -31,22 +35,48 @@ class Stager:
     def __init__(self, *, keeps_buffers: bool) -> None:
         self._keeps_buffers = keeps_buffers
         self._buffers: list[_Buffer] = []
+        self._slab = torch.empty(0, dtype=torch.uint8, device="cpu")
 
+    @autograd_paused
     def snapshot(self, state: Any) -> Any:
         free = [buffer.memory for buffer in self._buffers if buffer.user() is None]
         self._buffers = []
         copier = _Copier(free)
         del free
-        with torch.no_grad():
-            snapshot = copier.copy(state)
+        snapshot = copier.copy(state)
         for device in copier.devices:
             torch.accelerator.current_stream(device).synchronize()
         if self._keeps_buffers:
             self._buffers = copier.buffers
         return snapshot
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_buffers": []}
+    def share(self) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Moves the latest snapshot into one slab of shared memory, and gives that and its tensors.
+
+        torch would share each tensor by a file descriptor of its own. Needs `keeps_buffers`.
+        """
+        pairs = [(each.memory, each.user()) for each in self._buffers if each.memory.numel()]
+        live = [(memory, alias) for memory, alias in pairs if alias is not None]
+        start = self._slab.data_ptr()
+        if not all(0 <= memory.data_ptr() - start < len(self._slab) for memory, _ in live):
+            sizes = [-(-memory.nbytes // _ALIGNMENT) * _ALIGNMENT for memory, _ in live]
+            slab = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu").share_memory_()
+            for (memory, alias), offset in zip(live, accumulate([0, *sizes]), strict=False):
+                moved = part_of_slab(slab, offset, memory.dtype, memory.shape).copy_(memory)
+                memory.data = alias.data = moved
+            self._slab = slab
+        return self._slab, [alias for _, alias in live]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Stager, keeps_buffers=self._keeps_buffers), ()
+
+
+def part_of_slab(
+    slab: torch.Tensor, offset: int, dtype: torch.dtype, shape: torch.Size
+) -> torch.Tensor:
+    """It has a storage of its own, or `torch.save` would take the whole slab along."""
+    data = slab.numpy()[offset : offset + shape.numel() * dtype.itemsize]
+    return torch.from_numpy(data).view(dtype).view(shape)
 
 
 class _Copier:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from dcp_ext.errors import CorruptCheckpointError
+from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
 from dcp_ext.format.archive import Layout
 from dcp_ext.format.buffers import BLOCK_SIZE
 from dcp_ext.format.envelope import DTYPES
@@ -66,7 +66,9 @@ def from_record(key: str, location: StorageInfo, record: ItemRecord | None) -> S
     transforms = location.transform_descriptors
     if record.dtype is not None and (not transforms or list(transforms) == [FRAMED]):
         if record.dtype not in DTYPES:
-            raise CorruptCheckpointError(f"this torch has no dtype {record.dtype!r}")
+            raise UnsupportedFormatError(
+                f"{key!r} has the dtype {record.dtype!r:.50}, which needs a newer torch."
+            )
         layout = Layout(DTYPES[record.dtype], record.shape)
         itemsize = layout.dtype.itemsize
     blocks = []

@@ -14,8 +14,8 @@ import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
 from dcp_ext.format.buffers import Bytes
-from dcp_ext.format.collector import collector_paused
 from dcp_ext.format.tensors import is_dense, memory_of
+from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.load_planner import TENSOR_HOOKS, LocalityLoadPlanner
 from dcp_ext.planning.subclassing import overrides
 from dcp_ext.storage.data_file import DataFile, NamingDamage
@@ -36,7 +36,7 @@ class _Straight(msgspec.Struct, frozen=True):
 _Run: TypeAlias = list[tuple[_Straight, Block]]  # one request
 
 
-@collector_paused()
+@collector_paused
 def read_straight(needs: Needs, wanted: list[Need], pipeline: Pipeline) -> list[Need]:
     """Loads what it can of `wanted`, and returns the rest."""
     found = list(_straight_ones(needs, wanted))

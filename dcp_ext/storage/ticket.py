@@ -12,13 +12,14 @@ class Applicant(NamedTuple):
     is_occupied: bool  # its directory has files of another save
 
 
-@dataclass(frozen=True)
+@dataclass
 class SaveTicket:
     save_id: str
     rank: int
     world_size: int
     ranks_on_host: int
     replaces_files: bool  # so file numbers must not start at 0
+    is_used: bool = False
 
     @property
     def prefix(self) -> str:
@@ -40,10 +41,12 @@ def _arrive(*fields: Any) -> SaveTicket:
     return ticket
 
 
-def current_ticket(in_plan: object) -> SaveTicket:
+def take_ticket(in_plan: object) -> SaveTicket:
+    """A used one is that of an earlier save, or of one that a signal handler made meanwhile."""
     latest = latest_ticket.get()
-    if isinstance(in_plan, SaveTicket) and (not latest or latest.save_id == in_plan.save_id):
-        return in_plan
-    if latest is None:
-        raise CheckpointError("CheckpointWriter.prepare_global_plan was not called for this save.")
-    return latest
+    is_same = latest and isinstance(in_plan, SaveTicket) and latest.save_id == in_plan.save_id
+    for ticket in [in_plan] if is_same else [latest, in_plan]:
+        if isinstance(ticket, SaveTicket) and not ticket.is_used:
+            ticket.is_used = True
+            return ticket
+    raise CheckpointError("CheckpointWriter.prepare_global_plan was not called for this save.")

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-import torch
 from torch.distributed.checkpoint.filesystem import FileSystemWriter, SerializationFormat
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
@@ -13,6 +12,7 @@ from torch.futures import Future
 
 from dcp_ext.audit.report import SaveReport
 from dcp_ext.errors import failures_reported
+from dcp_ext.pauses import autograd_paused
 from dcp_ext.planning.subclassing import overrides
 from dcp_ext.planning.turns import Turns
 from dcp_ext.storage.endpoint import Endpoint
@@ -109,20 +109,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         self._turns.take()
         super().set_up_storage_writer(is_coordinator, *args, **kwargs)
         operation = self._begin("save", self.rank)
-        options = SaveOptions(
-            compress=self._compress,
-            transform=self.transforms.transform_save_stream if self.transforms.extensions else None,
-            single_file_per_rank=self.single_file_per_rank,
-            durable=self.sync_files,
-            overwrite=self.overwrite,
-            thread_count=None
-            if self.thread_count == self._default_thread_count
-            else self.thread_count,
-            memory_limit=self._memory_limit,
-            progress=self._progress,
-            is_coordinator=is_coordinator,
-            lone_rank=None if self.use_collectives else self.rank,
-        )
+        options = self._save_options(is_coordinator)
         with failures_reported():
             self._save = Save(self.path, self._locations, options, operation)
 
@@ -138,9 +125,10 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
             for plan, ticket in zip(plans, tickets, strict=True)
         ]
 
+    @autograd_paused
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         written: Future[Any] = Future()
-        with failures_reported(), torch.no_grad():
+        with failures_reported():
             save = self._current_save()
             results = save.write(plan, planner)
         is_watched = overrides(self, CheckpointWriter, "write_data", "finish")
@@ -156,6 +144,22 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
     def __getstate__(self) -> dict[str, Any]:
         """A process-type async save pickles the writer; an earlier save's state stays behind."""
         return vars(self) | {"_operation": None, "_save": None}
+
+    def _save_options(self, is_coordinator: bool) -> SaveOptions:
+        is_default = self.thread_count == self._default_thread_count
+        return SaveOptions(
+            compress=self._compress,
+            transform=self.transforms.transform_save_stream if self.transforms.extensions else None,
+            single_file_per_rank=self.single_file_per_rank,
+            durable=self.sync_files,
+            overwrite=self.overwrite,
+            thread_count=None if is_default else self.thread_count,
+            memory_limit=self._memory_limit,
+            progress=self._progress,
+            is_coordinator=is_coordinator,
+            lone_rank=None if self.use_collectives else self.rank,
+            may_be_retried=overrides(self, CheckpointWriter, "write_data", "finish"),
+        )
 
     def _current_save(self) -> Save:
         save = self._save

@@ -6,39 +6,68 @@ import threading
 from collections.abc import Callable
 
 from dcp_ext.errors import CheckpointError
+from dcp_ext.threads import Call, Flag
 
 
 class Background:
     def __init__(self) -> None:
-        self._done = threading.Event()
-        self._done.set()
-        self._failure: Exception | None = None
+        self._call: Call[None] | None = None
 
-    def start(self, work: Callable[[], None]) -> None:
-        self._done.clear()
-        _unheard.add(self)
-        threading.Thread(target=self._run, args=(work,), name="dcp_ext save").start()
+    @property
+    def is_running(self) -> bool:
+        return self._call is not None and not self._call.done.is_set
+
+    def start(self, work: Callable[[], None], line: list[Flag] | None = None) -> None:
+        """Without a thread to be had, it does the work at once.
+
+        Works in one `line` run in the order of these calls, which a lock would not ensure.
+        """
+        earlier = [done for done in line or () if not done.is_set]
+
+        def in_turn() -> None:
+            for done in earlier:
+                done.wait()
+            work()
+
+        call = Call(in_turn)
+        try:
+            _unheard.add(self)
+            if line is not None:
+                line[:] = [*earlier, call.done]
+            if not call.start("save"):
+                call.run()
+            self._call = call
+        except BaseException:
+            call.cancel()
+            self._call = call
+            raise
+        if call.done.is_set and isinstance(call.error, KeyboardInterrupt | SystemExit):
+            self._call = None
+            raise call.error
 
     def join(self) -> None:
-        self._done.wait()  # Unlike `Thread.join`, this can be interrupted and called again.
+        if call := self._call:
+            call.join()
+
+    def failure(self) -> Exception | None:
+        """That of the last work, which has ended, until it is forgotten."""
+        error = self._call.error if self._call else None
+        if error is None or isinstance(error, Exception):
+            return error
+        return CheckpointError(f"The background save was stopped by {error!r}.")
+
+    def forget(self) -> None:
+        self._call = None
+        _unheard.discard(self)
 
     def wait(self) -> None:
         """Raises the work's failure, once."""
-        self.join()
-        _unheard.discard(self)
-        failure, self._failure = self._failure, None
+        while self.is_running:  # A signal handler may have begun another meanwhile.
+            self.join()
+        failure = self.failure()
+        self.forget()
         if failure:
             raise failure
-
-    def _run(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except Exception as error:
-            self._failure = error
-        except BaseException as error:
-            self._failure = CheckpointError(f"The background save was stopped by {error!r}.")
-        finally:
-            self._done.set()
 
 
 _unheard: set[Background] = set()

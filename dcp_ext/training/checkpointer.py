@@ -1,29 +1,32 @@
 """A training run's checkpoints: numbered steps, resuming, retention and background saves."""
 
-import functools
 import json
 import operator
 from collections.abc import Callable, Mapping, MutableMapping
 from types import TracebackType
-from typing import Any, Literal, SupportsIndex
+from typing import Any, Literal, SupportsIndex, TypeVar
 
-from dcp_ext.errors import logger, some_of
+from dcp_ext.errors import AccessDeniedError, CheckpointError, logger, portable, some_of, warn
+from dcp_ext.format.outlines import RNG_KEY_PREFIX
 from dcp_ext.storage.locations import PathLike
-from dcp_ext.storage.writer import CheckpointWriter
+from dcp_ext.storage.staging import Stager
 from dcp_ext.training import rng as generators
 from dcp_ext.training import state_tree
 from dcp_ext.training.background import Background
-from dcp_ext.training.history import History
 from dcp_ext.training.job import Job
 from dcp_ext.training.options import Options
 from dcp_ext.training.place import Place
-from dcp_ext.training.process_type import in_line
+from dcp_ext.training.process_type import LINE
 from dcp_ext.training.restoring import Restoring
 from dcp_ext.training.retention import Retention
 from dcp_ext.training.run import Run, merged
 from dcp_ext.training.run_files import MAX_INFO_SIZE, Record
 from dcp_ext.training.saving import Saving
+from dcp_ext.training.unwrap import main_failure
 
+T = TypeVar("T")
+
+_MOST_LOOKS = 100  # at a run whose steps expire while it is being listed
 _REFUSED = {
     "fallback": "it restores from mirror=",
     "overwrite": "it never replaces a step that the job has not saved or restored",
@@ -63,12 +66,11 @@ class Checkpointer:
         self._in_process = background_type == "process"
         self._retention = Retention(keep_last, keep_every)
         self._place = Place(root, options)
-        options = {"cache_staged_state_dict": True, **options}
-        self._options = Options("Checkpointer", options, _REFUSED, self._place.root)
-        self._history = History(self._place.url)
+        self._keeps_buffers = options.get("cache_staged_state_dict", True)
+        self._job = Job(self._place, Options("Checkpointer", options, _REFUSED, self._place.root))
         self._background = Background()
-        self._job: Job | None = None
-        self._stager: CheckpointWriter | None = None
+        self._stager: Stager | None = None
+        self._calls: list[object] = []  # The first is the one under way.
 
     def save(
         self,
@@ -84,22 +86,48 @@ class Checkpointer:
             state: Tensors, other values and Statefuls, in dicts of any depth.
             info: Anything that is JSON. Rank 0's is stored.
             background: Return as soon as the state is copied. A failure is raised by the next call.
+                If that is `save`, it saves first.
         """
-        job = self._join(lambda: f"save({_number(step)}, background={bool(background)})", state)
-        in_process = background and self._in_process and job.team.group is not None
+        job = self._job
 
         def collect() -> tuple[Saving, dict[str, Any]]:
             plain = state_tree.expanded(state)
             plain[generators.key_of(job.team.rank)] = generators.capture()
-            saving = Saving(job, self._retention, _number(step), _as_json(info), in_process)
-            return saving, self._snapshot(plain) if background else plain
+            in_process = self._in_process and job.team.group is not None
+            stager = self._get_stager(in_process) if background else None
+            shared_by = stager if in_process else None
+            saving = Saving(job, self._retention, _number(step), _as_json(info), shared_by)
+            return saving, stager.snapshot(plain) if stager else plain
 
-        saving, plain = job.team.run(collect)
-        if background:
-            run = functools.partial(saving.run, plain)
-            self._background.start(in_line(run) if in_process else run)
-        else:
-            saving.run(plain)
+        def save() -> BaseException | None:
+            earlier = self._meet(
+                lambda: f"save({_number(step)}, background={bool(background)})", state
+            )
+            if earlier:
+                logger.error("An earlier background save has failed: %s", earlier)
+            saving, plain = job.team.run(collect)
+            self._background.forget()
+
+            def write() -> None:
+                saving.run(plain)
+                job.succeed()
+
+            if background:
+                self._background.start(
+                    lambda: self._telling_ranks(write, in_background=True),
+                    LINE if saving.shared_by else None,
+                )
+            else:
+                write()
+            return earlier
+
+        if earlier := self._call(save):
+            outcome = "is being saved" if background else "has been saved"
+            kind = type(earlier) if isinstance(earlier, CheckpointError) else CheckpointError
+            raise kind(
+                f"An earlier background save has failed. Step {_number(step)} {outcome} all the "
+                f"same. The cause was: {earlier}"
+            ) from earlier
 
     def restore(
         self,
@@ -122,24 +150,35 @@ class Checkpointer:
         def wanted() -> int | None:
             return None if step is None else _number(step)
 
-        job = self._join(lambda: f"restore(step={wanted()}, rng={bool(rng)})", state)
-        return Restoring(job, state, rng).run(wanted())
+        def restore() -> int | None:
+            earlier = self._meet(lambda: f"restore(step={wanted()}, rng={bool(rng)})", state)
+            self._background.forget()
+            if earlier:
+                raise earlier
+            restored = Restoring(self._job, state, rng).run(wanted())
+            self._job.succeed()
+            return restored
+
+        return self._call(restore)
 
     def steps(self) -> list[int]:
         """The committed steps, oldest first."""
-        return self._look().steps()
+        run = self._look(None)
+        for error in filter(None, (folder.error for folder in run.folders)):
+            if not isinstance(error, AccessDeniedError):
+                raise error
+            warn(f"A step is left out, because it cannot be read. {error}")
+        return run.steps()
 
     def info(self, step: SupportsIndex) -> Any:
         """What `save` was given as `info`."""
-        return self._find(_number(step), self._look()).info
+        return self._find(_number(step))[0].info
 
     def path(self, step: SupportsIndex) -> str:
         """The folder of a committed step. What you put into it expires with the step."""
-        run = self._look()
-        record = self._find(_number(step), run)
+        record, run = self._find(_number(step))
         in_mirror = all(f.in_mirror for f in run.having("committed") if f.id == record.id)
-        name = run.name_for(record.step, record.id, in_mirror=in_mirror)
-        return self._place.path_of(name, in_mirror=in_mirror)
+        return self._place.path_of(run.name_of(record, in_mirror=in_mirror), in_mirror=in_mirror)
 
     def wait(self) -> None:
         """Returns when no save is running, and raises the last one's error if it failed."""
@@ -148,9 +187,9 @@ class Checkpointer:
     def close(self) -> None:
         """As `wait`, and frees the process group and the snapshot's memory. For all ranks."""
         self._background.join()
-        job, self._job, self._stager = self._job, None, None
-        if job:
-            job.team.close()
+        if not self._calls:  # Otherwise this is a signal handler, and that call goes on after it.
+            self._stager = None
+            self._job.close()
         self.wait()
 
     def __enter__(self) -> "Checkpointer":
@@ -169,33 +208,75 @@ class Checkpointer:
                 raise
             logger.error("The last background save failed too: %s", failure)
 
-    def _join(self, describe: Callable[[], str], state: object) -> Job:
-        """Begins a collective call, once the ranks agree on it and the last save has succeeded."""
+    def _call(self, work: Callable[[], T]) -> T:
+        """Runs a collective call. A signal handler may make one while this only waits."""
         self._background.join()
-        self._job = self._job or Job(self._place, self._options, self._history)
+        token = object()
+        try:
+            self._calls.append(token)
+            if self._calls[0] is not token:
+                raise CheckpointError(
+                    "This Checkpointer is in the middle of a save or restore, and cannot begin "
+                    "another. In a signal handler, set a flag, and save when the loop sees it."
+                )
+            self._background.join()
+            result = self._telling_ranks(work)
+            self._calls.remove(token)
+        except BaseException:  # Not `finally`, whose first line could be the one to be interrupted.
+            if token in self._calls:
+                self._calls.remove(token)
+            raise
+        return result
 
-        def arrive() -> str:
-            self.wait()
+    def _telling_ranks(self, work: Callable[[], T], *, in_background: bool = False) -> T:
+        try:
+            return work()
+        except BaseException as error:
+            # A save that has got to its thread goes on, and the ranks stay in step.
+            is_over = in_background or not self._background.is_running
+            if is_over and (cause := self._job.fail(error)) is not error:
+                raise cause from error
+            raise
+
+    def _meet(self, describe: Callable[[], str], state: object) -> BaseException | None:
+        """Has the ranks agree on the call, and tells all if the last background save failed."""
+
+        def arrive() -> tuple[str, BaseException | None]:
             _check_state(state)
-            return describe()
+            failure = self._background.failure()
+            return describe(), failure and portable(failure)
 
-        self._job.team.gather(arrive, _check_same_call)
-        return self._job
+        def combine(arrivals: list[tuple[str, BaseException | None]]) -> BaseException | None:
+            _check_same_call([call for call, _ in arrivals])
+            failures = [failure for _, failure in arrivals if failure]
+            return main_failure(failures) if failures else None
 
-    def _snapshot(self, state: dict[str, Any]) -> dict[str, Any]:
-        # One stager for all saves, since it may keep its buffers.
-        self._stager = self._stager or self._options.make(CheckpointWriter, path=self._place.root)
-        return self._stager.stage(state)
+        return self._job.meet(arrive, combine)
 
-    def _look(self) -> Run:
+    def _get_stager(self, in_process: bool) -> Stager:
+        stager = self._stager or Stager(keeps_buffers=self._keeps_buffers or in_process)
+        self._stager = stager if self._keeps_buffers else None
+        return stager
+
+    def _look(self, step: int | None) -> Run:
+        """At `step`, or at all. If there are none, it makes sure that nothing was changing."""
         self.wait()
-        runs = [self._place.scan(), self._job.on_other_nodes if self._job else Run()]
-        return merged([*runs, self._place.scan(in_mirror=True)] if self._place.mirror else runs)
+        runs: list[Run] = []
+        while len(runs) < _MOST_LOOKS:
+            tiers = (False, True) if self._place.mirror else (False,)
+            scans = [self._place.scan(in_mirror=tier) for tier in tiers]
+            for scan in scans:
+                scan.examine(scan.steps.values() if step is None else [step])
+            runs.append(merged([*(scan.run() for scan in scans), self._job.on_other_nodes]))
+            if step is not None or runs[-1].steps() or runs[-3:] == [runs[-1]] * 3:
+                break
+        return runs[-1]
 
-    def _find(self, step: int, run: Run) -> Record:
+    def _find(self, step: int) -> tuple[Record, Run]:
+        run = self._look(step)
         if record := run.committed(step):
-            return record
-        raise self._history.absence(step, run)
+            return record, run
+        raise self._job.history.absence(step, self._look(None) if run.unexamined else run)
 
 
 def _number(step: SupportsIndex) -> int:
@@ -210,7 +291,7 @@ def _check_state(state: object) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict, such as {{'net': ...}}, not {type(state).__name__}")
     list(state_tree.statefuls(state))  # refuses one that is out of reach
-    if taken := [key for key in state if str(key).startswith(generators.KEY_PREFIX)]:
+    if taken := [key for key in state if str(key).startswith(RNG_KEY_PREFIX)]:
         raise ValueError(f"Checkpointer keeps RNG state under the keys {some_of(taken)}.")
 
 

@@ -1,5 +1,6 @@
 """Where a job stands in its run, and so which steps it may restore, replace or set aside."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from dcp_ext.errors import (
@@ -19,16 +20,25 @@ class History:
     restored: int = 0
     # Saves after the restored step. Until a save follows, a restore may be just to have a look.
     abandoned: dict[str, int] = field(default_factory=dict)
+    abandoned_unexamined: frozenset[int] = frozenset()  # steps whose ids that save will look up
     own: set[str] = field(default_factory=set)  # saves that this job restored or made
 
     def go_back_to(self, step: int, run: Run) -> None:
         self.restored = step
         self.abandoned = {f.id: f.step for f in finished(run) if f.step > step}
+        self.abandoned_unexamined = frozenset(later for later in run.unexamined if later > step)
         self.own |= {folder.id for folder in finished(run) if folder.step == step}
+
+    def look_up_abandoned(self, run: Run) -> None:
+        steps = self.abandoned_unexamined
+        self.abandoned |= {f.id: f.step for f in finished(run) if f.step in steps}
+        self.abandoned_unexamined = frozenset()
 
     def check_may_save(self, step: int, run: Run) -> None:
         """Judges the run as it will be once the abandoned saves are set aside."""
         for folder in run.having("unrecognised"):
+            if folder.error and folder.step >= step:
+                raise folder.error
             if folder.step == step:
                 raise CheckpointExistsError(
                     f"Cannot save step {step}: {self._stranger(folder)}. Move it away."
@@ -46,21 +56,22 @@ class History:
                 "restore(state, step=...) to roll it back, or give a new run another root."
             )
 
-    def candidates(self, run: Run) -> list[int]:
-        """The steps to try, newest first. None at all only if the run has really not begun."""
-        steps = sorted({folder.step for folder in finished(run)}, reverse=True)
-        self.check_recognised(run, since=steps[0] if steps else 0)
-        if not steps and (aside := run.having("set aside")):
+    def newest(self, run: Run, damaged: Collection[int]) -> int | None:
+        """The step to try next. Without any damage, None only if the run has really not begun."""
+        step = max({folder.step for folder in finished(run)} - {*damaged}, default=None)
+        if step is not None or not damaged:
+            self._check_recognised(run, since=step or 0)
+        if step is None and not damaged and (aside := run.having("set aside")):
             raise CheckpointNotFoundError(
                 f"{self.url!r} has only steps that were set aside: "
                 f"{some_of([folder.name for folder in aside])}. To start afresh, use another root."
             )
-        return steps
+        return step
 
-    def check_recognised(self, run: Run, since: int) -> None:
+    def _check_recognised(self, run: Run, since: int) -> None:
         """Older ones do no harm: they would not be restored even if they were ours."""
         if strangers := [f for f in run.having("unrecognised") if f.step >= since]:
-            raise CheckpointError(
+            raise strangers[-1].error or CheckpointError(
                 f"Cannot tell where to resume: {self._stranger(strangers[-1])}. Load it by its "
                 "own path with dcp.load or load_full and save a later step, or move it away."
             )
@@ -69,6 +80,8 @@ class History:
         """Why `step` is not among the committed ones."""
         of_step = {folder.status: folder for folder in run.folders if folder.step == step}
         where = f"Step {step} of {self.url!r}"
+        if error := next((f.error for f in run.folders if f.step == step and f.error), None):
+            return error
         if folder := of_step.get("damaged"):
             return CorruptCheckpointError(folder.problem)
         if folder := of_step.get("unrecognised"):

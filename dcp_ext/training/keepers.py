@@ -5,45 +5,48 @@ One rank, its keeper, reads and changes each directory. All methods of `Keepers`
 
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, TypeAlias, TypeVar
 
-from dcp_ext.errors import CheckpointExistsError, StorageError
+from dcp_ext.errors import CheckpointError, StorageError
 from dcp_ext.planning.job import this_node
-from dcp_ext.storage.directory import Directory
+from dcp_ext.storage.claim import DEAD_AFTER, revoke_all
+from dcp_ext.storage.directory import Directory, MissingFileError
 from dcp_ext.storage.local import LocalDirectory
-from dcp_ext.training import retention, run_files
+from dcp_ext.training import run_files, step_folder
 from dcp_ext.training.place import Place
-from dcp_ext.training.run import Folder, Run, merged
-from dcp_ext.training.run_files import RECORD, UNFINISHED, Record, Rollback
+from dcp_ext.training.run import Folder, Run, Scan, merged
+from dcp_ext.training.run_files import Record, Rollback
+from dcp_ext.training.step_folder import Doomed, Sweep
 from dcp_ext.training.team import Team
 
+T = TypeVar("T")
+R = TypeVar("R")
 
-@dataclass
-class _Charge:
-    """A directory that this rank keeps, and what it held at the last survey."""
+Wanted: TypeAlias = Callable[["Survey"], Iterable[int]]  # the steps to examine next
+Names: TypeAlias = Mapping[bool, str]  # of a step's folder, by whether it is in the mirror
 
-    directory: Directory
-    in_mirror: bool
-    run: Run
+_NEWEST_EXAMINED = 4  # unasked, which usually saves a round
 
 
 class Survey(NamedTuple):
     run: Run
     elsewhere: tuple[Folder, ...]  # committed folders that some node's directory lacks
+    uneven: frozenset[int]  # steps that some node's directory lacks
 
 
 class Keepers:
     def __init__(self, team: Team, place: Place) -> None:
         self._team, self._place = team, place
         self._is_keeper: bool | None = None
-        self._charges: list[_Charge] = []
+        self._scans: list[Scan] = []  # of the directories that this rank keeps
         self._rollbacks: tuple[Rollback, ...] = ()
         self._mirror_failure: StorageError | None = None
+        # Folders that no save changes, so that a save need not look into them again.
+        self._inert: dict[bool, dict[str, Folder]] = {False: {}, True: {}}
 
-    def survey_to_read(self) -> Survey:
+    def survey_to_read(self, wanted: Wanted) -> Survey:
         """Writes nothing, so one rank on each node looks, even if the nodes share the directory."""
 
         def view() -> object:
@@ -51,22 +54,32 @@ class Keepers:
             return (this_node(), root.url, tuple(sorted(root.names()))) if root.is_local else None
 
         readers = self._team.gather(view, _first_of_each)
-        survey = self._survey(self._team.rank in readers)
+        survey = self._survey(self._team.rank in readers, wanted, below=0)
         if failure := self.mirror_failure():
             raise failure
         return survey
 
-    def survey_to_write(self) -> Survey:
+    def survey_to_write(self, step: int, wanted: Wanted) -> Survey:
         """A mirror that fails from here on is left alone, and `mirror_failure` says why."""
         if self._is_keeper is None:
             self._is_keeper = self._elect()
-        survey = self._survey(self._is_keeper)
+        survey = self._survey(self._is_keeper, wanted, below=step)
         self._each(self._catch_up)
         moved = any(self._place.is_local(in_mirror=f.in_mirror) for f in _misplaced(survey.run))
-        return self._survey(self._is_keeper) if moved else survey
+        return self._survey(self._is_keeper, wanted, below=step) if moved else survey
+
+    def survey_again(self, step: int) -> Run:
+        """Of the steps from `step` on. The last survey stays what retention goes by."""
+
+        def look(scan: Scan) -> Run:
+            again = self._scan(scan.in_mirror, below=step)
+            again.examine([later for later in again.steps.values() if later >= step])
+            return again.run()
+
+        return self._each(look, merged)
 
     def mirror_failure(self) -> StorageError | None:
-        return self._team.decide(lambda: self._mirror_failure)
+        return self._team.decide(lambda: self._mirror_failure) if self._place.mirror else None
 
     def set_aside(self, save_ids: Collection[str], step: int) -> None:
         """The first directory to get the file decides it for all saves and all directories."""
@@ -76,39 +89,62 @@ class Keepers:
         self._rollbacks += (rollback,)
         self._each(self._catch_up)
 
-    def begin(self, record: Record, name: str, name_in_mirror: str) -> None:
-        def claim(charge: _Charge) -> None:
-            folder = charge.directory.child(name_in_mirror if charge.in_mirror else name)
-            if folder.is_link():
-                raise CheckpointExistsError(
-                    f"{folder.url!r} is a link, and saving step {record.step} again would replace "
-                    "what it leads to. Save a later step, or put a copy in the link's place."
-                )
-            folder.prepare()
-            folder.mark(UNFINISHED)
-            folder.sync()
-            if folder.size(RECORD) is None:
-                folder.replace(RECORD, run_files.encode(record))
+    def revoke(self, steps: Collection[int]) -> None:
+        """Stops the unfinished saves of `steps`, and frees their space. Their folders stay."""
+        files: list[tuple[int, Directory, list[str]]] = []
 
-        self._each(claim)
+        def stop(scan: Scan) -> Iterator[int]:
+            for folder, directory in self._folders_of(scan, steps):
+                found = None
+                with suppress(StorageError):  # Retention will say so.
+                    found = None if directory.is_link() else revoke_all(directory)
+                if found is None:
+                    yield folder.step
+                else:
+                    files.append((folder.step, directory, found))
 
-    def finish(self, name: str, name_in_mirror: str, new_record: Record | None) -> None:
-        def release(charge: _Charge) -> None:
-            folder = charge.directory.child(name_in_mirror if charge.in_mirror else name)
-            if new_record:
-                folder.replace(RECORD, run_files.encode(new_record))
-            folder.remove(UNFINISHED)
+        def free() -> None:
+            for step, directory, names in files:
+                with suppress(StorageError):
+                    directory.for_each([] if step in spared else names, directory.remove)
 
-        self._each(release)
+        spared = self._each(lambda scan: set(stop(scan)), lambda found: set[int]().union(*found))
+        self._team.run(free)
 
-    def remove(self, steps: Collection[int]) -> None:
-        for action in (retention.withdraw, retention.clear):
+    def begin(self, record: Record, names: Names) -> None:
+        self._each(lambda scan: step_folder.begin(_folder(scan, names), record))
 
-            def act(charge: _Charge, action: Callable[[Directory], None] = action) -> None:
-                for folder in retention.removable(self._judged(charge), steps):
-                    action(charge.directory.child(folder.name))
+    def finish(self, record: Record, names: Names) -> bool:
+        """Whether the step is still in every directory."""
+        return self._each(lambda scan: step_folder.finish(_folder(scan, names), record), all)
 
-            self._each(act)
+    def tidy_alone(self, names: Names) -> None:
+        """`finish` after a failure, when the ranks may have lost each other."""
+        for scan in self._reachable():
+            with suppress(CheckpointError):
+                step_folder.finish(_folder(scan, names), None)
+
+    def remove(self, doomed: Doomed, names: Names) -> dict[int, str]:
+        """Returns the steps that were spared, each with the failure that kept it, if any."""
+        sweep = Sweep(doomed)
+
+        def mark(scan: Scan) -> None:
+            own = _folder(scan, names)
+            for folder, directory in self._folders_of(scan, doomed.steps):
+                sweep.mark(folder.step, directory, own)
+            # After another job's rollback, this job's step may not be the newest any more.
+            rollbacks = filter(run_files.is_rollback_name, scan.root.names())
+            if {*rollbacks} - {each.name for each in self._rollbacks}:
+                sweep.spare_all()
+
+        for stage in (lambda: self._for_scans(mark), sweep.withdraw, sweep.clear):
+
+            def act(stage: Callable[[], object] = stage) -> dict[int, str]:
+                stage()
+                return sweep.spared
+
+            sweep.spared = self._team.gather(act, _all_reasons)
+        return sweep.spared
 
     def _elect(self) -> bool:
         team = self._team
@@ -122,54 +158,90 @@ class Keepers:
             return root.mark(probe)
 
         def tidy() -> None:
-            for name in filter(run_files.is_probe_name, root.names() if is_keeper else ()):
-                root.remove(name)
+            now = root.modified(probe) or 0
+            for name in filter(run_files.is_probe_name, root.names()):
+                if name == probe or (root.modified(name) or now) < now - DEAD_AFTER:
+                    root.remove(name)
 
         is_keeper = team.run(stand)
-        team.run(tidy)
+        team.run(lambda: tidy() if is_keeper else None)
         return is_keeper
 
-    def _survey(self, looks: bool) -> Survey:
+    def _survey(self, looks: bool, wanted: Wanted, below: int) -> Survey:
         def look() -> list[tuple[bool, Run]]:
-            self._charges, self._mirror_failure = [], None
+            self._scans, self._mirror_failure = [], None
             if looks:
-                self._take_charge(in_mirror=False)
+                self._scans.append(self._scan(False, below))
             if self._place.mirror and self._team.rank == 0:
                 with self._noting_failure(in_mirror=True):
-                    self._take_charge(in_mirror=True)
-            return [(charge.in_mirror, charge.run) for charge in self._charges]
+                    self._scans.append(self._scan(True, below))
+            return examine(lambda scan: scan.newest(_NEWEST_EXAMINED))
 
-        survey = self._team.gather(look, _combine)
+        def examine(steps: Callable[[Scan], Collection[int]]) -> list[tuple[bool, Run]]:
+            def of(scan: Scan) -> tuple[bool, Run]:
+                scan.examine(steps(scan))
+                return scan.in_mirror, scan.run()
+
+            return self._for_scans(of)
+
+        def judge(reports: list[list[tuple[bool, Run]]]) -> tuple[Survey, set[int]]:
+            survey = _combine([each for report in reports for each in report])
+            run = survey.run
+            # A step is known only once it has been examined in every directory.
+            partly_known = [folder.step for folder in run.folders]
+            return survey, set(run.unexamined.intersection([*partly_known, *wanted(survey)]))
+
+        survey, more = self._team.gather(look, judge)
+        while more:
+            survey, more = self._team.gather(lambda: examine(lambda _: more), judge)  # noqa: B023
         self._rollbacks = survey.run.rollbacks
+        for scan in self._scans if below else ():
+            judged = self._judged(scan).having("set aside", "unrecognised")
+            self._inert[scan.in_mirror] = {f.name: f for f in judged if not f.error}
         return survey
 
-    def _take_charge(self, *, in_mirror: bool) -> None:
-        directory = self._place.open(in_mirror=in_mirror)
-        self._charges.append(_Charge(directory, in_mirror, self._place.scan(in_mirror=in_mirror)))
+    def _scan(self, in_mirror: bool, below: int) -> Scan:
+        """Trusts what it knows of inert folders only if it is to save, and not for that step."""
+        inert = self._inert[in_mirror].items() if below else ()
+        known = {name: folder for name, folder in inert if folder.step != below}
+        return self._place.scan(in_mirror=in_mirror, known=known)
 
-    def _judged(self, charge: _Charge) -> Run:
-        return merged([charge.run, Run(rollbacks=self._rollbacks)])
+    def _judged(self, scan: Scan) -> Run:
+        return merged([Run(scan.folders(), self._rollbacks)])
 
-    def _catch_up(self, charge: _Charge) -> None:
+    def _folders_of(self, scan: Scan, steps: Collection[int]) -> Iterator[tuple[Folder, Directory]]:
+        for folder in self._judged(scan).having("committed", "unfinished", "damaged"):
+            if folder.step in steps:
+                yield folder, scan.root.child(folder.name)
+
+    def _catch_up(self, scan: Scan) -> None:
         """Records the rollbacks that the directory lacks, and moves their folders if it can."""
-        directory = charge.directory
+        directory = scan.root
         for rollback in self._rollbacks:
-            if rollback not in charge.run.rollbacks:
+            if rollback not in scan.rollbacks:
                 directory.prepare()
                 directory.replace(rollback.name, run_files.encode(rollback))
         if isinstance(directory, LocalDirectory):
-            for folder in _misplaced(self._judged(charge)):
+            for folder in _misplaced(self._judged(scan)):
                 tag = folder.id if folder.record else uuid.uuid4().hex
-                directory.rename(folder.name, run_files.aside_name(folder.step, tag))
+                with suppress(MissingFileError):  # Another job has moved it.
+                    directory.rename(folder.name, run_files.aside_name(folder.step, tag))
 
-    def _each(self, action: Callable[[_Charge], None]) -> None:
-        def act() -> None:
-            for charge in self._charges:
-                if not (charge.in_mirror and self._mirror_failure):
-                    with self._noting_failure(in_mirror=charge.in_mirror):
-                        action(charge)
+    def _reachable(self) -> list[Scan]:
+        return [scan for scan in self._scans if not (scan.in_mirror and self._mirror_failure)]
 
-        self._team.run(act)
+    def _for_scans(self, action: Callable[[Scan], T]) -> list[T]:
+        """This rank's part of `_each`."""
+        results = []
+        for scan in self._reachable():
+            with self._noting_failure(in_mirror=scan.in_mirror):
+                results.append(action(scan))
+        return results
+
+    def _each(self, action: Callable[[Scan], T], combine: Callable[[list[T]], R] = len) -> R:  # type: ignore[assignment]
+        return self._team.gather(
+            lambda: self._for_scans(action), lambda all_: combine([r for of in all_ for r in of])
+        )
 
     @contextmanager
     def _noting_failure(self, *, in_mirror: bool) -> Iterator[None]:
@@ -179,6 +251,10 @@ class Keepers:
             if not in_mirror:
                 raise
             self._mirror_failure = error
+
+
+def _folder(scan: Scan, names: Names) -> Directory:
+    return scan.root.child(names[scan.in_mirror])
 
 
 def _misplaced(run: Run) -> list[Folder]:
@@ -192,10 +268,15 @@ def _first_of_each(views: Iterable[object]) -> set[int]:
     return set(first.values())
 
 
-def _combine(reports: list[list[tuple[bool, Run]]]) -> Survey:
-    found = [each for report in reports for each in report]
+def _all_reasons(by_rank: list[dict[int, str]]) -> dict[int, str]:
+    return dict(sorted(item for spared in by_rank for item in spared.items()))
+
+
+def _combine(found: list[tuple[bool, Run]]) -> Survey:
     run = merged(each for _, each in found)
-    on_nodes = [{f.id for f in each.having("committed")} for tier, each in found if not tier]
-    everywhere = set.intersection(*on_nodes)
+    nodes = [each for in_mirror, each in found if not in_mirror]
+    everywhere = set.intersection(*({f.id for f in each.having("committed")} for each in nodes))
     elsewhere = (f for f in run.having("committed") if not f.in_mirror and f.id not in everywhere)
-    return Survey(run, tuple(elsewhere))
+    numbers = [each.all_numbers() for each in nodes]
+    uneven = set.union(*numbers) - set.intersection(*numbers)
+    return Survey(run, tuple(elsewhere), frozenset(uneven))

@@ -8,7 +8,7 @@ from dcp_ext.errors import CheckpointNotFoundError
 from dcp_ext.format import names
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.locations import Locations, PathLike, is_http, normalise, shown, split_query
-from dcp_ext.training.run import Run, scan
+from dcp_ext.training.run import Folder, Scan
 
 
 class Place:
@@ -35,19 +35,19 @@ class Place:
         address, query = split_query(str(self._tier(in_mirror)))
         return f"{address.rstrip('/')}/{name}{query}"
 
-    def scan(self, *, in_mirror: bool = False) -> Run:
+    def scan(self, *, in_mirror: bool = False, known: Mapping[str, Folder] = {}) -> Scan:
         directory = self.open(in_mirror=in_mirror)
-        run = scan(directory, in_mirror=in_mirror)
-        if not run.folders and directory.size(names.METADATA) is not None:
+        scan = Scan(directory, in_mirror=in_mirror, known=known)
+        if not scan.steps and directory.size(names.METADATA) is not None:
             raise CheckpointNotFoundError(
                 f"{directory.url!r} is one checkpoint. Give Checkpointer the run's directory, "
                 "which holds the checkpoint-N folders."
             )
-        if not run.folders and is_http(self._tier(in_mirror)):
+        if not scan.steps and is_http(self._tier(in_mirror)):
             raise CheckpointNotFoundError(
                 f"{directory.url!r} has no index page that lists steps, and HTTP is read-only."
             )
-        return run
+        return scan
 
     def _tier(self, in_mirror: bool) -> Path | str:
         return self.mirror if in_mirror and self.mirror else self.root

@@ -1,21 +1,16 @@
-"""Which of a run's folders expire, and how one is removed so that a crash leaves no half."""
+"""Which of a run's steps expire. It asks for no more of the run than it needs to decide."""
 
-import time
-from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 
-from dcp_ext.errors import StorageError
-from dcp_ext.format import names
-from dcp_ext.storage.directory import Directory
-from dcp_ext.training.run import Folder, Run
-from dcp_ext.training.run_files import RECORD, UNFINISHED
+from dcp_ext.training.run import Run
 
-_DEAD_AFTER = 24 * 3600
+_MOST_LISTED = 100_000  # keeps a record within its size; any others are examined
 
 
 @dataclass(frozen=True)
 class Retention:
+    """`newest` is the step that is being saved."""
+
     keep_last: int | None
     keep_every: int | None
 
@@ -24,49 +19,36 @@ class Retention:
             if value is not None and (type(value) is not int or value < 1):
                 raise ValueError(f"{name} must be None or an integer from 1 up, not {value!r}")
 
+    def to_examine(self, run: Run, newest: int) -> list[int]:
+        """First the steps that may count among the last ones, and then those that may expire."""
+        if not (self.keep_last or self.keep_every):
+            return []
+        if sum(step < newest for step in run.all_numbers()) <= self._room:
+            return []
+        kept = self._older(run, newest)[: self._room]
+        unknown = sorted(run.unexamined.difference(kept), reverse=True)
+        oldest_kept = min(kept, default=newest) if len(kept) == self._room else -1
+        may_count = [step for step in unknown if step > oldest_kept]
+        return may_count[: self._room] or list(filter(self._may_expire, unknown))
+
+    def kept_by_count(self, run: Run, newest: int) -> tuple[int, ...]:
+        return tuple(self._older(run, newest)[: min(self._room, _MOST_LISTED)])
+
     def expired(self, run: Run, newest: int) -> set[int]:
-        """The steps to remove now that `newest` has committed: old ones, and dead saves."""
-        older = [step for step in run.steps() if step < newest]
-        old: set[int] = set()
-        if self.keep_last or self.keep_every:
-            surplus = older[: max(len(older) + 1 - (self.keep_last or 1), 0)]
-            old = {step for step in surplus if not self.keep_every or step % self.keep_every}
-        # A save that is unfinished in one directory may have committed in another.
-        finished = {newest, *(folder.step for folder in run.having("committed", "damaged"))}
-        dead = {folder.step for folder in run.having("unfinished") if _is_dead(folder, newest)}
-        return old | (dead - finished)
+        if not (self.keep_last or self.keep_every):
+            return set()
+        return set(filter(self._may_expire, self._older(run, newest)[self._room :]))
 
+    @property
+    def _room(self) -> int:
+        return (self.keep_last or 1) - 1
 
-def _is_dead(folder: Folder, newest: int) -> bool:
-    if folder.step < newest:
-        return True
-    return folder.record is not None and folder.record.created < time.time() - _DEAD_AFTER
+    def _may_expire(self, step: int) -> bool:
+        return not self.keep_every or step % self.keep_every != 0
 
-
-def removable(run: Run, steps: Collection[int]) -> list[Folder]:
-    return [f for f in run.having("committed", "unfinished", "damaged") if f.step in steps]
-
-
-def withdraw(folder: Directory) -> None:
-    """Makes it an unfinished save. Nothing else may go before all directories have done this."""
-    if folder.is_link():
-        return  # It may lead into another run, so only the link will go.
-    folder.prepare()
-    folder.mark(UNFINISHED)
-    folder.sync()
-    folder.remove(names.METADATA)
-    folder.sync()
-
-
-def clear(folder: Directory) -> None:
-    """The marker goes last, so that what a crash leaves is still known to be ours."""
-    present = set() if folder.is_link() else {*folder.names()} - {UNFINISHED}
-    for name in sorted(present, key=lambda name: (name == RECORD, name)):
-        if name == RECORD or names.is_written_before_commit(name):
-            folder.remove(name)
-            continue
-        with suppress(StorageError):  # An export may be a file or a directory.
-            folder.remove(name)
-        folder.child(name).remove_tree()
-    folder.sync()
-    folder.remove_tree()
+    def _older(self, run: Run, newest: int) -> list[int]:
+        """The committed steps, newest first. The latest record vouches for unexamined ones."""
+        steps = [step for step in run.steps() if step <= newest]
+        latest = run.committed(steps[-1]) if steps else None
+        vouched = run.unexamined.intersection(latest.earlier_steps if latest else ())
+        return sorted({*steps, *vouched} - {newest}, reverse=True)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from dcp_ext.errors import UnsupportedFormatError, warn
+from dcp_ext.format.outlines import RNG_KEY_PREFIX
 
-KEY_PREFIX = "dcp_ext_rng_"
 _VERSION = 1
 
 
@@ -22,7 +22,7 @@ class _Generators(msgspec.Struct):
 
 def key_of(rank: int) -> str:
     """A key for each rank, so that a rank which saved none never gets another's stream."""
-    return f"{KEY_PREFIX}{rank}"
+    return f"{RNG_KEY_PREFIX}{rank}"
 
 
 def capture() -> str:

@@ -1,13 +1,15 @@
 """What a run's directory holds: which steps there are, and in which state. Needs no ranks."""
 
 import errno
+import functools
 import itertools
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from dcp_ext.errors import CorruptCheckpointError, StorageError
 from dcp_ext.format import names
+from dcp_ext.format.buffers import checksum_of
 from dcp_ext.storage.directory import Directory, MissingFileError
 from dcp_ext.storage.local import LocalDirectory
 from dcp_ext.storage.remote import RemoteDirectory
@@ -15,6 +17,8 @@ from dcp_ext.training import run_files
 from dcp_ext.training.run_files import RECORD, UNFINISHED, Record, Rollback
 
 Status: TypeAlias = Literal["committed", "unfinished", "damaged", "set aside", "unrecognised"]
+
+_BATCH = 16  # folders that are examined side by side
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,9 @@ class Folder:
     record: Record | None = None
     problem: str = ""  # why it is damaged or unrecognised
     in_mirror: bool = False
+    is_being_removed: bool = False
+    version: int = 0  # changes when a save commits here, or the folder goes
+    error: StorageError | None = field(default=None, compare=False)  # if it could not be read
 
     @property
     def id(self) -> str:
@@ -34,10 +41,14 @@ class Folder:
 
 @dataclass(frozen=True)
 class Run:
-    """One directory of a run, or several nodes' and the mirror's together."""
+    """One directory of a run, or several nodes' and the mirror's together.
+
+    Looking into a folder takes requests, so most steps of a long run are known by name alone.
+    """
 
     folders: tuple[Folder, ...] = ()  # by step
     rollbacks: tuple[Rollback, ...] = ()
+    unexamined: frozenset[int] = frozenset()
 
     def having(self, *statuses: Status) -> list[Folder]:
         return [folder for folder in self.folders if folder.status in statuses]
@@ -46,18 +57,42 @@ class Run:
         """No directory commits before all data is written, so one that has is enough."""
         return sorted({folder.step for folder in self.having("committed")})
 
-    def committed(self, step: int) -> Record | None:
-        records = [f.record for f in self.having("committed") if f.step == step and f.record]
-        return max(records, key=lambda record: record.created, default=None)
+    def all_numbers(self) -> set[int]:
+        return {*self.unexamined, *(folder.step for folder in self.folders)}
 
-    def name_for(self, step: int, save_id: str | None, *, in_mirror: bool) -> str:
+    def committed(self, step: int) -> Record | None:
+        found = [
+            (not folder.is_being_removed, folder.record.created, folder.record)
+            for folder in self.having("committed")
+            if folder.step == step and folder.record
+        ]
+        return max(found, key=lambda each: each[:2])[2] if found else None
+
+    def next_to_examine(self, known: Collection[int], count: int) -> list[int]:
+        """Nothing once `count` of the `known` steps lie above all that are unexamined."""
+        newest = sorted(self.unexamined, reverse=True)[:_BATCH]
+        return [] if not newest or sum(step > newest[0] for step in known) >= count else newest
+
+    def name_of(self, record: Record, *, in_mirror: bool) -> str:
         """Where that save is in that tier, or else a name that no other has in any directory."""
+        tier = [f for f in self.folders if f.step == record.step and f.in_mirror == in_mirror]
+        if own := [f for f in tier if f.id == record.id and f.status != "set aside"]:
+            return min(own, key=lambda f: (f.is_being_removed, f.status != "committed")).name
+        return self.free_name(record.step, in_mirror=in_mirror)
+
+    def free_name(self, step: int, *, in_mirror: bool) -> str:
+        return _first_name_but(step, {f.name for f in self.folders if f.in_mirror == in_mirror})
+
+    def name_to_save_as(self, step: int, *, in_mirror: bool) -> str:
         tier = [f for f in self.folders if f.step == step and f.in_mirror == in_mirror]
-        if own := [f for f in tier if f.id == save_id and f.status != "set aside"]:
-            return own[0].name
-        taken = {folder.name for folder in tier}
-        choices = (run_files.folder_name(step, generation) for generation in itertools.count())
-        return next(name for name in choices if name not in taken)
+        barred = {f.name for f in tier if f.status == "set aside" or f.is_being_removed}
+        in_use = (f.name for f in tier if f.status == "committed" and f.name not in barred)
+        return next(in_use, None) or _first_name_but(step, barred)
+
+
+def _first_name_but(step: int, taken: Collection[str]) -> str:
+    choices = (run_files.folder_name(step, generation) for generation in itertools.count())
+    return next(name for name in choices if name not in taken)
 
 
 def merged(runs: Iterable[Run]) -> Run:
@@ -69,24 +104,58 @@ def merged(runs: Iterable[Run]) -> Run:
     for folder in (folder for run in runs for folder in run.folders):
         if folder.id in aside and (folder.record or folder.status == "damaged"):
             folder = replace(folder, status="set aside")
-        folders[folder.step, folder.in_mirror, folder.name, folder.status, folder.id] = folder
-    return Run(tuple(folders[key] for key in sorted(folders)), tuple(rollbacks.values()))
+        where = folder.step, folder.in_mirror, folder.name
+        folders[(*where, folder.status, folder.id, folder.is_being_removed)] = folder
+    return Run(
+        tuple(folders[key] for key in sorted(folders)),
+        tuple(rollbacks[key] for key in sorted(rollbacks)),
+        frozenset().union(*(run.unexamined for run in runs)),
+    )
 
 
-def scan(root: Directory, *, in_mirror: bool = False) -> Run:
-    """Reads only. Storage that fails is an error, and never taken for an empty run."""
-    present = root.names()
-    if not present and _leads_nowhere(root):
-        raise StorageError(f"{root.url!r} is a link to something that does not exist.")
-    folders = [
-        Folder(name, step, *_examine(root, name, step), in_mirror)
-        for name in present
-        if (step := run_files.step_of(name)) is not None
-    ]
-    rollbacks = [
-        run_files.read(root, name, Rollback) for name in filter(run_files.is_rollback_name, present)
-    ]
-    return merged([Run(tuple(folders), tuple(rollbacks))])
+class Scan:
+    """One listing of a run's directory, and the folders that have been examined since.
+
+    It reads only. Storage that fails is an error, and never taken for an empty run.
+    """
+
+    def __init__(
+        self, root: Directory, *, in_mirror: bool = False, known: Mapping[str, Folder] = {}
+    ) -> None:
+        self.root, self.in_mirror = root, in_mirror
+        self.present = root.names()
+        if not self.present and _leads_nowhere(root):
+            raise StorageError(f"{root.url!r} is a link to something that does not exist.")
+        self.steps = {n: step for n in self.present if (step := run_files.step_of(n)) is not None}
+        self._folders = {name: known[name] for name in known.keys() & self.steps.keys()}
+
+    @functools.cached_property
+    def rollbacks(self) -> tuple[Rollback, ...]:
+        found: list[Rollback] = []
+        files = list(filter(run_files.is_rollback_name, self.present))
+        self.root.for_each(files, lambda n: found.append(run_files.read(self.root, n, Rollback)))
+        return tuple(found)
+
+    def examine(self, steps: Collection[int]) -> None:
+        def look(name: str) -> None:
+            folder = _examine(self.root, name, self.steps[name])
+            self._folders[name] = replace(folder, in_mirror=self.in_mirror)
+
+        wanted = set(steps)
+        self.root.for_each([n for n in self._unexamined() if self.steps[n] in wanted], look)
+
+    def newest(self, count: int) -> list[int]:
+        return sorted({self.steps[name] for name in self._unexamined()}, reverse=True)[:count]
+
+    def folders(self) -> tuple[Folder, ...]:
+        return tuple(self._folders.values())
+
+    def run(self) -> Run:
+        unexamined = frozenset(self.steps[name] for name in self._unexamined())
+        return merged([Run(self.folders(), self.rollbacks, unexamined)])
+
+    def _unexamined(self) -> list[str]:
+        return [name for name in self.steps if name not in self._folders]
 
 
 def _leads_nowhere(directory: Directory) -> bool:
@@ -110,15 +179,28 @@ def _listing(root: Directory, name: str) -> list[str] | None:
     return None if not present and is_object_store and root.size(name) else present
 
 
-def _examine(root: Directory, name: str, step: int) -> tuple[Status, Record | None, str]:
-    folder = root.child(name)
-    if (present := _listing(root, name)) is None:
-        return "unrecognised", None, "it is a file"
+def _examine(root: Directory, name: str, step: int) -> Folder:
+    try:
+        if (present := _listing(root, name)) is None:
+            return Folder(name, step, "unrecognised", problem="it is a file")
+        is_being_removed = any(map(run_files.is_removal_marker, present))
+        found = _judge(root.child(name), name, step, present, is_being_removed)
+    except StorageError as error:
+        return Folder(name, step, "unrecognised", problem=str(error), error=error)
+    telling = [n for n in present if names.METADATA in present or n in (RECORD, UNFINISHED)]
+    version = checksum_of(repr(sorted(telling)).encode())
+    return Folder(name, step, *found, is_being_removed=is_being_removed, version=version)
+
+
+def _judge(
+    folder: Directory, name: str, step: int, present: list[str], is_being_removed: bool
+) -> tuple[Status, Record | None, str]:
     if not present and _leads_nowhere(folder):
         return "unrecognised", None, "it is a link to something that does not exist"
-    is_marked, is_aside = UNFINISHED in present, run_files.is_aside_name(name)
+    is_marked, is_aside = UNFINISHED in present or is_being_removed, run_files.is_aside_name(name)
     if RECORD not in present:
-        if not is_aside and names.METADATA not in present and (is_marked or not present):
+        is_unused = names.METADATA not in present and (is_marked or not present)
+        if not is_aside and (is_unused or is_being_removed):
             return "unfinished", None, ""
         return "unrecognised", None, f"it has no {RECORD}"
     try:

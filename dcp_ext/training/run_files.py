@@ -2,12 +2,13 @@
 
 import json
 import re
+import uuid
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 import msgspec
 
-from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, UnsupportedFormatError
 from dcp_ext.format.buffers import MiB, as_bytes, checksum
 from dcp_ext.storage.directory import Directory, FileTooLargeError
 
@@ -15,13 +16,14 @@ RUN_VERSION = 1
 MAX_INFO_SIZE = 1 * MiB
 
 RECORD = "checkpoint.json"
-# Is in a folder from before its first file until its commit, and again while it is being removed.
+# Is in a folder from before its first file until its commit.
 UNFINISHED = "checkpoint.unfinished"
 
 _MAX_FILE_SIZE = 16 * MiB
 _LIVE_FOLDER = re.compile(r"checkpoint-([0-9]+)(?:\.[0-9]+)?")
 _ASIDE_FOLDER = re.compile(r"set-aside-([0-9]+)-[0-9a-f]+")
 _ROLLBACK = re.compile(r"rollback-[0-9a-f]{32}\.json")
+_REMOVAL = re.compile(r"checkpoint\.removing-[0-9a-f]{32}")
 _PROBE = re.compile(r"\.probe-[0-9a-f]{32}")
 _ID = re.compile(r"[0-9a-f]{32}")
 
@@ -35,6 +37,8 @@ class Record:
     created: float
     world_size: int
     info: Any
+    # Those that retention kept by count, so that the next save need not look into each of them.
+    earlier_steps: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,15 @@ def aside_name(step: int, save_id: str) -> str:
     return f"set-aside-{step}-{save_id[:12]}"
 
 
+def removal_marker() -> str:
+    """An empty file that is in a folder while it is being removed. Each remover has its own."""
+    return f"checkpoint.removing-{uuid.uuid4().hex}"
+
+
+def is_removal_marker(name: str) -> bool:
+    return _REMOVAL.fullmatch(name) is not None
+
+
 def probe_name(nonce: str) -> str:
     """An empty file by which ranks find out whether they share a directory."""
     return f".probe-{nonce}"
@@ -87,7 +100,12 @@ def is_probe_name(name: str) -> bool:
 
 def encode(content: Record | Rollback) -> bytes:
     fields = {"version": RUN_VERSION, **asdict(content)}
-    return json.dumps({**fields, "checksum": _checksum(fields)}).encode() + b"\n"
+    encoded = json.dumps({**fields, "checksum": _checksum(fields)}).encode() + b"\n"
+    if len(encoded) > _MAX_FILE_SIZE:
+        raise CheckpointError(
+            f"A file of the run would be over the limit of {_MAX_FILE_SIZE} bytes."
+        )
+    return encoded
 
 
 def read(directory: Directory, name: str, kind: type[_File]) -> _File:

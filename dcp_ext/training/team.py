@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from dcp_ext.errors import CheckpointError, failures_reported
 from dcp_ext.planning.job import job_size
-from dcp_ext.training.unwrap import main_failure
+from dcp_ext.training.unwrap import main_failure, noticing_lost_contact
 
 _Own = TypeVar("_Own")
 _Shared = TypeVar("_Shared")
@@ -41,10 +41,11 @@ class Team:
                 return combine([step()])
         own = self._attempt(step)
         outcomes, verdicts = [own] * self.size, [own]
-        dist.gather_object(own, None if self.rank else outcomes, group=self.group, group_dst=0)
-        if self.rank == 0:
-            verdicts = [self._judge(outcomes, combine)]
-        dist.broadcast_object_list(verdicts, group=self.group, group_src=0)
+        with noticing_lost_contact():
+            dist.gather_object(own, None if self.rank else outcomes, group=self.group, group_dst=0)
+            if self.rank == 0:
+                verdicts = [self._judge(outcomes, combine)]
+            dist.broadcast_object_list(verdicts, group=self.group, group_src=0)
         rank, error, pickled = verdicts[0]
         if error is None:
             shared: _Shared = pickle.loads(pickled)
@@ -97,20 +98,6 @@ class Team:
             error = main_failure(errors)
             return next(each for each in outcomes if each.error is error)
         return self._attempt(lambda: combine([pickle.loads(each.pickled) for each in outcomes]))
-
-
-class PrivateTeam(Team):
-    """All of the job's ranks, on a gloo group that training does not use."""
-
-    def __init__(self) -> None:
-        is_distributed = dist.is_available() and dist.is_initialized()
-        super().__init__(dist.new_group(backend="gloo") if is_distributed else None)
-        self._world = dist.group.WORLD if is_distributed else None
-
-    def close(self) -> None:
-        # The user may have destroyed every group already.
-        if self.group is not None and dist.group.WORLD is self._world:
-            dist.destroy_process_group(self.group)
 
 
 class FirstFailure:

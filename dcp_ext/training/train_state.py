@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-import torch
 from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
 from dcp_ext.errors import CorruptCheckpointError, StateMismatchError, UnsupportedFormatError, warn
+from dcp_ext.pauses import autograd_paused
 from dcp_ext.training.base_weights import fingerprint
 from dcp_ext.training.model_state import ModelState
 from dcp_ext.training.optimizer_state import OptimizerState, Outline
@@ -63,7 +63,7 @@ class TrainState(Stateful):
     def state_dict(self) -> dict[str, Any]:
         return self._state_dict(None)
 
-    @torch.no_grad()
+    @autograd_paused
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
         for key, part in parts.items():
@@ -94,7 +94,7 @@ class TrainState(Stateful):
                 "has: the frozen values, their dtypes or their names differ."
             )
 
-    @torch.no_grad()
+    @autograd_paused
     def _state_dict(self, saved_optimizer: Outline | None) -> dict[str, Any]:
         model = ModelState(self.model, trainable_only=self._trainable_only)
         state: dict[str, Any] = {"model": model.stored()}

@@ -1,5 +1,6 @@
 """How many requests and bytes go over the wire, counted at a proxy, and in how much memory."""
 
+import os
 import threading
 import tracemalloc
 
@@ -181,3 +182,41 @@ def test_the_budget_for_downloads_adds_up(limit, threads):
     budget = Budget.of(limit, threads, 1, remote=True)
     assert 2 * (budget.in_flight + budget.threads * budget.scratch_size) <= limit
     assert 0 < budget.threads * budget.task_size <= budget.in_flight
+
+
+def requests_of_a_new_job(place, steps, options):
+    """Its first restore, `info` and save, and its second save."""
+    state, counts = {"w": weights(9)}, []
+    with place.behind_proxy() as (seen, proxy):
+        checkpoints = Checkpointer(seen.url, **options, **seen.keywords)
+        for call in (
+            lambda: checkpoints.restore(state, 1),
+            lambda: checkpoints.restore(state),
+            lambda: checkpoints.info(1),
+            lambda: checkpoints.save(steps + 1, state),
+            lambda: checkpoints.save(steps + 2, state),
+        ):
+            call()
+            counts.append(sum("continuation-token" not in each.path for each in proxy.take()))
+    return counts
+
+
+def requests_with(place, steps, policy, staging):
+    """The run is saved to a disk and uploaded, which is quicker."""
+    options = {name: steps if number == "all" else number for name, number in policy.items()}
+    with Checkpointer(staging, sync_files=False, **options) as checkpoints:
+        for step in range(1, steps + 1):
+            checkpoints.save(step, {"w": weights(9)})
+    files = [str(file.relative_to(staging)) for file in staging.glob("*/*")]
+    directory = place.directory()
+    directory.for_each(files, lambda name: directory.replace(name, (staging / name).read_bytes()))
+    return requests_of_a_new_job(place, steps, options)
+
+
+@on_s3
+@pytest.mark.parametrize("policy", [{}, {"keep_last": "all"}, {"keep_last": 3, "keep_every": 1}])
+def test_requests_do_not_grow_with_the_steps_that_are_kept(place, policy, tmp_path):
+    many = int(os.environ.get("KEPT_STEPS", 100))
+    few, more = (requests_with(place / f"{n}", n, policy, tmp_path / f"{n}") for n in (10, many))
+    print(f"10 steps: {few}; {many} steps: {more}")
+    assert all(0 < count <= limit for count, limit in zip(more, few, strict=True))

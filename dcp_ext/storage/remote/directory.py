@@ -116,6 +116,10 @@ class RemoteDirectory(Directory):
         with suppress(MissingFileError):
             self._ask("remove", name, self.service.remove)
 
+    def remove_if_empty(self) -> None:
+        if not self._entries():
+            self._remove_directory()
+
     def remove_tree(self) -> None:
         if self.is_link():
             self.remove("")
@@ -177,6 +181,9 @@ class RemoteDirectory(Directory):
         self.for_each([name for name in entries if not entries[name]], self.remove)
         for name in filter(entries.__getitem__, entries):
             self.child(name)._remove_with_contents()
+        self._remove_directory()
+
+    def _remove_directory(self) -> None:
         with suppress(MissingFileError):
             self._ask("remove", "", self.service.remove_directory)
 
