@@ -305,7 +305,7 @@ def explore(root, seeds, scene="keep_last=1"):
 
 if __name__ == "__main__":
     logging.disable()
-    runs, failed = int([*sys.argv, 5200][1]), False
+    runs, failed = int([*sys.argv, 5600][1]), False
     for scene, count in zip(SCENES, (runs, runs // 4, runs // 4), strict=True):
         with tempfile.TemporaryDirectory() as directory:
             passed, failures = explore(Path(directory), range(count), scene)
