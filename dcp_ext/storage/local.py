@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from dcp_ext.errors import AccessDeniedError, CheckpointError, StorageError
 from dcp_ext.format.buffers import Bytes
@@ -84,7 +84,7 @@ class LocalDirectory(Directory):
 
     def mark(self, name: str) -> bool:
         with self._failing_as("create", name), suppress(FileExistsError):
-            (self.path / name).touch(exist_ok=False)
+            open(self.path / name, "xb", buffering=0).close()
             return True
         return False
 
@@ -127,14 +127,16 @@ class LocalDirectory(Directory):
     def _sync_directory(self, path: Path) -> None:
         if not self.durable:
             return
-        descriptor = os.open(path, os.O_RDONLY)
+        opened: list[int] = []
         try:
-            os.fsync(descriptor)
+            opened.extend(map(os.open, [path], [os.O_RDONLY]))  # No interrupt can come between.
+            os.fsync(opened[0])
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts sync only files
                 raise
         finally:
-            os.close(descriptor)
+            for descriptor in opened:
+                os.close(descriptor)
 
 
 class _FailingAs:
@@ -179,16 +181,16 @@ def transfer_all(buffers: Sequence[Bytes], transfer: Callable[[list[Any], int], 
 class _LocalReader:
     def __init__(self, directory: LocalDirectory, name: str) -> None:
         self._path, self._failing = directory.path / name, directory._failing_as("read", name)
-        self._descriptor: int | None = None
+        self._file: IO[bytes] | None = None  # It closes itself if an interrupt skips `close`.
         self._readers = 0
         self._lock = threading.Lock()
 
     def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
         with self._failing:
             with self._lock:
-                if self._descriptor is None:
-                    self._descriptor = os.open(self._path, os.O_RDONLY)
-                file = self._descriptor
+                if self._file is None:
+                    self._file = open(self._path, "rb", buffering=0)  # noqa: SIM115
+                file = self._file.fileno()
                 self._readers += 1
             try:
                 transfer_all(buffers, lambda views, done: os.preadv(file, views, offset + done))
@@ -198,9 +200,9 @@ class _LocalReader:
 
     def close(self) -> None:
         with self._lock:
-            if self._descriptor is not None and not self._readers:
-                os.close(self._descriptor)
-                self._descriptor = None
+            if self._file is not None and not self._readers:
+                file, self._file = self._file, None
+                file.close()
 
 
 class _LocalAppender:

@@ -160,7 +160,8 @@ def interrupt(interrupter, fraction, error, by_signal):
 
 def check_nothing_is_left(descriptors):
     def threads():
-        return [each for each in threading.enumerate() if each.name.startswith("dcp_ext")]
+        # An interrupt inside `Thread.start` can leave one listed that never started.
+        return [t for t in threading.enumerate() if t.name.startswith("dcp_ext") and t.is_alive()]
 
     def open_files():
         return len(os.listdir("/proc/self/fd"))
