@@ -131,6 +131,10 @@ class Trainer:
         load(state := state_of(-1), f"{self.root}/plain", **self.options)
         assert step_in(state) >= self.overwritten, "an overwrite was lost"
 
+    def calls_begun(self):
+        team = self.checkpoints._job.team
+        return team, team._calls
+
     def operation(self, name):
         def work():
             getattr(self, name)()
@@ -224,7 +228,7 @@ def on_two_ranks(rank, root, count, seed):
         fraction = [rng.random() if each in victims else 1000 for each in (0, 1)][rank]
         with naming(number, name, interrupter):
             dist.barrier(harness)
-            started = time.monotonic()
+            started, calls = time.monotonic(), trainer.calls_begun()
             interrupt(interrupter, fraction, error, by_signal)
             with contextlib.suppress(CheckpointError, type(error)):  # as the other rank's
                 trainer.checkpoints.wait()
@@ -233,7 +237,14 @@ def on_two_ranks(rank, root, count, seed):
             dist.all_gather_object(shared, (interrupter.has_fired, trainer.reported), harness)
             trainer.reported = max(reported for _, reported in shared)
             check_nothing_is_left(float("inf"))
-            trainer.restore()
+            is_a_call_behind = trainer.calls_begun() == calls
+            try:
+                trainer.restore()
+            except Exception as failure:
+                # A rank that was interrupted before its call began now hears how that one ended.
+                if not (is_a_call_behind and isinstance(failure, CheckpointError | type(error))):
+                    raise
+                trainer.restore()
             trainer.step += rng.choice([0, 1])
             trainer.save()
         outcomes[name] += any(has_fired for has_fired, _ in shared)
