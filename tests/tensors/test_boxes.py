@@ -1,0 +1,83 @@
+"""Box arithmetic, compared with the sets of elements that the boxes stand for."""
+
+import itertools
+import math
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dcp_ext.format.boxes import Box, boxes_of_range, fill, overlap
+
+shapes = st.lists(st.integers(1, 5), max_size=3).map(tuple)
+
+
+@st.composite
+def box_in(draw, shape):
+    starts = [draw(st.integers(0, extent)) for extent in shape]
+    sizes = [draw(st.integers(0, extent - at)) for extent, at in zip(shape, starts, strict=True)]
+    return Box(tuple(starts), tuple(sizes))
+
+
+@st.composite
+def shape_and_boxes(draw, fewest, most):
+    shape = draw(shapes)
+    return shape, draw(st.lists(box_in(shape), min_size=fewest, max_size=most))
+
+
+def elements(box, shape):
+    """Their row-major numbers, in order."""
+    numbers = torch.arange(math.prod(shape)).view(shape)
+    for dim, (start, size) in enumerate(zip(*box, strict=True)):
+        numbers = numbers.narrow(dim, start, size)
+    return numbers.flatten().tolist()
+
+
+@given(shape_and_boxes(2, 2))
+def test_an_intersection_has_the_common_elements(case):
+    shape, (first, second) = case
+    common = first.intersection(second)
+    expected = sorted({*elements(first, shape)} & {*elements(second, shape)})
+    assert (elements(common, shape) if common else []) == expected
+    assert (common is None) == (not expected)
+
+
+@given(shape_and_boxes(2, 2))
+def test_a_relative_box_selects_the_same_elements_from_the_outer_one(case):
+    shape, (outer, other) = case
+    if inner := outer.intersection(other):
+        part = outer.of(torch.arange(math.prod(shape)).view(shape))
+        assert inner.relative_to(outer).of(part).flatten().tolist() == elements(inner, shape)
+
+
+@given(shape_and_boxes(1, 1))
+def test_a_span_runs_from_the_first_element_to_the_last(case):
+    shape, [box] = case
+    held = elements(box, shape)
+    assert box.span(shape) == (range(held[0], held[-1] + 1) if held else range(0))
+
+
+@given(shape_and_boxes(0, 5))
+def test_boxes_overlap_if_an_element_is_in_two_and_fill_if_each_is_in_one(case):
+    shape, boxes = case
+    held = sorted(number for box in boxes for number in elements(box, shape))
+    assert overlap(boxes) == (len(held) != len(set(held)))
+    assert fill(boxes, math.prod(shape)) == (held == list(range(math.prod(shape))))
+
+
+@given(shapes, st.data())
+def test_a_grid_fills_its_tensor_and_no_cell_can_be_spared(shape, data):
+    cuts = [sorted({0, extent, *data.draw(st.sets(st.integers(0, extent)))}) for extent in shape]
+    cells = itertools.product(*map(itertools.pairwise, cuts))
+    boxes = [Box(tuple(a for a, _ in cell), tuple(b - a for a, b in cell)) for cell in cells]
+    assert fill(boxes, math.prod(shape))
+    assert not fill(boxes[1:], math.prod(shape))
+
+
+@given(shapes, st.data())
+def test_the_boxes_of_a_range_hold_its_elements_in_order(shape, data):
+    start = data.draw(st.integers(0, math.prod(shape)))
+    stop = data.draw(st.integers(start, math.prod(shape)))
+    boxes = list(boxes_of_range(shape, start, stop))
+    assert [number for box in boxes for number in elements(box, shape)] == [*range(start, stop)]
+    assert len(boxes) <= max(1, 2 * len(shape) - 1)
