@@ -108,8 +108,8 @@ def failures_reported() -> Iterator[None]:
         yield
     except BaseException as error:
         report_failure(error)
-        if (stand_in := portable(error)) is not error:
-            raise stand_in from error
+        if (sendable := portable(error)) is not error:
+            raise sendable from error
         raise
 
 

@@ -209,9 +209,9 @@ def with_local_tensors(
     shards = [copy.copy(shard) for shard in tensor.local_shards()]
     for shard in shards:
         shard.tensor = replace(shard.tensor)
-    twin = torch.Tensor._make_wrapper_subclass(type(tensor), tensor.size(), dtype=tensor.dtype)
-    vars(twin).update(vars(tensor), _local_shards=shards)
-    return twin
+    like = torch.Tensor._make_wrapper_subclass(type(tensor), tensor.size(), dtype=tensor.dtype)
+    vars(like).update(vars(tensor), _local_shards=shards)
+    return like
 
 
 class FlatUnit(NamedTuple):

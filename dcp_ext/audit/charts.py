@@ -20,7 +20,7 @@ _PHASES = ("metadata", "plan", "check", "exchange", "read", "write", "wait", "co
 
 
 @dataclass(frozen=True)
-class Box:
+class Rectangle:
     x: float
     y: float
     width: float
@@ -37,7 +37,7 @@ class Chart:
     height: float
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    boxes: list[Box] = field(default_factory=list)
+    boxes: list[Rectangle] = field(default_factory=list)
     legend: dict[str, str] = field(default_factory=dict)  # from label to style
 
 
@@ -67,7 +67,7 @@ def heat_map(detail: Detail, world_size: int) -> Chart | None:
         amounts = ", ".join(f"{human_size(size)} {_READS[each]}" for each, size in sizes.items())
         chart.legend[_READS[style]] = style
         chart.boxes.append(
-            Box(
+            Rectangle(
                 cell.writer // per_cell * width,
                 cell.reader // per_cell * height,
                 width,
@@ -100,7 +100,7 @@ def timeline(detail: Detail, world_size: int, *, wide: bool) -> Chart | None:
             width = min(seconds * scale, full_width - x)
             label = name if height >= 14 and width > 7 * len(name) + 8 else ""
             tooltip = f"rank {rank.rank} on {rank.host}: {name}{took}"
-            chart.boxes.append(Box(x, y, width, height, style, tooltip, label=label))
+            chart.boxes.append(Rectangle(x, y, width, height, style, tooltip, label=label))
             chart.legend[name] = style
             x += width
     return chart

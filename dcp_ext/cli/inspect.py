@@ -12,7 +12,7 @@ from dcp_ext.cli.parameters import TrustPickle, damage_as_finding
 from dcp_ext.cli.terminal import say, styled
 
 if TYPE_CHECKING:
-    from dcp_ext.inspection.description import Description, Key
+    from dcp_ext.inspection.description import Description, KeyDescription
 
 _MOST_FILES_NAMED = 3
 
@@ -67,7 +67,7 @@ def _print_heading(of: "Description") -> None:
 
 
 def _tree_rows(
-    members: list[tuple[list[str], "Key"]], level: int, depth: int | None
+    members: list[tuple[list[str], "KeyDescription"]], level: int, depth: int | None
 ) -> Iterator[list[object]]:
     from dcp_ext.inspection.description import raw_bytes, stored_bytes
 
@@ -91,7 +91,7 @@ def _tree_rows(
             yield from _tree_rows(group, level + 1, depth)
 
 
-def _key_cells(key: "Key") -> list[object]:
+def _key_cells(key: "KeyDescription") -> list[object]:
     sharding = []
     if key.shards > 1:
         is_grid = sum(ways > 1 for ways in key.grid or ()) == 1

@@ -29,7 +29,7 @@ _ALIAS = re.compile(_ALIAS_START + r"(replica|own)/([0-9]{1,9})/(.*)", re.DOTALL
 
 Shape: TypeAlias = tuple[int, ...] | None  # None for a value that is not a tensor
 # Copies hang on their original's file and offset, so that a subclass may rename keys.
-Place: TypeAlias = tuple[str, int]
+ItemAddress: TypeAlias = tuple[str, int]
 _Table = list[tuple[Count, Count, Count, Count, tuple[Count, ...] | None]]
 
 
@@ -38,7 +38,7 @@ class Copy(NamedTuple):
     shape: Shape  # of an own value
 
 
-def place_of(location: StorageInfo) -> Place:
+def address_of(location: StorageInfo) -> ItemAddress:
     # An empty item shares its offset with the next one.
     return location.relative_path, location.offset if location.length else ~location.offset
 
@@ -89,7 +89,7 @@ def is_alias(key: str) -> bool:
 
 class _Alias(NamedTuple):
     rank: int
-    original: Place
+    original: ItemAddress
     is_own_value: bool
     shape: Shape  # of an own value
 
@@ -102,7 +102,7 @@ def _resolve(metadata: Metadata, alias: str, offset: Sequence[int] | None) -> _A
     if (original := metadata.storage_data.get(index)) is None:
         return None
     shape = tuple(offset) if own and offset is not None else None
-    return _Alias(rank, place_of(original), own, shape)
+    return _Alias(rank, address_of(original), own, shape)
 
 
 def pack_copies(aliases: Sequence[Row], metadata: Metadata, manifest: Manifest) -> list[Row]:
@@ -130,8 +130,8 @@ class Copies:
         self._metadata = metadata
         self._manifest = manifest
         self._packed = dict(manifest.copies) if manifest else {}
-        self._tables: dict[int, dict[Place, Copy]] = defaultdict(dict)
-        self._differing: set[Place] = set()
+        self._tables: dict[int, dict[ItemAddress, Copy]] = defaultdict(dict)
+        self._differing: set[ItemAddress] = set()
         locations = metadata.storage_data if isinstance(metadata.storage_data, dict) else {}
         for index, location in locations.items():
             if alias := _resolve(metadata, index.fqn, index.offset):
@@ -146,14 +146,14 @@ class Copies:
             )
         self._ranks = sorted({*self._tables, *self._packed})
 
-    def of_rank(self, rank: int) -> dict[Place, Copy]:
+    def of_rank(self, rank: int) -> dict[ItemAddress, Copy]:
         if rank in self._packed:
             self._tables[rank].update(self._unpack(self._packed.pop(rank)))
         return self._tables[rank]
 
     def of_item(self, original: StorageInfo) -> dict[int, Copy]:
-        place = place_of(original)
-        return {rank: copy for rank in self._ranks if (copy := self.of_rank(rank).get(place))}
+        address = address_of(original)
+        return {rank: copy for rank in self._ranks if (copy := self.of_rank(rank).get(address))}
 
     @functools.cached_property
     def per_rank_keys(self) -> frozenset[str]:
@@ -166,7 +166,7 @@ class Copies:
             for key, entry in metadata.state_dict_metadata.items()
             if count_items(entry) == 1
             and (location := metadata.storage_data.get(whole_index(metadata, key)))
-            and place_of(location) in self._differing
+            and address_of(location) in self._differing
         )
 
     def own_values(self, key: str) -> dict[int, Copy]:
@@ -177,7 +177,7 @@ class Copies:
         lowest = Copy(original, None if shape is None else tuple(shape))
         return {names.writer_of(original.relative_path) or 0: lowest, **self.of_item(original)}
 
-    def _unpack(self, table: bytes) -> dict[Place, Copy]:
+    def _unpack(self, table: bytes) -> dict[ItemAddress, Copy]:
         assert self._manifest
         files, originals = self._manifest.files, self._manifest.originals
         copies = {}

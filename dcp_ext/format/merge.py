@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.metadata import (
 
 from dcp_ext.format.copies import own_alias, replica_alias
 from dcp_ext.format.manifest import manifest_of, with_manifest
-from dcp_ext.format.outlines import attach_outlines, encoded_outline
+from dcp_ext.format.outlines import attach_tree_specs, encoded_tree_spec
 
 
 def merge_rank_metadata(by_rank: dict[int, Metadata]) -> Metadata:
@@ -28,8 +28,10 @@ def merge_rank_metadata(by_rank: dict[int, Metadata]) -> Metadata:
         for key, entry in part.state_dict_metadata.items():
             _add(merged, rank, part, key, entry)
 
-    outlines = {rank: encoded_outline(part, 0) for rank, part in parts}
-    attach_outlines(merged, [outlines.get(rank) for rank in range(min(max(outlines) + 1, 1 << 20))])
+    tree_specs = {rank: encoded_tree_spec(part, 0) for rank, part in parts}
+    attach_tree_specs(
+        merged, [tree_specs.get(rank) for rank in range(min(max(tree_specs) + 1, 1 << 20))]
+    )
 
     manifests = [manifest for _, part in parts if (manifest := manifest_of(part))]
     if not manifests:

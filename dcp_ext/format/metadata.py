@@ -38,15 +38,15 @@ def encode_metadata(metadata: Metadata) -> bytes:
 
 def decode_metadata(data: bytes) -> Metadata:
     """Parses our `.metadata` or stock's, running none of its code."""
-    sealed = len(data) > _TRAILER.size and data.endswith(_MAGIC)
-    if sealed:
+    has_trailer = len(data) > _TRAILER.size and data.endswith(_MAGIC)
+    if has_trailer:
         expected, _ = _TRAILER.unpack(data[-_TRAILER.size :])
         if checksum([as_bytes(data)[: -_TRAILER.size]]) != expected:
             raise CorruptCheckpointError("it fails its checksum")
     if size := indexed_size(data[-TAIL_SIZE:]):
         return decode_indexed(data[-size:])
     metadata = _decode(unpickle_metadata, data)
-    if has_manifest(metadata) and not sealed:
+    if has_manifest(metadata) and not has_trailer:
         raise CorruptCheckpointError("it has lost its checksum: it was cut short or rewritten")
     return metadata
 

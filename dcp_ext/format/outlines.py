@@ -16,12 +16,12 @@ from dcp_ext.format.stock_pickle import PROTOCOL
 from dcp_ext.format.unpickling import unpickle_metadata
 
 # None for a value that is stored under one key; a list; or a mapping's kind and its members.
-Outline: TypeAlias = "list[Outline] | tuple[str, dict[Any, Outline]] | None"
+TreeSpec: TypeAlias = "list[TreeSpec] | tuple[str, dict[Any, TreeSpec]] | None"
 
 KINDS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
 UNKNOWN_KEYS = "unknown keys"  # the kind of a mapping whose keys are known only as strings
 
-# Checkpointer's key for each rank. In outlines it would make them all differ, and so add up.
+# Checkpointer's key for each rank. In tree specs it would make them all differ, and so add up.
 RNG_KEY_PREFIX = "dcp_ext_rng_"
 
 _ATTRIBUTE = "dcp_ext_outlines"
@@ -29,20 +29,20 @@ _MOST_GAPS = 100
 _PLAIN_KEYS = (str, int, float, bool, bytes, type(None))
 
 
-def encode_outline(state_dict: Mapping[Any, Any], flat_keys: Container[str]) -> bytes | None:
+def encode_tree_spec(state_dict: Mapping[Any, Any], flat_keys: Container[str]) -> bytes | None:
     """None if a reader would refuse it. Containers are then loaded as from stock's planner."""
 
-    def outline(value: Any, name: str) -> Outline:
+    def tree_spec(value: Any, name: str) -> TreeSpec:
         if name in flat_keys:
             return None
         if isinstance(value, Mapping):
             return of_mapping(value, f"{name}.")
         if isinstance(value, list):
-            return [outline(member, f"{name}.{number}") for number, member in enumerate(value)]
+            return [tree_spec(member, f"{name}.{number}") for number, member in enumerate(value)]
         return None
 
-    def of_mapping(mapping: Mapping[Any, Any], prefix: str) -> Outline:
-        members = {key: outline(value, f"{prefix}{key!s}") for key, value in mapping.items()}
+    def of_mapping(mapping: Mapping[Any, Any], prefix: str) -> TreeSpec:
+        members = {key: tree_spec(value, f"{prefix}{key!s}") for key, value in mapping.items()}
         if not all(map(_is_plain, members)):
             return UNKNOWN_KEYS, {str(key): member for key, member in members.items()}
         return (type(mapping).__name__ if type(mapping) in KINDS.values() else "dict"), members
@@ -60,14 +60,14 @@ def _is_plain(key: object) -> bool:
     return type(key) in _PLAIN_KEYS or (type(key) is tuple and all(map(_is_plain, key)))
 
 
-def attach_outlines(metadata: Metadata, by_rank: Sequence[bytes | None]) -> None:
-    """Equal outlines become one object, which is pickled once."""
+def attach_tree_specs(metadata: Metadata, by_rank: Sequence[bytes | None]) -> None:
+    """Equal tree specs become one object, which is pickled once."""
     if by_rank and by_rank[0]:
         distinct: dict[bytes | None, bytes | None] = {}
         setattr(metadata, _ATTRIBUTE, [distinct.setdefault(each, each) for each in by_rank])
 
 
-def encoded_outline(metadata: Metadata, rank: int | None) -> bytes | None:
+def encoded_tree_spec(metadata: Metadata, rank: int | None) -> bytes | None:
     """A rank's own, or the lowest rank's. For an unknown rank, only one that all ranks share."""
     by_rank = getattr(metadata, _ATTRIBUTE, None)
     if not (isinstance(by_rank, list) and by_rank):
@@ -78,9 +78,9 @@ def encoded_outline(metadata: Metadata, rank: int | None) -> bytes | None:
     return own or by_rank[0]
 
 
-def outline_of(metadata: Metadata, rank: int | None) -> Outline:
+def tree_spec_of(metadata: Metadata, rank: int | None) -> TreeSpec:
     """None if nothing certain is known."""
-    encoded = encoded_outline(metadata, rank)
+    encoded = encoded_tree_spec(metadata, rank)
     try:
         if encoded is None:
             return _from_paths(metadata.planner_data)
@@ -93,29 +93,29 @@ def outline_of(metadata: Metadata, rank: int | None) -> Outline:
         return None  # A planner has its own use for `planner_data`.
 
 
-def _checked(outline: Any) -> Outline:
-    if type(outline) is list:
-        return list(map(_checked, outline))
-    if outline is None:
+def _checked(tree_spec: Any) -> TreeSpec:
+    if type(tree_spec) is list:
+        return list(map(_checked, tree_spec))
+    if tree_spec is None:
         return None
-    kind, members = outline
+    kind, members = tree_spec
     return str(kind), {key: _checked(member) for key, member in members.items()}
 
 
-def _from_paths(paths: Mapping[str, Sequence[str | int]]) -> Outline:
-    """For a save without outlines. In a path, an integer is a position in a list."""
+def _from_paths(paths: Mapping[str, Sequence[str | int]]) -> TreeSpec:
+    """For a save without tree specs. In a path, an integer is a position in a list."""
     root: dict[Any, Any] = {}
     for path in paths.values():
         node = root
         for part in path[:MAX_NESTING]:
             node = node.setdefault(part, {})
 
-    def outline(node: dict[Any, Any]) -> Outline:
+    def tree_spec(node: dict[Any, Any]) -> TreeSpec:
         if not node:
             return None
         if all(type(part) is int and 0 <= part < len(paths) + _MOST_GAPS for part in node):
-            gap: Outline = "dict", {}  # Flattening drops an empty dict.
-            return [outline(node[at]) if at in node else gap for at in range(max(node) + 1)]
-        return UNKNOWN_KEYS, {key: outline(member) for key, member in node.items()}
+            gap: TreeSpec = "dict", {}  # Flattening drops an empty dict.
+            return [tree_spec(node[at]) if at in node else gap for at in range(max(node) + 1)]
+        return UNKNOWN_KEYS, {key: tree_spec(member) for key, member in node.items()}
 
-    return outline(root)
+    return tree_spec(root)

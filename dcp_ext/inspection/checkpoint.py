@@ -18,7 +18,7 @@ from dcp_ext.errors import (
     warn,
 )
 from dcp_ext.format import names
-from dcp_ext.format.copies import Copies, Copy, Place, Shape, place_of
+from dcp_ext.format.copies import Copies, Copy, ItemAddress, Shape, address_of
 from dcp_ext.format.manifest import manifest_of
 from dcp_ext.format.merge import merge_rank_metadata
 from dcp_ext.inspection.step_checks import was_committed
@@ -31,7 +31,7 @@ from dcp_ext.torch_compat import StorageInfo
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class ItemCopy:
     """A chunk of a tensor or another value, in one of the places where it is stored."""
 
     index: MetadataIndex
@@ -67,7 +67,7 @@ class Checkpoint:
     def __init__(self, directories: Sequence[Directory]) -> None:
         self.directories = directories
         found = _agreed(directories)
-        self.metadata, self.lone_ranks = found.metadata, found.lone_ranks
+        self.metadata, self.uncoordinated_ranks = found.metadata, found.uncoordinated_ranks
         self.keys = _in_saved_order(self.metadata)
         self.manifest = manifest_of(self.metadata)
         self.records = {file.name: file for file in self.manifest.files} if self.manifest else {}
@@ -76,7 +76,7 @@ class Checkpoint:
 
     @property
     def metadata_names(self) -> list[str]:
-        return list(map(names.rank_metadata, sorted(self.lone_ranks))) or [names.METADATA]
+        return list(map(names.rank_metadata, sorted(self.uncoordinated_ranks))) or [names.METADATA]
 
     def created(self) -> datetime | None:
         """Stock records no time, so its metadata's stands in."""
@@ -85,26 +85,26 @@ class Checkpoint:
         times = (directory.modified(self.metadata_names[0]) for directory in self.directories)
         return utc(next(filter(None, times), None))
 
-    def originals(self, key: str) -> Iterator[Piece]:
+    def originals(self, key: str) -> Iterator[ItemCopy]:
         entry = self.metadata.state_dict_metadata[key]
         if not isinstance(entry, TensorStorageMetadata):
-            yield Piece(index := MetadataIndex(key), None, original_of(self.metadata, index))
+            yield ItemCopy(index := MetadataIndex(key), None, original_of(self.metadata, index))
             return
         for number, chunk in enumerate(entry.chunks):
             index = MetadataIndex(key, chunk.offsets, number)
-            yield Piece(index, tuple(chunk.sizes), original_of(self.metadata, index))
+            yield ItemCopy(index, tuple(chunk.sizes), original_of(self.metadata, index))
 
-    def pieces(self, key: str) -> Iterator[Piece]:
+    def pieces(self, key: str) -> Iterator[ItemCopy]:
         """The originals, each followed by its replicas or by the other ranks' own values."""
         is_per_rank = key in self.copies.per_rank_keys
         for piece in self.originals(key):
             yield piece
-            for rank, copy in self._copies_at.get(place_of(piece.location), ()):
+            for rank, copy in self._copies_at.get(address_of(piece.location), ()):
                 shape = copy.shape if is_per_rank else piece.shape
-                yield Piece(piece.index, shape, copy.location, rank)
+                yield ItemCopy(piece.index, shape, copy.location, rank)
 
     @functools.cached_property
-    def _copies_at(self) -> dict[Place, list[tuple[int, Copy]]]:
+    def _copies_at(self) -> dict[ItemAddress, list[tuple[int, Copy]]]:
         """Asking every rank's table about every shard would be quadratic in the ranks."""
         by_original = defaultdict(list)
         for rank in range(self.world_size):
@@ -112,18 +112,18 @@ class Checkpoint:
                 by_original[place].append((rank, copy))
         return by_original
 
-    def equals_of(self, piece: Piece) -> list[StorageInfo]:
+    def equals_of(self, piece: ItemCopy) -> list[StorageInfo]:
         """Every location that has the piece's bytes, its own first."""
         if piece.key in self.copies.per_rank_keys:
             return [piece.location]
         original = original_of(self.metadata, piece.index)
-        replicas = self._copies_at.get(place_of(original), ())
+        replicas = self._copies_at.get(address_of(original), ())
         return [piece.location, original, *(copy.location for _, copy in replicas)]
 
     @functools.cached_property
-    def by_file(self) -> dict[str, list[Piece]]:
+    def by_file(self) -> dict[str, list[ItemCopy]]:
         """In the order of the ranks, and then of the bytes. Tied keys have a piece each."""
-        files: dict[str, list[Piece]] = defaultdict(list, {name: [] for name in self.records})
+        files: dict[str, list[ItemCopy]] = defaultdict(list, {name: [] for name in self.records})
         for key in self.keys:
             for piece in self.pieces(key):
                 files[piece.location.relative_path].append(piece)
@@ -150,8 +150,8 @@ class Checkpoint:
 
     def uncommitted_ranks(self) -> list[int]:
         """Under `use_collectives=False`, the ranks whose metadata is not here."""
-        ranks = range(self.world_size if self.lone_ranks else 0)
-        return [rank for rank in ranks if rank not in self.lone_ranks]
+        ranks = range(self.world_size if self.uncoordinated_ranks else 0)
+        return [rank for rank in ranks if rank not in self.uncoordinated_ranks]
 
 
 def _by_rank(files: Iterable[str]) -> list[str]:
@@ -184,8 +184,8 @@ def _agreed(directories: Sequence[Directory]) -> Found:
     if not found:
         urls = some_of([directory.url for directory in directories])
         raise failures[0] if failures else CheckpointNotFoundError(f"No checkpoint is in {urls}.")
-    if len(found) > 1 and all(each.lone_ranks for each in found.values()):
-        return _of_lone_ranks(found)
+    if len(found) > 1 and all(each.uncoordinated_ranks for each in found.values()):
+        return _of_uncoordinated_ranks(found)
     newest = max(found.values(), key=lambda each: _created(each.metadata))
     if others := [place.url for place, each in found.items() if each.save_id != newest.save_id]:
         manifest = manifest_of(newest.metadata)
@@ -202,10 +202,10 @@ def _created(metadata: Metadata) -> float:
     return manifest.created if (manifest := manifest_of(metadata)) else 0
 
 
-def _of_lone_ranks(found: Mapping[Directory, Found]) -> Found:
+def _of_uncoordinated_ranks(found: Mapping[Directory, Found]) -> Found:
     by_rank = {
         rank: read_metadata_file(directory, names.rank_metadata(rank))
         for directory, each in found.items()
-        for rank in each.lone_ranks
+        for rank in each.uncoordinated_ranks
     }
     return Found(merge_rank_metadata(by_rank), "", frozenset(by_rank))

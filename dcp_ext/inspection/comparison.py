@@ -54,7 +54,7 @@ def compare(
 ) -> Comparison:
     selection.check_against([*a.values, *b.values])
     ours, theirs = (
-        {key_of(route): key for key, route in selection.apply(side.routes).items()}
+        {key_of(typed_path): key for key, typed_path in selection.apply(side.typed_paths).items()}
         for side in (a, b)
     )
     differences = []

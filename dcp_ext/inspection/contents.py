@@ -10,11 +10,11 @@ import torch
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from dcp_ext.errors import CorruptCheckpointError, UntrustedPickleError
-from dcp_ext.format.copies import Place, place_of
+from dcp_ext.format.copies import ItemAddress, address_of
 from dcp_ext.format.envelope import DTYPE_NAMES
 from dcp_ext.format.values import load_value
-from dcp_ext.inspection.checkpoint import Checkpoint, Piece, open_directories
-from dcp_ext.inspection.keys import Route, key_of, routes
+from dcp_ext.inspection.checkpoint import Checkpoint, ItemCopy, open_directories
+from dcp_ext.inspection.keys import TypedPath, key_of, typed_paths
 from dcp_ext.inspection.nesting import Ending, nesting_of
 from dcp_ext.inspection.piece_reader import PieceReader
 from dcp_ext.single_file.files import SingleFile, kind_of
@@ -32,14 +32,14 @@ class LazyObject:
 
 
 Value: TypeAlias = LazyTensor | LazyObject
-Source: TypeAlias = Checkpoint | SingleFile
+Openable: TypeAlias = Checkpoint | SingleFile
 
 
 @dataclass
 class Contents:
     values: dict[str, Value] = field(default_factory=dict)  # of a per-rank key, the lowest rank's
     per_rank: dict[str, dict[int, Value]] = field(default_factory=dict)
-    routes: dict[str, Route] = field(default_factory=dict)
+    typed_paths: dict[str, TypedPath] = field(default_factory=dict)
     empty_mappings: list[Ending] = field(default_factory=list)
 
 
@@ -52,19 +52,19 @@ def single_file_among(paths: Sequence[PathLike], options: Mapping[str, Any]) -> 
     return files[0] if files else None
 
 
-def open_source(paths: Sequence[PathLike], options: Mapping[str, Any]) -> Source:
+def open_source(paths: Sequence[PathLike], options: Mapping[str, Any]) -> Openable:
     return single_file_among(paths, options) or Checkpoint(open_directories(paths, options))
 
 
-def contents_of(source: Source, *, trust_pickle: bool = False, check: bool = True) -> Contents:
+def contents_of(source: Openable, *, trust_pickle: bool = False, check: bool = True) -> Contents:
     if isinstance(source, Checkpoint):
         return _CheckpointValues(source, trust_pickle).contents()
     contents = Contents()
-    for route, value in routes(source.read(trust_pickle=trust_pickle, check=check)):
+    for typed_path, value in typed_paths(source.read(trust_pickle=trust_pickle, check=check)):
         if isinstance(value, Mapping):
-            contents.empty_mappings.append((route, dict(value)))
+            contents.empty_mappings.append((typed_path, dict(value)))
             continue
-        if contents.routes.setdefault(key := key_of(route), route) is not route:
+        if contents.typed_paths.setdefault(key := key_of(typed_path), typed_path) is not typed_path:
             raise ValueError(f"Two values in {source.url!r} have the dotted key {key!r}.")
         contents.values[key] = value if isinstance(value, LazyTensor) else _held(value)
     return contents
@@ -86,11 +86,11 @@ class _CheckpointValues:
         self._checkpoint = checkpoint
         self._reader = PieceReader(checkpoint)
         self._trusts = trust_pickle
-        self._by_place: dict[Place, tuple[str, LazyTensor]] = {}
+        self._by_address: dict[ItemAddress, tuple[str, LazyTensor]] = {}
 
     def contents(self) -> Contents:
         checkpoint, contents = self._checkpoint, Contents()
-        contents.routes, contents.empty_mappings = nesting_of(checkpoint)
+        contents.typed_paths, contents.empty_mappings = nesting_of(checkpoint)
         for key in checkpoint.keys:
             contents.values[key] = self._value(key)
             if key in checkpoint.copies.per_rank_keys:
@@ -112,12 +112,12 @@ class _CheckpointValues:
         lazy = LazyTensor(dtype, stub.shape, functools.partial(self._assemble, key, stub))
         if first is None:
             return lazy
-        other, its_lazy = self._by_place.setdefault(place_of(first.location), (key, lazy))
-        return its_lazy if other != key and self._places(other) == self._places(key) else lazy
+        other, its_lazy = self._by_address.setdefault(address_of(first.location), (key, lazy))
+        return its_lazy if other != key and self._addresses(other) == self._addresses(key) else lazy
 
-    def _places(self, key: str) -> list[Place]:
+    def _addresses(self, key: str) -> list[ItemAddress]:
         """Tied keys have the same."""
-        return [place_of(piece.location) for piece in self._checkpoint.originals(key)]
+        return [address_of(piece.location) for piece in self._checkpoint.originals(key)]
 
     def _assemble(self, key: str, stub: TensorStub) -> torch.Tensor:
         if not self._checkpoint.is_complete(key):
@@ -126,7 +126,7 @@ class _CheckpointValues:
         self._reader.assemble(pieces, tensor, trust_pickle=self._trusts)
         return tensor
 
-    def _object(self, piece: Piece) -> LazyObject:
+    def _object(self, piece: ItemCopy) -> LazyObject:
         stored = functools.partial(self._reader.read, piece)
         return LazyObject(stored, lambda: self._load(piece.key, stored()), piece.location.length)
 

@@ -23,11 +23,11 @@ from torch.distributed.checkpoint.metadata import (
 
 from dcp_ext.errors import CheckpointExistsError, CorruptCheckpointError, some_of
 from dcp_ext.format import names
-from dcp_ext.format.copies import own_alias, place_of, replica_alias
-from dcp_ext.format.outlines import attach_outlines, encode_outline, encoded_outline
+from dcp_ext.format.copies import address_of, own_alias, replica_alias
+from dcp_ext.format.outlines import attach_tree_specs, encode_tree_spec, encoded_tree_spec
 from dcp_ext.inspection.checkpoint import Checkpoint, open_directories
-from dcp_ext.inspection.contents import Contents, Source, Value, contents_of, single_file_among
-from dcp_ext.inspection.keys import Route, Selection, key_of, nested
+from dcp_ext.inspection.contents import Contents, Openable, Value, contents_of, single_file_among
+from dcp_ext.inspection.keys import Selection, TypedPath, key_of, nested
 from dcp_ext.inspection.nesting import Ending, endings_by_rank
 from dcp_ext.inspection.piece_reader import PieceReader
 from dcp_ext.inspection.rewriting import Output, write_checkpoint
@@ -51,7 +51,7 @@ class Conversion(msgspec.Struct, kw_only=True):
 
 
 def open_destination(
-    path: PathLike, source: Source, options: Mapping[str, Any], *, overwrite: bool
+    path: PathLike, source: Openable, options: Mapping[str, Any], *, overwrite: bool
 ) -> SingleFile | Directory:
     destination = single_file_among([path], options) or open_directories([path], options)[0]
     if _places(source) & _places(destination):
@@ -71,7 +71,7 @@ def _is_a_run(directory: Directory) -> bool:
     return any(RECORD in directory.child(name).names() for name in steps)
 
 
-def _places(subject: Source | Directory) -> set[object]:
+def _places(subject: Openable | Directory) -> set[object]:
     """Its files or directories, by whichever path or link they were reached."""
     if isinstance(subject, SingleFile):
         pairs = [(subject.directory, name) for name in subject.sizes()]
@@ -86,52 +86,56 @@ def _places(subject: Source | Directory) -> set[object]:
 
 class Converter:
     def __init__(
-        self, source: Source, selection: Selection, progress: Progress, *, trust_pickle: bool
+        self, source: Openable, selection: Selection, progress: Progress, *, trust_pickle: bool
     ) -> None:
         self._source, self._selection, self._progress = source, selection, progress
         self._contents: Contents = contents_of(source, trust_pickle=trust_pickle)
         selection.check_against(list(self._contents.values))
-        self._routes = selection.apply(self._contents.routes)
+        self._typed_paths = selection.apply(self._contents.typed_paths)
         if isinstance(source, Checkpoint):
             if lost := list(map(names.rank_metadata, source.uncommitted_ranks())):
                 raise CorruptCheckpointError(f"The checkpoint lacks {some_of(lost)}.")
-            if holes := [key for key in self._routes if not source.is_complete(key)]:
+            if holes := [key for key in self._typed_paths if not source.is_complete(key)]:
                 raise CorruptCheckpointError(f"The checkpoint holds only part of {some_of(holes)}.")
 
     def to_file(self, file: SingleFile, max_shard_size: int) -> Conversion:
-        values, routes = self._contents.values, self._routes
+        values, typed_paths = self._contents.values, self._typed_paths
         if file.kind == "safetensors":
-            routes = {key: at for key, at in routes.items() if can_hold(key_of(at), values[key])}
-            if not routes:
+            typed_paths = {
+                key: at for key, at in typed_paths.items() if can_hold(key_of(at), values[key])
+            }
+            if not typed_paths:
                 raise ValueError("A safetensors file holds only tensors, and none was chosen.")
-        distinct = {values[key] for key in routes}
+        distinct = {values[key] for key in typed_paths}
         with self._progress(sum(value.size for value in distinct)) as advance:
             ready = {value: _counted(value, advance) for value in distinct}
-            members = [(route, ready[values[key]]) for key, route in routes.items()]
+            members = [(typed_path, ready[values[key]]) for key, typed_path in typed_paths.items()]
             if file.kind == "pt":
                 tree = nested([*members, *self._chosen(self._contents.empty_mappings)])
             else:
-                tree = {key_of(route): value for route, value in members}
+                tree = {key_of(typed_path): value for typed_path, value in members}
             file.write(tree, max_shard_size)
         return Conversion(
             path=file.url,
             format=file.kind,
-            keys=len(routes),
+            keys=len(typed_paths),
             stored_bytes=sum(file.sizes().values()),
-            dropped_keys=[key for key in self._routes if key not in routes],
-            lowest_rank_only=[key for key in routes if key in self._contents.per_rank],
+            dropped_keys=[key for key in self._typed_paths if key not in typed_paths],
+            lowest_rank_only=[key for key in typed_paths if key in self._contents.per_rank],
         )
 
     def to_checkpoint(self, directory: Directory, *, compress: bool) -> Conversion:
         """A checkpoint keeps its ranks' files, shards, copies and own values."""
-        source, routes = self._source, self._routes
+        source, typed_paths = self._source, self._typed_paths
         if isinstance(source, Checkpoint):
-            entries = {key: source.metadata.state_dict_metadata[key] for key in routes}
+            entries = {key: source.metadata.state_dict_metadata[key] for key in typed_paths}
             outputs, world_size = list(self._outputs_of(source)), source.world_size
         else:
-            entries = {key: _entry_of(self._contents.values[key]) for key in routes}
-            outputs, world_size = list(map(self._output_of, routes)), 1
-        metadata = self._metadata({key_of(routes[key]): entry for key, entry in entries.items()})
+            entries = {key: _entry_of(self._contents.values[key]) for key in typed_paths}
+            outputs, world_size = list(map(self._output_of, typed_paths)), 1
+        metadata = self._metadata(
+            {key_of(typed_paths[key]): entry for key, entry in entries.items()}
+        )
         metadata.storage_meta = StorageMeta(checkpoint_id=directory.url)
         total = sum({(each.rank, each.origin): each.size for each in outputs}.values())
         with self._progress(total) as advance:
@@ -144,37 +148,49 @@ class Converter:
                 advance=advance,
             )
         size = sum(Checkpoint([directory]).file_sizes().values())
-        return Conversion(path=directory.url, format="dcp_ext", keys=len(routes), stored_bytes=size)
+        return Conversion(
+            path=directory.url, format="dcp_ext", keys=len(typed_paths), stored_bytes=size
+        )
 
     def _chosen(self, endings: list[Ending]) -> list[Ending]:
         wants, stripped = self._selection.wants, self._selection.stripped
-        return [(stripped(route), end) for route, end in endings if route and wants(key_of(route))]
+        return [
+            (stripped(typed_path), end)
+            for typed_path, end in endings
+            if typed_path and wants(key_of(typed_path))
+        ]
 
     def _metadata(self, entries: dict[str, STORAGE_TYPES]) -> Metadata:
         source, contents = self._source, self._contents
-        paths = {key_of(route): _dcp_path(route) for route in self._routes.values()}
+        paths = {
+            key_of(typed_path): _dcp_path(typed_path) for typed_path in self._typed_paths.values()
+        }
         metadata = Metadata(entries, paths)
         if not isinstance(source, Checkpoint):
-            by_rank = [[*((r, None) for r in contents.routes.values()), *contents.empty_mappings]]
+            by_rank = [
+                [*((r, None) for r in contents.typed_paths.values()), *contents.empty_mappings]
+            ]
         elif not any(self._selection):
             metadata.planner_data = copy.copy(source.metadata.planner_data)
             ranks = range(source.world_size)
-            attach_outlines(metadata, [encoded_outline(source.metadata, rank) for rank in ranks])
+            attach_tree_specs(
+                metadata, [encoded_tree_spec(source.metadata, rank) for rank in ranks]
+            )
             return metadata
         else:
-            by_rank = endings_by_rank(source) if encoded_outline(source.metadata, 0) else []
+            by_rank = endings_by_rank(source) if encoded_tree_spec(source.metadata, 0) else []
         distinct = {id(endings): endings for endings in by_rank}
         encoded = {
-            number: encode_outline(nested(self._chosen(endings)), entries)
+            number: encode_tree_spec(nested(self._chosen(endings)), entries)
             for number, endings in distinct.items()
         }
-        attach_outlines(metadata, [encoded[id(endings)] for endings in by_rank])
+        attach_tree_specs(metadata, [encoded[id(endings)] for endings in by_rank])
         return metadata
 
     def _outputs_of(self, checkpoint: Checkpoint) -> Iterator[Output]:
         reader = PieceReader(checkpoint)
-        for key, route in self._routes.items():
-            name, value = key_of(route), self._contents.values[key]
+        for key, typed_path in self._typed_paths.items():
+            name, value = key_of(typed_path), self._contents.values[key]
             for piece in checkpoint.pieces(key):
                 index, size = MetadataIndex(name, piece.index.offset), piece.location.length
                 if piece.copy_of_rank is not None and key in checkpoint.copies.per_rank_keys:
@@ -184,10 +200,10 @@ class Converter:
                 if isinstance(value, LazyTensor) and piece.shape is not None:
                     size = math.prod(piece.shape) * value.dtype.itemsize
                 read = functools.partial(reader.read, piece)
-                yield Output(index, piece.rank, place_of(piece.location), size, read)
+                yield Output(index, piece.rank, address_of(piece.location), size, read)
 
     def _output_of(self, key: str) -> Output:
-        name, value = key_of(self._routes[key]), self._contents.values[key]
+        name, value = key_of(self._typed_paths[key]), self._contents.values[key]
         if isinstance(value, LazyTensor):
             index = MetadataIndex(name, [0] * len(value.shape))
             return Output(index, 0, value, value.size, value.read)
@@ -205,8 +221,8 @@ def _counted(value: Value, advance: Callable[[int], None]) -> Any:
     return dataclasses.replace(value, read=read) if isinstance(value, LazyTensor) else read()
 
 
-def _dcp_path(route: Route) -> tuple[str | int, ...]:
-    return tuple(step.key if step.kind is list else str(step.key) for step in route)
+def _dcp_path(typed_path: TypedPath) -> tuple[str | int, ...]:
+    return tuple(step.key if step.kind is list else str(step.key) for step in typed_path)
 
 
 def _entry_of(value: Value) -> STORAGE_TYPES:

@@ -9,16 +9,16 @@ import msgspec
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from dcp_ext.format import names
-from dcp_ext.format.copies import place_of
+from dcp_ext.format.copies import address_of
 from dcp_ext.format.envelope import DTYPE_NAMES
 from dcp_ext.inspection.checkpoint import Checkpoint, utc
-from dcp_ext.inspection.contents import Source, contents_of
+from dcp_ext.inspection.contents import Openable, contents_of
 from dcp_ext.inspection.keys import Selection
 from dcp_ext.single_file.files import SingleFile
 from dcp_ext.single_file.tree import LazyTensor
 
 
-class Key(msgspec.Struct, kw_only=True):
+class KeyDescription(msgspec.Struct, kw_only=True):
     key: str
     dtype: str | None = None  # None for a value that is not a tensor
     shape: list[int] | None = None
@@ -31,7 +31,7 @@ class Key(msgspec.Struct, kw_only=True):
     stored_bytes: int | None = None  # of all copies; 0 if it is tied
 
 
-class File(msgspec.Struct):
+class FileDescription(msgspec.Struct):
     file: str
     rank: int | None
     stored_bytes: int
@@ -49,11 +49,11 @@ class Description(msgspec.Struct, kw_only=True):
     directories: int | None = None
     raw_bytes: int  # of the chosen keys, as is the next
     stored_bytes: int
-    keys: list[Key]
-    files: list[File]
+    keys: list[KeyDescription]
+    files: list[FileDescription]
 
 
-def describe(source: Source, globs: Sequence[str], *, trust_pickle: bool = False) -> Description:
+def describe(source: Openable, globs: Sequence[str], *, trust_pickle: bool = False) -> Description:
     if isinstance(source, SingleFile):
         return _of_file(source, Selection(globs), trust_pickle)
     selection = Selection(globs)
@@ -73,23 +73,25 @@ def describe(source: Source, globs: Sequence[str], *, trust_pickle: bool = False
         raw_bytes=raw_bytes(keys),
         stored_bytes=stored_bytes(keys),
         keys=keys,
-        files=[File(name, names.writer_of(name), size) for name, size in sizes.items()],
+        files=[FileDescription(name, names.writer_of(name), size) for name, size in sizes.items()],
     )
 
 
-def raw_bytes(keys: Sequence[Key]) -> int:
+def raw_bytes(keys: Sequence[KeyDescription]) -> int:
     return sum(key.raw_bytes or 0 for key in keys if not key.tied_to)
 
 
-def stored_bytes(keys: Sequence[Key]) -> int:
+def stored_bytes(keys: Sequence[KeyDescription]) -> int:
     return sum(key.stored_bytes or 0 for key in keys)
 
 
-def _stored_key(checkpoint: Checkpoint, key: str, first_at: dict[object, str]) -> Key:
+def _stored_key(checkpoint: Checkpoint, key: str, first_at: dict[object, str]) -> KeyDescription:
     entry, pieces = checkpoint.metadata.state_dict_metadata[key], list(checkpoint.pieces(key))
     originals = [piece for piece in pieces if piece.copy_of_rank is None]
-    first = first_at.setdefault(tuple(place_of(piece.location) for piece in originals) or key, key)
-    described = Key(
+    first = first_at.setdefault(
+        tuple(address_of(piece.location) for piece in originals) or key, key
+    )
+    described = KeyDescription(
         key=key,
         shards=len(originals),
         copies=len(pieces) // max(len(originals), 1),
@@ -111,7 +113,7 @@ def _of_file(file: SingleFile, selection: Selection, trust_pickle: bool) -> Desc
     first_keys: dict[LazyTensor, str] = {}
     keys = []
     for key in filter(selection.wants, values):
-        keys.append(described := Key(key=key))
+        keys.append(described := KeyDescription(key=key))
         if isinstance(value := values[key], LazyTensor):
             described.dtype, described.shape = DTYPE_NAMES[value.dtype], list(value.shape)
             described.grid = [1] * len(value.shape)
@@ -126,5 +128,5 @@ def _of_file(file: SingleFile, selection: Selection, trust_pickle: bool) -> Desc
         raw_bytes=raw_bytes(keys),
         stored_bytes=stored_bytes(keys),
         keys=keys,
-        files=[File(name, None, size) for name, size in sizes.items()],
+        files=[FileDescription(name, None, size) for name, size in sizes.items()],
     )

@@ -14,12 +14,12 @@ import msgspec
 
 from dcp_ext.errors import CorruptCheckpointError, StorageError, UnsupportedFormatError
 from dcp_ext.format.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum, empty_bytes
-from dcp_ext.format.copies import Place, place_of
+from dcp_ext.format.copies import ItemAddress, address_of
 from dcp_ext.format.envelope import LOCAL_SIGNATURE
 from dcp_ext.format.footer import ItemRecord, decode_footer
 from dcp_ext.format.manifest import FileRecord
 from dcp_ext.format.transform import extension_registry
-from dcp_ext.inspection.checkpoint import Piece
+from dcp_ext.inspection.checkpoint import ItemCopy
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.pipeline import Pipeline
 from dcp_ext.storage.reading import MOST_BLOCKS_PER_TASK
@@ -42,7 +42,7 @@ class FileCheck:
         self,
         directory: Directory,
         name: str,
-        pieces: Sequence[Piece],
+        pieces: Sequence[ItemCopy],
         advance: Callable[[int], None],
     ) -> None:
         self.damage: list[Damage] = []
@@ -51,9 +51,9 @@ class FileCheck:
         self._url, self._reader = directory.url_of(name), directory.reader(name)
         self._advance = advance
         self._lock = threading.Lock()
-        self._pieces: dict[Place, list[Piece]] = defaultdict(list)
+        self._pieces: dict[ItemAddress, list[ItemCopy]] = defaultdict(list)
         for piece in pieces:
-            self._pieces[place_of(piece.location)].append(piece)
+            self._pieces[address_of(piece.location)].append(piece)
 
     def submit(self, size: int, record: FileRecord | None, pipeline: Pipeline) -> None:
         if record:
@@ -62,7 +62,7 @@ class FileCheck:
             self._submit_archives(size, pipeline)
         pipeline.then(self._reader.close)
 
-    def _note(self, problem: str, pieces: Sequence[Piece] | None, offset: int | None) -> None:
+    def _note(self, problem: str, pieces: Sequence[ItemCopy] | None, offset: int | None) -> None:
         """Without `pieces`, the whole file is of no use to a load."""
         affected = itertools.chain(*self._pieces.values()) if pieces is None else pieces
         self.damage.append(Damage(self._url, problem, sorted({p.key for p in affected}), offset))
@@ -99,7 +99,7 @@ class FileCheck:
             self._note(str(error), None, record.footer_offset)
             return
         self._count(record.footer_size)
-        batch: list[tuple[Block, list[Piece]]] = []
+        batch: list[tuple[Block, list[ItemCopy]]] = []
         for block, pieces in self._blocks(record, records.values()):
             if batch and (
                 block.offset != batch[-1][0].offset + batch[-1][0].size
@@ -114,14 +114,14 @@ class FileCheck:
 
     def _blocks(
         self, file: FileRecord, items: Iterable[ItemRecord]
-    ) -> Iterator[tuple[Block, list[Piece]]]:
+    ) -> Iterator[tuple[Block, list[ItemCopy]]]:
         """All of the file's, also those of an item that no key uses."""
         for item in items:
             location = StorageInfo(file.name, item.offset, item.stored_size, file.transforms)
             for block in from_record("", location, item).blocks:
-                yield block, self._pieces.get(place_of(location), [])
+                yield block, self._pieces.get(address_of(location), [])
 
-    def _check_blocks(self, batch: list[tuple[Block, list[Piece]]], worker: Worker) -> None:
+    def _check_blocks(self, batch: list[tuple[Block, list[ItemCopy]]], worker: Worker) -> None:
         buffers = [worker.arena.take(block.size) for block, _ in batch]
         self._read(batch[0][0].offset, buffers)
         for (block, pieces), buffer in zip(batch, buffers, strict=True):
@@ -143,7 +143,7 @@ class FileCheck:
                 cost = 2 * location.length if location.transform_descriptors else 0
                 pipeline.submit(functools.partial(self._check_archive, pieces), cost)
 
-    def _check_archive(self, pieces: list[Piece], _: Worker) -> None:
+    def _check_archive(self, pieces: list[ItemCopy], _: Worker) -> None:
         """Stock's items are zip archives, whose CRCs cover their records."""
         piece, location = pieces[0], pieces[0].location
         try:

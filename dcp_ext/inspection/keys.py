@@ -9,49 +9,51 @@ from dcp_ext.errors import some_of
 from dcp_ext.single_file.tree import children, holds, is_tensor
 
 
-class Step(NamedTuple):
+class PathStep(NamedTuple):
     """From a container of this kind to one of its members."""
 
     kind: type
     key: Any
 
 
-Route: TypeAlias = tuple[Step, ...]
+TypedPath: TypeAlias = tuple[PathStep, ...]
 
 _MAPPINGS = (collections.OrderedDict, collections.Counter)
 
 
-def key_of(route: Route) -> str:
-    return ".".join(str(step.key) for step in route)
+def key_of(typed_path: TypedPath) -> str:
+    return ".".join(str(step.key) for step in typed_path)
 
 
-def routes(value: Any, route: Route = ()) -> Iterator[tuple[Route, Any]]:
+def typed_paths(value: Any, typed_path: TypedPath = ()) -> Iterator[tuple[TypedPath, Any]]:
     """What DCP would store under a key of its own, and the empty mappings that it would drop."""
     is_branch = isinstance(value, list) and holds(value, _ends_a_plain_list)
-    if not (is_branch or (isinstance(value, Mapping) and (value or not route))):
-        yield route, value
+    if not (is_branch or (isinstance(value, Mapping) and (value or not typed_path))):
+        yield typed_path, value
         return
     kind = list if is_branch else type(value) if type(value) in _MAPPINGS else dict
     for key, child in children(value):
-        yield from routes(child, (*route, Step(kind, key)))
+        yield from typed_paths(child, (*typed_path, PathStep(kind, key)))
 
 
 def _ends_a_plain_list(value: Any) -> bool:
     return is_tensor(value) or isinstance(value, Mapping)
 
 
-def nested(values: Sequence[tuple[Route, Any]], depth: int = 0) -> Any:
-    """The reverse of `routes`. A list gets None in place of members that were left out."""
+def nested(values: Sequence[tuple[TypedPath, Any]], depth: int = 0) -> Any:
+    """The reverse of `typed_paths`. A list gets None in place of members that were left out."""
     members = collections.defaultdict(list)
-    for route, value in values:
-        if len(route) > depth:
-            members[route[depth].key].append((route, value))
+    for typed_path, value in values:
+        if len(typed_path) > depth:
+            members[typed_path[depth].key].append((typed_path, value))
         elif len(values) == 1:
             return value
         else:
-            raise ValueError(f"{key_of(route)!r} would be both a value and a container of others.")
+            raise ValueError(
+                f"{key_of(typed_path)!r} would be both a value and a container of others."
+            )
     built = {key: nested(inner, depth + 1) for key, inner in members.items()}
-    kinds = {route[depth].kind for route, _ in values}
+    kinds = {typed_path[depth].kind for typed_path, _ in values}
     kind = kinds.pop() if len(kinds) == 1 else dict
     return [built.get(at) for at in range(max(built) + 1)] if kind is list else kind(built)
 
@@ -67,18 +69,20 @@ class Selection(NamedTuple):
         is_included = not self.include or self._fits(key, self.include)
         return is_included and not self._fits(key, self.exclude)
 
-    def stripped(self, route: Route) -> Route:
+    def stripped(self, typed_path: TypedPath) -> TypedPath:
         for prefix in self._prefixes():
-            if key_of(route).startswith(prefix):
-                route = _without(route, len(prefix))
-        return route
+            if key_of(typed_path).startswith(prefix):
+                typed_path = _without(typed_path, len(prefix))
+        return typed_path
 
-    def apply(self, by_key: Mapping[str, Route]) -> dict[str, Route]:
-        """The new route of each key that is wanted."""
-        chosen = {key: self.stripped(route) for key, route in by_key.items() if self.wants(key)}
+    def apply(self, by_key: Mapping[str, TypedPath]) -> dict[str, TypedPath]:
+        """The new path of each key that is wanted."""
+        chosen = {
+            key: self.stripped(typed_path) for key, typed_path in by_key.items() if self.wants(key)
+        }
         first: dict[str, str] = {}
-        for key, route in chosen.items():
-            if first.setdefault(name := key_of(route), key) != key:
+        for key, typed_path in chosen.items():
+            if first.setdefault(name := key_of(typed_path), key) != key:
                 raise ValueError(f"{first[name]!r} and {key!r} would both become {name!r}.")
         return chosen
 
@@ -96,7 +100,7 @@ class Selection(NamedTuple):
             raise ValueError("No key is left once the excluded ones are taken away.")
 
     def _fits(self, key: str, globs: Sequence[str]) -> bool:
-        forms = {key, key_of(self.stripped((Step(dict, key),)))}
+        forms = {key, key_of(self.stripped((PathStep(dict, key),)))}
         return any(_matches(form, glob) for form in forms for glob in globs)
 
     def _prefixes(self) -> list[str]:
@@ -109,9 +113,11 @@ def _matches(key: str, glob: str) -> bool:
     return f"{key}.".startswith(below) or fnmatchcase(key, glob) or fnmatchcase(key, f"{below}*")
 
 
-def _without(route: Route, length: int) -> Route:
+def _without(typed_path: TypedPath, length: int) -> TypedPath:
     """Drops the first `length` characters of the dotted key, which end in a dot."""
-    while length > len(str(route[0].key)):
-        length -= len(str(route[0].key)) + 1
-        route = route[1:]
-    return Step(dict, str(route[0].key)[length:] if length else route[0].key), *route[1:]
+    while length > len(str(typed_path[0].key)):
+        length -= len(str(typed_path[0].key)) + 1
+        typed_path = typed_path[1:]
+    return PathStep(
+        dict, str(typed_path[0].key)[length:] if length else typed_path[0].key
+    ), *typed_path[1:]

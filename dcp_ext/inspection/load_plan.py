@@ -7,13 +7,13 @@ import torch
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from dcp_ext.format import names
-from dcp_ext.format.copies import Place, place_of
+from dcp_ext.format.copies import ItemAddress, address_of
 from dcp_ext.format.location_table import count_items
-from dcp_ext.inspection.checkpoint import Checkpoint, Piece
+from dcp_ext.inspection.checkpoint import Checkpoint, ItemCopy
 from dcp_ext.inspection.keys import key_of
 from dcp_ext.inspection.nesting import endings_by_rank
-from dcp_ext.planning.routes import Route, Router, View
-from dcp_ext.planning.sources import WholeValue, original_of, settle
+from dcp_ext.planning.routes import FileView, Route, Router
+from dcp_ext.planning.sources import WholeValue, original_of, split_local_reads
 from dcp_ext.training.run_files import RECORD
 
 
@@ -48,16 +48,19 @@ def plan_load(checkpoint: Checkpoint, only_rank: int | None) -> LoadPlan:
     own_files = defaultdict(set)
     for name in sizes:
         own_files[names.writer_of(name)].add(name)
-    # As in a load, a rank settles what its own files hold, and the router gets the rest.
+    # As in a load, a rank keeps to itself what its own files hold, and the router gets the rest.
     parts = [
-        settle(reads[rank], rank, own_files[rank], metadata, checkpoint.copies)
+        split_local_reads(reads[rank], rank, own_files[rank], metadata, checkpoint.copies)
         for rank in range(count)
     ]
-    views = [View(shared=True, settled=frozenset(settled.places)) for settled, _ in parts]
+    views = [
+        FileView(shared=True, local_reads=frozenset(local_reads.addresses))
+        for local_reads, _ in parts
+    ]
     router = Router(metadata, checkpoint.manifest, views, "prefer")
     routes, _ = router.route([rest for _, rest in parts])
-    for route, (settled, _) in zip(routes, parts, strict=True):
-        route.sources |= settled.sources
+    for route, (local_reads, _) in zip(routes, parts, strict=True):
+        route.sources |= local_reads.sources
     return LoadPlan(
         path=directory.url,
         world_size=count,
@@ -73,7 +76,7 @@ def _reads_by_rank(checkpoint: Checkpoint) -> list[list[ReadItem]]:
     """A rank asks for what it stored, and for each unsharded value under a key that it had."""
     count, by_rank = checkpoint.world_size, endings_by_rank(checkpoint)
     distinct = {id(endings): endings for endings in by_rank}
-    keys = {form: {key_of(route) for route, _ in endings} for form, endings in distinct.items()}
+    keys = {form: {key_of(path) for path, _ in endings} for form, endings in distinct.items()}
     reads: list[list[ReadItem]] = [[] for _ in range(count)]
     for key in checkpoint.keys:
         pieces, is_per_rank = list(checkpoint.pieces(key)), key in checkpoint.copies.per_rank_keys
@@ -87,7 +90,7 @@ def _reads_by_rank(checkpoint: Checkpoint) -> list[list[ReadItem]]:
     return reads
 
 
-def _read_of(piece: Piece, kind: type[ReadItem]) -> ReadItem:
+def _read_of(piece: ItemCopy, kind: type[ReadItem]) -> ReadItem:
     shape = torch.Size([0] if piece.shape is None else piece.shape)
     origin = torch.Size([0] * len(shape))
     of = LoadItemType.BYTE_IO if piece.shape is None else LoadItemType.TENSOR
@@ -97,17 +100,17 @@ def _read_of(piece: Piece, kind: type[ReadItem]) -> ReadItem:
 def _rank_plan(
     checkpoint: Checkpoint, sizes: dict[str, int], rank: int, reads: list[ReadItem], route: Route
 ) -> RankPlan:
-    served: dict[Place, int] = {}
-    received: dict[Place, int] = {}
+    served: dict[ItemAddress, int] = {}
+    received: dict[ItemAddress, int] = {}
     for transfer in route.transfers:
         for piece in transfer.pieces:
             side = served if transfer.source == rank else received
-            side[place_of(piece.location)] = piece.location.length
+            side[address_of(piece.location)] = piece.location.length
     for read in reads:
         index = read.storage_index
         location = route.sources.get(index) or original_of(checkpoint.metadata, index)
-        if place_of(location) not in received:
-            served[place_of(location)] = location.length
+        if address_of(location) not in received:
+            served[address_of(location)] = location.length
     by_file: dict[str, int] = defaultdict(int)
     for (name, _), length in served.items():
         by_file[name] += length

@@ -15,7 +15,7 @@ from dcp_ext.format.boxes import Box
 from dcp_ext.format.buffers import BLOCK_SIZE, MiB
 from dcp_ext.format.transform import extension_registry
 from dcp_ext.format.values import load_value
-from dcp_ext.inspection.checkpoint import Checkpoint, Piece
+from dcp_ext.inspection.checkpoint import Checkpoint, ItemCopy
 from dcp_ext.storage.data_file import DataFile
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.incoming import IncomingItem
@@ -53,7 +53,9 @@ class PieceReader:
         stock = FileSystemReader("", extension_registry())
         self._untransform = stock.transforms.transform_load_stream
 
-    def assemble(self, pieces: Sequence[Piece], out: torch.Tensor, *, trust_pickle: bool) -> None:
+    def assemble(
+        self, pieces: Sequence[ItemCopy], out: torch.Tensor, *, trust_pickle: bool
+    ) -> None:
         """Fills `out` from its chunks. A replica stands in for one whose file is not here."""
         with self._pipeline(pieces) as pipeline:
             reading = Reading(pipeline)
@@ -63,7 +65,7 @@ class PieceReader:
                     self._submit(reading, piece, *self._locate(piece), sink)
             reading.flush()
 
-    def read(self, piece: Piece) -> torch.Tensor | bytes:
+    def read(self, piece: ItemCopy) -> torch.Tensor | bytes:
         """A dense tensor, or else the bytes of `torch.save`, which are not unpickled."""
         file, item = self._locate(piece)
         sink = _Sink(None)
@@ -79,7 +81,7 @@ class PieceReader:
             return tensor.detach()
         return sink.content
 
-    def _pipeline(self, pieces: Sequence[Piece]) -> Pipeline:
+    def _pipeline(self, pieces: Sequence[ItemCopy]) -> Pipeline:
         """Threads cost more than they save on small local pieces."""
         is_local = all(directory.is_local for directory in self._checkpoint.directories)
         if is_local and all(piece.location.length < BLOCK_SIZE for piece in pieces):
@@ -87,7 +89,7 @@ class PieceReader:
         return Pipeline(self._budget)
 
     def _submit(
-        self, reading: Reading, piece: Piece, file: DataFile, item: StoredItem, sink: _Sink
+        self, reading: Reading, piece: ItemCopy, file: DataFile, item: StoredItem, sink: _Sink
     ) -> None:
         kind, shape = LoadItemType.BYTE_IO, torch.Size([0])
         if sink.tensor is not None:
@@ -99,7 +101,7 @@ class PieceReader:
         reading.then(incoming.commit)
         reading.then(file.close)
 
-    def _locate(self, piece: Piece) -> tuple[DataFile, StoredItem]:
+    def _locate(self, piece: ItemCopy) -> tuple[DataFile, StoredItem]:
         failures = []
         for location in self._checkpoint.equals_of(piece):
             try:

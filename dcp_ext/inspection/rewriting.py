@@ -23,8 +23,8 @@ from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.file_writer import FileWriter, WriteJob
 from dcp_ext.storage.pipeline import Pipeline
 from dcp_ext.storage.results import Results, Row
-from dcp_ext.storage.sealing import seal
-from dcp_ext.storage.writing import allot, deal_out, write_files
+from dcp_ext.storage.sealing import finalize_metadata
+from dcp_ext.storage.writing import partition, plan_resources, write_files
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,22 +65,22 @@ def write_checkpoint(
         by_rank[output.rank].append(output)
     directory.prepare()
     try:
-        claim.from_zero = not claim.enter(overwrite=True)
+        claim.from_zero = not claim.claim_directory(overwrite=True)
         results = [
             _write_rank(directory, of_rank, claim.first_number, compress, advance)
             for _, of_rank in sorted(by_rank.items())
         ]
         directory.sync()
-        sealed = seal(
+        final = finalize_metadata(
             metadata, results, save_id=claim.save_id, world_size=world_size, directories=1
         )
-        found = claim.prepare(sealed.metadata, sealed.files)
-        check_none_missing(sealed.files - found, directory.url)
+        found = claim.prepare(final.metadata, final.files)
+        check_none_missing(final.files - found, directory.url)
         claim.commit()
     except BaseException:
         claim.withdraw(has_stopped=True)
         raise
-    claim.clean_up(sealed.files)
+    claim.clean_up(final.files)
 
 
 def _write_rank(
@@ -92,8 +92,8 @@ def _write_rank(
 ) -> Results:
     distinct = {output.origin: output for output in outputs}
     size = sum(output.size for output in distinct.values())
-    budget, _, most_files = allot([directory], size, MEMORY_LIMIT, None, 1)
-    contents = deal_out(list(map(_write_item, distinct.values())), most_files)
+    budget, _, most_files = plan_resources([directory], size, MEMORY_LIMIT, None, 1)
+    contents = partition(list(map(_write_item, distinct.values())), most_files)
     files = [
         FileWriter(names.data_file(outputs[0].rank, number), items)
         for number, items in enumerate(contents, first_number)

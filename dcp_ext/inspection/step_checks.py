@@ -6,7 +6,7 @@ from dcp_ext.errors import CheckpointError, CorruptCheckpointError
 from dcp_ext.format.manifest import Manifest, wrong_step
 from dcp_ext.storage.directory import Directory, MissingFileError
 from dcp_ext.training import run_files
-from dcp_ext.training.run_files import RECORD, UNFINISHED, Record
+from dcp_ext.training.run_files import RECORD, UNFINISHED, StepRecord
 
 
 def was_committed(folder: Directory) -> bool:
@@ -14,7 +14,7 @@ def was_committed(folder: Directory) -> bool:
     present = folder.names()
     if UNFINISHED not in present and not any(map(run_files.is_removal_marker, present)):
         with suppress(CheckpointError):
-            return RECORD in present and bool(run_files.read(folder, RECORD, Record))
+            return RECORD in present and bool(run_files.read(folder, RECORD, StepRecord))
     return False
 
 
@@ -22,7 +22,7 @@ def record_problem(folder: Directory, manifest: Manifest | None) -> str:
     """Empty if the record is sound and fits the files, or if there need be none."""
     saved_as = manifest.run_step if manifest else None
     try:
-        record = run_files.read(folder, RECORD, Record)
+        record = run_files.read(folder, RECORD, StepRecord)
     except MissingFileError:
         # A step's files may well be copied out of their run without it.
         is_in_run = run_files.step_of(folder.url.rstrip("/").rpartition("/")[2]) is not None

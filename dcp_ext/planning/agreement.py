@@ -17,13 +17,13 @@ from dcp_ext.errors import (
     warn,
 )
 from dcp_ext.format import names
-from dcp_ext.planning.routes import View
+from dcp_ext.planning.routes import FileView
 
 _EACH_ITS_OWN = "To load one for each rank or group, pass dcp.load no_dist=True or a process_group."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sighting(View):
+class RankView(FileView):
     """A rank's view, and the save that it found."""
 
     host: str
@@ -32,7 +32,9 @@ class Sighting(View):
     absence: CheckpointError | None = None  # why it found none
     created: float = 0
     is_spread: bool = False  # over several directories
-    lone_ranks: frozenset[int] = frozenset()  # whose metadata it is, under use_collectives=False
+    uncoordinated_ranks: frozenset[int] = (
+        frozenset()
+    )  # whose metadata it is, under use_collectives=False
     from_fallback: bool = False
 
 
@@ -77,31 +79,31 @@ def raise_if_failed(plan: LoadPlan) -> None:
         raise plan.failure
 
 
-def choose_save(sightings: Sequence[Sighting]) -> str | None:
+def choose_save(views: Sequence[RankView]) -> str | None:
     """The id of the save to load, or None if each rank is to load the one that it found."""
-    found = [sighting for sighting in sightings if sighting.save_id]
+    found = [view for view in views if view.save_id]
     if not found:
-        raise sightings[0].absence or CheckpointError("No rank found a checkpoint.")
-    found = [sighting for sighting in found if not sighting.from_fallback] or found
-    if len({sighting.save_id for sighting in found}) == 1:
+        raise views[0].absence or CheckpointError("No rank found a checkpoint.")
+    found = [view for view in found if not view.from_fallback] or found
+    if len({view.save_id for view in found}) == 1:
         return found[0].save_id
-    if all(sighting.lone_ranks for sighting in sightings):
-        _check_ranks_are_at_home(sightings)
+    if all(view.uncoordinated_ranks for view in views):
+        _check_ranks_are_at_home(views)
         return None
     # A save commits nowhere until all its data is written, and each directory keeps that data and
     # the save's marker until all have committed. So such a save is whole.
-    newest_first = sorted(found, key=lambda sighting: -sighting.created)
-    for save_id in dict.fromkeys(str(sighting.save_id) for sighting in newest_first):
+    newest_first = sorted(found, key=lambda view: -view.created)
+    for save_id in dict.fromkeys(str(view.save_id) for view in newest_first):
         if all(s.save_id == save_id or names.marker(save_id) in s.files for s in found):
             return save_id
-    raise _unrelated(sightings)
+    raise _unrelated(views)
 
 
-def warn_of_other_paths(sightings: Sequence[Sighting]) -> None:
+def warn_of_other_paths(views: Sequence[RankView]) -> None:
     """An empty node has the others' path. A rank with its own may have meant another checkpoint."""
-    found = [sighting for sighting in sightings if sighting.save_id]
-    urls = {sighting.url for sighting in found}
-    strays = {rank: each.url for rank, each in enumerate(sightings) if each.url not in urls}
+    found = [view for view in views if view.save_id]
+    urls = {view.url for view in found}
+    strays = {rank: each.url for rank, each in enumerate(views) if each.url not in urls}
     if strays and not found[0].is_spread:
         warn(
             f"Ranks {some_of(strays)} have no checkpoint at {some_of(strays.values())}, and load "
@@ -109,30 +111,31 @@ def warn_of_other_paths(sightings: Sequence[Sighting]) -> None:
         )
 
 
-def _check_ranks_are_at_home(sightings: Sequence[Sighting]) -> None:
+def _check_ranks_are_at_home(views: Sequence[RankView]) -> None:
     """Under use_collectives=False each node has only its own ranks' metadata."""
-    parts = {sighting.save_id: sighting.lone_ranks for sighting in sightings}.values()
+    parts = {view.save_id: view.uncoordinated_ranks for view in views}.values()
     if sum(map(len, parts)) != len(frozenset().union(*parts)):
-        raise _unrelated(sightings)
-    if strays := [rank for rank, found in enumerate(sightings) if rank not in found.lone_ranks]:
+        raise _unrelated(views)
+    if strays := [
+        rank for rank, found in enumerate(views) if rank not in found.uncoordinated_ranks
+    ]:
         raise CheckpointNotFoundError(
-            f"{sightings[0].url!r} was saved with use_collectives=False to several directories, "
+            f"{views[0].url!r} was saved with use_collectives=False to several directories, "
             f"and ranks {some_of(strays)} do not see their own part. Start the ranks where they "
             "saved, or copy the directories into one."
         )
 
 
-def _unrelated(sightings: Sequence[Sighting]) -> CorruptCheckpointError:
+def _unrelated(views: Sequence[RankView]) -> CorruptCheckpointError:
     ranks = defaultdict(list)
-    for rank, sighting in enumerate(sightings):
-        if sighting.save_id:
-            ranks[sighting.save_id].append(rank)
+    for rank, view in enumerate(views):
+        if view.save_id:
+            ranks[view.save_id].append(rank)
     saves = "; ".join(
-        f"save {save_id} in {sightings[who[0]].url!r} on {sightings[who[0]].host!r} "
-        f"(ranks {some_of(who)})"
+        f"save {save_id} in {views[who[0]].url!r} on {views[who[0]].host!r} (ranks {some_of(who)})"
         for save_id, who in ranks.items()
     )
     advice = "Remove the stale directories."
-    if len({sighting.url for sighting in sightings}) > 1:
+    if len({view.url for view in views}) > 1:
         advice = f"Point all ranks at one checkpoint. {_EACH_ITS_OWN}"
     return CorruptCheckpointError(f"The ranks found unrelated saves: {saves}. {advice}")

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.checkpoint.metadata import STORAGE_TYPES, TensorStorageMetadata
 
 from dcp_ext.errors import some_of, warn
-from dcp_ext.format.outlines import KINDS, UNKNOWN_KEYS, Outline
+from dcp_ext.format.outlines import KINDS, UNKNOWN_KEYS, TreeSpec
 
 Path: TypeAlias = tuple[str | int, ...]
 
@@ -29,33 +29,33 @@ class Slot(NamedTuple):
 
 @dataclass
 class Targets:
-    """A flattened state dict. The user's is not changed before `regrow`."""
+    """A flattened state dict. The user's is not changed before `rebuild`."""
 
     values: dict[str, Any]
     paths: dict[str, Path]
     slots: dict[str, Slot] = field(default_factory=dict)
-    regrowth: list[Callable[[], None]] = field(default_factory=list)
+    pending: list[Callable[[], None]] = field(default_factory=list)
 
-    def regrow(self) -> None:
-        while self.regrowth:
-            self.regrowth.pop()()
+    def rebuild(self) -> None:
+        while self.pending:
+            self.pending.pop()()
 
 
 class Conformer:
-    """Walks a state dict beside the saved outline, and fills in `targets`."""
+    """Walks a state dict beside the saved tree spec, and fills in `targets`."""
 
     def __init__(
         self,
         targets: Targets,
-        outline: Callable[[], Outline],
+        tree_spec: Callable[[], TreeSpec],
         entries: Mapping[str, STORAGE_TYPES],
         renamed: Container[str],
     ) -> None:
         self._targets = targets
-        self._outline = outline  # A state dict of tensors alone has no need of it.
+        self._tree_spec = tree_spec  # A state dict of tensors alone has no need of it.
         self._entries = entries  # of the keys that keep their names
         self._renamed = renamed  # the new names of the others
-        self._saved_members: dict[Path, dict[str | int, Outline]] = {}
+        self._saved_members: dict[Path, dict[str | int, TreeSpec]] = {}
 
     def conform(self, container: Any, path: Path = ()) -> None:
         for key, part, value in _members(container):
@@ -72,10 +72,10 @@ class Conformer:
         saved = _ABSENT if is_bound else self._saved_at(path)
         lacks_target = value is None and isinstance(self._entries.get(name), TensorStorageMetadata)
         is_data = _is_data(value, is_leaf, saved) or (lacks_target and saved is None)
-        if is_data and self._can_regrow(slot, path, saved):
+        if is_data and self._can_rebuild(slot, path, saved):
             for old, _ in list(self._leaves(value, path)):
                 del self._targets.values[old], self._targets.paths[old]
-            self._regrow(slot, path, saved)
+            self._rebuild(slot, path, saved)
         elif is_leaf:
             self._targets.slots[name] = slot
         elif isinstance(value, Mapping | list):
@@ -83,12 +83,12 @@ class Conformer:
 
     def _saved_at(self, path: Path) -> Any:
         if (parent := path[:-1]) not in self._saved_members:
-            saved = self._saved_at(parent) if parent else self._outline()
-            members = () if saved is _ABSENT else _outline_members(saved)
+            saved = self._saved_at(parent) if parent else self._tree_spec()
+            members = () if saved is _ABSENT else _tree_spec_members(saved)
             self._saved_members[parent] = {part: member for _, part, member in members}
         return self._saved_members[parent].get(path[-1], _ABSENT)
 
-    def _can_regrow(self, slot: Slot, path: Path, saved: Outline) -> bool:
+    def _can_rebuild(self, slot: Slot, path: Path, saved: TreeSpec) -> bool:
         leaves = set(_saved_leaves(saved, _name(path)))
         wanted = (name for name, _ in self._leaves(slot.container[slot.key], path))
         if isinstance(slot.container[slot.key], Mapping) and any(
@@ -110,21 +110,21 @@ class Conformer:
             for _, part, member in _members(value):
                 yield from self._leaves(member, (*path, part))
 
-    def _regrow(self, slot: Slot, path: Path, saved: Outline) -> None:
+    def _rebuild(self, slot: Slot, path: Path, saved: TreeSpec) -> None:
         old = slot.container[slot.key]
         # The target's own container is kept if it can be, with its class and whoever refers to it.
         kind = list if isinstance(saved, list) else MutableMapping
         if saved is None or not isinstance(old, kind):
             new = self._grow(slot, path, saved)
-            self._targets.regrowth.append(functools.partial(_assign, slot, new))
+            self._targets.pending.append(functools.partial(_assign, slot, new))
             return
         members = {
             key: self._grow(Slot(old, key), (*path, part), member)
             for key, part, member in _keyed(saved, path, like=old)
         }
-        self._targets.regrowth.append(functools.partial(_refill, old, members))
+        self._targets.pending.append(functools.partial(_refill, old, members))
 
-    def _grow(self, slot: Slot, path: Path, saved: Outline) -> Any:
+    def _grow(self, slot: Slot, path: Path, saved: TreeSpec) -> Any:
         if saved is None:
             name, value = _name(path), None
             if isinstance(entry := self._entries[name], TensorStorageMetadata):
@@ -138,7 +138,7 @@ class Conformer:
         return new
 
 
-def _is_data(value: Any, is_leaf: bool, saved: Outline) -> bool:
+def _is_data(value: Any, is_leaf: bool, saved: TreeSpec) -> bool:
     """Whether the saved form replaces `value`'s. A dict of named entries selects what to load."""
     if saved is _ABSENT or (is_leaf and saved is None):
         return False
@@ -162,21 +162,21 @@ def _members(container: Any) -> Iterator[tuple[Any, str | int, Any]]:
     return ((key, str(key), value) for key, value in container.items())
 
 
-def _outline_members(outline: Outline) -> Iterator[tuple[Any, str | int, Outline]]:
-    return _members(outline[1] if isinstance(outline, tuple) else outline or [])
+def _tree_spec_members(tree_spec: TreeSpec) -> Iterator[tuple[Any, str | int, TreeSpec]]:
+    return _members(tree_spec[1] if isinstance(tree_spec, tuple) else tree_spec or [])
 
 
-def _saved_leaves(outline: Outline, name: str) -> Iterator[str]:
-    if outline is None:
+def _saved_leaves(tree_spec: TreeSpec, name: str) -> Iterator[str]:
+    if tree_spec is None:
         yield name
-    for _, part, member in _outline_members(outline):
+    for _, part, member in _tree_spec_members(tree_spec):
         yield from _saved_leaves(member, f"{name}.{part}")
 
 
-def _keyed(saved: Outline, path: Path, like: Any) -> Iterator[tuple[Any, str | int, Outline]]:
-    """As `_outline_members`. Keys that were saved as mere strings are matched with `like`'s."""
+def _keyed(saved: TreeSpec, path: Path, like: Any) -> Iterator[tuple[Any, str | int, TreeSpec]]:
+    """As `_tree_spec_members`. Keys that were saved as mere strings are matched with `like`'s."""
     if not (isinstance(saved, tuple) and saved[0] == UNKNOWN_KEYS):
-        yield from _outline_members(saved)
+        yield from _tree_spec_members(saved)
         return
     known = {str(key): key for key in like}
     numbers = [text for text in saved[1] if text not in known and _is_number(text)]
@@ -187,7 +187,7 @@ def _keyed(saved: Outline, path: Path, like: Any) -> Iterator[tuple[Any, str | i
             f"{_name(path)!r} gets the keys {some_of(numbers)} as strings. The checkpoint does not "
             "say whether they were numbers."
         )
-    for _, part, member in _outline_members(saved):
+    for _, part, member in _tree_spec_members(saved):
         yield known.get(str(part), part), part, member
 
 

@@ -14,7 +14,7 @@ class LocalityLoadPlan(LoadPlan):
     """Extra fields, which leave `planner_data` to subclasses."""
 
     key_usage: bytes = b""  # to the coordinator
-    may_settle: bool = False  # its planner will not look at the items again
+    may_keep_local: bool = False  # its planner will not look at the items again
     sources: Sources = field(default_factory=dict)  # from the coordinator, for stock's reader
 
     def __reduce__(self) -> tuple[Any, ...]:

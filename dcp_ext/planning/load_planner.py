@@ -18,7 +18,7 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format.copies import Copies
 from dcp_ext.format.manifest import manifest_of
-from dcp_ext.format.outlines import Outline, outline_of
+from dcp_ext.format.outlines import TreeSpec, tree_spec_of
 from dcp_ext.format.values import load_item
 from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.agreement import FailedPlan, PendingMetadata, raise_if_failed
@@ -29,9 +29,9 @@ from dcp_ext.planning.pickled_shards import check_pickled_shards
 from dcp_ext.planning.reader_link import reader_of
 from dcp_ext.planning.reads import ReadPlanner
 from dcp_ext.planning.renaming import Rename, check_rename, saved_keys_by_name, suggest_rename
-from dcp_ext.planning.routes import View
+from dcp_ext.planning.routes import FileView
 from dcp_ext.planning.sources import Sources, choose_sources
-from dcp_ext.planning.stand_ins import StandIns, TiedTargets, risky_casts
+from dcp_ext.planning.stand_ins import TemporaryTargets, TiedTargets, risky_casts
 from dcp_ext.planning.subclassing import overrides
 from dcp_ext.planning.unread import key_usage, warn_of_unread
 from dcp_ext.torch_compat import set_element
@@ -70,7 +70,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         self._rename = rename
         self._targets = Targets({}, {})
         self._flattened: tuple[dict[str, Any], dict[str, Path]] = {}, {}
-        self._stand_ins: StandIns | None = None
+        self._temporaries: TemporaryTargets | None = None
 
     def set_up_planner(
         self,
@@ -102,7 +102,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
             ours = [plan for plan in plans if isinstance(plan, LocalityLoadPlan)]
             if len(ours) == len(plans):
                 warn_of_unread([plan.key_usage for plan in ours], metadata)
-            if all(isinstance(plan.storage_data, View) for plan in plans):
+            if all(isinstance(plan.storage_data, FileView) for plan in plans):
                 return plans  # CheckpointReader does the routing.
             for plan in plans:
                 raise_if_failed(plan)
@@ -120,14 +120,14 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
             items = [self._redirected(item, new_plan.sources) for item in new_plan.items]
             new_plan = dataclasses.replace(new_plan, items=items)
         if not self._targets.values:
-            self._targets.regrow()  # Otherwise it waits for the first value to arrive.
+            self._targets.rebuild()  # Otherwise it waits for the first value to arrive.
         return super().finish_plan(new_plan)
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         key = read_item.dest_index.fqn
         loaded = load_item(key, value, trust_pickle=self._trust_pickle)
         check_pickled_shards(key, self.state_dict.get(key), loaded)
-        self._targets.regrow()
+        self._targets.rebuild()
         if slot := self._targets.slots.get(key):
             slot.container[slot.key] = loaded
         else:
@@ -135,7 +135,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
         target: torch.Tensor = super().resolve_tensor(read_item)
-        return self._stand_ins.resolve(read_item, target) if self._stand_ins else target
+        return self._temporaries.resolve(read_item, target) if self._temporaries else target
 
     def transform_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> torch.Tensor:
         if type(self) is LocalityLoadPlanner and tensor.shape == read_item.lengths:
@@ -144,14 +144,14 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         return part
 
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
-        self._targets.regrow()
-        if self._stand_ins:
-            self._stand_ins.commit(read_item, tensor)
+        self._targets.rebuild()
+        if self._temporaries:
+            self._temporaries.commit(read_item, tensor)
         super().commit_tensor(read_item, tensor)
 
     def _inspects(self, key: str) -> bool:
         """Whether a reader must go through `resolve_tensor` for this key."""
-        return self._stand_ins is not None and self._stand_ins.involves(key)
+        return self._temporaries is not None and self._temporaries.involves(key)
 
     def _metadata(self) -> Metadata:
         assert self.metadata is not None, "set_up_planner comes first"
@@ -172,7 +172,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
             hint = self._hint(saved_keys) if reads.mismatches.missing else ""
             raise reads.mismatches.error(reader.checkpoint, hint, reader.file_problems())
 
-        self._stand_ins = None
+        self._temporaries = None
         if not self._overrides(*TENSOR_HOOKS):
             # A subclass may drop the very key that was to fill a tied target.
             ties = TiedTargets(self.state_dict, [] if self._overrides(*_PLAN_HOOKS[1:]) else items)
@@ -180,12 +180,12 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
             casts = {}
             if not (self.allow_lossy_cast or reader.checks_casts):
                 casts = risky_casts(self.state_dict, items, metadata, copies.per_rank_keys)
-            self._stand_ins = StandIns(ties, casts)
+            self._temporaries = TemporaryTargets(ties, casts)
         top_level = set(map(str, self.original_state_dict))
         return LocalityLoadPlan(
             items,
             key_usage=key_usage(saved_keys, metadata, self.state_dict.keys(), top_level),
-            may_settle=not self._overrides("create_global_plan", "finish_plan"),
+            may_keep_local=not self._overrides("create_global_plan", "finish_plan"),
         )
 
     def _conform(self, metadata: Metadata, saved_keys: dict[str, str]) -> None:
@@ -201,16 +201,16 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         if not self.flatten_state_dict:
             return
         # A subclass that picks or places values itself knows nothing of new containers.
-        may_regrow = not self._overrides("load_bytes", *_PLAN_HOOKS, *TENSOR_HOOKS)
+        may_rebuild = not self._overrides("load_bytes", *_PLAN_HOOKS, *TENSOR_HOOKS)
         entries = metadata.state_dict_metadata
         if self._rename:
             entries = {key: entries[key] for key, saved in saved_keys.items() if key == saved}
         renamed = saved_keys.keys() - entries.keys()
 
-        def outline() -> Outline:
-            return outline_of(metadata, reader_of(metadata).rank) if may_regrow else None
+        def tree_spec() -> TreeSpec:
+            return tree_spec_of(metadata, reader_of(metadata).rank) if may_rebuild else None
 
-        Conformer(self._targets, outline, entries, renamed).conform(self.original_state_dict)
+        Conformer(self._targets, tree_spec, entries, renamed).conform(self.original_state_dict)
 
     def _hint(self, saved_keys: dict[str, str]) -> str:
         if not self._rename and (rename := suggest_rename(self.state_dict.keys(), saved_keys)):

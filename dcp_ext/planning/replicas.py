@@ -34,7 +34,7 @@ class Facts:
     sliceable_keys: frozenset[str] = frozenset()  # dense, and compared or trusted to be equal
     untrusted_keys: tuple[str, ...] = ()
     ties: dict[str, str] = field(default_factory=dict)
-    outline: bytes | None = None
+    tree_spec: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -107,19 +107,19 @@ def assign(
             large.append(group)
 
     nodes = [of_rank.node if replicas == "node" else "" for of_rank in facts]
-    teams = [_by_node(group, nodes) for group in large]
-    targets = _even_loads(loads, [team for of_group in teams for team in of_group])
-    for of_group in reversed(teams):
+    by_node = [_by_node(group, nodes) for group in large]
+    targets = _even_loads(loads, [of_node for of_group in by_node for of_node in of_group])
+    for of_group in reversed(by_node):
         if to_lowest_rank:
-            _give(of_group[0].item, [team.ranks[0] for team in of_group], shares)
+            _give(of_group[0].item, [of_node.ranks[0] for of_node in of_group], shares)
             continue
-        # The largest team decides the cuts, because every copy must have the same chunks.
-        largest = max(of_group, key=lambda team: len(team.ranks))
+        # The largest node decides the cuts, because every copy must have the same chunks.
+        largest = max(of_group, key=lambda of_node: len(of_node.ranks))
         pieces: Iterable[tuple[WriteItem, float]] = [(largest.item, largest.size)]
         if may_slice and largest.item.index.fqn in facts[largest.ranks[0]].sliceable_keys:
             pieces = _cut(largest, loads, targets)
         for item, size in pieces:
-            writers = [min(team.ranks, key=loads.__getitem__) for team in of_group]
+            writers = [min(of_node.ranks, key=loads.__getitem__) for of_node in of_group]
             _give(item, writers, shares)
             for rank in writers:
                 loads[rank] += size
@@ -174,10 +174,10 @@ def _even_loads(loads: Sequence[float], groups: Sequence[_Group]) -> list[float]
 
 
 def _by_node(group: _Group, nodes: Sequence[str]) -> list[_Group]:
-    teams = defaultdict(list)
+    by_node = defaultdict(list)
     for rank in group.ranks:
-        teams[nodes[rank]].append(rank)
-    return [_Group(group.item, group.size, ranks) for ranks in teams.values()]
+        by_node[nodes[rank]].append(rank)
+    return [_Group(group.item, group.size, ranks) for ranks in by_node.values()]
 
 
 def _give(item: WriteItem, writers: Sequence[int], shares: list[Share]) -> None:

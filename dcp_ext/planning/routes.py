@@ -18,7 +18,7 @@ from dcp_ext.errors import CorruptCheckpointError, LocalityError, some_of
 from dcp_ext.format import names
 from dcp_ext.format.boxes import Box
 from dcp_ext.format.buffers import BLOCK_SIZE
-from dcp_ext.format.copies import Copies, Place, place_of
+from dcp_ext.format.copies import Copies, ItemAddress, address_of
 from dcp_ext.format.manifest import Manifest
 from dcp_ext.format.metadata import files_named_by, stored_shape
 from dcp_ext.format.transform import FRAMED
@@ -36,7 +36,7 @@ Locality: TypeAlias = Literal["prefer", "require", "off"]
 
 
 @dataclass(frozen=True)
-class View:
+class FileView:
     """What a rank knows of the checkpoint's files."""
 
     node: str = ""
@@ -44,7 +44,9 @@ class View:
     listed: bool = False  # so no other file exists for this rank
     shared: bool = False  # a service, where all ranks see the same
     has_fallback: bool = False
-    settled: frozenset[Place] = frozenset()  # items that it reads whole from its own files
+    local_reads: frozenset[ItemAddress] = (
+        frozenset()
+    )  # items that it reads whole from its own files
 
     def sees(self, file: str) -> bool:
         return self.shared or file in self.files
@@ -68,7 +70,7 @@ class _Item:
 
     index: MetadataIndex
     locations: list[StorageInfo]
-    # No reads stand for a settled one, of the whole item.
+    # An empty list stands for a local read, which is of the whole item.
     reads: dict[int, list[ReadItem]] = field(default_factory=lambda: defaultdict(list))
 
     def spans(self, rank: int, shape: torch.Size) -> list[range]:
@@ -81,7 +83,7 @@ class Router:
         self,
         metadata: Metadata,
         manifest: Manifest | None,
-        views: Sequence[View],
+        views: Sequence[FileView],
         locality: Locality,
     ) -> None:
         self._metadata = metadata
@@ -119,7 +121,7 @@ class Router:
     def _stored_items(
         self, items: Sequence[Sequence[ReadItem]], routes: Sequence[Route]
     ) -> list[_Item]:
-        stored: dict[Place, _Item] = {}
+        stored: dict[ItemAddress, _Item] = {}
         for rank, reads in enumerate(items):
             for read in reads:
                 index = read.storage_index
@@ -127,15 +129,15 @@ class Router:
                 first = (
                     routes[rank].sources[index] if per_rank else original_of(self._metadata, index)
                 )
-                if (item := stored.get(place_of(first))) is None:
+                if (item := stored.get(address_of(first))) is None:
                     copies = {} if per_rank else self._copies.of_item(first)
                     locations = [first, *(copy.location for copy in copies.values())]
-                    item = stored[place_of(first)] = _Item(index, locations)
+                    item = stored[address_of(first)] = _Item(index, locations)
                 item.reads[rank].append(read)
         for item in stored.values():
             for location in item.locations:
                 writer = self._writer(location)
-                if writer is not None and place_of(location) in self._views[writer].settled:
+                if writer is not None and address_of(location) in self._views[writer].local_reads:
                     item.reads[writer] = []
         return [item for _, item in sorted(stored.items())]
 
@@ -183,7 +185,7 @@ class Router:
         self, item: _Item, ranks: list[int], helpers: Sequence[int]
     ) -> Iterator[tuple[StorageInfo, int | None, list[int]]]:
         views = self._views
-        for can_read in (View.sees, View.may_see, lambda view, _: view.has_fallback):
+        for can_read in (FileView.sees, FileView.may_see, lambda view, _: view.has_fallback):
             for candidates, location in itertools.product((ranks, helpers), item.locations):
                 writer, file = self._writer(location), location.relative_path
                 able = [rank for rank in candidates if can_read(views[rank], file)]

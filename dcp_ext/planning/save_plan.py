@@ -100,7 +100,7 @@ class CachedPlanning:
                 "enable_plan_caching off where one process saves in several groups."
             )
         facts = [plan.facts for plan in plans]
-        inputs = settings, differing_keys(facts), [(each.ties, each.outline) for each in facts]
+        inputs = settings, differing_keys(facts), [(each.ties, each.tree_spec) for each in facts]
         last = known.get(plans[0].generation)
         if last and last.inputs == inputs and all(plan.generation == last.name for plan in plans):
             return [plan.emptied() for plan in plans], copy.copy(last.metadata)

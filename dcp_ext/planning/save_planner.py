@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from dcp_ext.errors import UntrustedPickleError, failures_reported, some_of, warn
 from dcp_ext.format.buffers import checksum_of
 from dcp_ext.format.copies import CopyIndex, own_alias, replica_alias
-from dcp_ext.format.outlines import attach_outlines, encode_outline
+from dcp_ext.format.outlines import attach_tree_specs, encode_tree_spec
 from dcp_ext.format.tensors import is_dense
 from dcp_ext.format.values import load_value
 from dcp_ext.pauses import collector_paused
@@ -25,8 +25,8 @@ from dcp_ext.planning.pickled_shards import warn_of_pickled_shards
 from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign, differing_keys
 from dcp_ext.planning.save_plan import CachedPlanning, LocalityPlan, PlanCache
 from dcp_ext.planning.subclassing import overrides
-from dcp_ext.planning.ties import common_ties, find_ties, twins_of
-from dcp_ext.planning.turns import Turns
+from dcp_ext.planning.ties import common_ties, find_ties, tied_items_of
+from dcp_ext.planning.turns import ConcurrentSaveGuard
 from dcp_ext.planning.writes import describe_writes, plan_writes, with_own_properties
 from dcp_ext.torch_compat import is_whole_tensor, layout_key
 
@@ -69,8 +69,8 @@ class LocalitySavePlanner(DefaultSavePlanner):
         self._replicas = replicas
         self._caches_plans = enable_plan_caching
         self._cached: CachedPlanning | None = None
-        self._outline: bytes | None = None
-        self._turns = Turns("planner")
+        self._tree_spec: bytes | None = None
+        self._guard = ConcurrentSaveGuard("planner")
 
     def set_up_planner(
         self,
@@ -78,11 +78,11 @@ class LocalitySavePlanner(DefaultSavePlanner):
         storage_meta: StorageMeta | None = None,
         is_coordinator: bool = False,
     ) -> None:
-        self._turns.take()
+        self._guard.take()
         self._cached = CachedPlanning(self._caches[type(self)]) if self._caches_plans else None
         with lean_flattening(self, state_dict):
             super().set_up_planner(state_dict, storage_meta, is_coordinator)
-        self._outline = encode_outline(state_dict, self.mappings) if self.mappings else None
+        self._tree_spec = encode_tree_spec(state_dict, self.mappings) if self.mappings else None
 
     @collector_paused
     def create_local_plan(self) -> SavePlan:
@@ -131,7 +131,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
         whole = super().resolve_data(
             write_item.whole if isinstance(write_item, Slice) else write_item
         )
-        self._turns.check()
+        self._guard.check()
         if not isinstance(write_item, Slice):
             return whole
         assert isinstance(whole, torch.Tensor)
@@ -163,7 +163,9 @@ class LocalitySavePlanner(DefaultSavePlanner):
             entries = metadata.state_dict_metadata  # They get the state dict's order.
             in_order = {key: entries[key] for key in metadata.planner_data if key in entries}
             metadata.state_dict_metadata = in_order | entries
-            attach_outlines(metadata, [LocalityPlan.of(plan).facts.outline for plan in all_plans])
+            attach_tree_specs(
+                metadata, [LocalityPlan.of(plan).facts.tree_spec for plan in all_plans]
+            )
         return plans, metadata
 
     def _dedup_save_plans(self, all_plans: list[SavePlan]) -> list[SavePlan]:
@@ -185,10 +187,10 @@ class LocalitySavePlanner(DefaultSavePlanner):
         return [
             dataclasses.replace(
                 plan,
-                items=share.originals + twins_of(share.originals, ties),
+                items=share.originals + tied_items_of(share.originals, ties),
                 facts=Facts(),
                 rank=rank,
-                replicas=share.replicas + twins_of(share.replicas, ties),
+                replicas=share.replicas + tied_items_of(share.replicas, ties),
                 own_values=share.own_values,
                 ties=ties,
             )
@@ -225,7 +227,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
             sliceable,
             tuple(untrusted),
             ties={} if transforms_data(self) else find_ties(self.state_dict),
-            outline=self._outline,
+            tree_spec=self._tree_spec,
         )
 
 

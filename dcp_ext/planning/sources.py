@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from dcp_ext.errors import CorruptCheckpointError, StateMismatchError, some_of
-from dcp_ext.format.copies import Copies, Copy, Place, Shape, place_of
+from dcp_ext.format.copies import Copies, Copy, ItemAddress, Shape, address_of
 from dcp_ext.format.metadata import stored_shape
 from dcp_ext.torch_compat import StorageInfo
 
@@ -49,7 +49,7 @@ def choose_sources(
             index = item.storage_index
             if index.fqn in copies.per_rank_keys:
                 per_rank[index.fqn].append((rank, item))
-            elif own and (copy := own.get(place_of(original_of(metadata, index)))):
+            elif own and (copy := own.get(address_of(original_of(metadata, index)))):
                 sources[rank][index] = copy.location
 
     redistributed = []
@@ -90,33 +90,33 @@ def _describe(shape: Shape) -> str:
 
 
 @dataclass
-class Settled:
+class LocalReads:
     """The reads that a rank serves whole from its own files. They need no routing, so the
-    coordinator learns only their places, in case another rank wants the same items."""
+    coordinator learns only their addresses, in case another rank wants the same items."""
 
     items: list[ReadItem] = field(default_factory=list)
     sources: Sources = field(default_factory=dict)
-    places: list[Place] = field(default_factory=list)
+    addresses: list[ItemAddress] = field(default_factory=list)
 
 
-def settle(
+def split_local_reads(
     items: Sequence[ReadItem], rank: int, own_files: Set[str], metadata: Metadata, copies: Copies
-) -> tuple[Settled, list[ReadItem]]:
-    """Splits a rank's items into the settled ones and the rest."""
-    settled, rest, own_copies = Settled(), [], copies.of_rank(rank)
+) -> tuple[LocalReads, list[ReadItem]]:
+    """Splits a rank's items into the local ones and the rest."""
+    local_reads, rest, own_copies = LocalReads(), [], copies.of_rank(rank)
     for item in items:
         index = item.storage_index
         if index.fqn in copies.per_rank_keys:
             rest.append(item)
             continue
         location = original_of(metadata, index)
-        if own_copies and (copy := own_copies.get(place_of(location))):
+        if own_copies and (copy := own_copies.get(address_of(location))):
             location = copy.location
-        place = place_of(location)
-        if place[0] in own_files and stored_shape(metadata, index) in (item.lengths, None):
-            settled.items.append(item)
-            settled.places.append(place)
-            settled.sources[index] = location
+        address = address_of(location)
+        if address[0] in own_files and stored_shape(metadata, index) in (item.lengths, None):
+            local_reads.items.append(item)
+            local_reads.addresses.append(address)
+            local_reads.sources[index] = location
         else:
             rest.append(item)
-    return settled, rest
+    return local_reads, rest

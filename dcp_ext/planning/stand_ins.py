@@ -58,19 +58,19 @@ class TiedTargets:
         for item in items:
             if item.dest_index.fqn in involved:
                 at = metadata.storage_data.get(item.storage_index)
-                place = (at.relative_path, at.offset) if isinstance(at, StorageInfo) else object()
-                reads[item.dest_index.fqn].add((place, item.storage_offsets, item.dest_offsets))
+                address = (at.relative_path, at.offset) if isinstance(at, StorageInfo) else object()
+                reads[item.dest_index.fqn].add((address, item.storage_offsets, item.dest_offsets))
         repeats = {key for key, winner in self.winners.items() if reads[key] == reads[winner]}
         self.winners = {key: winner for key, winner in self.winners.items() if key not in repeats}
         items = [item for item in items if item.dest_index.fqn not in repeats]
         self._reads_left.update(filter(None, map(self._group_of, items)))
         return items
 
-    def commit(self, read: ReadItem, target: torch.Tensor, stand_in: torch.Tensor | None) -> None:
+    def commit(self, read: ReadItem, target: torch.Tensor, temporary: torch.Tensor | None) -> None:
         if (winner := self._group_of(read)) is None:
             return
-        if stand_in is not None:
-            self._seen[winner].append((read.dest_index.fqn, target, _fingerprint(stand_in)))
+        if temporary is not None:
+            self._seen[winner].append((read.dest_index.fqn, target, _fingerprint(temporary)))
         self._reads_left[winner] -= 1
         if not self._reads_left[winner]:
             seen = self._seen.pop(winner, [])
@@ -89,7 +89,7 @@ def _fingerprint(tensor: torch.Tensor) -> int:
     return fingerprint_tensors({"": tensor.detach().cpu()})[""]
 
 
-class StandIns:
+class TemporaryTargets:
     """Sits between a planner's `resolve_tensor` and its `commit_tensor`."""
 
     def __init__(self, ties: TiedTargets, casts: Mapping[str, torch.dtype]) -> None:
@@ -102,14 +102,14 @@ class StandIns:
     def resolve(self, read: ReadItem, target: torch.Tensor) -> torch.Tensor:
         key = read.dest_index.fqn
         if target.is_quantized:
-            stand_in = target.clone()  # Stock's reader would give the saved scale to a view alone.
+            temporary = target.clone()  # Stock's reader would give the saved scale to a view alone.
         elif self.involves(key):
             dtype = self._casts.get(key, target.dtype)
-            stand_in = torch.empty(target.shape, dtype=dtype, device="cpu")
+            temporary = torch.empty(target.shape, dtype=dtype, device="cpu")
         else:
             return target
         self._targets[id(read)] = target
-        return stand_in
+        return temporary
 
     def commit(self, read: ReadItem, tensor: torch.Tensor) -> None:
         key, target = read.dest_index.fqn, self._targets.pop(id(read), None)

@@ -40,17 +40,17 @@ def common_ties(
     for of_rank, own in zip(items, ties, strict=True) if common else ():
         held = {item.index.fqn: item.tensor_data for item in of_rank if item.index.fqn in involved}
         for key, original in list(common.items()):
-            twin, first = held.get(key, ()), held.get(original, ())
-            if twin is None or first is None or bool(twin) != bool(first):
+            tied, first = held.get(key, ()), held.get(original, ())
+            if tied is None or first is None or bool(tied) != bool(first):
                 del common[key]
-            elif twin and first and own.get(key) != original:
-                is_same_empty = not twin.chunk.sizes.numel() and twin.chunk == first.chunk
+            elif tied and first and own.get(key) != original:
+                is_same_empty = not tied.chunk.sizes.numel() and tied.chunk == first.chunk
                 if not is_same_empty:
                     del common[key]
     return common
 
 
-def twins_of(items: Sequence[WriteItem], ties: Mapping[str, str]) -> list[WriteItem]:
+def tied_items_of(items: Sequence[WriteItem], ties: Mapping[str, str]) -> list[WriteItem]:
     """For each of `items` that other keys are tied to, the same item under those keys."""
     if not (originals := set(ties.values())):
         return []

@@ -8,7 +8,7 @@ from dcp_ext.errors import CheckpointError
 from dcp_ext.torch_compat import is_async_save_thread
 
 
-class Turns:
+class ConcurrentSaveGuard:
     """A save waits for an async one, whose thread ends with it.
 
     On any other thread the end cannot be seen, because DCP does not report failures. There the
@@ -46,4 +46,4 @@ class Turns:
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Turns, (self._shared,)
+        return ConcurrentSaveGuard, (self._shared,)

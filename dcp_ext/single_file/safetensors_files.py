@@ -123,7 +123,7 @@ def write(directory: Directory, name: str, tree: Tree, max_shard_size: int) -> N
         )
     first_keys = {tensor: key for key, tensor in reversed(flat.items())}
     ties = {key: first_keys[tensor] for key, tensor in flat.items() if first_keys[tensor] != key}
-    shards = _deal_out({key: flat[key] for key in flat if key not in ties}, max_shard_size)
+    shards = _partition({key: flat[key] for key in flat if key not in ties}, max_shard_size)
     # An index may name any file. Only those named as shards are taken to be its own.
     stem = name.rpartition(".")[0]
     is_shard = re.compile(rf"{re.escape(stem)}-\d+-of-\d+(-[0-9a-f]+)?\.safetensors").fullmatch
@@ -141,7 +141,7 @@ def write(directory: Directory, name: str, tree: Tree, max_shard_size: int) -> N
         logger.warning("The file is written, but an old shard was left behind. %s", error)
 
 
-def _deal_out(tensors: dict[str, LazyTensor], limit: int) -> list[dict[str, LazyTensor]]:
+def _partition(tensors: dict[str, LazyTensor], limit: int) -> list[dict[str, LazyTensor]]:
     shards: list[dict[str, LazyTensor]] = [{}]
     size = 0
     for key, tensor in tensors.items():

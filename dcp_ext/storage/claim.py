@@ -38,7 +38,7 @@ class Claim:
     def first_number(self) -> int:
         return 0 if self.from_zero else names.unique_first_number(self.save_id)
 
-    def enter(self, *, overwrite: bool) -> bool:
+    def claim_directory(self, *, overwrite: bool) -> bool:
         """Leaves the marker, and returns whether the directory has another save's files."""
         self.directory.mark(self._marker)
         return _judge(self.directory, {*self.directory.names()} - {self._marker}, overwrite)
@@ -223,8 +223,8 @@ def is_occupied(directory: Directory, *, overwrite: bool) -> bool:
     return _judge(directory, [names.METADATA] if is_committed else directory.names(), overwrite)
 
 
-def enter_alone(directory: Directory, rank: int) -> bool:
-    """`Claim.enter` under use_collectives=False. Every rank must refuse, or none, on its own."""
+def claim_uncoordinated(directory: Directory, rank: int) -> bool:
+    """`claim_directory` under use_collectives=False: each rank must come to the same verdict."""
     earlier = (names.METADATA, names.rank_metadata(rank))
     if any(directory.size(name) is not None for name in earlier) or _is_other_jobs(directory):
         raise CheckpointExistsError(

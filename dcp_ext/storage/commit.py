@@ -12,37 +12,37 @@ from typing import Any
 from dcp_ext.errors import CheckpointError, StorageError
 from dcp_ext.planning.job import longest_timeout
 from dcp_ext.storage.claim import Claim
-from dcp_ext.storage.meeting import CalledOffError, Meeting
-from dcp_ext.storage.ticket import SaveTicket
+from dcp_ext.storage.meeting import AbortedError, StoreChannel
+from dcp_ext.storage.ticket import SaveAssignment
 from dcp_ext.threads import Call, Flag
 
 
 class OtherDirectories:
     """One rank's part. `claim` is on its own directory."""
 
-    def __init__(self, claim: Claim, ticket: SaveTicket, *, is_coordinator: bool) -> None:
+    def __init__(self, claim: Claim, assignment: SaveAssignment, *, is_coordinator: bool) -> None:
         self.stop = Flag()  # ends the thread
         self.count = 0  # of the directories that the coordinator cannot see
-        self._claim, self._ticket, self._is_coordinator = claim, ticket, is_coordinator
-        self._meeting = Meeting(ticket.save_id)
+        self._claim, self._assignment, self._is_coordinator = claim, assignment, is_coordinator
+        self._channel = StoreChannel(assignment.save_id)
         self._timeout = longest_timeout()
         self._thread: Call[None] | None = None
         self._is_committing = False
-        self._is_volunteer = not is_coordinator and claim.is_first_here()
+        self._is_committer = not is_coordinator and claim.is_first_here()
 
-    def await_commit(self) -> None:
+    def start_committer(self) -> None:
         """For every rank that has written its files."""
         if self._is_coordinator:
             self._start(self._watch)
-        elif not self._is_volunteer:
+        elif not self._is_committer:
             self._leave()
         else:
-            number = self._meeting.count("directories", 1)
+            number = self._channel.count("directories", 1)
             if not self._start(lambda: self._serve(number)):
                 raise CheckpointError("Cannot start the thread that commits on this node's disk.")
 
-    def call_off(self, error: BaseException) -> None:
-        self._meeting.call_off(self._ticket.rank, error)
+    def abort(self, error: BaseException) -> None:
+        self._channel.abort(self._assignment.rank, error)
         self._end_thread()
         self._leave()
 
@@ -51,7 +51,7 @@ class OtherDirectories:
     def begin_commit(self) -> None:
         self._is_committing = True
         self._end_thread()
-        self.count = self._meeting.count("directories")
+        self.count = self._channel.count("directories")
 
     def prepare(self, metadata: bytes, files: Collection[str]) -> set[str]:
         """Those of `files` that the other directories have."""
@@ -60,7 +60,7 @@ class OtherDirectories:
     def withdraw(self) -> None:
         with suppress(CheckpointError):
             if self.count:
-                self._meeting.post("commit", False)
+                self._channel.put("commit", False)
 
     def commit(self) -> None:
         try:
@@ -74,16 +74,16 @@ class OtherDirectories:
     def clean_up(self) -> None:
         with suppress(CheckpointError):
             if self.count:
-                self._meeting.post("clean up", None)
-                self._meeting.wait_to_be_last(self._ticket.world_size, self._timeout)
+                self._channel.put("clean up", None)
+                self._channel.wait_to_be_last(self._assignment.world_size, self._timeout)
         self._leave()
 
     def _ask(self, step: str, order: object) -> list[Any]:
         if self.count:
-            self._meeting.post(step, order)
+            self._channel.put(step, order)
         numbers = range(1, self.count + 1)
         answers = [
-            self._meeting.fetch(f"{step}/answer {number}", self._timeout) for number in numbers
+            self._channel.get(f"{step}/answer {number}", self._timeout) for number in numbers
         ]
         if failure := next((each for each in answers if isinstance(each, Exception)), None):
             raise failure
@@ -100,17 +100,17 @@ class OtherDirectories:
             self._thread.join()
 
     def _leave(self) -> None:
-        self._meeting.leave(self._ticket.world_size)
+        self._channel.leave(self._assignment.world_size)
 
     def _fetch(self, order: str) -> Any:
         # The coordinator may wait for a rank as long as DCP's group allows, and then has work too.
-        return self._meeting.fetch(order, 2 * self._timeout, self.stop)
+        return self._channel.get(order, 2 * self._timeout, self.stop)
 
     def _watch(self) -> None:
         """Clears the coordinator's own directory if a rank on another node fails."""
         try:
             self._fetch("nothing but a failure")
-        except CalledOffError:
+        except AbortedError:
             self._claim.withdraw()
         except CheckpointError:
             pass  # Silence proves nothing: a subclass may have committed in its own way.
@@ -120,7 +120,7 @@ class OtherDirectories:
     def _serve(self, number: int) -> None:
         try:
             self._obey(number, *self._fetch("prepare"))
-        except CalledOffError:
+        except AbortedError:
             self._claim.withdraw()
         except CheckpointError:
             pass
@@ -135,7 +135,7 @@ class OtherDirectories:
                 result = action()
             except CheckpointError as error:
                 result = error
-            self._meeting.post(f"{step}/answer {number}", result)
+            self._channel.put(f"{step}/answer {number}", result)
 
         try:
             answer("prepare", lambda: claim.prepare(metadata, files))
@@ -146,5 +146,5 @@ class OtherDirectories:
             self._fetch("clean up")
             claim.clean_up(files, is_one_of_several=True)
         except Exception as error:
-            self._meeting.call_off(self._ticket.rank, error)
+            self._channel.abort(self._assignment.rank, error)
             claim.stand_down()

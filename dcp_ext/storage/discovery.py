@@ -18,7 +18,7 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format import names
 from dcp_ext.format.buffers import MiB, as_bytes, checksum_of
-from dcp_ext.format.copies import Place, place_of
+from dcp_ext.format.copies import ItemAddress, address_of
 from dcp_ext.format.manifest import manifest_of
 from dcp_ext.format.merge import merge_rank_metadata
 from dcp_ext.format.metadata import (
@@ -40,7 +40,9 @@ _LARGEST_READ_WHOLE = 2 * MiB
 class Found:
     metadata: Metadata
     save_id: str  # equal on ranks that found the same save
-    lone_ranks: frozenset[int] = frozenset()  # whose metadata it is, under use_collectives=False
+    uncoordinated_ranks: frozenset[int] = (
+        frozenset()
+    )  # whose metadata it is, under use_collectives=False
     from_fallback: bool = False
 
 
@@ -100,9 +102,9 @@ def _one_of_two(directory: Directory, joint: Found) -> Found:
     if not (parts and all(_fits_files(directory, part.metadata) for part in parts.values())):
         return joint
     if _fits_files(directory, joint.metadata):
-        keys = _keys_by_place(joint.metadata)
+        keys = _keys_by_address(joint.metadata)
         for part in parts.values():
-            if any(keys.get(at, key) != key for at, key in _keys_by_place(part.metadata).items()):
+            if any(keys.get(at, key) != key for at, key in _keys_by_address(part.metadata).items()):
                 raise CorruptCheckpointError(
                     f"{directory.url!r} has both {names.METADATA} and per-rank metadata, which "
                     "disagree about the same files. Remove the kind that is of the older save."
@@ -122,8 +124,8 @@ def _fits_files(directory: Directory, metadata: Metadata) -> bool:
     return all(directory.size(name) == size for name, size in sizes.items())
 
 
-def _keys_by_place(metadata: Metadata) -> dict[Place, MetadataIndex]:
-    return {place_of(location): index for index, location in metadata.storage_data.items()}
+def _keys_by_address(metadata: Metadata) -> dict[ItemAddress, MetadataIndex]:
+    return {address_of(location): index for index, location in metadata.storage_data.items()}
 
 
 def _read(directory: Directory, name: str) -> Found:
@@ -157,7 +159,7 @@ def committed_save_id(directory: Directory) -> str | None:
 
 def is_replaced(directory: Directory, found: Found) -> bool:
     """Whether `.metadata` has changed or gone since it was found there."""
-    if not (found.lone_ranks or found.from_fallback or found.save_id == READ_BY_SUBCLASS):
+    if not (found.uncoordinated_ranks or found.from_fallback or found.save_id == READ_BY_SUBCLASS):
         with suppress(CheckpointError):
             return committed_save_id(directory) != found.save_id
     return False

@@ -10,10 +10,10 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
 from dcp_ext.format.manifest import manifest_of
-from dcp_ext.planning.agreement import Sighting, choose_save, raise_if_failed, warn_of_other_paths
+from dcp_ext.planning.agreement import RankView, choose_save, raise_if_failed, warn_of_other_paths
 from dcp_ext.planning.reader_link import link_reader, reader_of
 from dcp_ext.planning.routes import Locality, Route, Router
-from dcp_ext.storage.meeting import Meeting
+from dcp_ext.storage.meeting import StoreChannel
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class SecondRound:
 
 
 @dataclass(frozen=True)
-class LoadTicket:
+class LoadAssignment:
     """With neither a route nor a second round, the rank reads what it needs by itself."""
 
     load_id: str
@@ -41,13 +41,13 @@ class Dispatcher:
     def __init__(self, plans: Sequence[LoadPlan], locality: Locality) -> None:
         self._plans = plans
         self._items = [plan.items for plan in plans]
-        self._sightings: list[Sighting] = [plan.storage_data for plan in plans]
+        self._views: list[RankView] = [plan.storage_data for plan in plans]
         self._locality = locality
 
-    def tickets(self, load_id: str, metadata: Metadata) -> list[LoadTicket]:
-        sightings, routes, second_round = self._sightings, None, None
-        if save_id := choose_save(sightings):
-            saves = [sighting.save_id for sighting in sightings]
+    def assignments(self, load_id: str, metadata: Metadata) -> list[LoadAssignment]:
+        views, routes, second_round = self._views, None, None
+        if save_id := choose_save(views):
+            saves = [view.save_id for view in views]
             lagging = frozenset(rank for rank, found in enumerate(saves) if found != save_id)
             for rank, plan in enumerate(self._plans):
                 if rank not in lagging:
@@ -57,47 +57,47 @@ class Dispatcher:
             elif self._locality == "off":
                 raise LocalityError(
                     f"Rank {min(lagging)} lacks this save's metadata, and locality='off' forbids "
-                    f"fetching it from another rank. {sightings[min(lagging)].absence or ''}"
+                    f"fetching it from another rank. {views[min(lagging)].absence or ''}"
                 )
             else:
-                warn_of_other_paths(sightings)
+                warn_of_other_paths(views)
                 second_round = SecondRound(saves.index(save_id), lagging)
-        hosts = Counter(sighting.host for sighting in sightings)
+        hosts = Counter(view.host for view in views)
         return [
-            LoadTicket(
+            LoadAssignment(
                 load_id,
                 rank,
-                len(sightings),
-                hosts[sighting.host],
+                len(views),
+                hosts[view.host],
                 routes[rank] if routes else None,
                 second_round,
             )
-            for rank, sighting in enumerate(sightings)
+            for rank, view in enumerate(views)
         ]
 
     def route_again(
-        self, meeting: Meeting, lagging: frozenset[int], metadata: Metadata, timeout: float
+        self, channel: StoreChannel, lagging: frozenset[int], metadata: Metadata, timeout: float
     ) -> None:
         for rank in lagging:
-            self._items[rank] = meeting.fetch(f"items/{rank}", timeout)
-            self._sightings[rank] = replace(self._sightings[rank], settled=frozenset())
+            self._items[rank] = channel.get(f"items/{rank}", timeout)
+            self._views[rank] = replace(self._views[rank], local_reads=frozenset())
         for rank, route in enumerate(self._routes(metadata)):
-            meeting.post(f"route/{rank}", route)
+            channel.put(f"route/{rank}", route)
 
     def _routes(self, metadata: Metadata) -> list[Route]:
-        router = Router(metadata, manifest_of(metadata), self._sightings, self._locality)
+        router = Router(metadata, manifest_of(metadata), self._views, self._locality)
         try:
             routes, notice = router.route(self._items)
         except (CorruptCheckpointError, LocalityError) as error:
-            raise type(error)(f"Cannot load {self._sightings[0].url!r}: {error}.") from None
+            raise type(error)(f"Cannot load {self._views[0].url!r}: {error}.") from None
         if notice:
             warn(notice)
         return routes
 
 
 def second_round(
-    ticket: LoadTicket,
-    meeting: Meeting,
+    assignment: LoadAssignment,
+    channel: StoreChannel,
     metadata: Metadata,
     items: list[ReadItem],
     planner: LoadPlanner,
@@ -105,11 +105,11 @@ def second_round(
     timeout: float,
 ) -> tuple[Metadata, list[ReadItem], Route]:
     """Every rank's side. Lagging ranks get the metadata and plan again, then all are routed."""
-    assert ticket.second_round
-    rank, lagging = ticket.rank, ticket.second_round.lagging
+    assert assignment.second_round
+    rank, lagging = assignment.rank, assignment.second_round.lagging
     try:
-        if rank == ticket.second_round.donor:
-            meeting.post("metadata", metadata)
+        if rank == assignment.second_round.donor:
+            channel.put("metadata", metadata)
         if rank in lagging:
             if not isinstance(planner, DefaultLoadPlanner):
                 raise CheckpointError(
@@ -117,16 +117,16 @@ def second_round(
                     f"{type(planner).__name__} cannot plan again. Use LocalityLoadPlanner."
                 )
             link = reader_of(metadata)
-            metadata = planner.metadata = meeting.fetch("metadata", timeout)
+            metadata = planner.metadata = channel.get("metadata", timeout)
             link_reader(metadata, link)
             plan = planner.create_local_plan()
             raise_if_failed(plan)
             items = planner.finish_plan(plan).items
-            meeting.post(f"items/{rank}", items)
+            channel.put(f"items/{rank}", items)
         if dispatcher:
-            dispatcher.route_again(meeting, lagging, metadata, timeout)
-        route = meeting.fetch(f"route/{rank}", timeout)
+            dispatcher.route_again(channel, lagging, metadata, timeout)
+        route = channel.get(f"route/{rank}", timeout)
     except BaseException as error:
-        meeting.call_off(rank, error)
+        channel.abort(rank, error)
         raise
     return metadata, items, route

@@ -12,11 +12,11 @@ from contextlib import contextmanager
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError
 from dcp_ext.format.buffers import Bytes, checksum, empty_bytes
-from dcp_ext.format.copies import Place, place_of
+from dcp_ext.format.copies import ItemAddress, address_of
 from dcp_ext.planning.transfers import Piece, Transfer
 from dcp_ext.storage.incoming import IncomingItem
-from dcp_ext.storage.needs import Needs
-from dcp_ext.storage.parcels import Delivery, Parcel, fill, plan_parcels
+from dcp_ext.storage.needs import ReadRequests
+from dcp_ext.storage.parcels import Delivery, Message, plan_messages, read_message
 from dcp_ext.storage.peers import MOST_UNSENT, PeerLostError, Peers
 from dcp_ext.storage.pipeline import Task
 from dcp_ext.storage.reading import Reading
@@ -26,23 +26,28 @@ from dcp_ext.storage.worker import Worker
 
 class Exchange:
     def __init__(
-        self, rank: int, transfers: Sequence[Transfer], peers: Peers, needs: Needs, reading: Reading
+        self,
+        rank: int,
+        transfers: Sequence[Transfer],
+        peers: Peers,
+        requests: ReadRequests,
+        reading: Reading,
     ) -> None:
         self._rank, self._transfers, self._peers = rank, transfers, peers
-        self._needs, self._reading, self._pipeline = needs, reading, reading.pipeline
+        self._requests, self._reading, self._pipeline = requests, reading, reading.pipeline
         self._failure: Exception | None = None
-        self._open: dict[Place, IncomingItem] = {}
-        self._from_peer: set[Place] = set()
+        self._open: dict[ItemAddress, IncomingItem] = {}
+        self._from_peer: set[ItemAddress] = set()
         self._pieces_left = Counter(
-            place_of(piece.location) for transfer in transfers for piece in transfer.pieces
+            address_of(piece.location) for transfer in transfers for piece in transfer.pieces
         )
         self._unread = (
-            (transfer, parcel)
+            (transfer, message)
             for transfer in transfers
             if transfer.source == rank and transfer.receivers
-            for parcel in plan_parcels(transfer, needs, self._pipeline.budget.task_size)
+            for message in plan_messages(transfer, requests, self._pipeline.budget.task_size)
         )
-        self._read_ahead: deque[tuple[Task, Parcel, Bytes]] = deque()
+        self._read_ahead: deque[tuple[Task, Message, Bytes]] = deque()
 
     def run(self) -> Exception | None:
         """The first failure, if this rank has kept to the schedule all the same."""
@@ -61,82 +66,82 @@ class Exchange:
             self._failure = self._failure or error
 
     def _take_part(self, transfer: Transfer) -> None:
-        parcels = self._relay(transfer) if transfer.receivers else iter(())
+        messages = self._relay(transfer) if transfer.receivers else iter(())
         if not self._failure:
             with self._keeping_to_schedule():
                 if transfer.receivers:
-                    self._unpack(transfer, parcels)
+                    self._unpack(transfer, messages)
                 else:
                     self._read_alone(transfer)
-        deque(parcels, maxlen=0)
+        deque(messages, maxlen=0)
 
-    def _relay(self, transfer: Transfer) -> Iterator[tuple[Parcel, Bytes]]:
-        """Each parcel of `transfer`, once it is on its way to this rank's children."""
+    def _relay(self, transfer: Transfer) -> Iterator[tuple[Message, Bytes]]:
+        """Each message of `transfer`, once it is on its way to this rank's children."""
         tree = (transfer.source, *transfer.receivers)
         position = tree.index(self._rank)
         children = tree[2 * position + 1 : 2 * position + 3]
         while True:
             self._keep_reading_ahead()
             if position == 0:
-                parcel, data = self._next_own_parcel()
-                header = parcel.encode()
+                message, data = self._next_own_message()
+                header = message.encode()
             else:
                 header, data = self._peers.receive(tree[(position - 1) // 2])
-                parcel = Parcel.decode(header)
-                self._needs.job.operation.peer_bytes += len(data)
+                message = Message.decode(header)
+                self._requests.job.operation.peer_bytes += len(data)
             self._peers.send(children, header, data)
-            yield parcel, data
-            if parcel.is_last:
+            yield message, data
+            if message.is_last:
                 return
 
     def _keep_reading_ahead(self) -> None:
-        depth = max(1, self._pipeline.budget.parcels - MOST_UNSENT)
+        depth = max(1, self._pipeline.budget.messages - MOST_UNSENT)
         with self._keeping_to_schedule():
             while not self._failure and len(self._read_ahead) < depth:
                 if (unread := next(self._unread, None)) is None:
                     return
-                transfer, parcel = unread
-                data = empty_bytes(parcel.size)
-                work = functools.partial(self._fill, parcel, data, transfer.pieces)
-                self._read_ahead.append((self._pipeline.submit(work, len(data)), parcel, data))
+                transfer, message = unread
+                data = empty_bytes(message.size)
+                work = functools.partial(self._fill, message, data, transfer.pieces)
+                self._read_ahead.append((self._pipeline.submit(work, len(data)), message, data))
 
-    def _fill(self, parcel: Parcel, data: Bytes, pieces: Sequence[Piece], _: Worker) -> None:
-        fill(parcel, data, pieces, self._needs)
+    def _fill(self, message: Message, data: Bytes, pieces: Sequence[Piece], _: Worker) -> None:
+        read_message(message, data, pieces, self._requests)
 
-    def _next_own_parcel(self) -> tuple[Parcel, Bytes]:
+    def _next_own_message(self) -> tuple[Message, Bytes]:
         if not self._failure:
             with self._keeping_to_schedule():
-                task, parcel, data = self._read_ahead.popleft()
+                task, message, data = self._read_ahead.popleft()
                 self._pipeline.wait_for(task)
-                return parcel, data
-        return Parcel(failure=f"{type(self._failure).__name__}: {self._failure}"), empty_bytes(0)
+                return message, data
+        return Message(failure=f"{type(self._failure).__name__}: {self._failure}"), empty_bytes(0)
 
     def _read_alone(self, transfer: Transfer) -> None:
         """The parts of a shared item that no other rank needs."""
         for piece in transfer.pieces:
-            item = self._needs.of(piece).item
+            item = self._requests.of(piece).item
             assert item
             if incoming := self._incoming(piece, item):
-                file = self._needs.files[piece.location.relative_path]
+                file = self._requests.files[piece.location.relative_path]
                 self._reading.read(file, incoming, item.blocks_holding(piece.elements))
                 self._reading.then(file.close)
                 self._end_piece(piece)
         self._reading.flush()
 
-    def _unpack(self, transfer: Transfer, parcels: Iterator[tuple[Parcel, Bytes]]) -> None:
+    def _unpack(self, transfer: Transfer, messages: Iterator[tuple[Message, Bytes]]) -> None:
         is_source = transfer.source == self._rank
         deliveries = (
-            delivery for parcel, data in parcels for delivery in _opened(parcel, data, transfer)
+            delivery for message, data in messages for delivery in _opened(message, data, transfer)
         )
         for number, group in itertools.groupby(deliveries, lambda delivery: delivery[0].piece):
             piece, first = transfer.pieces[number], next(group)
-            item = self._needs.of(piece).item or first[0].item(piece)
+            item = self._requests.of(piece).item or first[0].item(piece)
             incoming = self._incoming(piece, item)
             if incoming is None:
-                self._needs.note(item, 0, piece.size, "for peers")
+                self._requests.note(item, 0, piece.size, "for peers")
                 continue
             if not is_source:
-                self._from_peer.add(place_of(piece.location))
+                self._from_peer.add(address_of(piece.location))
             self._reading.claim_targets(incoming)
             parts = (blocks for _, blocks in itertools.chain([first], group))
             if item.is_long_stream:
@@ -149,23 +154,23 @@ class Exchange:
             self._end_piece(piece)
 
     def _incoming(self, piece: Piece, item: StoredItem) -> IncomingItem | None:
-        need, place = self._needs.of(piece), place_of(piece.location)
-        if need.reads and place not in self._open:
-            self._open[place] = self._needs.begin(need, item)
-        return self._open.get(place)
+        request, address = self._requests.of(piece), address_of(piece.location)
+        if request.reads and address not in self._open:
+            self._open[address] = self._requests.begin(request, item)
+        return self._open.get(address)
 
     def _end_piece(self, piece: Piece) -> None:
-        place = place_of(piece.location)
-        self._pieces_left[place] -= 1
-        if not self._pieces_left[place]:
-            incoming, from_peer = self._open.pop(place), place in self._from_peer
-            self._reading.then(lambda: self._needs.commit(incoming, from_peer=from_peer))
+        address = address_of(piece.location)
+        self._pieces_left[address] -= 1
+        if not self._pieces_left[address]:
+            incoming, from_peer = self._open.pop(address), address in self._from_peer
+            self._reading.then(lambda: self._requests.commit(incoming, from_peer=from_peer))
 
 
-def _opened(parcel: Parcel, data: Bytes, transfer: Transfer) -> Iterator[Delivery]:
-    if parcel.failure:
-        raise CheckpointError(f"Rank {transfer.source} could not pass data on. {parcel.failure}")
-    return parcel.deliveries(data)
+def _opened(message: Message, data: Bytes, transfer: Transfer) -> Iterator[Delivery]:
+    if message.failure:
+        raise CheckpointError(f"Rank {transfer.source} could not pass data on. {message.failure}")
+    return message.deliveries(data)
 
 
 def _verified(item: StoredItem, block: Block, stored: Bytes) -> Bytes:

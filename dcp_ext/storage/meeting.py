@@ -20,14 +20,14 @@ from dcp_ext.torch_compat import default_store
 T = TypeVar("T")
 
 # A rank that has arrived may be busy, say with slow storage, for this many times `timeout`.
-PATIENCE = 10
+STALL_FACTOR = 10
 
 _PART_SIZE = 4 * MiB  # TCPStore refuses values over 8 MiB
-_YES, _CALLED_OFF, _LEFT = "yes", "called off", "left"
+_YES, _ABORTED, _LEFT = "yes", "aborted", "left"
 _ABSENT = b"absent"
 
 
-class CalledOffError(CheckpointError):
+class AbortedError(CheckpointError):
     """Another rank has failed."""
 
 
@@ -41,7 +41,7 @@ def wait_until(condition: Callable[[], bool], timeout: float, stop: Flag | None 
     return True
 
 
-class Meeting:
+class StoreChannel:
     """Raises `CheckpointError` if the Store fails, or is silent for `store_timeout` seconds."""
 
     def __init__(self, name: str, store_timeout: float | None = None) -> None:
@@ -55,54 +55,54 @@ class Meeting:
     def has(self, name: str) -> bool:
         return self._ask(self.store.check, [name])
 
-    def post(self, name: str, value: object) -> None:
+    def put(self, name: str, value: object) -> None:
         data = pickle.dumps(value)
         starts = range(0, len(data), _PART_SIZE)
         for part, start in enumerate(starts):
-            self.put(f"{name}/{part}", data[start : start + _PART_SIZE])
-        self.put(name, b"%d" % len(starts))
+            self.put_bytes(f"{name}/{part}", data[start : start + _PART_SIZE])
+        self.put_bytes(name, b"%d" % len(starts))
 
-    def fetch(self, name: str, timeout: float, stop: Flag | None = None) -> Any:
-        if not wait_until(lambda: self.has(name) or self.has(_CALLED_OFF), timeout, stop):
+    def get(self, name: str, timeout: float, stop: Flag | None = None) -> Any:
+        if not wait_until(lambda: self.has(name) or self.has(_ABORTED), timeout, stop):
             raise CheckpointError(f"Waited {timeout:g} s in vain for another rank's {name!r}.")
         if not self.has(name):
-            raise CalledOffError(self._ask(self.store.get, _CALLED_OFF).decode())
+            raise AbortedError(self._ask(self.store.get, _ABORTED).decode())
         parts = range(int(self._ask(self.store.get, name)))
         return pickle.loads(b"".join(self._ask(self.store.get, f"{name}/{n}") for n in parts))
 
-    def put(self, name: str, value: bytes) -> None:
+    def put_bytes(self, name: str, value: bytes) -> None:
         self._ask(self.store.set, name, value)
 
     def peek(self, name: str) -> bytes:
-        """Nothing if there is no such key, for which `get` would wait."""
+        """Nothing if there is no such key, for which the Store's `get` would wait."""
         value = self._ask(self.store.compare_set, name, _ABSENT, _ABSENT)
         return b"" if value == _ABSENT else value
 
-    def settle(self, name: str, value: bytes) -> bytes:
+    def put_first(self, name: str, value: bytes) -> bytes:
         """The first value that any rank has given `name`."""
         return self._ask(self.store.compare_set, name, b"", value)
 
-    def call_off(self, rank: int, error: BaseException) -> None:
-        """Makes every `fetch` that is waiting fail at once, with the first such error."""
+    def abort(self, rank: int, error: BaseException) -> None:
+        """Makes every `get` that is waiting fail at once, with the first such error."""
         with suppress(CheckpointError):  # the Store may be what failed
             if not self._has_left:
-                self.settle(_CALLED_OFF, _sendable(f"Rank {rank} failed: {error!s:.2000}"))
+                self.put_first(_ABORTED, _sendable(f"Rank {rank} failed: {error!s:.2000}"))
 
-    def agree(self, name: str, members: int, timeout: float, objection: str | None) -> str | None:
+    def vote(self, name: str, members: int, timeout: float, objection: str | None) -> str | None:
         """One answer for every member: None if all came in time, else the first objection."""
         verdict = f"{name}/verdict"
         if objection is None:
             is_last = self.count(name, 1) == members
             if not (is_last or wait_until(lambda: self.has(verdict), timeout)):
                 objection = f"only {self.count(name)} of {members} ranks came within {timeout:g} s"
-        answer = self.settle(verdict, _sendable(objection or _YES)).decode()
+        answer = self.put_first(verdict, _sendable(objection or _YES)).decode()
         return None if answer == _YES else answer
 
     def wait_to_be_last(self, members: int, timeout: float) -> None:
         wait_until(lambda: self.count(_LEFT) >= members - 1, timeout)
 
     def leave(self, members: int) -> None:
-        """The last of the members to leave removes the meeting's keys from the Store."""
+        """The last of the members to leave removes the channel's keys from the Store."""
         had_left, self._has_left = self._has_left, True
         with suppress(CheckpointError):
             if not had_left and self.count(_LEFT, 1) == members:

@@ -14,7 +14,7 @@ from dcp_ext.audit import records
 from dcp_ext.audit.operation import Operation
 from dcp_ext.errors import CorruptCheckpointError, some_of
 from dcp_ext.format import names
-from dcp_ext.format.copies import Place, place_of
+from dcp_ext.format.copies import ItemAddress, address_of
 from dcp_ext.format.manifest import Manifest
 from dcp_ext.format.metadata import stored_shape
 from dcp_ext.pauses import collector_paused
@@ -33,7 +33,7 @@ from dcp_ext.torch_compat import StorageInfo
 _MOST_FILES_NAMED = 20
 
 
-class Need(msgspec.Struct):
+class ReadRequest(msgspec.Struct):
     key: str
     location: StorageInfo
     reads: list[ReadItem] = msgspec.field(default_factory=list)  # none if read only for others
@@ -51,65 +51,67 @@ class LoadJob:
     operation: Operation
 
 
-class Needs:
+class ReadRequests:
     @collector_paused
     def __init__(self, job: LoadJob, reads: Sequence[ReadItem], sources: Sources) -> None:
         self.job = job
         self.advance: Callable[[int], None] = lambda _: None
-        self.by_place: dict[Place, Need] = {}
+        self.by_address: dict[ItemAddress, ReadRequest] = {}
         self.files: dict[str, DataFile] = {}
         self._records = {file.name: file for file in job.manifest.files} if job.manifest else {}
         for read in reads:
             index = read.storage_index
             location = sources.get(index) or original_of(job.metadata, index)
-            self._need(index.fqn, location).reads.append(read)
+            self._request(index.fqn, location).reads.append(read)
 
-    def of(self, piece: Piece) -> Need:
-        return self._need(piece.key, piece.location)
+    def of(self, piece: Piece) -> ReadRequest:
+        return self._request(piece.key, piece.location)
 
     @collector_paused
-    def locate(self, needs: Iterable[Need], pipeline: Pipeline) -> None:
+    def locate(self, requests: Iterable[ReadRequest], pipeline: Pipeline) -> None:
         """Checks the files of `needs` and finds their blocks. Touches no target."""
         by_file = defaultdict(list)
         damage: list[CorruptCheckpointError] = []
-        for need in needs:
-            by_file[need.location.relative_path].append(need)
+        for request in requests:
+            by_file[request.location.relative_path].append(request)
         for name, in_file in by_file.items():
             if name not in self.files:
                 record = self._records.get(name)
                 self.files[name] = DataFile(name, record, self.job.directory, self.job.fallback)
                 self.job.operation.files.append(self.files[name].counts)
-                end = max(need.location.offset + need.location.length for need in in_file)
+                end = max(request.location.offset + request.location.length for request in in_file)
                 pipeline.submit(functools.partial(_open, self.files[name], end, damage), 0)
         pipeline.drain()
         if damage:
             raise _all_of(damage)
         task_size = pipeline.budget.task_size
         for name, in_file in by_file.items():
-            for need in in_file:
+            for request in in_file:
                 if name in self._records:
-                    self._find(need, task_size)
+                    self._find(request, task_size)
                 else:
-                    pipeline.submit(functools.partial(self._find, need, task_size), 0)
+                    pipeline.submit(functools.partial(self._find, request, task_size), 0)
             pipeline.then(self.files[name].close)
         pipeline.drain()
 
-    def read(self, needs: Iterable[Need], reading: Reading) -> None:
-        """Reads located needs from storage, in file order."""
-        ordered = sorted(needs, key=lambda need: place_of(need.location))
-        for name, in_file in itertools.groupby(ordered, lambda need: need.location.relative_path):
+    def read(self, requests: Iterable[ReadRequest], reading: Reading) -> None:
+        """Reads located requests from storage, in file order."""
+        ordered = sorted(requests, key=lambda request: address_of(request.location))
+        for name, in_file in itertools.groupby(
+            ordered, lambda request: request.location.relative_path
+        ):
             file = self.files[name]
-            for need in in_file:
-                assert need.item
-                incoming = self.begin(need, need.item)
+            for request in in_file:
+                assert request.item
+                incoming = self.begin(request, request.item)
                 reading.read(file, incoming, incoming.wanted_blocks())
                 reading.then(functools.partial(self.commit, incoming))
             reading.then(file.close)
         reading.flush()
 
-    def begin(self, need: Need, item: StoredItem) -> IncomingItem:
-        url = self.job.directory.url_of(need.location.relative_path)
-        return IncomingItem(item, url, need.reads, self.job.planner, self.job.untransform)
+    def begin(self, request: ReadRequest, item: StoredItem) -> IncomingItem:
+        url = self.job.directory.url_of(request.location.relative_path)
+        return IncomingItem(item, url, request.reads, self.job.planner, self.job.untransform)
 
     def commit(self, incoming: IncomingItem, *, from_peer: bool = False) -> None:
         incoming.commit()
@@ -144,16 +146,16 @@ class Needs:
         for file in self.files.values():
             file.close()
 
-    def _need(self, key: str, location: StorageInfo) -> Need:
-        return self.by_place.setdefault(place_of(location), Need(key, location))
+    def _request(self, key: str, location: StorageInfo) -> ReadRequest:
+        return self.by_address.setdefault(address_of(location), ReadRequest(key, location))
 
-    def _find(self, need: Need, task_size: int, _: Worker | None = None) -> None:
-        file = self.files[need.location.relative_path]
+    def _find(self, request: ReadRequest, task_size: int, _: Worker | None = None) -> None:
+        file = self.files[request.location.relative_path]
         in_part = file.name not in self._records and any(
             (shape := stored_shape(self.job.metadata, read.storage_index)) and shape != read.lengths
-            for read in need.reads
+            for read in request.reads
         )
-        need.item = file.item(need.key, need.location, task_size, in_part=in_part)
+        request.item = file.item(request.key, request.location, task_size, in_part=in_part)
 
     def _writer_of(self, name: str) -> int | None:
         file = self.files.get(name)

@@ -10,14 +10,14 @@ from dcp_ext.format.archive import Layout
 from dcp_ext.format.buffers import Bytes, as_bytes, checksum, empty_bytes
 from dcp_ext.format.envelope import DTYPE_NAMES, DTYPES
 from dcp_ext.planning.transfers import Piece, Transfer
-from dcp_ext.storage.needs import Needs
+from dcp_ext.storage.needs import ReadRequests
 from dcp_ext.storage.reading import continues
 from dcp_ext.storage.stored import Block, StoredItem
 
 _ALIGNMENT = 16
 
 
-class Entry(msgspec.Struct, array_like=True):
+class MessageEntry(msgspec.Struct, array_like=True):
     """Blocks of one of a transfer's pieces."""
 
     piece: int
@@ -33,11 +33,11 @@ class Entry(msgspec.Struct, array_like=True):
         return StoredItem(piece.key, piece.location, layout, blocks, self.has_checksums)
 
 
-Delivery: TypeAlias = tuple[Entry, list[tuple[Block, Bytes]]]
+Delivery: TypeAlias = tuple[MessageEntry, list[tuple[Block, Bytes]]]
 
 
-class Parcel(msgspec.Struct, array_like=True):
-    entries: list[Entry] = []
+class Message(msgspec.Struct, array_like=True):
+    entries: list[MessageEntry] = []
     is_last: bool = True  # of its transfer
     failure: str | None = None
 
@@ -49,7 +49,7 @@ class Parcel(msgspec.Struct, array_like=True):
         return as_bytes(bytearray(msgspec.msgpack.encode(self)))
 
     @classmethod
-    def decode(cls, header: Bytes) -> "Parcel":
+    def decode(cls, header: Bytes) -> "Message":
         return msgspec.msgpack.decode(header.data, type=cls)
 
     def deliveries(self, data: Bytes) -> Iterator[Delivery]:
@@ -65,47 +65,49 @@ def _padded(block: Block) -> int:
     return block.size + -block.size % _ALIGNMENT
 
 
-def plan_parcels(transfer: Transfer, needs: Needs, limit: int) -> Iterator[Parcel]:
-    """Cuts a transfer into parcels that decode to about `limit` bytes. Each piece is in some."""
-    parcel, size = Parcel(is_last=False), 0
+def plan_messages(transfer: Transfer, requests: ReadRequests, limit: int) -> Iterator[Message]:
+    """Cuts a transfer into messages that decode to about `limit` bytes. Each piece is in some."""
+    message, size = Message(is_last=False), 0
     for number, piece in enumerate(transfer.pieces):
-        item = needs.of(piece).item
+        item = requests.of(piece).item
         assert item
         layout = item.layout
         described = (DTYPE_NAMES[layout.dtype], layout.shape, layout.order) if layout else None
-        entry = Entry(number, described, item.has_checksums, False, [])
+        entry = MessageEntry(number, described, item.has_checksums, False, [])
         for block in item.blocks_holding(piece.elements):
             if size >= limit:
                 if entry.blocks:
-                    parcel.entries.append(entry)
+                    message.entries.append(entry)
                     entry = msgspec.structs.replace(entry, blocks=[])
-                yield parcel
-                parcel, size = Parcel(is_last=False), 0
+                yield message
+                message, size = Message(is_last=False), 0
             entry.blocks.append(block)
             size += block.raw_size
         entry.is_whole = len(entry.blocks) == len(item.blocks)
-        parcel.entries.append(entry)
-    parcel.is_last = True
-    yield parcel
+        message.entries.append(entry)
+    message.is_last = True
+    yield message
 
 
-def fill(parcel: Parcel, data: Bytes, pieces: Sequence[Piece], needs: Needs) -> None:
-    """Reads and verifies a parcel's blocks into `data`."""
+def read_message(
+    message: Message, data: Bytes, pieces: Sequence[Piece], requests: ReadRequests
+) -> None:
+    """Reads and verifies a message's blocks into `data`."""
     located = [
         (pieces[entry.piece], block, buffer)
-        for entry, blocks in parcel.deliveries(data)
+        for entry, blocks in message.deliveries(data)
         for block, buffer in blocks
     ]
     for name, in_file in itertools.groupby(located, lambda at: at[0].location.relative_path):
         run: list[tuple[str, Block, Bytes]] = []
         for piece, block, buffer in in_file:
             if run and not continues(run[-1][1], block):
-                needs.files[name].read(run, empty_bytes)
+                requests.files[name].read(run, empty_bytes)
                 run = []
             run.append((piece.key, block, buffer))
-        needs.files[name].read(run, empty_bytes)
-        needs.files[name].close()
-    for entry, blocks in parcel.deliveries(data):
+        requests.files[name].read(run, empty_bytes)
+        requests.files[name].close()
+    for entry, blocks in message.deliveries(data):
         if not entry.has_checksums:  # Stock's blocks get one for the journey.
             entry.blocks = [
                 msgspec.structs.replace(block, checksum=checksum([buffer]))

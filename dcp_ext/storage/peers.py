@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from dcp_ext.errors import CheckpointError
 from dcp_ext.format.buffers import Bytes, empty_bytes
-from dcp_ext.storage.meeting import PATIENCE, Meeting
+from dcp_ext.storage.meeting import STALL_FACTOR, StoreChannel
 from dcp_ext.threads import in_background
 from dcp_ext.torch_compat import has_cpu_backend
 
@@ -51,17 +51,17 @@ class Peers:
         self._group = group
         self._position = {rank: position for position, rank in enumerate(members)}
         self._is_private = is_private
-        self._stall = timedelta(seconds=timeout * PATIENCE)
+        self._stall = timedelta(seconds=timeout * STALL_FACTOR)
         on_host = is_private or has_cpu_backend(group)
         self._device = torch.device("cpu") if on_host else torch.accelerator.current_accelerator()
         self._unsent: deque[list[tuple[int, dist.Work]]] = deque()
 
     @classmethod
     def private(
-        cls, meeting: Meeting, rank: int, members: Sequence[int], timeout: float
+        cls, channel: StoreChannel, rank: int, members: Sequence[int], timeout: float
     ) -> "Peers":
         """A gloo group of `members` alone, which no other rank or thread knows of."""
-        store = dist.PrefixStore(f"gloo {members[0]}", meeting.store)
+        store = dist.PrefixStore(f"gloo {members[0]}", channel.store)
         arguments = store, members.index(rank), len(members), timedelta(seconds=timeout)
         group = connected(lambda: dist.ProcessGroupGloo(*arguments), 2 * timeout)
         return cls(group, members, timeout, is_private=True)  # type: ignore[arg-type]

@@ -27,23 +27,23 @@ from dcp_ext.format.location_table import LocationTable
 from dcp_ext.format.manifest import has_manifest, inherit_manifest, manifest_of
 from dcp_ext.format.transform import with_block_transform
 from dcp_ext.pauses import autograd_paused, collector_paused
-from dcp_ext.planning.agreement import PendingMetadata, Sighting
+from dcp_ext.planning.agreement import PendingMetadata, RankView
 from dcp_ext.planning.job import LONGEST_WAIT, job_rank, job_size, job_timeout
 from dcp_ext.planning.load_plan import LocalityLoadPlan
 from dcp_ext.planning.reader_link import ReaderLink, link_reader
 from dcp_ext.planning.routes import Locality
-from dcp_ext.planning.sources import Settled, settle
+from dcp_ext.planning.sources import LocalReads, split_local_reads
 from dcp_ext.planning.subclassing import overrides
 from dcp_ext.storage.directory import Directory, MissingFileError
 from dcp_ext.storage.discovery import READ_BY_SUBCLASS, Found, find_metadata, is_replaced
-from dcp_ext.storage.dispatch import Dispatcher, LoadTicket, second_round
+from dcp_ext.storage.dispatch import Dispatcher, LoadAssignment, second_round
 from dcp_ext.storage.endpoint import Endpoint
-from dcp_ext.storage.load import Load, LoadOptions, meeting_of
+from dcp_ext.storage.load import Load, LoadOptions, channel_of
 from dcp_ext.storage.locations import Locations, PathLike
-from dcp_ext.storage.meeting import PATIENCE
+from dcp_ext.storage.meeting import STALL_FACTOR
 from dcp_ext.storage.needs import LoadJob
 from dcp_ext.storage.resources import DEFAULT_MEMORY_LIMIT, check_limits
-from dcp_ext.storage.sighting import files_of_rank, problems_with_own_files, sight
+from dcp_ext.storage.sighting import files_of_rank, probe_files, problems_with_own_files
 from dcp_ext.torch_compat import ExtensionRegistry, called_by_dcp_load
 
 DEFAULT_TIMEOUT = 30.0
@@ -78,7 +78,7 @@ def _defers(method: object) -> bool:
 
 def _usable(timeout: float) -> float:
     """Gloo takes no time at all for no limit, and cannot count very far."""
-    return job_timeout() if timeout > LONGEST_WAIT / PATIENCE else max(timeout, 0.001)
+    return job_timeout() if timeout > LONGEST_WAIT / STALL_FACTOR else max(timeout, 0.001)
 
 
 class CheckpointReader(Endpoint, FileSystemReader):
@@ -134,7 +134,7 @@ class CheckpointReader(Endpoint, FileSystemReader):
         self._found: Found | CheckpointError | None = None
         self._metadata: Metadata | None = None
         self._dispatcher: Dispatcher | None = None
-        self._settled = Settled()
+        self._local_reads = LocalReads()
         self._metadata_time: tuple[float, float] | None = None
         self._point_at(path)
 
@@ -157,10 +157,10 @@ class CheckpointReader(Endpoint, FileSystemReader):
         finally:
             self._metadata_time = (started, time.perf_counter())
         metadata = self._found.metadata
-        is_unwatched = called_by_dcp_load() and not overrides(
+        not_overridden = called_by_dcp_load() and not overrides(
             self, CheckpointReader, "read_metadata"
         )
-        if isinstance(metadata.storage_data, LocationTable) and not is_unwatched:
+        if isinstance(metadata.storage_data, LocationTable) and not not_overridden:
             metadata.storage_data = metadata.storage_data.expanded()
         metadata.storage_meta = metadata.storage_meta or StorageMeta()
         metadata.storage_meta.load_id = self.load_id
@@ -190,52 +190,54 @@ class CheckpointReader(Endpoint, FileSystemReader):
         with failures_reported():
             directory, fallback = self._directories()
             manifest = manifest_of(metadata)
-            sighting = sight(directory, self._found, manifest, rank, has_fallback=bool(fallback))
-            self._settled = Settled()
+            view = probe_files(directory, self._found, manifest, rank, has_fallback=bool(fallback))
+            self._local_reads = LocalReads()
             hooks = ("prepare_local_plan", "prepare_global_plan", "read_data")
-            is_unwatched = not overrides(self, CheckpointReader, *hooks)
-            may_settle = isinstance(plan, LocalityLoadPlan) and plan.may_settle
-            if may_settle and is_unwatched and rank is not None:
-                own = set(filter(sighting.sees, files_of_rank(metadata, manifest, rank)))
-                self._settled, items = settle(
+            not_overridden = not overrides(self, CheckpointReader, *hooks)
+            may_keep_local = isinstance(plan, LocalityLoadPlan) and plan.may_keep_local
+            if may_keep_local and not_overridden and rank is not None:
+                own = set(filter(view.sees, files_of_rank(metadata, manifest, rank)))
+                self._local_reads, items = split_local_reads(
                     items, rank, own, metadata, Copies(metadata, manifest)
                 )
-                sighting = dataclasses.replace(sighting, settled=frozenset(self._settled.places))
-        return dataclasses.replace(plan, items=items, storage_data=sighting)
+                view = dataclasses.replace(view, local_reads=frozenset(self._local_reads.addresses))
+        return dataclasses.replace(plan, items=items, storage_data=view)
 
     @collector_paused
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        if not all(isinstance(plan.storage_data, Sighting) for plan in plans):
+        if not all(isinstance(plan.storage_data, RankView) for plan in plans):
             return plans  # A subclass has other uses for the field, so each rank reads alone.
         with failures_reported(), self._unless_replaced():
             self._dispatcher = Dispatcher(plans, self._options.locality)
-            tickets = self._dispatcher.tickets(self._current().id, self._current_metadata())
+            assignments = self._dispatcher.assignments(self._current().id, self._current_metadata())
         return [
-            dataclasses.replace(plan, storage_data=ticket)
-            for plan, ticket in zip(plans, tickets, strict=True)
+            dataclasses.replace(plan, storage_data=assignment)
+            for plan, assignment in zip(plans, assignments, strict=True)
         ]
 
     @autograd_paused
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         operation, metadata, items = self._current(), self._current_metadata(), plan.items
-        ticket = plan.storage_data
-        if not isinstance(ticket, LoadTicket):
-            ticket = LoadTicket(operation.id, operation.rank, job_size(), 1, is_shared=False)
-        dispatcher, self._dispatcher, route = self._dispatcher, None, ticket.route
-        operation.announce(ticket.load_id, ticket.rank, ticket.world_size)
-        settled, self._settled = self._settled, Settled()
+        assignment = plan.storage_data
+        if not isinstance(assignment, LoadAssignment):
+            assignment = LoadAssignment(
+                operation.id, operation.rank, job_size(), 1, is_shared=False
+            )
+        dispatcher, self._dispatcher, route = self._dispatcher, None, assignment.route
+        operation.announce(assignment.load_id, assignment.rank, assignment.world_size)
+        local_reads, self._local_reads = self._local_reads, LocalReads()
         with (
             failures_reported(),
-            meeting_of(ticket, self._options) as meeting,
+            channel_of(assignment, self._options) as channel,
             self._unless_replaced(),
         ):
-            if ticket.second_round:
-                assert meeting
-                if ticket.rank in ticket.second_round.lagging:
-                    settled = Settled()
-                patience = PATIENCE * self._options.timeout
+            if assignment.second_round:
+                assert channel
+                if assignment.rank in assignment.second_round.lagging:
+                    local_reads = LocalReads()
+                stall_timeout = STALL_FACTOR * self._options.timeout
                 metadata, items, route = second_round(
-                    ticket, meeting, metadata, items, planner, dispatcher, patience
+                    assignment, channel, metadata, items, planner, dispatcher, stall_timeout
                 )
                 self.storage_data = metadata.storage_data
             operation.end_phase("plan")
@@ -248,7 +250,7 @@ class CheckpointReader(Endpoint, FileSystemReader):
                 untransform,
                 operation,
             )
-            Load(job, ticket, self._options, meeting).run(items, route, settled)
+            Load(job, assignment, self._options, channel).run(items, route, local_reads)
         operation.finish("loaded")
         loaded: Future[None] = Future()
         loaded.set_result(None)

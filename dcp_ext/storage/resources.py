@@ -55,7 +55,7 @@ class Budget:
         return cls(threads, task_size, memory_limit // 2 - threads * BLOCK_SIZE, False)
 
     @property
-    def parcels(self) -> int:
+    def messages(self) -> int:
         """How many a rank may hold for its peers. Downloads leave more room, and need it."""
         tasks = self.in_flight // self.task_size
         return tasks // 2 if self.keeps_scratch else tasks * 3 // 2

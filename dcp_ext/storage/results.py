@@ -47,11 +47,11 @@ class Results(Sequence[WriteResult]):
 
 def results_of(
     files: Sequence[FileWriter],
-    twins: Sequence[WriteItem],
+    tied_items: Sequence[WriteItem],
     ties: Mapping[str, str],
     mirror_failure: str | None,
 ) -> Results:
-    """`twins` were not written, and get the location of the items that they are tied to."""
+    """`tied_items` were not written, and get the location of the items that they are tied to."""
     results = Results([file.record for file in files], mirror_failure)
     chunks: dict[Offset, Offset] = {None: None}  # equal offsets are pickled once
     for number, file in enumerate(files):
@@ -64,14 +64,14 @@ def results_of(
             results.rows.append(
                 (index.fqn, chunks[index.offset], number, record.offset, record.stored_size)
             )
-    results.rows += _rows_of_twins(twins, ties, results.rows)
+    results.rows += _rows_of_tied_items(tied_items, ties, results.rows)
     return results
 
 
-def _rows_of_twins(
-    twins: Sequence[WriteItem], ties: Mapping[str, str], rows: Sequence[Row]
+def _rows_of_tied_items(
+    tied_items: Sequence[WriteItem], ties: Mapping[str, str], rows: Sequence[Row]
 ) -> list[Row]:
-    written = {row[:2]: row for row in rows} if twins else {}
-    # Copies hang on their original's place, so a twin has those of the item that it is tied to.
-    indexes = (item.index for item in twins if not isinstance(item.index, CopyIndex))
+    written = {row[:2]: row for row in rows} if tied_items else {}
+    # Copies hang on their original's address, so a tied item shares them.
+    indexes = (item.index for item in tied_items if not isinstance(item.index, CopyIndex))
     return [(index.fqn, *written[ties[index.fqn], index.offset][1:]) for index in indexes]

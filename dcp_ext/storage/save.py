@@ -21,7 +21,7 @@ from dcp_ext.planning.job import job_size
 from dcp_ext.planning.replicas import planned_size
 from dcp_ext.planning.save_plan import LocalityPlan
 from dcp_ext.planning.save_planner import transforms_data
-from dcp_ext.storage.claim import Claim, check_none_missing, enter_alone, is_occupied
+from dcp_ext.storage.claim import Claim, check_none_missing, claim_uncoordinated, is_occupied
 from dcp_ext.storage.commit import OtherDirectories
 from dcp_ext.storage.directory import Appender, Directory
 from dcp_ext.storage.file_writer import FileWriter, Transform, WriteJob
@@ -31,9 +31,9 @@ from dcp_ext.storage.pipeline import Pipeline
 from dcp_ext.storage.remote import RemoteDirectory
 from dcp_ext.storage.remote.failures import BrokenUploadError
 from dcp_ext.storage.results import Results, results_of
-from dcp_ext.storage.sealing import Sealed, seal
-from dcp_ext.storage.ticket import Applicant, SaveTicket, latest_ticket, take_ticket
-from dcp_ext.storage.writing import allot, deal_out, write_files
+from dcp_ext.storage.sealing import FinalMetadata, finalize_metadata
+from dcp_ext.storage.ticket import RankSaveInfo, SaveAssignment, latest_assignment, take_assignment
+from dcp_ext.storage.writing import partition, plan_resources, write_files
 
 _MOST_REWRITES = 4
 
@@ -49,7 +49,9 @@ class SaveOptions:
     memory_limit: int
     progress: bool
     is_coordinator: bool
-    lone_rank: int | None  # set under use_collectives=False, where each rank commits for itself
+    uncoordinated_rank: (
+        int | None
+    )  # set under use_collectives=False, where each rank commits for itself
     may_be_retried: bool  # A subclass may catch a failure, and try again.
     may_number_from_zero: bool = True
     run_step: RunStep | None = None
@@ -59,13 +61,13 @@ class Save:
     def __init__(
         self, path: PathLike, locations: Locations, options: SaveOptions, operation: Operation
     ) -> None:
-        latest_ticket.set(None)
+        latest_assignment.set(None)
         self._options = options
         self._operation = operation
         self._directory = locations.open(path, path, durable=options.durable)
         self._is_occupied = False
         self._has_ended = False
-        self._ticket: SaveTicket | None = None
+        self._assignment: SaveAssignment | None = None
         self._claims: dict[Directory, Claim] = {}
         self._others: OtherDirectories | None = None
         self._mirror: Mirror | None = None
@@ -78,72 +80,73 @@ class Save:
     def id(self) -> str:
         return self._operation.id
 
-    def prepare(self) -> Applicant:
+    def prepare(self) -> RankSaveInfo:
         """Runs on every rank before planning."""
         self._check_running()
         directory = self._directory
         directory.prepare()
         # A node's own disk may hold an earlier save that the coordinator cannot see.
-        if directory.is_local and self._options.lone_rank is None:
+        if directory.is_local and self._options.uncoordinated_rank is None:
             self._is_occupied = is_occupied(directory, overwrite=self._options.overwrite)
-        return Applicant(socket.gethostname(), self._is_occupied)
+        return RankSaveInfo(socket.gethostname(), self._is_occupied)
 
-    def issue_tickets(self, applicants: Sequence[object]) -> list[SaveTicket]:
+    def assign_ranks(self, rank_infos: Sequence[object]) -> list[SaveAssignment]:
         """Runs on the coordinator, or under use_collectives=False on every rank."""
         self._check_running()
         # A cached plan, or a subclass's, brings none.
         known = [
-            each if isinstance(each, Applicant) else Applicant("", False) for each in applicants
+            each if isinstance(each, RankSaveInfo) else RankSaveInfo("", False)
+            for each in rank_infos
         ]
-        occupied = self._enter(self._directory) or any(each.is_occupied for each in known)
+        occupied = self._claim_directory(self._directory) or any(each.is_occupied for each in known)
         if self._mirror and not self._mirror.failure:
             with self._mirror.noting_failure():
-                occupied |= self._enter(self._mirror.directory)
+                occupied |= self._claim_directory(self._mirror.directory)
         # Other ranks may reach a mirror that this one cannot, and must not overwrite its files.
         occupied |= bool(self._mirror and self._mirror.failure)
         occupied |= not self._options.may_number_from_zero
         ranks_on = Counter(each.host for each in known if each.host)
-        if (lone_rank := self._options.lone_rank) is not None:
-            tickets = [SaveTicket(self.id, lone_rank, job_size(), 1, occupied)]
+        if (uncoordinated_rank := self._options.uncoordinated_rank) is not None:
+            assignments = [SaveAssignment(self.id, uncoordinated_rank, job_size(), 1, occupied)]
         else:
-            tickets = [
-                SaveTicket(self.id, rank, len(known), ranks_on[each.host], occupied)
+            assignments = [
+                SaveAssignment(self.id, rank, len(known), ranks_on[each.host], occupied)
                 for rank, each in enumerate(known)
             ]
-        if len(tickets) == 1:
-            latest_ticket.set(tickets[0])  # It may never be pickled.
-        return tickets
+        if len(assignments) == 1:
+            latest_assignment.set(assignments[0])  # It may never be pickled.
+        return assignments
 
     def write(self, plan: SavePlan, planner: SavePlanner) -> Results:
         self._check_running()
-        ticket = self._ticket = self._ticket or take_ticket(plan.storage_data)
+        assignment = self._assignment = self._assignment or take_assignment(plan.storage_data)
         ties = plan.ties if isinstance(plan, LocalityPlan) else {}
-        twins = [item for item in plan.items if item.index.fqn in ties]
+        tied_items = [item for item in plan.items if item.index.fqn in ties]
         plan = dataclasses.replace(
             plan, items=[item for item in plan.items if item.index.fqn not in ties]
         )
         operation, options = self._operation, self._options
-        operation.announce(ticket.save_id, ticket.rank, ticket.world_size)
+        operation.announce(assignment.save_id, assignment.rank, assignment.world_size)
         operation.end_phase("plan")
         try:
-            self._join(ticket)
-            files = self._write_until_whole(plan, planner, ticket)
+            self._join(assignment)
+            files = self._write_until_whole(plan, planner, assignment)
             # If another rank has failed meanwhile, its error is the one to be raised.
-            if self._has_peers(ticket) and not self._claim(self._directory).has_marker():
+            if self._has_peers(assignment) and not self._claim(self._directory).has_marker():
                 for claim in self._claims.values():
                     claim.withdraw()
             if self._others:
-                self._others.await_commit()
+                self._others.start_committer()
         except BaseException as error:
             if not options.may_be_retried:
                 self._withdraw(error)
             raise
         for file in files:
-            self._note(file, ticket.rank)
+            self._note(file, assignment.rank)
         operation.end_phase("write")
-        commits = options.is_coordinator or options.lone_rank is not None
+        commits = options.is_coordinator or options.uncoordinated_rank is not None
         operation.finish("written", final=not commits)
-        return results_of(files, twins, ties, self._mirror.failure if self._mirror else None)
+        return results_of(files, tied_items, ties, self._mirror.failure if self._mirror else None)
 
     def commit(self, metadata: Metadata, results: Sequence[Sequence[WriteResult]]) -> None:
         self._check_running()
@@ -152,7 +155,7 @@ class Save:
         try:
             if others:
                 others.begin_commit()
-            sealed = seal(
+            final = finalize_metadata(
                 metadata,
                 results,
                 save_id=self.id,
@@ -160,8 +163,8 @@ class Save:
                 directories=1 + (others.count if others else 0),
                 run_step=self._options.run_step,
             )
-            self._commit_in(self._directory, sealed, others)
-            self._commit_in_mirror(sealed)
+            self._commit_in(self._directory, final, others)
+            self._commit_in_mirror(final)
         except BaseException as error:
             if not self._options.may_be_retried or (others and others.count):
                 self._withdraw(error)
@@ -177,7 +180,7 @@ class Save:
         if self._options.is_coordinator and not self._has_ended:
             self._withdraw(error)
         elif self._others:  # Only the coordinator knows whether the save has committed.
-            self._others.call_off(error)
+            self._others.abort(error)
 
     def _check_running(self) -> None:
         if self._has_ended:
@@ -189,14 +192,14 @@ class Save:
     def _withdraw(self, error: BaseException) -> None:
         """For a rank that knows that the save will not commit anywhere where it has not yet."""
         self._has_ended = True
-        if self._options.lone_rank is not None:
+        if self._options.uncoordinated_rank is not None:
             return
         own = self._claims.get(self._directory)
         is_withdrawn = {claim: claim.withdraw() for claim in self._claims.values()}
         if self._others and own:
             if is_withdrawn[own]:
                 self._others.withdraw()
-            self._others.call_off(error)
+            self._others.abort(error)
 
     def _claim(self, directory: Directory) -> Claim:
         return self._claims.setdefault(directory, Claim(directory, self.id))
@@ -205,60 +208,62 @@ class Save:
         mirror = self._mirror
         return [self._directory, *([mirror.directory] if mirror and not mirror.failure else [])]
 
-    def _join(self, ticket: SaveTicket) -> None:
+    def _join(self, assignment: SaveAssignment) -> None:
         for directory in self._directories():
-            self._claim(directory).from_zero = not (ticket.replaces_files or self._is_occupied)
-        if self._directory.is_local and self._has_peers(ticket) and not self._others:
+            self._claim(directory).from_zero = not (assignment.replaces_files or self._is_occupied)
+        if self._directory.is_local and self._has_peers(assignment) and not self._others:
             claim, is_coordinator = self._claim(self._directory), self._options.is_coordinator
-            self._others = OtherDirectories(claim, ticket, is_coordinator=is_coordinator)
+            self._others = OtherDirectories(claim, assignment, is_coordinator=is_coordinator)
             weakref.finalize(self, self._others.stop.set)  # The writer is gone, and so the save.
 
-    def _has_peers(self, ticket: SaveTicket) -> bool:
-        return ticket.world_size > 1 and self._options.lone_rank is None
+    def _has_peers(self, assignment: SaveAssignment) -> bool:
+        return assignment.world_size > 1 and self._options.uncoordinated_rank is None
 
-    def _enter(self, directory: Directory) -> bool:
+    def _claim_directory(self, directory: Directory) -> bool:
         """Whether `directory` has files whose names this save must avoid."""
-        if self._options.lone_rank is not None:
-            return enter_alone(directory, self._options.lone_rank)
+        if self._options.uncoordinated_rank is not None:
+            return claim_uncoordinated(directory, self._options.uncoordinated_rank)
         try:
-            return self._claim(directory).enter(overwrite=self._options.overwrite)
+            return self._claim(directory).claim_directory(overwrite=self._options.overwrite)
         except CheckpointExistsError as error:
             self._withdraw(error)
             raise
 
     def _write_until_whole(
-        self, plan: SavePlan, planner: SavePlanner, ticket: SaveTicket
+        self, plan: SavePlan, planner: SavePlanner, assignment: SaveAssignment
     ) -> list[FileWriter]:
         """A plain fsspec stream cannot repeat a part, so the rank starts again."""
         for attempt in range(1, _MOST_REWRITES + 1):
             try:
-                return self._write_files(plan, planner, ticket)
+                return self._write_files(plan, planner, assignment)
             except BrokenUploadError as error:
                 assert isinstance(self._directory, RemoteDirectory)
                 self._directory.retrier.pause(attempt, error)
-        return self._write_files(plan, planner, ticket)
+        return self._write_files(plan, planner, assignment)
 
     def _write_files(
-        self, plan: SavePlan, planner: SavePlanner, ticket: SaveTicket
+        self, plan: SavePlan, planner: SavePlanner, assignment: SaveAssignment
     ) -> list[FileWriter]:
         options, mirror = self._options, self._mirror
         directories = self._directories()
         total = sum(map(planned_size, plan.items))
-        budget, most_open, most_files = allot(
-            directories, total, options.memory_limit, options.thread_count, ticket.ranks_on_host
+        budget, most_open, most_files = plan_resources(
+            directories, total, options.memory_limit, options.thread_count, assignment.ranks_on_host
         )
         one_at_a_time = transforms_data(planner)
         if one_at_a_time:
             most_open = 1
         contents = [[item] for item in plan.items]
         if options.single_file_per_rank:
-            contents = deal_out(plan.items, 1 if one_at_a_time else most_files)
+            contents = partition(plan.items, 1 if one_at_a_time else most_files)
         first = self._claim(self._directory).first_number
         files = [
-            FileWriter(names.data_file(ticket.rank, number), items)
+            FileWriter(names.data_file(assignment.rank, number), items)
             for number, items in enumerate(contents, first)
         ]
-        with progress_bar("Saving", total, shown=options.progress and ticket.rank == 0) as advance:
+        with progress_bar(
+            "Saving", total, shown=options.progress and assignment.rank == 0
+        ) as advance:
             job = WriteJob(
                 planner,
                 Pipeline(budget),
@@ -294,13 +299,13 @@ class Save:
             for item in file.items
         )
 
-    def _commit_in_mirror(self, sealed: Sealed) -> None:
+    def _commit_in_mirror(self, final: FinalMetadata) -> None:
         if not (mirror := self._mirror):
             return
-        mirror.failure = mirror.failure or sealed.mirror_failure
+        mirror.failure = mirror.failure or final.mirror_failure
         if not mirror.failure:
             try:
-                self._commit_in(mirror.directory, sealed, None, ": all ranks must share one mirror")
+                self._commit_in(mirror.directory, final, None, ": all ranks must share one mirror")
             except CheckpointError as error:
                 mirror.failure = str(error)
         if mirror.failure:
@@ -312,22 +317,22 @@ class Save:
     def _commit_in(
         self,
         directory: Directory,
-        sealed: Sealed,
+        final: FinalMetadata,
         others: OtherDirectories | None,
         advice: str = "",
     ) -> None:
-        files = sealed.own_files
-        if (rank := self._options.lone_rank) is not None:
+        files = final.own_files
+        if (rank := self._options.uncoordinated_rank) is not None:
             missing = [name for name in files if directory.size(name) is None]
             check_none_missing(missing, directory.url, advice)
-            directory.replace(names.rank_metadata(rank), sealed.metadata)
+            directory.replace(names.rank_metadata(rank), final.metadata)
             return
         claim = self._claim(directory)
-        missing = [*files - claim.prepare(sealed.metadata, files)]
-        found = others.prepare(sealed.metadata, sealed.files) if others else set()
+        missing = [*files - claim.prepare(final.metadata, files)]
+        found = others.prepare(final.metadata, final.files) if others else set()
         check_none_missing({*missing} - found, directory.url, advice)
         claim.commit()
         if others:
             others.commit()
             others.clean_up()
-        claim.clean_up(sealed.files, is_one_of_several=bool(others and others.count))
+        claim.clean_up(final.files, is_one_of_several=bool(others and others.count))

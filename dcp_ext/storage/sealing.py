@@ -27,7 +27,7 @@ from dcp_ext.storage.results import Results, Written
 from dcp_ext.torch_compat import CURRENT_DCP_VERSION
 
 
-class Sealed(NamedTuple):
+class FinalMetadata(NamedTuple):
     metadata: bytes
     files: set[str]  # that it commits
     own_files: set[str]  # those that no subclass wrote
@@ -35,7 +35,7 @@ class Sealed(NamedTuple):
 
 
 @collector_paused
-def seal(
+def finalize_metadata(
     metadata: Metadata,
     results: Sequence[Sequence[WriteResult]],
     *,
@@ -43,7 +43,7 @@ def seal(
     world_size: int,
     directories: int,
     run_step: RunStep | None = None,
-) -> Sealed:
+) -> FinalMetadata:
     """Completes `metadata`, once it is sure that every planned item was written."""
     if odd := [key for key in metadata.state_dict_metadata if not isinstance(key, str)]:
         raise CheckpointError(f"Without flattening, keys must be strings, unlike {some_of(odd)}.")
@@ -67,11 +67,11 @@ def seal(
         _locate_in_dict(metadata, flat, manifest)
         used = {result.storage_data.relative_path for result in flat}
         failures = [result.mirror_failure for result in flat if isinstance(result, Written)]
-    sealed = with_manifest(metadata, manifest)
-    encoded = encode_metadata(sealed)
-    _check_loads(sealed, encoded)
+    final = with_manifest(metadata, manifest)
+    encoded = encode_metadata(final)
+    _check_loads(final, encoded)
     own = used & {file.name for file in manifest.files}
-    return Sealed(encoded, used, own, next(filter(None, failures), None))
+    return FinalMetadata(encoded, used, own, next(filter(None, failures), None))
 
 
 def _locate_in_table(metadata: Metadata, results: Sequence[Results], manifest: Manifest) -> bool:

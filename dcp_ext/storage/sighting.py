@@ -8,28 +8,28 @@ from dcp_ext.errors import CheckpointError
 from dcp_ext.format import names
 from dcp_ext.format.manifest import Manifest
 from dcp_ext.format.metadata import files_named_by
-from dcp_ext.planning.agreement import Sighting
+from dcp_ext.planning.agreement import RankView
 from dcp_ext.planning.job import job_size, this_node
 from dcp_ext.planning.routes import saved_world_size
 from dcp_ext.storage.directory import Directory
 from dcp_ext.storage.discovery import Found
 
 
-def sight(
+def probe_files(
     directory: Directory,
     found: Found | CheckpointError,
     manifest: Manifest | None,
     rank: int | None,
     *,
     has_fallback: bool,
-) -> Sighting:
+) -> RankView:
     """A rank looks up its own files, and lists the directory only if that is not enough."""
     files = None
     if not directory.is_local:
         files = frozenset[str]()
     elif isinstance(found, Found):
         files = _own_files_if_usual(directory, found, manifest, rank)
-    return Sighting(
+    return RankView(
         node=this_node(),
         files=frozenset(directory.names()) if files is None else files,
         listed=files is None,
@@ -41,7 +41,7 @@ def sight(
         absence=None if isinstance(found, Found) else found,
         created=manifest.created if manifest else 0,
         is_spread=manifest is not None and manifest.directories > 1,
-        lone_ranks=found.lone_ranks if isinstance(found, Found) else frozenset(),
+        uncoordinated_ranks=found.uncoordinated_ranks if isinstance(found, Found) else frozenset(),
         from_fallback=isinstance(found, Found) and found.from_fallback,
     )
 

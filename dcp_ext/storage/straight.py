@@ -19,7 +19,7 @@ from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.load_planner import TENSOR_HOOKS, LocalityLoadPlanner
 from dcp_ext.planning.subclassing import overrides
 from dcp_ext.storage.data_file import DataFile, NamingDamage
-from dcp_ext.storage.needs import Need, Needs
+from dcp_ext.storage.needs import ReadRequest, ReadRequests
 from dcp_ext.storage.pipeline import Pipeline
 from dcp_ext.storage.reading import CACHE_SIZED, MOST_BLOCKS_PER_TASK, continues
 from dcp_ext.storage.stored import Block, StoredItem
@@ -27,7 +27,7 @@ from dcp_ext.storage.worker import Worker
 
 
 class _Straight(msgspec.Struct, frozen=True):
-    need: Need
+    request: ReadRequest
     item: StoredItem
     tensor: torch.Tensor
     memory: Bytes
@@ -37,50 +37,52 @@ _Run: TypeAlias = list[tuple[_Straight, Block]]  # one request
 
 
 @collector_paused
-def read_straight(needs: Needs, wanted: list[Need], pipeline: Pipeline) -> list[Need]:
+def read_straight(
+    requests: ReadRequests, wanted: list[ReadRequest], pipeline: Pipeline
+) -> list[ReadRequest]:
     """Loads what it can of `wanted`, and returns the rest."""
-    found = list(_straight_ones(needs, wanted))
+    found = list(_straight_ones(requests, wanted))
     spans = sorted((each.tensor.data_ptr(), len(each.memory)) for each in found)
     if any(start + size > after for (start, size), (after, _) in itertools.pairwise(spans)):
         return wanted  # Blocks are checked in place, so two workers must never meet in one target.
     # Autograd will see no write.
     torch.autograd.graph.increment_version([each.tensor for each in found])
-    found.sort(key=lambda each: each.need.location.offset)
+    found.sort(key=lambda each: each.request.location.offset)
     by_file = defaultdict(list)
     for each in found:
-        by_file[each.need.location.relative_path].append(each)
+        by_file[each.request.location.relative_path].append(each)
     for name, in_file in by_file.items():
-        file = needs.files[name]
+        file = requests.files[name]
         # Tasks can be larger than usual, since they hold one request's scratch memory at most.
         for runs, size in _tasks(in_file, 2 * pipeline.budget.task_size):
             pipeline.submit(functools.partial(_read, file, runs), size)
-            pipeline.then(functools.partial(_commit, needs, runs))
+            pipeline.then(functools.partial(_commit, requests, runs))
         pipeline.then(file.close)
     pipeline.drain()
-    done = {id(each.need) for each in found}
-    return [need for need in wanted if id(need) not in done]
+    done = {id(each.request) for each in found}
+    return [request for request in wanted if id(request) not in done]
 
 
-def _straight_ones(needs: Needs, wanted: list[Need]) -> Iterator[_Straight]:
-    planner = needs.job.planner
+def _straight_ones(requests: ReadRequests, wanted: list[ReadRequest]) -> Iterator[_Straight]:
+    planner = requests.job.planner
     ours = planner if isinstance(planner, LocalityLoadPlanner) else None
     base = LocalityLoadPlanner if ours else DefaultLoadPlanner
     if not isinstance(planner, DefaultLoadPlanner) or overrides(planner, base, *TENSOR_HOOKS):
         return
-    local_files = {name for name, file in needs.files.items() if file.is_local}
-    for need in wanted:
-        item = need.item
-        if not (item and item.has_checksums and item.layout and len(need.reads) == 1):
+    local_files = {name for name, file in requests.files.items() if file.is_local}
+    for request in wanted:
+        item = request.item
+        if not (item and item.has_checksums and item.layout and len(request.reads) == 1):
             continue
-        read, layout = need.reads[0], item.layout
-        if read.lengths != layout.shape or need.location.relative_path not in local_files:
+        read, layout = request.reads[0], item.layout
+        if read.lengths != layout.shape or request.location.relative_path not in local_files:
             continue
         if read.dest_index.offset is None or (ours and ours._inspects(read.dest_index.fqn)):
             continue
         tensor = planner.transform_tensor(read, planner.lookup_tensor(read.dest_index))
         is_alike = tensor.dtype == layout.dtype and tensor.shape == layout.shape
         if is_alike and is_dense(tensor) and (memory := memory_of(tensor)) is not None:
-            yield _Straight(need, item, tensor, memory)
+            yield _Straight(request, item, tensor, memory)
 
 
 def _tasks(in_file: Iterable[_Straight], task_size: int) -> Iterator[tuple[list[_Run], int]]:
@@ -122,11 +124,11 @@ def _read(file: DataFile, runs: list[_Run], worker: Worker) -> None:
         worker.arena.reset()  # The next request finds its scratch memory in the cache.
 
 
-def _commit(needs: Needs, runs: list[_Run]) -> None:
+def _commit(requests: ReadRequests, runs: list[_Run]) -> None:
     for run in runs:
-        needs.advance(run[-1][1].offset + run[-1][1].size - run[0][1].offset)
+        requests.advance(run[-1][1].offset + run[-1][1].size - run[0][1].offset)
         for each, block in run:
             if block is each.item.blocks[-1]:
-                at = each.need.location
-                needs.job.planner.commit_tensor(each.need.reads[0], each.tensor)
-                needs.note(each.item, len(each.memory), at.length, needs.reason_for(at))
+                at = each.request.location
+                requests.job.planner.commit_tensor(each.request.reads[0], each.tensor)
+                requests.note(each.item, len(each.memory), at.length, requests.reason_for(at))

@@ -19,8 +19,8 @@ from dcp_ext.storage.worker import caller_event
 
 
 class Target:
-    """Workers write into `tensor`. That is the planner's own, or else a stand-in on the host that
-    is copied over in one piece at the end."""
+    """Workers write into `tensor`. That is the planner's own, or else a temporary one on the host
+    that is copied over in one piece at the end."""
 
     def __init__(self, read: ReadItem, planner: LoadPlanner) -> None:
         self.read = read
@@ -36,26 +36,26 @@ class Target:
         is_writable = self._resolved is not None and is_dense(self._resolved)
         self.tensor = self._resolved if is_writable else None
         self.ready = None if self.tensor is None else caller_event(self.tensor)
-        self._stand_in: torch.Tensor | None = None
+        self._temporary: torch.Tensor | None = None
 
     def window(self, layout: Layout) -> Window:
         self._check_within(layout.shape)
         if self.tensor is None:
             self.tensor = torch.empty(self.box.sizes, dtype=layout.dtype, device="cpu")
-            self._stand_in = self.tensor
+            self._temporary = self.tensor
         return Window(self.tensor, self.box, layout, self._note_cast(layout.dtype, self.tensor))
 
     def take_from(self, stored: torch.Tensor) -> None:
         """For a tensor that could only be loaded whole."""
         self._check_within(stored.shape)
-        self._stand_in = stored if self.box.sizes == stored.shape else self.box.of(stored)
+        self._temporary = stored if self.box.sizes == stored.shape else self.box.of(stored)
 
     def commit(self) -> None:
         tensor = self._resolve() if self._resolved is None else self._resolved
-        if self._stand_in is not None:
-            if check := self._note_cast(self._stand_in.dtype, tensor):
-                check(self._stand_in)
-            tensor.copy_(self._stand_in)
+        if self._temporary is not None:
+            if check := self._note_cast(self._temporary.dtype, tensor):
+                check(self._temporary)
+            tensor.copy_(self._temporary)
         elif not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)  # autograd saw no write
         self._planner.commit_tensor(self.read, tensor)

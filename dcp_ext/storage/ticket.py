@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from dcp_ext.errors import CheckpointError
 
 
-class Applicant(NamedTuple):
+class RankSaveInfo(NamedTuple):
     host: str
     is_occupied: bool  # its directory has files of another save
 
 
 @dataclass
-class SaveTicket:
+class SaveAssignment:
     save_id: str
     rank: int
     world_size: int
@@ -23,7 +23,7 @@ class SaveTicket:
 
     @property
     def prefix(self) -> str:
-        """As on stock's ticket, for subclasses."""
+        """As in stock's `storage_data`, for subclasses."""
         return f"__{self.rank}_"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -31,22 +31,24 @@ class SaveTicket:
 
 
 # With plan caching, stock's planner drops the plan that it was sent and returns an earlier save's,
-# ticket and all. So a ticket is also noted here, when DCP unpickles it on the saving thread.
-latest_ticket: ContextVar[SaveTicket | None] = ContextVar("dcp_ext_ticket", default=None)
+# assignment and all. So it is also noted here, when DCP unpickles it on the saving thread.
+latest_assignment: ContextVar[SaveAssignment | None] = ContextVar(
+    "dcp_ext_assignment", default=None
+)
 
 
-def _arrive(*fields: Any) -> SaveTicket:
-    ticket = SaveTicket(*fields)
-    latest_ticket.set(ticket)
-    return ticket
+def _arrive(*fields: Any) -> SaveAssignment:
+    assignment = SaveAssignment(*fields)
+    latest_assignment.set(assignment)
+    return assignment
 
 
-def take_ticket(in_plan: object) -> SaveTicket:
+def take_assignment(in_plan: object) -> SaveAssignment:
     """A used one is that of an earlier save, or of one that a signal handler made meanwhile."""
-    latest = latest_ticket.get()
-    is_same = latest and isinstance(in_plan, SaveTicket) and latest.save_id == in_plan.save_id
-    for ticket in [in_plan] if is_same else [latest, in_plan]:
-        if isinstance(ticket, SaveTicket) and not ticket.is_used:
-            ticket.is_used = True
-            return ticket
+    latest = latest_assignment.get()
+    is_same = latest and isinstance(in_plan, SaveAssignment) and latest.save_id == in_plan.save_id
+    for assignment in [in_plan] if is_same else [latest, in_plan]:
+        if isinstance(assignment, SaveAssignment) and not assignment.is_used:
+            assignment.is_used = True
+            return assignment
     raise CheckpointError("CheckpointWriter.prepare_global_plan was not called for this save.")

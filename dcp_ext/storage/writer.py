@@ -14,7 +14,7 @@ from dcp_ext.audit.report import SaveReport
 from dcp_ext.errors import failures_reported
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.planning.subclassing import overrides
-from dcp_ext.planning.turns import Turns
+from dcp_ext.planning.turns import ConcurrentSaveGuard
 from dcp_ext.storage.endpoint import Endpoint
 from dcp_ext.storage.locations import Locations, PathLike
 from dcp_ext.storage.resources import DEFAULT_MEMORY_LIMIT, check_limits, fair_share
@@ -85,7 +85,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         self._progress = progress
         self._stager = Stager(keeps_buffers=cache_staged_state_dict)
         self._save: Save | None = None
-        self._turns = Turns("writer")
+        self._guard = ConcurrentSaveGuard("writer")
         self._point_at(path)
 
     @property
@@ -98,15 +98,15 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         return snapshot
 
     def reset(self, checkpoint_id: PathLike | None = None) -> None:
-        self._turns.wait()
+        self._guard.wait()
         super().reset(checkpoint_id)
 
     def storage_meta(self) -> StorageMeta | None:
-        self._turns.wait()  # DCP calls this before it sets up the planner.
+        self._guard.wait()  # DCP calls this before it sets up the planner.
         return super().storage_meta()
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        self._turns.take()
+        self._guard.take()
         super().set_up_storage_writer(is_coordinator, *args, **kwargs)
         operation = self._begin("save", self.rank)
         options = self._save_options(is_coordinator)
@@ -119,10 +119,10 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         with failures_reported():
-            tickets = self._current_save().issue_tickets([plan.storage_data for plan in plans])
+            assignments = self._current_save().assign_ranks([plan.storage_data for plan in plans])
         return [
-            dataclasses.replace(plan, storage_data=ticket)
-            for plan, ticket in zip(plans, tickets, strict=True)
+            dataclasses.replace(plan, storage_data=assignment)
+            for plan, assignment in zip(plans, assignments, strict=True)
         ]
 
     @autograd_paused
@@ -131,8 +131,8 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         with failures_reported():
             save = self._current_save()
             results = save.write(plan, planner)
-        is_watched = overrides(self, CheckpointWriter, "write_data", "finish")
-        written.set_result(list(results) if is_watched else results)
+        is_overridden = overrides(self, CheckpointWriter, "write_data", "finish")
+        written.set_result(list(results) if is_overridden else results)
         self.save_id = save.id
         return written
 
@@ -157,12 +157,12 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
             memory_limit=self._memory_limit,
             progress=self._progress,
             is_coordinator=is_coordinator,
-            lone_rank=None if self.use_collectives else self.rank,
+            uncoordinated_rank=None if self.use_collectives else self.rank,
             may_be_retried=overrides(self, CheckpointWriter, "write_data", "finish"),
         )
 
     def _current_save(self) -> Save:
         save = self._save
         assert save, "set_up_storage_writer comes first"
-        self._turns.check()
+        self._guard.check()
         return save

@@ -19,26 +19,26 @@ from dcp_ext.storage.resources import REMOTE_THREADS, Budget, most_open_files
 _BYTES_PER_EXTRA_FILE = 32 * MiB
 
 
-class Allotment(NamedTuple):
+class WriteResources(NamedTuple):
     budget: Budget
     most_open: int
     most_files: int
 
 
-def allot(
+def plan_resources(
     directories: Sequence[Directory],
     size: int,
     memory_limit: int,
     thread_count: int | None,
     ranks_on_host: int,
-) -> Allotment:
+) -> WriteResources:
     """Shares out a rank's memory and threads. Remote directories get half, for their parts."""
     remotes = [each for each in directories if isinstance(each, RemoteDirectory)]
     if not remotes:
         budget = Budget.of(memory_limit, thread_count, ranks_on_host, remote=False)
         # With one to spare, a thread that is ahead does not wait for another's file.
         files = min(budget.threads + (budget.threads > 1), most_open_files())
-        return Allotment(budget, files, files)
+        return WriteResources(budget, files, files)
     threads = thread_count or REMOTE_THREADS
     for remote in remotes:
         remote.senders = Senders(memory_limit // 2 // len(remotes), threads)
@@ -46,10 +46,10 @@ def allot(
     # Where parts go side by side, one file keeps all connections busy and is cheapest to load.
     needs_files = any(remote.service.sends_in_order for remote in remotes)
     files = max(senders.most_files if needs_files else 1, math.ceil(size / senders.largest_file))
-    return Allotment(Budget.for_uploads(memory_limit // 2, threads), senders.most_files, files)
+    return WriteResources(Budget.for_uploads(memory_limit // 2, threads), senders.most_files, files)
 
 
-def deal_out(items: Sequence[WriteItem], most_files: int) -> list[list[WriteItem]]:
+def partition(items: Sequence[WriteItem], most_files: int) -> list[list[WriteItem]]:
     """Files of even size. Threads need several, as a file takes only one write at a time."""
     sizes = list(map(planned_size, items))
     count = max(1, min(most_files, math.ceil(sum(sizes) / _BYTES_PER_EXTRA_FILE)))

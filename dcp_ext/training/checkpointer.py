@@ -15,12 +15,12 @@ from dcp_ext.training import state_tree
 from dcp_ext.training.background import Background
 from dcp_ext.training.job import Job
 from dcp_ext.training.options import Options
-from dcp_ext.training.place import Place
+from dcp_ext.training.place import RunLocation
 from dcp_ext.training.process_type import LINE
 from dcp_ext.training.restoring import Restoring
 from dcp_ext.training.retention import Retention
 from dcp_ext.training.run import Run, merged
-from dcp_ext.training.run_files import MAX_INFO_SIZE, Record
+from dcp_ext.training.run_files import MAX_INFO_SIZE, StepRecord
 from dcp_ext.training.saving import Saving
 from dcp_ext.training.unwrap import main_failure
 
@@ -65,9 +65,11 @@ class Checkpointer:
             )
         self._in_process = background_type == "process"
         self._retention = Retention(keep_last, keep_every)
-        self._place = Place(root, options)
+        self._location = RunLocation(root, options)
         self._keeps_buffers = options.get("cache_staged_state_dict", True)
-        self._job = Job(self._place, Options("Checkpointer", options, _REFUSED, self._place.root))
+        self._job = Job(
+            self._location, Options("Checkpointer", options, _REFUSED, self._location.root)
+        )
         self._background = Background()
         self._stager: Stager | None = None
         self._calls: list[object] = []  # The first is the one under way.
@@ -178,7 +180,7 @@ class Checkpointer:
         """The folder of a committed step. What you put into it expires with the step."""
         record, run = self._find(_number(step))
         in_mirror = all(f.in_mirror for f in run.having("committed") if f.id == record.id)
-        return self._place.path_of(run.name_of(record, in_mirror=in_mirror), in_mirror=in_mirror)
+        return self._location.path_of(run.name_of(record, in_mirror=in_mirror), in_mirror=in_mirror)
 
     def wait(self) -> None:
         """Returns when no save is running, and raises the last one's error if it failed."""
@@ -263,8 +265,8 @@ class Checkpointer:
         self.wait()
         runs: list[Run] = []
         while len(runs) < _MOST_LOOKS:
-            tiers = (False, True) if self._place.mirror else (False,)
-            scans = [self._place.scan(in_mirror=tier) for tier in tiers]
+            tiers = (False, True) if self._location.mirror else (False,)
+            scans = [self._location.scan(in_mirror=tier) for tier in tiers]
             for scan in scans:
                 scan.examine(scan.steps.values() if step is None else [step])
             runs.append(merged([*(scan.run() for scan in scans), self._job.on_other_nodes]))
@@ -272,7 +274,7 @@ class Checkpointer:
                 break
         return runs[-1]
 
-    def _find(self, step: int) -> tuple[Record, Run]:
+    def _find(self, step: int) -> tuple[StepRecord, Run]:
         run = self._look(step)
         if record := run.committed(step):
             return record, run

@@ -31,28 +31,28 @@ def local_like(slices: Sequence[FlatSlice]) -> torch.Tensor:
 def unflatten(
     held: Sequence[tuple[FlatSlice, dict[str, Any], bool]],
 ) -> tuple[States, list[str]]:
-    """Takes this rank's state of each parameter, and whether that is a stand-in. Collective.
+    """Takes this rank's state of each parameter, and whether that is a placeholder. Collective.
 
     A rank with no part of a parameter has no state for it, not even a step count, so the ranks
-    tell each other what there is. Returns all states, and the names of those that are stand-ins.
+    tell each other what there is. Returns all states, and the names of those that are placeholders.
     """
-    outlines: dict[Any, dict[str, tuple[bool, dict[str, Any]]]] = defaultdict(dict)
-    for each, state, is_stand_in in held:
-        of_group = outlines[each.unit.group]
+    saved_forms: dict[Any, dict[str, tuple[bool, dict[str, Any]]]] = defaultdict(dict)
+    for each, state, is_placeholder in held:
+        of_group = saved_forms[each.unit.group]
         if each.own and state:
-            of_group[each.name] = is_stand_in, {k: _outline(v, each) for k, v in state.items()}
+            of_group[each.name] = is_placeholder, {k: _forms_of(v, each) for k, v in state.items()}
     agreed: dict[str, tuple[bool, dict[str, Any]]] = {}
-    for group, own in outlines.items():
+    for group, own in saved_forms.items():
         everyone = [own] * (group.size() if group else 1)
         if group:
             dist.all_gather_object(everyone, own, group)
-        for name, outline in (pair for of_rank in everyone for pair in of_rank.items()):
-            if name not in agreed or outline[0] < agreed[name][0]:
-                agreed[name] = outline
+        for name, forms in (pair for of_rank in everyone for pair in of_rank.items()):
+            if name not in agreed or forms[0] < agreed[name][0]:
+                agreed[name] = forms
     states = {
         each.name: {
-            key: _whole(each, key, outlined, state.get(key))
-            for key, outlined in agreed[each.name][1].items()
+            key: _whole(each, key, described, state.get(key))
+            for key, described in agreed[each.name][1].items()
         }
         for each, state, _ in held
         if each.name in agreed
@@ -76,7 +76,7 @@ def flatten(slices: Sequence[FlatSlice], states: Mapping[str, dict[str, Any]]) -
     return flat
 
 
-def _outline(value: Any, each: FlatSlice) -> Any:
+def _forms_of(value: Any, each: FlatSlice) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     if not value.dim():
@@ -86,17 +86,17 @@ def _outline(value: Any, each: FlatSlice) -> Any:
     return _Unshardable(list(value.shape))
 
 
-def _whole(each: FlatSlice, key: str, outlined: Any, own: Any) -> Any:
-    if isinstance(outlined, _Unshardable):
+def _whole(each: FlatSlice, key: str, described: Any, own: Any) -> Any:
+    if isinstance(described, _Unshardable):
         raise ValueError(
-            f"The optimizer's {key!r} for {each.name!r} has the shape {outlined.shape}. Under "
+            f"The optimizer's {key!r} for {each.name!r} has the shape {described.shape}. Under "
             "FSDP1, TrainState takes only scalars and state with a value for each element."
         )
-    if not isinstance(outlined, _PerElement):
+    if not isinstance(described, _PerElement):
         # A copy, because parameters of one flat tensor share its step count.
-        return outlined.clone() if isinstance(outlined, torch.Tensor) else outlined
+        return described.clone() if isinstance(described, torch.Tensor) else described
     if own is None:
-        return each.whole(torch.zeros_like(each.local, dtype=outlined.dtype))
+        return each.whole(torch.zeros_like(each.local, dtype=described.dtype))
     return each.whole(_run(each, own))
 
 

@@ -10,7 +10,7 @@ from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.planning.renaming import Rename, check_rename
 from dcp_ext.single_file.files import DEFAULT_SHARD_SIZE, SingleFile
 from dcp_ext.storage.locations import PathLike, shown
-from dcp_ext.training.full.couriers import Couriers
+from dcp_ext.training.full.couriers import TensorChannel
 from dcp_ext.training.full.gathering import Gathering
 from dcp_ext.training.full.matching import Matching
 from dcp_ext.training.full.scattering import Scattering, Wants
@@ -40,11 +40,11 @@ def save_full(
         storage_options: Passed to fsspec.
         process_group: The ranks that take part; by default, all.
     """
-    team = Couriers(process_group)
-    gathering = Gathering(team)
-    parts = team.collect(lambda: gathering.describe(StateDicts(state).expanded))
-    with team.together():
-        if team.rank:
+    channel = TensorChannel(process_group)
+    gathering = Gathering(channel)
+    parts = channel.collect(lambda: gathering.describe(StateDicts(state).expanded))
+    with channel.together():
+        if channel.rank:
             gathering.serve()
             return
         with gathering.served():
@@ -89,24 +89,24 @@ def load_full(
         storage_options: Passed to fsspec.
         process_group: The ranks that take part; by default, all.
     """
-    team = Couriers(process_group)
-    scattering = Scattering(team, allow_lossy_cast=allow_lossy_cast)
-    tree, saved = team.share(
+    channel = TensorChannel(process_group)
+    scattering = Scattering(channel, allow_lossy_cast=allow_lossy_cast)
+    tree, saved = channel.share(
         lambda: scattering.describe(
             SingleFile(path, storage_options).read(trust_pickle=trust_pickle)
         )
     )
-    with team.together():
+    with channel.together():
         check_rename(rename)
         matching = Matching(state, tree, rename)
         if strict and (missing := matching.missing_keys()):
             raise StateMismatchError(
                 f"{str(shown(path))!r} lacks {some_of(missing)}. {matching.advice()}"
             )
-    wants = team.collect(lambda: Wants.of(matching.targets))
-    with team.together():
+    wants = channel.collect(lambda: Wants.of(matching.targets))
+    with channel.together():
         scattering.run(saved, matching.targets, wants)
-    with team.together():
+    with channel.together():
         failure = FirstFailure()
         for step in matching.steps:
             with failure.deferring():  # The next may be a collective.

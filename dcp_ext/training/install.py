@@ -67,10 +67,10 @@ def _patch(owner: object, name: str, value: object) -> None:
     setattr(owner, name, value)
 
 
-class _StandsIn(ABCMeta):
+class _Proxy(ABCMeta):
     """Makes ours when called, and passes for stock's class in `isinstance` and as a base.
 
-    A module that was imported meanwhile keeps the stand-in, so it makes stock's once uninstalled.
+    A module that was imported meanwhile keeps this class, so it makes stock's once uninstalled.
     """
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +88,7 @@ class _StandsIn(ABCMeta):
         return super().__instancecheck__(instance)
 
 
-class _StandsInForProtocol(_StandsIn, type(FileSystemWriter)):  # type: ignore[misc]
+class _ProxyForProtocol(_Proxy, type(FileSystemWriter)):  # type: ignore[misc]
     """Stock's writer is a Protocol's subclass, and those have a metaclass of their own."""
 
 
@@ -98,11 +98,11 @@ def _accepts(cls: type, checkpoint_id: Any) -> bool:
     return bool(judge.validate_checkpoint_id(checkpoint_id))
 
 
-class _Writer(FileSystemWriter, metaclass=_StandsInForProtocol):
+class _Writer(FileSystemWriter, metaclass=_ProxyForProtocol):
     validate_checkpoint_id: Any = classmethod(_accepts)
 
 
-class _Reader(FileSystemReader, metaclass=_StandsIn):
+class _Reader(FileSystemReader, metaclass=_Proxy):
     validate_checkpoint_id: Any = classmethod(_accepts)
 
 

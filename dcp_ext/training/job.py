@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import TypeVar
 
 from dcp_ext.training.history import History
-from dcp_ext.training.keepers import Keepers, Survey
+from dcp_ext.training.keepers import DirectoryLeaders, Survey
 from dcp_ext.training.options import Options
-from dcp_ext.training.place import Place
-from dcp_ext.training.private_team import PrivateTeam
+from dcp_ext.training.place import RunLocation
+from dcp_ext.training.private_team import PrivateRankGroup
 from dcp_ext.training.run import Run
 from dcp_ext.training.unwrap import ContactLostError
 
@@ -19,18 +19,18 @@ _Shared = TypeVar("_Shared")
 class Job:
     """A collective call begins with `meet`, and ends with `succeed` or `fail`."""
 
-    team: PrivateTeam
-    keepers: Keepers
+    team: PrivateRankGroup
+    leaders: DirectoryLeaders
 
-    def __init__(self, place: Place, options: Options) -> None:
-        self.place, self.options = place, options
-        self.history = History(place.url)
+    def __init__(self, location: RunLocation, options: Options) -> None:
+        self.location, self.options = location, options
+        self.history = History(location.url)
         self.on_other_nodes = Run()  # for a rank that looks at the run alone
         self.warned_of: set[int] = set()  # steps that retention cannot remove
-        self._connected: PrivateTeam | None = None
+        self._connected: PrivateRankGroup | None = None
 
     def meet(self, arrive: Callable[[], _Own], combine: Callable[[list[_Own]], _Shared]) -> _Shared:
-        """`Team.gather`, on a new connection if some rank has given up the last one."""
+        """`RankGroup.gather`, on a new connection if some rank has given up the last one."""
 
         def gather() -> _Shared:
             self.team.begin_call()
@@ -47,8 +47,8 @@ class Job:
                     raise
                 team.give_up(error)
         self.close()
-        self.team = PrivateTeam(timeout)
-        self.keepers = Keepers(self.team, self.place)
+        self.team = PrivateRankGroup(timeout)
+        self.leaders = DirectoryLeaders(self.team, self.location)
         self._connected = self.team
         return gather()
 
@@ -65,10 +65,10 @@ class Job:
             team.close()
 
     def survey_to_read(self, wanted: Callable[[Run], Iterable[int]]) -> Run:
-        return self._noted(self.keepers.survey_to_read(self._also_uneven(wanted)))
+        return self._noted(self.leaders.survey_to_read(self._also_uneven(wanted)))
 
     def survey_to_write(self, step: int, wanted: Callable[[Run], Iterable[int]]) -> Run:
-        return self._noted(self.keepers.survey_to_write(step, self._also_uneven(wanted)))
+        return self._noted(self.leaders.survey_to_write(step, self._also_uneven(wanted)))
 
     def forget(self, steps: Collection[int]) -> None:
         left = (folder for folder in self.on_other_nodes.folders if folder.step not in steps)

@@ -1,6 +1,6 @@
 """Looks after a run's directories for a job: the root on each node's disk, and the mirror.
 
-One rank, its keeper, reads and changes each directory. All methods of `Keepers` are collective.
+One rank, its leader, reads and changes each directory. The methods here are collective.
 """
 
 import time
@@ -15,11 +15,11 @@ from dcp_ext.storage.claim import DEAD_AFTER, revoke_all
 from dcp_ext.storage.directory import Directory, MissingFileError
 from dcp_ext.storage.local import LocalDirectory
 from dcp_ext.training import run_files, step_folder
-from dcp_ext.training.place import Place
+from dcp_ext.training.place import RunLocation
 from dcp_ext.training.run import Folder, Run, Scan, merged
-from dcp_ext.training.run_files import Record, Rollback
+from dcp_ext.training.run_files import Rollback, StepRecord
 from dcp_ext.training.step_folder import Doomed, Sweep
-from dcp_ext.training.team import Team
+from dcp_ext.training.team import RankGroup
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -36,10 +36,10 @@ class Survey(NamedTuple):
     uneven: frozenset[int]  # steps that some node's directory lacks
 
 
-class Keepers:
-    def __init__(self, team: Team, place: Place) -> None:
-        self._team, self._place = team, place
-        self._is_keeper: bool | None = None
+class DirectoryLeaders:
+    def __init__(self, team: RankGroup, location: RunLocation) -> None:
+        self._team, self._location = team, location
+        self._is_leader: bool | None = None
         self._scans: list[Scan] = []  # of the directories that this rank keeps
         self._rollbacks: tuple[Rollback, ...] = ()
         self._mirror_failure: StorageError | None = None
@@ -50,7 +50,7 @@ class Keepers:
         """Writes nothing, so one rank on each node looks, even if the nodes share the directory."""
 
         def view() -> object:
-            root = self._place.open()
+            root = self._location.open()
             return (this_node(), root.url, tuple(sorted(root.names()))) if root.is_local else None
 
         readers = self._team.gather(view, _first_of_each)
@@ -61,12 +61,12 @@ class Keepers:
 
     def survey_to_write(self, step: int, wanted: Wanted) -> Survey:
         """A mirror that fails from here on is left alone, and `mirror_failure` says why."""
-        if self._is_keeper is None:
-            self._is_keeper = self._elect()
-        survey = self._survey(self._is_keeper, wanted, below=step)
+        if self._is_leader is None:
+            self._is_leader = self._elect()
+        survey = self._survey(self._is_leader, wanted, below=step)
         self._each(self._catch_up)
-        moved = any(self._place.is_local(in_mirror=f.in_mirror) for f in _misplaced(survey.run))
-        return self._survey(self._is_keeper, wanted, below=step) if moved else survey
+        moved = any(self._location.is_local(in_mirror=f.in_mirror) for f in _misplaced(survey.run))
+        return self._survey(self._is_leader, wanted, below=step) if moved else survey
 
     def survey_again(self, step: int) -> Run:
         """Of the steps from `step` on. The last survey stays what retention goes by."""
@@ -79,7 +79,7 @@ class Keepers:
         return self._each(look, merged)
 
     def mirror_failure(self) -> StorageError | None:
-        return self._team.decide(lambda: self._mirror_failure) if self._place.mirror else None
+        return self._team.decide(lambda: self._mirror_failure) if self._location.mirror else None
 
     def set_aside(self, save_ids: Collection[str], step: int) -> None:
         """The first directory to get the file decides it for all saves and all directories."""
@@ -111,10 +111,10 @@ class Keepers:
         spared = self._each(lambda scan: set(stop(scan)), lambda found: set[int]().union(*found))
         self._team.run(free)
 
-    def begin(self, record: Record, names: Names) -> None:
+    def begin(self, record: StepRecord, names: Names) -> None:
         self._each(lambda scan: step_folder.begin(_folder(scan, names), record))
 
-    def finish(self, record: Record, names: Names) -> bool:
+    def finish(self, record: StepRecord, names: Names) -> bool:
         """Whether the step is still in every directory."""
         return self._each(lambda scan: step_folder.finish(_folder(scan, names), record), all)
 
@@ -148,9 +148,9 @@ class Keepers:
 
     def _elect(self) -> bool:
         team = self._team
-        if not self._place.is_local() or team.size == 1:
+        if not self._location.is_local() or team.size == 1:
             return team.rank == 0
-        root = self._place.open()
+        root = self._location.open()
         probe = run_files.probe_name(team.decide(lambda: uuid.uuid4().hex))
 
         def stand() -> bool:
@@ -163,16 +163,16 @@ class Keepers:
                 if name == probe or (root.modified(name) or now) < now - DEAD_AFTER:
                     root.remove(name)
 
-        is_keeper = team.run(stand)
-        team.run(lambda: tidy() if is_keeper else None)
-        return is_keeper
+        is_leader = team.run(stand)
+        team.run(lambda: tidy() if is_leader else None)
+        return is_leader
 
     def _survey(self, looks: bool, wanted: Wanted, below: int) -> Survey:
         def look() -> list[tuple[bool, Run]]:
             self._scans, self._mirror_failure = [], None
             if looks:
                 self._scans.append(self._scan(False, below))
-            if self._place.mirror and self._team.rank == 0:
+            if self._location.mirror and self._team.rank == 0:
                 with self._noting_failure(in_mirror=True):
                     self._scans.append(self._scan(True, below))
             return examine(lambda scan: scan.newest(_NEWEST_EXAMINED))
@@ -204,7 +204,7 @@ class Keepers:
         """Trusts what it knows of inert folders only if it is to save, and not for that step."""
         inert = self._inert[in_mirror].items() if below else ()
         known = {name: folder for name, folder in inert if folder.step != below}
-        return self._place.scan(in_mirror=in_mirror, known=known)
+        return self._location.scan(in_mirror=in_mirror, known=known)
 
     def _judged(self, scan: Scan) -> Run:
         return merged([Run(scan.folders(), self._rollbacks)])

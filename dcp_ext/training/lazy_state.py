@@ -1,4 +1,4 @@
-"""Stand-ins for optimizer state that does not exist yet, so that a load has somewhere to go.
+"""Placeholders for optimizer state that does not exist yet, so that a load has somewhere to go.
 
 Torch finds out what the state looks like by stepping the optimizer, which changes it. Here a
 second optimizer of the same class steps a dummy parameter.
@@ -17,7 +17,7 @@ from dcp_ext.errors import logger
 from dcp_ext.torch_compat import ShardedTensor, layout_key
 
 
-class StandIns:
+class PlaceholderOptimizerState:
     def __init__(self, optimizer: Optimizer) -> None:
         # Accelerate's and Lightning's wrappers keep the real one in an attribute.
         while inner := [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]:
@@ -70,7 +70,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 def is_blank(state: Mapping[str, Any]) -> bool:
-    """Whether nothing but zeros was loaded into a stand-in."""
+    """Whether nothing but zeros was loaded into a placeholder."""
     # Scalars first: a step count settles it with no need to look further.
     return not any(map(_has_values, sorted(tensors_in(state), key=lambda each: len(each.size()))))
 

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.torch_compat import set_element
 from dcp_ext.training import flat_state
-from dcp_ext.training.lazy_state import StandIns, is_blank
+from dcp_ext.training.lazy_state import PlaceholderOptimizerState, is_blank
 from dcp_ext.training.parameters import FlatSlice, plain_names
 
 # What a checkpoint has at each path: a tensor's shape and dtype, or None for any other value.
-Outline: TypeAlias = Mapping[tuple[Any, ...], tuple[torch.Size, torch.dtype] | None]
+SavedForms: TypeAlias = Mapping[tuple[Any, ...], tuple[torch.Size, torch.dtype] | None]
 
 
 class OptimizerState:
@@ -40,8 +40,11 @@ class OptimizerState:
             )
 
     def stored(self) -> tuple[dict[str, Any], list[str]]:
-        """The state dict, and the names of the parameters whose state in it is a stand-in."""
-        packed, stand_ins = self._optimizer.state_dict(), StandIns(self._optimizer)
+        """The state dict, and the names of the parameters whose state in it is a placeholder."""
+        packed, placeholders = (
+            self._optimizer.state_dict(),
+            PlaceholderOptimizerState(self._optimizer),
+        )
         others = dict(packed["state"])
         states, lazy, held = {}, [], []
         for index, handle, group in self._handles(packed):
@@ -50,7 +53,7 @@ class OptimizerState:
             state = dict(others.pop(index, {}))
             is_lazy = not state
             if is_lazy and handle.requires_grad and like.numel():
-                state = stand_ins.of(like, group)
+                state = placeholders.of(like, group)
             held += [(each, state, is_lazy) for each in slices]
             if state and not slices:
                 states[self._names[handle][0]] = state
@@ -63,8 +66,8 @@ class OptimizerState:
         # Some optimizers keep state that belongs to no parameter.
         return {"state": states | flat_states | others, "param_groups": groups}, lazy + flat_lazy
 
-    def fit(self, target: dict[str, Any], saved: Outline) -> None:
-        """Gives `target` just the state that a checkpoint has, whatever the stand-ins guessed."""
+    def fit(self, target: dict[str, Any], saved: SavedForms) -> None:
+        """Gives `target` just the state that a checkpoint has, whatever the placeholders were."""
         guessed, target["state"] = target["state"], {}
         handles = {
             name: handle
@@ -87,7 +90,7 @@ class OptimizerState:
 
     def load(self, values: Mapping[str, Any], lazy: Collection[str]) -> None:
         self._check_groups(values["param_groups"])
-        # A stand-in that has got values was filled from a file that says nothing of stand-ins.
+        # A placeholder that has got values was filled from a file that does not list them.
         states = {k: v for k, v in values["state"].items() if k not in lazy or not is_blank(v)}
         packed: dict[str, Any] = {"state": {}, "param_groups": []}
         for settings, own in zip(

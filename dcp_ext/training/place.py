@@ -11,7 +11,7 @@ from dcp_ext.storage.locations import Locations, PathLike, is_http, normalise, s
 from dcp_ext.training.run import Folder, Scan
 
 
-class Place:
+class RunLocation:
     def __init__(self, root: PathLike, options: Mapping[str, Any]) -> None:
         self.root = normalise(root)
         self._locations = Locations(options.get("storage_options"), options.get("mirror"), None)

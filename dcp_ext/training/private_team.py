@@ -17,10 +17,10 @@ import torch.distributed as dist
 
 from dcp_ext.errors import CheckpointError, portable
 from dcp_ext.planning.job import job_rank, job_size, job_timeout
-from dcp_ext.storage.meeting import Meeting, wait_until
+from dcp_ext.storage.meeting import StoreChannel, wait_until
 from dcp_ext.storage.peers import connected, hang_up
 from dcp_ext.torch_compat import gloo_world, register_world, unregister
-from dcp_ext.training.team import Team
+from dcp_ext.training.team import RankGroup
 from dcp_ext.training.unwrap import ContactLostError, noticing_lost_contact, stopped
 
 _NOTE_TIMEOUT = 10.0  # A frozen Store may be the very cause.
@@ -34,10 +34,10 @@ class _Note(NamedTuple):
     is_interrupt: bool
 
 
-class PrivateTeam(Team):
+class PrivateRankGroup(RankGroup):
     def __init__(self, connect_timeout: float | None = None) -> None:
         self._world = dist.group.WORLD if dist.is_available() else None
-        self._notes: Meeting | None = None
+        self._notes: StoreChannel | None = None
         self._calls, self._call_began = 0, 0.0
         self._is_in_step, self._has_given_up = True, False
         super().__init__(self._connect(connect_timeout) if self._world is not None else None)
@@ -92,7 +92,7 @@ class PrivateTeam(Team):
         if own and len(pickled) > _LARGEST_NOTE:
             pickled = pickle.dumps(own._replace(error=CheckpointError(f"{own.error!s:.2000}")))
         with suppress(Exception):  # The Store may be gone, or this rank may lack the error's class.
-            first = self._notes.settle("note", pickled) if own else self._notes.peek("note")
+            first = self._notes.put_first("note", pickled) if own else self._notes.peek("note")
             note: _Note = pickle.loads(first)
             return note
         return None
@@ -100,55 +100,55 @@ class PrivateTeam(Team):
     def _connect(self, timeout: float | None) -> dist.ProcessGroup:
         limit = job_timeout()
         nonce = (_invite if job_rank() == 0 else _accept)(timeout or limit)
-        self._notes = Meeting(f"notes-{nonce}", min(limit, _NOTE_TIMEOUT))
-        meeting = Meeting(nonce)
-        store = dist.PrefixStore("gloo", meeting.store)
+        self._notes = StoreChannel(f"notes-{nonce}", min(limit, _NOTE_TIMEOUT))
+        channel = StoreChannel(nonce)
+        store = dist.PrefixStore("gloo", channel.store)
         with noticing_lost_contact():
             group = connected(lambda: gloo_world(store, timedelta(seconds=limit)), limit)
         register_world(group)
         if os.environ.get("TORCH_GLOO_LAZY_INIT", "0") == "0":  # or it needs the addresses later
-            meeting.leave(job_size())
+            channel.leave(job_size())
         return group
 
 
 def _invite(timeout: float) -> str:
     """Rank 0's side of agreeing on a fresh nonce, whatever earlier attempts have left behind."""
-    board, deadline, others = Meeting("invitation"), time.monotonic() + timeout, job_size() - 1
+    board, deadline, others = StoreChannel("invitation"), time.monotonic() + timeout, job_size() - 1
     while True:
-        meeting = Meeting(nonce := uuid.uuid4().hex)
+        channel = StoreChannel(nonce := uuid.uuid4().hex)
         came = 0
 
-        def is_decided(meeting: Meeting = meeting) -> bool:
-            return meeting.count("came") == others or meeting.has("verdict")
+        def is_decided(channel: StoreChannel = channel) -> bool:
+            return channel.count("came") == others or channel.has("verdict")
 
         try:
-            board.put("nonce", nonce.encode())
+            board.put_bytes("nonce", nonce.encode())
             wait_until(is_decided, deadline - time.monotonic())
-            came = meeting.count("came")
+            came = channel.count("came")
         finally:
-            board.put("nonce", b"")
+            board.put_bytes("nonce", b"")
             board.clear()
-        if meeting.settle("verdict", _YES if came == others else _NO) == _YES:
+        if channel.put_first("verdict", _YES if came == others else _NO) == _YES:
             return nonce
-        meeting.clear()
+        channel.clear()
         if time.monotonic() > deadline:
             raise _not_all_came(timeout)
 
 
 def _accept(timeout: float) -> str:
-    board, joined = Meeting("invitation"), [""]
+    board, joined = StoreChannel("invitation"), [""]
 
     def is_agreed() -> bool:
-        if joined[-1] and Meeting(joined[-1]).peek("verdict") == _YES:
+        if joined[-1] and StoreChannel(joined[-1]).peek("verdict") == _YES:
             return True
         if (nonce := board.peek("nonce").decode()) not in joined:
             joined.append(nonce)
-            Meeting(nonce).count("came", 1)
+            StoreChannel(nonce).count("came", 1)
         return False
 
     def step_back() -> bytes:
         """Otherwise rank 0 would count on this rank."""
-        return Meeting(joined[-1]).settle("verdict", _NO) if joined[-1] else _NO
+        return StoreChannel(joined[-1]).put_first("verdict", _NO) if joined[-1] else _NO
 
     try:
         if wait_until(is_agreed, timeout) or step_back() == _YES:

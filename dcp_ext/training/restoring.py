@@ -23,16 +23,16 @@ from dcp_ext.planning.load_planner import LocalityLoadPlanner
 from dcp_ext.planning.renaming import renamed
 from dcp_ext.storage.directory import MissingFileError
 from dcp_ext.storage.discovery import committed_save_id, find_metadata
-from dcp_ext.storage.meeting import PATIENCE
+from dcp_ext.storage.meeting import STALL_FACTOR
 from dcp_ext.storage.reader import DEFAULT_TIMEOUT, CheckpointReader
 from dcp_ext.torch_compat import load_plain_state
 from dcp_ext.training import rng, run_files, state_tree
 from dcp_ext.training.history import finished
 from dcp_ext.training.job import Job
 from dcp_ext.training.model_state import refuse_meta
-from dcp_ext.training.optimizer_state import Outline
+from dcp_ext.training.optimizer_state import SavedForms
 from dcp_ext.training.run import Run
-from dcp_ext.training.run_files import RECORD, Record
+from dcp_ext.training.run_files import RECORD, StepRecord
 from dcp_ext.training.train_state import TrainState, load_target
 from dcp_ext.training.unwrap import unwrapped
 
@@ -53,7 +53,7 @@ class _Saved(NamedTuple):
     save_id: str
     run_step: RunStep | None
     world_size: int | None
-    outlines: dict[state_tree.Path, Outline]  # of each TrainState's optimizer
+    saved_forms: dict[state_tree.Path, SavedForms]  # of each TrainState's optimizer
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Restoring:
         if wanted is not None:
             raise damage[newest]
         raise CorruptCheckpointError(
-            f"Every step of {job.place.url!r} is damaged. Step {newest}: {damage[newest]}"
+            f"Every step of {job.location.url!r} is damaged. Step {newest}: {damage[newest]}"
         ) from damage[newest]
 
     def _until_certain(self, wanted: int | None, damaged: Collection[int]) -> _Attempt:
@@ -102,18 +102,18 @@ class Restoring:
         Another job may be saving and removing steps, and no listing is atomic. A passing failure
         must not cost a step either.
         """
-        patience = PATIENCE * self.job.options.given.get("timeout", DEFAULT_TIMEOUT)
+        time_limit = STALL_FACTOR * self.job.options.given.get("timeout", DEFAULT_TIMEOUT)
         started, failed = time.monotonic(), list[_Attempt]()
         while True:
             run = self.job.survey_to_read(lambda run: _to_examine(run, wanted, damaged))
             if len(failed) >= 2 and all(_still_holds(each, run, wanted) for each in failed[-2:]):
                 return failed[-1]
             if len(failed) >= _FEWEST_ATTEMPTS and self.job.team.decide(
-                lambda: time.monotonic() - started > patience
+                lambda: time.monotonic() - started > time_limit
             ):
                 raise CheckpointNotFoundError(
-                    f"Steps of {self.job.place.url!r} expire faster than they load: {len(failed)} "
-                    "attempts failed. Raise keep_last in the job that saves them."
+                    f"Steps of {self.job.location.url!r} expire faster than they load: "
+                    f"{len(failed)} attempts failed. Raise keep_last in the job that saves them."
                 )
             attempt = self._attempt(run, wanted, damaged)
             if attempt.step is not None and attempt.error is None:
@@ -142,8 +142,8 @@ class Restoring:
         saved, from_mirror = self._identify(record, run)
 
         def target_of(path: state_tree.Path, each: Any) -> Any:
-            outline = saved.outlines.get(path)
-            target = each.state_dict() if outline is None else load_target(each, outline)
+            forms = saved.saved_forms.get(path)
+            target = each.state_dict() if forms is None else load_target(each, forms)
             if isinstance(each, TrainState | nn.Module):
                 refuse_meta(target.get("model", {}) if isinstance(each, TrainState) else target)
             return target
@@ -180,16 +180,16 @@ class Restoring:
             rename=lambda key: key if key.startswith(RNG_KEY_PREFIX) else renamed(key, rename),
         )
 
-    def _identify(self, record: Record, run: Run) -> tuple[_Saved, bool]:
+    def _identify(self, record: StepRecord, run: Run) -> tuple[_Saved, bool]:
         """Also says whether only the mirror has the step, since the root has another's files."""
         problem = ""
         for from_mirror in (False, True)[: 1 + bool(self._path_in_mirror(record, run))]:
             saved = self._read_metadata(record, run, from_mirror)
             if not (problem := wrong_step(saved.run_step, record.step)):
                 return saved, from_mirror
-        raise CorruptCheckpointError(f"Step {record.step} of {self.job.place.url!r} {problem}.")
+        raise CorruptCheckpointError(f"Step {record.step} of {self.job.location.url!r} {problem}.")
 
-    def _read_metadata(self, record: Record, run: Run, from_mirror: bool) -> _Saved:
+    def _read_metadata(self, record: StepRecord, run: Run, from_mirror: bool) -> _Saved:
         team = self.job.team
         paths = [
             path
@@ -210,7 +210,7 @@ class Restoring:
                 found.save_id,
                 manifest.run_step if manifest else None,
                 manifest.world_size if manifest else None,
-                {path: _outline(found.metadata, path) for path in wanted},
+                {path: _forms_of(found.metadata, path) for path in wanted},
             )
 
         def any_of(results: list[_Saved | CheckpointError]) -> _Saved | CheckpointError:
@@ -218,28 +218,30 @@ class Restoring:
             return next((r for r in results if isinstance(r, _Saved)), next(damage, results[0]))
 
         saved = team.decide(read)
-        if not isinstance(saved, _Saved) and self.job.place.is_local() and team.size > 1:
+        if not isinstance(saved, _Saved) and self.job.location.is_local() and team.size > 1:
             saved = team.gather(read, any_of)  # Rank 0 may be on a new node, whose disk is empty.
         if not isinstance(saved, _Saved):
             raise saved
         return saved
 
     def _reader(
-        self, record: Record, run: Run, save_id: str | None, from_mirror: bool
+        self, record: StepRecord, run: Run, save_id: str | None, from_mirror: bool
     ) -> CheckpointReader:
-        place, in_mirror = self.job.place, self._path_in_mirror(record, run)
+        location, in_mirror = self.job.location, self._path_in_mirror(record, run)
         if from_mirror:
             return self.job.options.make(CheckpointReader, path=in_mirror)
         name = run.name_of(record, in_mirror=False)
-        if place.is_local() and self._is_stale(name, record, save_id):
+        if location.is_local() and self._is_stale(name, record, save_id):
             name = run.free_name(record.step, in_mirror=False)
-        return self.job.options.make(CheckpointReader, path=place.path_of(name), fallback=in_mirror)
+        return self.job.options.make(
+            CheckpointReader, path=location.path_of(name), fallback=in_mirror
+        )
 
-    def _is_stale(self, name: str, record: Record, save_id: str | None) -> bool:
+    def _is_stale(self, name: str, record: StepRecord, save_id: str | None) -> bool:
         """A node that missed a rollback has the abandoned save under that name."""
-        folder = self.job.place.open().child(name)
+        folder = self.job.location.open().child(name)
         with suppress(MissingFileError, CorruptCheckpointError):
-            if run_files.read(folder, RECORD, Record).id != record.id:
+            if run_files.read(folder, RECORD, StepRecord).id != record.id:
                 # Two jobs that saved the step at once may each have written some node's record.
                 return save_id is None or not (
                     folder.size(names.marker(save_id)) is not None
@@ -247,10 +249,10 @@ class Restoring:
                 )
         return False
 
-    def _path_in_mirror(self, record: Record, run: Run) -> str | None:
+    def _path_in_mirror(self, record: StepRecord, run: Run) -> str | None:
         if not any(folder.in_mirror and folder.id == record.id for folder in run.folders):
             return None
-        return self.job.place.path_of(run.name_of(record, in_mirror=True), in_mirror=True)
+        return self.job.location.path_of(run.name_of(record, in_mirror=True), in_mirror=True)
 
 
 def _to_examine(run: Run, wanted: int | None, damaged: Collection[int]) -> Collection[int]:
@@ -270,13 +272,13 @@ def _still_holds(attempt: _Attempt, run: Run, wanted: int | None) -> bool:
     return view(attempt.run) == view(run)
 
 
-def _outline(metadata: Any, path: state_tree.Path) -> Outline:
+def _forms_of(metadata: Any, path: state_tree.Path) -> SavedForms:
     prefix = (*map(str, path), "optimizer")
-    outline = {}
+    forms = {}
     for key, saved_path in (metadata.planner_data or {}).items():
         if saved_path[: len(prefix)] == prefix:
             entry = metadata.state_dict_metadata[key]
             is_tensor = isinstance(entry, TensorStorageMetadata)
             form = (entry.size, entry.properties.dtype) if is_tensor else None
-            outline[saved_path[len(prefix) :]] = form
-    return outline
+            forms[saved_path[len(prefix) :]] = form
+    return forms

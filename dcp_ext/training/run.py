@@ -14,7 +14,7 @@ from dcp_ext.storage.directory import Directory, MissingFileError
 from dcp_ext.storage.local import LocalDirectory
 from dcp_ext.storage.remote import RemoteDirectory
 from dcp_ext.training import run_files
-from dcp_ext.training.run_files import RECORD, UNFINISHED, Record, Rollback
+from dcp_ext.training.run_files import RECORD, UNFINISHED, Rollback, StepRecord
 
 Status: TypeAlias = Literal["committed", "unfinished", "damaged", "set aside", "unrecognised"]
 
@@ -26,7 +26,7 @@ class Folder:
     name: str
     step: int
     status: Status
-    record: Record | None = None
+    record: StepRecord | None = None
     problem: str = ""  # why it is damaged or unrecognised
     in_mirror: bool = False
     is_being_removed: bool = False
@@ -60,7 +60,7 @@ class Run:
     def all_numbers(self) -> set[int]:
         return {*self.unexamined, *(folder.step for folder in self.folders)}
 
-    def committed(self, step: int) -> Record | None:
+    def committed(self, step: int) -> StepRecord | None:
         found = [
             (not folder.is_being_removed, folder.record.created, folder.record)
             for folder in self.having("committed")
@@ -73,7 +73,7 @@ class Run:
         newest = sorted(self.unexamined, reverse=True)[:_BATCH]
         return [] if not newest or sum(step > newest[0] for step in known) >= count else newest
 
-    def name_of(self, record: Record, *, in_mirror: bool) -> str:
+    def name_of(self, record: StepRecord, *, in_mirror: bool) -> str:
         """Where that save is in that tier, or else a name that no other has in any directory."""
         tier = [f for f in self.folders if f.step == record.step and f.in_mirror == in_mirror]
         if own := [f for f in tier if f.id == record.id and f.status != "set aside"]:
@@ -194,7 +194,7 @@ def _examine(root: Directory, name: str, step: int) -> Folder:
 
 def _judge(
     folder: Directory, name: str, step: int, present: list[str], is_being_removed: bool
-) -> tuple[Status, Record | None, str]:
+) -> tuple[Status, StepRecord | None, str]:
     if not present and _leads_nowhere(folder):
         return "unrecognised", None, "it is a link to something that does not exist"
     is_marked, is_aside = UNFINISHED in present or is_being_removed, run_files.is_aside_name(name)
@@ -204,7 +204,7 @@ def _judge(
             return "unfinished", None, ""
         return "unrecognised", None, f"it has no {RECORD}"
     try:
-        record = run_files.read(folder, RECORD, Record)
+        record = run_files.read(folder, RECORD, StepRecord)
     except MissingFileError:
         return "unfinished", None, ""  # It is being removed.
     except CorruptCheckpointError as error:

@@ -29,7 +29,7 @@ _ID = re.compile(r"[0-9a-f]{32}")
 
 
 @dataclass(frozen=True)
-class Record:
+class StepRecord:
     """Makes a folder ours. Its `id` is the same in every node's directory and in the mirror."""
 
     id: str
@@ -55,7 +55,7 @@ class Rollback:
         return f"rollback-{self.id}.json"
 
 
-_File = TypeVar("_File", Record, Rollback)
+_File = TypeVar("_File", StepRecord, Rollback)
 
 
 def folder_name(step: int, generation: int = 0) -> str:
@@ -98,7 +98,7 @@ def is_probe_name(name: str) -> bool:
     return _PROBE.fullmatch(name) is not None
 
 
-def encode(content: Record | Rollback) -> bytes:
+def encode(content: StepRecord | Rollback) -> bytes:
     fields = {"version": RUN_VERSION, **asdict(content)}
     encoded = json.dumps({**fields, "checksum": _checksum(fields)}).encode() + b"\n"
     if len(encoded) > _MAX_FILE_SIZE:

@@ -24,7 +24,7 @@ from dcp_ext.training.keepers import Names
 from dcp_ext.training.process_type import SharedSnapshot, save_in_process
 from dcp_ext.training.retention import Retention
 from dcp_ext.training.run import Run
-from dcp_ext.training.run_files import Record
+from dcp_ext.training.run_files import StepRecord
 from dcp_ext.training.step_folder import Doomed
 from dcp_ext.training.unwrap import unwrapped
 
@@ -59,29 +59,29 @@ class Saving:
     shared_by: Stager | None  # set if DCP's background process is to write its snapshot
 
     def run(self, state: dict[str, Any]) -> None:
-        job, keepers, step = self.job, self.job.keepers, self.step
+        job, leaders, step = self.job, self.job.leaders, self.step
         run = self._make_room()
         record = job.team.decide(lambda: self._record(run))
         names = {tier: run.name_to_save_as(step, in_mirror=tier) for tier in (False, True)}
         job.history.own.add(record.id)
         try:
-            keepers.begin(record, names)
+            leaders.begin(record, names)
             has_later = self._check_claim(names)
-            mirror_failure = keepers.mirror_failure()
-            has_mirror = bool(job.place.mirror and not mirror_failure)
+            mirror_failure = leaders.mirror_failure()
+            has_mirror = bool(job.location.mirror and not mirror_failure)
             # A later step's job may have cleared this folder of a save that is still writing.
             self._write(state, record, names, has_mirror=has_mirror, from_zero=not has_later)
-            is_there = keepers.finish(record, names)
+            is_there = leaders.finish(record, names)
         except BaseException:
-            keepers.tidy_alone(names)
+            leaders.tidy_alone(names)
             raise
         if not is_there:
             raise self._removed()
         job.history.own &= {record.id, *(f.id for f in run.folders if f.step == step)}
         if mirror_failure:
             raise type(mirror_failure)(
-                f"Step {step} has committed in {job.place.url!r}, but the mirror did not get it. "
-                f"{mirror_failure}"
+                f"Step {step} has committed in {job.location.url!r}, but the mirror did not "
+                f"get it. {mirror_failure}"
             )
         self._remove_expired(run, names)
 
@@ -91,16 +91,16 @@ class Saving:
         history.look_up_abandoned(run)
         history.check_may_save(self.step, run)
         if history.abandoned:
-            job.keepers.set_aside(history.abandoned.keys(), history.restored)
+            job.leaders.set_aside(history.abandoned.keys(), history.restored)
             steps, history.abandoned = sorted({*history.abandoned.values()}), {}
             run = job.survey_to_write(self.step, self._to_examine)
             warn(
                 f"Training goes on from step {history.restored}, so the steps {some_of(steps)} of "
-                f"{job.place.url!r} were set aside. Retention never removes them."
+                f"{job.location.url!r} were set aside. Retention never removes them."
             )
         # What a crash has left may take the very space that this save needs.
         if superseded := {step for step in _unfinished(run) if step <= self.step}:
-            job.keepers.revoke(superseded)
+            job.leaders.revoke(superseded)
         return run
 
     def _to_examine(self, run: Run) -> Iterator[int]:
@@ -111,11 +111,11 @@ class Saving:
             newest = run.next_to_examine(run.steps(), _COMMITTED_EXAMINED)
             yield from newest or self.retention.to_examine(run, self.step)
 
-    def _record(self, run: Run) -> Record:
+    def _record(self, run: Run) -> StepRecord:
         earlier = run.committed(self.step)
         # Of two records of a step the later counts, even if this host's clock is behind.
         times = [f.record.created + 0.001 for f in run.folders if f.step == self.step and f.record]
-        return Record(
+        return StepRecord(
             earlier.id if earlier else uuid.uuid4().hex,
             self.step,
             max([time.time(), *times]),
@@ -126,7 +126,7 @@ class Saving:
 
     def _check_claim(self, names: Names) -> bool:
         """Another job may have acted since the survey. Returns whether there is a later step."""
-        run = self.job.keepers.survey_again(self.step)
+        run = self.job.leaders.survey_again(self.step)
         self.job.history.check_may_save(self.step, run)
         if any(f.is_being_removed and f.name == names[f.in_mirror] for f in run.folders):
             raise self._removed()
@@ -134,24 +134,24 @@ class Saving:
 
     def _removed(self) -> CheckpointError:
         return CheckpointError(
-            f"Step {self.step} was removed from {self.job.place.url!r} while it was being saved. "
-            "Another job saves later steps there."
+            f"Step {self.step} was removed from {self.job.location.url!r} while it was being "
+            "saved. Another job saves later steps there."
         )
 
     def _write(
         self,
         state: dict[str, Any],
-        record: Record,
+        record: StepRecord,
         names: Names,
         *,
         has_mirror: bool,
         from_zero: bool,
     ) -> None:
-        options, place, team = self.job.options, self.job.place, self.job.team
+        options, location, team = self.job.options, self.job.location, self.job.team
 
         def prepare() -> tuple[_StepWriter, LocalitySavePlanner, SharedSnapshot | None]:
-            mirror = place.path_of(names[True], in_mirror=True) if has_mirror else None
-            writer = options.make(_StepWriter, path=place.path_of(names[False]), mirror=mirror)
+            mirror = location.path_of(names[True], in_mirror=True) if has_mirror else None
+            writer = options.make(_StepWriter, path=location.path_of(names[False]), mirror=mirror)
             writer.run_step, writer.may_number_from_zero = RunStep(self.step, record.id), from_zero
             shared = SharedSnapshot(state, self.shared_by) if self.shared_by else None
             writer.process_timeout = job_timeout() if shared else None
@@ -178,10 +178,10 @@ class Saving:
         failure = None
         if doomed.steps:
             try:
-                spared = job.keepers.remove(doomed, names)
+                spared = job.leaders.remove(doomed, names)
                 job.forget(doomed.steps - spared.keys())
                 stuck |= {old: reason for old, reason in spared.items() if reason}
-                failure = job.keepers.mirror_failure()
+                failure = job.leaders.mirror_failure()
             except StorageError as error:
                 failure = error
         news = sorted(stuck.keys() - job.warned_of)

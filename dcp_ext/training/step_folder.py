@@ -16,10 +16,10 @@ from dcp_ext.storage.claim import DEAD_AFTER
 from dcp_ext.storage.directory import Directory, MissingFileError
 from dcp_ext.storage.discovery import read_metadata_file
 from dcp_ext.training import run_files
-from dcp_ext.training.run_files import RECORD, UNFINISHED, Record
+from dcp_ext.training.run_files import RECORD, UNFINISHED, StepRecord
 
 
-def begin(folder: Directory, record: Record) -> None:
+def begin(folder: Directory, record: StepRecord) -> None:
     if folder.is_link():
         raise CheckpointExistsError(
             f"{folder.url!r} is a link, and saving step {record.step} again would replace "
@@ -32,7 +32,7 @@ def begin(folder: Directory, record: Record) -> None:
         folder.replace(RECORD, run_files.encode(record))
 
 
-def finish(folder: Directory, record: Record | None) -> bool:
+def finish(folder: Directory, record: StepRecord | None) -> bool:
     """Ends a save, which has failed if there is no `record`. True if the folder holds a step."""
     present = folder.names()
     if RECORD not in present or any(map(run_files.is_removal_marker, present)):
@@ -53,10 +53,10 @@ def finish(folder: Directory, record: Record | None) -> bool:
     return True
 
 
-def _needs_record(folder: Directory, record: Record) -> bool:
+def _needs_record(folder: Directory, record: StepRecord) -> bool:
     """As after a step was saved again. Of two jobs, the one whose data has stayed writes it."""
     with suppress(CheckpointError):
-        stored = run_files.read(folder, RECORD, Record)
+        stored = run_files.read(folder, RECORD, StepRecord)
         if stored.id == record.id:
             return stored.created != record.created
     with suppress(MissingFileError):

@@ -23,7 +23,7 @@ class _Outcome(NamedTuple):
     pickled: bytes = b""
 
 
-class Team:
+class RankGroup:
     """The ranks of `group`, by default all."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:

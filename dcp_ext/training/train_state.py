@@ -13,7 +13,7 @@ from dcp_ext.errors import CorruptCheckpointError, StateMismatchError, Unsupport
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.training.base_weights import fingerprint
 from dcp_ext.training.model_state import ModelState
-from dcp_ext.training.optimizer_state import OptimizerState, Outline
+from dcp_ext.training.optimizer_state import OptimizerState, SavedForms
 
 NOTES = "dcp_ext"
 _NOTES_VERSION = 1
@@ -21,7 +21,7 @@ _NOTES_VERSION = 1
 
 class _Notes(msgspec.Struct):
     version: int
-    lazy: list[str] = []  # parameters whose optimizer state is a stand-in
+    lazy: list[str] = []  # parameters whose optimizer state is a placeholder
     optimizer_entries: int = 0
     base: str | None = None  # the fingerprint of what `trainable_only` left out
 
@@ -95,7 +95,7 @@ class TrainState(Stateful):
             )
 
     @autograd_paused
-    def _state_dict(self, saved_optimizer: Outline | None) -> dict[str, Any]:
+    def _state_dict(self, saved_optimizer: SavedForms | None) -> dict[str, Any]:
         model = ModelState(self.model, trainable_only=self._trainable_only)
         state: dict[str, Any] = {"model": model.stored()}
         notes = _Notes(_NOTES_VERSION)
@@ -114,7 +114,7 @@ class TrainState(Stateful):
         return state
 
 
-def load_target(state: TrainState, saved_optimizer: Outline) -> dict[str, Any]:
+def load_target(state: TrainState, saved_optimizer: SavedForms) -> dict[str, Any]:
     """As `state.state_dict()`, for a load that knows what the checkpoint has of the optimizer."""
     if type(state).state_dict is not TrainState.state_dict:
         return state.state_dict()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch.distributed.checkpoint import CheckpointException
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StorageError
-from dcp_ext.storage.meeting import CalledOffError
+from dcp_ext.storage.meeting import AbortedError
 
 
 class ContactLostError(CheckpointError, RuntimeError):
@@ -30,7 +30,7 @@ def main_failure(failures: Iterable[BaseException]) -> BaseException:
     def obscurity(error: BaseException) -> tuple[bool, ...]:
         return (
             isinstance(error, Exception),  # an interrupt is the cause of what follows it
-            type(error) in (CheckpointError, CalledOffError),  # often just "another rank failed"
+            type(error) in (CheckpointError, AbortedError),  # often just "another rank failed"
             not isinstance(error, StorageError),
             isinstance(error, CorruptCheckpointError),  # proven only if nothing else went wrong
         )

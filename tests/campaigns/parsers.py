@@ -20,7 +20,7 @@ from dcp_ext.format.envelope import envelope
 from dcp_ext.format.folding import column_count
 from dcp_ext.format.footer import decode_footer
 from dcp_ext.format.manifest import manifest_of
-from dcp_ext.format.outlines import attach_outlines, encoded_outline, outline_of
+from dcp_ext.format.outlines import attach_tree_specs, encoded_tree_spec, tree_spec_of
 from dcp_ext.format.transform import FRAMED, BlockTransform
 from dcp_ext.storage.stored import from_record, stock_tensor
 from dcp_ext.torch_compat import StorageInfo
@@ -90,14 +90,14 @@ def parse_metadata(data):
         if layer == MANIFEST:
             parsed.dcp_ext = {"version": 1, "manifest": zstandard.compress(data)}
         else:
-            attach_outlines(parsed, [data])
+            attach_tree_specs(parsed, [data])
     copies = Copies(parsed, manifest_of(parsed))
     for key in copies.per_rank_keys:
         copies.own_values(key)
     for location in parsed.storage_data.values():
         copies.of_item(location)
     copies.of_rank(1)
-    outline_of(parsed, 0)
+    tree_spec_of(parsed, 0)
 
 
 def sealed(body):
@@ -113,7 +113,7 @@ def metadata_files():
             yield bytes([PICKLE]) + data[:-size]
             yield bytes([INDEX]) + zstandard.decompress(data[-size : -metadata.TAIL_SIZE])
             yield bytes([MANIFEST]) + zstandard.decompress(parsed.dcp_ext["manifest"])
-            yield bytes([OUTLINE]) + encoded_outline(parsed, 0)
+            yield bytes([OUTLINE]) + encoded_tree_spec(parsed, 0)
 
 
 PARSERS = {

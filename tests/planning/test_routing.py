@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from dcp_ext import CorruptCheckpointError, LocalityError
 from dcp_ext.format.copies import replica_alias
 from dcp_ext.format.manifest import FileRecord, Manifest, manifest_of, with_manifest
-from dcp_ext.planning.routes import Router, View
+from dcp_ext.planning.routes import FileView, Router
 from dcp_ext.planning.transfers import connected_ranks
 from dcp_ext.torch_compat import StorageInfo
 
@@ -90,7 +90,7 @@ def route(metadata, rows_by_rank, views, locality="prefer"):
 
 
 def seeing(*writers, **more):
-    return View(files=frozenset(map(file_of, writers)), listed=True, **more)
+    return FileView(files=frozenset(map(file_of, writers)), listed=True, **more)
 
 
 def files(rows):
@@ -114,7 +114,7 @@ def test_on_the_saved_topology_a_rank_needs_only_its_own_file(layout, locality):
 
 @given(layouts(), layouts())
 def test_on_shared_storage_no_block_is_read_twice(before, after):
-    reads, _ = route(saved(before), after, [View(shared=True)] * len(after))
+    reads, _ = route(saved(before), after, [FileView(shared=True)] * len(after))
     assert sum(map(len, reads)) == len(set().union(*reads))
 
 
@@ -128,7 +128,7 @@ def test_on_nodes_disks_ranks_read_only_files_that_they_see(before, after, data)
 
 @given(layouts(), layouts())
 def test_without_locality_nothing_passes_between_ranks(before, after):
-    _, receives = route(saved(before), after, [View(shared=True)] * len(after), "off")
+    _, receives = route(saved(before), after, [FileView(shared=True)] * len(after), "off")
     assert not any(receives)
 
 

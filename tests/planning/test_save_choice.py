@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dcp_ext import CheckpointNotFoundError, CorruptCheckpointError, UnfinishedCheckpointError
-from dcp_ext.planning.agreement import Sighting, choose_save
+from dcp_ext.planning.agreement import RankView, choose_save
 
 OLD, NEW = "0" * 32, "1" * 32
 
 
 def found(save_id, *, marker_of=None, url="/step", **more):
     files = frozenset([f".saving-{marker_of}"] if marker_of else [])
-    return Sighting(host="node", url=url, save_id=save_id, files=files, **more)
+    return RankView(host="node", url=url, save_id=save_id, files=files, **more)
 
 
 def test_a_rank_with_an_empty_disk_gets_the_others_save():
@@ -46,7 +46,10 @@ def test_unrelated_saves_are_refused_with_advice(url, advice):
 
 
 def test_ranks_that_each_committed_alone_load_their_own_part_only_where_they_saved():
-    views = [found(OLD, lone_ranks=frozenset([0])), found(NEW, lone_ranks=frozenset([1]))]
+    views = [
+        found(OLD, uncoordinated_ranks=frozenset([0])),
+        found(NEW, uncoordinated_ranks=frozenset([1])),
+    ]
     assert choose_save(views) is None
     with pytest.raises(CheckpointNotFoundError, match="do not see their own part"):
         choose_save(views[::-1])

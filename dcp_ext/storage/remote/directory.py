@@ -18,8 +18,8 @@ from dcp_ext.storage.directory import (
 from dcp_ext.storage.remote.reading import RemoteReader
 from dcp_ext.storage.remote.retries import Retrier, Tally
 from dcp_ext.storage.remote.services import open_service
-from dcp_ext.storage.remote.services.base import Status
-from dcp_ext.storage.remote.sinks import Sink, Whole
+from dcp_ext.storage.remote.services.base import FileStatus
+from dcp_ext.storage.remote.sinks import Download, Whole
 from dcp_ext.storage.remote.spool import Spool
 from dcp_ext.storage.remote.upload import Senders, Upload
 from dcp_ext.storage.secrets import redact_url, scrub
@@ -143,12 +143,12 @@ class RemoteDirectory(Directory):
             return {name: entries[name] for name in entries if name not in ("", ".", "..")}
         return {}
 
-    def _status(self, name: str) -> Status | None:
+    def _status(self, name: str) -> FileStatus | None:
         with suppress(MissingFileError):
             return self._ask("look up", name, self.service.status)
         return None
 
-    def _download(self, name: str, sink: Sink) -> None:
+    def _download(self, name: str, sink: Download) -> None:
         def request(path: str) -> None:
             # The connection may have broken after the last byte.
             if sink.wanted is None or sink.wanted:

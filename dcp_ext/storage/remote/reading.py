@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from dcp_ext.errors import StorageError, logger
 from dcp_ext.format.buffers import Bytes
 from dcp_ext.storage.local import transfer_all
-from dcp_ext.storage.remote.sinks import RangeIgnoredError, Scatter, Sink, Whole
+from dcp_ext.storage.remote.sinks import Download, RangeIgnoredError, Scatter, Whole
 
 
 class RemoteReader:
-    def __init__(self, url: str, download: Callable[[Sink], None]) -> None:
+    def __init__(self, url: str, download: Callable[[Download], None]) -> None:
         self._url, self._download = url, download
         self._copy: _LocalCopy | None = None
         self._copying = threading.Lock()

@@ -37,7 +37,7 @@ _counting = threading.RLock()  # A signal handler may save while its thread hold
 _slow_attempts = ContextVar("dcp_ext_slow_attempts", default=0)
 
 
-def patience() -> float:
+def stall_timeout() -> float:
     """How long this attempt may stall. It grows, or a server that is only busy would never do."""
     return min(LIMITS.longest_stall, LIMITS.stall * (1 << _slow_attempts.get()))
 

@@ -14,7 +14,7 @@ class RangeIgnoredError(StorageError):
     """More bytes came than were asked for."""
 
 
-class Sink(Protocol):
+class Download(Protocol):
     @property
     def wanted(self) -> range | None:
         """The bytes to ask for. None for the whole file."""

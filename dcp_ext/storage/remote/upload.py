@@ -9,7 +9,7 @@ from contextlib import suppress
 from dcp_ext.errors import StorageError
 from dcp_ext.format.buffers import Bytes, MiB, empty_bytes
 from dcp_ext.storage.remote.retries import Retrier
-from dcp_ext.storage.remote.services.base import Part, Service, Transfer
+from dcp_ext.storage.remote.services.base import Multipart, Part, Service
 from dcp_ext.threads import Call, Flag, in_background
 
 # S3's limits are the tightest: 10,000 parts of 5 MiB to 5 GiB. GCS wants multiples of 256 KiB.
@@ -109,7 +109,7 @@ class Upload:
         self._service, self._path, self._what = service, path, f"write {url!r}"
         self._expected_size, self._remove = expected_size, remove
         self._retrier, self._senders = retrier, senders
-        self._transfer: Transfer | None = None
+        self._transfer: Multipart | None = None
         self._buffer: Bytes | None = None
         self._filled = self._offset = self._count = 0
         self._sent: deque[Call[None]] = deque()
@@ -169,7 +169,7 @@ class Upload:
         self._sent.append(self._senders.send(self._buffer, request))
         self._buffer = None
 
-    def _send_part(self, transfer: Transfer, part: Part) -> None:
+    def _send_part(self, transfer: Multipart, part: Part) -> None:
         try:
             self._retrier.run(
                 self._what,

@@ -1,4 +1,4 @@
-"""Ranks that pass tensors to and from rank 0, a parcel at a time."""
+"""Ranks that pass tensors to and from rank 0, a message at a time."""
 
 from collections.abc import Iterator
 
@@ -7,12 +7,12 @@ import torch.distributed as dist
 
 from dcp_ext.format.buffers import MiB
 from dcp_ext.torch_compat import has_cpu_backend
-from dcp_ext.training.team import Team
+from dcp_ext.training.team import RankGroup
 
-PARCEL_SIZE = 8 * MiB
+MESSAGE_SIZE = 8 * MiB
 
 
-class Couriers(Team):
+class TensorChannel(RankGroup):
     """Their buffers are allocated once, so a transfer cannot fail halfway and leave the other side
     waiting."""
 
@@ -22,7 +22,7 @@ class Couriers(Team):
         if self.size > 1 and not has_cpu_backend(group or dist.group.WORLD):  # type: ignore[arg-type]
             device = torch.accelerator.current_accelerator()
         with self.together():
-            self.parcel = torch.empty(PARCEL_SIZE, dtype=torch.uint8, device=device)
+            self.message = torch.empty(MESSAGE_SIZE, dtype=torch.uint8, device=device)
             self._signal = torch.empty(1, dtype=torch.int64, device=device)
 
     def send(self, data: torch.Tensor, rank: int) -> None:
@@ -48,6 +48,6 @@ class Couriers(Team):
         return int(self._signal)
 
 
-def parcels(size: int) -> Iterator[tuple[int, int]]:
-    """The start and the length of each parcel of a tensor of `size` bytes."""
-    return ((start, min(PARCEL_SIZE, size - start)) for start in range(0, size, PARCEL_SIZE))
+def message_ranges(size: int) -> Iterator[tuple[int, int]]:
+    """The start and the length of each message of a tensor of `size` bytes."""
+    return ((start, min(MESSAGE_SIZE, size - start)) for start in range(0, size, MESSAGE_SIZE))

@@ -29,7 +29,7 @@ from dcp_ext.single_file.tree import (
     with_versions,
 )
 from dcp_ext.torch_compat import global_shape, is_whole_tensor
-from dcp_ext.training.full.couriers import Couriers, parcels
+from dcp_ext.training.full.couriers import TensorChannel, message_ranges
 from dcp_ext.training.full.shards import is_shardable, local_shards, pack, unpack
 from dcp_ext.training.team import FirstFailure
 
@@ -51,8 +51,8 @@ class _Source(NamedTuple):
 
 
 class Gathering:
-    def __init__(self, team: Couriers) -> None:
-        self._team = team
+    def __init__(self, channel: TensorChannel) -> None:
+        self._channel = channel
         self._shards: list[torch.Tensor] = []
         self._numbers: dict[object, int] = {}
         self._merged: dict[object, LazyTensor] = {}
@@ -93,18 +93,18 @@ class Gathering:
         try:
             yield
         finally:
-            for rank in range(1, self._team.size):
-                self._team.tell(_DONE, rank)
+            for rank in range(1, self._channel.size):
+                self._channel.tell(_DONE, rank)
 
     def serve(self) -> None:
-        team = self._team
-        while (number := team.hear(0)) != _DONE:
+        channel = self._channel
+        while (number := channel.hear(0)) != _DONE:
             shard = self._shards[number]
-            for start, length in parcels(shard.nbytes):
+            for start, length in message_ranges(shard.nbytes):
                 with self._failure.deferring():
-                    pack(shard, start, team.parcel[:length])
-                team.send(team.parcel[:length], 0)
-            team.tell(self._failure.error is None, 0)
+                    pack(shard, start, channel.message[:length])
+                channel.send(channel.message[:length], 0)
+            channel.tell(self._failure.error is None, 0)
         self._failure.raise_if_any()
 
     def _describe(self, path: KeyPath, tensor: torch.Tensor) -> _Held:
@@ -114,7 +114,7 @@ class Gathering:
             shards[box] = self._numbers.setdefault(identity_of(local), len(self._shards))
             if shards[box] == len(self._shards):
                 self._shards.append(local)
-        is_compared = self._team.size > 1 and is_whole_tensor(tensor)
+        is_compared = self._channel.size > 1 and is_whole_tensor(tensor)
         fingerprint = fingerprint_tensors({key: tensor.detach()})[key] if is_compared else None
         return _Held(tensor.dtype, tuple(global_shape(tensor)), shards, fingerprint)
 
@@ -141,21 +141,21 @@ class Gathering:
     def _fetch(self, stub: TensorStub, sources: tuple[_Source, ...]) -> torch.Tensor:
         if len(sources) == 1 and sources[0].rank == 0:
             return self._shards[sources[0].number].cpu()
-        team, whole = self._team, stub.empty()
+        channel, whole = self._channel, stub.empty()
         for box, rank, number in sources:
             origin = Box((0,) * len(box.sizes), box.sizes)
             window = Window(box.of(whole), origin, Layout(stub.dtype, box.sizes))
             if rank:
-                team.tell(number, rank)
-            for start, length in parcels(box.volume * stub.dtype.itemsize):
-                parcel = team.parcel[:length]
+                channel.tell(number, rank)
+            for start, length in message_ranges(box.volume * stub.dtype.itemsize):
+                message = channel.message[:length]
                 if rank:
-                    team.receive(parcel, rank)
+                    channel.receive(message, rank)
                 with self._failure.deferring():
                     if not rank:
-                        pack(self._shards[number], start, parcel)
-                    window.put(start, unpack(parcel))
-            if rank and not team.hear(rank):
+                        pack(self._shards[number], start, message)
+                    window.put(start, unpack(message))
+            if rank and not channel.hear(rank):
                 raise CheckpointError(f"Rank {rank} could not send its shard.")
             self._failure.raise_if_any()
         return whole

@@ -47,14 +47,16 @@ class Saved(TensorStub):
     number: int
 
 
-class Target(NamedTuple):
+class KeyedShard(NamedTuple):
     key: str
     shard: Shard
 
 
 class Matching:
     def __init__(self, state: Any, saved: Tree, rename: Rename | None) -> None:
-        self.targets: dict[int, list[Target]] = defaultdict(list)  # by the saved tensor's number
+        self.targets: dict[int, list[KeyedShard]] = defaultdict(
+            list
+        )  # by the saved tensor's number
         self.steps: list[Callable[[], object]] = []  # to run once the tensors have arrived
         self._state_dicts = StateDicts(state)
         self._saved = SavedKeys(saved, rename)
@@ -183,7 +185,7 @@ class Matching:
             raise StateMismatchError(f"{key!r} needs a cast from {cast}, which torch cannot do.")
         else:
             self._bound.append(key)
-            self.targets[saved.number] += (Target(key, shard) for shard in shards)
+            self.targets[saved.number] += (KeyedShard(key, shard) for shard in shards)
         return target
 
     def _whole(self, saved: Any, path: KeyPath) -> Any:

@@ -1,4 +1,4 @@
-"""Loading: rank 0 broadcasts each tensor in parcels, of which every rank keeps its part."""
+"""Loading: rank 0 broadcasts each tensor in messages, of which every rank keeps its part."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,8 +12,8 @@ from dcp_ext.format.casts import describe_cast, find_loss
 from dcp_ext.format.tensors import Window
 from dcp_ext.planning.fingerprints import fingerprint_tensors
 from dcp_ext.single_file.tree import KeyPath, LazyTensor, Tree, dotted, identity_of, mapped
-from dcp_ext.training.full.couriers import Couriers, parcels
-from dcp_ext.training.full.matching import Saved, Target
+from dcp_ext.training.full.couriers import TensorChannel, message_ranges
+from dcp_ext.training.full.matching import KeyedShard, Saved
 from dcp_ext.training.full.shards import pack, unpack
 from dcp_ext.training.team import FirstFailure
 
@@ -28,7 +28,7 @@ class Wants:
     tied: set[tuple[int, int]] = field(default_factory=set)  # tensors bound for the same memory
 
     @classmethod
-    def of(cls, targets: Mapping[int, list[Target]]) -> "Wants":
+    def of(cls, targets: Mapping[int, list[KeyedShard]]) -> "Wants":
         wants = cls()
         first_in: dict[object, int] = {}
         for number, each in targets.items():
@@ -46,8 +46,8 @@ class Wants:
 
 
 class Scattering:
-    def __init__(self, team: Couriers, *, allow_lossy_cast: bool) -> None:
-        self._team = team
+    def __init__(self, channel: TensorChannel, *, allow_lossy_cast: bool) -> None:
+        self._channel = channel
         self._allows_loss = allow_lossy_cast
         self._sources: list[tuple[str, LazyTensor]] = []  # on rank 0
         self._wants = Wants()
@@ -66,19 +66,19 @@ class Scattering:
         return mapped(tree, number, _is_lazy), list(known.values())
 
     def run(
-        self, saved: list[Saved], targets: Mapping[int, list[Target]], wants: list[Wants]
+        self, saved: list[Saved], targets: Mapping[int, list[KeyedShard]], wants: list[Wants]
     ) -> None:
         for each in wants:
             self._wants.add(each)
         waiting = sorted(self._wants.dtypes, reverse=True)
-        team, failure = self._team, FirstFailure()
+        channel, failure = self._channel, FirstFailure()
         while True:
             number, source = _DONE, None  # The last tensor is freed before the next is read.
             if waiting and not failure.error:
                 with failure.deferring():
                     source = self._read(waiting[-1])
                     number = waiting.pop()
-            if (number := team.announce(number)) == _DONE:
+            if (number := channel.announce(number)) == _DONE:
                 break
             self._pass_on(saved[number], source, targets.get(number, []), failure)
         failure.raise_if_any()
@@ -112,7 +112,7 @@ class Scattering:
         self,
         saved: Saved,
         source: torch.Tensor | None,
-        targets: list[Target],
+        targets: list[KeyedShard],
         failure: FirstFailure,
     ) -> None:
         layout, windows = Layout(saved.dtype, saved.shape), []
@@ -121,15 +121,15 @@ class Scattering:
                 windows.append(Window(tensor, box, layout))
                 if not tensor.is_inference():
                     torch.autograd.graph.increment_version(tensor)  # Autograd sees no write.
-        for start, length in parcels(saved.size):
-            parcel = self._team.parcel[:length]
+        for start, length in message_ranges(saved.size):
+            message = self._channel.message[:length]
             if source is not None:
                 with failure.deferring():
-                    pack(source, start, parcel)
-            self._team.broadcast(parcel)
+                    pack(source, start, message)
+            self._channel.broadcast(message)
             with failure.deferring(), torch.inference_mode():
                 if wanting := [each for each in windows if each.wants(start, start + length)]:
-                    data = unpack(parcel)
+                    data = unpack(message)
                     for window in wanting:
                         window.put(start, data)
 

@@ -1,4 +1,4 @@
-"""The parts of a tensor that this rank holds, and copies between them and a parcel."""
+"""The parts of a tensor that this rank holds, and copies between them and a message."""
 
 from typing import NamedTuple
 
@@ -42,13 +42,13 @@ def local_shards(key: str, tensor: torch.Tensor) -> list[Shard]:
     return shards
 
 
-def pack(tensor: torch.Tensor, start: int, parcel: torch.Tensor) -> None:
-    copy_range(tensor, start, parcel)
-    _await_copies(parcel if tensor.is_cpu else tensor)
+def pack(tensor: torch.Tensor, start: int, message: torch.Tensor) -> None:
+    copy_range(tensor, start, message)
+    _await_copies(message if tensor.is_cpu else tensor)
 
 
-def unpack(parcel: torch.Tensor) -> Bytes:
-    return bytes_of(parcel.cpu())
+def unpack(message: torch.Tensor) -> Bytes:
+    return bytes_of(message.cpu())
 
 
 def _await_copies(tensor: torch.Tensor) -> None:

@@ -6,8 +6,8 @@ from aiohttp import ClientResponse, ClientTimeout
 
 from dcp_ext.errors import StorageError
 from dcp_ext.storage.remote.failures import StatusError
-from dcp_ext.storage.remote.services.event_loop import pour
-from dcp_ext.storage.remote.sinks import RangeIgnoredError, Sink, range_header
+from dcp_ext.storage.remote.services.event_loop import stream_into
+from dcp_ext.storage.remote.sinks import Download, RangeIgnoredError, range_header
 
 # aiohttp's default would end a download that is still making progress after five minutes.
 NO_TIMEOUT = ClientTimeout(total=None)
@@ -30,7 +30,7 @@ async def check(answer: ClientResponse) -> None:
         raise StatusError(answer.status, f"{answer.reason or ''} {detail}")
 
 
-async def receive(answer: ClientResponse, sink: Sink) -> None:
+async def receive(answer: ClientResponse, sink: Download) -> None:
     await check(answer)
     if sink.wanted:
         if answer.status != 206:
@@ -38,4 +38,4 @@ async def receive(answer: ClientResponse, sink: Sink) -> None:
         sent = CONTENT_RANGE.match(answer.headers.get("Content-Range", ""))
         if not sent or int(sent[1]) != sink.wanted.start:
             raise StorageError("the server sent another range than was asked for")
-    await pour(answer.content.read, length_of(answer), sink)
+    await stream_into(answer.content.read, length_of(answer), sink)

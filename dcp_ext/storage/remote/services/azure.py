@@ -3,10 +3,10 @@
 import uuid
 from typing import Any
 
-from dcp_ext.storage.remote.retries import LIMITS, patience
-from dcp_ext.storage.remote.services.base import Part, Service, Status, Transfer
+from dcp_ext.storage.remote.retries import LIMITS, stall_timeout
+from dcp_ext.storage.remote.services.base import FileStatus, Multipart, Part, Service
 from dcp_ext.storage.remote.services.event_loop import Body, alive, blocking
-from dcp_ext.storage.remote.sinks import Sink
+from dcp_ext.storage.remote.sinks import Download
 
 _FOLDER = "hdi_isfolder"  # marks a directory in an account with a hierarchical namespace
 
@@ -26,7 +26,7 @@ class AzureService(Service):
     @property
     def once(self) -> dict[str, Any]:
         """The SDK's own retries wait 15 s and more."""
-        return {"retry_total": 0, "read_timeout": patience()} | self._timeouts
+        return {"retry_total": 0, "read_timeout": stall_timeout()} | self._timeouts
 
     def blob(self, path: str) -> Any:
         container, _, name = path.partition("/")
@@ -45,12 +45,12 @@ class AzureService(Service):
         return entries
 
     @blocking
-    async def status(self, path: str) -> Status:
+    async def status(self, path: str) -> FileStatus:
         properties = await self.blob(path).get_blob_properties(**self.once)
-        return Status(properties.size, properties.last_modified.timestamp())
+        return FileStatus(properties.size, properties.last_modified.timestamp())
 
     @blocking
-    async def download(self, path: str, sink: Sink) -> None:
+    async def download(self, path: str, sink: Download) -> None:
         wanted = {"offset": sink.wanted.start, "length": len(sink.wanted)} if sink.wanted else {}
         alive(LIMITS.opaque_call)  # The SDK hands over no bytes early, but notices a silence.
         answer = await self.blob(path).download_blob(**wanted, **self.once)
@@ -64,7 +64,7 @@ class AzureService(Service):
         alive(LIMITS.opaque_call if len(data) > 1 << 20 else None)  # The SDK reads it all first.
         await self.blob(path).upload_blob(bytes(data), overwrite=True, **self.once)
 
-    def transfer(self, path: str) -> Transfer:
+    def transfer(self, path: str) -> Multipart:
         return _Blocks(self, path)
 
     @blocking
@@ -79,7 +79,7 @@ class AzureService(Service):
                 await self.blob(path).delete_blob(**self.once)
 
 
-class _Blocks(Transfer):
+class _Blocks(Multipart):
     """There is no abort: Azure shows no uncommitted block, and drops them after a week."""
 
     def __init__(self, service: AzureService, path: str) -> None:

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from dcp_ext.storage.remote.sinks import Sink
+from dcp_ext.storage.remote.sinks import Download
 
 _ORIGIN = re.compile(r"[^/]*//[^/?]*")
 
@@ -16,7 +16,7 @@ def split_url(url: str) -> tuple[str, str]:
     return origin[0], url[origin.end() :]
 
 
-class Status(NamedTuple):
+class FileStatus(NamedTuple):
     size: int
     modified: float | None
 
@@ -28,7 +28,7 @@ class Part(NamedTuple):
     is_last: bool
 
 
-class Transfer(ABC):
+class Multipart(ABC):
     """One file on its way in parts. If `is_repeatable`, any step may be tried again."""
 
     is_repeatable = True
@@ -62,16 +62,16 @@ class Service(ABC):
         """The names in a directory, and whether each is a directory. A link is none."""
 
     @abstractmethod
-    def status(self, path: str) -> Status: ...
+    def status(self, path: str) -> FileStatus: ...
 
     @abstractmethod
-    def download(self, path: str, sink: Sink) -> None: ...
+    def download(self, path: str, sink: Download) -> None: ...
 
     @abstractmethod
     def put(self, path: str, data: memoryview) -> None: ...
 
     @abstractmethod
-    def transfer(self, path: str) -> Transfer:
+    def transfer(self, path: str) -> Multipart:
         """Makes no request."""
 
     @abstractmethod

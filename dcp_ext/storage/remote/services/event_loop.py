@@ -12,8 +12,8 @@ from typing import Any, ParamSpec, TypeVar
 from fsspec.asyn import get_loop
 
 from dcp_ext.format.buffers import MiB
-from dcp_ext.storage.remote.retries import LIMITS, patience
-from dcp_ext.storage.remote.sinks import Sink
+from dcp_ext.storage.remote.retries import LIMITS, stall_timeout
+from dcp_ext.storage.remote.sinks import Download
 from dcp_ext.threads import Flag, in_background
 
 P = ParamSpec("P")
@@ -23,13 +23,13 @@ T = TypeVar("T")
 class _Watch:
     def __init__(self) -> None:
         self.is_over = False
-        self._patience = patience()
+        self._stall_timeout = stall_timeout()
         self.extend()
 
     def extend(self, seconds: float | None = None) -> None:
         if self.is_over:  # The buffers are no longer this request's to touch.
             raise asyncio.CancelledError
-        self.deadline = time.monotonic() + (seconds or self._patience)
+        self.deadline = time.monotonic() + (seconds or self._stall_timeout)
 
 
 _watch: ContextVar[_Watch] = ContextVar("dcp_ext_watch")
@@ -82,7 +82,9 @@ async def _watched(request: Coroutine[Any, Any, T]) -> T:
         task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
 
-async def pour(read: Callable[[int], Awaitable[bytes]], size: int | None, sink: Sink) -> None:
+async def stream_into(
+    read: Callable[[int], Awaitable[bytes]], size: int | None, sink: Download
+) -> None:
     """Moves an answer of `size` bytes, if that is known, into `sink`."""
     sink.begin(size)
     alive()

@@ -17,9 +17,9 @@ from aiohttp import ClientResponse
 from dcp_ext.errors import BucketNotFoundError, StorageError
 from dcp_ext.storage.remote.failures import TransientError
 from dcp_ext.storage.remote.services.answers import NO_TIMEOUT, check, headers_for, receive
-from dcp_ext.storage.remote.services.base import Part, Service, Status, Transfer
+from dcp_ext.storage.remote.services.base import FileStatus, Multipart, Part, Service
 from dcp_ext.storage.remote.services.event_loop import Body, alive, blocking
-from dcp_ext.storage.remote.sinks import Sink
+from dcp_ext.storage.remote.sinks import Download
 
 _INCOMPLETE = 308
 _QUANTUM = 256 * 1024  # of every part but the last
@@ -81,15 +81,15 @@ class GcsService(Service):
                 return entries
 
     @blocking
-    async def status(self, path: str) -> Status:
+    async def status(self, path: str) -> FileStatus:
         async with self.request("GET", self._object(path), {}) as answer:
             await check(answer)
             found = await answer.json()
         updated = datetime.fromisoformat(found["updated"].replace("Z", "+00:00"))
-        return Status(int(found["size"]), updated.timestamp())
+        return FileStatus(int(found["size"]), updated.timestamp())
 
     @blocking
-    async def download(self, path: str, sink: Sink) -> None:
+    async def download(self, path: str, sink: Download) -> None:
         url = self._object(path, "/download")
         async with self.request("GET", url, headers_for(sink.wanted), alt="media") as answer:
             await receive(answer, sink)
@@ -107,7 +107,7 @@ class GcsService(Service):
         async with self.upload(path, "multipart", headers, Body(body)) as answer:
             await answer.read()
 
-    def transfer(self, path: str) -> Transfer:
+    def transfer(self, path: str) -> Multipart:
         return _Resumable(self, path)
 
     @blocking
@@ -127,7 +127,7 @@ class GcsService(Service):
         return f"{self._objects(bucket, api)}/{quote(name, safe='')}"
 
 
-class _Resumable(Transfer):
+class _Resumable(Multipart):
     """The last part completes the upload."""
 
     def __init__(self, service: GcsService, path: str) -> None:

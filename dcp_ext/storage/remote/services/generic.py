@@ -12,8 +12,8 @@ from fsspec.spec import AbstractBufferedFile
 
 from dcp_ext.errors import StorageError
 from dcp_ext.storage.remote.retries import LIMITS
-from dcp_ext.storage.remote.services.base import Part, Service, Status, Transfer
-from dcp_ext.storage.remote.sinks import Sink
+from dcp_ext.storage.remote.services.base import FileStatus, Multipart, Part, Service
+from dcp_ext.storage.remote.sinks import Download
 from dcp_ext.threads import in_background
 
 T = TypeVar("T")
@@ -60,8 +60,8 @@ class GenericService(Service):
             if (name := each["name"].rstrip("/")).strip("/") != path.strip("/")
         }
 
-    def status(self, path: str) -> Status:
-        return Status(int(self._afresh(lambda: self.fs.info(path))["size"] or 0), None)
+    def status(self, path: str) -> FileStatus:
+        return FileStatus(int(self._afresh(lambda: self.fs.info(path))["size"] or 0), None)
 
     def modified(self, path: str) -> float | None:
         with suppress(NotImplementedError):
@@ -72,7 +72,7 @@ class GenericService(Service):
         found = self._afresh(lambda: self.fs.info(path))
         return bool(found.get("islink")) or found["type"] == "link"
 
-    def download(self, path: str, sink: Sink) -> None:
+    def download(self, path: str, sink: Download) -> None:
         if wanted := sink.wanted:
             data = self.call(lambda: self._read(path, wanted))
             sink.begin(len(data))
@@ -86,7 +86,7 @@ class GenericService(Service):
         content = bytes(data)  # A filesystem may keep what it is given, and our buffers are reused.
         self.call(lambda: self.fs.pipe_file(path, content))
 
-    def transfer(self, path: str) -> Transfer:
+    def transfer(self, path: str) -> Multipart:
         return _Stream(self, path)
 
     def rename(self, source: str, path: str) -> None:
@@ -134,7 +134,7 @@ class GenericService(Service):
             return bytes(file.read(len(wanted)))
 
 
-class _Stream(Transfer):
+class _Stream(Multipart):
     is_repeatable = False
 
     def __init__(self, service: GenericService, path: str) -> None:
@@ -169,11 +169,11 @@ class MemoryService(GenericService):
         super().__init__(fs)
         self._is_object_store, self.renames = True, False
 
-    def transfer(self, path: str) -> Transfer:
+    def transfer(self, path: str) -> Multipart:
         return _Gathered(self, path)
 
 
-class _Gathered(Transfer):
+class _Gathered(Multipart):
     def __init__(self, service: Service, path: str) -> None:
         self._service, self._path = service, path
         self._content = bytearray()

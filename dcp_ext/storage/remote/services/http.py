@@ -16,9 +16,9 @@ from dcp_ext.format.buffers import MiB
 from dcp_ext.storage.directory import FileTooLargeError
 from dcp_ext.storage.remote.failures import StatusError, TransientError, kind_of
 from dcp_ext.storage.remote.services import answers
-from dcp_ext.storage.remote.services.base import Service, Status
+from dcp_ext.storage.remote.services.base import FileStatus, Service
 from dcp_ext.storage.remote.services.event_loop import alive, blocking
-from dcp_ext.storage.remote.sinks import Sink, Whole
+from dcp_ext.storage.remote.sinks import Download, Whole
 
 _LINK = re.compile(r"""href=["']([^"'?#]+)""", re.I)
 _LARGEST_INDEX = 16 * MiB
@@ -49,20 +49,20 @@ class HttpService(Service):
         return entries | {name: False for name in guesses if await self._exists(f"{path}/{name}")}
 
     @blocking
-    async def status(self, path: str) -> Status:
+    async def status(self, path: str) -> FileStatus:
         async with self._request("HEAD", path) as answer:
             if answer.status == 200 and (size := answers.length_of(answer)) is not None:
-                return Status(size, _modified(answer))
+                return FileStatus(size, _modified(answer))
             if answer.status not in (200, 403, 405, 501):  # A signed URL may allow GET alone.
                 await answers.check(answer)
         async with self._request("GET", path, range(1)) as answer:
             if answer.status == 416:
-                return Status(0, None)
+                return FileStatus(0, None)
             await answers.check(answer)
-            return Status(await _size(answer), _modified(answer))
+            return FileStatus(await _size(answer), _modified(answer))
 
     @blocking
-    async def download(self, path: str, sink: Sink) -> None:
+    async def download(self, path: str, sink: Download) -> None:
         async with self._request("GET", path, sink.wanted) as answer:
             await answers.receive(answer, sink)
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from dcp_ext.storage.remote.retries import LIMITS
-from dcp_ext.storage.remote.services.base import Part, Service, Status, Transfer
-from dcp_ext.storage.remote.services.event_loop import Body, alive, blocking, pour
-from dcp_ext.storage.remote.sinks import Sink, range_header
+from dcp_ext.storage.remote.services.base import FileStatus, Multipart, Part, Service
+from dcp_ext.storage.remote.services.event_loop import Body, alive, blocking, stream_into
+from dcp_ext.storage.remote.sinks import Download, range_header
 
 _UPLOAD_TAG = "dcp-ext-upload"
 
@@ -51,17 +51,17 @@ class S3Service(Service):
             next_page = {"ContinuationToken": page["NextContinuationToken"]}
 
     @blocking
-    async def status(self, path: str) -> Status:
+    async def status(self, path: str) -> FileStatus:
         head = await self.call("head_object", path)
         modified = head.get("LastModified")
-        return Status(head["ContentLength"], modified.timestamp() if modified else None)
+        return FileStatus(head["ContentLength"], modified.timestamp() if modified else None)
 
     @blocking
-    async def download(self, path: str, sink: Sink) -> None:
+    async def download(self, path: str, sink: Download) -> None:
         wanted = {"Range": range_header(sink.wanted)} if sink.wanted else {}
         answer = await self.call("get_object", path, **wanted)
         try:
-            await pour(answer["Body"].read, answer.get("ContentLength"), sink)
+            await stream_into(answer["Body"].read, answer.get("ContentLength"), sink)
         finally:
             answer["Body"].close()
 
@@ -69,7 +69,7 @@ class S3Service(Service):
     async def put(self, path: str, data: memoryview) -> None:
         await self.call("put_object", path, Body=Body(data) if data else b"")
 
-    def transfer(self, path: str) -> Transfer:
+    def transfer(self, path: str) -> Multipart:
         return _Multipart(self, path)
 
     @blocking
@@ -92,7 +92,7 @@ class S3Service(Service):
         return f"{key}/" if key else ""
 
 
-class _Multipart(Transfer):
+class _Multipart(Multipart):
     def __init__(self, service: S3Service, path: str) -> None:
         self._service, self._path = service, path
         self._tag = uuid.uuid4().hex

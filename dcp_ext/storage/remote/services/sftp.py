@@ -16,9 +16,9 @@ from dcp_ext.errors import StorageError
 from dcp_ext.format.buffers import MiB
 from dcp_ext.storage.remote.failures import TransientError, kind_of
 from dcp_ext.storage.remote.retries import LIMITS
-from dcp_ext.storage.remote.services.base import Part, Service, Status, Transfer
+from dcp_ext.storage.remote.services.base import FileStatus, Multipart, Part, Service
 from dcp_ext.storage.remote.services.event_loop import alive, blocking
-from dcp_ext.storage.remote.sinks import Sink
+from dcp_ext.storage.remote.sinks import Download
 
 T = TypeVar("T")
 
@@ -62,14 +62,14 @@ class SftpService(Service):
 
         return self.ask(request)
 
-    def status(self, path: str) -> Status:
+    def status(self, path: str) -> FileStatus:
         found = self.ask(lambda sftp: sftp.stat(path))
-        return Status(found.size or 0, found.mtime)
+        return FileStatus(found.size or 0, found.mtime)
 
     def is_link(self, path: str) -> bool:
         return self.ask(lambda sftp: sftp.islink(path))
 
-    def download(self, path: str, sink: Sink) -> None:
+    def download(self, path: str, sink: Download) -> None:
         async def request(sftp: SFTPClient) -> None:
             async with sftp.open(path, "rb") as file:
                 wanted = sink.wanted or range((await file.stat()).size or 0)
@@ -101,7 +101,7 @@ class SftpService(Service):
 
         self.ask(request)
 
-    def transfer(self, path: str) -> Transfer:
+    def transfer(self, path: str) -> Multipart:
         return _AtOffsets(self, path)
 
     def rename(self, source: str, path: str) -> None:
@@ -135,9 +135,9 @@ class SftpService(Service):
             if self._failure and self._failure is not seen:
                 raise self._failure
             # Keep-alives reveal a dead server during a long `fsync`.
-            patience = {"timeout": LIMITS.stall, "keepalive_interval": LIMITS.stall / 2}
+            timeouts = {"timeout": LIMITS.stall, "keepalive_interval": LIMITS.stall / 2}
             try:
-                fs = self._filesystem(**patience | self._options)
+                fs = self._filesystem(**timeouts | self._options)
                 link = self._link = fs, _start_sftp(fs, self._options.get("sftp_client_kwargs"))
             except Exception as error:
                 self._failure = error
@@ -151,7 +151,7 @@ async def _start_sftp(fs: Any, options: dict[str, Any] | None) -> SFTPClient:
     return sftp
 
 
-class _AtOffsets(Transfer):
+class _AtOffsets(Multipart):
     def __init__(self, service: SftpService, path: str) -> None:
         self._write = functools.partial(service.write, path)
 
