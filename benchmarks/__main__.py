@@ -18,7 +18,7 @@ from benchmarks.contenders import Contender, all_contenders, bare_io, bare_trans
 from benchmarks.measure import evict, from_all_ranks, job, measure, touch_memory
 from benchmarks.peers import installed_peers
 from benchmarks.results import Result, chart_of, table_of
-from dcp_ext.storage.secrets import redact_urls
+from dcp_ext.fs.secrets import redact_urls
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from benchmarks import states
-from dcp_ext.format.buffers import BLOCK_SIZE, Arena, Bytes, MiB
 from dcp_ext.format.codec import Codec
+from dcp_ext.tensors.buffers import BLOCK_SIZE, Arena, Bytes, MiB
 
 # Compresses data to a list of buffers, and fills an array from such a list.
 Pair = tuple[Callable[[Bytes], list[Any]], Callable[[list[Any], Bytes], object]]

@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Submodules are not.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dcp_ext.audit.report import LoadReport, SaveReport
+from dcp_ext.audit.records import LoadReport, SaveReport
 from dcp_ext.errors import (
     AccessDeniedError,
     BucketNotFoundError,
@@ -26,15 +26,16 @@ from dcp_ext.errors import (
 from dcp_ext.version import __version__
 
 if TYPE_CHECKING:
+    from dcp_ext.drop_in.install import install
     from dcp_ext.format.transform import extension_registry
+    from dcp_ext.full_state.loading import load_full
+    from dcp_ext.full_state.saving import save_full
+    from dcp_ext.load.reader import CheckpointReader
     from dcp_ext.planning.load_planner import LocalityLoadPlanner
     from dcp_ext.planning.save_planner import LocalitySavePlanner
-    from dcp_ext.storage.reader import CheckpointReader
-    from dcp_ext.storage.writer import CheckpointWriter
-    from dcp_ext.training.checkpointer import Checkpointer
-    from dcp_ext.training.full_state import load_full, save_full
-    from dcp_ext.training.install import install
-    from dcp_ext.training.train_state import TrainState
+    from dcp_ext.run.checkpointer import Checkpointer
+    from dcp_ext.save.writer import CheckpointWriter
+    from dcp_ext.state.train_state import TrainState
 
 __all__ = [
     "AccessDeniedError",
@@ -68,16 +69,16 @@ __all__ = [
 
 # Imported on first use, so that tools which only read audit logs need not wait for torch.
 _NEEDING_TORCH = {
-    "CheckpointReader": "dcp_ext.storage.reader",
-    "CheckpointWriter": "dcp_ext.storage.writer",
-    "Checkpointer": "dcp_ext.training.checkpointer",
+    "CheckpointReader": "dcp_ext.load.reader",
+    "CheckpointWriter": "dcp_ext.save.writer",
+    "Checkpointer": "dcp_ext.run.checkpointer",
     "LocalityLoadPlanner": "dcp_ext.planning.load_planner",
     "LocalitySavePlanner": "dcp_ext.planning.save_planner",
-    "TrainState": "dcp_ext.training.train_state",
+    "TrainState": "dcp_ext.state.train_state",
     "extension_registry": "dcp_ext.format.transform",
-    "install": "dcp_ext.training.install",
-    "load_full": "dcp_ext.training.full_state",
-    "save_full": "dcp_ext.training.full_state",
+    "install": "dcp_ext.drop_in.install",
+    "load_full": "dcp_ext.full_state.loading",
+    "save_full": "dcp_ext.full_state.saving",
 }
 
 if not TYPE_CHECKING:

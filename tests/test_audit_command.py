@@ -15,7 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from benchmarks.audit_log import simulate_load
-from dcp_ext.audit.history import summarise
+from dcp_ext.tools.audit.history import summarise
 from tests.audit_logs import FROZEN, end, read, run_audit, start, summary_of, write_log
 from tests.layouts import trained_state
 from tests.ranks import run_ranks

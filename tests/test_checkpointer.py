@@ -30,8 +30,8 @@ from dcp_ext import (
     UnfinishedCheckpointError,
     UnsupportedFormatError,
 )
-from dcp_ext.storage.local import LocalDirectory
-from dcp_ext.training import run_files
+from dcp_ext.fs.local import LocalDirectory
+from dcp_ext.run import run_files
 from tests.runs import Unsavable, age, folders, restored, run_of, state_at
 from tests.support import bits, data_files, flip_bit, loaded, our_warnings
 

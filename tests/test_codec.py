@@ -7,8 +7,8 @@ import torch
 import zstandard
 
 from dcp_ext import CorruptCheckpointError, UnsupportedFormatError
-from dcp_ext.format.buffers import Arena, as_bytes, empty_bytes
 from dcp_ext.format.codec import Codec
+from dcp_ext.tensors.buffers import Arena, as_bytes, empty_bytes
 from tests.support import weights
 
 PLANES, FOLDED = 1, 2

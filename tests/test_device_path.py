@@ -5,9 +5,12 @@ import threading
 import pytest
 import torch
 
-from dcp_ext.format import codec, tensors
-from dcp_ext.format.buffers import empty_bytes
-from dcp_ext.storage import outgoing, target, worker
+from dcp_ext.engine import pipeline as worker
+from dcp_ext.format import codec
+from dcp_ext.load import sinks as target
+from dcp_ext.save import data_files as outgoing
+from dcp_ext.tensors import views as tensors
+from dcp_ext.tensors.buffers import empty_bytes
 from tests.support import bits, blank, data_files, load, loaded, sample_state, save, weights
 
 _current = threading.local()

@@ -14,14 +14,14 @@ import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
 from dcp_ext import CorruptCheckpointError, UntrustedPickleError
-from dcp_ext.format.archive import Layout, append_crc, find_tensor
-from dcp_ext.format.boxes import boxes_of_range
-from dcp_ext.format.envelope import envelope
+from dcp_ext.compat.internals import StorageInfo
+from dcp_ext.format.archive import append_crc, envelope, find_tensor
 from dcp_ext.format.metadata import decode_metadata
 from dcp_ext.format.values import load_value
 from dcp_ext.pauses import collector_paused
-from dcp_ext.planning.fingerprints import device_digest, fingerprint_tensors
-from dcp_ext.torch_compat import StorageInfo
+from dcp_ext.tensors.boxes import boxes_of_range
+from dcp_ext.tensors.fingerprints import device_digest, fingerprint_tensors
+from dcp_ext.tensors.views import Layout
 from tests.support import weights
 
 

@@ -26,7 +26,8 @@ from dcp_ext import (
     load_full,
     save_full,
 )
-from dcp_ext.training.full import gathering, scattering
+from dcp_ext.full_state import loading as scattering
+from dcp_ext.full_state import saving as gathering
 from tests.layouts import LAYOUTS, Block, parallel_model, state_of, trained
 from tests.ranks import run_ranks
 from tests.support import MiB, bits, our_warnings, weights

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch.distributed.checkpoint as dcp
 
-from dcp_ext.format.buffers import MiB
-from dcp_ext.storage import huge_pages
+from dcp_ext.fs import huge_pages
+from dcp_ext.tensors.buffers import MiB
 from tests.support import bits, blank, data_files, loaded, save, weights
 
 pytestmark = pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="there is no /dev/shm")

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint import format_utils
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from dcp_ext import CheckpointReader, CheckpointWriter, CorruptCheckpointError, install
-from dcp_ext.torch_compat import funnels
+from dcp_ext.compat.workarounds import funnels
 from tests.ranks import run_ranks
 from tests.support import bits, blank, data_files, fails_with, flip_bit, loaded, sample_state
 

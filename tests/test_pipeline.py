@@ -3,8 +3,8 @@ import threading
 
 import pytest
 
-from dcp_ext.storage.pipeline import Pipeline
-from dcp_ext.storage.resources import Budget
+from dcp_ext.engine.pipeline import Pipeline
+from dcp_ext.engine.resources import Budget
 
 
 def pipeline_of(threads):

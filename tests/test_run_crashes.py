@@ -12,9 +12,9 @@ import torch.distributed as dist
 from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
 from dcp_ext import Checkpointer, CheckpointError
-from dcp_ext.storage.locations import Locations
-from dcp_ext.storage.remote.retries import LIMITS
-from dcp_ext.training.run import Scan
+from dcp_ext.fs.locations import Locations
+from dcp_ext.fs.remote.retries import LIMITS
+from dcp_ext.run.scan import Scan
 from tests.ranks import run_ranks
 from tests.runs import folders, restored, run_of, state_at
 from tests.support import bits, loaded, our_warnings

@@ -32,9 +32,9 @@ from dcp_ext import (
     UntrustedPickleError,
 )
 from dcp_ext.format import manifest
-from dcp_ext.format.envelope import DTYPES
-from dcp_ext.storage.claim import Claim
-from dcp_ext.storage.local import LocalDirectory
+from dcp_ext.fs.local import LocalDirectory
+from dcp_ext.save.claim import Claim
+from dcp_ext.tensors.views import DTYPES
 from tests.ranks import run_ranks
 from tests.runs import Unsavable, age, folders, restored, run_of, state_at
 from tests.support import (

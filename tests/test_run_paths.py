@@ -13,9 +13,9 @@ from dcp_ext import (
     load_full,
     save_full,
 )
-from dcp_ext.format.buffers import MiB, empty_bytes
-from dcp_ext.storage.remote import RemoteDirectory
-from dcp_ext.storage.secrets import redact_urls
+from dcp_ext.fs.remote.directory import RemoteDirectory
+from dcp_ext.fs.secrets import redact_urls
+from dcp_ext.tensors.buffers import MiB, empty_bytes
 
 
 def test_retention_removes_a_link_and_not_the_run_that_it_leads_to(tmp_path):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, load_model, save_file, save_model
 from torch import nn
 
 from dcp_ext import CorruptCheckpointError, StorageError, UntrustedPickleError, load_full, save_full
-from dcp_ext.storage.local import LocalDirectory
+from dcp_ext.fs.local import LocalDirectory
 from tests.support import bits, flip_bit, weights
 
 DTYPES = [

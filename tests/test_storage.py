@@ -10,8 +10,8 @@ import torch.distributed.checkpoint as dcp
 from fsspec.implementations.memory import MemoryFileSystem
 
 from dcp_ext import AccessDeniedError, CheckpointReader, CheckpointWriter, StorageError
-from dcp_ext.storage.resources import _cgroup_cores
-from dcp_ext.storage.secrets import redact_url
+from dcp_ext.engine.resources import _cgroup_cores
+from dcp_ext.fs.secrets import redact_url
 from tests.support import bits, blank, fails_with, loaded, sample_state, save
 
 

@@ -29,7 +29,7 @@ from dcp_ext import (
     LocalitySavePlanner,
     StorageError,
 )
-from dcp_ext.storage.claim import Claim
+from dcp_ext.save.claim import Claim
 from tests.ranks import run_ranks
 from tests.support import (
     bits,

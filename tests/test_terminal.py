@@ -8,8 +8,8 @@ import typer
 from typer.testing import CliRunner
 
 from dcp_ext import CheckpointNotFoundError
-from dcp_ext.audit.text import human_size, human_time
 from dcp_ext.cli import terminal
+from dcp_ext.tools.text import human_size, human_time
 
 HOSTILE = "[red]:smile:\x1b]0;title\x07\x9b2J\u202e\ud800\nnext"
 SPELLED_OUT = r"[red]:smile:\x1b]0;title\x07\x9b2J\u202e\ud800\nnext"

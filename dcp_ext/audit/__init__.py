@@ -1,1 +1,1 @@
-"""What a save or load did: reports, log records and progress. Nothing here sees a tensor."""
+"""Records what a save or a load did: reports, log lines and progress."""

@@ -1,4 +1,4 @@
-"""Collects what one rank does in one save or load, for its report and its log."""
+"""Collects what one rank does in one save or load, for its report, its log and its progress bar."""
 
 import getpass
 import json
@@ -9,14 +9,24 @@ import socket
 import time
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import datetime, timezone
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from dcp_ext.audit.records import AUDIT_VERSION, End, File, Key, Outcome, Record, Start
-from dcp_ext.audit.report import LoadReport, SaveReport
+from dcp_ext.audit.records import (
+    AUDIT_VERSION,
+    End,
+    File,
+    Key,
+    LoadReport,
+    Outcome,
+    Record,
+    SaveReport,
+    Start,
+)
 from dcp_ext.errors import CheckpointWarning, failure_listener, logger, warn
 from dcp_ext.version import __version__
 
@@ -182,3 +192,27 @@ class Operation:
                 warn(f"The audit log was not written: {error}")
             except CheckpointWarning as warning:
                 logger.warning("%s", warning)
+
+
+@contextmanager
+def progress_bar(label: str, total: int, *, shown: bool) -> Iterator[Callable[[int], None]]:
+    """Yields a function that moves the bar on by a number of bytes."""
+    if not shown:
+        yield lambda _: None
+        return
+    from rich import console, progress  # slow to import
+
+    columns = (
+        progress.TextColumn(label),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    # A background save must not take over the streams that the training loop prints to.
+    with progress.Progress(
+        *columns, console=console.Console(stderr=True), redirect_stdout=False, redirect_stderr=False
+    ) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda size: bar.advance(task, size)
+        bar.update(task, completed=total)

@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
-from dcp_ext.audit import tables
-from dcp_ext.audit.history import summarise
-from dcp_ext.audit.summary import OperationSummary, Summary
-from dcp_ext.audit.text import counted, human_size, human_time, moment
 from dcp_ext.cli import terminal
 from dcp_ext.cli.terminal import say, styled
-from dcp_ext.storage.secrets import redact_url
+from dcp_ext.fs.secrets import redact_url
+from dcp_ext.tools.audit import findings as tables
+from dcp_ext.tools.audit.history import summarise
+from dcp_ext.tools.audit.summary import OperationSummary, Summary
+from dcp_ext.tools.text import counted, human_size, human_time, moment
 
 _LEVEL_STYLES = {"problem": "bold red", "warning": "yellow", "note": "green"}
 _OUTCOME_STYLES = {"committed": "green", "loaded": "green", "failed": "bold red"}
@@ -39,8 +39,8 @@ def audit(
 ) -> None:
     """Show who read what from whom and why, what was slow, and what failed."""
     # fsspec, numpy and Jinja2 would slow down every --help.
-    from dcp_ext.audit.page import render_page
-    from dcp_ext.storage.log_files import LOG_SUFFIX, LogFiles
+    from dcp_ext.tools.audit.log_files import LOG_SUFFIX, LogFiles
+    from dcp_ext.tools.audit.page import render_page
 
     if html and html.endswith(LOG_SUFFIX):
         raise ValueError(f"--html names the report to write, and {html!r} would be a log's name.")

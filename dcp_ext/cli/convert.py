@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from dcp_ext.audit.text import counted, human_size
 from dcp_ext.cli import terminal
 from dcp_ext.cli.parameters import Exclude, Include, StripPrefix, TrustPickle, damage_as_finding
 from dcp_ext.cli.terminal import say
 from dcp_ext.errors import some_of, warn
+from dcp_ext.tools.text import counted, human_size
 
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
@@ -42,10 +42,10 @@ def convert(
     storage_option: terminal.StorageOptions = None,
 ) -> None:
     """Convert between compressed and stock checkpoints, safetensors and .pt files."""
-    from dcp_ext.inspection.contents import open_source
-    from dcp_ext.inspection.conversion import Converter, open_destination
-    from dcp_ext.inspection.keys import Selection
-    from dcp_ext.single_file.files import DEFAULT_SHARD_SIZE, SingleFile, kind_of
+    from dcp_ext.full_state.single_file import DEFAULT_SHARD_SIZE, SingleFile, kind_of
+    from dcp_ext.tools.contents import open_source
+    from dcp_ext.tools.conversion import Converter, open_destination
+    from dcp_ext.tools.keys import Selection
 
     if compress and kind_of(destination):
         raise ValueError("--compress is for checkpoints, and DST is a single file.")

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dcp_ext.audit.text import counted
 from dcp_ext.cli import terminal
 from dcp_ext.cli.parameters import Exclude, Include, StripPrefix, TrustPickle, damage_as_finding
 from dcp_ext.cli.terminal import say
+from dcp_ext.tools.text import counted
 
 if TYPE_CHECKING:
-    from dcp_ext.inspection.comparison import Difference
+    from dcp_ext.tools.comparison import Difference
 
 _SIDE = "A checkpoint, a .safetensors or a .pt file."
 
@@ -30,9 +30,9 @@ def diff(
     storage_option: terminal.StorageOptions = None,
 ) -> None:
     """Show which keys differ and by how much, whatever their sharding or format."""
-    from dcp_ext.inspection.comparison import Tolerance, compare
-    from dcp_ext.inspection.contents import contents_of, open_source
-    from dcp_ext.inspection.keys import Selection
+    from dcp_ext.tools.comparison import Tolerance, compare
+    from dcp_ext.tools.contents import contents_of, open_source
+    from dcp_ext.tools.keys import Selection
 
     options = terminal.parse_storage_options(storage_option)
     selection = Selection(include or (), exclude or (), strip_prefix or ())

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dcp_ext.audit.text import counted, human_size, moment
 from dcp_ext.cli import terminal
 from dcp_ext.cli.parameters import TrustPickle, damage_as_finding
 from dcp_ext.cli.terminal import say, styled
+from dcp_ext.tools.text import counted, human_size, moment
 
 if TYPE_CHECKING:
-    from dcp_ext.inspection.description import Description, KeyDescription
+    from dcp_ext.tools.description import Description, KeyDescription
 
 _MOST_FILES_NAMED = 3
 
@@ -34,8 +34,8 @@ def inspect(
     storage_option: terminal.StorageOptions = None,
 ) -> None:
     """Show the keys with their shapes, sharding and sizes, the files, and who saved them."""
-    from dcp_ext.inspection.contents import open_source
-    from dcp_ext.inspection.description import describe
+    from dcp_ext.tools.contents import open_source
+    from dcp_ext.tools.description import describe
 
     with damage_as_finding():
         source = open_source([checkpoint], terminal.parse_storage_options(storage_option))
@@ -69,7 +69,7 @@ def _print_heading(of: "Description") -> None:
 def _tree_rows(
     members: list[tuple[list[str], "KeyDescription"]], level: int, depth: int | None
 ) -> Iterator[list[object]]:
-    from dcp_ext.inspection.description import raw_bytes, stored_bytes
+    from dcp_ext.tools.description import raw_bytes, stored_bytes
 
     groups = defaultdict(list)
     for parts, key in members:

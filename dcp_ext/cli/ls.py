@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from dcp_ext.audit.text import human_size, moment
 from dcp_ext.cli import terminal
 from dcp_ext.cli.terminal import say, styled
+from dcp_ext.tools.text import human_size, moment
 
 _STYLES = {"committed": "green", "unfinished": "yellow", "damaged": "bold red"}
 
@@ -19,8 +19,8 @@ def ls(
     storage_option: terminal.StorageOptions = None,
 ) -> None:
     """List a run's steps: size, time, world size, committed or unfinished."""
-    from dcp_ext.inspection.checkpoint import open_directories
-    from dcp_ext.inspection.listing import list_steps
+    from dcp_ext.tools.checkpoint import open_directories
+    from dcp_ext.tools.listing import list_steps
 
     [root] = open_directories([run], terminal.parse_storage_options(storage_option))
     listing = list_steps(root)

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from dcp_ext.audit.text import counted, human_size
 from dcp_ext.cli import terminal
 from dcp_ext.cli.parameters import damage_as_finding
 from dcp_ext.cli.terminal import say
 from dcp_ext.errors import some_of
+from dcp_ext.tools.text import counted, human_size
 
 
 @terminal.command
@@ -21,8 +21,8 @@ def plan(
     storage_option: terminal.StorageOptions = None,
 ) -> None:
     """Show which files and bytes each rank needs on the saved topology."""
-    from dcp_ext.inspection.checkpoint import Checkpoint, open_directories
-    from dcp_ext.inspection.load_plan import plan_load
+    from dcp_ext.tools.checkpoint import Checkpoint, open_directories
+    from dcp_ext.tools.load_plan import plan_load
 
     directories = open_directories([checkpoint], terminal.parse_storage_options(storage_option))
     with damage_as_finding():

@@ -17,10 +17,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from dcp_ext.audit.progress import progress_bar
-from dcp_ext.audit.text import printable
+from dcp_ext.audit.operation import progress_bar
 from dcp_ext.errors import CheckpointError
-from dcp_ext.storage.secrets import redact_urls
+from dcp_ext.fs.secrets import redact_urls
+from dcp_ext.tools.text import printable
 
 P = ParamSpec("P")
 

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from dcp_ext.audit.text import counted, human_size
 from dcp_ext.cli import terminal
 from dcp_ext.cli.parameters import TrustPickle
 from dcp_ext.cli.terminal import say, styled
 from dcp_ext.errors import some_of
+from dcp_ext.tools.text import counted, human_size
 
 
 @terminal.command
@@ -23,9 +23,9 @@ def verify(
     storage_option: terminal.StorageOptions = None,
 ) -> None:
     """Check every byte, and list all damage with the keys that it affects."""
-    from dcp_ext.inspection import verification
-    from dcp_ext.inspection.checkpoint import open_directories
-    from dcp_ext.inspection.contents import single_file_among
+    from dcp_ext.tools import verification
+    from dcp_ext.tools.checkpoint import open_directories
+    from dcp_ext.tools.contents import single_file_among
 
     options = terminal.parse_storage_options(storage_option)
     if file := single_file_among(paths, options):

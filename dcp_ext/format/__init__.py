@@ -1,1 +1,1 @@
-"""Bytes to tensors and back. Nothing here knows of process groups or touches a file."""
+"""The bytes on disk, which `docs/format.md` describes. Nothing here does I/O."""

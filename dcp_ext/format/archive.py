@@ -1,6 +1,7 @@
-"""Finds a tensor's bytes in a `torch.save` archive from its first few kilobytes.
+"""A tensor as a `torch.save` archive, which is how stock stores every item.
 
-That lets an item which has no block table be read in pieces, like one that has.
+The writer puts a zip envelope round a tensor's raw bytes. The reader finds those bytes in any such
+archive from its first few kilobytes, so an item without a block table can be read in parts too.
 """
 
 import collections
@@ -11,14 +12,27 @@ import pickle
 import struct
 import zipfile
 import zlib
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from dcp_ext.compat.internals import storage_class_dtype
 from dcp_ext.errors import CorruptCheckpointError
-from dcp_ext.format.envelope import DTYPES, LOCAL_HEADER, LOCAL_SIGNATURE, row_major_strides
 from dcp_ext.format.pickles import check_pickle
-from dcp_ext.torch_compat import storage_class_dtype
+from dcp_ext.tensors.views import DTYPE_NAMES, DTYPES, Layout
+
+LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
+LOCAL_SIGNATURE = b"PK\x03\x04"
+_CENTRAL_HEADER = struct.Struct("<4sHHHHHHIIIHHHHHII")
+_END = struct.Struct("<4sHHHHIIH")
+_END64 = struct.Struct("<4sQHHIIQQQQ")
+_END64_LOCATOR = struct.Struct("<4sIQI")
+
+_ZIP_VERSION = 45
+_IN_ZIP64_FIELD = 0xFFFFFFFF
+_ZIP64_FROM = 1 << 31
+_ALIGNMENT = 64
 
 HEAD_SIZE = 2048
 DESCRIPTOR = struct.Struct("<4sI")  # signature and CRC of the record before it
@@ -28,16 +42,102 @@ _HAS_DESCRIPTOR = 0x08
 _CRC_POLYNOMIAL = 0xEDB88320
 
 
-class Layout(NamedTuple):
-    """How a dense tensor lies in memory."""
+def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    order: tuple[int, ...] | None = None  # dimensions from slowest to fastest, unless row-major
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+@functools.lru_cache(maxsize=1024)
+def envelope(dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[bytes, bytes]:
+    """The bytes before and after a tensor's row-major data.
+
+    Both are padded, so that the data of items which follow each other starts on a cache line.
+    The data's CRC is 0, as with torch's `set_crc32_options(False)`; the block table covers it.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    zip64 = size >= _ZIP64_FROM
+    head, directory = b"", b""
+    records = {
+        b"a/data.pkl": _tensor_pickle(dtype, shape, size),
+        b"a/byteorder": b"little",
+        b"a/version": b"3\n",
+    }
+    for name, content in records.items():
+        fields = (zlib.crc32(content), len(content), len(content), len(name))
+        directory += _central_header(fields, len(head), name, b"")
+        head += _local_header(fields, name, b"") + content
+
+    name = b"a/data/0"
+    short_size = _IN_ZIP64_FIELD if zip64 else size
+    fields = (0, short_size, short_size, len(name))
+    extra = struct.pack("<HHQQ", 1, 16, size, size) if zip64 else b""
+    directory += _central_header(fields, len(head), name, extra)
+    padding = -(len(head) + LOCAL_HEADER.size + len(name) + len(extra) + 4) % _ALIGNMENT
+    head += _local_header(
+        fields, name, extra + struct.pack("<2sH", b"FB", padding) + bytes(padding)
+    )
+    return head, _tail(directory, len(records) + 1, len(head) + size, zip64)
+
+
+def _local_header(fields: tuple[int, ...], name: bytes, extra: bytes) -> bytes:
+    header = LOCAL_HEADER.pack(LOCAL_SIGNATURE, _ZIP_VERSION, 0, 0, 0, 0, *fields, len(extra))
+    return header + name + extra
+
+
+def _central_header(fields: tuple[int, ...], offset: int, name: bytes, extra: bytes) -> bytes:
+    header = _CENTRAL_HEADER.pack(
+        b"PK\x01\x02", 0, _ZIP_VERSION, 0, 0, 0, 0, *fields, len(extra), 0, 0, 0, 0, offset
+    )
+    return header + name + extra
+
+
+def _tail(directory: bytes, entries: int, offset: int, zip64: bool) -> bytes:
+    tail = directory
+    totals = (entries, entries, len(directory))
+    if zip64:
+        tail += _END64.pack(b"PK\x06\x06", _END64.size - 12, 0, _ZIP_VERSION, 0, 0, *totals, offset)
+        tail += _END64_LOCATOR.pack(b"PK\x06\x07", 0, offset + len(directory), 1)
+    comment = bytes(-(offset + len(tail) + _END.size) % _ALIGNMENT)
+    short_offset = _IN_ZIP64_FIELD if zip64 else offset
+    return tail + _END.pack(b"PK\x05\x06", 0, 0, *totals, short_offset, len(comment)) + comment
+
+
+def _tensor_pickle(dtype: torch.dtype, shape: tuple[int, ...], size: int) -> bytes:
+    """The call with which `torch.save` rebuilds a tensor from the archive's record `data/0`."""
+    storage = _tuple(
+        _text("storage"),
+        _global("torch.storage", "UntypedStorage"),
+        _text("0"),
+        _text("cpu"),
+        _integer(size),
+    )
+    arguments = _tuple(
+        storage + pickle.BINPERSID,
+        _integer(0),
+        _tuple(*map(_integer, shape)),
+        _tuple(*map(_integer, row_major_strides(shape))),
+        pickle.NEWFALSE,
+        _global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE,
+        _global("torch", DTYPE_NAMES[dtype]),
+    )
+    call = _global("torch._utils", "_rebuild_tensor_v3") + arguments + pickle.REDUCE
+    return pickle.PROTO + b"\x02" + call + pickle.STOP
+
+
+def _global(module: str, name: str) -> bytes:
+    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+
+
+def _tuple(*members: bytes) -> bytes:
+    return pickle.MARK + b"".join(members) + pickle.TUPLE
+
+
+def _text(text: str) -> bytes:
+    return pickle.BINUNICODE + struct.pack("<I", len(text)) + text.encode()
+
+
+def _integer(value: int) -> bytes:
+    size = value.bit_length() // 8 + 1
+    return pickle.LONG1 + bytes([size]) + value.to_bytes(size, "little")
 
 
 def find_tensor(head: bytes) -> tuple[Layout, int] | None:

@@ -12,8 +12,8 @@ import torch
 import zstandard
 
 from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError, is_out_of_memory
-from dcp_ext.format import folding, nibbles
-from dcp_ext.format.buffers import BLOCK_SIZE, Arena, Bytes, MiB, as_bytes
+from dcp_ext.format import folding
+from dcp_ext.tensors.buffers import BLOCK_SIZE, Arena, Bytes, MiB, as_bytes
 
 FRAME_HEADER = struct.Struct("<HHII")  # encoding, number of planes, raw size, body size
 MAX_BLOCK_SIZE = 64 * MiB
@@ -119,14 +119,14 @@ class Codec:
 
     def _fold(self, block: Bytes, planes: int, sample: Bytes, space: Bytes) -> list[Bytes] | None:
         """A folded frame's body. None if the exponents lie too far apart."""
-        if (base := nibbles.base_for(sample)) is None:
+        if (base := folding.base_for(sample)) is None:
             return None
         columns = folding.column_count(len(block), planes)
         self._scratch.reset()
         tops, scratch = self._scratch.take(2 * columns).reshape(2, -1)
         rest = space[: len(block) - columns]
         folding.fold(block, planes, tops, rest, scratch)
-        if (table := nibbles.pack(tops, base, scratch)) is None:
+        if (table := folding.pack(tops, base, scratch)) is None:
             return None
         return [rest, table, as_bytes(self._compressor.compress(tops[: columns // 2].data))]
 
@@ -134,10 +134,10 @@ class Codec:
         columns = folding.column_count(len(out), planes)
         if planes == 1 or columns <= 0:
             raise CorruptCheckpointError(f"{len(out)} bytes in {planes} planes cannot be folded")
-        table, pairs = nibbles.split_off_table(body[len(out) - columns :])
+        table, pairs = folding.split_off_table(body[len(out) - columns :])
         tops = out[:columns]
         self._decompress(pairs, columns // 2, tops)
-        nibbles.unpack(tops, table)
+        folding.unpack(tops, table)
         folding.unfold(out, planes, body[: len(out) - columns])
 
     def _shrink(self, plane: Bytes) -> Bytes:

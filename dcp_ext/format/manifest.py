@@ -14,10 +14,10 @@ from dcp_ext.errors import (
     OverLimitError,
     UnsupportedFormatError,
 )
-from dcp_ext.format.buffers import BLOCK_SIZE, MiB
+from dcp_ext.format.blocks import Count
 from dcp_ext.format.codec import MAX_BLOCK_SIZE
-from dcp_ext.format.footer import Count
-from dcp_ext.format.validation import check_file_names
+from dcp_ext.format.names import check_file_names
+from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
 
 FORMAT_VERSION = 1
 

@@ -10,9 +10,9 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from dcp_ext.format.copies import own_alias, replica_alias
+from dcp_ext.format.catalog import own_alias, replica_alias
 from dcp_ext.format.manifest import manifest_of, with_manifest
-from dcp_ext.format.outlines import attach_tree_specs, encoded_tree_spec
+from dcp_ext.format.tree_spec import attach_tree_specs, encoded_tree_spec
 
 
 def merge_rank_metadata(by_rank: dict[int, Metadata]) -> Metadata:

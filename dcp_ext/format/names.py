@@ -1,6 +1,9 @@
 """The names of a checkpoint's files, which are stock DCP's."""
 
 import re
+from collections.abc import Iterable
+
+from dcp_ext.errors import CorruptCheckpointError
 
 METADATA = ".metadata"
 # Left by a save that numbered its files from 0 and was withdrawn. Some rank may still be writing.
@@ -75,3 +78,9 @@ def stays_inside(name: object) -> bool:
     if not isinstance(name, str) or "\0" in name:
         return False
     return all(part not in ("", "..") for part in re.split(r"[/\\]", name))
+
+
+def check_file_names(files: Iterable[object]) -> None:
+    for name in files:
+        if not stays_inside(name):
+            raise CorruptCheckpointError(f"it points outside the checkpoint, to {name!r:.200}")

@@ -1,14 +1,43 @@
-"""Checks that a pickle is safe to hand to the C unpickler, whatever it may name.
+"""Unpickles metadata, allowing only DCP's own classes and no pickle that could do harm.
 
 Limiting the classes keeps a pickle from running code, but not from doing harm: five bytes make the
 unpickler allocate 64 GiB for its memo, deep tuples overflow the stack when hashed, shared ones take
 forever, and BUILD sets attributes on a class. So the opcodes are first run on sizes alone.
 """
 
+import io
+import pathlib
 import pickle
 from typing import Any
 
-from dcp_ext.errors import CorruptCheckpointError
+from dcp_ext.compat.internals import user_safe_globals
+from dcp_ext.errors import CorruptCheckpointError, UntrustedPickleError
+from dcp_ext.tensors.views import DTYPES
+
+PROTOCOL = 4
+
+_ALLOWED = {
+    "collections": {"OrderedDict"},
+    "torch": {"Size", "device", *DTYPES},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed._shard.sharded_tensor.metadata": {"MEM_FORMAT_ENCODING", "TensorProperties"},
+}
+_PATHS = {
+    "PosixPath": pathlib.Path,
+    "PurePosixPath": pathlib.PurePosixPath,
+    "WindowsPath": pathlib.PureWindowsPath,
+}
 
 MAX_NESTING = 200
 
@@ -58,6 +87,26 @@ _STACK_GLOBAL = pickle.STACK_GLOBAL[0]
 
 # An object is [objects in it, depth, whether it may still be filled]; lists, for speed.
 _LEAF: list[Any] = [1, 0, False]
+
+
+def unpickle_metadata(data: bytes) -> Any:
+    check_pickle(data)
+    return _MetadataUnpickler(io.BytesIO(data)).load()
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name in _ALLOWED.get(module, ()):
+            return super().find_class(module, name)
+        if module in ("pathlib", "pathlib._local") and name in _PATHS:
+            return _PATHS[name]
+        dotted = f"{module}.{name}"
+        if allowed := user_safe_globals().get(dotted):
+            return allowed
+        raise UntrustedPickleError(
+            f"it names {dotted!r}, which is not part of DCP's metadata. If a planner of yours put "
+            "that there, allow it with torch.serialization.add_safe_globals"
+        )
 
 
 def check_pickle(data: bytes) -> None:

@@ -17,13 +17,20 @@ from typing import IO, Any, ClassVar
 import numpy as np
 import torch
 
+from dcp_ext.compat.internals import user_safe_globals, weights_only_globals
 from dcp_ext.errors import UntrustedPickleError
-from dcp_ext.format.envelope import LOCAL_SIGNATURE
-from dcp_ext.torch_compat import user_safe_globals, weights_only_globals
+from dcp_ext.format.archive import LOCAL_SIGNATURE
 
 _SCALARS = (bool, bytes, complex, float, int, str)
 _CONTAINERS = (dict, frozenset, list, range, set, slice, tuple)
 _PLAIN_DTYPE_STATE = (None, None, None)  # no subarray, no names, no fields
+
+_EXTRA_GLOBALS: dict[str, Any] = {
+    **{f"builtins.{kind.__name__}": kind for kind in (*_SCALARS, *_CONTAINERS)},
+    "collections.defaultdict": collections.defaultdict,
+    "collections.deque": collections.deque,
+    "_io.BytesIO": io.BytesIO,
+}
 
 
 def load_value(source: IO[bytes] | str, **options: Any) -> Any:
@@ -94,12 +101,6 @@ def _numpy_scalar(dtype: np.dtype[Any], data: bytes) -> Any:
     return np.frombuffer(data, dtype)[0] if data else dtype.type()
 
 
-_EXTRA_GLOBALS: dict[str, Any] = {
-    **{f"builtins.{kind.__name__}": kind for kind in (*_SCALARS, *_CONTAINERS)},
-    "collections.defaultdict": collections.defaultdict,
-    "collections.deque": collections.deque,
-    "_io.BytesIO": io.BytesIO,
-}
 # A pickle could forge pointers with the real ones.
 _SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "numpy.dtype": _numpy_dtype,

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.checkpoint.metadata import STORAGE_TYPES, TensorStorageMetadata
 
 from dcp_ext.errors import some_of, warn
-from dcp_ext.format.outlines import KINDS, UNKNOWN_KEYS, TreeSpec
+from dcp_ext.format.tree_spec import KINDS, UNKNOWN_KEYS, TreeSpec
 
 Path: TypeAlias = tuple[str | int, ...]
 

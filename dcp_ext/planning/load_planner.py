@@ -10,31 +10,23 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 
-from dcp_ext.errors import (
-    StateMismatchError,
-    failures_reported,
-    some_of,
-    warn,
-)
-from dcp_ext.format.copies import Copies
+from dcp_ext.compat.internals import set_element
+from dcp_ext.compat.overrides import overrides
+from dcp_ext.compat.workarounds import PendingMetadata, lean_flattening, reader_of
+from dcp_ext.errors import StateMismatchError, failures_reported, some_of, warn
+from dcp_ext.format.catalog import Copies
 from dcp_ext.format.manifest import manifest_of
-from dcp_ext.format.outlines import TreeSpec, tree_spec_of
+from dcp_ext.format.tree_spec import TreeSpec, tree_spec_of
 from dcp_ext.format.values import load_item
 from dcp_ext.pauses import collector_paused
-from dcp_ext.planning.agreement import FailedPlan, PendingMetadata, raise_if_failed
 from dcp_ext.planning.containers import Conformer, Path, Targets
-from dcp_ext.planning.flattening import lean_flattening
-from dcp_ext.planning.load_plan import LocalityLoadPlan
-from dcp_ext.planning.pickled_shards import check_pickled_shards
-from dcp_ext.planning.reader_link import reader_of
-from dcp_ext.planning.reads import ReadPlanner
+from dcp_ext.planning.plans import FailedPlan, LocalityLoadPlan, raise_if_failed
+from dcp_ext.planning.read_items import ReadPlanner, key_usage, warn_of_unread
 from dcp_ext.planning.renaming import Rename, check_rename, saved_keys_by_name, suggest_rename
-from dcp_ext.planning.routes import FileView
+from dcp_ext.planning.routing import FileView
 from dcp_ext.planning.sources import Sources, choose_sources
-from dcp_ext.planning.stand_ins import TemporaryTargets, TiedTargets, risky_casts
-from dcp_ext.planning.subclassing import overrides
-from dcp_ext.planning.unread import key_usage, warn_of_unread
-from dcp_ext.torch_compat import set_element
+from dcp_ext.planning.target_checks import TemporaryTargets, TiedTargets, risky_casts
+from dcp_ext.tensors.shards import check_pickled_shards
 
 TENSOR_HOOKS = ("resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
 _PLAN_HOOKS = ("set_up_planner", "create_local_plan", "create_global_plan", "finish_plan")

@@ -11,7 +11,7 @@ import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
 
-from dcp_ext.format.buffers import MiB
+from dcp_ext.tensors.buffers import MiB
 
 Replicas: TypeAlias = Literal["once", "node", "rank"]
 

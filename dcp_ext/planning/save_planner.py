@@ -11,24 +11,30 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 from torch.distributed.tensor import DTensor
 
+from dcp_ext.compat.internals import is_whole_tensor, layout_key
+from dcp_ext.compat.overrides import overrides
+from dcp_ext.compat.workarounds import ConcurrentSaveGuard, CopyIndex, lean_flattening
+from dcp_ext.dist.job import job_size, this_node
 from dcp_ext.errors import UntrustedPickleError, failures_reported, some_of, warn
-from dcp_ext.format.buffers import checksum_of
-from dcp_ext.format.copies import CopyIndex, own_alias, replica_alias
-from dcp_ext.format.outlines import attach_tree_specs, encode_tree_spec
-from dcp_ext.format.tensors import is_dense
+from dcp_ext.format.catalog import own_alias, replica_alias
+from dcp_ext.format.tree_spec import attach_tree_specs, encode_tree_spec
 from dcp_ext.format.values import load_value
 from dcp_ext.pauses import collector_paused
-from dcp_ext.planning.fingerprints import fingerprint_tensors
-from dcp_ext.planning.flattening import lean_flattening
-from dcp_ext.planning.job import job_size, this_node
-from dcp_ext.planning.pickled_shards import warn_of_pickled_shards
+from dcp_ext.planning.plan_cache import CachedPlanning, PlanCache
+from dcp_ext.planning.plans import LocalityPlan
 from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign, differing_keys
-from dcp_ext.planning.save_plan import CachedPlanning, LocalityPlan, PlanCache
-from dcp_ext.planning.subclassing import overrides
-from dcp_ext.planning.ties import common_ties, find_ties, tied_items_of
-from dcp_ext.planning.turns import ConcurrentSaveGuard
-from dcp_ext.planning.writes import describe_writes, plan_writes, with_own_properties
-from dcp_ext.torch_compat import is_whole_tensor, layout_key
+from dcp_ext.planning.write_items import (
+    common_ties,
+    describe_writes,
+    plan_writes,
+    tied_items_of,
+    with_own_properties,
+)
+from dcp_ext.tensors.buffers import checksum_of
+from dcp_ext.tensors.fingerprints import fingerprint_tensors
+from dcp_ext.tensors.shards import warn_of_pickled_shards
+from dcp_ext.tensors.ties import find_ties
+from dcp_ext.tensors.views import is_dense
 
 _ALWAYS_LOADABLE = (bool, int, float, str, type(None))
 _PLAN_HOOKS = ("create_local_plan", "create_global_plan", "finish_plan")

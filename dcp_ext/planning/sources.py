@@ -8,10 +8,10 @@ from typing import TypeAlias
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
-from dcp_ext.errors import CorruptCheckpointError, StateMismatchError, some_of
-from dcp_ext.format.copies import Copies, Copy, ItemAddress, Shape, address_of
+from dcp_ext.compat.internals import StorageInfo
+from dcp_ext.errors import StateMismatchError, some_of
+from dcp_ext.format.catalog import Copies, Copy, ItemAddress, Shape, address_of, original_of
 from dcp_ext.format.metadata import stored_shape
-from dcp_ext.torch_compat import StorageInfo
 
 # Where one rank reads items. The others are where `Metadata.storage_data` says.
 Sources: TypeAlias = dict[MetadataIndex, StorageInfo]
@@ -26,15 +26,6 @@ class WholeValue(ReadItem):
 class Choice:
     sources: list[Sources]
     notice: str | None  # for the user, when ranks do not get their own values back
-
-
-def original_of(metadata: Metadata, index: MetadataIndex) -> StorageInfo:
-    try:
-        location: StorageInfo = metadata.storage_data[index]
-    except KeyError:
-        message = f"The metadata lists {index.fqn!r} but no data for it."
-        raise CorruptCheckpointError(message) from None
-    return location
 
 
 def choose_sources(

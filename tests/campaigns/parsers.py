@@ -12,18 +12,17 @@ import torch
 import zstandard
 from torch.distributed.checkpoint.metadata import Metadata
 
+from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.format import archive, metadata
-from dcp_ext.format.buffers import Arena, as_bytes, checksum
+from dcp_ext.format.archive import envelope
+from dcp_ext.format.blocks import decode_footer, from_record, stock_tensor
+from dcp_ext.format.catalog import Copies
 from dcp_ext.format.codec import FRAME_HEADER, Codec
-from dcp_ext.format.copies import Copies
-from dcp_ext.format.envelope import envelope
 from dcp_ext.format.folding import column_count
-from dcp_ext.format.footer import decode_footer
 from dcp_ext.format.manifest import manifest_of
-from dcp_ext.format.outlines import attach_tree_specs, encoded_tree_spec, tree_spec_of
 from dcp_ext.format.transform import FRAMED, BlockTransform
-from dcp_ext.storage.stored import from_record, stock_tensor
-from dcp_ext.torch_compat import StorageInfo
+from dcp_ext.format.tree_spec import attach_tree_specs, encoded_tree_spec, tree_spec_of
+from dcp_ext.tensors.buffers import Arena, as_bytes, checksum
 from tests.support import weights
 
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures" / "v1").glob("*/.metadata"))

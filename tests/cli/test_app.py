@@ -92,7 +92,7 @@ def test_every_command_works_on_s3_with_storage_options(tmp_path):
 
 
 _MEASURE = """
-import sys, dcp_ext.inspection.conversion, dcp_ext.inspection.comparison
+import sys, dcp_ext.tools.conversion, dcp_ext.tools.comparison
 from tests.cli.support import run
 def resident(field):
     return next(int(l.split()[1]) for l in open("/proc/self/status") if l.startswith(field))

@@ -16,11 +16,10 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from dcp_ext import CorruptCheckpointError, LocalityError
-from dcp_ext.format.copies import replica_alias
+from dcp_ext.compat.internals import StorageInfo
+from dcp_ext.format.catalog import replica_alias
 from dcp_ext.format.manifest import FileRecord, Manifest, manifest_of, with_manifest
-from dcp_ext.planning.routes import FileView, Router
-from dcp_ext.planning.transfers import connected_ranks
-from dcp_ext.torch_compat import StorageInfo
+from dcp_ext.planning.routing import FileView, Router, connected_ranks
 
 ROWS, COLUMNS = 12, 16
 ALL = (0, ROWS)

@@ -1,6 +1,6 @@
 import pytest
 
-from dcp_ext.storage.remote.retries import LIMITS
+from dcp_ext.fs.remote.retries import LIMITS
 from tests.remote.servers import Services
 
 

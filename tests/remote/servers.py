@@ -21,7 +21,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from benchmarks.proxy import Proxy
 from benchmarks.servers import BUCKET, Server, fill_bucket, free_ports, s3_options, seaweedfs
-from dcp_ext.storage.locations import Locations
+from dcp_ext.fs.locations import Locations
 
 AZURE_KEY = base64.b64encode(b"dummy-azure-key").decode()
 

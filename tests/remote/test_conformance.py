@@ -18,8 +18,8 @@ from dcp_ext import (
     StorageError,
     UnfinishedCheckpointError,
 )
-from dcp_ext.format.buffers import as_bytes, empty_bytes
-from dcp_ext.storage.directory import FileTooLargeError, MissingFileError
+from dcp_ext.fs.directory import FileTooLargeError, MissingFileError
+from dcp_ext.tensors.buffers import as_bytes, empty_bytes
 from tests.ranks import run_ranks
 from tests.remote.servers import BUCKETS, WRITABLE, Place, web
 from tests.support import MiB, bits, blank, fails_with, loaded, sample_state, save, weights

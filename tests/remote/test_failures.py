@@ -26,8 +26,8 @@ from dcp_ext import (
     MissingExtraError,
     StorageError,
 )
-from dcp_ext.format.buffers import as_bytes
-from dcp_ext.storage.remote.retries import LIMITS
+from dcp_ext.fs.remote.retries import LIMITS
+from dcp_ext.tensors.buffers import as_bytes
 from tests.ranks import run_ranks
 from tests.remote import servers
 from tests.remote.servers import BUCKETS, Buffered, BufferedFile, Place, web

@@ -12,8 +12,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from benchmarks.servers import BUCKET, s3_client
 from dcp_ext import Checkpointer, CheckpointError
-from dcp_ext.storage.remote.upload import part_size
-from dcp_ext.storage.resources import Budget
+from dcp_ext.engine.resources import Budget
+from dcp_ext.fs.remote.upload import part_size
 from tests.ranks import run_ranks
 from tests.remote.servers import Buffered, web
 from tests.support import MiB, bits, blank, load, loaded, save, weights

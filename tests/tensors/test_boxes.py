@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dcp_ext.format.boxes import Box, boxes_of_range, fill, overlap
+from dcp_ext.tensors.boxes import Box, boxes_of_range, fill, overlap
 
 shapes = st.lists(st.integers(1, 5), max_size=3).map(tuple)
 

@@ -1,0 +1,1 @@
+"""All that dcp_ext assumes of torch beyond its public interface."""

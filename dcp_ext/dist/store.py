@@ -1,0 +1,127 @@
+"""How the ranks of one operation talk outside DCP's collectives: through the job's c10d Store.
+
+A collective would hang if a rank had already failed. Here every wait has a deadline.
+"""
+
+import pickle
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+import torch.distributed as dist
+from dcp_ext.errors import CheckpointError
+from dcp_ext.tensors.buffers import MiB
+from dcp_ext.dist.job import job_timeout
+from dcp_ext.threads import Flag
+from dcp_ext.threads import in_background
+from dcp_ext.compat.internals import default_store
+
+T = TypeVar("T")
+
+# A rank that has arrived may be busy, say with slow storage, for this many times `timeout`.
+STALL_FACTOR = 10
+
+_PART_SIZE = 4 * MiB  # TCPStore refuses values over 8 MiB
+_YES, _ABORTED, _LEFT = "yes", "aborted", "left"
+_ABSENT = b"absent"
+
+
+class AbortedError(CheckpointError):
+    """Another rank has failed."""
+
+
+def wait_until(condition: Callable[[], bool], timeout: float, stop: Flag | None = None) -> bool:
+    """Polls, since a blocking call would lock the job's other threads out of the Store."""
+    started, stop = time.monotonic(), stop or Flag()
+    while not condition():
+        waited = time.monotonic() - started
+        if waited > timeout or stop.wait(min(0.25, 0.0005 + waited / 10)):
+            return condition()
+    return True
+
+
+class StoreChannel:
+    """Raises `CheckpointError` if the Store fails, or is silent for `store_timeout` seconds."""
+
+    def __init__(self, name: str, store_timeout: float | None = None) -> None:
+        self.store = dist.PrefixStore(f"dcp_ext/{name}", default_store())
+        self._store_timeout = store_timeout or job_timeout()
+        self._is_silent = self._has_left = False
+
+    def count(self, name: str, add: int = 0) -> int:
+        return self._ask(self.store.add, name, add)
+
+    def has(self, name: str) -> bool:
+        return self._ask(self.store.check, [name])
+
+    def put(self, name: str, value: object) -> None:
+        data = pickle.dumps(value)
+        starts = range(0, len(data), _PART_SIZE)
+        for part, start in enumerate(starts):
+            self.put_bytes(f"{name}/{part}", data[start : start + _PART_SIZE])
+        self.put_bytes(name, b"%d" % len(starts))
+
+    def get(self, name: str, timeout: float, stop: Flag | None = None) -> Any:
+        if not wait_until(lambda: self.has(name) or self.has(_ABORTED), timeout, stop):
+            raise CheckpointError(f"Waited {timeout:g} s in vain for another rank's {name!r}.")
+        if not self.has(name):
+            raise AbortedError(self._ask(self.store.get, _ABORTED).decode())
+        parts = range(int(self._ask(self.store.get, name)))
+        return pickle.loads(b"".join(self._ask(self.store.get, f"{name}/{n}") for n in parts))
+
+    def put_bytes(self, name: str, value: bytes) -> None:
+        self._ask(self.store.set, name, value)
+
+    def peek(self, name: str) -> bytes:
+        """Nothing if there is no such key, for which the Store's `get` would wait."""
+        value = self._ask(self.store.compare_set, name, _ABSENT, _ABSENT)
+        return b"" if value == _ABSENT else value
+
+    def put_first(self, name: str, value: bytes) -> bytes:
+        """The first value that any rank has given `name`."""
+        return self._ask(self.store.compare_set, name, b"", value)
+
+    def abort(self, rank: int, error: BaseException) -> None:
+        """Makes every `get` that is waiting fail at once, with the first such error."""
+        with suppress(CheckpointError):  # the Store may be what failed
+            if not self._has_left:
+                self.put_first(_ABORTED, _sendable(f"Rank {rank} failed: {error!s:.2000}"))
+
+    def vote(self, name: str, members: int, timeout: float, objection: str | None) -> str | None:
+        """One answer for every member: None if all came in time, else the first objection."""
+        verdict = f"{name}/verdict"
+        if objection is None:
+            is_last = self.count(name, 1) == members
+            if not (is_last or wait_until(lambda: self.has(verdict), timeout)):
+                objection = f"only {self.count(name)} of {members} ranks came within {timeout:g} s"
+        answer = self.put_first(verdict, _sendable(objection or _YES)).decode()
+        return None if answer == _YES else answer
+
+    def wait_to_be_last(self, members: int, timeout: float) -> None:
+        wait_until(lambda: self.count(_LEFT) >= members - 1, timeout)
+
+    def leave(self, members: int) -> None:
+        """The last of the members to leave removes the channel's keys from the Store."""
+        had_left, self._has_left = self._has_left, True
+        with suppress(CheckpointError):
+            if not had_left and self.count(_LEFT, 1) == members:
+                self.clear()
+
+    def clear(self) -> None:
+        with suppress(CheckpointError):  # Not every kind of Store can.
+            self._ask(lambda: [self.store.delete_key(key) for key in self.store.list_keys()])
+
+    def _ask(self, request: Callable[..., T], *arguments: object) -> T:
+        """On a thread, because TCPStore waits forever for a host that is frozen."""
+        if not self._is_silent:
+            call = in_background(lambda: request(*arguments))
+            self._is_silent = not call.done.wait(self._store_timeout)
+        if self._is_silent:
+            raise CheckpointError(f"The job's Store gave no answer in {self._store_timeout:g} s.")
+        if isinstance(call.error, RuntimeError):
+            raise CheckpointError(f"The job's Store failed: {call.error}") from None
+        return call.result()
+
+
+def _sendable(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")

@@ -1,0 +1,170 @@
+"""Makes code that takes no writer, reader or planner use ours."""
+
+import functools
+import inspect
+from abc import ABCMeta
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import (
+    FileSystem,
+    FileSystemReader,
+    FileSystemWriter,
+    SerializationFormat,
+)
+
+from dcp_ext.compat.workarounds import funnels, storage_namespaces
+from dcp_ext.drop_in.options import Options
+from dcp_ext.load.reader import CheckpointReader
+from dcp_ext.planning.load_planner import LocalityLoadPlanner
+from dcp_ext.planning.save_planner import LocalitySavePlanner
+from dcp_ext.save.writer import CheckpointWriter
+
+_REFUSED = dict.fromkeys(
+    ("mirror", "fallback"), "it is one checkpoint's path, which all would share"
+)
+
+_active: list["Installation"] = []
+_patches = ExitStack()
+
+OURS: dict[type, Any] = {
+    FileSystemWriter: CheckpointWriter,
+    FileSystemReader: CheckpointReader,
+    DefaultSavePlanner: LocalitySavePlanner,
+    DefaultLoadPlanner: LocalityLoadPlanner,
+}
+
+
+class Installation:
+    """Undoes `install`, by `uninstall` or at the end of a `with` block."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    def uninstall(self) -> None:
+        if self in _active:
+            _active.remove(self)
+        if not _active:
+            _patches.close()
+
+    def __enter__(self) -> "Installation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.uninstall()
+
+
+def install(**options: Any) -> Installation:
+    """Makes this process's DCP calls use dcp_ext, where they would use stock's plain classes.
+
+    That is `checkpoint_id=`, `dcp.FileSystemWriter` and `dcp.FileSystemReader`, and planners that
+    are absent or the default ones. Subclasses are left alone. Of several installations, the
+    latest that is still in place gives the options.
+
+    Args:
+        options: Of `CheckpointWriter`, `CheckpointReader` and the two planners.
+    """
+    installation = Installation(Options("install", options, _REFUSED, "."))
+    if not _active:
+        for module in storage_namespaces():
+            _patch(module, "FileSystemWriter", _Writer)
+            _patch(module, "FileSystemReader", _Reader)
+        for owner, name in funnels():
+            _patch(owner, name, _substituting(getattr(owner, name)))
+    _active.append(installation)
+    return installation
+
+
+def _patch(owner: object, name: str, value: object) -> None:
+    _patches.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+class _Proxy(ABCMeta):
+    """Makes ours when called, and passes for stock's class in `isinstance` and as a base.
+
+    A module that was imported meanwhile keeps this class, so it makes stock's once uninstalled.
+    """
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls not in (_Writer, _Reader):
+            return super().__call__(*args, **kwargs)
+        stock = cls.__mro__[1]
+        if not _active:
+            return stock(*args, **kwargs)
+        arguments = inspect.signature(stock).bind(*args, **kwargs).arguments
+        return construct(stock, arguments, _active[-1]._options)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        if cls in (_Writer, _Reader):
+            return isinstance(instance, cls.__mro__[1])
+        return super().__instancecheck__(instance)
+
+
+class _ProxyForProtocol(_Proxy, type(FileSystemWriter)):  # type: ignore[misc]
+    """Stock's writer is a Protocol's subclass, and those have a metaclass of their own."""
+
+
+def _accepts(cls: type, checkpoint_id: Any) -> bool:
+    stock: Any = cls.__mro__[1]
+    judge = OURS[stock] if _active and cls in (_Writer, _Reader) else FileSystemReader
+    return bool(judge.validate_checkpoint_id(checkpoint_id))
+
+
+class _Writer(FileSystemWriter, metaclass=_ProxyForProtocol):
+    validate_checkpoint_id: Any = classmethod(_accepts)
+
+
+class _Reader(FileSystemReader, metaclass=_Proxy):
+    validate_checkpoint_id: Any = classmethod(_accepts)
+
+
+def _substituting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Also catches stock's objects from code that imported their classes before `install`."""
+    signature = inspect.signature(function)
+    saves = "storage_writer" in signature.parameters
+    storage = "storage_writer" if saves else "storage_reader"
+    default_planner = DefaultSavePlanner if saves else DefaultLoadPlanner
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not _active:
+            return function(*args, **kwargs)
+        options, bound = _active[-1]._options, signature.bind(*args, **kwargs)
+        given = bound.arguments
+        # An async save would resolve this later: in another process, or after `uninstall`.
+        if given.get(storage) is None and given.get("checkpoint_id"):
+            given[storage] = _Writer(given["checkpoint_id"])
+        given[storage] = substitute(given.get(storage), options)
+        planner = given.get("planner")
+        given["planner"] = (
+            options.make(OURS[default_planner]) if planner is None else substitute(planner, options)
+        )
+        return function(**given)
+
+    return call
+
+
+def construct(stock: type, arguments: dict[str, Any], options: Options) -> Any:
+    """Ours for what `stock(**arguments)` would be. The caller's arguments win over `options`."""
+    if arguments.get("serialization_format") == SerializationFormat.SAFETENSORS:
+        return stock(**arguments)  # We do not write that.
+    return options.make(OURS[stock], **arguments)
+
+
+def substitute(given: Any, options: Options) -> Any:
+    """A subclass has behaviour of its own, and so has storage with another `fs`. They stay."""
+    stock = type(given)
+    if stock not in OURS or type(getattr(given, "fs", FileSystem())) is not FileSystem:
+        return given
+    state = {**vars(given), **vars(getattr(given, "transforms", given))}
+    arguments = {}
+    for name, parameter in inspect.signature(stock).parameters.items():
+        # Stock keeps each argument under its name, give or take an underscore.
+        spellings = (name, f"_{name}", name.removeprefix("_"))
+        value = next((state[each] for each in spellings if each in state), parameter.default)
+        if value != parameter.default and value != ():
+            arguments[name] = value
+    return construct(stock, arguments, options)

@@ -1,0 +1,1 @@
+"""What a save and a load share: worker threads, their budget, and finding metadata."""

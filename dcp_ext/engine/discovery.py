@@ -1,0 +1,209 @@
+"""Opens a checkpoint's metadata, or says why there is none."""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+
+from dcp_ext.errors import (
+    AccessDeniedError,
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    OverLimitError,
+    StorageError,
+    UnfinishedCheckpointError,
+    some_of,
+)
+from dcp_ext.format import names
+from dcp_ext.format.catalog import ItemAddress, address_of
+from dcp_ext.format.manifest import manifest_of
+from dcp_ext.format.merge import merge_rank_metadata
+from dcp_ext.format.metadata import (
+    MAX_METADATA_SIZE,
+    TAIL_SIZE,
+    decode_indexed,
+    decode_metadata,
+    indexed_size,
+)
+from dcp_ext.fs.directory import Directory, FileTooLargeError, MissingFileError, with_fallback
+from dcp_ext.tensors.buffers import MiB, as_bytes, checksum_of
+
+READ_BY_SUBCLASS = "read by a subclass"  # in place of a save's id
+
+_MOST_CHILDREN_PROBED = 32
+_LARGEST_READ_WHOLE = 2 * MiB
+
+
+@dataclass(frozen=True)
+class Found:
+    metadata: Metadata
+    save_id: str  # equal on ranks that found the same save
+    uncoordinated_ranks: frozenset[int] = (
+        frozenset()
+    )  # whose metadata it is, under use_collectives=False
+    from_fallback: bool = False
+
+
+def find_metadata(directory: Directory, fallback: Directory | None) -> Found:
+    try:
+        return _find(directory)
+    except (CheckpointNotFoundError, CorruptCheckpointError, StorageError) as error:
+        if fallback is None:
+            raise
+        try:
+            found = _find(fallback)
+        except CheckpointError as second:
+            raise with_fallback(error, second) from None
+        return replace(found, from_fallback=True)
+
+
+def _find(directory: Directory) -> Found:
+    try:
+        found = _read(directory, names.METADATA)
+    except MissingFileError:
+        present = directory.names()
+        if not (parts := _read_parts(directory, present)):
+            raise _absence(directory, present) from None
+        return _merged(directory, parts)
+    # Stock leaves the old metadata in place when it saves over a save of the other kind.
+    with suppress(AccessDeniedError):  # what S3 says of a missing file, if we may not list
+        if directory.size(names.rank_metadata(0)) is not None:
+            return _one_of_two(directory, found)
+    return found
+
+
+def _read_parts(directory: Directory, present: list[str]) -> dict[int, Found]:
+    return {
+        rank: _read(directory, name)
+        for name in present
+        if (rank := names.rank_of_metadata(name)) is not None
+    }
+
+
+def _merged(directory: Directory, parts: dict[int, Found]) -> Found:
+    try:
+        merged = merge_rank_metadata({rank: part.metadata for rank, part in parts.items()})
+    except (AttributeError, KeyError, ValueError) as error:
+        raise CorruptCheckpointError(
+            f"The per-rank metadata files in {directory.url!r} are not of one save: {error}."
+        ) from None
+    save_ids = "".join(sorted(part.save_id for part in parts.values()))
+    return Found(merged, _digest(save_ids.encode()), frozenset(parts))
+
+
+def _one_of_two(directory: Directory, joint: Found) -> Found:
+    """The data files decide between `.metadata` and per-rank metadata. A copy may change times."""
+    try:
+        parts = _read_parts(directory, directory.names())
+    except (CorruptCheckpointError, MissingFileError):
+        return joint
+    if not (parts and all(_fits_files(directory, part.metadata) for part in parts.values())):
+        return joint
+    if _fits_files(directory, joint.metadata):
+        keys = _keys_by_address(joint.metadata)
+        for part in parts.values():
+            if any(keys.get(at, key) != key for at, key in _keys_by_address(part.metadata).items()):
+                raise CorruptCheckpointError(
+                    f"{directory.url!r} has both {names.METADATA} and per-rank metadata, which "
+                    "disagree about the same files. Remove the kind that is of the older save."
+                )
+        joint_time = directory.modified(names.METADATA) or 0
+        if joint_time >= (directory.modified(names.rank_metadata(0)) or 0):
+            return joint
+    return _merged(directory, parts)
+
+
+def _fits_files(directory: Directory, metadata: Metadata) -> bool:
+    sizes: dict[str, int] = {}
+    if manifest := manifest_of(metadata):
+        sizes = {file.name: file.size for file in manifest.files}
+    for at in () if manifest else metadata.storage_data.values():
+        sizes[at.relative_path] = max(sizes.get(at.relative_path, 0), at.offset + at.length)
+    return all(directory.size(name) == size for name, size in sizes.items())
+
+
+def _keys_by_address(metadata: Metadata) -> dict[ItemAddress, MetadataIndex]:
+    return {address_of(location): index for index, location in metadata.storage_data.items()}
+
+
+def _read(directory: Directory, name: str) -> Found:
+    try:
+        data, decode = _fetch(directory, name)
+        try:
+            metadata = decode(data)
+        except CorruptCheckpointError:
+            if decode is not decode_indexed:
+                raise
+            # It was read in pieces, between which an overwrite may have replaced it.
+            data, decode = _fetch(directory, name)
+            metadata = decode(data)
+        manifest = manifest_of(metadata)
+    except StorageError:
+        raise
+    except CheckpointError as error:
+        raise type(error)(f"Cannot use {directory.url_of(name)!r}: {error}.") from None
+    return Found(metadata, manifest.save_id if manifest else _digest(data))
+
+
+def read_metadata_file(directory: Directory, name: str) -> Metadata:
+    return _read(directory, name).metadata
+
+
+def committed_save_id(directory: Directory) -> str | None:
+    with suppress(MissingFileError):
+        return _read(directory, names.METADATA).save_id
+    return None
+
+
+def is_replaced(directory: Directory, found: Found) -> bool:
+    """Whether `.metadata` has changed or gone since it was found there."""
+    if not (found.uncoordinated_ranks or found.from_fallback or found.save_id == READ_BY_SUBCLASS):
+        with suppress(CheckpointError):
+            return committed_save_id(directory) != found.save_id
+    return False
+
+
+def _fetch(directory: Directory, name: str) -> tuple[bytes, Callable[[bytes], Metadata]]:
+    """Of a large file, every rank reads only the index at its end."""
+    with suppress(FileTooLargeError):
+        return directory.read(name, _LARGEST_READ_WHOLE), decode_metadata
+    size = directory.size(name) or 0
+    if size > MAX_METADATA_SIZE:
+        raise OverLimitError(f"it is larger than the limit of {MAX_METADATA_SIZE} bytes")
+    with closing(directory.reader(name)) as reader:
+
+        def last(count: int) -> bytes:
+            end = bytearray(min(count, size))
+            reader.read_into(size - len(end), [as_bytes(end)])
+            return bytes(end)
+
+        if needed := indexed_size(last(TAIL_SIZE)):
+            return last(needed), decode_indexed
+    return directory.read(name, MAX_METADATA_SIZE), decode_metadata
+
+
+def _digest(data: bytes) -> str:
+    return f"{checksum_of(data):016x}"
+
+
+def _absence(directory: Directory, present: list[str]) -> CheckpointNotFoundError:
+    if any(map(names.is_written_before_commit, present)):
+        return UnfinishedCheckpointError(
+            f"{directory.url!r} has a save's files but no {names.METADATA}: it has not finished, "
+            "or that hidden file was left out of a copy."
+        )
+    if not present:
+        return CheckpointNotFoundError(
+            f"There is no checkpoint at {directory.url!r}: the path is empty or does not exist."
+        )
+    below = [name for name in sorted(present)[-_MOST_CHILDREN_PROBED:] if _is_one(directory, name)]
+    hint = f" These directories in it are checkpoints: {some_of(below)}." if below else ""
+    return CheckpointNotFoundError(f"There is no checkpoint at {directory.url!r}.{hint}")
+
+
+def _is_one(directory: Directory, child: str) -> bool:
+    with suppress(StorageError):
+        return directory.size(f"{child}/{names.METADATA}") is not None
+    return False

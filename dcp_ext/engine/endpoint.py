@@ -1,0 +1,78 @@
+"""What the writer and the reader have in common: a path that may be a URL, and an audit trail."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import fsspec
+import torch
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemBase
+
+from dcp_ext.audit.operation import Operation
+from dcp_ext.compat.internals import FsspecAdapter
+from dcp_ext.fs.locations import Locations, PathLike, normalise, shown
+from dcp_ext.fs.remote.services import filesystem_classes
+
+
+class Endpoint:
+    path: PathLike
+    fs: Any
+    _locations: Locations
+    _operation: Operation | None = None
+
+    @property
+    def checkpoint_id(self) -> PathLike:
+        """The path, without any secrets."""
+        return shown(self.path)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
+        path = normalise(checkpoint_id)
+        return isinstance(path, str) or FileSystem.validate_checkpoint_id(checkpoint_id)
+
+    def reset(self, checkpoint_id: PathLike | None = None) -> None:
+        super().reset()  # type: ignore[misc]
+        if checkpoint_id:
+            self._point_at(checkpoint_id)
+
+    def _point_at(self, path: PathLike) -> None:
+        self.path = normalise(path)
+        self.fs = _stock_filesystem(self.path, self._locations.options)
+
+    def _begin(
+        self, kind: Literal["save", "load"], rank: int | None, started: float | None = None
+    ) -> Operation:
+        if self._operation:
+            self._operation.abandon()
+        write_log = functools.partial(self._locations.write_log, self.path, loading=kind == "load")
+        self._operation = Operation(
+            self,
+            kind,
+            str(self.checkpoint_id),
+            write_log if self._locations.audit else None,
+            str(torch.__version__),
+            started,
+            self._locations.retries.take,
+        )
+        self._operation.rank = rank or 0
+        return self._operation
+
+
+def _stock_filesystem(url: PathLike, options: Mapping[str, Any]) -> FileSystemBase:
+    """What subclasses of the stock classes expect to find in `self.fs`."""
+    if not isinstance(url, str):
+        return FileSystem()
+    filesystem_classes(url)  # A missing extra is reported now, not at the first save.
+    return _OnDemand(url, options)
+
+
+class _OnDemand(FsspecAdapter):
+    """Holds no connection unless a subclass uses it, so it can be pickled and forked."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._url, self._options = url, options
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "fs":
+            raise AttributeError(name)
+        return fsspec.url_to_fs(self._url, **self._options)[0]

@@ -1,0 +1,158 @@
+"""The block table at the end of a data file, and an item as blocks that are checked one by one."""
+
+from typing import Annotated
+
+import msgspec
+
+from dcp_ext.compat.internals import StorageInfo
+from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
+from dcp_ext.format.codec import MAX_BLOCK_SIZE
+from dcp_ext.format.transform import FRAMED
+from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes
+from dcp_ext.tensors.views import DTYPES, Layout
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+_MOST_DIMENSIONS = 256
+_BlockSize = Annotated[int, msgspec.Meta(ge=0, le=MAX_BLOCK_SIZE)]
+
+
+class BlockRecord(msgspec.Struct, array_like=True, gc=False):
+    stored_size: _BlockSize
+    raw_size: _BlockSize
+    checksum: int  # of the stored bytes
+
+
+class ItemRecord(msgspec.Struct, array_like=True, gc=False):
+    """An item's blocks, which follow each other from `offset`.
+
+    With a `dtype`, the first and last block are the envelope and the others the tensor's bytes.
+    Without one, the blocks are an opaque stream.
+    """
+
+    offset: Count
+    blocks: list[BlockRecord]
+    dtype: str | None = None
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=_MOST_DIMENSIONS)] = ()
+
+    @property
+    def stored_size(self) -> int:
+        return sum([block.stored_size for block in self.blocks])
+
+
+class _Footer(msgspec.Struct):
+    items: list[ItemRecord]
+
+
+def encode_footer(items: list[ItemRecord]) -> Bytes:
+    return as_bytes(msgspec.msgpack.encode(_Footer(items)))
+
+
+def decode_footer(footer: Bytes) -> dict[int, ItemRecord]:
+    """The file's items by offset."""
+    try:
+        items = msgspec.msgpack.decode(footer.data, type=_Footer).items
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise CorruptCheckpointError(f"its block table is malformed ({error})") from None
+    return {item.offset: item for item in items}
+
+
+class Block(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    number: int
+    offset: int  # in the file
+    size: int  # as stored
+    start: int  # in the tensor's bytes; negative for an envelope or a stream
+    raw_size: int
+    checksum: int | None  # stock has none
+
+
+class StoredItem(msgspec.Struct, frozen=True):
+    """With a `layout`, an envelope block, a tensor's blocks and another envelope block. Without
+    one, a stream that must be decoded from its start."""
+
+    key: str
+    location: StorageInfo
+    layout: Layout | None
+    blocks: list[Block]
+    has_checksums: bool
+
+    @property
+    def is_framed(self) -> bool:
+        return self.layout is not None and bool(self.location.transform_descriptors)
+
+    @property
+    def is_long_stream(self) -> bool:
+        return self.layout is None and len(self.blocks) != 1
+
+    def with_envelope(self, data: list[Block]) -> list[Block]:
+        """Adds the envelope blocks next to `data`: they cost no request, and stock needs them."""
+        first, last = self.blocks[0], self.blocks[-1]
+        if len(self.blocks) == 2:
+            return self.blocks
+        head = [first] if data and data[0].offset == first.offset + first.size else []
+        tail = [last] if data and data[-1].offset + data[-1].size == last.offset else []
+        return [*head, *data, *tail]
+
+    def blocks_holding(self, elements: range | None) -> list[Block]:
+        if elements is None or self.layout is None:
+            return self.blocks
+        itemsize = self.layout.dtype.itemsize
+        start, stop = elements.start * itemsize, elements.stop * itemsize
+        return self.with_envelope(
+            [b for b in self.blocks[1:-1] if b.start < stop and start < b.start + b.raw_size]
+        )
+
+
+def from_record(key: str, location: StorageInfo, record: ItemRecord | None) -> StoredItem:
+    if not location.length:
+        return StoredItem(key, location, None, [], has_checksums=True)
+    if record is None:
+        raise CorruptCheckpointError("the block table does not have it")
+    layout, itemsize = None, 1
+    transforms = location.transform_descriptors
+    if record.dtype is not None and (not transforms or list(transforms) == [FRAMED]):
+        if record.dtype not in DTYPES:
+            raise UnsupportedFormatError(
+                f"{key!r} has the dtype {record.dtype!r:.50}, which needs a newer torch."
+            )
+        layout = Layout(DTYPES[record.dtype], record.shape)
+        itemsize = layout.dtype.itemsize
+    blocks = []
+    offset, start, last = record.offset, 0, len(record.blocks) - 1
+    for number, block in enumerate(record.blocks):
+        size, raw_size, position = block.stored_size, block.raw_size, -1
+        if size != raw_size and not transforms:
+            raise CorruptCheckpointError("a block that is not compressed has two sizes")
+        if layout and 0 < number < last:
+            if raw_size % itemsize:
+                raise CorruptCheckpointError("a block ends inside an element")
+            position, start = start, start + raw_size
+        blocks.append(Block(number, offset, size, position, raw_size, block.checksum))
+        offset += size
+    if offset - record.offset != location.length:
+        raise CorruptCheckpointError("the block table disagrees with the metadata")
+    if layout and (start != layout.size or last < 1):
+        raise CorruptCheckpointError("the blocks do not add up to the tensor")
+    return StoredItem(key, location, layout, blocks, has_checksums=True)
+
+
+def stock_stream(key: str, location: StorageInfo, block_size: int) -> StoredItem:
+    offsets = range(location.offset, location.offset + location.length, block_size)
+    blocks = [
+        Block(number, offset, size, -1, size, None)
+        for number, offset in enumerate(offsets)
+        for size in [min(block_size, offsets.stop - offset)]
+    ]
+    return StoredItem(key, location, None, blocks, has_checksums=False)
+
+
+def stock_tensor(key: str, location: StorageInfo, layout: Layout, data_at: int) -> StoredItem:
+    tail_size = location.length - data_at - layout.size
+    if not 0 < tail_size <= BLOCK_SIZE:
+        raise CorruptCheckpointError("the tensor's size disagrees with its archive's")
+    first = location.offset + data_at
+    blocks = [Block(0, location.offset, data_at, -1, data_at, None)]
+    for start in range(0, layout.size, BLOCK_SIZE):
+        size = min(BLOCK_SIZE, layout.size - start)
+        blocks.append(Block(len(blocks), first + start, size, start, size, None))
+    blocks.append(Block(len(blocks), first + layout.size, tail_size, -1, tail_size, None))
+    return StoredItem(key, location, layout, blocks, has_checksums=False)

@@ -1,0 +1,103 @@
+"""The header of a safetensors file.
+
+The library writes only from tensors that are all in memory, and reads only local files. So it
+names the dtypes, and the header is built and checked here.
+"""
+
+import functools
+import json
+import struct
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+import safetensors.torch
+import torch
+
+from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
+from dcp_ext.format.blocks import Count
+from dcp_ext.tensors.tree import TensorStub
+from dcp_ext.tensors.views import DTYPES
+
+LENGTH = struct.Struct("<Q")
+LARGEST_HEADER = 100_000_000  # the library's limit
+
+_NOTES = "__metadata__"
+_FORMAT_NOTE = {"format": "pt"}  # by which transformers knows torch's layout
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[Count, ...]
+    data_offsets: tuple[Count, Count]
+
+
+class _Code(NamedTuple):
+    name: str
+    packing: int  # The header counts fp4's values, and torch their pairs.
+
+
+class Header(NamedTuple):
+    tensors: dict[str, tuple[TensorStub, int]]  # each with its offset in the data
+    ties: dict[str, str]  # from a key that was left out to the one that may hold its tensor
+
+
+@functools.cache
+def _codes() -> dict[torch.dtype, _Code]:
+    codes = {}
+    for name, dtype in DTYPES.items():
+        if name.startswith("q") or name == "complex32":  # Creating these warns.
+            continue
+        with suppress(KeyError, ValueError, safetensors.SafetensorError):
+            sample = torch.zeros(dtype.itemsize, dtype=torch.uint8, device="cpu").view(dtype)
+            entry = json.loads(safetensors.torch.save({"": sample})[LENGTH.size : -sample.nbytes])
+            codes[dtype] = _Code(entry[""]["dtype"], entry[""]["shape"][0])
+    return codes
+
+
+def can_hold(key: str, value: object) -> bool:
+    if not isinstance(value, TensorStub) or value.dtype not in _codes() or key == _NOTES:
+        return False
+    return bool(value.shape) or _codes()[value.dtype].packing == 1
+
+
+def encode_header(tensors: Mapping[str, TensorStub], ties: Mapping[str, str]) -> bytes:
+    """For data that follows in the order of `tensors`. Ties are noted as `save_model` does."""
+    entries: dict[str, object] = {_NOTES: {**ties, **_FORMAT_NOTE}}
+    offset = 0
+    for key, tensor in tensors.items():
+        name, packing = _codes()[tensor.dtype]
+        shape = (*tensor.shape[:-1], *(size * packing for size in tensor.shape[-1:]))
+        entries[key] = _Entry(name, shape, (offset, offset + tensor.size))
+        offset += tensor.size
+    text = msgspec.json.encode(entries)
+    text += b" " * (-len(text) % LENGTH.size)
+    if len(text) > LARGEST_HEADER:
+        raise ValueError("There are too many keys for one safetensors file. Use smaller shards.")
+    return LENGTH.pack(len(text)) + text
+
+
+def decode_header(text: bytes, data_size: int) -> Header:
+    try:
+        fields = msgspec.json.decode(text, type=dict[str, object])
+        notes = msgspec.convert(fields.pop(_NOTES, None) or {}, dict[str, str])
+        entries = msgspec.convert(fields, dict[str, _Entry])
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise CorruptCheckpointError(f"its header is malformed ({error})") from None
+    dtypes = {code.name: (dtype, code.packing) for dtype, code in _codes().items()}
+    tensors, end = {}, 0
+    for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if entry.dtype not in dtypes:
+            raise UnsupportedFormatError(f"{key!r} has the unknown dtype {entry.dtype!r}")
+        dtype, packing = dtypes[entry.dtype]
+        shape = (*entry.shape[:-1], *(size // packing for size in entry.shape[-1:]))
+        stub = TensorStub(dtype, shape)
+        if entry.data_offsets != (end, end + stub.size):
+            raise CorruptCheckpointError(f"the offsets of {key!r} do not fit its shape")
+        tensors[key] = stub, end
+        end += stub.size
+    if end != data_size:
+        raise CorruptCheckpointError(f"it has {data_size} bytes of data, and not {end}")
+    ties = {key: kept for key, kept in notes.items() if key not in _FORMAT_NOTE}
+    return Header({key: tensors[key] for key in entries}, ties)

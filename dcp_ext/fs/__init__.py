@@ -1,0 +1,1 @@
+"""Directories, on a mounted filesystem or behind a URL. Nothing here imports torch."""

@@ -1,0 +1,148 @@
+"""What a save and a load need of a place that holds files."""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StorageError
+from dcp_ext.tensors.buffers import Bytes, as_bytes
+
+
+class MissingFileError(StorageError, FileNotFoundError):
+    """Callers turn this into an error that says what the file's absence means."""
+
+
+class FileTooLargeError(StorageError):
+    """A file is over the limit that its reader set."""
+
+
+def with_fallback(first: CheckpointError, second: CheckpointError) -> CheckpointError:
+    """Damage is not proven while the fallback, which may be sound, cannot be reached."""
+    is_outage = isinstance(second, StorageError) and not isinstance(second, MissingFileError)
+    kind = type(second if is_outage and isinstance(first, CorruptCheckpointError) else first)
+    return kind(f"{first} The fallback failed too: {second}")
+
+
+class RangeReader(Protocol):
+    """Reads one file, from any number of threads."""
+
+    def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
+        """Fills the buffers with consecutive bytes, or raises."""
+
+    def close(self) -> None:
+        """Frees what reading holds, unless a read is under way. A later read may take it again."""
+
+
+class Appender(Protocol):
+    """Writes one new file from start to end, from one thread at a time."""
+
+    def write(self, parts: Sequence[Bytes]) -> None: ...
+
+    def close(self) -> None:
+        """Makes the file durable."""
+
+    def discard(self) -> None:
+        """Removes what was written, as far as that is possible. Never raises."""
+
+
+def temporary_name(name: str) -> str:
+    return f"{name}.{uuid.uuid4().hex}.tmp"
+
+
+class Renaming:
+    """Writes a temporary file, and calls `rename` once that is whole."""
+
+    def __init__(self, temporary: Appender, rename: Callable[[], None]) -> None:
+        self._temporary, self._rename = temporary, rename
+
+    def write(self, parts: Sequence[Bytes]) -> None:
+        self._temporary.write(parts)
+
+    def discard(self) -> None:
+        self._temporary.discard()
+
+    def close(self) -> None:
+        self._temporary.close()
+        self._rename()
+
+
+class Directory(ABC):
+    """Failures are `StorageError`s that name the file. Neither they nor `url` hold a secret."""
+
+    url: str
+    is_local: bool
+
+    def url_of(self, name: str) -> str:
+        return f"{self.url.rstrip('/')}/{name}"
+
+    @abstractmethod
+    def child(self, name: str) -> "Directory":
+        """The directory of that name in this one, which need not exist."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Creates the directory if it does not exist."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """What the directory holds now. Nothing, if it does not exist."""
+
+    @abstractmethod
+    def is_link(self) -> bool: ...
+
+    @abstractmethod
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def modified(self, name: str) -> float | None:
+        """None if that is not known."""
+
+    @abstractmethod
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        """Raises `FileTooLargeError`, without reading it all, if there are over `limit` bytes."""
+
+    @abstractmethod
+    def reader(self, name: str) -> RangeReader: ...
+
+    @abstractmethod
+    def create(self, name: str, expected_size: int) -> Appender: ...
+
+    @abstractmethod
+    def publish(self, name: str, expected_size: int) -> Appender:
+        """A file that appears whole at `close`, in any old one's place. `discard` keeps the old."""
+
+    @abstractmethod
+    def mark(self, name: str) -> bool:
+        """Creates an empty file. In a local directory, only the first to try gets True."""
+
+    def replace(self, name: str, data: bytes) -> None:
+        """Readers, and a crash, find the old content or the new, whole."""
+        file = self.publish(name, len(data))
+        try:
+            file.write([as_bytes(data)])
+            file.close()
+        except BaseException:
+            file.discard()
+            raise
+
+    def for_each(self, names: Sequence[str], action: Callable[[str], None]) -> None:
+        """In any order, and side by side where each request is slow."""
+        for name in names:
+            action(name)
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Does nothing if there is no such file."""
+
+    @abstractmethod
+    def remove_if_empty(self) -> None: ...
+
+    @abstractmethod
+    def remove_tree(self) -> None:
+        """Removes the directory, if it exists, and all in it. A link goes, and its target stays."""
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Makes the names of new files durable."""

@@ -1,0 +1,242 @@
+"""A directory on a mounted filesystem, with vectored I/O straight from and into tensors."""
+
+import errno
+import os
+import shutil
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from dcp_ext.errors import AccessDeniedError, CheckpointError, StorageError
+from dcp_ext.fs.directory import (
+    Appender,
+    Directory,
+    FileTooLargeError,
+    MissingFileError,
+    Renaming,
+    temporary_name,
+)
+from dcp_ext.fs.huge_pages import HugePages
+from dcp_ext.tensors.buffers import Bytes
+
+_IOV_MAX = 1024
+
+
+class LocalDirectory(Directory):
+    is_local = True
+
+    def __init__(self, path: Path, *, durable: bool = True) -> None:
+        self.path = path
+        self.url = str(path)
+        self.durable = durable
+
+    def child(self, name: str) -> "LocalDirectory":
+        return LocalDirectory(self.path / name, durable=self.durable)
+
+    def prepare(self) -> None:
+        with self._failing_as("create"):
+            created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+            self.path.mkdir(parents=True, exist_ok=True)
+            for path in created:
+                self._sync_directory(path.parent)
+
+    def names(self) -> list[str]:
+        with self._failing_as("list"), suppress(FileNotFoundError):
+            return os.listdir(self.path)
+        return []
+
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
+
+    def size(self, name: str) -> int | None:
+        status = self._stat(name)
+        return status.st_size if status else None
+
+    def modified(self, name: str) -> float | None:
+        status = self._stat(name)
+        return status.st_mtime if status else None
+
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        with self._failing_as("read", name), open(self.path / name, "rb") as file:
+            if limit is not None and os.fstat(file.fileno()).st_size > limit:
+                raise FileTooLargeError(
+                    f"Cannot read {self.url_of(name)!r}: it has more than {limit} bytes"
+                )
+            return file.read()
+
+    def reader(self, name: str) -> "_LocalReader":
+        return _LocalReader(self, name)
+
+    def create(self, name: str, expected_size: int) -> "_LocalAppender":
+        return _LocalAppender(self, name, expected_size)
+
+    def publish(self, name: str, expected_size: int) -> Appender:
+        temporary = temporary_name(name)
+
+        def rename() -> None:
+            with self._failing_as("replace", name):
+                os.replace(self.path / temporary, self.path / name)
+            self.sync()
+
+        return Renaming(self.create(temporary, expected_size), rename)
+
+    def mark(self, name: str) -> bool:
+        with self._failing_as("create", name), suppress(FileExistsError):
+            open(self.path / name, "xb", buffering=0).close()
+            return True
+        return False
+
+    def rename(self, name: str, new_name: str) -> None:
+        with self._failing_as("rename", name):
+            (self.path / name).rename(self.path / new_name)
+        self.sync()
+
+    def remove(self, name: str) -> None:
+        with self._failing_as("remove", name), suppress(FileNotFoundError):
+            os.unlink(self.path / name)
+
+    def remove_if_empty(self) -> None:
+        with self._failing_as("remove"):
+            try:
+                os.rmdir(self.path)
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+
+    def remove_tree(self) -> None:
+        with self._failing_as("remove"):
+            # Another process may be removing it too, which stops `rmtree` halfway.
+            while os.path.lexists(self.path):
+                with suppress(FileNotFoundError):
+                    (os.unlink if self.path.is_symlink() else shutil.rmtree)(self.path)
+
+    def sync(self) -> None:
+        with self._failing_as("sync"):
+            self._sync_directory(self.path)
+
+    def _failing_as(self, action: str, name: str = "") -> "_FailingAs":
+        return _FailingAs(action, self.url_of(name) if name else self.url)
+
+    def _stat(self, name: str) -> os.stat_result | None:
+        with self._failing_as("look up", name), suppress(FileNotFoundError):
+            return os.stat(self.path / name)
+        return None
+
+    def _sync_directory(self, path: Path) -> None:
+        if not self.durable:
+            return
+        opened: list[int] = []
+        try:
+            opened.extend(map(os.open, [path], [os.O_RDONLY]))  # No interrupt can come between.
+            os.fsync(opened[0])
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts sync only files
+                raise
+        finally:
+            for descriptor in opened:
+                os.close(descriptor)
+
+
+class _FailingAs:
+    """Turns the system's errors into ours. A class, so that each request can reuse one."""
+
+    def __init__(self, action: str, where: str) -> None:
+        self._action, self._where = action, where
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception) or isinstance(error, CheckpointError):
+            return
+        kind = StorageError
+        if isinstance(error, FileNotFoundError):
+            kind = MissingFileError
+        elif isinstance(error, PermissionError):
+            kind = AccessDeniedError
+        failure = kind(f"Cannot {self._action} {self._where!r}: {type(error).__name__}: {error}")
+        failure.errno = getattr(error, "errno", None)
+        raise failure from error
+
+
+def transfer_all(buffers: Sequence[Bytes], transfer: Callable[[list[Any], int], int]) -> None:
+    """Repeats a vectored call, which is given the bytes done so far, until nothing is left."""
+    left, size = list(buffers), sum(map(len, buffers))
+    first = done = 0
+    while done < size:
+        while not len(left[first]):
+            first += 1
+        count = transfer(left[first : first + _IOV_MAX], done)
+        if not count:
+            raise EOFError("the file ends early")
+        if (done := done + count) < size:
+            while count >= len(left[first]):
+                count -= len(left[first])
+                first += 1
+            left[first] = left[first][count:]
+
+
+class _LocalReader:
+    def __init__(self, directory: LocalDirectory, name: str) -> None:
+        self._path, self._failing = directory.path / name, directory._failing_as("read", name)
+        self._file: IO[bytes] | None = None  # It closes itself if an interrupt skips `close`.
+        self._readers = 0
+        self._lock = threading.Lock()
+
+    def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
+        with self._failing:
+            with self._lock:
+                if self._file is None:
+                    self._file = open(self._path, "rb", buffering=0)  # noqa: SIM115
+                file = self._file.fileno()
+                self._readers += 1
+            try:
+                transfer_all(buffers, lambda views, done: os.preadv(file, views, offset + done))
+            finally:
+                with self._lock:
+                    self._readers -= 1
+
+    def close(self) -> None:
+        with self._lock:
+            if self._file is not None and not self._readers:
+                file, self._file = self._file, None
+                file.close()
+
+
+class _LocalAppender:
+    def __init__(self, directory: LocalDirectory, name: str, expected_size: int) -> None:
+        self._directory, self._name = directory, name
+        with directory._failing_as("create", name):
+            # Exclusive, so that no save ever writes into another's file.
+            self._file = open(directory.path / name, "xb", buffering=0)  # noqa: SIM115
+        self._size = 0
+        self._closed_as: tuple[int, int] | None = None
+        self._pages = HugePages(self._file.fileno(), expected_size)
+
+    def write(self, parts: Sequence[Bytes]) -> None:
+        self._size += sum(map(len, parts))
+        self._pages.prepare(self._size)
+        with self._directory._failing_as("write", self._name):
+            transfer_all(parts, lambda views, _: os.writev(self._file.fileno(), views))
+
+    def close(self) -> None:
+        with self._directory._failing_as("write", self._name), self._file:
+            self._pages.trim(self._size)
+            if self._directory.durable:
+                os.fsync(self._file.fileno())
+            self._closed_as = _identity(os.fstat(self._file.fileno()))
+
+    def discard(self) -> None:
+        if not self._file.closed:
+            with suppress(OSError), self._file:
+                self._closed_as = _identity(os.fstat(self._file.fileno()))
+        # If someone has removed the file, its name may be another save's by now.
+        with suppress(OSError):
+            if self._closed_as in (None, _identity(os.stat(self._directory.path / self._name))):
+                self._directory.remove(self._name)
+
+
+def _identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_ino, status.st_mtime_ns

@@ -1,0 +1,106 @@
+"""From the paths and URLs that users give to `Directory` objects."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from fsspec.registry import known_implementations
+
+from dcp_ext.errors import StorageError
+from dcp_ext.fs.directory import Directory
+from dcp_ext.fs.local import LocalDirectory
+from dcp_ext.fs.remote.directory import RemoteDirectory
+from dcp_ext.fs.remote.retries import Tally
+from dcp_ext.fs.secrets import redact_url
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_URL = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]*://")
+_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "ssh": "sftp"}
+_COLLAPSED_URL = re.compile(r"(\w+):/")
+
+
+def normalise(path: PathLike) -> Path | str:
+    """An absolute `Path`, which a later `chdir` cannot move, or a URL."""
+    text = os.fspath(path)
+    text = text.removeprefix("file://").removeprefix("local://")
+    if _URL.match(text):
+        return text
+    if (collapsed := _COLLAPSED_URL.match(text)) and collapsed[1] in known_implementations:
+        raise ValueError(
+            f"The path looks like a {collapsed[1]}:// URL that has lost a slash, as URLs do in "
+            "pathlib.Path. Pass it as a string."
+        )
+    absolute = Path(os.path.expanduser(text)).absolute()
+    # `new/../old` would not exist when it is checked, and be `old` once `new` has been created.
+    for head in (absolute, *absolute.parents):
+        if head.name == "..":
+            return Path(os.path.realpath(head), absolute.relative_to(head))
+    return absolute
+
+
+def split_query(url: str) -> tuple[str, str]:
+    """Only HTTP has queries. Elsewhere a question mark is part of a name."""
+    address, mark, query = url.partition("?") if is_http(url) else (url, "", "")
+    return address, mark + query
+
+
+def is_http(path: Path | str) -> bool:
+    return isinstance(path, str) and path.lower().startswith(("http://", "https://"))
+
+
+def shown(path: PathLike) -> Path | str:
+    """`path` as it may appear in logs and metadata."""
+    path = normalise(path)
+    return path if isinstance(path, Path) else redact_url(path)
+
+
+class Locations:
+    """Opens a writer's or a reader's directories.
+
+    `storage_options` are for one service: that of the first URL among the checkpoint, its second
+    tier and the audit log.
+    """
+
+    def __init__(
+        self,
+        storage_options: Mapping[str, Any] | None,
+        second_tier: PathLike | None,
+        audit: PathLike | None,
+    ) -> None:
+        self.options = dict(storage_options or {})
+        self.second_tier = None if second_tier is None else normalise(second_tier)
+        self.audit = None if audit is None else normalise(audit)
+        self.retries = Tally()
+
+    def open(self, path: PathLike, checkpoint: PathLike, *, durable: bool = True) -> Directory:
+        return self._open(path, checkpoint, durable, self.retries)
+
+    def write_log(self, checkpoint: PathLike, name: str, content: bytes, *, loading: bool) -> None:
+        assert self.audit is not None
+        log = self._open(self.audit, checkpoint, False, Tally())  # Its retries are no save's.
+        for tier in filter(None, (normalise(checkpoint), self.second_tier)) if loading else ():
+            if f"{log.url}/".startswith(f"{str(shown(tier)).rstrip('/')}/"):
+                raise StorageError(
+                    f"{log.url!r} is inside the checkpoint, which a load never changes"
+                )
+        log.prepare()
+        log.replace(name, content)
+
+    def _open(self, path: PathLike, checkpoint: PathLike, durable: bool, tally: Tally) -> Directory:
+        path = normalise(path)
+        if isinstance(path, Path):
+            return LocalDirectory(path, durable=durable)
+        return RemoteDirectory(path, self._options_for(path, checkpoint), tally)
+
+    def _options_for(self, url: str, checkpoint: PathLike) -> Mapping[str, Any]:
+        candidates = (normalise(checkpoint), self.second_tier, url)
+        first = next(each for each in candidates if isinstance(each, str))
+        return self.options if _service_of(url) == _service_of(first) else {}
+
+
+def _service_of(url: str) -> str:
+    protocol = url.partition("://")[0]
+    return _ALIASES.get(protocol, protocol)

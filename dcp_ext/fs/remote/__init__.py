@@ -1,0 +1,1 @@
+"""Directories behind URLs. Only this package makes requests."""

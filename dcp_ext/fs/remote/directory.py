@@ -1,0 +1,187 @@
+"""A directory behind a URL: each operation is a service's request, retried."""
+
+import copy
+import functools
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from dcp_ext.errors import AccessDeniedError, StorageError
+from dcp_ext.fs.directory import Appender, Directory, MissingFileError, Renaming, temporary_name
+from dcp_ext.fs.remote.download import Download, RemoteReader, Whole
+from dcp_ext.fs.remote.retries import Retrier, Tally
+from dcp_ext.fs.remote.services import open_service
+from dcp_ext.fs.remote.services.base import FileStatus
+from dcp_ext.fs.remote.upload import Senders, Spool, Upload
+from dcp_ext.fs.secrets import redact_url, scrub
+from dcp_ext.threads import in_background
+
+T = TypeVar("T")
+
+_REQUESTS_AT_ONCE = 16
+
+
+class RemoteDirectory(Directory):
+    """For use in the process that opened it."""
+
+    is_local = False
+
+    def __init__(self, url: str, options: Mapping[str, Any], tally: Tally | None = None) -> None:
+        self.url = redact_url(url)
+        self.retrier = Retrier(tally or Tally(), lambda text: scrub(text, url, options))
+        self.senders = Senders()
+        self.service, self._root = self.retrier.run(
+            f"open {self.url!r}", lambda: open_service(url, options)
+        )
+
+    def child(self, name: str) -> "RemoteDirectory":
+        child = copy.copy(self)
+        child.url, child._root = self.url_of(name), self._path_of(name)
+        return child
+
+    def prepare(self) -> None:
+        self._ask("create", "", self.service.make_directory)
+
+    def names(self) -> list[str]:
+        return list(self._entries())
+
+    def is_link(self) -> bool:
+        with suppress(MissingFileError):
+            return self._ask("look up", "", self.service.is_link)
+        return False
+
+    def size(self, name: str) -> int | None:
+        status = self._status(name)
+        return status.size if status else None
+
+    def modified(self, name: str) -> float | None:
+        with suppress(MissingFileError):
+            return self._ask("look up", name, self.service.modified)
+        return None
+
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        whole = Whole(limit)
+        try:
+            self._download(name, whole)
+        except AccessDeniedError as error:
+            raise AccessDeniedError(f"{error}{self.service.denial_hint}") from None
+        return whole.content()
+
+    def reader(self, name: str) -> RemoteReader:
+        return RemoteReader(self.url_of(name), functools.partial(self._download, name))
+
+    def create(self, name: str, expected_size: int) -> Appender:
+        return self._upload(name, expected_size, functools.partial(self.remove, name))
+
+    def publish(self, name: str, expected_size: int) -> Appender:
+        if not self.service.renames:
+            upload = functools.partial(self._upload, name, expected_size, None)
+            return upload() if self.service.can_abort else Spool(upload)
+        temporary = temporary_name(name)
+        rename = functools.partial(self._rename, temporary, name)
+        return Renaming(self.create(temporary, expected_size), rename)
+
+    def mark(self, name: str) -> bool:
+        self._ask("create", name, lambda path: self.service.put(path, memoryview(b"")))
+        return True
+
+    def for_each(self, names: Sequence[str], action: Callable[[str], None]) -> None:
+        waiting = deque(names)
+
+        def serve() -> None:
+            while name := _next_of(waiting):
+                action(name)
+
+        calls = []
+        try:
+            for _ in range(min(len(names), _REQUESTS_AT_ONCE)):
+                calls.append(in_background(serve))
+            for call in calls:
+                call.result()
+        finally:
+            waiting.clear()
+            for call in calls:
+                call.join()
+
+    def remove(self, name: str) -> None:
+        with suppress(MissingFileError):
+            self._ask("remove", name, self.service.remove)
+
+    def remove_if_empty(self) -> None:
+        if not self._entries():
+            self._remove_directory()
+
+    def remove_tree(self) -> None:
+        if self.is_link():
+            self.remove("")
+        else:
+            with suppress(MissingFileError):
+                self._remove_with_contents()
+
+    def sync(self) -> None:
+        """A service has made a file durable by the time that it acknowledges it."""
+
+    def _path_of(self, name: str) -> str:
+        return f"{self._root.rstrip('/')}/{name}" if name else self._root
+
+    def _ask(self, action: str, name: str, request: Callable[[str], T]) -> T:
+        where, path = self.url_of(name) if name else self.url, self._path_of(name)
+        return self.retrier.run(f"{action} {where!r}", lambda: request(path))
+
+    def _entries(self) -> dict[str, bool]:
+        with suppress(MissingFileError):
+            entries = self._ask("list", "", self.service.entries)
+            return {name: entries[name] for name in entries if name not in ("", ".", "..")}
+        return {}
+
+    def _status(self, name: str) -> FileStatus | None:
+        with suppress(MissingFileError):
+            return self._ask("look up", name, self.service.status)
+        return None
+
+    def _download(self, name: str, sink: Download) -> None:
+        def request(path: str) -> None:
+            # The connection may have broken after the last byte.
+            if sink.wanted is None or sink.wanted:
+                self.service.download(path, sink)
+                sink.end()
+
+        self._ask("read", name, request)
+
+    def _upload(self, name: str, expected_size: int, remove: Callable[[], None] | None) -> Upload:
+        path, url = self._path_of(name), self.url_of(name)
+        return Upload(self.service, path, url, expected_size, self.retrier, self.senders, remove)
+
+    def _rename(self, temporary: str, name: str) -> None:
+        source, attempts = self._path_of(temporary), 0
+
+        def request(path: str) -> None:
+            nonlocal attempts
+            attempts += 1
+            self.service.rename(source, path)
+
+        try:
+            self._ask("replace", name, request)
+        except StorageError:
+            # An attempt whose answer was lost may have done it.
+            if attempts == 1 or self._status(temporary) or not self._status(name):
+                raise
+
+    def _remove_with_contents(self) -> None:
+        entries = self._entries()
+        self.for_each([name for name in entries if not entries[name]], self.remove)
+        for name in filter(entries.__getitem__, entries):
+            self.child(name)._remove_with_contents()
+        self._remove_directory()
+
+    def _remove_directory(self) -> None:
+        with suppress(MissingFileError):
+            self._ask("remove", "", self.service.remove_directory)
+
+
+def _next_of(names: deque[str]) -> str | None:
+    try:
+        return names.popleft()
+    except IndexError:
+        return None

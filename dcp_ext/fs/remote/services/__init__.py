@@ -1,0 +1,83 @@
+"""Chooses the service that a URL's requests go through."""
+
+import importlib
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+from fsspec.utils import tokenize
+
+from dcp_ext.errors import MissingExtraError, StorageError
+from dcp_ext.fs.remote.services.base import Service, split_url
+from dcp_ext.fs.remote.services.generic import GenericService, MemoryService
+
+_EXTRAS = {
+    **dict.fromkeys(("s3", "s3a"), "s3"),
+    **dict.fromkeys(("gs", "gcs"), "gcs"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "azure"),
+    **dict.fromkeys(("sftp", "ssh"), "sftp"),
+    **dict.fromkeys(("http", "https"), "http"),
+}
+# By the module of the very class: what a subclass overrides must not be bypassed.
+_SERVICES = {
+    "s3fs.core": ("s3", "S3Service"),
+    "gcsfs.core": ("gcs", "GcsService"),
+    "gcsfs.extended_gcsfs": ("gcs", "GcsService"),
+    "adlfs.spec": ("azure", "AzureService"),
+    "sshfs.spec": ("sftp", "SftpService"),
+    "fsspec.implementations.http": ("http", "HttpService"),
+}
+_CHAIN = re.compile(r"(?:^|::)([a-zA-Z][\w+.-]*)(?=://|::)")
+
+# Connections are reused from save to save. A forked child makes its own, and keeps its parent's
+# alive: closing those would disturb the sockets that the two share.
+_connected: dict[tuple[int, str], Service] = {}
+
+
+def filesystem_classes(url: str) -> list[Any]:
+    """One for each protocol in `url`. Makes no request."""
+    return [_filesystem_class(protocol) for protocol in _CHAIN.findall(url)]
+
+
+def open_service(url: str, options: Mapping[str, Any]) -> tuple[Service, str]:
+    """The service, and the path at which it knows `url`."""
+    filesystem, *wrapped = filesystem_classes(url)
+    if wrapped or filesystem.__module__ not in _SERVICES:
+        fs, root = fsspec.url_to_fs(url, **options)
+        is_memory = type(fs).__module__ == "fsspec.implementations.memory"
+        return (MemoryService if is_memory else GenericService)(fs), root.rstrip("/") or root
+    module, name = _SERVICES[filesystem.__module__]
+    kind = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    origin, path = split_url(url)
+    # As in `url_to_fs`, options may stand under the protocol's name.
+    protocol, arguments = origin.partition(":")[0], dict(options)
+    try:
+        in_url = filesystem._get_kwargs_from_urls(origin)
+    except ValueError:
+        raise StorageError(
+            "its host or port is not valid. A password with /, ? or # belongs in storage_options"
+        ) from None
+    arguments = in_url | arguments.pop(protocol, {}) | arguments
+    key = os.getpid(), tokenize(filesystem, arguments)
+    if key not in _connected:
+        _connected.setdefault(key, kind(filesystem, arguments | {"skip_instance_cache": True}))
+    return _connected[key], kind.root_of(filesystem, origin, path)
+
+
+def _filesystem_class(protocol: str) -> Any:
+    try:
+        return fsspec.get_filesystem_class(protocol)
+    except ImportError as error:
+        extra = _EXTRAS.get(protocol)
+        advice = f'Run: pip install "dcp-ext[{extra}]"' if extra else str(error)
+        cause = error.__cause__ or error
+        raise MissingExtraError(
+            f"{protocol}:// needs a package that cannot be imported ({cause}). {advice}"
+        ) from None
+    except ValueError:
+        raise StorageError(
+            f"fsspec knows no protocol {protocol!r}. A filesystem of your own must be registered "
+            "in every process, with fsspec.register_implementation."
+        ) from None

@@ -1,0 +1,93 @@
+"""What a remote directory needs of a service."""
+
+import re
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from dcp_ext.fs.remote.download import Download
+
+_ORIGIN = re.compile(r"[^/]*//[^/?]*")
+
+
+def split_url(url: str) -> tuple[str, str]:
+    """The scheme with the authority, and the rest as it was typed."""
+    origin = _ORIGIN.match(url)
+    assert origin
+    return origin[0], url[origin.end() :]
+
+
+class FileStatus(NamedTuple):
+    size: int
+    modified: float | None
+
+
+class Part(NamedTuple):
+    number: int  # from 1
+    offset: int
+    data: memoryview  # valid until the request ends
+    is_last: bool
+
+
+class Multipart(ABC):
+    """One file on its way in parts. If `is_repeatable`, any step may be tried again."""
+
+    is_repeatable = True
+
+    def begin(self) -> None:  # noqa: B027
+        pass
+
+    @abstractmethod
+    def send(self, part: Part) -> None: ...
+
+    def complete(self) -> None:  # noqa: B027
+        pass
+
+    def abort(self) -> None:  # noqa: B027
+        pass
+
+
+class Service(ABC):
+    """Each method makes one attempt, from any thread, and raises the client's own errors.
+
+    Paths are literal, and nothing is answered from a cache.
+    """
+
+    renames = False  # Otherwise a file is trusted to appear only whole.
+    can_abort = True  # a transfer, so that what it has sent never appears
+    sends_in_order = False  # one part of a file at a time
+    denial_hint = ""
+
+    @abstractmethod
+    def entries(self, path: str) -> dict[str, bool]:
+        """The names in a directory, and whether each is a directory. A link is none."""
+
+    @abstractmethod
+    def status(self, path: str) -> FileStatus: ...
+
+    @abstractmethod
+    def download(self, path: str, sink: Download) -> None: ...
+
+    @abstractmethod
+    def put(self, path: str, data: memoryview) -> None: ...
+
+    @abstractmethod
+    def transfer(self, path: str) -> Multipart:
+        """Makes no request."""
+
+    @abstractmethod
+    def remove(self, path: str) -> None: ...
+
+    def modified(self, path: str) -> float | None:
+        return self.status(path).modified
+
+    def is_link(self, path: str) -> bool:
+        return False
+
+    def rename(self, source: str, path: str) -> None:
+        raise NotImplementedError
+
+    def make_directory(self, path: str) -> None:  # noqa: B027
+        """Never creates a bucket, whose name may have been mistyped."""
+
+    def remove_directory(self, path: str) -> None:  # noqa: B027
+        """`path` is empty."""

@@ -1,0 +1,315 @@
+"""Works out where each of a file's values goes on this rank, and changes nothing yet."""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from dcp_ext.compat.internals import global_shape
+from dcp_ext.errors import StateMismatchError, some_of
+from dcp_ext.full_state.statefuls import (
+    StateDicts,
+    is_notes,
+    is_stateful,
+    load_state_dict,
+    parameters_of,
+)
+from dcp_ext.planning.renaming import Rename, renamed, saved_keys_by_name, suggest_rename
+from dcp_ext.tensors.casts import describe_cast, is_possible
+from dcp_ext.tensors.shards import Shard, is_shardable, local_shards
+from dcp_ext.tensors.ties import identity_of
+from dcp_ext.tensors.tree import (
+    KeyPath,
+    TensorStub,
+    Tree,
+    children,
+    dotted,
+    holds,
+    is_tensor,
+    mapped,
+    rebuilt,
+)
+
+# What torch's optimizers keep for each element, by which a wrong pairing shows.
+_MOMENTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
+
+ABSENT = object()
+
+
+@dataclass(frozen=True, eq=False)
+class Saved(TensorStub):
+    """A tensor of the file, as all ranks know it."""
+
+    number: int
+
+
+class KeyedShard(NamedTuple):
+    key: str
+    shard: Shard
+
+
+class Matching:
+    def __init__(self, state: Any, saved: Tree, rename: Rename | None) -> None:
+        self.targets: dict[int, list[KeyedShard]] = defaultdict(
+            list
+        )  # by the saved tensor's number
+        self.steps: list[Callable[[], object]] = []  # to run once the tensors have arrived
+        self._state_dicts = StateDicts(state)
+        self._saved = SavedKeys(saved, rename)
+        self._bound: list[str] = []
+        self._new_tensors: dict[int, torch.Tensor] = {}
+        self._unmatched: dict[str, list[Shard] | None] = {}
+        if is_stateful(state):
+            self._fill(state, saved, ())
+        elif state:
+            self._fill_container(state, saved, ())
+        else:
+            self.steps.append(functools.partial(state.update, self._whole(saved, ())))
+
+    def missing_keys(self) -> list[str]:
+        """A tensor that is tied to a loaded one is not missing: files keep only one of them."""
+        loaded = {identity_of(t.shard.tensor) for each in self.targets.values() for t in each}
+        return [
+            key
+            for key, shards in self._unmatched.items()
+            if shards is None or any(identity_of(shard.tensor) not in loaded for shard in shards)
+        ]
+
+    def advice(self) -> str:
+        return self._saved.advice([*self._unmatched, *self._bound])
+
+    def _fill(self, target: Any, saved: Any, path: KeyPath) -> Any:
+        """What takes `target`'s place: itself, if it is loaded in place."""
+        if is_stateful(target):
+            state_dict = self._state_dicts.of(target)
+            if isinstance(target, Optimizer) and is_optimizer_state(saved):
+                filled = self._fill_optimizer(state_dict, saved, path, parameters_of(target))
+            elif _share_no_key(state_dict, saved):  # It would be handed another object's state.
+                filled = self._fill_container(state_dict, saved, path)
+            else:
+                filled = self._fill(state_dict, saved, path)
+            self.steps.append(functools.partial(load_state_dict, target, filled))
+            return target
+        if is_shardable(target):
+            return self._bind(target, saved, path)
+        if path[-1:] == ("scheduler",) and isinstance(target, Mapping) and type(saved) is tuple:
+            target = (target,)  # as a TrainState's is in a file that was a checkpoint
+        if holds(target, _is_filled_in_place) or is_optimizer_state(target):
+            return self._fill_container(target, saved, path)
+        if saved is not ABSENT:
+            whole = self._whole(saved, path)
+            if type(target) is dict and isinstance(whole, Mapping):
+                self.steps.append(functools.partial(_replace_content, target, whole))
+                return target
+            return whole
+        if isinstance(target, Mapping):
+            return self._fill_container(target, saved, path)  # Its keys may be there, dotted.
+        self._unmatched[dotted(path)] = None
+        return target
+
+    def _fill_container(self, target: Any, saved: Any, path: KeyPath) -> Any:
+        if is_optimizer_state(target) and is_optimizer_state(saved):
+            return self._fill_optimizer(target, saved, path, [])
+        are_lists = isinstance(target, list | tuple) and isinstance(saved, list | tuple)
+        if are_lists and len(target) != len(saved):
+            raise StateMismatchError(
+                f"{dotted(path)!r} has {len(target)} elements, but {len(saved)} were saved."
+            )
+        saved_children, values = dict(children(saved)), []
+        for key, child in children(target):
+            inner = (*path, key)
+            found = self._saved.find(inner, saved_children)
+            is_optional = found is ABSENT and is_notes(key, child)
+            values.append(child if is_optional else self._fill(child, found, inner))
+            if values[-1] is not child and not isinstance(target, tuple):
+                self.steps.append(functools.partial(operator.setitem, target, key, values[-1]))
+        return rebuilt(target, values) if isinstance(target, tuple) else target
+
+    def _fill_optimizer(
+        self, target: Any, saved: Any, path: KeyPath, parameters: list[torch.Tensor]
+    ) -> Any:
+        """The file says which parameters have state, so the target's may still be lazy."""
+        pairs = pair_parameters(dotted(path), target, saved)
+        listed = [each for group in target["param_groups"] for each in group["params"]]
+        by_id = dict(zip(listed, parameters, strict=False))
+        state: dict[Any, dict[str, Any]] = {}
+        for each, saved_as in pairs.items():
+            found = saved["state"].get(saved_as, saved["state"].get(str(saved_as)))
+            if found is None:
+                continue
+            present, state[each] = target["state"].get(each, {}), {}
+            for name, value in found.items():
+                inner = (*path, "state", each, name)
+                tensor = present.get(name)
+                if isinstance(value, Saved) and not is_shardable(tensor) and each in by_id:
+                    tensor = _new_state(by_id[each], name, value)
+                if isinstance(value, Saved) and is_shardable(tensor):
+                    state[each][name] = self._bind(tensor, value, inner)
+                else:
+                    state[each][name] = self._whole(value, inner)
+        for key, value in saved["state"].items():
+            if not isinstance(value, Mapping):  # Some optimizers keep state of no parameter there.
+                state[key] = self._whole(value, (*path, "state", key))
+        groups = [
+            {**group, **self._whole(_settings(saved_group), (*path, "param_groups"))}
+            for group, saved_group in zip(
+                target["param_groups"], saved["param_groups"], strict=True
+            )
+        ]
+        filled = {"state": state, "param_groups": groups}
+        for key in [key for key in target if key not in filled]:
+            filled[key] = self._fill(target[key], saved.get(key, ABSENT), (*path, key))
+        self.steps.append(functools.partial(target.update, filled))
+        return target
+
+    def _bind(self, target: Any, saved: Any, path: KeyPath) -> Any:
+        key = dotted(path)
+        shards, shape = local_shards(key, target), tuple(global_shape(target))
+        if saved is ABSENT:
+            self._unmatched[key] = shards
+        elif not isinstance(saved, Saved):
+            raise StateMismatchError(
+                f"{key!r} is a dense tensor, but it was saved as a {type(saved).__name__}."
+            )
+        elif shape != saved.shape:
+            raise StateMismatchError(
+                f"Size mismatch for {key!r}: it was saved as {list(saved.shape)}, but the state "
+                f"has {list(shape)}."
+            )
+        elif not is_possible(saved.dtype, target.dtype):
+            cast = describe_cast(saved.dtype, target.dtype)
+            raise StateMismatchError(f"{key!r} needs a cast from {cast}, which torch cannot do.")
+        else:
+            self._bound.append(key)
+            self.targets[saved.number] += (KeyedShard(key, shard) for shard in shards)
+        return target
+
+    def _whole(self, saved: Any, path: KeyPath) -> Any:
+        """The saved value, with new tensors that get all of theirs. Tied ones stay tied."""
+
+        def new_tensor(at: KeyPath, each: Saved) -> torch.Tensor:
+            if each.number not in self._new_tensors:
+                self._new_tensors[each.number] = self._bind(each.empty(), each, at)
+            return self._new_tensors[each.number]
+
+        return mapped(saved, new_tensor, is_saved, path)
+
+
+def is_saved(value: object) -> bool:
+    return isinstance(value, Saved)
+
+
+def _is_filled_in_place(value: object) -> bool:
+    return is_shardable(value) or is_stateful(value)
+
+
+def _share_no_key(target: Any, saved: Any) -> bool:
+    are_dicts = isinstance(target, Mapping) and isinstance(saved, Mapping)
+    return are_dicts and bool(target) and target.keys().isdisjoint(saved)
+
+
+def _new_state(parameter: torch.Tensor, name: str, saved: Saved) -> torch.Tensor | None:
+    """Sharded like the parameter, if it has a value for each of the parameter's elements."""
+    if name in _MOMENTS or (name != "step" and saved.shape == parameter.shape):
+        return torch.empty_like(parameter, dtype=saved.dtype, requires_grad=False)
+    return None
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _replace_content(target: dict[Any, Any], content: Mapping[Any, Any]) -> None:
+    target.clear()
+    target.update(content)
+
+
+class SavedKeys:
+    def __init__(self, tree: Tree, rename: Rename | None) -> None:
+        nodes = dict(_nodes(tree))
+        self._leaves = [key for key, value in nodes.items() if not _is_branch(value)]
+        self._is_renamed = bool(rename)
+        self._by_key = {
+            renamed(f"{key}.", rename)[:-1] if isinstance(rename, Mapping) else key: value
+            for key, value in nodes.items()
+            if _is_branch(value)
+        }
+        for name, key in saved_keys_by_name(self._leaves, rename).items():
+            self._by_key[name] = nodes[key]
+
+    def find(self, path: KeyPath, siblings: Mapping[Any, Any]) -> Any:
+        """`siblings` are the members of the saved container that stands for `path`'s parent."""
+        if path[-1] in siblings and not self._is_renamed:
+            return siblings[path[-1]]  # Two paths may have the same dotted key.
+        return self._by_key.get(dotted(path), ABSENT)
+
+    def advice(self, wanted: Collection[str]) -> str:
+        if rename := suggest_rename(wanted, self._leaves):
+            return f"It has them under other names: pass rename={rename}."
+        return f"It has {some_of(self._leaves) or 'no keys'}."
+
+
+def _is_branch(value: Any) -> bool:
+    return isinstance(value, Mapping) or (holds(value) and not is_tensor(value))
+
+
+def _nodes(value: Any, path: KeyPath = ()) -> Iterator[tuple[str, Any]]:
+    if _is_branch(value):
+        for key, child in children(value):
+            yield dotted((*path, key)), child
+            yield from _nodes(child, (*path, key))
+
+
+def is_optimizer_state(value: object) -> bool:
+    return (
+        isinstance(value, Mapping)
+        and isinstance(value.get("state"), Mapping)
+        and isinstance(groups := value.get("param_groups"), list)
+        and all(isinstance(group, Mapping) and "params" in group for group in groups)
+    )
+
+
+def pair_parameters(
+    key: str, target: Mapping[str, Any], saved: Mapping[str, Any]
+) -> dict[Any, Any]:
+    """For each of the target's parameters, its name or index in the saved state."""
+    sizes, saved_sizes = ([len(g["params"]) for g in s["param_groups"]] for s in (target, saved))
+    subject = f"the optimizer at {key!r}" if key else "the optimizer"
+    if sizes != saved_sizes:
+        raise StateMismatchError(
+            f"The groups of {subject} have {sizes} parameters, and the saved ones {saved_sizes}."
+        )
+    pairs = {}
+    for group, saved_group in zip(target["param_groups"], saved["param_groups"], strict=True):
+        names, saved_names = _by_name(group), _by_name(saved_group)
+        if names and names.keys() == saved_names.keys():
+            pairs.update({each: saved_names[name] for name, each in names.items()})
+        elif names and saved_names and not _differ_by_prefix(list(names), list(saved_names)):
+            raise StateMismatchError(
+                f"The saved group of {subject} has other parameters: it lacks "
+                f"{some_of([name for name in names if name not in saved_names])}."
+            )
+        else:
+            pairs.update(zip(group["params"], saved_group["params"], strict=True))
+    return pairs
+
+
+def _by_name(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Empty if the group does not name its parameters."""
+    parameters = group["params"]
+    is_keyed_by_name = all(isinstance(each, str) for each in parameters)
+    names = parameters if is_keyed_by_name else group.get("param_names", ())
+    return dict(zip(names, parameters, strict=False))
+
+
+def _differ_by_prefix(names: list[str], others: list[str]) -> bool:
+    """As with a wrapper's `module.` on one side."""
+    return all(
+        f".{name}".endswith(f".{other}") or f".{other}".endswith(f".{name}")
+        for name, other in zip(names, others, strict=False)
+    )

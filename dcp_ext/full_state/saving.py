@@ -1,0 +1,220 @@
+"""`save_full`: rank 0 learns who holds what, and then asks for one shard at a time."""
+
+import functools
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.stateful import Stateful
+
+from dcp_ext.compat.internals import global_shape, is_whole_tensor
+from dcp_ext.dist.collective import FirstFailure
+from dcp_ext.dist.point_to_point import TensorChannel, message_ranges, pack, unpack
+from dcp_ext.errors import CheckpointError, StateMismatchError, some_of, warn
+from dcp_ext.fs.locations import PathLike
+from dcp_ext.full_state.single_file import DEFAULT_SHARD_SIZE, SingleFile
+from dcp_ext.full_state.statefuls import StateDicts, without_notes
+from dcp_ext.tensors.boxes import Box
+from dcp_ext.tensors.fingerprints import fingerprint_tensors
+from dcp_ext.tensors.shards import is_shardable, local_shards
+from dcp_ext.tensors.ties import identity_of
+from dcp_ext.tensors.tree import (
+    KeyPath,
+    LazyTensor,
+    TensorStub,
+    children,
+    dotted,
+    holds,
+    is_tensor,
+    mapped,
+    rebuilt,
+    versions_of,
+    with_versions,
+)
+from dcp_ext.tensors.views import Layout, Window
+
+_DONE = -1
+
+
+def save_full(
+    path: PathLike,
+    state: dict[Any, Any] | Stateful,
+    *,
+    max_shard_size: int = DEFAULT_SHARD_SIZE,
+    storage_options: Mapping[str, Any] | None = None,
+    process_group: dist.ProcessGroup | None = None,
+) -> None:
+    """Writes `state`, with whole tensors, to a file that plain torch or safetensors opens.
+
+    Call it on every rank. Rank 0 writes, atomically, and a failure is raised on all ranks.
+
+    Args:
+        path: A local path or an fsspec URL. A `.safetensors` file has dotted keys and only
+            tensors. A `.pt`, `.pth` or `.bin` file is nested, and rank 0 holds all of it in memory.
+        state: A dict, or an object with `state_dict`, such as a model or a `TrainState`. It may
+            hold more of both.
+        max_shard_size: Past this many bytes, safetensors are split into Hugging Face's shards
+            and index.
+        storage_options: Passed to fsspec.
+        process_group: The ranks that take part; by default, all.
+    """
+    channel = TensorChannel(process_group)
+    gathering = Gathering(channel)
+    parts = channel.collect(lambda: gathering.describe(StateDicts(state).expanded))
+    with channel.together():
+        if channel.rank:
+            gathering.serve()
+            return
+        with gathering.served():
+            if not isinstance(max_shard_size, int) or max_shard_size < 1:
+                raise ValueError(f"max_shard_size is a number of bytes, not {max_shard_size!r}")
+            tree = gathering.merge(dict(enumerate(parts)))
+            if gathering.differing:
+                warn(
+                    f"The values of {some_of(gathering.differing)} differ between ranks, and one "
+                    "file keeps only the lowest rank's."
+                )
+            file = SingleFile(path, storage_options)
+            file.write(tree if file.kind == "pt" else without_notes(tree), max_shard_size)
+
+
+@dataclass(frozen=True, eq=False)
+class _Held(TensorStub):
+    """What one rank has of a tensor. Tied tensors have the same shard numbers."""
+
+    shards: dict[Box, int]
+    fingerprint: int | None  # of a tensor that is not sharded
+
+
+class _Source(NamedTuple):
+    box: Box
+    rank: int
+    number: int
+
+
+class Gathering:
+    def __init__(self, channel: TensorChannel) -> None:
+        self._channel = channel
+        self._shards: list[torch.Tensor] = []
+        self._numbers: dict[object, int] = {}
+        self._merged: dict[object, LazyTensor] = {}
+        self._failure = FirstFailure()
+        self.differing: list[str] = []  # the keys under which ranks have different values
+
+    def describe(self, state: Any) -> Any:
+        """This rank's state, without the values of its tensors."""
+        return mapped(state, self._describe, is_shardable)
+
+    def merge(self, by_rank: dict[int, Any], path: KeyPath = ()) -> Any:
+        """On rank 0: the whole state. Pipeline stages, for one, each bring keys of their own."""
+        values = list(by_rank.values())
+        first = values[0]
+        if all(isinstance(value, _Held) for value in values):
+            return self._merge_tensor(dotted(path), by_rank)
+        has_shards = any(holds(value, _is_held) for value in values)
+        if not has_shards and all(_is_same(first, value) for value in values[1:]):
+            return first
+        are_dicts = all(isinstance(value, Mapping) for value in values)
+        are_lists = all(isinstance(v, list | tuple) and len(v) == len(first) for v in values)
+        if not (are_dicts or (are_lists and has_shards)):
+            self.differing.append(dotted(path))
+            return self.merge(dict([next(iter(by_rank.items()))]), path)
+        by_key: dict[Any, dict[int, Any]] = {}
+        for rank, value in by_rank.items():
+            for key, child in children(value):
+                by_key.setdefault(key, {})[rank] = child
+        merged = {key: self.merge(each, (*path, key)) for key, each in by_key.items()}
+        if not are_dicts:
+            return rebuilt(first, list(merged.values()))
+        versions = {at: each for value in values for at, each in (versions_of(value) or {}).items()}
+        return with_versions(merged, versions)
+
+    @contextmanager
+    def served(self) -> Iterator[None]:
+        """On rank 0: the merged tensors can be read in the body. The others `serve` meanwhile."""
+        try:
+            yield
+        finally:
+            for rank in range(1, self._channel.size):
+                self._channel.tell(_DONE, rank)
+
+    def serve(self) -> None:
+        channel = self._channel
+        while (number := channel.hear(0)) != _DONE:
+            shard = self._shards[number]
+            for start, length in message_ranges(shard.nbytes):
+                with self._failure.deferring():
+                    pack(shard, start, channel.message[:length])
+                channel.send(channel.message[:length], 0)
+            channel.tell(self._failure.error is None, 0)
+        self._failure.raise_if_any()
+
+    def _describe(self, path: KeyPath, tensor: torch.Tensor) -> _Held:
+        key = dotted(path)
+        shards = {}
+        for box, local in local_shards(key, tensor):
+            shards[box] = self._numbers.setdefault(identity_of(local), len(self._shards))
+            if shards[box] == len(self._shards):
+                self._shards.append(local)
+        is_compared = self._channel.size > 1 and is_whole_tensor(tensor)
+        fingerprint = fingerprint_tensors({key: tensor.detach()})[key] if is_compared else None
+        return _Held(tensor.dtype, tuple(global_shape(tensor)), shards, fingerprint)
+
+    def _merge_tensor(self, key: str, by_rank: dict[int, _Held]) -> LazyTensor:
+        lowest, first = next(iter(by_rank.items()))
+        if len({(held.dtype, held.shape, held.fingerprint) for held in by_rank.values()}) > 1:
+            if any(held.fingerprint is None for held in by_rank.values()):
+                raise StateMismatchError(f"The ranks' shards of {key!r} are of different tensors.")
+            self.differing.append(key)
+            by_rank = {lowest: first}
+        by_box: dict[Box, _Source] = {}
+        for rank, held in by_rank.items():
+            for box, number in held.shards.items():
+                by_box.setdefault(box, _Source(box, rank, number))
+        if sum(box.volume for box in by_box) * first.dtype.itemsize != first.size:
+            raise StateMismatchError(
+                f"The ranks' shards of {key!r} do not make up one tensor. Every rank that holds a "
+                "part of it must take part in the call."
+            )
+        sources = tuple(by_box.values())
+        lazy = LazyTensor(first.dtype, first.shape, functools.partial(self._fetch, first, sources))
+        return self._merged.setdefault(sources, lazy) if sources else lazy
+
+    def _fetch(self, stub: TensorStub, sources: tuple[_Source, ...]) -> torch.Tensor:
+        if len(sources) == 1 and sources[0].rank == 0:
+            return self._shards[sources[0].number].cpu()
+        channel, whole = self._channel, stub.empty()
+        for box, rank, number in sources:
+            origin = Box((0,) * len(box.sizes), box.sizes)
+            window = Window(box.of(whole), origin, Layout(stub.dtype, box.sizes))
+            if rank:
+                channel.tell(number, rank)
+            for start, length in message_ranges(box.volume * stub.dtype.itemsize):
+                message = channel.message[:length]
+                if rank:
+                    channel.receive(message, rank)
+                with self._failure.deferring():
+                    if not rank:
+                        pack(self._shards[number], start, message)
+                    window.put(start, unpack(message))
+            if rank and not channel.hear(rank):
+                raise CheckpointError(f"Rank {rank} could not send its shard.")
+            self._failure.raise_if_any()
+        return whole
+
+
+def _is_held(value: object) -> bool:
+    return isinstance(value, _Held)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if holds(first, is_tensor):
+        return True  # Sparse and quantized tensors pickle with their addresses.
+    try:
+        return bool(first == second) or pickle.dumps(first) == pickle.dumps(second)
+    except (ValueError, RuntimeError):  # Arrays compare element by element.
+        return pickle.dumps(first) == pickle.dumps(second)

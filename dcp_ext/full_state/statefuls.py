@@ -1,0 +1,88 @@
+"""The state dicts of the objects in a state."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.checkpoint.stateful import Stateful
+from torch.optim import Optimizer
+
+from dcp_ext.dist.collective import FirstFailure
+from dcp_ext.state.model import ModelState
+from dcp_ext.state.train_state import NOTES, TrainState
+from dcp_ext.tensors.tree import KeyPath, mapped, with_versions
+
+
+def is_stateful(value: object) -> bool:
+    # `isinstance` of a protocol is slow, and this is asked of every value.
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
+class StateDicts:
+    """Asks each object in `state` once. One that fails does not keep this rank from the others,
+    whose `state_dict` may be a collective."""
+
+    def __init__(self, state: Any) -> None:
+        if not (is_stateful(state) or isinstance(state, dict)):
+            raise TypeError(
+                "state must be a dict, or have state_dict and load_state_dict. "
+                f"It is a {type(state).__name__}."
+            )
+        self._by_id: dict[int, Any] = {}
+        self._failure = FirstFailure()
+        self.expanded = mapped(state, self._expand, is_stateful)
+        self._failure.raise_if_any()
+
+    def of(self, stateful: Stateful) -> Any:
+        return self._by_id[id(stateful)]
+
+    def _expand(self, _: KeyPath, stateful: Stateful) -> Any:
+        with self._failure.deferring():
+            if id(stateful) not in self._by_id:
+                self._by_id[id(stateful)] = _state_dict(stateful)
+            return mapped(self.of(stateful), self._expand, is_stateful)
+        return None
+
+
+def is_notes(key: object, value: object) -> bool:
+    """`TrainState`'s bookkeeping, which it can do without."""
+    return key == NOTES and isinstance(value, str)
+
+
+def without_notes(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: without_notes(each) for key, each in value.items() if not is_notes(key, each)}
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _state_dict(stateful: Stateful) -> Any:
+    if isinstance(stateful, nn.Module):
+        return _state_dict(TrainState(stateful))["model"]  # sharded, and under plain names
+    if isinstance(stateful, Optimizer) and any(map(_is_fsdp1s, parameters_of(stateful))):
+        raise ValueError(
+            "The optimizer of a FullyShardedDataParallel model holds flat shards, which only the "
+            "model can name. Pass TrainState(model, optimizer), or its state_dict()['optimizer']."
+        )
+    state_dict = stateful.state_dict()
+    if isinstance(stateful, TrainState):
+        if isinstance(state_dict.get("scheduler"), tuple):
+            [state_dict["scheduler"]] = state_dict["scheduler"]  # Only DCP needs it wrapped.
+        if "model" in state_dict:
+            versions = ModelState(stateful.model, trainable_only=False).versions()
+            state_dict["model"] = with_versions(state_dict["model"], versions)
+    return state_dict
+
+
+def _is_fsdp1s(parameter: torch.Tensor) -> bool:
+    return getattr(parameter, "_fsdp_flattened", False) or hasattr(parameter, "_is_flat_param")
+
+
+def load_state_dict(stateful: Stateful, state_dict: Any) -> None:
+    if isinstance(stateful, nn.Module):
+        TrainState(stateful).load_state_dict({"model": state_dict})
+    else:
+        stateful.load_state_dict(state_dict)

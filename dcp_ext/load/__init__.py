@@ -1,0 +1,1 @@
+"""One rank's load, and `CheckpointReader`, which lets DCP drive it."""

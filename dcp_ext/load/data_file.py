@@ -1,0 +1,172 @@
+"""Verified reads of one data file, which turn to the fallback for what is missing or damaged."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from dcp_ext.audit import records
+from dcp_ext.compat.internals import StorageInfo
+from dcp_ext.errors import CorruptCheckpointError, StorageError, logger
+from dcp_ext.format import names
+from dcp_ext.format.archive import HEAD_SIZE, find_tensor
+from dcp_ext.format.blocks import (
+    Block,
+    ItemRecord,
+    StoredItem,
+    decode_footer,
+    from_record,
+    stock_stream,
+    stock_tensor,
+)
+from dcp_ext.format.manifest import FileRecord
+from dcp_ext.fs.directory import Directory, with_fallback
+from dcp_ext.tensors.buffers import Bytes, checksum, empty_bytes
+
+T = TypeVar("T")
+
+ADVICE = "Restore the file, or load an earlier checkpoint."
+
+
+class _Tier:
+    def __init__(self, directory: Directory, name: str, *, is_fallback: bool) -> None:
+        self.directory = directory
+        self.url = directory.url_of(name)
+        self.reader = directory.reader(name)
+        self.is_fallback = is_fallback
+
+
+class DataFile:
+    """`open` comes first. After it, any thread may read."""
+
+    def __init__(
+        self, name: str, record: FileRecord | None, directory: Directory, fallback: Directory | None
+    ) -> None:
+        self.name = name
+        self.counts = records.File(file=name, writer_rank=names.writer_of(name))
+        self._record = record
+        self._tiers = [_Tier(directory, name, is_fallback=False)]
+        if fallback:
+            self._tiers.append(_Tier(fallback, name, is_fallback=True))
+        self._items: dict[int, ItemRecord] = {}
+        self._counting = threading.Lock()
+
+    @property
+    def url(self) -> str:
+        return self._tiers[0].url
+
+    @property
+    def is_local(self) -> bool:
+        return self._tiers[0].directory.is_local
+
+    def open(self, needed_size: int) -> None:
+        """Checks that the file is there, whole, and of this save."""
+        sound = self._first_success(lambda tier: self._check(tier, needed_size))
+        self._tiers = self._tiers[self._tiers.index(sound) :]
+
+    def close(self) -> None:
+        for tier in self._tiers:
+            tier.reader.close()
+
+    def item(self, key: str, location: StorageInfo, task_size: int, *, in_part: bool) -> StoredItem:
+        with NamingDamage(key, self.url):
+            if self._record:
+                return from_record(key, location, self._items.get(location.offset))
+            # Finding the tensor in a stock archive costs a request, which a small one is not worth.
+            worth_finding = location.length > (16 * HEAD_SIZE if in_part else task_size)
+            if worth_finding and not location.transform_descriptors:
+                head = empty_bytes(HEAD_SIZE)
+                self._first_success(lambda tier: self._read(tier, location.offset, [head]))
+                if found := find_tensor(head.tobytes()):
+                    return stock_tensor(key, location, *found)
+            return stock_stream(key, location, task_size)
+
+    def read(self, blocks: Sequence[tuple[str, Block, Bytes]], gap: Callable[[int], Bytes]) -> None:
+        """Reads (key, block, buffer) triples, in file order, with one request."""
+        start = position = blocks[0][1].offset
+        buffers = []
+        for _, block, buffer in blocks:
+            if block.offset > position:
+                buffers.append(gap(block.offset - position))
+            buffers.append(buffer)
+            position = block.offset + block.size
+        self._first_success(lambda tier: self._read(tier, start, buffers))
+        for key, block, buffer in blocks:
+            if block.checksum is not None and checksum([buffer]) != block.checksum:
+                self._read_again(key, block, buffer)
+
+    def _read_again(self, key: str, block: Block, buffer: Bytes) -> None:
+        """The damage may have happened on the way, so the first tier gets a second chance too."""
+
+        def attempt(tier: _Tier) -> None:
+            self._read(tier, block.offset, [buffer])
+            if checksum([buffer]) != block.checksum:
+                raise CorruptCheckpointError(
+                    f"Block {block.number} of {key!r} in {tier.url!r} fails its checksum. "
+                    f"Any state dict that was being filled is now partly loaded. {ADVICE}"
+                )
+
+        self._first_success(attempt)
+
+    def _first_success(self, attempt: Callable[[_Tier], T]) -> T:
+        first, *rest = self._tiers
+        try:
+            return attempt(first)
+        except (CorruptCheckpointError, StorageError) as error:
+            if not rest:
+                raise
+            logger.info("Turning to the fallback. %s", error)
+            try:
+                return attempt(rest[0])
+            except (CorruptCheckpointError, StorageError) as second:
+                raise with_fallback(error, second) from None
+
+    def _read(self, tier: _Tier, offset: int, buffers: Sequence[Bytes]) -> None:
+        tier.reader.read_into(offset, buffers)
+        size = sum(map(len, buffers))
+        with self._counting:
+            self.counts.requests += 1
+            self.counts.stored_bytes += size
+            self.counts.fallback_bytes += size if tier.is_fallback else 0
+
+    def _check(self, tier: _Tier, needed_size: int) -> _Tier:
+        size, record = tier.directory.size(self.name), self._record
+        if size is None:
+            raise CorruptCheckpointError(f"{tier.url!r} is missing. {ADVICE}")
+        if size < needed_size or (record and size != record.size):
+            expected = record.size if record else f"at least {needed_size}"
+            raise CorruptCheckpointError(
+                f"{tier.url!r} has {size} bytes, not {expected}: it was cut short, or it is from "
+                f"another rank or save. {ADVICE}"
+            )
+        if record:
+            footer = empty_bytes(record.footer_size)
+            try:
+                for _ in range(2):  # The damage may have happened on the way.
+                    self._read(tier, record.footer_offset, [footer])
+                    if is_sound := checksum([footer]) == record.footer_checksum:
+                        break
+            finally:
+                tier.reader.close()
+            if not is_sound:
+                raise CorruptCheckpointError(
+                    f"The block table of {tier.url!r} is not the one that was saved: the file is "
+                    f"damaged, or it is from another rank or save. {ADVICE}"
+                )
+            with NamingDamage("the block table", tier.url):
+                self._items = decode_footer(footer)
+        return tier
+
+
+class NamingDamage:
+    """Says where the damage is, which the format's parsers do not know."""
+
+    def __init__(self, key: str, url: str) -> None:
+        self._key, self._url = key, url
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, CorruptCheckpointError) and ADVICE not in str(error):
+            message = f"{self._key!r} in {self._url!r} is damaged: {error}. {ADVICE}"
+            raise type(error)(message) from None

@@ -1,0 +1,195 @@
+"""Finds out which files each rank can see, and gets each rank its route."""
+
+import socket
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
+
+from dcp_ext.compat.workarounds import link_reader, reader_of
+from dcp_ext.dist.job import job_size, this_node
+from dcp_ext.dist.store import StoreChannel
+from dcp_ext.engine.discovery import Found
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
+from dcp_ext.format import names
+from dcp_ext.format.catalog import files_of_rank, saved_world_size
+from dcp_ext.format.manifest import Manifest, manifest_of
+from dcp_ext.fs.directory import Directory
+from dcp_ext.planning.plans import raise_if_failed
+from dcp_ext.planning.routing import Locality, Route, Router
+from dcp_ext.planning.save_choice import RankView, choose_save, warn_of_other_paths
+
+
+def probe_files(
+    directory: Directory,
+    found: Found | CheckpointError,
+    manifest: Manifest | None,
+    rank: int | None,
+    *,
+    has_fallback: bool,
+) -> RankView:
+    """A rank looks up its own files, and lists the directory only if that is not enough."""
+    files = None
+    if not directory.is_local:
+        files = frozenset[str]()
+    elif isinstance(found, Found):
+        files = _own_files_if_usual(directory, found, manifest, rank)
+    return RankView(
+        node=this_node(),
+        files=frozenset(directory.names()) if files is None else files,
+        listed=files is None,
+        shared=not directory.is_local,
+        has_fallback=has_fallback,
+        host=socket.gethostname(),
+        url=directory.url,
+        save_id=found.save_id if isinstance(found, Found) else None,
+        absence=None if isinstance(found, Found) else found,
+        created=manifest.created if manifest else 0,
+        is_spread=manifest is not None and manifest.directories > 1,
+        uncoordinated_ranks=found.uncoordinated_ranks if isinstance(found, Found) else frozenset(),
+        from_fallback=isinstance(found, Found) and found.from_fallback,
+    )
+
+
+def _own_files_if_usual(
+    directory: Directory, found: Found, manifest: Manifest | None, rank: int | None
+) -> frozenset[str] | None:
+    """None unless this job is like the saving one, on one directory, and its files are here."""
+    is_usual = saved_world_size(found.metadata, manifest) == job_size()
+    if rank is None or not is_usual or (manifest and manifest.directories > 1):
+        return None
+    own = files_of_rank(found.metadata, manifest, rank)
+    return own if own and all(directory.size(name) is not None for name in own) else None
+
+
+def problems_with_own_files(
+    directory: Directory, manifest: Manifest | None, rank: int
+) -> list[str]:
+    """What a look-up alone can tell, for a load that fails before it has opened any file."""
+    if manifest is None or manifest.directories > 1:
+        return []
+    problems = []
+    for file in manifest.files:
+        if names.writer_of(file.name) == rank and (size := directory.size(file.name)) != file.size:
+            state = "is missing" if size is None else f"has {size} bytes, not {file.size}"
+            problems.append(f"{file.name!r} {state}")
+    return problems
+
+
+@dataclass(frozen=True)
+class SecondRound:
+    donor: int  # has the chosen save's metadata
+    lagging: frozenset[int]  # planned without it
+
+
+@dataclass(frozen=True)
+class LoadAssignment:
+    """With neither a route nor a second round, the rank reads what it needs by itself."""
+
+    load_id: str
+    rank: int
+    world_size: int
+    ranks_on_host: int
+    route: Route | None = None
+    second_round: SecondRound | None = None
+    is_shared: bool = True  # all ranks have this `load_id`, and can meet under it
+
+
+class Dispatcher:
+    """The coordinator's side."""
+
+    def __init__(self, plans: Sequence[LoadPlan], locality: Locality) -> None:
+        self._plans = plans
+        self._items = [plan.items for plan in plans]
+        self._views: list[RankView] = [plan.storage_data for plan in plans]
+        self._locality = locality
+
+    def assignments(self, load_id: str, metadata: Metadata) -> list[LoadAssignment]:
+        views, routes, second_round = self._views, None, None
+        if save_id := choose_save(views):
+            saves = [view.save_id for view in views]
+            lagging = frozenset(rank for rank, found in enumerate(saves) if found != save_id)
+            for rank, plan in enumerate(self._plans):
+                if rank not in lagging:
+                    raise_if_failed(plan)
+            if not lagging:
+                routes = self._routes(metadata)
+            elif self._locality == "off":
+                raise LocalityError(
+                    f"Rank {min(lagging)} lacks this save's metadata, and locality='off' forbids "
+                    f"fetching it from another rank. {views[min(lagging)].absence or ''}"
+                )
+            else:
+                warn_of_other_paths(views)
+                second_round = SecondRound(saves.index(save_id), lagging)
+        hosts = Counter(view.host for view in views)
+        return [
+            LoadAssignment(
+                load_id,
+                rank,
+                len(views),
+                hosts[view.host],
+                routes[rank] if routes else None,
+                second_round,
+            )
+            for rank, view in enumerate(views)
+        ]
+
+    def route_again(
+        self, channel: StoreChannel, lagging: frozenset[int], metadata: Metadata, timeout: float
+    ) -> None:
+        for rank in lagging:
+            self._items[rank] = channel.get(f"items/{rank}", timeout)
+            self._views[rank] = replace(self._views[rank], local_reads=frozenset())
+        for rank, route in enumerate(self._routes(metadata)):
+            channel.put(f"route/{rank}", route)
+
+    def _routes(self, metadata: Metadata) -> list[Route]:
+        router = Router(metadata, manifest_of(metadata), self._views, self._locality)
+        try:
+            routes, notice = router.route(self._items)
+        except (CorruptCheckpointError, LocalityError) as error:
+            raise type(error)(f"Cannot load {self._views[0].url!r}: {error}.") from None
+        if notice:
+            warn(notice)
+        return routes
+
+
+def second_round(
+    assignment: LoadAssignment,
+    channel: StoreChannel,
+    metadata: Metadata,
+    items: list[ReadItem],
+    planner: LoadPlanner,
+    dispatcher: Dispatcher | None,
+    timeout: float,
+) -> tuple[Metadata, list[ReadItem], Route]:
+    """Every rank's side. Lagging ranks get the metadata and plan again, then all are routed."""
+    assert assignment.second_round
+    rank, lagging = assignment.rank, assignment.second_round.lagging
+    try:
+        if rank == assignment.second_round.donor:
+            channel.put("metadata", metadata)
+        if rank in lagging:
+            if not isinstance(planner, DefaultLoadPlanner):
+                raise CheckpointError(
+                    f"This rank's directory lacks the metadata of the save being loaded, and "
+                    f"{type(planner).__name__} cannot plan again. Use LocalityLoadPlanner."
+                )
+            link = reader_of(metadata)
+            metadata = planner.metadata = channel.get("metadata", timeout)
+            link_reader(metadata, link)
+            plan = planner.create_local_plan()
+            raise_if_failed(plan)
+            items = planner.finish_plan(plan).items
+            channel.put(f"items/{rank}", items)
+        if dispatcher:
+            dispatcher.route_again(channel, lagging, metadata, timeout)
+        route = channel.get(f"route/{rank}", timeout)
+    except BaseException as error:
+        channel.abort(rank, error)
+        raise
+    return metadata, items, route

@@ -1,0 +1,196 @@
+"""One rank's part in one load, once it has its route: check, exchange, read."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.planner import ReadItem
+
+from dcp_ext.audit.operation import progress_bar
+from dcp_ext.dist.point_to_point import Peers
+from dcp_ext.dist.store import StoreChannel
+from dcp_ext.engine.pipeline import Pipeline
+from dcp_ext.engine.resources import Budget
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
+from dcp_ext.format.catalog import Copies, address_of
+from dcp_ext.load.direct_read import read_straight
+from dcp_ext.load.dispatch import LoadAssignment
+from dcp_ext.load.exchange import Exchange
+from dcp_ext.load.read_loop import Reading
+from dcp_ext.load.requests import LoadJob, ReadRequest, ReadRequests
+from dcp_ext.planning.load_planner import LocalityLoadPlanner
+from dcp_ext.planning.read_items import Mismatches, find_holes
+from dcp_ext.planning.routing import Locality, Route
+from dcp_ext.planning.sources import LocalReads, choose_sources
+
+_READY, _FAILED = "ready", "failed: "
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    locality: Locality
+    process_group: dist.ProcessGroup | None
+    timeout: float
+    thread_count: int | None
+    memory_limit: int
+    progress: bool
+
+
+@contextmanager
+def channel_of(assignment: LoadAssignment, options: LoadOptions) -> Iterator[StoreChannel | None]:
+    """None if the ranks do not talk. Otherwise those that wait hear of this rank's failure."""
+    if assignment.world_size == 1 or not assignment.is_shared or options.locality == "off":
+        yield None
+        return
+    channel = StoreChannel(assignment.load_id)
+    try:
+        yield channel
+    except BaseException as error:
+        with suppress(CheckpointError):
+            objection = f"{_FAILED}{assignment.rank}: {str(error) or repr(error):.2000}"
+            channel.vote(_READY, assignment.world_size, options.timeout, objection)
+        raise
+    finally:
+        channel.leave(assignment.world_size)
+
+
+class Load:
+    def __init__(
+        self,
+        job: LoadJob,
+        assignment: LoadAssignment,
+        options: LoadOptions,
+        channel: StoreChannel | None,
+    ) -> None:
+        self._job, self._assignment, self._options, self._channel = (
+            job,
+            assignment,
+            options,
+            channel,
+        )
+        self._waiting_peers: Peers | None = None  # until this rank has kept to its schedule
+
+    def run(self, items: Sequence[ReadItem], route: Route | None, local_reads: LocalReads) -> None:
+        route = route or self._route_alone(items)
+        items = [*local_reads.items, *items]
+        requests = ReadRequests(self._job, items, local_reads.sources | route.sources)
+        total = sum(request.location.length for request in requests.by_address.values())
+        shown = self._options.progress and self._assignment.rank == 0
+        pipeline = Pipeline(self._budget(route))
+        try:
+            with progress_bar("Loading", total, shown=shown) as requests.advance, pipeline:
+                self._load(items, route, requests, pipeline)
+        finally:
+            if self._waiting_peers:
+                self._waiting_peers.hang_up()
+            pipeline.stop()
+            requests.close()
+        self._job.operation.end_phase("read")
+
+    def _load(
+        self, items: Sequence[ReadItem], route: Route, requests: ReadRequests, pipeline: Pipeline
+    ) -> None:
+        rank, operation = self._assignment.rank, self._job.operation
+        wanted = list(requests.by_address.values())
+        pieces = [(transfer.source, p) for transfer in route.transfers for p in transfer.pieces]
+        exchanged = {address_of(piece.location) for _, piece in pieces}
+        direct = [request for request in wanted if address_of(request.location) not in exchanged]
+        served = {address_of(p.location): requests.of(p) for source, p in pieces if source == rank}
+
+        self._check_plan(items)
+        requests.locate([*direct, *served.values()], pipeline)
+        # No rank touches a tensor before all have checked their files, or `timeout` has passed.
+        delay = self._vote(_READY, self._assignment.world_size, None)
+        if delay and delay.startswith(_FAILED):
+            raise CheckpointError(f"Nothing was loaded because of rank {delay[len(_FAILED) :]}")
+        peers = (delay or self._meet(route.members)) if route.members else None
+        if isinstance(peers, str):
+            direct = wanted
+            self._do_without_peers(peers, requests, wanted, pipeline)
+        operation.end_phase("check")
+
+        reading = Reading(pipeline)
+        if isinstance(peers, Peers):
+            failure = Exchange(rank, route.transfers, peers, requests, reading).run()
+            self._waiting_peers = None
+            if failure:
+                raise failure
+            reading.flush()
+            pipeline.drain()
+            operation.end_phase("exchange")
+        requests.read(read_straight(requests, direct, pipeline), reading)
+
+    def _vote(self, name: str, members: int, objection: str | None) -> str | None:
+        channel = self._channel
+        return channel.vote(name, members, self._options.timeout, objection) if channel else None
+
+    def _meet(self, members: Sequence[int]) -> Peers | str:
+        """A connection to all `members`, or the reason, the same for all, why there is none."""
+        objection = None
+        try:
+            peers = self._waiting_peers = self._connect(members)
+        except RuntimeError as error:
+            objection = f"rank {self._assignment.rank} could not connect: {error}"
+        return self._vote(f"connected {members[0]}", len(members), objection) or peers
+
+    def _do_without_peers(
+        self, reason: str, requests: ReadRequests, wanted: list[ReadRequest], pipeline: Pipeline
+    ) -> None:
+        if self._options.locality == "require":
+            raise LocalityError(f"locality='require' needs ranks to pass data on, but {reason}.")
+        if not self._channel or self._channel.count("warned", 1) == 1:
+            warn(f"Each rank reads for itself, because no exchange could be set up: {reason}.")
+        try:
+            requests.locate([request for request in wanted if not request.item], pipeline)
+        except CorruptCheckpointError as error:
+            raise LocalityError(
+                f"This rank cannot read all that it needs, and no exchange could be set up: "
+                f"{reason}. The checkpoint may well be sound; try a longer timeout."
+            ) from error
+
+    def _check_plan(self, items: Sequence[ReadItem]) -> None:
+        planner, group = self._job.planner, self._options.process_group
+        if isinstance(planner, DefaultLoadPlanner) and not isinstance(planner, LocalityLoadPlanner):
+            holes = find_holes(getattr(planner, "state_dict", {}), items, self._job.metadata)
+            if holes:
+                raise Mismatches(holes=holes).error(self._job.directory.url)
+        rank, size = self._assignment.rank, self._assignment.world_size
+        if group is not None and size > 1 and (group.rank(), group.size()) != (rank, size):
+            raise ValueError(
+                f"process_group must have the ranks of the load. This is rank {rank} of {size} "
+                f"there, and rank {group.rank()} of {group.size()} in process_group."
+            )
+
+    def _connect(self, members: Sequence[int]) -> Peers:
+        channel, timeout = self._channel, self._options.timeout
+        assert channel
+        if (group := self._options.process_group) is None:
+            return Peers.private(channel, self._assignment.rank, members, timeout)
+        return Peers(group, range(self._assignment.world_size), timeout, is_private=False)
+
+    def _route_alone(self, items: Sequence[ReadItem]) -> Route:
+        job = self._job
+        by_rank = [*[()] * self._assignment.rank, items]
+        choice = choose_sources(by_rank, job.metadata, Copies(job.metadata, job.manifest))
+        return Route(choice.sources[-1])
+
+    def _budget(self, route: Route) -> Budget:
+        job, options = self._job, self._options
+        remote = not job.directory.is_local or (
+            job.fallback is not None and not job.fallback.is_local
+        )
+        budget = Budget.of(
+            options.memory_limit,
+            options.thread_count,
+            self._assignment.ranks_on_host,
+            remote=remote,
+        )
+        if not route.transfers:
+            return budget
+        # Messages that wait to be sent take half, and a worker reads while the caller receives.
+        return dataclasses.replace(
+            budget, in_flight=budget.in_flight // 2, threads=max(budget.threads, 2)
+        )

@@ -1,0 +1,321 @@
+"""The storage reader."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, get_args
+
+import torch.distributed as dist
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
+from torch.futures import Future
+
+from dcp_ext.audit.operation import Operation
+from dcp_ext.audit.records import LoadReport
+from dcp_ext.compat.internals import ExtensionRegistry
+from dcp_ext.compat.overrides import overrides
+from dcp_ext.compat.workarounds import PendingMetadata, ReaderLink, called_by_dcp_load, link_reader
+from dcp_ext.dist.job import LONGEST_WAIT, job_rank, job_size, job_timeout
+from dcp_ext.dist.store import STALL_FACTOR
+from dcp_ext.engine.discovery import READ_BY_SUBCLASS, Found, find_metadata, is_replaced
+from dcp_ext.engine.endpoint import Endpoint
+from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT, check_limits
+from dcp_ext.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    failures_reported,
+    report_failure,
+)
+from dcp_ext.format.catalog import Copies, files_of_rank
+from dcp_ext.format.index import LocationTable
+from dcp_ext.format.manifest import has_manifest, inherit_manifest, manifest_of
+from dcp_ext.format.transform import with_block_transform
+from dcp_ext.fs.directory import Directory, MissingFileError
+from dcp_ext.fs.locations import Locations, PathLike
+from dcp_ext.load.dispatch import (
+    Dispatcher,
+    LoadAssignment,
+    probe_files,
+    problems_with_own_files,
+    second_round,
+)
+from dcp_ext.load.rank_load import Load, LoadOptions, channel_of
+from dcp_ext.load.requests import LoadJob
+from dcp_ext.pauses import autograd_paused, collector_paused
+from dcp_ext.planning.plans import LocalityLoadPlan
+from dcp_ext.planning.routing import Locality
+from dcp_ext.planning.save_choice import RankView
+from dcp_ext.planning.sources import LocalReads, split_local_reads
+
+DEFAULT_TIMEOUT = 30.0
+
+
+def _deferring_failure(read_metadata: Callable[..., Metadata]) -> Callable[..., Metadata]:
+    """DCP would bury the error, and another rank may have what this one lacks.
+
+    Only the outermost override defers, so that a subclass can catch what `super()` raises.
+    """
+
+    @functools.wraps(read_metadata)
+    def wrapper(reader: "CheckpointReader", *args: Any, **kwargs: Any) -> Metadata:
+        started = time.perf_counter()
+        try:
+            return read_metadata(reader, *args, **kwargs)
+        except CheckpointError as error:
+            outermost = type(reader).read_metadata
+            is_overridden = outermost is not wrapper and _defers(outermost)
+            if is_overridden or "read_metadata" in vars(reader) or not called_by_dcp_load():
+                raise
+            reader._found = error
+            return PendingMetadata(reader._fail_or_defer(error, started))
+
+    wrapper.deferring = wrapper  # type: ignore[attr-defined]
+    return wrapper
+
+
+def _defers(method: object) -> bool:
+    return getattr(method, "deferring", None) is method  # `functools.wraps` copies attributes.
+
+
+def _usable(timeout: float) -> float:
+    """Gloo takes no time at all for no limit, and cannot count very far."""
+    return job_timeout() if timeout > LONGEST_WAIT / STALL_FACTOR else max(timeout, 0.001)
+
+
+class CheckpointReader(Endpoint, FileSystemReader):
+    """A `FileSystemReader` for any path or URL that verifies what it reads and keeps reads local.
+
+    It opens stock checkpoints too. A piece that several ranks need is read once and passed on.
+
+    Args:
+        path: A local directory or an fsspec URL.
+        locality: `"prefer"` passes data between ranks where that saves reading. `"require"`
+            raises rather than open another rank's file. `"off"` never communicates.
+        storage_options: Passed to fsspec.
+        audit: A directory or URL for this load's audit log, one file per rank.
+        fallback: A second copy of the checkpoint, for what no rank has or has only damaged.
+        process_group: Pass data over this group, which has the load's ranks, and not over a
+            private gloo group.
+        timeout: Seconds to wait for the other ranks before an exchange is given up.
+        thread_count: By default this rank's share of the host's cores, or 16 for a URL.
+        memory_limit: The most extra bytes that loading takes on this rank.
+        progress: Show a progress bar on rank 0.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        _extension_registry: ExtensionRegistry | None = None,
+        *,
+        locality: Locality = "prefer",
+        storage_options: Mapping[str, Any] | None = None,
+        audit: PathLike | None = None,
+        fallback: PathLike | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        thread_count: int | None = None,
+        memory_limit: int = DEFAULT_MEMORY_LIMIT,
+        progress: bool = False,
+    ) -> None:
+        if locality not in get_args(Locality):
+            raise ValueError(f"locality must be one of {get_args(Locality)}, not {locality!r}")
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        check_limits(memory_limit, thread_count)
+        super().__init__("", with_block_transform(_extension_registry))
+        self._locations = Locations(storage_options, fallback, audit)
+        self._options = LoadOptions(
+            locality=locality,
+            process_group=process_group,
+            timeout=_usable(timeout),
+            thread_count=thread_count,
+            memory_limit=memory_limit,
+            progress=progress,
+        )
+        self._found: Found | CheckpointError | None = None
+        self._metadata: Metadata | None = None
+        self._dispatcher: Dispatcher | None = None
+        self._local_reads = LocalReads()
+        self._metadata_time: tuple[float, float] | None = None
+        self._point_at(path)
+
+    @property
+    def report(self) -> LoadReport | None:
+        """This rank's figures for the latest load."""
+        return self._operation.load_report() if self._operation else None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not _defers(cls.read_metadata):
+            cls.read_metadata = _deferring_failure(cls.read_metadata)  # type: ignore[method-assign]
+
+    @_deferring_failure
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        """The checkpoint's metadata. If each rank saved its own, all of theirs, merged."""
+        started, self._found = time.perf_counter(), None
+        try:
+            self._found = find_metadata(*self._directories())
+        finally:
+            self._metadata_time = (started, time.perf_counter())
+        metadata = self._found.metadata
+        not_overridden = called_by_dcp_load() and not overrides(
+            self, CheckpointReader, "read_metadata"
+        )
+        if isinstance(metadata.storage_data, LocationTable) and not not_overridden:
+            metadata.storage_data = metadata.storage_data.expanded()
+        metadata.storage_meta = metadata.storage_meta or StorageMeta()
+        metadata.storage_meta.load_id = self.load_id
+        return metadata
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        super().set_up_storage_reader(metadata, is_coordinator, *args, **kwargs)
+        if isinstance(metadata, PendingMetadata):
+            assert isinstance(self._found, CheckpointError)
+            if not self._may_defer(self._found):
+                raise self._found
+        elif not isinstance(self._found, Found):
+            self._found = Found(metadata, READ_BY_SUBCLASS)
+        elif not has_manifest(metadata):
+            inherit_manifest(metadata, self._found.metadata)  # a subclass has rebuilt it
+        self._metadata, self._dispatcher = metadata, None
+        link_reader(metadata, self._link(metadata))
+        started, ended = self._metadata_time or (None, None)
+        self._begin("load", self.rank, started).end_phase("metadata", ended)
+
+    @collector_paused
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        assert self._found
+        metadata, rank, items = self._current_metadata(), self.rank, plan.items
+        with failures_reported():
+            directory, fallback = self._directories()
+            manifest = manifest_of(metadata)
+            view = probe_files(directory, self._found, manifest, rank, has_fallback=bool(fallback))
+            self._local_reads = LocalReads()
+            hooks = ("prepare_local_plan", "prepare_global_plan", "read_data")
+            not_overridden = not overrides(self, CheckpointReader, *hooks)
+            may_keep_local = isinstance(plan, LocalityLoadPlan) and plan.may_keep_local
+            if may_keep_local and not_overridden and rank is not None:
+                own = set(filter(view.sees, files_of_rank(metadata, manifest, rank)))
+                self._local_reads, items = split_local_reads(
+                    items, rank, own, metadata, Copies(metadata, manifest)
+                )
+                view = dataclasses.replace(view, local_reads=frozenset(self._local_reads.addresses))
+        return dataclasses.replace(plan, items=items, storage_data=view)
+
+    @collector_paused
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        if not all(isinstance(plan.storage_data, RankView) for plan in plans):
+            return plans  # A subclass has other uses for the field, so each rank reads alone.
+        with failures_reported(), self._unless_replaced():
+            self._dispatcher = Dispatcher(plans, self._options.locality)
+            assignments = self._dispatcher.assignments(self._current().id, self._current_metadata())
+        return [
+            dataclasses.replace(plan, storage_data=assignment)
+            for plan, assignment in zip(plans, assignments, strict=True)
+        ]
+
+    @autograd_paused
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        operation, metadata, items = self._current(), self._current_metadata(), plan.items
+        assignment = plan.storage_data
+        if not isinstance(assignment, LoadAssignment):
+            assignment = LoadAssignment(
+                operation.id, operation.rank, job_size(), 1, is_shared=False
+            )
+        dispatcher, self._dispatcher, route = self._dispatcher, None, assignment.route
+        operation.announce(assignment.load_id, assignment.rank, assignment.world_size)
+        local_reads, self._local_reads = self._local_reads, LocalReads()
+        with (
+            failures_reported(),
+            channel_of(assignment, self._options) as channel,
+            self._unless_replaced(),
+        ):
+            if assignment.second_round:
+                assert channel
+                if assignment.rank in assignment.second_round.lagging:
+                    local_reads = LocalReads()
+                stall_timeout = STALL_FACTOR * self._options.timeout
+                metadata, items, route = second_round(
+                    assignment, channel, metadata, items, planner, dispatcher, stall_timeout
+                )
+                self.storage_data = metadata.storage_data
+            operation.end_phase("plan")
+            untransform = self.transforms.transform_load_stream
+            job = LoadJob(
+                metadata,
+                manifest_of(metadata),
+                *self._directories(),
+                planner,
+                untransform,
+                operation,
+            )
+            Load(job, assignment, self._options, channel).run(items, route, local_reads)
+        operation.finish("loaded")
+        loaded: Future[None] = Future()
+        loaded.set_result(None)
+        return loaded
+
+    def __getstate__(self) -> dict[str, Any]:
+        forgotten = ("_operation", "_found", "_metadata", "_dispatcher", "_metadata_time")
+        return vars(self) | dict.fromkeys(forgotten)
+
+    def _directories(self) -> tuple[Directory, Directory | None]:
+        fallback = self._locations.second_tier
+        directory = self._locations.open(self.path, self.path)
+        return directory, None if fallback is None else self._locations.open(fallback, self.path)
+
+    @contextmanager
+    def _unless_replaced(self) -> Iterator[None]:
+        """Files that went with their checkpoint, while it was being loaded, are no damage."""
+        try:
+            yield
+        except (CorruptCheckpointError, MissingFileError) as error:
+            found, (directory, _) = self._found, self._directories()
+            if not (isinstance(found, Found) and is_replaced(directory, found)):
+                raise
+            raise CheckpointNotFoundError(
+                f"The checkpoint at {directory.url!r} was replaced or removed while it was being "
+                "loaded. The state dict may be partly loaded. Load again."
+            ) from error
+
+    def _link(self, metadata: Metadata) -> ReaderLink:
+        directory, fallback = self._directories()
+        manifest = None if fallback else manifest_of(metadata)
+        return ReaderLink(
+            checkpoint=directory.url,
+            rank=self.rank,
+            checks_casts=not overrides(self, CheckpointReader, "read_data"),
+            file_problems=functools.partial(
+                problems_with_own_files, directory, manifest, self.rank or 0
+            ),
+        )
+
+    def _may_defer(self, error: CheckpointError) -> bool:
+        is_local = not isinstance(self.path, str)
+        return isinstance(error, CheckpointNotFoundError) and is_local and job_size() > 1
+
+    def _fail_or_defer(self, error: CheckpointError, started: float) -> CheckpointError:
+        """The error that a planner gets if it uses the metadata."""
+        if not self._may_defer(error):
+            self._begin("load", job_rank(), started).end_phase("metadata")
+            report_failure(error)
+            return error
+        return type(error)(
+            f"{error} If other nodes hold the checkpoint on their own disks, load it with "
+            "LocalityLoadPlanner, which waits for their metadata, or pass fallback=."
+        )
+
+    def _current(self) -> Operation:
+        assert self._operation, "set_up_storage_reader comes first"
+        return self._operation
+
+    def _current_metadata(self) -> Metadata:
+        assert self._metadata, "set_up_storage_reader comes first"
+        self._metadata.storage_data = self.storage_data  # in case a subclass has replaced it
+        return self._metadata

@@ -1,0 +1,185 @@
+"""The stored items that one rank handles in a load, from finding them to their audit records."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
+
+from dcp_ext.audit import records
+from dcp_ext.audit.operation import Operation
+from dcp_ext.compat.internals import StorageInfo
+from dcp_ext.engine.pipeline import Pipeline, Worker
+from dcp_ext.errors import CorruptCheckpointError, some_of
+from dcp_ext.format import names
+from dcp_ext.format.blocks import StoredItem
+from dcp_ext.format.catalog import ItemAddress, address_of, original_of, saved_world_size
+from dcp_ext.format.manifest import Manifest
+from dcp_ext.format.metadata import stored_shape
+from dcp_ext.fs.directory import Directory
+from dcp_ext.load.data_file import ADVICE, DataFile
+from dcp_ext.load.read_loop import Reading
+from dcp_ext.load.sinks import IncomingItem, Untransform
+from dcp_ext.pauses import collector_paused
+from dcp_ext.planning.routing import Piece
+from dcp_ext.planning.sources import Sources
+
+_MOST_FILES_NAMED = 20
+
+
+class ReadRequest(msgspec.Struct):
+    key: str
+    location: StorageInfo
+    reads: list[ReadItem] = msgspec.field(default_factory=list)  # none if read only for others
+    item: StoredItem | None = None  # once it has been located
+
+
+@dataclass(frozen=True)
+class LoadJob:
+    metadata: Metadata
+    manifest: Manifest | None
+    directory: Directory
+    fallback: Directory | None
+    planner: LoadPlanner
+    untransform: Untransform
+    operation: Operation
+
+
+class ReadRequests:
+    @collector_paused
+    def __init__(self, job: LoadJob, reads: Sequence[ReadItem], sources: Sources) -> None:
+        self.job = job
+        self.advance: Callable[[int], None] = lambda _: None
+        self.by_address: dict[ItemAddress, ReadRequest] = {}
+        self.files: dict[str, DataFile] = {}
+        self._records = {file.name: file for file in job.manifest.files} if job.manifest else {}
+        for read in reads:
+            index = read.storage_index
+            location = sources.get(index) or original_of(job.metadata, index)
+            self._request(index.fqn, location).reads.append(read)
+
+    def of(self, piece: Piece) -> ReadRequest:
+        return self._request(piece.key, piece.location)
+
+    @collector_paused
+    def locate(self, requests: Iterable[ReadRequest], pipeline: Pipeline) -> None:
+        """Checks the files of `needs` and finds their blocks. Touches no target."""
+        by_file = defaultdict(list)
+        damage: list[CorruptCheckpointError] = []
+        for request in requests:
+            by_file[request.location.relative_path].append(request)
+        for name, in_file in by_file.items():
+            if name not in self.files:
+                record = self._records.get(name)
+                self.files[name] = DataFile(name, record, self.job.directory, self.job.fallback)
+                self.job.operation.files.append(self.files[name].counts)
+                end = max(request.location.offset + request.location.length for request in in_file)
+                pipeline.submit(functools.partial(_open, self.files[name], end, damage), 0)
+        pipeline.drain()
+        if damage:
+            raise _all_of(damage)
+        task_size = pipeline.budget.task_size
+        for name, in_file in by_file.items():
+            for request in in_file:
+                if name in self._records:
+                    self._find(request, task_size)
+                else:
+                    pipeline.submit(functools.partial(self._find, request, task_size), 0)
+            pipeline.then(self.files[name].close)
+        pipeline.drain()
+
+    def read(self, requests: Iterable[ReadRequest], reading: Reading) -> None:
+        """Reads located requests from storage, in file order."""
+        ordered = sorted(requests, key=lambda request: address_of(request.location))
+        for name, in_file in itertools.groupby(
+            ordered, lambda request: request.location.relative_path
+        ):
+            file = self.files[name]
+            for request in in_file:
+                assert request.item
+                incoming = self.begin(request, request.item)
+                reading.read(file, incoming, incoming.wanted_blocks())
+                reading.then(functools.partial(self.commit, incoming))
+            reading.then(file.close)
+        reading.flush()
+
+    def begin(self, request: ReadRequest, item: StoredItem) -> IncomingItem:
+        url = self.job.directory.url_of(request.location.relative_path)
+        return IncomingItem(item, url, request.reads, self.job.planner, self.job.untransform)
+
+    def commit(self, incoming: IncomingItem, *, from_peer: bool = False) -> None:
+        incoming.commit()
+        item = incoming.item
+        reason = "from peer" if from_peer else self.reason_for(item.location)
+        stored = round(item.location.length * incoming.stored_share)
+        self.note(item, incoming.raw_size, stored, reason, incoming.cast)
+        self.advance(item.location.length)
+
+    def note(
+        self,
+        item: StoredItem,
+        raw: int,
+        stored: int,
+        reason: records.Reason,
+        cast: str | None = None,
+    ) -> None:
+        file = item.location.relative_path
+        self.job.operation.keys.append(
+            records.Key(
+                key=item.key,
+                file=file,
+                writer_rank=self._writer_of(file),
+                raw_bytes=raw,
+                stored_bytes=stored,
+                reason=reason,
+                cast=cast,
+            )
+        )
+
+    def close(self) -> None:
+        for file in self.files.values():
+            file.close()
+
+    def _request(self, key: str, location: StorageInfo) -> ReadRequest:
+        return self.by_address.setdefault(address_of(location), ReadRequest(key, location))
+
+    def _find(self, request: ReadRequest, task_size: int, _: Worker | None = None) -> None:
+        file = self.files[request.location.relative_path]
+        in_part = file.name not in self._records and any(
+            (shape := stored_shape(self.job.metadata, read.storage_index)) and shape != read.lengths
+            for read in request.reads
+        )
+        request.item = file.item(request.key, request.location, task_size, in_part=in_part)
+
+    def _writer_of(self, name: str) -> int | None:
+        file = self.files.get(name)
+        return file.counts.writer_rank if file else names.writer_of(name)
+
+    def reason_for(self, location: StorageInfo) -> records.Reason:
+        if self._writer_of(location.relative_path) == self.job.operation.rank:
+            return "own file"
+        return "resharded" if self._is_resharded else "no own copy"
+
+    @functools.cached_property
+    def _is_resharded(self) -> bool:
+        job = self.job
+        return saved_world_size(job.metadata, job.manifest) != job.operation.world_size
+
+
+def _open(file: DataFile, size: int, damage: list[CorruptCheckpointError], _: Worker) -> None:
+    try:
+        file.open(size)
+    except CorruptCheckpointError as error:
+        damage.append(error)
+
+
+def _all_of(damage: list[CorruptCheckpointError]) -> CorruptCheckpointError:
+    if len(damage) == 1:
+        return damage[0]
+    each = sorted(str(error).removesuffix(f". {ADVICE}") for error in damage)
+    listed = some_of(each, _MOST_FILES_NAMED, "\n- {}".format)
+    return CorruptCheckpointError(f"{len(damage)} files are not sound:{listed}\n{ADVICE}")

@@ -1,0 +1,336 @@
+"""The schedule by which ranks pass stored pieces to each other."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+import torch
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import ReadItem
+
+from dcp_ext.compat.internals import StorageInfo
+from dcp_ext.errors import CorruptCheckpointError, LocalityError, some_of
+from dcp_ext.format import names
+from dcp_ext.format.catalog import Copies, ItemAddress, address_of, original_of, saved_world_size
+from dcp_ext.format.manifest import Manifest
+from dcp_ext.format.metadata import stored_shape
+from dcp_ext.format.transform import FRAMED
+from dcp_ext.planning.sources import Sources, choose_sources
+from dcp_ext.tensors.boxes import Box
+from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
+
+TRANSFER_SIZE = 32 * MiB
+
+Link: TypeAlias = tuple[int, tuple[int, ...]]  # a source and a party
+
+Locality: TypeAlias = Literal["prefer", "require", "off"]
+
+
+class Piece(NamedTuple):
+    """The blocks of a stored item that hold `elements`, or with None all of its blocks."""
+
+    key: str
+    location: StorageInfo
+    elements: range | None
+    size: int  # an estimate
+
+
+class Transfer(NamedTuple):
+    """`source` reads the pieces and passes them to the others of the `party` that needs them.
+
+    All ranks have their transfers in one common order, so none can wait in a cycle.
+    """
+
+    source: int
+    party: tuple[int, ...]  # one object for all transfers that have it, so it is pickled once
+    pieces: list[Piece]
+
+    @property
+    def receivers(self) -> list[int]:
+        return [rank for rank in self.party if rank != self.source]
+
+
+def in_common_order(pieces_by_link: Mapping[Link, list[Piece]]) -> list[Transfer]:
+    """Batches the pieces and interleaves the sources, so that they all read at once."""
+    by_source: dict[int, list[Transfer]] = defaultdict(list)
+    parties: dict[tuple[int, ...], tuple[int, ...]] = {}
+    for (source, party), pieces in pieces_by_link.items():
+        transfers, size = by_source[source], math.inf
+        for piece in pieces:
+            if size + piece.size > TRANSFER_SIZE:
+                transfers.append(Transfer(source, parties.setdefault(party, party), []))
+                size = 0
+            transfers[-1].pieces.append(piece)
+            size += piece.size
+    turns = sorted((turn, source) for source in by_source for turn in range(len(by_source[source])))
+    return [by_source[source][turn] for turn, source in turns]
+
+
+def connected_ranks(links: Iterable[Link]) -> list[tuple[int, ...]]:
+    """The sets of ranks that need a common group. Gloo connects every pair within one."""
+    sets: dict[int, frozenset[int]] = {}
+    for source, party in links:
+        ranks = {source, *party}
+        if not ranks <= sets.get(source, frozenset()):
+            joined = frozenset(ranks).union(*{sets[rank] for rank in ranks if rank in sets})
+            sets.update(dict.fromkeys(joined, joined))
+    return [tuple(sorted(ranks)) for ranks in set(sets.values())]
+
+
+@dataclass(frozen=True)
+class FileView:
+    """What a rank knows of the checkpoint's files."""
+
+    node: str = ""
+    files: frozenset[str] = frozenset()  # seen to exist
+    listed: bool = False  # so no other file exists for this rank
+    shared: bool = False  # a service, where all ranks see the same
+    has_fallback: bool = False
+    local_reads: frozenset[ItemAddress] = (
+        frozenset()
+    )  # items that it reads whole from its own files
+
+    def sees(self, file: str) -> bool:
+        return self.shared or file in self.files
+
+    def may_see(self, file: str) -> bool:
+        return not self.listed or file in self.files
+
+
+@dataclass
+class Route:
+    """One rank's part in a load. It reads for itself whatever is in none of its transfers."""
+
+    sources: Sources
+    transfers: list[Transfer] = field(default_factory=list)
+    members: tuple[int, ...] = ()  # the ranks that its transfers connect it to, and itself
+
+
+@dataclass
+class _Item:
+    """A stored item, its equal copies, and what each rank wants of it."""
+
+    index: MetadataIndex
+    locations: list[StorageInfo]
+    # An empty list stands for a local read, which is of the whole item.
+    reads: dict[int, list[ReadItem]] = field(default_factory=lambda: defaultdict(list))
+
+    def spans(self, rank: int, shape: torch.Size) -> list[range]:
+        boxes = [Box(tuple(read.storage_offsets), tuple(read.lengths)) for read in self.reads[rank]]
+        return [box.span(shape) for box in boxes if box.volume] if boxes else [range(shape.numel())]
+
+
+class Router:
+    def __init__(
+        self,
+        metadata: Metadata,
+        manifest: Manifest | None,
+        views: Sequence[FileView],
+        locality: Locality,
+    ) -> None:
+        self._metadata = metadata
+        self._block_size = manifest.block_size if manifest else BLOCK_SIZE
+        self._copies = Copies(metadata, manifest)
+        self._views = views
+        self._locality = locality
+        self._blocked_files = {file.name for file in manifest.files} if manifest else set()
+        self._same_world = saved_world_size(metadata, manifest) == len(views)
+        self._loads = [0] * len(views)
+        self._pieces: dict[tuple[int, tuple[int, ...]], list[Piece]] = defaultdict(list)
+        self._unreachable: set[str] = set()
+
+    def route(self, items: Sequence[Sequence[ReadItem]]) -> tuple[list[Route], str | None]:
+        """Each rank's route, and a notice for the user."""
+        choice = choose_sources(items, self._metadata, self._copies)
+        routes = [Route(sources) for sources in choice.sources]
+        for item in self._stored_items(items, routes):
+            for location, reader, ranks in self._parties(item):
+                if len(item.locations) > 1:
+                    for rank in ranks:
+                        for read in item.reads[rank]:
+                            routes[rank].sources[read.storage_index] = location
+                self._schedule(item, location, reader, ranks)
+        if self._unreachable:
+            raise self._unreachable_error()
+        for transfer in in_common_order(self._pieces):
+            for rank in {transfer.source, *transfer.party}:
+                routes[rank].transfers.append(transfer)
+        for members in connected_ranks(self._pieces):
+            for rank in members:
+                routes[rank].members = members
+        return routes, choice.notice
+
+    def _stored_items(
+        self, items: Sequence[Sequence[ReadItem]], routes: Sequence[Route]
+    ) -> list[_Item]:
+        stored: dict[ItemAddress, _Item] = {}
+        for rank, reads in enumerate(items):
+            for read in reads:
+                index = read.storage_index
+                per_rank = index.fqn in self._copies.per_rank_keys
+                first = (
+                    routes[rank].sources[index] if per_rank else original_of(self._metadata, index)
+                )
+                if (item := stored.get(address_of(first))) is None:
+                    copies = {} if per_rank else self._copies.of_item(first)
+                    locations = [first, *(copy.location for copy in copies.values())]
+                    item = stored[address_of(first)] = _Item(index, locations)
+                item.reads[rank].append(read)
+        for item in stored.values():
+            for location in item.locations:
+                writer = self._writer(location)
+                if writer is not None and address_of(location) in self._views[writer].local_reads:
+                    item.reads[writer] = []
+        return [item for _, item in sorted(stored.items())]
+
+    def _parties(self, item: _Item) -> Iterator[tuple[StorageInfo, int | None, list[int]]]:
+        """Splits the ranks that need `item` by the copy that serves them.
+
+        With each copy comes the rank that must read it, or None if any of its party can.
+        """
+        views, first = self._views, item.locations[0]
+        spreads = self._locality == "prefer" and not self._same_world and len(item.locations) == 1
+        if spreads and all(views[rank].sees(first.relative_path) for rank in item.reads):
+            yield first, None, sorted(item.reads)  # Its writer would be a bottleneck.
+            return
+        at_hand = {
+            writer: location
+            for location in item.locations
+            if (writer := self._writer(location)) is not None
+            and views[writer].sees(location.relative_path)
+        }
+        # A writer that does not need the item reads for others only if the topology is its own.
+        serving = [
+            writer
+            for writer in at_hand
+            if writer in item.reads or self._same_world or self._locality == "require"
+        ]
+        on_node = {views[writer].node: writer for writer in reversed(serving)}
+        parties: dict[int | None, list[int]] = defaultdict(list)
+        for rank in item.reads:
+            if rank in at_hand:
+                parties[rank].append(rank)
+            elif serving and self._locality != "off":
+                parties[on_node.get(views[rank].node, serving[0])].append(rank)
+            else:
+                parties[None].append(rank)
+        for writer, ranks in parties.items():
+            if writer is not None:
+                yield at_hand[writer], writer, ranks
+            elif self._locality == "off":
+                for rank in ranks:
+                    yield from self._party_without_writer(item, [rank], [rank])
+            else:
+                yield from self._party_without_writer(item, ranks, range(len(views)))
+
+    def _party_without_writer(
+        self, item: _Item, ranks: list[int], helpers: Sequence[int]
+    ) -> Iterator[tuple[StorageInfo, int | None, list[int]]]:
+        views = self._views
+        for can_read in (FileView.sees, FileView.may_see, lambda view, _: view.has_fallback):
+            for candidates, location in itertools.product((ranks, helpers), item.locations):
+                writer, file = self._writer(location), location.relative_path
+                able = [rank for rank in candidates if can_read(views[rank], file)]
+                if self._locality == "require":
+                    able = [rank for rank in able if rank == writer]
+                if not able:
+                    continue
+                if writer in able and writer in ranks:
+                    yield location, writer, ranks
+                else:
+                    yield location, None if able == ranks else self._least_loaded(able), ranks
+                return
+        self._unreachable.add(item.locations[0].relative_path)
+
+    def _schedule(
+        self, item: _Item, location: StorageInfo, reader: int | None, ranks: list[int]
+    ) -> None:
+        if ranks == [reader]:
+            self._loads[ranks[0]] += location.length
+            return
+        planned = []
+        for elements, size, needing in self._segments(item, location, reader, ranks):
+            source = self._least_loaded(needing) if reader is None else reader
+            self._loads[source] += size
+            planned.append(
+                (source, tuple(needing), Piece(item.index.fqn, location, elements, size))
+            )
+        if any(party != (source,) for source, party, _ in planned):
+            for source, party, piece in planned:
+                self._pieces[source, party].append(piece)
+
+    def _segments(
+        self, item: _Item, location: StorageInfo, reader: int | None, ranks: list[int]
+    ) -> list[tuple[range | None, int, list[int]]]:
+        """Cuts an item where the set of ranks that need it changes."""
+        entry = self._metadata.state_dict_metadata.get(item.index.fqn)
+        shape = stored_shape(self._metadata, item.index)
+        transforms = list(location.transform_descriptors or ())
+        has_blocks = location.relative_path in self._blocked_files
+        if (
+            not (isinstance(entry, TensorStorageMetadata) and shape and shape.numel())
+            or item.index.fqn in self._copies.per_rank_keys
+            or transforms not in ([], [FRAMED] if has_blocks else [])
+        ):
+            return [(None, location.length, ranks)]
+
+        step = max(self._block_size // entry.properties.dtype.itemsize, 1) if has_blocks else 1
+        segments = _overlay(
+            [
+                (span.start - span.start % step, span.stop + -span.stop % step, rank)
+                for rank in ranks
+                for span in item.spans(rank, shape)
+            ]
+        )
+        bytes_each = location.length / shape.numel()
+        # Stock keeps a tensor's strides, so only its reader learns which bytes hold which rows.
+        if not has_blocks and (reader is not None or any(len(who) > 1 for _, who in segments)):
+            return [(None, location.length, ranks)]
+        stride = step * max(1, int(TRANSFER_SIZE / bytes_each / step))
+        return [
+            (part, math.ceil(len(part) * bytes_each), needing)
+            for span, needing in segments
+            for start in range(span.start, span.stop, stride)
+            for part in [range(start, min(start + stride, span.stop, shape.numel()))]
+        ]
+
+    def _writer(self, location: StorageInfo) -> int | None:
+        """The loading rank whose file this is."""
+        writer = names.writer_of(location.relative_path)
+        return writer if writer is not None and writer < len(self._views) else None
+
+    def _least_loaded(self, ranks: Sequence[int]) -> int:
+        return min(ranks, key=self._loads.__getitem__)
+
+    def _unreachable_error(self) -> Exception:
+        files = sorted(self._unreachable)
+        seen = [file for file in files if any(view.may_see(file) for view in self._views)]
+        if missing := sorted({*files} - {*seen}):
+            return CorruptCheckpointError(
+                f"no rank can see {some_of(missing)}. Restore the missing files, start ranks on "
+                "the nodes that hold them, or pass fallback="
+            )
+        if self._locality == "off":
+            return LocalityError(
+                f"ranks need {some_of(files)}, which only other ranks can see, and "
+                "locality='off' forbids passing data between them"
+            )
+        return LocalityError(
+            f"{some_of(files)} would have to be read by ranks that did not write them, which "
+            "locality='require' forbids. The topology or the order of the nodes has changed"
+        )
+
+
+def _overlay(spans: Sequence[tuple[int, int, int]]) -> list[tuple[range, list[int]]]:
+    """From (start, stop, rank) spans, disjoint ranges with the ranks that cover each."""
+    edges = sorted({edge for start, stop, _ in spans for edge in (start, stop)})
+    position = {edge: number for number, edge in enumerate(edges)}
+    covering: list[set[int]] = [set() for _ in edges]
+    for start, stop, rank in spans:
+        for number in range(position[start], position[stop]):
+            covering[number].add(rank)
+    between = zip(itertools.pairwise(edges), covering, strict=False)
+    return [(range(start, stop), sorted(ranks)) for (start, stop), ranks in between if ranks]

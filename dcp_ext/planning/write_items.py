@@ -1,0 +1,143 @@
+"""Write items from a state dict and metadata from write items: stock's, in linear time."""
+
+import copy
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
+from torch.distributed.checkpoint.metadata import (
+    STORAGE_TYPES,
+    BytesStorageMetadata,
+    MetadataIndex,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
+
+from dcp_ext.compat.internals import is_whole_tensor, layout_key
+from dcp_ext.errors import StateMismatchError, some_of
+from dcp_ext.tensors.boxes import box_of, fill, overlap
+
+
+def plan_writes(state_dict: Mapping[str, Any]) -> list[WriteItem]:
+    """Like tensors share one description, which is slow to work out and to send."""
+    items: list[WriteItem] = []
+    known: dict[Hashable, list[WriteItem]] = {}
+    for key, value in state_dict.items():
+        form = _form(value)
+        if form in known:
+            items += [
+                WriteItem(MetadataIndex(key, like.index.offset), like.type, None, like.tensor_data)
+                for like in known[form]
+            ]
+            continue
+        planned = create_default_local_save_plan({key: value}, False).items
+        if form:
+            known[form] = planned
+        items += planned
+    return items
+
+
+def with_own_properties(item: WriteItem) -> WriteItem:
+    """For subclasses, which torch's docs tell to set an item's dtype in place."""
+    if (shared := item.tensor_data) is None:
+        return item
+    return replace(item, tensor_data=replace(shared, properties=copy.copy(shared.properties)))
+
+
+def _form(value: Any) -> Hashable | None:
+    layout = layout_key(value)
+    if not layout and type(value) in (torch.Tensor, torch.nn.Parameter) and is_whole_tensor(value):
+        layout = ("whole", value.shape)
+    return layout and (layout, value.dtype, value.layout, value.requires_grad)
+
+
+def describe_writes(items: Sequence[Sequence[WriteItem]]) -> dict[str, STORAGE_TYPES]:
+    """The metadata's entries for all ranks' items. Like tensors share one list of chunks."""
+    entries: dict[str, STORAGE_TYPES] = {}
+    conflicts = []
+    for of_rank in items:
+        for item in of_rank:
+            key, tensor = item.index.fqn, item.tensor_data
+            entry = entries.get(key)
+            if entry is None:
+                entries[key] = (
+                    TensorStorageMetadata(tensor.properties, tensor.size, [tensor.chunk])
+                    if tensor
+                    else BytesStorageMetadata()
+                )
+            elif (
+                tensor
+                and item.type == WriteItemType.SHARD
+                and isinstance(entry, TensorStorageMetadata)
+                and entry.size == tensor.size
+            ):
+                entry.chunks.append(tensor.chunk)
+            else:
+                conflicts.append(key)
+    if conflicts:
+        raise StateMismatchError(
+            f"Cannot save {some_of(dict.fromkeys(conflicts))}: the ranks' shards differ in the "
+            "whole tensor's shape, or some rank's value is no shard."
+        )
+    _share_and_check_chunks(entries, is_complete=len(items) > 1)
+    return entries
+
+
+def _share_and_check_chunks(entries: dict[str, STORAGE_TYPES], *, is_complete: bool) -> None:
+    """A lone plan need not be complete: under use_collectives=False each rank has its own."""
+    first: dict[Hashable, TensorStorageMetadata] = {}
+    for key, entry in entries.items():
+        if not isinstance(entry, TensorStorageMetadata):
+            continue
+        like = first.setdefault((entry.size, *map(id, entry.chunks)), entry)
+        if like is not entry:
+            entry.chunks = like.chunks
+            continue
+        boxes = [box for box in map(box_of, entry.chunks) if box.volume]
+        is_sound = fill(boxes, entry.size.numel()) if is_complete else not overlap(boxes)
+        if not (is_sound and all(box.lies_within(entry.size) for box in boxes)):
+            raise StateMismatchError(
+                f"Cannot save {key!r}: the ranks' shards overlap, leave holes or lie outside its "
+                f"shape, {list(entry.size)}. All ranks that hold a part must take part in the save."
+            )
+
+
+def common_ties(
+    items: Sequence[Sequence[WriteItem]], ties: Sequence[Mapping[str, str]]
+) -> dict[str, str]:
+    """The ties that hold on every rank that has either key. An empty shard cannot tell."""
+    common = {key: original for of_rank in ties for key, original in of_rank.items()}
+    common = {key: original for key, original in common.items() if original not in common}
+    involved = {*common, *common.values()}
+    for of_rank, own in zip(items, ties, strict=True) if common else ():
+        held = {item.index.fqn: item.tensor_data for item in of_rank if item.index.fqn in involved}
+        for key, original in list(common.items()):
+            tied, first = held.get(key, ()), held.get(original, ())
+            if tied is None or first is None or bool(tied) != bool(first):
+                del common[key]
+            elif tied and first and own.get(key) != original:
+                is_same_empty = not tied.chunk.sizes.numel() and tied.chunk == first.chunk
+                if not is_same_empty:
+                    del common[key]
+    return common
+
+
+def tied_items_of(items: Sequence[WriteItem], ties: Mapping[str, str]) -> list[WriteItem]:
+    """For each of `items` that other keys are tied to, the same item under those keys."""
+    if not (originals := set(ties.values())):
+        return []
+    return [
+        _under(item, key)
+        for item in items
+        if item.index.fqn in originals
+        for key, original in ties.items()
+        if original == item.index.fqn
+    ]
+
+
+def _under(item: WriteItem, key: str) -> WriteItem:
+    # A slice is cut from its `whole`, which holds the same values under the first key.
+    return dataclasses.replace(item, index=MetadataIndex(key, item.index.offset))

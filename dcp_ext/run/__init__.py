@@ -1,0 +1,1 @@
+"""`Checkpointer`: a run's directory, its steps and their retention."""

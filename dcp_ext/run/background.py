@@ -1,0 +1,185 @@
+"""One save at a time on a thread of its own, which may hand it to DCP's background process."""
+
+import atexit
+import functools
+import io
+import os
+import pickle
+import signal
+import threading
+from collections.abc import Callable
+from multiprocessing import resource_tracker, util
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import SavePlanner, StorageWriter, async_save
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
+from dcp_ext.compat.internals import background_process
+from dcp_ext.errors import CheckpointError
+from dcp_ext.save.staging import Stager, part_of_slab
+from dcp_ext.threads import Call, Flag
+
+LINE: list[Flag] = []  # the saves that wait for the process, which is the whole program's
+
+
+class Background:
+    def __init__(self) -> None:
+        self._call: Call[None] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._call is not None and not self._call.done.is_set
+
+    def start(self, work: Callable[[], None], line: list[Flag] | None = None) -> None:
+        """Without a thread to be had, it does the work at once.
+
+        Works in one `line` run in the order of these calls, which a lock would not ensure.
+        """
+        earlier = [done for done in line or () if not done.is_set]
+
+        def in_turn() -> None:
+            for done in earlier:
+                done.wait()
+            work()
+
+        call = Call(in_turn)
+        try:
+            _unheard.add(self)
+            if line is not None:
+                line[:] = [*earlier, call.done]
+            if not call.start("save"):
+                call.run()
+            self._call = call
+        except BaseException:
+            call.cancel()
+            self._call = call
+            raise
+        if call.done.is_set and isinstance(call.error, KeyboardInterrupt | SystemExit):
+            self._call = None
+            raise call.error
+
+    def join(self) -> None:
+        if call := self._call:
+            call.join()
+
+    def failure(self) -> Exception | None:
+        """That of the last work, which has ended, until it is forgotten."""
+        error = self._call.error if self._call else None
+        if error is None or isinstance(error, Exception):
+            return error
+        return CheckpointError(f"The background save was stopped by {error!r}.")
+
+    def forget(self) -> None:
+        self._call = None
+        _unheard.discard(self)
+
+    def wait(self) -> None:
+        """Raises the work's failure, once."""
+        while self.is_running:  # A signal handler may have begun another meanwhile.
+            self.join()
+        failure = self.failure()
+        self.forget()
+        if failure:
+            raise failure
+
+
+_unheard: set[Background] = set()
+
+
+def _finish_saves() -> None:
+    for each in list(_unheard):
+        each.join()
+
+
+@atexit.register
+def _raise_what_nobody_heard() -> None:
+    for each in list(_unheard):
+        each.wait()
+
+
+# Runs before Python shuts down the executors that storage clients and DCP's process type need.
+threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_unheard.clear)  # A data loader's worker has no such thread.
+
+
+class SharedSnapshot(BlockingAsyncStager):
+    """Arrives in the process as the snapshot, at the cost of one file descriptor."""
+
+    def __init__(self, snapshot: dict[str, Any], stager: Stager) -> None:
+        self._slab, tensors = stager.share()
+        start = self._slab.data_ptr()
+        parts = {id(t): (t.data_ptr() - start, t.dtype, t.shape, vars(t)) for t in tensors}
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, value: object) -> object:
+                return parts.get(id(value))
+
+        Pickler(stream := io.BytesIO()).dump(snapshot)
+        self._pickled = stream.getvalue()
+
+    def stage(self, state_dict: dict[str, Any]) -> Any:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, (self._slab, self._pickled)
+
+
+def _unpack(slab: torch.Tensor, pickled: bytes) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, part: Any) -> torch.Tensor:
+            offset, dtype, shape, attributes = part
+            tensor = part_of_slab(slab, offset, dtype, shape)
+            vars(tensor).update(attributes)
+            return tensor
+
+    return Unpickler(io.BytesIO(pickled)).load()
+
+
+def save_in_process(
+    snapshot: SharedSnapshot,
+    writer: StorageWriter,
+    planner: SavePlanner,
+    group: dist.ProcessGroup | None,
+) -> None:
+    # Ctrl-C and a scheduler's SIGTERM go to the process too, and DCP never starts another. It
+    # inherits this thread's mask.
+    resource_tracker.ensure_running()  # Starting this later would clear the mask.
+    _end_process_at_exit()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    try:
+        future: Any = async_save(
+            {},
+            storage_writer=writer,
+            planner=planner,
+            process_group=group,
+            async_checkpointer_type=AsyncCheckpointerType.PROCESS,
+            async_stager=snapshot,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        future.result()
+    except (ConnectionError, RuntimeError) as error:
+        has_died = isinstance(error, ConnectionError) or "process is dead" in str(error)
+        what = "has died" if has_died else f"has lost those of the other ranks ({error})"
+        raise CheckpointError(
+            f"DCP's background process {what}, and it starts no other. Save with "
+            "background=False, or with background_type='thread'."
+        ) from error
+
+
+@functools.cache
+def _end_process_at_exit() -> None:
+    """multiprocessing would send it SIGTERM, and then wait for it forever."""
+
+    def end() -> None:
+        for done in LINE:
+            done.wait()
+        if process := background_process():
+            process.kill()
+            process.join()
+
+    util.Finalize(None, end, exitpriority=0)

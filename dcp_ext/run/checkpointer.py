@@ -1,0 +1,312 @@
+"""A training run's checkpoints: numbered steps, resuming, retention and background saves."""
+
+import json
+import operator
+from collections.abc import Callable, Mapping, MutableMapping
+from types import TracebackType
+from typing import Any, Literal, SupportsIndex, TypeVar
+
+from dcp_ext.dist.collective import main_failure
+from dcp_ext.drop_in.options import Options
+from dcp_ext.errors import AccessDeniedError, CheckpointError, logger, portable, some_of, warn
+from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
+from dcp_ext.fs.locations import PathLike
+from dcp_ext.run.background import LINE, Background
+from dcp_ext.run.job import Job
+from dcp_ext.run.restoring import Restoring
+from dcp_ext.run.retention import Retention
+from dcp_ext.run.run_files import MAX_INFO_SIZE, StepRecord
+from dcp_ext.run.saving import Saving
+from dcp_ext.run.scan import Run, RunLocation, merged
+from dcp_ext.save.staging import Stager
+from dcp_ext.state import rng as generators
+from dcp_ext.state import state_tree
+
+T = TypeVar("T")
+
+_MOST_LOOKS = 100  # at a run whose steps expire while it is being listed
+_REFUSED = {
+    "fallback": "it restores from mirror=",
+    "overwrite": "it never replaces a step that the job has not saved or restored",
+    "flatten_state_dict": "it always flattens",
+}
+
+
+class Checkpointer:
+    """Saves a run's steps to `root/checkpoint-{step}`, and resumes from the newest sound one.
+
+    All ranks call `save` and `restore` together. A rank may call the other methods alone. Errors
+    are ordinary exceptions, the same on every rank.
+
+    Args:
+        root: A local directory, the same path on each node's own disk, or an fsspec URL.
+        keep_last: How many of the newest steps to keep. By default, all.
+        keep_every: Also keep the steps that are multiples of this.
+        background_type: Whether background saves are written by a `"thread"`, or by DCP's
+            `"process"`, which does not compete with training for the interpreter.
+        options: Of `CheckpointWriter`, `CheckpointReader` and the two planners. `mirror` is a
+            second root, which restores fall back on.
+    """
+
+    def __init__(
+        self,
+        root: PathLike,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        background_type: Literal["thread", "process"] = "thread",
+        **options: Any,
+    ) -> None:
+        if background_type not in ("thread", "process"):
+            raise ValueError(
+                f"background_type must be 'thread' or 'process', not {background_type!r}"
+            )
+        self._in_process = background_type == "process"
+        self._retention = Retention(keep_last, keep_every)
+        self._location = RunLocation(root, options)
+        self._keeps_buffers = options.get("cache_staged_state_dict", True)
+        self._job = Job(
+            self._location, Options("Checkpointer", options, _REFUSED, self._location.root)
+        )
+        self._background = Background()
+        self._stager: Stager | None = None
+        self._calls: list[object] = []  # The first is the one under way.
+
+    def save(
+        self,
+        step: SupportsIndex,
+        state: Mapping[str, Any],
+        *,
+        info: Any = None,
+        background: bool = False,
+    ) -> None:
+        """Saves `state` and each rank's RNG state, then removes the steps that have expired.
+
+        Args:
+            state: Tensors, other values and Statefuls, in dicts of any depth.
+            info: Anything that is JSON. Rank 0's is stored.
+            background: Return as soon as the state is copied. A failure is raised by the next call.
+                If that is `save`, it saves first.
+        """
+        job = self._job
+
+        def collect() -> tuple[Saving, dict[str, Any]]:
+            plain = state_tree.expanded(state)
+            plain[generators.key_of(job.team.rank)] = generators.capture()
+            in_process = self._in_process and job.team.group is not None
+            stager = self._get_stager(in_process) if background else None
+            shared_by = stager if in_process else None
+            saving = Saving(job, self._retention, _number(step), _as_json(info), shared_by)
+            return saving, stager.snapshot(plain) if stager else plain
+
+        def save() -> BaseException | None:
+            earlier = self._meet(
+                lambda: f"save({_number(step)}, background={bool(background)})", state
+            )
+            if earlier:
+                logger.error("An earlier background save has failed: %s", earlier)
+            saving, plain = job.team.run(collect)
+            self._background.forget()
+
+            def write() -> None:
+                saving.run(plain)
+                job.succeed()
+
+            if background:
+                self._background.start(
+                    lambda: self._telling_ranks(write, in_background=True),
+                    LINE if saving.shared_by else None,
+                )
+            else:
+                write()
+            return earlier
+
+        if earlier := self._call(save):
+            outcome = "is being saved" if background else "has been saved"
+            kind = type(earlier) if isinstance(earlier, CheckpointError) else CheckpointError
+            raise kind(
+                f"An earlier background save has failed. Step {_number(step)} {outcome} all the "
+                f"same. The cause was: {earlier}"
+            ) from earlier
+
+    def restore(
+        self,
+        state: MutableMapping[str, Any],
+        step: SupportsIndex | None = None,
+        *,
+        rng: bool = True,
+    ) -> int | None:
+        """Loads `step` in place, or else the newest step that is not damaged.
+
+        It changes nothing in storage. If a save follows, that sets the later steps aside.
+
+        Args:
+            rng: Also restore the global random number generators.
+
+        Returns:
+            The step, or None if the run has not saved any yet.
+        """
+
+        def wanted() -> int | None:
+            return None if step is None else _number(step)
+
+        def restore() -> int | None:
+            earlier = self._meet(lambda: f"restore(step={wanted()}, rng={bool(rng)})", state)
+            self._background.forget()
+            if earlier:
+                raise earlier
+            restored = Restoring(self._job, state, rng).run(wanted())
+            self._job.succeed()
+            return restored
+
+        return self._call(restore)
+
+    def steps(self) -> list[int]:
+        """The committed steps, oldest first."""
+        run = self._look(None)
+        for error in filter(None, (folder.error for folder in run.folders)):
+            if not isinstance(error, AccessDeniedError):
+                raise error
+            warn(f"A step is left out, because it cannot be read. {error}")
+        return run.steps()
+
+    def info(self, step: SupportsIndex) -> Any:
+        """What `save` was given as `info`."""
+        return self._find(_number(step))[0].info
+
+    def path(self, step: SupportsIndex) -> str:
+        """The folder of a committed step. What you put into it expires with the step."""
+        record, run = self._find(_number(step))
+        in_mirror = all(f.in_mirror for f in run.having("committed") if f.id == record.id)
+        return self._location.path_of(run.name_of(record, in_mirror=in_mirror), in_mirror=in_mirror)
+
+    def wait(self) -> None:
+        """Returns when no save is running, and raises the last one's error if it failed."""
+        self._background.wait()
+
+    def close(self) -> None:
+        """As `wait`, and frees the process group and the snapshot's memory. For all ranks."""
+        self._background.join()
+        if not self._calls:  # Otherwise this is a signal handler, and that call goes on after it.
+            self._stager = None
+            self._job.close()
+        self.wait()
+
+    def __enter__(self) -> "Checkpointer":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            self.close()
+        except Exception as failure:
+            if error is None:
+                raise
+            logger.error("The last background save failed too: %s", failure)
+
+    def _call(self, work: Callable[[], T]) -> T:
+        """Runs a collective call. A signal handler may make one while this only waits."""
+        self._background.join()
+        token = object()
+        try:
+            self._calls.append(token)
+            if self._calls[0] is not token:
+                raise CheckpointError(
+                    "This Checkpointer is in the middle of a save or restore, and cannot begin "
+                    "another. In a signal handler, set a flag, and save when the loop sees it."
+                )
+            self._background.join()
+            result = self._telling_ranks(work)
+            self._calls.remove(token)
+        except BaseException:  # Not `finally`, whose first line could be the one to be interrupted.
+            if token in self._calls:
+                self._calls.remove(token)
+            raise
+        return result
+
+    def _telling_ranks(self, work: Callable[[], T], *, in_background: bool = False) -> T:
+        try:
+            return work()
+        except BaseException as error:
+            # A save that has got to its thread goes on, and the ranks stay in step.
+            is_over = in_background or not self._background.is_running
+            if is_over and (cause := self._job.fail(error)) is not error:
+                raise cause from error
+            raise
+
+    def _meet(self, describe: Callable[[], str], state: object) -> BaseException | None:
+        """Has the ranks agree on the call, and tells all if the last background save failed."""
+
+        def arrive() -> tuple[str, BaseException | None]:
+            _check_state(state)
+            failure = self._background.failure()
+            return describe(), failure and portable(failure)
+
+        def combine(arrivals: list[tuple[str, BaseException | None]]) -> BaseException | None:
+            _check_same_call([call for call, _ in arrivals])
+            failures = [failure for _, failure in arrivals if failure]
+            return main_failure(failures) if failures else None
+
+        return self._job.meet(arrive, combine)
+
+    def _get_stager(self, in_process: bool) -> Stager:
+        stager = self._stager or Stager(keeps_buffers=self._keeps_buffers or in_process)
+        self._stager = stager if self._keeps_buffers else None
+        return stager
+
+    def _look(self, step: int | None) -> Run:
+        """At `step`, or at all. If there are none, it makes sure that nothing was changing."""
+        self.wait()
+        runs: list[Run] = []
+        while len(runs) < _MOST_LOOKS:
+            tiers = (False, True) if self._location.mirror else (False,)
+            scans = [self._location.scan(in_mirror=tier) for tier in tiers]
+            for scan in scans:
+                scan.examine(scan.steps.values() if step is None else [step])
+            runs.append(merged([*(scan.run() for scan in scans), self._job.on_other_nodes]))
+            if step is not None or runs[-1].steps() or runs[-3:] == [runs[-1]] * 3:
+                break
+        return runs[-1]
+
+    def _find(self, step: int) -> tuple[StepRecord, Run]:
+        run = self._look(step)
+        if record := run.committed(step):
+            return record, run
+        raise self._job.history.absence(step, self._look(None) if run.unexamined else run)
+
+
+def _number(step: SupportsIndex) -> int:
+    if isinstance(step, bool) or not isinstance(step, SupportsIndex):
+        raise TypeError(f"step must be an integer, not {type(step).__name__}")
+    if not 0 <= (number := operator.index(step)) < 2**63:
+        raise ValueError(f"step must be from 0 to 2**63 - 1, not {number}")
+    return number
+
+
+def _check_state(state: object) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be a dict, such as {{'net': ...}}, not {type(state).__name__}")
+    list(state_tree.statefuls(state))  # refuses one that is out of reach
+    if taken := [key for key in state if str(key).startswith(RNG_KEY_PREFIX)]:
+        raise ValueError(f"Checkpointer keeps RNG state under the keys {some_of(taken)}.")
+
+
+def _check_same_call(calls: list[str]) -> None:
+    for rank, call in enumerate(calls):
+        if call != calls[0]:
+            raise ValueError(f"Rank 0 calls {calls[0]}, but rank {rank} calls {call}.")
+
+
+def _as_json(info: Any) -> Any:
+    """A copy, as `info` will come back."""
+    try:
+        text = json.dumps(info)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise TypeError(f"info must be JSON: {error}. For a tensor, use .item().") from None
+    if len(text) > MAX_INFO_SIZE:
+        raise ValueError(f"info has over {MAX_INFO_SIZE} bytes. Put large values in the state.")
+    return json.loads(text)

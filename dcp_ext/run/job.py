@@ -1,0 +1,181 @@
+"""What a job's saves and restores share: its ranks, and where it stands in its run."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from dcp_ext.dist.collective import ContactLostError
+from dcp_ext.dist.private_group import PrivateRankGroup
+from dcp_ext.drop_in.options import Options
+from dcp_ext.errors import (
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    UnfinishedCheckpointError,
+    some_of,
+)
+from dcp_ext.run.leaders import DirectoryLeaders, Survey
+from dcp_ext.run.scan import Folder, Run, RunLocation
+
+_Own = TypeVar("_Own")
+_Shared = TypeVar("_Shared")
+
+
+class Job:
+    """A collective call begins with `meet`, and ends with `succeed` or `fail`."""
+
+    team: PrivateRankGroup
+    leaders: DirectoryLeaders
+
+    def __init__(self, location: RunLocation, options: Options) -> None:
+        self.location, self.options = location, options
+        self.history = History(location.url)
+        self.on_other_nodes = Run()  # for a rank that looks at the run alone
+        self.warned_of: set[int] = set()  # steps that retention cannot remove
+        self._connected: PrivateRankGroup | None = None
+
+    def meet(self, arrive: Callable[[], _Own], combine: Callable[[list[_Own]], _Shared]) -> _Shared:
+        """`RankGroup.gather`, on a new connection if some rank has given up the last one."""
+
+        def gather() -> _Shared:
+            self.team.begin_call()
+            # After an interrupt the ranks' histories may differ, so all go by rank 0's.
+            shared, self.history = self.team.gather(arrive, lambda of: (combine(of), self.history))
+            return shared
+
+        timeout = None
+        if (team := self._connected) and team.is_usable():
+            try:
+                return gather()
+            except ContactLostError as error:
+                if (timeout := team.time_to_reconnect()) is None:
+                    raise
+                team.give_up(error)
+        self.close()
+        self.team = PrivateRankGroup(timeout)
+        self.leaders = DirectoryLeaders(self.team, self.location)
+        self._connected = self.team
+        return gather()
+
+    def succeed(self) -> None:
+        self.team.end_call()
+
+    def fail(self, error: BaseException) -> BaseException:
+        """Tells the other ranks, and returns what to raise: another's error, if that came first."""
+        return self._connected.give_up(error) if self._connected else error
+
+    def close(self) -> None:
+        team, self._connected = self._connected, None
+        if team:
+            team.close()
+
+    def survey_to_read(self, wanted: Callable[[Run], Iterable[int]]) -> Run:
+        return self._noted(self.leaders.survey_to_read(self._also_uneven(wanted)))
+
+    def survey_to_write(self, step: int, wanted: Callable[[Run], Iterable[int]]) -> Run:
+        return self._noted(self.leaders.survey_to_write(step, self._also_uneven(wanted)))
+
+    def forget(self, steps: Collection[int]) -> None:
+        left = (folder for folder in self.on_other_nodes.folders if folder.step not in steps)
+        self.on_other_nodes = replace(self.on_other_nodes, folders=tuple(left))
+
+    def _also_uneven(self, wanted: Callable[[Run], Iterable[int]]) -> Callable[[Survey], list[int]]:
+        known = self.on_other_nodes.all_numbers()
+        return lambda survey: [*wanted(survey.run), *survey.uneven - known]
+
+    def _noted(self, survey: Survey) -> Run:
+        as_before = survey.uneven & survey.run.unexamined
+        kept = (folder for folder in self.on_other_nodes.folders if folder.step in as_before)
+        self.on_other_nodes = Run((*kept, *survey.elsewhere), survey.run.rollbacks)
+        return survey.run
+
+
+@dataclass
+class History:
+    url: str
+    restored: int = 0
+    # Saves after the restored step. Until a save follows, a restore may be just to have a look.
+    abandoned: dict[str, int] = field(default_factory=dict)
+    abandoned_unexamined: frozenset[int] = frozenset()  # steps whose ids that save will look up
+    own: set[str] = field(default_factory=set)  # saves that this job restored or made
+
+    def go_back_to(self, step: int, run: Run) -> None:
+        self.restored = step
+        self.abandoned = {f.id: f.step for f in finished(run) if f.step > step}
+        self.abandoned_unexamined = frozenset(later for later in run.unexamined if later > step)
+        self.own |= {folder.id for folder in finished(run) if folder.step == step}
+
+    def look_up_abandoned(self, run: Run) -> None:
+        steps = self.abandoned_unexamined
+        self.abandoned |= {f.id: f.step for f in finished(run) if f.step in steps}
+        self.abandoned_unexamined = frozenset()
+
+    def check_may_save(self, step: int, run: Run) -> None:
+        """Judges the run as it will be once the abandoned saves are set aside."""
+        for folder in run.having("unrecognised"):
+            if folder.error and folder.step >= step:
+                raise folder.error
+            if folder.step == step:
+                raise CheckpointExistsError(
+                    f"Cannot save step {step}: {self._stranger(folder)}. Move it away."
+                )
+        in_the_way = {
+            folder.step
+            for folder in finished(run)
+            if folder.id not in self.abandoned
+            and (folder.step > step or (folder.step == step and folder.id not in self.own))
+        }
+        if in_the_way:
+            raise CheckpointExistsError(
+                f"Cannot save step {step}: {self.url!r} already has the steps "
+                f"{some_of(sorted(in_the_way))}. Call restore() first to continue that run, "
+                "restore(state, step=...) to roll it back, or give a new run another root."
+            )
+
+    def newest(self, run: Run, damaged: Collection[int]) -> int | None:
+        """The step to try next. Without any damage, None only if the run has really not begun."""
+        step = max({folder.step for folder in finished(run)} - {*damaged}, default=None)
+        if step is not None or not damaged:
+            self._check_recognised(run, since=step or 0)
+        if step is None and not damaged and (aside := run.having("set aside")):
+            raise CheckpointNotFoundError(
+                f"{self.url!r} has only steps that were set aside: "
+                f"{some_of([folder.name for folder in aside])}. To start afresh, use another root."
+            )
+        return step
+
+    def _check_recognised(self, run: Run, since: int) -> None:
+        """Older ones do no harm: they would not be restored even if they were ours."""
+        if strangers := [f for f in run.having("unrecognised") if f.step >= since]:
+            raise strangers[-1].error or CheckpointError(
+                f"Cannot tell where to resume: {self._stranger(strangers[-1])}. Load it by its "
+                "own path with dcp.load or load_full and save a later step, or move it away."
+            )
+
+    def absence(self, step: int, run: Run) -> CheckpointError:
+        """Why `step` is not among the committed ones."""
+        of_step = {folder.status: folder for folder in run.folders if folder.step == step}
+        where = f"Step {step} of {self.url!r}"
+        if error := next((f.error for f in run.folders if f.step == step and f.error), None):
+            return error
+        if folder := of_step.get("damaged"):
+            return CorruptCheckpointError(folder.problem)
+        if folder := of_step.get("unrecognised"):
+            return CheckpointNotFoundError(f"Cannot use step {step}: {self._stranger(folder)}.")
+        if folder := of_step.get("set aside"):
+            return CheckpointNotFoundError(
+                f"{where} was set aside by a rollback. dcp.load still reads it, in {folder.name!r}."
+            )
+        if "unfinished" in of_step:
+            return UnfinishedCheckpointError(f"{where} has not finished saving.")
+        latest = some_of(run.steps()[::-1])
+        return CheckpointNotFoundError(f"{where} does not exist. It has {latest or 'no steps'}.")
+
+    def _stranger(self, folder: Folder) -> str:
+        where = "the mirror" if folder.in_mirror else repr(self.url)
+        return f"{folder.name!r} in {where} is not Checkpointer's ({folder.problem})"
+
+
+def finished(run: Run) -> list[Folder]:
+    return run.having("committed", "damaged")

@@ -1,0 +1,281 @@
+"""Looks after a run's directories for a job: the root on each node's disk, and the mirror.
+
+One rank, its leader, reads and changes each directory. The methods here are collective.
+"""
+
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from dcp_ext.dist.collective import RankGroup
+from dcp_ext.dist.job import this_node
+from dcp_ext.errors import CheckpointError, StorageError
+from dcp_ext.fs.directory import Directory, MissingFileError
+from dcp_ext.fs.local import LocalDirectory
+from dcp_ext.run import run_files, step_folder
+from dcp_ext.run.run_files import Rollback, StepRecord
+from dcp_ext.run.scan import Folder, Run, RunLocation, Scan, merged
+from dcp_ext.run.step_folder import Doomed, Sweep
+from dcp_ext.save.claim import DEAD_AFTER, revoke_all
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+Wanted: TypeAlias = Callable[["Survey"], Iterable[int]]  # the steps to examine next
+Names: TypeAlias = Mapping[bool, str]  # of a step's folder, by whether it is in the mirror
+
+_NEWEST_EXAMINED = 4  # unasked, which usually saves a round
+
+
+class Survey(NamedTuple):
+    run: Run
+    elsewhere: tuple[Folder, ...]  # committed folders that some node's directory lacks
+    uneven: frozenset[int]  # steps that some node's directory lacks
+
+
+class DirectoryLeaders:
+    def __init__(self, team: RankGroup, location: RunLocation) -> None:
+        self._team, self._location = team, location
+        self._is_leader: bool | None = None
+        self._scans: list[Scan] = []  # of the directories that this rank keeps
+        self._rollbacks: tuple[Rollback, ...] = ()
+        self._mirror_failure: StorageError | None = None
+        # Folders that no save changes, so that a save need not look into them again.
+        self._inert: dict[bool, dict[str, Folder]] = {False: {}, True: {}}
+
+    def survey_to_read(self, wanted: Wanted) -> Survey:
+        """Writes nothing, so one rank on each node looks, even if the nodes share the directory."""
+
+        def view() -> object:
+            root = self._location.open()
+            return (this_node(), root.url, tuple(sorted(root.names()))) if root.is_local else None
+
+        readers = self._team.gather(view, _first_of_each)
+        survey = self._survey(self._team.rank in readers, wanted, below=0)
+        if failure := self.mirror_failure():
+            raise failure
+        return survey
+
+    def survey_to_write(self, step: int, wanted: Wanted) -> Survey:
+        """A mirror that fails from here on is left alone, and `mirror_failure` says why."""
+        if self._is_leader is None:
+            self._is_leader = self._elect()
+        survey = self._survey(self._is_leader, wanted, below=step)
+        self._each(self._catch_up)
+        moved = any(self._location.is_local(in_mirror=f.in_mirror) for f in _misplaced(survey.run))
+        return self._survey(self._is_leader, wanted, below=step) if moved else survey
+
+    def survey_again(self, step: int) -> Run:
+        """Of the steps from `step` on. The last survey stays what retention goes by."""
+
+        def look(scan: Scan) -> Run:
+            again = self._scan(scan.in_mirror, below=step)
+            again.examine([later for later in again.steps.values() if later >= step])
+            return again.run()
+
+        return self._each(look, merged)
+
+    def mirror_failure(self) -> StorageError | None:
+        return self._team.decide(lambda: self._mirror_failure) if self._location.mirror else None
+
+    def set_aside(self, save_ids: Collection[str], step: int) -> None:
+        """The first directory to get the file decides it for all saves and all directories."""
+        rollback = self._team.decide(
+            lambda: Rollback(uuid.uuid4().hex, step, time.time(), tuple(sorted(save_ids)))
+        )
+        self._rollbacks += (rollback,)
+        self._each(self._catch_up)
+
+    def revoke(self, steps: Collection[int]) -> None:
+        """Stops the unfinished saves of `steps`, and frees their space. Their folders stay."""
+        files: list[tuple[int, Directory, list[str]]] = []
+
+        def stop(scan: Scan) -> Iterator[int]:
+            for folder, directory in self._folders_of(scan, steps):
+                found = None
+                with suppress(StorageError):  # Retention will say so.
+                    found = None if directory.is_link() else revoke_all(directory)
+                if found is None:
+                    yield folder.step
+                else:
+                    files.append((folder.step, directory, found))
+
+        def free() -> None:
+            for step, directory, names in files:
+                with suppress(StorageError):
+                    directory.for_each([] if step in spared else names, directory.remove)
+
+        spared = self._each(lambda scan: set(stop(scan)), lambda found: set[int]().union(*found))
+        self._team.run(free)
+
+    def begin(self, record: StepRecord, names: Names) -> None:
+        self._each(lambda scan: step_folder.begin(_folder(scan, names), record))
+
+    def finish(self, record: StepRecord, names: Names) -> bool:
+        """Whether the step is still in every directory."""
+        return self._each(lambda scan: step_folder.finish(_folder(scan, names), record), all)
+
+    def tidy_alone(self, names: Names) -> None:
+        """`finish` after a failure, when the ranks may have lost each other."""
+        for scan in self._reachable():
+            with suppress(CheckpointError):
+                step_folder.finish(_folder(scan, names), None)
+
+    def remove(self, doomed: Doomed, names: Names) -> dict[int, str]:
+        """Returns the steps that were spared, each with the failure that kept it, if any."""
+        sweep = Sweep(doomed)
+
+        def mark(scan: Scan) -> None:
+            own = _folder(scan, names)
+            for folder, directory in self._folders_of(scan, doomed.steps):
+                sweep.mark(folder.step, directory, own)
+            # After another job's rollback, this job's step may not be the newest any more.
+            rollbacks = filter(run_files.is_rollback_name, scan.root.names())
+            if {*rollbacks} - {each.name for each in self._rollbacks}:
+                sweep.spare_all()
+
+        for stage in (lambda: self._for_scans(mark), sweep.withdraw, sweep.clear):
+
+            def act(stage: Callable[[], object] = stage) -> dict[int, str]:
+                stage()
+                return sweep.spared
+
+            sweep.spared = self._team.gather(act, _all_reasons)
+        return sweep.spared
+
+    def _elect(self) -> bool:
+        team = self._team
+        if not self._location.is_local() or team.size == 1:
+            return team.rank == 0
+        root = self._location.open()
+        probe = run_files.probe_name(team.decide(lambda: uuid.uuid4().hex))
+
+        def stand() -> bool:
+            root.prepare()
+            return root.mark(probe)
+
+        def tidy() -> None:
+            now = root.modified(probe) or 0
+            for name in filter(run_files.is_probe_name, root.names()):
+                if name == probe or (root.modified(name) or now) < now - DEAD_AFTER:
+                    root.remove(name)
+
+        is_leader = team.run(stand)
+        team.run(lambda: tidy() if is_leader else None)
+        return is_leader
+
+    def _survey(self, looks: bool, wanted: Wanted, below: int) -> Survey:
+        def look() -> list[tuple[bool, Run]]:
+            self._scans, self._mirror_failure = [], None
+            if looks:
+                self._scans.append(self._scan(False, below))
+            if self._location.mirror and self._team.rank == 0:
+                with self._noting_failure(in_mirror=True):
+                    self._scans.append(self._scan(True, below))
+            return examine(lambda scan: scan.newest(_NEWEST_EXAMINED))
+
+        def examine(steps: Callable[[Scan], Collection[int]]) -> list[tuple[bool, Run]]:
+            def of(scan: Scan) -> tuple[bool, Run]:
+                scan.examine(steps(scan))
+                return scan.in_mirror, scan.run()
+
+            return self._for_scans(of)
+
+        def judge(reports: list[list[tuple[bool, Run]]]) -> tuple[Survey, set[int]]:
+            survey = _combine([each for report in reports for each in report])
+            run = survey.run
+            # A step is known only once it has been examined in every directory.
+            partly_known = [folder.step for folder in run.folders]
+            return survey, set(run.unexamined.intersection([*partly_known, *wanted(survey)]))
+
+        survey, more = self._team.gather(look, judge)
+        while more:
+            survey, more = self._team.gather(lambda: examine(lambda _: more), judge)  # noqa: B023
+        self._rollbacks = survey.run.rollbacks
+        for scan in self._scans if below else ():
+            judged = self._judged(scan).having("set aside", "unrecognised")
+            self._inert[scan.in_mirror] = {f.name: f for f in judged if not f.error}
+        return survey
+
+    def _scan(self, in_mirror: bool, below: int) -> Scan:
+        """Trusts what it knows of inert folders only if it is to save, and not for that step."""
+        inert = self._inert[in_mirror].items() if below else ()
+        known = {name: folder for name, folder in inert if folder.step != below}
+        return self._location.scan(in_mirror=in_mirror, known=known)
+
+    def _judged(self, scan: Scan) -> Run:
+        return merged([Run(scan.folders(), self._rollbacks)])
+
+    def _folders_of(self, scan: Scan, steps: Collection[int]) -> Iterator[tuple[Folder, Directory]]:
+        for folder in self._judged(scan).having("committed", "unfinished", "damaged"):
+            if folder.step in steps:
+                yield folder, scan.root.child(folder.name)
+
+    def _catch_up(self, scan: Scan) -> None:
+        """Records the rollbacks that the directory lacks, and moves their folders if it can."""
+        directory = scan.root
+        for rollback in self._rollbacks:
+            if rollback not in scan.rollbacks:
+                directory.prepare()
+                directory.replace(rollback.name, run_files.encode(rollback))
+        if isinstance(directory, LocalDirectory):
+            for folder in _misplaced(self._judged(scan)):
+                tag = folder.id if folder.record else uuid.uuid4().hex
+                with suppress(MissingFileError):  # Another job has moved it.
+                    directory.rename(folder.name, run_files.aside_name(folder.step, tag))
+
+    def _reachable(self) -> list[Scan]:
+        return [scan for scan in self._scans if not (scan.in_mirror and self._mirror_failure)]
+
+    def _for_scans(self, action: Callable[[Scan], T]) -> list[T]:
+        """This rank's part of `_each`."""
+        results = []
+        for scan in self._reachable():
+            with self._noting_failure(in_mirror=scan.in_mirror):
+                results.append(action(scan))
+        return results
+
+    def _each(self, action: Callable[[Scan], T], combine: Callable[[list[T]], R] = len) -> R:  # type: ignore[assignment]
+        return self._team.gather(
+            lambda: self._for_scans(action), lambda all_: combine([r for of in all_ for r in of])
+        )
+
+    @contextmanager
+    def _noting_failure(self, *, in_mirror: bool) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            if not in_mirror:
+                raise
+            self._mirror_failure = error
+
+
+def _folder(scan: Scan, names: Names) -> Directory:
+    return scan.root.child(names[scan.in_mirror])
+
+
+def _misplaced(run: Run) -> list[Folder]:
+    return [f for f in run.having("set aside") if not run_files.is_aside_name(f.name)]
+
+
+def _first_of_each(views: Iterable[object]) -> set[int]:
+    first: dict[object, int] = {}
+    for rank, view in enumerate(views):
+        first.setdefault(view, rank)
+    return set(first.values())
+
+
+def _all_reasons(by_rank: list[dict[int, str]]) -> dict[int, str]:
+    return dict(sorted(item for spared in by_rank for item in spared.items()))
+
+
+def _combine(found: list[tuple[bool, Run]]) -> Survey:
+    run = merged(each for _, each in found)
+    nodes = [each for in_mirror, each in found if not in_mirror]
+    everywhere = set.intersection(*({f.id for f in each.having("committed")} for each in nodes))
+    elsewhere = (f for f in run.having("committed") if not f.in_mirror and f.id not in everywhere)
+    numbers = [each.all_numbers() for each in nodes]
+    uneven = set.union(*numbers) - set.intersection(*numbers)
+    return Survey(run, tuple(elsewhere), frozenset(uneven))

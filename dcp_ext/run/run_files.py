@@ -1,0 +1,134 @@
+"""The names and files that a run's directory has besides its checkpoints."""
+
+import json
+import re
+import uuid
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, UnsupportedFormatError
+from dcp_ext.fs.directory import Directory, FileTooLargeError
+from dcp_ext.tensors.buffers import MiB, as_bytes, checksum
+
+RUN_VERSION = 1
+MAX_INFO_SIZE = 1 * MiB
+
+RECORD = "checkpoint.json"
+# Is in a folder from before its first file until its commit.
+UNFINISHED = "checkpoint.unfinished"
+
+_MAX_FILE_SIZE = 16 * MiB
+_LIVE_FOLDER = re.compile(r"checkpoint-([0-9]+)(?:\.[0-9]+)?")
+_ASIDE_FOLDER = re.compile(r"set-aside-([0-9]+)-[0-9a-f]+")
+_ROLLBACK = re.compile(r"rollback-[0-9a-f]{32}\.json")
+_REMOVAL = re.compile(r"checkpoint\.removing-[0-9a-f]{32}")
+_PROBE = re.compile(r"\.probe-[0-9a-f]{32}")
+_ID = re.compile(r"[0-9a-f]{32}")
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """Makes a folder ours. Its `id` is the same in every node's directory and in the mirror."""
+
+    id: str
+    step: int
+    created: float
+    world_size: int
+    info: Any
+    # Those that retention kept by count, so that the next save need not look into each of them.
+    earlier_steps: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rollback:
+    """Sets any number of saves aside in one atomic write."""
+
+    id: str
+    step: int  # the one that training went back to
+    created: float
+    set_aside: tuple[str, ...]  # the saves' ids
+
+    @property
+    def name(self) -> str:
+        return f"rollback-{self.id}.json"
+
+
+_File = TypeVar("_File", StepRecord, Rollback)
+
+
+def folder_name(step: int, generation: int = 0) -> str:
+    """A later generation is for storage that cannot move a folder out of the way."""
+    return f"checkpoint-{step}.{generation}" if generation else f"checkpoint-{step}"
+
+
+def aside_name(step: int, save_id: str) -> str:
+    return f"set-aside-{step}-{save_id[:12]}"
+
+
+def removal_marker() -> str:
+    """An empty file that is in a folder while it is being removed. Each remover has its own."""
+    return f"checkpoint.removing-{uuid.uuid4().hex}"
+
+
+def is_removal_marker(name: str) -> bool:
+    return _REMOVAL.fullmatch(name) is not None
+
+
+def probe_name(nonce: str) -> str:
+    """An empty file by which ranks find out whether they share a directory."""
+    return f".probe-{nonce}"
+
+
+def step_of(name: str) -> int | None:
+    match = _LIVE_FOLDER.fullmatch(name) or _ASIDE_FOLDER.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def is_aside_name(name: str) -> bool:
+    return _ASIDE_FOLDER.fullmatch(name) is not None
+
+
+def is_rollback_name(name: str) -> bool:
+    return _ROLLBACK.fullmatch(name) is not None
+
+
+def is_probe_name(name: str) -> bool:
+    return _PROBE.fullmatch(name) is not None
+
+
+def encode(content: StepRecord | Rollback) -> bytes:
+    fields = {"version": RUN_VERSION, **asdict(content)}
+    encoded = json.dumps({**fields, "checksum": _checksum(fields)}).encode() + b"\n"
+    if len(encoded) > _MAX_FILE_SIZE:
+        raise CheckpointError(
+            f"A file of the run would be over the limit of {_MAX_FILE_SIZE} bytes."
+        )
+    return encoded
+
+
+def read(directory: Directory, name: str, kind: type[_File]) -> _File:
+    url = directory.url_of(name)
+    try:
+        fields = json.loads(directory.read(name, _MAX_FILE_SIZE))
+        # The checksum comes first, so that a damaged version does not pass for a newer one.
+        if fields.pop("checksum") != _checksum(fields):
+            raise ValueError("it fails its checksum")
+        if fields["version"] != RUN_VERSION:
+            raise UnsupportedFormatError(
+                f"{url!r} has version {fields['version']!r}, and this release reads version "
+                f"{RUN_VERSION}. Upgrade dcp_ext."
+            )
+        content = msgspec.convert(fields, kind)
+        if not _ID.fullmatch(content.id):
+            raise ValueError("its id is malformed")
+        return content
+    except (FileTooLargeError, AttributeError, LookupError, RecursionError, TypeError) as error:
+        raise CorruptCheckpointError(f"{url!r} is damaged: {error!r}.") from None
+    except ValueError as error:
+        raise CorruptCheckpointError(f"{url!r} is damaged: {error}.") from None
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return f"{checksum([as_bytes(json.dumps(fields).encode())]):016x}"

@@ -1,0 +1,269 @@
+"""Where a run is, which steps it holds, and in which state. Needs no ranks."""
+
+import errno
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from dcp_ext.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
+from dcp_ext.format import names
+from dcp_ext.fs.directory import Directory, MissingFileError
+from dcp_ext.fs.local import LocalDirectory
+from dcp_ext.fs.locations import Locations, PathLike, is_http, normalise, shown, split_query
+from dcp_ext.fs.remote.directory import RemoteDirectory
+from dcp_ext.run import run_files
+from dcp_ext.run.run_files import RECORD, UNFINISHED, Rollback, StepRecord
+from dcp_ext.tensors.buffers import checksum_of
+
+Status: TypeAlias = Literal["committed", "unfinished", "damaged", "set aside", "unrecognised"]
+
+_BATCH = 16  # folders that are examined side by side
+
+
+@dataclass(frozen=True)
+class Folder:
+    name: str
+    step: int
+    status: Status
+    record: StepRecord | None = None
+    problem: str = ""  # why it is damaged or unrecognised
+    in_mirror: bool = False
+    is_being_removed: bool = False
+    version: int = 0  # changes when a save commits here, or the folder goes
+    error: StorageError | None = field(default=None, compare=False)  # if it could not be read
+
+    @property
+    def id(self) -> str:
+        """Which save this is. Without a sound record, all that is known of it is its step."""
+        return self.record.id if self.record else f"{self.step:032x}"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One directory of a run, or several nodes' and the mirror's together.
+
+    Looking into a folder takes requests, so most steps of a long run are known by name alone.
+    """
+
+    folders: tuple[Folder, ...] = ()  # by step
+    rollbacks: tuple[Rollback, ...] = ()
+    unexamined: frozenset[int] = frozenset()
+
+    def having(self, *statuses: Status) -> list[Folder]:
+        return [folder for folder in self.folders if folder.status in statuses]
+
+    def steps(self) -> list[int]:
+        """No directory commits before all data is written, so one that has is enough."""
+        return sorted({folder.step for folder in self.having("committed")})
+
+    def all_numbers(self) -> set[int]:
+        return {*self.unexamined, *(folder.step for folder in self.folders)}
+
+    def committed(self, step: int) -> StepRecord | None:
+        found = [
+            (not folder.is_being_removed, folder.record.created, folder.record)
+            for folder in self.having("committed")
+            if folder.step == step and folder.record
+        ]
+        return max(found, key=lambda each: each[:2])[2] if found else None
+
+    def next_to_examine(self, known: Collection[int], count: int) -> list[int]:
+        """Nothing once `count` of the `known` steps lie above all that are unexamined."""
+        newest = sorted(self.unexamined, reverse=True)[:_BATCH]
+        return [] if not newest or sum(step > newest[0] for step in known) >= count else newest
+
+    def name_of(self, record: StepRecord, *, in_mirror: bool) -> str:
+        """Where that save is in that tier, or else a name that no other has in any directory."""
+        tier = [f for f in self.folders if f.step == record.step and f.in_mirror == in_mirror]
+        if own := [f for f in tier if f.id == record.id and f.status != "set aside"]:
+            return min(own, key=lambda f: (f.is_being_removed, f.status != "committed")).name
+        return self.free_name(record.step, in_mirror=in_mirror)
+
+    def free_name(self, step: int, *, in_mirror: bool) -> str:
+        return _first_name_but(step, {f.name for f in self.folders if f.in_mirror == in_mirror})
+
+    def name_to_save_as(self, step: int, *, in_mirror: bool) -> str:
+        tier = [f for f in self.folders if f.step == step and f.in_mirror == in_mirror]
+        barred = {f.name for f in tier if f.status == "set aside" or f.is_being_removed}
+        in_use = (f.name for f in tier if f.status == "committed" and f.name not in barred)
+        return next(in_use, None) or _first_name_but(step, barred)
+
+
+def _first_name_but(step: int, taken: Collection[str]) -> str:
+    choices = (run_files.folder_name(step, generation) for generation in itertools.count())
+    return next(name for name in choices if name not in taken)
+
+
+def merged(runs: Iterable[Run]) -> Run:
+    """A rollback holds for all directories, also for one that was away when it was made."""
+    runs = list(runs)
+    rollbacks = {each.id: each for run in runs for each in run.rollbacks}
+    aside = {save_id for each in rollbacks.values() for save_id in each.set_aside}
+    folders = {}
+    for folder in (folder for run in runs for folder in run.folders):
+        if folder.id in aside and (folder.record or folder.status == "damaged"):
+            folder = replace(folder, status="set aside")
+        where = folder.step, folder.in_mirror, folder.name
+        folders[(*where, folder.status, folder.id, folder.is_being_removed)] = folder
+    return Run(
+        tuple(folders[key] for key in sorted(folders)),
+        tuple(rollbacks[key] for key in sorted(rollbacks)),
+        frozenset().union(*(run.unexamined for run in runs)),
+    )
+
+
+class Scan:
+    """One listing of a run's directory, and the folders that have been examined since.
+
+    It reads only. Storage that fails is an error, and never taken for an empty run.
+    """
+
+    def __init__(
+        self, root: Directory, *, in_mirror: bool = False, known: Mapping[str, Folder] = {}
+    ) -> None:
+        self.root, self.in_mirror = root, in_mirror
+        self.present = root.names()
+        if not self.present and _leads_nowhere(root):
+            raise StorageError(f"{root.url!r} is a link to something that does not exist.")
+        self.steps = {n: step for n in self.present if (step := run_files.step_of(n)) is not None}
+        self._folders = {name: known[name] for name in known.keys() & self.steps.keys()}
+
+    @functools.cached_property
+    def rollbacks(self) -> tuple[Rollback, ...]:
+        found: list[Rollback] = []
+        files = list(filter(run_files.is_rollback_name, self.present))
+        self.root.for_each(files, lambda n: found.append(run_files.read(self.root, n, Rollback)))
+        return tuple(found)
+
+    def examine(self, steps: Collection[int]) -> None:
+        def look(name: str) -> None:
+            folder = _examine(self.root, name, self.steps[name])
+            self._folders[name] = replace(folder, in_mirror=self.in_mirror)
+
+        wanted = set(steps)
+        self.root.for_each([n for n in self._unexamined() if self.steps[n] in wanted], look)
+
+    def newest(self, count: int) -> list[int]:
+        return sorted({self.steps[name] for name in self._unexamined()}, reverse=True)[:count]
+
+    def folders(self) -> tuple[Folder, ...]:
+        return tuple(self._folders.values())
+
+    def run(self) -> Run:
+        unexamined = frozenset(self.steps[name] for name in self._unexamined())
+        return merged([Run(self.folders(), self.rollbacks, unexamined)])
+
+    def _unexamined(self) -> list[str]:
+        return [name for name in self.steps if name not in self._folders]
+
+
+def _leads_nowhere(directory: Directory) -> bool:
+    """As a link to a volume that is not mounted does."""
+    paths = (
+        [directory.path, *directory.path.parents] if isinstance(directory, LocalDirectory) else []
+    )
+    return any(path.is_symlink() and not path.exists() for path in paths)
+
+
+def _listing(root: Directory, name: str) -> list[str] | None:
+    """None for a file."""
+    try:
+        present = root.child(name).names()
+    except StorageError as error:
+        if error.errno != errno.ENOTDIR:
+            raise
+        return None
+    # An object store lists nothing below a file. Elsewhere an empty directory has a size too.
+    is_object_store = isinstance(root, RemoteDirectory) and not root.service.renames
+    return None if not present and is_object_store and root.size(name) else present
+
+
+def _examine(root: Directory, name: str, step: int) -> Folder:
+    try:
+        if (present := _listing(root, name)) is None:
+            return Folder(name, step, "unrecognised", problem="it is a file")
+        is_being_removed = any(map(run_files.is_removal_marker, present))
+        found = _judge(root.child(name), name, step, present, is_being_removed)
+    except StorageError as error:
+        return Folder(name, step, "unrecognised", problem=str(error), error=error)
+    telling = [n for n in present if names.METADATA in present or n in (RECORD, UNFINISHED)]
+    version = checksum_of(repr(sorted(telling)).encode())
+    return Folder(name, step, *found, is_being_removed=is_being_removed, version=version)
+
+
+def _judge(
+    folder: Directory, name: str, step: int, present: list[str], is_being_removed: bool
+) -> tuple[Status, StepRecord | None, str]:
+    if not present and _leads_nowhere(folder):
+        return "unrecognised", None, "it is a link to something that does not exist"
+    is_marked, is_aside = UNFINISHED in present or is_being_removed, run_files.is_aside_name(name)
+    if RECORD not in present:
+        is_unused = names.METADATA not in present and (is_marked or not present)
+        if not is_aside and (is_unused or is_being_removed):
+            return "unfinished", None, ""
+        return "unrecognised", None, f"it has no {RECORD}"
+    try:
+        record = run_files.read(folder, RECORD, StepRecord)
+    except MissingFileError:
+        return "unfinished", None, ""  # It is being removed.
+    except CorruptCheckpointError as error:
+        if is_aside:
+            return "set aside", None, str(error)
+        if names.METADATA in present:
+            return "damaged", None, str(error)
+        # Storage that cannot replace a file atomically may hold half a record after a crash.
+        return ("unfinished", None, "") if is_marked else ("unrecognised", None, str(error))
+    if record.step != step:
+        return "unrecognised", None, f"it was saved as step {record.step}"
+    if is_aside:
+        return "set aside", record, ""
+    if names.METADATA in present:
+        return "committed", record, ""
+    if is_marked:
+        return "unfinished", record, ""
+    return "damaged", record, f"{folder.url!r} was committed, but its {names.METADATA} is gone."
+
+
+class RunLocation:
+    def __init__(self, root: PathLike, options: Mapping[str, Any]) -> None:
+        self.root = normalise(root)
+        self._locations = Locations(options.get("storage_options"), options.get("mirror"), None)
+        self.mirror = self._locations.second_tier
+        self._durable = options.get("sync_files", True)
+        if self.mirror and str(self.mirror).rstrip("/") == str(self.root).rstrip("/"):
+            raise ValueError(f"The mirror must be another place than the root, {self.url!r}.")
+
+    @property
+    def url(self) -> str:
+        """The root, without any secrets."""
+        return str(shown(self.root))
+
+    def is_local(self, *, in_mirror: bool = False) -> bool:
+        return isinstance(self._tier(in_mirror), Path)
+
+    def open(self, *, in_mirror: bool = False) -> Directory:
+        return self._locations.open(self._tier(in_mirror), self.root, durable=self._durable)
+
+    def path_of(self, name: str, *, in_mirror: bool = False) -> str:
+        address, query = split_query(str(self._tier(in_mirror)))
+        return f"{address.rstrip('/')}/{name}{query}"
+
+    def scan(self, *, in_mirror: bool = False, known: Mapping[str, Folder] = {}) -> Scan:
+        directory = self.open(in_mirror=in_mirror)
+        scan = Scan(directory, in_mirror=in_mirror, known=known)
+        if not scan.steps and directory.size(names.METADATA) is not None:
+            raise CheckpointNotFoundError(
+                f"{directory.url!r} is one checkpoint. Give Checkpointer the run's directory, "
+                "which holds the checkpoint-N folders."
+            )
+        if not scan.steps and is_http(self._tier(in_mirror)):
+            raise CheckpointNotFoundError(
+                f"{directory.url!r} has no index page that lists steps, and HTTP is read-only."
+            )
+        return scan
+
+    def _tier(self, in_mirror: bool) -> Path | str:
+        return self.mirror if in_mirror and self.mirror else self.root

@@ -1,0 +1,187 @@
+"""The life of a step's folder, which another job may be saving to or removing at any moment.
+
+A saver writes its record and then looks for a removal marker, before its data and again after its
+commit. A remover leaves its marker and then looks at the folder. So one of them sees the other, and
+no step that a save has reported is removed as unfinished.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from dcp_ext.engine.discovery import read_metadata_file
+from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError
+from dcp_ext.format import names
+from dcp_ext.format.manifest import manifest_of
+from dcp_ext.fs.directory import Directory, MissingFileError
+from dcp_ext.run import run_files
+from dcp_ext.run.run_files import RECORD, UNFINISHED, StepRecord
+from dcp_ext.save.claim import DEAD_AFTER
+
+
+def begin(folder: Directory, record: StepRecord) -> None:
+    if folder.is_link():
+        raise CheckpointExistsError(
+            f"{folder.url!r} is a link, and saving step {record.step} again would replace "
+            "what it leads to. Save a later step, or put a copy in the link's place."
+        )
+    folder.prepare()
+    if folder.size(names.METADATA) is None:
+        folder.mark(UNFINISHED)
+        folder.sync()
+        folder.replace(RECORD, run_files.encode(record))
+
+
+def finish(folder: Directory, record: StepRecord | None) -> bool:
+    """Ends a save, which has failed if there is no `record`. True if the folder holds a step."""
+    present = folder.names()
+    if RECORD not in present or any(map(run_files.is_removal_marker, present)):
+        # This save may have written here after a remover's last look. The next one will clear it.
+        if present and not folder.is_link():
+            with suppress(MissingFileError):
+                folder.mark(run_files.removal_marker())
+        return False
+    if names.METADATA not in present:
+        if UNFINISHED not in present and not folder.is_link():
+            folder.mark(UNFINISHED)
+        return False
+    if record and _needs_record(folder, record):
+        folder.replace(RECORD, run_files.encode(record))
+        return finish(folder, None)
+    if UNFINISHED in present:
+        folder.remove(UNFINISHED)
+    return True
+
+
+def _needs_record(folder: Directory, record: StepRecord) -> bool:
+    """As after a step was saved again. Of two jobs, the one whose data has stayed writes it."""
+    with suppress(CheckpointError):
+        stored = run_files.read(folder, RECORD, StepRecord)
+        if stored.id == record.id:
+            return stored.created != record.created
+    with suppress(MissingFileError):
+        manifest = manifest_of(read_metadata_file(folder, names.METADATA))
+        return bool(manifest and manifest.run_step and manifest.run_step.record_id == record.id)
+    return False
+
+
+class Doomed(NamedTuple):
+    expired: set[int]
+    unfinished: set[int]  # They go if they are below the newest step, or dead.
+    newest: int
+
+    @property
+    def steps(self) -> set[int]:
+        return self.expired | self.unfinished
+
+
+class Sweep:
+    """One rank's part in removing steps. Between two stages, the ranks pool what they have spared.
+
+    So a step loses its data only once no directory has its `.metadata`, and a step that cannot be
+    removed holds up no other.
+    """
+
+    def __init__(self, doomed: Doomed) -> None:
+        self.spared: dict[int, str] = {}  # each with the failure that kept it, if any
+        self._doomed = doomed
+        self._removals: list[tuple[int, _Removal]] = []
+
+    def mark(self, step: int, folder: Directory, newest_folder: Directory) -> None:
+        def may_go() -> bool:
+            if step in self._doomed.expired:
+                return True
+            is_past = step < self._doomed.newest or removal.is_dead(newest_folder.modified(RECORD))
+            return is_past and not removal.has_committed()
+
+        with self._sparing(step):
+            removal = _Removal(folder)
+            if may_go():  # Asked twice, since a marker fails a save that is running.
+                self._removals.append((step, removal))
+                removal.mark()
+                if may_go():
+                    return
+            self.spared.setdefault(step, "")
+
+    def spare_all(self) -> None:
+        self.spared = dict.fromkeys(self._doomed.steps, "") | self.spared
+
+    def withdraw(self) -> None:
+        for step, removal in self._removals:
+            with self._sparing(step):
+                if step not in self.spared:
+                    removal.withdraw()
+                    continue
+            removal.unmark()
+
+    def clear(self) -> None:
+        for step, removal in self._removals:
+            if step not in self.spared:
+                with self._sparing(step):
+                    removal.clear()
+
+    @contextmanager
+    def _sparing(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            self.spared[step] = self.spared.get(step) or str(error)
+
+
+class _Removal:
+    def __init__(self, folder: Directory) -> None:
+        self._folder, self._marker = folder, run_files.removal_marker()
+        self._is_link = folder.is_link()  # It may lead into another run, so only the link will go.
+
+    def mark(self) -> None:
+        if not self._is_link:
+            with suppress(MissingFileError):
+                self._folder.mark(self._marker)
+                self._folder.sync()
+
+    def unmark(self) -> None:
+        """Only of a step that is whole. Without any marker, the rest would pass for damage."""
+        with suppress(StorageError):
+            if not self._is_link and {names.METADATA, UNFINISHED} & {*self._folder.names()}:
+                self._folder.remove(self._marker)
+
+    def has_committed(self) -> bool:
+        return {names.METADATA, RECORD} <= {*self._folder.names()}
+
+    def is_dead(self, now: float | None) -> bool:
+        """Whether nobody has begun anything here for a day before `now`, on the storage's clock."""
+        present = self._folder.names()
+        signs = [n for n in present if names.writer_of(n) is None and n != self._marker]
+        times = list(map(self._folder.modified, signs))
+        return bool(now and times) and all(t and now and t < now - DEAD_AFTER for t in times)
+
+    def withdraw(self) -> None:
+        """Makes it an unfinished save."""
+        if not self._is_link:
+            with suppress(MissingFileError):
+                self._folder.remove(names.METADATA)
+                self._folder.sync()
+
+    def clear(self) -> None:
+        """The markers go last, so that what a crash leaves is still known to be ours."""
+        folder = self._folder
+        if self._is_link:
+            folder.remove_tree()
+            return
+        present = set(folder.names())
+        markers = sorted(filter(run_files.is_removal_marker, present), key=self._marker.__eq__)
+        of_saves = set(filter(names.is_written_before_commit, present))
+        folder.for_each(sorted(present & {names.METADATA}), folder.remove)
+        folder.for_each(sorted(of_saves), folder.remove)
+        for name in sorted(present - {*of_saves, *markers, names.METADATA, RECORD, UNFINISHED}):
+            with suppress(StorageError):  # An export may be a file or a directory.
+                folder.remove(name)
+            folder.child(name).remove_tree()
+        for name in (RECORD, UNFINISHED):
+            if name in present:
+                folder.remove(name)
+        with suppress(MissingFileError):
+            folder.sync()
+        for name in markers:
+            folder.remove(name)
+        folder.remove_if_empty()

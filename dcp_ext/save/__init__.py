@@ -1,0 +1,1 @@
+"""One rank's save, and `CheckpointWriter`, which lets DCP drive it."""

@@ -1,0 +1,388 @@
+"""The second copy of a save. Its failure is reported only after the first copy has committed."""
+
+import dataclasses
+import socket
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.storage import WriteResult
+
+from dcp_ext.audit import records
+from dcp_ext.audit.operation import Operation, progress_bar
+from dcp_ext.dist.job import job_size
+from dcp_ext.engine.pipeline import Pipeline
+from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError
+from dcp_ext.format import names
+from dcp_ext.format.manifest import RunStep
+from dcp_ext.fs.directory import Appender, Directory
+from dcp_ext.fs.locations import Locations, PathLike, shown
+from dcp_ext.fs.remote.directory import RemoteDirectory
+from dcp_ext.fs.remote.retries import BrokenUploadError
+from dcp_ext.planning.plans import LocalityPlan
+from dcp_ext.planning.replicas import planned_size
+from dcp_ext.planning.save_planner import transforms_data
+from dcp_ext.save.assignment import RankSaveInfo, SaveAssignment, latest_assignment, take_assignment
+from dcp_ext.save.claim import Claim, check_none_missing, claim_uncoordinated, is_occupied
+from dcp_ext.save.commit import OtherDirectories
+from dcp_ext.save.data_files import (
+    FileWriter,
+    Transform,
+    WriteJob,
+    partition,
+    plan_resources,
+    write_files,
+)
+from dcp_ext.save.finalize import FinalMetadata, Results, finalize_metadata, results_of
+from dcp_ext.tensors.buffers import Bytes
+
+_MOST_REWRITES = 4
+
+
+class Mirror:
+    def __init__(self, url: str, open_directory: Callable[[], Directory]) -> None:
+        self.url = url
+        self.failure: str | None = None
+        with self.noting_failure():
+            self.directory = open_directory()
+            self.directory.prepare()
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            self.failure = self.failure or str(error)
+
+    def beside(self, first: Appender, name: str, expected_size: int) -> Appender:
+        if not self.failure:
+            with self.noting_failure():
+                return _Tee(first, self.directory.create(name, expected_size), self)
+        return first
+
+
+class _Tee:
+    def __init__(self, first: Appender, second: Appender, mirror: Mirror) -> None:
+        self._first, self._second, self._mirror = first, second, mirror
+
+    def write(self, parts: Sequence[Bytes]) -> None:
+        self._first.write(parts)
+        if not self._mirror.failure:
+            with self._mirror.noting_failure():
+                self._second.write(parts)
+
+    def close(self) -> None:
+        self._first.close()
+        if not self._mirror.failure:
+            with self._mirror.noting_failure():
+                self._second.close()
+        if self._mirror.failure:
+            self._second.discard()
+
+    def discard(self) -> None:
+        self._first.discard()
+        self._second.discard()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveOptions:
+    compress: bool
+    transform: Transform | None
+    single_file_per_rank: bool
+    durable: bool
+    overwrite: bool
+    thread_count: int | None
+    memory_limit: int
+    progress: bool
+    is_coordinator: bool
+    uncoordinated_rank: (
+        int | None
+    )  # set under use_collectives=False, where each rank commits for itself
+    may_be_retried: bool  # A subclass may catch a failure, and try again.
+    may_number_from_zero: bool = True
+    run_step: RunStep | None = None
+
+
+class Save:
+    def __init__(
+        self, path: PathLike, locations: Locations, options: SaveOptions, operation: Operation
+    ) -> None:
+        latest_assignment.set(None)
+        self._options = options
+        self._operation = operation
+        self._directory = locations.open(path, path, durable=options.durable)
+        self._is_occupied = False
+        self._has_ended = False
+        self._assignment: SaveAssignment | None = None
+        self._claims: dict[Directory, Claim] = {}
+        self._others: OtherDirectories | None = None
+        self._mirror: Mirror | None = None
+        if (url := locations.second_tier) is not None:
+            self._mirror = Mirror(
+                str(shown(url)), lambda: locations.open(url, path, durable=options.durable)
+            )
+
+    @property
+    def id(self) -> str:
+        return self._operation.id
+
+    def prepare(self) -> RankSaveInfo:
+        """Runs on every rank before planning."""
+        self._check_running()
+        directory = self._directory
+        directory.prepare()
+        # A node's own disk may hold an earlier save that the coordinator cannot see.
+        if directory.is_local and self._options.uncoordinated_rank is None:
+            self._is_occupied = is_occupied(directory, overwrite=self._options.overwrite)
+        return RankSaveInfo(socket.gethostname(), self._is_occupied)
+
+    def assign_ranks(self, rank_infos: Sequence[object]) -> list[SaveAssignment]:
+        """Runs on the coordinator, or under use_collectives=False on every rank."""
+        self._check_running()
+        # A cached plan, or a subclass's, brings none.
+        known = [
+            each if isinstance(each, RankSaveInfo) else RankSaveInfo("", False)
+            for each in rank_infos
+        ]
+        occupied = self._claim_directory(self._directory) or any(each.is_occupied for each in known)
+        if self._mirror and not self._mirror.failure:
+            with self._mirror.noting_failure():
+                occupied |= self._claim_directory(self._mirror.directory)
+        # Other ranks may reach a mirror that this one cannot, and must not overwrite its files.
+        occupied |= bool(self._mirror and self._mirror.failure)
+        occupied |= not self._options.may_number_from_zero
+        ranks_on = Counter(each.host for each in known if each.host)
+        if (uncoordinated_rank := self._options.uncoordinated_rank) is not None:
+            assignments = [SaveAssignment(self.id, uncoordinated_rank, job_size(), 1, occupied)]
+        else:
+            assignments = [
+                SaveAssignment(self.id, rank, len(known), ranks_on[each.host], occupied)
+                for rank, each in enumerate(known)
+            ]
+        if len(assignments) == 1:
+            latest_assignment.set(assignments[0])  # It may never be pickled.
+        return assignments
+
+    def write(self, plan: SavePlan, planner: SavePlanner) -> Results:
+        self._check_running()
+        assignment = self._assignment = self._assignment or take_assignment(plan.storage_data)
+        ties = plan.ties if isinstance(plan, LocalityPlan) else {}
+        tied_items = [item for item in plan.items if item.index.fqn in ties]
+        plan = dataclasses.replace(
+            plan, items=[item for item in plan.items if item.index.fqn not in ties]
+        )
+        operation, options = self._operation, self._options
+        operation.announce(assignment.save_id, assignment.rank, assignment.world_size)
+        operation.end_phase("plan")
+        try:
+            self._join(assignment)
+            files = self._write_until_whole(plan, planner, assignment)
+            # If another rank has failed meanwhile, its error is the one to be raised.
+            if self._has_peers(assignment) and not self._claim(self._directory).has_marker():
+                for claim in self._claims.values():
+                    claim.withdraw()
+            if self._others:
+                self._others.start_committer()
+        except BaseException as error:
+            if not options.may_be_retried:
+                self._withdraw(error)
+            raise
+        for file in files:
+            self._note(file, assignment.rank)
+        operation.end_phase("write")
+        commits = options.is_coordinator or options.uncoordinated_rank is not None
+        operation.finish("written", final=not commits)
+        return results_of(files, tied_items, ties, self._mirror.failure if self._mirror else None)
+
+    def commit(self, metadata: Metadata, results: Sequence[Sequence[WriteResult]]) -> None:
+        self._check_running()
+        self._operation.end_phase("wait")
+        others = self._others
+        try:
+            if others:
+                others.begin_commit()
+            final = finalize_metadata(
+                metadata,
+                results,
+                save_id=self.id,
+                world_size=self._operation.world_size,
+                directories=1 + (others.count if others else 0),
+                run_step=self._options.run_step,
+            )
+            self._commit_in(self._directory, final, others)
+            self._commit_in_mirror(final)
+        except BaseException as error:
+            if not self._options.may_be_retried or (others and others.count):
+                self._withdraw(error)
+            for claim in self._claims.values():
+                claim.stand_down()
+            raise
+        self._has_ended = True
+        self._operation.end_phase("commit")
+        self._operation.finish("committed")
+
+    def abandon(self, error: BaseException) -> None:
+        """For a caller that knows that DCP's call has failed, as no hook may have heard."""
+        if self._options.is_coordinator and not self._has_ended:
+            self._withdraw(error)
+        elif self._others:  # Only the coordinator knows whether the save has committed.
+            self._others.abort(error)
+
+    def _check_running(self) -> None:
+        if self._has_ended:
+            raise CheckpointError(
+                "This save has failed, or another one with the same writer has taken over, as from "
+                "a signal handler. It was not committed."
+            )
+
+    def _withdraw(self, error: BaseException) -> None:
+        """For a rank that knows that the save will not commit anywhere where it has not yet."""
+        self._has_ended = True
+        if self._options.uncoordinated_rank is not None:
+            return
+        own = self._claims.get(self._directory)
+        is_withdrawn = {claim: claim.withdraw() for claim in self._claims.values()}
+        if self._others and own:
+            if is_withdrawn[own]:
+                self._others.withdraw()
+            self._others.abort(error)
+
+    def _claim(self, directory: Directory) -> Claim:
+        return self._claims.setdefault(directory, Claim(directory, self.id))
+
+    def _directories(self) -> list[Directory]:
+        mirror = self._mirror
+        return [self._directory, *([mirror.directory] if mirror and not mirror.failure else [])]
+
+    def _join(self, assignment: SaveAssignment) -> None:
+        for directory in self._directories():
+            self._claim(directory).from_zero = not (assignment.replaces_files or self._is_occupied)
+        if self._directory.is_local and self._has_peers(assignment) and not self._others:
+            claim, is_coordinator = self._claim(self._directory), self._options.is_coordinator
+            self._others = OtherDirectories(claim, assignment, is_coordinator=is_coordinator)
+            weakref.finalize(self, self._others.stop.set)  # The writer is gone, and so the save.
+
+    def _has_peers(self, assignment: SaveAssignment) -> bool:
+        return assignment.world_size > 1 and self._options.uncoordinated_rank is None
+
+    def _claim_directory(self, directory: Directory) -> bool:
+        """Whether `directory` has files whose names this save must avoid."""
+        if self._options.uncoordinated_rank is not None:
+            return claim_uncoordinated(directory, self._options.uncoordinated_rank)
+        try:
+            return self._claim(directory).claim_directory(overwrite=self._options.overwrite)
+        except CheckpointExistsError as error:
+            self._withdraw(error)
+            raise
+
+    def _write_until_whole(
+        self, plan: SavePlan, planner: SavePlanner, assignment: SaveAssignment
+    ) -> list[FileWriter]:
+        """A plain fsspec stream cannot repeat a part, so the rank starts again."""
+        for attempt in range(1, _MOST_REWRITES + 1):
+            try:
+                return self._write_files(plan, planner, assignment)
+            except BrokenUploadError as error:
+                assert isinstance(self._directory, RemoteDirectory)
+                self._directory.retrier.pause(attempt, error)
+        return self._write_files(plan, planner, assignment)
+
+    def _write_files(
+        self, plan: SavePlan, planner: SavePlanner, assignment: SaveAssignment
+    ) -> list[FileWriter]:
+        options, mirror = self._options, self._mirror
+        directories = self._directories()
+        total = sum(map(planned_size, plan.items))
+        budget, most_open, most_files = plan_resources(
+            directories, total, options.memory_limit, options.thread_count, assignment.ranks_on_host
+        )
+        one_at_a_time = transforms_data(planner)
+        if one_at_a_time:
+            most_open = 1
+        contents = [[item] for item in plan.items]
+        if options.single_file_per_rank:
+            contents = partition(plan.items, 1 if one_at_a_time else most_files)
+        first = self._claim(self._directory).first_number
+        files = [
+            FileWriter(names.data_file(assignment.rank, number), items)
+            for number, items in enumerate(contents, first)
+        ]
+        with progress_bar(
+            "Saving", total, shown=options.progress and assignment.rank == 0
+        ) as advance:
+            job = WriteJob(
+                planner,
+                Pipeline(budget),
+                self._create,
+                one_at_a_time,
+                options.compress,
+                options.transform,
+                advance,
+            )
+            write_files(files, job, most_open)
+        self._directory.sync()
+        if mirror and not mirror.failure:
+            with mirror.noting_failure():
+                mirror.directory.sync()
+        return files
+
+    def _create(self, name: str, expected_size: int) -> Appender:
+        file = self._directory.create(name, expected_size)
+        return self._mirror.beside(file, name, expected_size) if self._mirror else file
+
+    def _note(self, file: FileWriter, rank: int) -> None:
+        self._operation.files.append(
+            records.File(file=file.name, writer_rank=rank, stored_bytes=file.record.size)
+        )
+        self._operation.keys += (
+            records.Key(
+                key=item.write_item.index.fqn,
+                file=file.name,
+                writer_rank=rank,
+                raw_bytes=item.raw_size,
+                stored_bytes=item.record.stored_size,
+            )
+            for item in file.items
+        )
+
+    def _commit_in_mirror(self, final: FinalMetadata) -> None:
+        if not (mirror := self._mirror):
+            return
+        mirror.failure = mirror.failure or final.mirror_failure
+        if not mirror.failure:
+            try:
+                self._commit_in(mirror.directory, final, None, ": all ranks must share one mirror")
+            except CheckpointError as error:
+                mirror.failure = str(error)
+        if mirror.failure:
+            raise StorageError(
+                f"The commit at {self._directory.url!r} stands, but the mirror at "
+                f"{mirror.url!r} did not get this save. {mirror.failure}"
+            )
+
+    def _commit_in(
+        self,
+        directory: Directory,
+        final: FinalMetadata,
+        others: OtherDirectories | None,
+        advice: str = "",
+    ) -> None:
+        files = final.own_files
+        if (rank := self._options.uncoordinated_rank) is not None:
+            missing = [name for name in files if directory.size(name) is None]
+            check_none_missing(missing, directory.url, advice)
+            directory.replace(names.rank_metadata(rank), final.metadata)
+            return
+        claim = self._claim(directory)
+        missing = [*files - claim.prepare(final.metadata, files)]
+        found = others.prepare(final.metadata, final.files) if others else set()
+        check_none_missing({*missing} - found, directory.url, advice)
+        claim.commit()
+        if others:
+            others.commit()
+            others.clean_up()
+        claim.clean_up(final.files, is_one_of_several=bool(others and others.count))

@@ -1,0 +1,168 @@
+"""The storage writer."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from torch.distributed.checkpoint.filesystem import FileSystemWriter, SerializationFormat
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from dcp_ext.audit.records import SaveReport
+from dcp_ext.compat.internals import StreamTransformExtension
+from dcp_ext.compat.overrides import overrides
+from dcp_ext.compat.workarounds import ConcurrentSaveGuard
+from dcp_ext.engine.endpoint import Endpoint
+from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT, check_limits, fair_share
+from dcp_ext.errors import failures_reported
+from dcp_ext.fs.locations import Locations, PathLike
+from dcp_ext.pauses import autograd_paused
+from dcp_ext.save.rank_save import Save, SaveOptions
+from dcp_ext.save.staging import Stager
+
+
+class CheckpointWriter(Endpoint, FileSystemWriter):
+    """A `FileSystemWriter` for any path or URL that checksums every byte and commits atomically.
+
+    Stock torch reads what it writes. Overwriting never harms the old checkpoint before the new
+    one has committed.
+
+    Args:
+        path: A local directory or an fsspec URL.
+        thread_count: By default this rank's share of the host's cores, or 16 for a URL.
+        per_thread_copy_ahead: Has no effect; `memory_limit` bounds the copies from a device.
+        compression: `"zstd"` for lossless, float-aware compression.
+        storage_options: Passed to fsspec.
+        audit: A directory or URL for this save's audit log, one file per rank.
+        mirror: A second path or URL that gets a complete checkpoint, committed after `path`.
+        memory_limit: The most extra bytes that saving takes on this rank.
+        progress: Show a progress bar on rank 0. The others are `FileSystemWriter`'s.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        single_file_per_rank: bool = True,
+        sync_files: bool = True,
+        thread_count: int | None = None,
+        per_thread_copy_ahead: int = 10_000_000,
+        cache_staged_state_dict: bool = False,
+        overwrite: bool = True,
+        _extensions: Sequence[StreamTransformExtension] | None = None,
+        serialization_format: SerializationFormat = SerializationFormat.TORCH_SAVE,
+        *,
+        compression: Literal["zstd"] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        audit: PathLike | None = None,
+        mirror: PathLike | None = None,
+        memory_limit: int = DEFAULT_MEMORY_LIMIT,
+        progress: bool = False,
+    ) -> None:
+        if compression not in (None, "zstd"):
+            raise ValueError(f"compression must be None or 'zstd', not {compression!r}")
+        if serialization_format != SerializationFormat.TORCH_SAVE:
+            raise ValueError(
+                "CheckpointWriter writes only SerializationFormat.TORCH_SAVE, the format that "
+                "FileSystemReader reads. For safetensors, use HuggingFaceStorageWriter."
+            )
+        check_limits(memory_limit, thread_count)
+        super().__init__(
+            "",
+            single_file_per_rank,
+            sync_files,
+            thread_count or fair_share(1),
+            per_thread_copy_ahead,
+            cache_staged_state_dict,
+            overwrite,
+            _extensions,
+        )
+        self._default_thread_count = None if thread_count else self.thread_count
+        self._compress = compression is not None
+        self._locations = Locations(storage_options, mirror, audit)
+        self._memory_limit = memory_limit
+        self._progress = progress
+        self._stager = Stager(keeps_buffers=cache_staged_state_dict)
+        self._save: Save | None = None
+        self._guard = ConcurrentSaveGuard("writer")
+        self._point_at(path)
+
+    @property
+    def report(self) -> SaveReport | None:
+        """This rank's figures for the latest save in this process."""
+        return self._operation.save_report() if self._operation else None
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        snapshot: dict[str, Any] = self._stager.snapshot(state_dict)
+        return snapshot
+
+    def reset(self, checkpoint_id: PathLike | None = None) -> None:
+        self._guard.wait()
+        super().reset(checkpoint_id)
+
+    def storage_meta(self) -> StorageMeta | None:
+        self._guard.wait()  # DCP calls this before it sets up the planner.
+        return super().storage_meta()
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._guard.take()
+        super().set_up_storage_writer(is_coordinator, *args, **kwargs)
+        operation = self._begin("save", self.rank)
+        options = self._save_options(is_coordinator)
+        with failures_reported():
+            self._save = Save(self.path, self._locations, options, operation)
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        with failures_reported():
+            return dataclasses.replace(plan, storage_data=self._current_save().prepare())
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        with failures_reported():
+            assignments = self._current_save().assign_ranks([plan.storage_data for plan in plans])
+        return [
+            dataclasses.replace(plan, storage_data=assignment)
+            for plan, assignment in zip(plans, assignments, strict=True)
+        ]
+
+    @autograd_paused
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        written: Future[Any] = Future()
+        with failures_reported():
+            save = self._current_save()
+            results = save.write(plan, planner)
+        is_overridden = overrides(self, CheckpointWriter, "write_data", "finish")
+        written.set_result(list(results) if is_overridden else results)
+        self.save_id = save.id
+        return written
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        with failures_reported():
+            metadata.storage_meta = self.storage_meta()
+            self._current_save().commit(metadata, results)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process-type async save pickles the writer; an earlier save's state stays behind."""
+        return vars(self) | {"_operation": None, "_save": None}
+
+    def _save_options(self, is_coordinator: bool) -> SaveOptions:
+        is_default = self.thread_count == self._default_thread_count
+        return SaveOptions(
+            compress=self._compress,
+            transform=self.transforms.transform_save_stream if self.transforms.extensions else None,
+            single_file_per_rank=self.single_file_per_rank,
+            durable=self.sync_files,
+            overwrite=self.overwrite,
+            thread_count=None if is_default else self.thread_count,
+            memory_limit=self._memory_limit,
+            progress=self._progress,
+            is_coordinator=is_coordinator,
+            uncoordinated_rank=None if self.use_collectives else self.rank,
+            may_be_retried=overrides(self, CheckpointWriter, "write_data", "finish"),
+        )
+
+    def _current_save(self) -> Save:
+        save = self._save
+        assert save, "set_up_storage_writer comes first"
+        self._guard.check()
+        return save

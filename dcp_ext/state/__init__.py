@@ -1,0 +1,1 @@
+"""`TrainState`: models, optimizers and random number generators as state dicts."""

@@ -1,1 +1,0 @@
-"""The writer, the reader and the machinery that moves their bytes."""

@@ -1,0 +1,1 @@
+"""Tensors and the trees that hold them. Nothing here knows of files or ranks."""

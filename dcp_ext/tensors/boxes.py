@@ -1,0 +1,92 @@
+"""Arithmetic between boxes of a tensor and ranges of its row-major elements."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+
+class Box(NamedTuple):
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @property
+    def volume(self) -> int:
+        return math.prod(self.sizes)
+
+    def intersection(self, other: "Box") -> "Box | None":
+        starts = tuple(map(max, self.offsets, other.offsets))
+        stops = map(min, self._stops(), other._stops())
+        sizes = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
+        return Box(starts, sizes) if all(size > 0 for size in sizes) else None
+
+    def lies_within(self, shape: Sequence[int]) -> bool:
+        return len(shape) == len(self.sizes) and all(map(int.__le__, self._stops(), shape))
+
+    def span(self, shape: Sequence[int]) -> range:
+        """From the box's first element to its last, within a row-major tensor of `shape`."""
+        first = last = 0
+        for extent, offset, size in zip(shape, self.offsets, self.sizes, strict=True):
+            first = first * extent + offset
+            last = last * extent + offset + size - 1
+        return range(first, last + 1) if self.volume else range(0)
+
+    def relative_to(self, outer: "Box") -> "Box":
+        return Box(tuple(map(int.__sub__, self.offsets, outer.offsets)), self.sizes)
+
+    def permuted(self, order: Sequence[int]) -> "Box":
+        offsets, sizes = self
+        return Box(tuple(offsets[dim] for dim in order), tuple(sizes[dim] for dim in order))
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[tuple(map(slice, self.offsets, self._stops()))]
+
+    def _stops(self) -> Iterator[int]:
+        return map(int.__add__, self.offsets, self.sizes)
+
+
+def overlap(boxes: Sequence[Box]) -> bool:
+    """Sweeps along the dimension that is cut most often, so that shards meet few others."""
+    boxes = [box for box in boxes if box.volume]
+    if len(boxes) < 2 or not boxes[0].sizes:
+        return len(boxes) > 1
+    dim = max(range(len(boxes[0].sizes)), key=lambda dim: len({box.offsets[dim] for box in boxes}))
+    still_open: list[Box] = []
+    for box in sorted(boxes, key=lambda box: box.offsets[dim]):
+        start = box.offsets[dim]
+        still_open = [
+            other for other in still_open if other.offsets[dim] + other.sizes[dim] > start
+        ]
+        if any(map(box.intersection, still_open)):
+            return True
+        still_open.append(box)
+    return False
+
+
+def fill(boxes: Sequence[Box], volume: int) -> bool:
+    """Whether boxes that lie within something of this volume cover all of it, once."""
+    return sum(box.volume for box in boxes) == volume and not overlap(boxes)
+
+
+def boxes_of_range(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+    """The boxes that make up elements `start` to `stop`, in order. Each is contiguous."""
+    if not shape:
+        yield from [Box((), ())] * (stop - start)
+        return
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    while start < stop:
+        offsets = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
+        dim, stride = next(
+            (dim, stride)
+            for dim, stride in enumerate(strides)
+            if start % stride == 0 and stride <= stop - start
+        )
+        count = min((stop - start) // stride, shape[dim] - offsets[dim])
+        yield Box(offsets, (*[1] * dim, count, *shape[dim + 1 :]))
+        start += count * stride
+
+
+def box_of(chunk: ChunkStorageMetadata) -> Box:
+    return Box(tuple(chunk.offsets), tuple(chunk.sizes))

@@ -1,0 +1,57 @@
+"""Digests by which ranks learn whether their values under one key are the same."""
+
+import torch
+import xxhash
+
+from dcp_ext.tensors.buffers import MiB, checksum, checksum_of
+from dcp_ext.tensors.views import copy_range, memory_of
+
+_SLAB_SIZE = 8 * MiB
+# Odd 64-bit constants, as signed integers: those of the SplitMix64 generator.
+_STEP = 0x9E3779B97F4A7C15 - (1 << 64)
+_MIXES = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)))
+
+
+def fingerprint_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
+    """64 bits for each dense tensor, over its dtype, shape and raw bits in row-major order."""
+    # Every kernel is queued before the first result is waited for.
+    digests = {
+        key: _host_digest(tensor) if tensor.is_cpu else device_digest(tensor)
+        for key, tensor in tensors.items()
+    }
+    return {
+        key: checksum_of(f"{tensor.dtype}{tuple(tensor.shape)}{int(digests[key])}".encode())
+        for key, tensor in tensors.items()
+    }
+
+
+def _host_digest(tensor: torch.Tensor) -> int:
+    if (memory := memory_of(tensor)) is not None:
+        return checksum([memory])
+    hasher = xxhash.xxh3_64()
+    for start in range(0, tensor.nbytes, _SLAB_SIZE):
+        slab = torch.empty(min(_SLAB_SIZE, tensor.nbytes - start), dtype=torch.uint8, device="cpu")
+        copy_range(tensor, start, slab)
+        hasher.update(slab.numpy().data)
+    return hasher.intdigest()
+
+
+def device_digest(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum of a mix of each 64-bit word with its position, from elementwise kernels alone."""
+    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
+    for start in range(0, tensor.nbytes, _SLAB_SIZE):
+        size = min(_SLAB_SIZE, tensor.nbytes - start)
+        slab = torch.zeros(size + -size % 8, dtype=torch.uint8, device=tensor.device)
+        copy_range(tensor, start, slab[:size])
+        words = slab.view(torch.int64)
+        first = start // 8 + 1
+        words += torch.arange(first, first + len(words), device=tensor.device) * _STEP
+        for shift, factor in _MIXES:
+            words ^= _logical_shift(words, shift)
+            words *= factor
+        total += (words ^ _logical_shift(words, 31)).sum()
+    return total
+
+
+def _logical_shift(words: torch.Tensor, shift: int) -> torch.Tensor:
+    return (words >> shift) & ((1 << 64 - shift) - 1)

@@ -1,0 +1,1 @@
+"""What the commands do. `cli` says how they look."""

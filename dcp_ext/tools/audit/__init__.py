@@ -1,0 +1,1 @@
+"""Reads audit logs, and sums them up. Nothing here imports torch."""

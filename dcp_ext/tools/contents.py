@@ -1,0 +1,256 @@
+"""Verified reads of a checkpoint's pieces, with the machinery of a load but without its plans."""
+
+import dataclasses
+import functools
+import io
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
+
+from dcp_ext.engine.pipeline import Pipeline
+from dcp_ext.engine.resources import Budget
+from dcp_ext.errors import CorruptCheckpointError, UntrustedPickleError
+from dcp_ext.format.archive import HEAD_SIZE, find_tensor
+from dcp_ext.format.blocks import StoredItem
+from dcp_ext.format.catalog import ItemAddress, address_of
+from dcp_ext.format.transform import extension_registry
+from dcp_ext.format.values import load_value
+from dcp_ext.fs.directory import Directory
+from dcp_ext.fs.locations import PathLike
+from dcp_ext.full_state.single_file import SingleFile, kind_of
+from dcp_ext.load.data_file import DataFile
+from dcp_ext.load.read_loop import Reading
+from dcp_ext.load.sinks import IncomingItem
+from dcp_ext.tensors.boxes import Box
+from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
+from dcp_ext.tensors.tree import LazyTensor, TensorStub, mapped
+from dcp_ext.tensors.views import DTYPE_NAMES
+from dcp_ext.tools.checkpoint import Checkpoint, ItemCopy, open_directories
+from dcp_ext.tools.keys import Ending, TypedPath, key_of, nesting_of, typed_paths
+
+MEMORY_LIMIT = 128 * MiB
+Openable: TypeAlias = Checkpoint | SingleFile
+
+
+def budget_for(directories: Sequence[Directory]) -> Budget:
+    return Budget.of(MEMORY_LIMIT, None, 1, remote=not all(each.is_local for each in directories))
+
+
+class _Sink(DefaultLoadPlanner):
+    """Takes one piece."""
+
+    def __init__(self, tensor: torch.Tensor | None, *, trust_pickle: bool = False) -> None:
+        self.tensor, self.content, self._trust_pickle = tensor, b"", trust_pickle
+
+    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
+        assert self.tensor is not None
+        return self.tensor
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        self.content = value.getvalue()
+
+
+class PieceReader:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._budget = budget_for(checkpoint.directories)
+        self._files: dict[str, DataFile] = {}
+        stock = FileSystemReader("", extension_registry())
+        self._untransform = stock.transforms.transform_load_stream
+
+    def assemble(
+        self, pieces: Sequence[ItemCopy], out: torch.Tensor, *, trust_pickle: bool
+    ) -> None:
+        """Fills `out` from its chunks. A replica stands in for one whose file is not here."""
+        with self._pipeline(pieces) as pipeline:
+            reading = Reading(pipeline)
+            for piece in pieces:
+                if (box := Box(tuple(piece.index.offset or ()), piece.shape or ())).volume:
+                    sink = _Sink(box.of(out), trust_pickle=trust_pickle)
+                    self._submit(reading, piece, *self._locate(piece), sink)
+            reading.flush()
+
+    def read(self, piece: ItemCopy) -> torch.Tensor | bytes:
+        """A dense tensor, or else the bytes of `torch.save`, which are not unpickled."""
+        file, item = self._locate(piece)
+        sink = _Sink(None)
+        if layout := item.layout:
+            sink.tensor = torch.empty(layout.shape, dtype=layout.dtype, device="cpu")
+        with self._pipeline([piece]) as pipeline:
+            self._submit(reading := Reading(pipeline), piece, file, item, sink)
+            reading.flush()
+        if sink.tensor is not None:
+            return sink.tensor
+        if piece.shape is not None and find_tensor(sink.content[:HEAD_SIZE]):
+            tensor: torch.Tensor = load_value(io.BytesIO(sink.content), map_location="cpu")
+            return tensor.detach()
+        return sink.content
+
+    def _pipeline(self, pieces: Sequence[ItemCopy]) -> Pipeline:
+        """Threads cost more than they save on small local pieces."""
+        is_local = all(directory.is_local for directory in self._checkpoint.directories)
+        if is_local and all(piece.location.length < BLOCK_SIZE for piece in pieces):
+            return Pipeline(dataclasses.replace(self._budget, threads=1))
+        return Pipeline(self._budget)
+
+    def _submit(
+        self, reading: Reading, piece: ItemCopy, file: DataFile, item: StoredItem, sink: _Sink
+    ) -> None:
+        kind, shape = LoadItemType.BYTE_IO, torch.Size([0])
+        if sink.tensor is not None:
+            kind, shape = LoadItemType.TENSOR, sink.tensor.shape
+        origin = torch.Size([0] * len(shape))
+        read = ReadItem(kind, piece.index, origin, piece.index, origin, shape)
+        incoming = IncomingItem(item, file.url, [read], sink, self._untransform)
+        reading.read(file, incoming, incoming.wanted_blocks())
+        reading.then(incoming.commit)
+        reading.then(file.close)
+
+    def _locate(self, piece: ItemCopy) -> tuple[DataFile, StoredItem]:
+        failures = []
+        for location in self._checkpoint.equals_of(piece):
+            try:
+                file = self._open(location.relative_path)
+            except CorruptCheckpointError as error:
+                failures.append(error)
+                continue
+            return file, file.item(piece.key, location, self._budget.task_size, in_part=False)
+        raise failures[0]
+
+    def _open(self, name: str) -> DataFile:
+        if name not in self._files:
+            checkpoint = self._checkpoint
+            holders = [each for each in checkpoint.directories if each.size(name) is not None]
+            first, *others = holders or checkpoint.directories[:1]
+            record = checkpoint.records.get(name)
+            file = DataFile(name, record, first, others[0] if others else None)
+            file.open(0 if record else checkpoint.by_file[name][-1].end)
+            self._files[name] = file
+        return self._files[name]
+
+
+@dataclass(frozen=True, eq=False)
+class LazyObject:
+    """Any value but a dense tensor."""
+
+    stored: Callable[[], torch.Tensor | bytes]  # runs no unpickler
+    read: Callable[[], Any]
+    size: int = 0
+
+
+Value: TypeAlias = LazyTensor | LazyObject
+
+
+@dataclass
+class Contents:
+    values: dict[str, Value] = field(default_factory=dict)  # of a per-rank key, the lowest rank's
+    per_rank: dict[str, dict[int, Value]] = field(default_factory=dict)
+    typed_paths: dict[str, TypedPath] = field(default_factory=dict)
+    empty_mappings: list[Ending] = field(default_factory=list)
+
+
+def single_file_among(paths: Sequence[PathLike], options: Mapping[str, Any]) -> SingleFile | None:
+    """None if the paths are a checkpoint's directories, whose names may end in anything."""
+    files = [SingleFile(path, options) for path in paths if kind_of(path)]
+    files = [file for file in files if not file.is_directory()]
+    if files and len(paths) > 1:
+        raise ValueError(f"{files[0].url!r} is a file, and only node directories can be combined.")
+    return files[0] if files else None
+
+
+def open_source(paths: Sequence[PathLike], options: Mapping[str, Any]) -> Openable:
+    return single_file_among(paths, options) or Checkpoint(open_directories(paths, options))
+
+
+def contents_of(source: Openable, *, trust_pickle: bool = False, check: bool = True) -> Contents:
+    if isinstance(source, Checkpoint):
+        return _CheckpointValues(source, trust_pickle).contents()
+    contents = Contents()
+    for typed_path, value in typed_paths(source.read(trust_pickle=trust_pickle, check=check)):
+        if isinstance(value, Mapping):
+            contents.empty_mappings.append((typed_path, dict(value)))
+            continue
+        if contents.typed_paths.setdefault(key := key_of(typed_path), typed_path) is not typed_path:
+            raise ValueError(f"Two values in {source.url!r} have the dotted key {key!r}.")
+        contents.values[key] = value if isinstance(value, LazyTensor) else _held(value)
+    return contents
+
+
+def _held(value: Any) -> LazyObject:
+    def read() -> Any:
+        return mapped(value, lambda _, lazy: lazy.read(), lambda each: isinstance(each, LazyTensor))
+
+    def stored() -> bytes:
+        torch.save(read(), stream := io.BytesIO())
+        return stream.getvalue()
+
+    return LazyObject(stored, read)
+
+
+class _CheckpointValues:
+    def __init__(self, checkpoint: Checkpoint, trust_pickle: bool) -> None:
+        self._checkpoint = checkpoint
+        self._reader = PieceReader(checkpoint)
+        self._trusts = trust_pickle
+        self._by_address: dict[ItemAddress, tuple[str, LazyTensor]] = {}
+
+    def contents(self) -> Contents:
+        checkpoint, contents = self._checkpoint, Contents()
+        contents.typed_paths, contents.empty_mappings = nesting_of(checkpoint)
+        for key in checkpoint.keys:
+            contents.values[key] = self._value(key)
+            if key in checkpoint.copies.per_rank_keys:
+                by_rank = {piece.rank: self._object(piece) for piece in checkpoint.pieces(key)}
+                contents.per_rank[key] = {**by_rank}
+        return contents
+
+    def _value(self, key: str) -> Value:
+        entry = self._checkpoint.metadata.state_dict_metadata[key]
+        first = next(self._checkpoint.originals(key), None)
+        if not isinstance(entry, TensorStorageMetadata):
+            assert first
+            return self._object(first)
+        dtype = entry.properties.dtype
+        is_dense = entry.properties.layout == torch.strided and DTYPE_NAMES[dtype][0] != "q"
+        if first and not is_dense and len(entry.chunks) == 1:
+            return self._object(first)
+        stub = TensorStub(dtype, tuple(entry.size))
+        lazy = LazyTensor(dtype, stub.shape, functools.partial(self._assemble, key, stub))
+        if first is None:
+            return lazy
+        other, its_lazy = self._by_address.setdefault(address_of(first.location), (key, lazy))
+        return its_lazy if other != key and self._addresses(other) == self._addresses(key) else lazy
+
+    def _addresses(self, key: str) -> list[ItemAddress]:
+        """Tied keys have the same."""
+        return [address_of(piece.location) for piece in self._checkpoint.originals(key)]
+
+    def _assemble(self, key: str, stub: TensorStub) -> torch.Tensor:
+        if not self._checkpoint.is_complete(key):
+            raise CorruptCheckpointError(f"The checkpoint holds only part of {key!r}.")
+        pieces, tensor = list(self._checkpoint.originals(key)), stub.empty()
+        self._reader.assemble(pieces, tensor, trust_pickle=self._trusts)
+        return tensor
+
+    def _object(self, piece: ItemCopy) -> LazyObject:
+        stored = functools.partial(self._reader.read, piece)
+        return LazyObject(stored, lambda: self._load(piece.key, stored()), piece.location.length)
+
+    def _load(self, key: str, stored: torch.Tensor | bytes) -> Any:
+        if isinstance(stored, torch.Tensor):
+            return stored
+        if self._trusts:
+            return torch.load(io.BytesIO(stored), map_location="cpu", weights_only=False)
+        try:
+            return load_value(io.BytesIO(stored), map_location="cpu")
+        except UntrustedPickleError as error:
+            raise UntrustedPickleError(
+                f"The value of {key!r} was not loaded: {error}, which could run code. Leave it "
+                "out with --exclude, or pass --trust-pickle if you trust the checkpoint."
+            ) from None

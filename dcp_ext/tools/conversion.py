@@ -1,0 +1,346 @@
+"""Writes a checkpoint of any number of ranks from one process, one piece at a time."""
+
+import copy
+import dataclasses
+import functools
+import io
+import math
+import os
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import (
+    STORAGE_TYPES,
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    StorageMeta,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+from dcp_ext.engine.pipeline import Pipeline
+from dcp_ext.errors import CheckpointExistsError, CorruptCheckpointError, some_of
+from dcp_ext.format import names
+from dcp_ext.format.catalog import address_of, own_alias, replica_alias
+from dcp_ext.format.safetensors_header import can_hold
+from dcp_ext.format.tree_spec import attach_tree_specs, encode_tree_spec, encoded_tree_spec
+from dcp_ext.fs.directory import Directory
+from dcp_ext.fs.locations import PathLike
+from dcp_ext.full_state.single_file import SingleFile
+from dcp_ext.run.run_files import RECORD, step_of
+from dcp_ext.save.claim import Claim, check_none_missing
+from dcp_ext.save.data_files import FileWriter, WriteJob, partition, plan_resources, write_files
+from dcp_ext.save.finalize import Results, Row, finalize_metadata
+from dcp_ext.tensors.tree import LazyTensor
+from dcp_ext.tools.checkpoint import Checkpoint, open_directories
+from dcp_ext.tools.contents import (
+    MEMORY_LIMIT,
+    Contents,
+    Openable,
+    PieceReader,
+    Value,
+    contents_of,
+    single_file_among,
+)
+from dcp_ext.tools.keys import Ending, Selection, TypedPath, endings_by_rank, key_of, nested
+from dcp_ext.tools.verification import Progress
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """Outputs of one rank that have the same `origin` are stored once."""
+
+    index: MetadataIndex  # an alias, for a copy
+    rank: int
+    origin: Hashable
+    size: int
+    read: Callable[[], torch.Tensor | bytes]
+
+
+class Conversion(msgspec.Struct, kw_only=True):
+    version: int = 1
+    path: str
+    format: Literal["dcp_ext", "safetensors", "pt"]
+    keys: int
+    stored_bytes: int
+    dropped_keys: list[str] = []  # that the format cannot hold
+    lowest_rank_only: list[str] = []
+
+
+def open_destination(
+    path: PathLike, source: Openable, options: Mapping[str, Any], *, overwrite: bool
+) -> SingleFile | Directory:
+    destination = single_file_among([path], options) or open_directories([path], options)[0]
+    if _places(source) & _places(destination):
+        raise ValueError(f"{destination.url!r} is the source. Convert to another path.")
+    present = destination.sizes() if isinstance(destination, SingleFile) else destination.names()
+    if isinstance(destination, Directory) and RECORD in present:
+        raise CheckpointExistsError(f"{destination.url!r} is a step of a run. Choose another path.")
+    if isinstance(destination, Directory) and _is_a_run(destination):
+        raise CheckpointExistsError(f"{destination.url!r} holds a run. Choose another path.")
+    if present and not overwrite:
+        raise CheckpointExistsError(f"{destination.url!r} exists. Pass --overwrite to replace it.")
+    return destination
+
+
+def _is_a_run(directory: Directory) -> bool:
+    steps = (name for name in directory.names() if step_of(name) is not None)
+    return any(RECORD in directory.child(name).names() for name in steps)
+
+
+def _places(subject: Openable | Directory) -> set[object]:
+    """Its files or directories, by whichever path or link they were reached."""
+    if isinstance(subject, SingleFile):
+        pairs = [(subject.directory, name) for name in subject.sizes()]
+    else:
+        pairs = [(each, "") for each in getattr(subject, "directories", [subject])]
+    urls = [(directory.url_of(name), directory.is_local) for directory, name in pairs]
+    return {
+        os.stat(url)[1:3] if is_local and os.path.exists(url) else url.partition("://")[2] or url
+        for url, is_local in urls
+    }
+
+
+class Converter:
+    def __init__(
+        self, source: Openable, selection: Selection, progress: Progress, *, trust_pickle: bool
+    ) -> None:
+        self._source, self._selection, self._progress = source, selection, progress
+        self._contents: Contents = contents_of(source, trust_pickle=trust_pickle)
+        selection.check_against(list(self._contents.values))
+        self._typed_paths = selection.apply(self._contents.typed_paths)
+        if isinstance(source, Checkpoint):
+            if lost := list(map(names.rank_metadata, source.uncommitted_ranks())):
+                raise CorruptCheckpointError(f"The checkpoint lacks {some_of(lost)}.")
+            if holes := [key for key in self._typed_paths if not source.is_complete(key)]:
+                raise CorruptCheckpointError(f"The checkpoint holds only part of {some_of(holes)}.")
+
+    def to_file(self, file: SingleFile, max_shard_size: int) -> Conversion:
+        values, typed_paths = self._contents.values, self._typed_paths
+        if file.kind == "safetensors":
+            typed_paths = {
+                key: at for key, at in typed_paths.items() if can_hold(key_of(at), values[key])
+            }
+            if not typed_paths:
+                raise ValueError("A safetensors file holds only tensors, and none was chosen.")
+        distinct = {values[key] for key in typed_paths}
+        with self._progress(sum(value.size for value in distinct)) as advance:
+            ready = {value: _counted(value, advance) for value in distinct}
+            members = [(typed_path, ready[values[key]]) for key, typed_path in typed_paths.items()]
+            if file.kind == "pt":
+                tree = nested([*members, *self._chosen(self._contents.empty_mappings)])
+            else:
+                tree = {key_of(typed_path): value for typed_path, value in members}
+            file.write(tree, max_shard_size)
+        return Conversion(
+            path=file.url,
+            format=file.kind,
+            keys=len(typed_paths),
+            stored_bytes=sum(file.sizes().values()),
+            dropped_keys=[key for key in self._typed_paths if key not in typed_paths],
+            lowest_rank_only=[key for key in typed_paths if key in self._contents.per_rank],
+        )
+
+    def to_checkpoint(self, directory: Directory, *, compress: bool) -> Conversion:
+        """A checkpoint keeps its ranks' files, shards, copies and own values."""
+        source, typed_paths = self._source, self._typed_paths
+        if isinstance(source, Checkpoint):
+            entries = {key: source.metadata.state_dict_metadata[key] for key in typed_paths}
+            outputs, world_size = list(self._outputs_of(source)), source.world_size
+        else:
+            entries = {key: _entry_of(self._contents.values[key]) for key in typed_paths}
+            outputs, world_size = list(map(self._output_of, typed_paths)), 1
+        metadata = self._metadata(
+            {key_of(typed_paths[key]): entry for key, entry in entries.items()}
+        )
+        metadata.storage_meta = StorageMeta(checkpoint_id=directory.url)
+        total = sum({(each.rank, each.origin): each.size for each in outputs}.values())
+        with self._progress(total) as advance:
+            write_checkpoint(
+                directory,
+                metadata,
+                outputs,
+                world_size=world_size,
+                compress=compress,
+                advance=advance,
+            )
+        size = sum(Checkpoint([directory]).file_sizes().values())
+        return Conversion(
+            path=directory.url, format="dcp_ext", keys=len(typed_paths), stored_bytes=size
+        )
+
+    def _chosen(self, endings: list[Ending]) -> list[Ending]:
+        wants, stripped = self._selection.wants, self._selection.stripped
+        return [
+            (stripped(typed_path), end)
+            for typed_path, end in endings
+            if typed_path and wants(key_of(typed_path))
+        ]
+
+    def _metadata(self, entries: dict[str, STORAGE_TYPES]) -> Metadata:
+        source, contents = self._source, self._contents
+        paths = {
+            key_of(typed_path): _dcp_path(typed_path) for typed_path in self._typed_paths.values()
+        }
+        metadata = Metadata(entries, paths)
+        if not isinstance(source, Checkpoint):
+            by_rank = [
+                [*((r, None) for r in contents.typed_paths.values()), *contents.empty_mappings]
+            ]
+        elif not any(self._selection):
+            metadata.planner_data = copy.copy(source.metadata.planner_data)
+            ranks = range(source.world_size)
+            attach_tree_specs(
+                metadata, [encoded_tree_spec(source.metadata, rank) for rank in ranks]
+            )
+            return metadata
+        else:
+            by_rank = endings_by_rank(source) if encoded_tree_spec(source.metadata, 0) else []
+        distinct = {id(endings): endings for endings in by_rank}
+        encoded = {
+            number: encode_tree_spec(nested(self._chosen(endings)), entries)
+            for number, endings in distinct.items()
+        }
+        attach_tree_specs(metadata, [encoded[id(endings)] for endings in by_rank])
+        return metadata
+
+    def _outputs_of(self, checkpoint: Checkpoint) -> Iterator[Output]:
+        reader = PieceReader(checkpoint)
+        for key, typed_path in self._typed_paths.items():
+            name, value = key_of(typed_path), self._contents.values[key]
+            for piece in checkpoint.pieces(key):
+                index, size = MetadataIndex(name, piece.index.offset), piece.location.length
+                if piece.copy_of_rank is not None and key in checkpoint.copies.per_rank_keys:
+                    index = own_alias(name, piece.rank, piece.shape)
+                elif piece.copy_of_rank is not None:
+                    index = replica_alias(index, piece.rank)
+                if isinstance(value, LazyTensor) and piece.shape is not None:
+                    size = math.prod(piece.shape) * value.dtype.itemsize
+                read = functools.partial(reader.read, piece)
+                yield Output(index, piece.rank, address_of(piece.location), size, read)
+
+    def _output_of(self, key: str) -> Output:
+        name, value = key_of(self._typed_paths[key]), self._contents.values[key]
+        if isinstance(value, LazyTensor):
+            index = MetadataIndex(name, [0] * len(value.shape))
+            return Output(index, 0, value, value.size, value.read)
+        return Output(MetadataIndex(name), 0, value, value.size, value.stored)
+
+
+def _counted(value: Value, advance: Callable[[int], None]) -> Any:
+    """What goes in a file's tree: an object as it is, and a tensor that reports when it is read."""
+
+    def read() -> Any:
+        result = value.read()
+        advance(value.size)
+        return result
+
+    return dataclasses.replace(value, read=read) if isinstance(value, LazyTensor) else read()
+
+
+def _dcp_path(typed_path: TypedPath) -> tuple[str | int, ...]:
+    return tuple(step.key if step.kind is list else str(step.key) for step in typed_path)
+
+
+def _entry_of(value: Value) -> STORAGE_TYPES:
+    if not isinstance(value, LazyTensor):
+        return BytesStorageMetadata()
+    size = torch.Size(value.shape)
+    whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+    return TensorStorageMetadata(TensorProperties(value.dtype), size, [whole])
+
+
+class _Supplier(DefaultSavePlanner):
+    def __init__(self, outputs: Sequence[Output], advance: Callable[[int], None]) -> None:
+        self._outputs, self._advance = {output.index: output for output in outputs}, advance
+
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
+        output = self._outputs[write_item.index]
+        data = output.read()
+        self._advance(output.size)
+        return io.BytesIO(data) if isinstance(data, bytes) else data
+
+
+def write_checkpoint(
+    directory: Directory,
+    metadata: Metadata,
+    outputs: Sequence[Output],
+    *,
+    world_size: int,
+    compress: bool,
+    advance: Callable[[int], None],
+) -> None:
+    """Commits as a save does, so a checkpoint that is there survives any failure."""
+    claim = Claim(directory, uuid.uuid4().hex)
+    by_rank: dict[int, list[Output]] = defaultdict(list)
+    for output in outputs:
+        by_rank[output.rank].append(output)
+    directory.prepare()
+    try:
+        claim.from_zero = not claim.claim_directory(overwrite=True)
+        results = [
+            _write_rank(directory, of_rank, claim.first_number, compress, advance)
+            for _, of_rank in sorted(by_rank.items())
+        ]
+        directory.sync()
+        final = finalize_metadata(
+            metadata, results, save_id=claim.save_id, world_size=world_size, directories=1
+        )
+        found = claim.prepare(final.metadata, final.files)
+        check_none_missing(final.files - found, directory.url)
+        claim.commit()
+    except BaseException:
+        claim.withdraw(has_stopped=True)
+        raise
+    claim.clean_up(final.files)
+
+
+def _write_rank(
+    directory: Directory,
+    outputs: Sequence[Output],
+    first_number: int,
+    compress: bool,
+    advance: Callable[[int], None],
+) -> Results:
+    distinct = {output.origin: output for output in outputs}
+    size = sum(output.size for output in distinct.values())
+    budget, _, most_files = plan_resources([directory], size, MEMORY_LIMIT, None, 1)
+    contents = partition(list(map(_write_item, distinct.values())), most_files)
+    files = [
+        FileWriter(names.data_file(outputs[0].rank, number), items)
+        for number, items in enumerate(contents, first_number)
+    ]
+    supplier, pipeline = _Supplier(outputs, advance), Pipeline(budget)
+    one_at_a_time = any(output.size > budget.in_flight // 8 for output in outputs)
+    job = WriteJob(
+        supplier, pipeline, directory.create, one_at_a_time, compress, None, lambda _: None
+    )
+    write_files(files, job, most_open=1)
+    places = {
+        item.write_item.index: (number, item.record.offset, item.record.stored_size)
+        for number, file in enumerate(files)
+        for item in file.items
+    }
+    rows: list[Row] = [
+        (each.index.fqn, each.index.offset, *places[distinct[each.origin].index])
+        for each in outputs
+    ]
+    return Results([file.record for file in files], None, rows)
+
+
+def _write_item(output: Output) -> WriteItem:
+    """Only its size matters, by which files are balanced and uploads cut into parts."""
+    size = torch.Size([output.size])
+    data = TensorWriteData(
+        ChunkStorageMetadata(torch.Size([0]), size), TensorProperties(torch.uint8), size
+    )
+    return WriteItem(output.index, WriteItemType.TENSOR, tensor_data=data)

@@ -1,0 +1,191 @@
+"""Dotted keys, the containers that they came from, and choosing among them."""
+
+import collections
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, TypeAlias
+
+from dcp_ext.errors import some_of
+from dcp_ext.format.tree_spec import KINDS, TreeSpec, encoded_tree_spec, tree_spec_of
+from dcp_ext.tensors.tree import children, holds, is_tensor
+from dcp_ext.tools.checkpoint import Checkpoint
+
+_MAPPINGS = (collections.OrderedDict, collections.Counter)
+
+
+class PathStep(NamedTuple):
+    """From a container of this kind to one of its members."""
+
+    kind: type
+    key: Any
+
+
+TypedPath: TypeAlias = tuple[PathStep, ...]
+
+
+def key_of(typed_path: TypedPath) -> str:
+    return ".".join(str(step.key) for step in typed_path)
+
+
+def typed_paths(value: Any, typed_path: TypedPath = ()) -> Iterator[tuple[TypedPath, Any]]:
+    """What DCP would store under a key of its own, and the empty mappings that it would drop."""
+    is_branch = isinstance(value, list) and holds(value, _ends_a_plain_list)
+    if not (is_branch or (isinstance(value, Mapping) and (value or not typed_path))):
+        yield typed_path, value
+        return
+    kind = list if is_branch else type(value) if type(value) in _MAPPINGS else dict
+    for key, child in children(value):
+        yield from typed_paths(child, (*typed_path, PathStep(kind, key)))
+
+
+def _ends_a_plain_list(value: Any) -> bool:
+    return is_tensor(value) or isinstance(value, Mapping)
+
+
+def nested(values: Sequence[tuple[TypedPath, Any]], depth: int = 0) -> Any:
+    """The reverse of `typed_paths`. A list gets None in place of members that were left out."""
+    members = collections.defaultdict(list)
+    for typed_path, value in values:
+        if len(typed_path) > depth:
+            members[typed_path[depth].key].append((typed_path, value))
+        elif len(values) == 1:
+            return value
+        else:
+            raise ValueError(
+                f"{key_of(typed_path)!r} would be both a value and a container of others."
+            )
+    built = {key: nested(inner, depth + 1) for key, inner in members.items()}
+    kinds = {typed_path[depth].kind for typed_path, _ in values}
+    kind = kinds.pop() if len(kinds) == 1 else dict
+    return [built.get(at) for at in range(max(built) + 1)] if kind is list else kind(built)
+
+
+class Selection(NamedTuple):
+    """A glob may fit a key before its prefixes are stripped, or after."""
+
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    strip_prefixes: Sequence[str] = ()
+
+    def wants(self, key: str) -> bool:
+        is_included = not self.include or self._fits(key, self.include)
+        return is_included and not self._fits(key, self.exclude)
+
+    def stripped(self, typed_path: TypedPath) -> TypedPath:
+        for prefix in self._prefixes():
+            if key_of(typed_path).startswith(prefix):
+                typed_path = _without(typed_path, len(prefix))
+        return typed_path
+
+    def apply(self, by_key: Mapping[str, TypedPath]) -> dict[str, TypedPath]:
+        """The new path of each key that is wanted."""
+        chosen = {
+            key: self.stripped(typed_path) for key, typed_path in by_key.items() if self.wants(key)
+        }
+        first: dict[str, str] = {}
+        for key, typed_path in chosen.items():
+            if first.setdefault(name := key_of(typed_path), key) != key:
+                raise ValueError(f"{first[name]!r} and {key!r} would both become {name!r}.")
+        return chosen
+
+    def check_against(self, keys: Sequence[str]) -> None:
+        """A glob or a prefix that fits no key is most likely mistyped."""
+        globs, left = (*self.include, *self.exclude), keys
+        idle = [glob for glob in globs if not any(self._fits(key, [glob]) for key in keys)]
+        for prefix in self._prefixes():
+            if not any(key.startswith(prefix) for key in left):
+                idle.append(prefix)
+            left = [key.removeprefix(prefix) for key in left]
+        if idle:
+            raise ValueError(f"No key matches {some_of(idle)}. There are {some_of(keys)}.")
+        if any(self) and not any(map(self.wants, keys)):
+            raise ValueError("No key is left once the excluded ones are taken away.")
+
+    def _fits(self, key: str, globs: Sequence[str]) -> bool:
+        forms = {key, key_of(self.stripped((PathStep(dict, key),)))}
+        return any(_matches(form, glob) for form in forms for glob in globs)
+
+    def _prefixes(self) -> list[str]:
+        return [f"{prefix.removesuffix('.')}." for prefix in self.strip_prefixes]
+
+
+def _matches(key: str, glob: str) -> bool:
+    """A glob also matches all below a key. Brackets may be meant as they stand."""
+    below = f"{glob.removesuffix('.')}."
+    return f"{key}.".startswith(below) or fnmatchcase(key, glob) or fnmatchcase(key, f"{below}*")
+
+
+def _without(typed_path: TypedPath, length: int) -> TypedPath:
+    """Drops the first `length` characters of the dotted key, which end in a dot."""
+    while length > len(str(typed_path[0].key)):
+        length -= len(str(typed_path[0].key)) + 1
+        typed_path = typed_path[1:]
+    return PathStep(
+        dict, str(typed_path[0].key)[length:] if length else typed_path[0].key
+    ), *typed_path[1:]
+
+
+# A path, and the empty mapping at its end, or None if it leads to a stored value.
+Ending: TypeAlias = tuple[TypedPath, dict[Any, Any] | None]
+
+
+def endings_by_rank(checkpoint: Checkpoint) -> list[list[Ending]]:
+    """Ranks whose state dicts had the same form share one list."""
+    metadata, known = checkpoint.metadata, {}
+    encoded = [encoded_tree_spec(metadata, rank) for rank in range(checkpoint.world_size)]
+    for rank, each in enumerate(encoded):
+        if each not in known:
+            known[each] = [end for end in _endings(tree_spec_of(metadata, rank), ()) if end[0]]
+    return [known[each] for each in encoded]
+
+
+def nesting_of(checkpoint: Checkpoint) -> tuple[dict[str, TypedPath], list[Ending]]:
+    """Each key's path, and the empty mappings, of all ranks together."""
+    distinct = {id(endings): endings for endings in endings_by_rank(checkpoint)}
+    known: dict[str, Ending] = {}
+    for endings in distinct.values():
+        for ending in endings:
+            known.setdefault(key_of(ending[0]), ending)
+    typed_paths = {
+        key: _with_indices(known[key][0], known) if key in known else (PathStep(dict, key),)
+        for key in checkpoint.keys
+    }
+    filled = {
+        key_of(typed_path[:depth])
+        for typed_path in typed_paths.values()
+        for depth in range(len(typed_path) + 1)
+    }
+    return typed_paths, [
+        end for key, end in known.items() if end[1] is not None and key not in filled
+    ]
+
+
+def _endings(tree_spec: TreeSpec, typed_path: TypedPath) -> Iterator[Ending]:
+    if tree_spec is None:
+        yield typed_path, None
+    elif isinstance(tree_spec, list):
+        for number, member in enumerate(tree_spec):
+            yield from _endings(member, (*typed_path, PathStep(list, number)))
+    else:
+        kind: type[dict[Any, Any]] = KINDS.get(tree_spec[0], dict)
+        if not tree_spec[1]:
+            yield typed_path, kind()
+        for key, member in tree_spec[1].items():
+            yield from _endings(member, (*typed_path, PathStep(kind, key)))
+
+
+def _with_indices(typed_path: TypedPath, known: dict[str, Ending]) -> TypedPath:
+    """Stock turns an optimizer's indices into strings, which `load_state_dict` would pass over."""
+    for depth, (step, inner) in enumerate(itertools.pairwise(typed_path)):
+        is_index = step.key == "state" and isinstance(inner.key, str) and inner.key.isdecimal()
+        if (
+            is_index
+            and key_of((*typed_path[:depth], PathStep(dict, "param_groups.0.params"))) in known
+        ):
+            return (
+                *typed_path[: depth + 1],
+                PathStep(inner.kind, int(inner.key)),
+                *typed_path[depth + 2 :],
+            )
+    return typed_path

@@ -1,0 +1,141 @@
+"""`ls`: the steps of a run, whether `Checkpointer` wrote them or other code."""
+
+import errno
+import re
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+
+from dcp_ext.errors import (
+    AccessDeniedError,
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    StorageError,
+)
+from dcp_ext.format import names
+from dcp_ext.fs.directory import Directory
+from dcp_ext.run import run_files
+from dcp_ext.run.run_files import RECORD
+from dcp_ext.run.scan import Folder, Run, Scan, Status, merged
+from dcp_ext.tools.checkpoint import Checkpoint, record_problem, utc, was_committed
+
+_NUMBER = re.compile(r"[0-9]+")
+_REMOTE_THREADS = 8
+
+
+class Step(msgspec.Struct, kw_only=True):
+    name: str
+    step: int | None  # the last number in the folder's name
+    status: Status
+    format: Literal["dcp_ext", "stock"] | None = None
+    stored_bytes: int | None = None
+    created: datetime | None = None
+    world_size: int | None = None
+    info: Any = None
+    problem: str | None = None
+
+
+class Listing(msgspec.Struct, kw_only=True):
+    version: int = 1
+    path: str
+    steps: list[Step]
+
+
+def list_steps(root: Directory) -> Listing:
+    present = root.names()
+    if not present:
+        raise CheckpointNotFoundError(f"{root.url!r} is empty or does not exist.")
+    if _holds_a_save(present) or was_committed(root):
+        last = _step_in(root.url.rstrip("/").rpartition("/")[2])
+        return Listing(path=root.url, steps=_examine(root, ".", last))
+    scan = Scan(root)
+    scan.examine(scan.steps.values())
+    rollbacks, damaged = [], []
+    for name in filter(run_files.is_rollback_name, scan.present):
+        try:
+            rollbacks.append(run_files.read(root, name, run_files.Rollback))
+        except CorruptCheckpointError as error:
+            damaged.append(Step(name=name, step=None, status="damaged", problem=str(error)))
+    folders = {f.name: f for f in merged([Run(scan.folders(), tuple(rollbacks))]).folders}
+
+    def steps_in(name: str) -> list[Step]:
+        if folder := folders.get(name):
+            return _of_folder(root.child(name), folder)
+        return _examine(root.child(name), name, _step_in(name))
+
+    with ThreadPoolExecutor(1 if root.is_local else _REMOTE_THREADS) as pool:
+        steps = [step for found in pool.map(steps_in, present) for step in found]
+    steps += damaged
+    steps.sort(key=lambda each: (each.step is None, each.step or 0, each.name))
+    return Listing(path=root.url, steps=steps)
+
+
+def _step_in(name: str) -> int | None:
+    numbers = _NUMBER.findall(name)
+    return int(numbers[-1]) if numbers else None
+
+
+def _holds_a_save(present: list[str]) -> bool:
+    return any(names.is_metadata(name) or names.is_written_before_commit(name) for name in present)
+
+
+def _of_folder(directory: Directory, folder: Folder) -> list[Step]:
+    if folder.error and not isinstance(folder.error, AccessDeniedError):
+        raise folder.error
+    steps = _examine(directory, folder.name, folder.step)
+    if steps and folder.status == "unrecognised" and not folder.error:
+        if was_committed(directory):  # but as another step, and the run cannot resume past it
+            steps[0].status, steps[0].problem = "damaged", f"{folder.problem.capitalize()}."
+        return steps  # Other code's checkpoints.
+    own = [step for step in steps if step.name == folder.name]
+    step = own[0] if own else Step(name=folder.name, step=folder.step, status=folder.status)
+    if folder.status != "committed":
+        step.status, step.problem = folder.status, folder.problem or step.problem
+    if record := folder.record:
+        step.created, step.world_size = utc(record.created), record.world_size
+        step.info = record.info
+    return [step]
+
+
+def _examine(directory: Directory, name: str, number: int | None) -> list[Step]:
+    """The save in `directory`, or else, if that is a numbered folder, those directly in it."""
+    step = Step(name=name, step=number, status="committed")
+    try:
+        present = directory.names()
+    except AccessDeniedError as error:
+        step.status, step.problem = "unrecognised", str(error)
+        return [] if number is None else [step]
+    except StorageError as error:
+        if error.errno != errno.ENOTDIR:
+            raise
+        return []
+    if not (_holds_a_save(present) or (RECORD in present and was_committed(directory))):
+        inner = present if number is not None and "/" not in name else []
+        return [
+            s for each in inner for s in _examine(directory.child(each), f"{name}/{each}", number)
+        ]
+    try:
+        checkpoint = Checkpoint([directory])
+    except CheckpointNotFoundError:
+        files = list(filter(names.is_written_before_commit, present))
+        step.status, step.stored_bytes = "unfinished", sum(directory.size(f) or 0 for f in files)
+        step.created = utc(directory.modified(files[0]) if files else None)
+    except CheckpointError as error:
+        if isinstance(error, StorageError) and not isinstance(error, AccessDeniedError):
+            raise
+        is_damage = type(error) is CorruptCheckpointError
+        step.status, step.problem = "damaged" if is_damage else "unrecognised", str(error)
+    else:
+        step.format = "dcp_ext" if checkpoint.manifest else "stock"
+        step.stored_bytes = sum(checkpoint.file_sizes().values())
+        step.created, step.world_size = checkpoint.created(), checkpoint.world_size
+        if checkpoint.uncommitted_ranks():
+            step.status = "unfinished"
+        # Other code may keep a file of the record's name beside its checkpoints.
+        is_ours = checkpoint.manifest and checkpoint.manifest.run_step
+        if is_ours and (problem := record_problem(directory, checkpoint.manifest)):
+            step.status, step.problem = "damaged", problem
+    return [step]

@@ -1,0 +1,339 @@
+"""`verify`: reads every file from end to end, and notes all its damage."""
+
+import errno
+import functools
+import io
+import itertools
+import threading
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import IO, Any, TypeAlias, cast
+
+import msgspec
+
+from dcp_ext.compat.internals import StorageInfo
+from dcp_ext.engine.pipeline import Pipeline, Worker
+from dcp_ext.errors import (
+    CorruptCheckpointError,
+    StorageError,
+    UnfinishedCheckpointError,
+    UnsupportedFormatError,
+    some_of,
+)
+from dcp_ext.format import names
+from dcp_ext.format.archive import LOCAL_SIGNATURE
+from dcp_ext.format.blocks import Block, ItemRecord, decode_footer, from_record
+from dcp_ext.format.catalog import ItemAddress, address_of
+from dcp_ext.format.manifest import FileRecord, Manifest
+from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata
+from dcp_ext.format.transform import extension_registry
+from dcp_ext.fs.directory import Directory
+from dcp_ext.full_state.single_file import SingleFile
+from dcp_ext.load.read_loop import MOST_BLOCKS_PER_TASK
+from dcp_ext.run.run_files import RECORD
+from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum, empty_bytes
+from dcp_ext.tools.checkpoint import Checkpoint, ItemCopy, record_problem
+from dcp_ext.tools.contents import budget_for
+from dcp_ext.tools.text import counted
+
+# Given a total of bytes, opens a bar, and yields the function that moves it on.
+Progress: TypeAlias = Callable[[int], AbstractContextManager[Callable[[int], None]]]
+
+_ZIP_END, _ZIP_END_SIZE = b"PK\x05\x06", 22
+
+
+class Damage(msgspec.Struct):
+    file: str
+    problem: str
+    keys: list[str] = []
+    offset: int | None = None
+
+
+class Verification(msgspec.Struct, kw_only=True):
+    version: int = 1
+    paths: list[str]
+    sound: bool = True
+    files: int = 0
+    checked_bytes: int = 0
+    damage: list[Damage] = []
+    notes: list[str] = []
+
+    def add(self, damage: Damage) -> None:
+        self.sound = False
+        self.damage.append(damage)
+
+
+def verify_file(file: SingleFile, *, trust_pickle: bool) -> Verification:
+    sizes = file.sizes()
+    result = Verification(paths=[file.url], files=len(sizes))
+    try:
+        file.read(trust_pickle=trust_pickle)
+    except CorruptCheckpointError as error:
+        result.add(Damage(file.url, str(error)))
+    if file.kind == "pt":
+        result.checked_bytes = sum(sizes.values()) * result.sound
+        result.notes.append("A .pt file is checked by the CRCs of its records, where it has any.")
+    else:
+        result.notes.append("Safetensors have no checksums: only headers and sizes were checked.")
+    return result
+
+
+def verify(directories: Sequence[Directory], progress: Progress) -> Verification:
+    """Checks each file in every directory that has it."""
+    result = Verification(paths=[directory.url for directory in directories])
+    present = {directory: set(directory.names()) for directory in directories}
+    for directory, its_names in present.items():
+        for name in sorted(its_names):
+            if names.is_metadata(name):
+                _check_metadata(directory, name, result)
+            if names.is_metadata(name) or name == RECORD:
+                result.files += 1
+                result.checked_bytes += directory.size(name) or 0
+    try:
+        checkpoint = Checkpoint(directories)
+    except (CorruptCheckpointError, UnfinishedCheckpointError) as error:
+        if result.sound:
+            result.add(Damage(directories[0].url_of(names.METADATA), str(error)))
+        result.notes.append("Without sound metadata, the data files cannot be checked.")
+        _check_records(directories, None, result)
+        return result
+    _check_records(directories, checkpoint.manifest, result)
+    _check_files(checkpoint, result, progress)
+    for rank in checkpoint.uncommitted_ranks():
+        result.add(Damage(directories[0].url_of(names.rank_metadata(rank)), "it is missing"))
+    if holes := [key for key in checkpoint.keys if not checkpoint.is_complete(key)]:
+        result.add(Damage(result.paths[0], "some ranks' shards were never saved", holes))
+    strays = filter(names.is_written_before_commit, set().union(*present.values()))
+    if unused := sorted({*strays} - checkpoint.by_file.keys()):
+        result.notes.append(f"Not part of this save, and not checked: {some_of(unused)}.")
+    if not checkpoint.manifest:
+        result.notes.append(
+            "Stock's checkpoints have CRCs of the values only. They cannot show damage to the "
+            "metadata, or a file of the same form from another rank or save."
+        )
+    return result
+
+
+def _check_metadata(directory: Directory, name: str, result: Verification) -> None:
+    """A load reads only the part of the metadata that it needs."""
+    try:
+        decode_metadata(directory.read(name, MAX_METADATA_SIZE))
+    except CorruptCheckpointError as error:
+        result.add(Damage(directory.url_of(name), str(error)))
+
+
+def _check_records(
+    directories: Sequence[Directory], manifest: Manifest | None, result: Verification
+) -> None:
+    for directory in directories:
+        if problem := record_problem(directory, manifest):
+            result.add(Damage(directory.url_of(RECORD), problem))
+
+
+def _check_files(checkpoint: Checkpoint, result: Verification, progress: Progress) -> None:
+    found = []
+    for name, pieces in checkpoint.by_file.items():
+        sizes = {directory: directory.size(name) for directory in checkpoint.directories}
+        found += [(each, name, size) for each, size in sizes.items() if size is not None]
+        if all(size is None for size in sizes.values()):
+            keys = sorted({piece.key for piece in pieces})
+            result.add(Damage(checkpoint.directories[0].url_of(name), "it is missing", keys))
+    saved_in = checkpoint.manifest.directories if checkpoint.manifest else 1
+    if len({name for _, name, _ in found}) < len(checkpoint.by_file) and saved_in > 1:
+        result.notes.append(f"It was saved in {saved_in} nodes' directories. Give all of them.")
+    checks = []
+    with (
+        progress(sum(size for _, _, size in found)) as advance,
+        Pipeline(budget_for(checkpoint.directories)) as pipeline,
+    ):
+        for directory, name, size in found:
+            checks.append(FileCheck(directory, name, checkpoint.by_file[name], advance))
+            checks[-1].submit(size, checkpoint.records.get(name), pipeline)
+    result.files += len(checks)
+    for check in checks:
+        result.checked_bytes += check.checked_bytes
+        for damage in sorted(check.damage, key=lambda each: each.offset or 0):
+            result.add(damage)
+    if unchecked := sorted({key for check in checks for key in check.unchecked_keys}):
+        count = counted(len(unchecked), "key")
+        result.notes.append(f"No CRC was saved for {count}: {some_of(unchecked)}.")
+
+
+class FileCheck:
+    def __init__(
+        self,
+        directory: Directory,
+        name: str,
+        pieces: Sequence[ItemCopy],
+        advance: Callable[[int], None],
+    ) -> None:
+        self.damage: list[Damage] = []
+        self.checked_bytes = 0
+        self.unchecked_keys: set[str] = set()  # stored without a CRC
+        self._url, self._reader = directory.url_of(name), directory.reader(name)
+        self._advance = advance
+        self._lock = threading.Lock()
+        self._pieces: dict[ItemAddress, list[ItemCopy]] = defaultdict(list)
+        for piece in pieces:
+            self._pieces[address_of(piece.location)].append(piece)
+
+    def submit(self, size: int, record: FileRecord | None, pipeline: Pipeline) -> None:
+        if record:
+            self._submit_blocks(size, record, pipeline)
+        else:
+            self._submit_archives(size, pipeline)
+        pipeline.then(self._reader.close)
+
+    def _note(self, problem: str, pieces: Sequence[ItemCopy] | None, offset: int | None) -> None:
+        """Without `pieces`, the whole file is of no use to a load."""
+        affected = itertools.chain(*self._pieces.values()) if pieces is None else pieces
+        self.damage.append(Damage(self._url, problem, sorted({p.key for p in affected}), offset))
+
+    def _count(self, size: int) -> None:
+        with self._lock:
+            self.checked_bytes += size
+            self._advance(size)
+
+    def _read(self, offset: int, buffers: Sequence[Bytes]) -> bool:
+        """False where the medium fails. An outage or a refusal says nothing about the bytes."""
+        try:
+            self._reader.read_into(offset, buffers)
+        except StorageError as error:
+            if error.errno != errno.EIO or "://" in self._url:
+                raise
+            return False
+        return True
+
+    def _submit_blocks(self, size: int, record: FileRecord, pipeline: Pipeline) -> None:
+        if size != record.size:
+            self._note(f"it has {size} bytes, not {record.size}", None, None)
+            if size < record.size:
+                return
+        footer = empty_bytes(record.footer_size)
+        try:
+            is_read = self._read(record.footer_offset, [footer])
+            if not is_read or checksum([footer]) != record.footer_checksum:
+                raise CorruptCheckpointError("its block table is damaged, or from another save")
+            records = decode_footer(footer)
+            for (_, offset), [piece, *_] in self._pieces.items():
+                from_record(piece.key, piece.location, records.get(offset))
+        except CorruptCheckpointError as error:
+            self._note(str(error), None, record.footer_offset)
+            return
+        self._count(record.footer_size)
+        batch: list[tuple[Block, list[ItemCopy]]] = []
+        for block, pieces in self._blocks(record, records.values()):
+            if batch and (
+                block.offset != batch[-1][0].offset + batch[-1][0].size
+                or block.offset - batch[0][0].offset >= pipeline.budget.task_size
+                or len(batch) == MOST_BLOCKS_PER_TASK
+            ):
+                pipeline.submit(functools.partial(self._check_blocks, batch), 0)
+                batch = []
+            batch.append((block, pieces))
+        if batch:
+            pipeline.submit(functools.partial(self._check_blocks, batch), 0)
+
+    def _blocks(
+        self, file: FileRecord, items: Iterable[ItemRecord]
+    ) -> Iterator[tuple[Block, list[ItemCopy]]]:
+        """All of the file's, also those of an item that no key uses."""
+        for item in items:
+            location = StorageInfo(file.name, item.offset, item.stored_size, file.transforms)
+            for block in from_record("", location, item).blocks:
+                yield block, self._pieces.get(address_of(location), [])
+
+    def _check_blocks(self, batch: list[tuple[Block, list[ItemCopy]]], worker: Worker) -> None:
+        buffers = [worker.arena.take(block.size) for block, _ in batch]
+        self._read(batch[0][0].offset, buffers)
+        for (block, pieces), buffer in zip(batch, buffers, strict=True):
+            if checksum([buffer]) == block.checksum:
+                continue
+            # Once more and alone, since it may have been damaged on the way.
+            if not self._read(block.offset, [buffer]):
+                self._note(f"block {block.number} cannot be read", pieces, block.offset)
+            elif checksum([buffer]) != block.checksum:
+                self._note(f"block {block.number} fails its checksum", pieces, block.offset)
+        self._count(sum(map(len, buffers)))
+
+    def _submit_archives(self, size: int, pipeline: Pipeline) -> None:
+        if lost := [piece for each in self._pieces.values() for piece in each if piece.end > size]:
+            self._note(f"it has {size} bytes, not {lost[-1].end}", lost, None)
+        for pieces in self._pieces.values():
+            if pieces[0].end <= size:
+                location = pieces[0].location
+                cost = 2 * location.length if location.transform_descriptors else 0
+                pipeline.submit(functools.partial(self._check_archive, pieces), cost)
+
+    def _check_archive(self, pieces: list[ItemCopy], _: Worker) -> None:
+        """Stock's items are zip archives, whose CRCs cover their records."""
+        piece, location = pieces[0], pieces[0].location
+        try:
+            descriptors = location.transform_descriptors or ()
+            transforms: Sequence[Any] = extension_registry().from_descriptor_list(descriptors)
+        except ValueError as error:
+            raise UnsupportedFormatError(f"Cannot check {piece.key!r}: {error}.") from None
+        try:
+            stream = _window(self._read, location.offset, location.length)
+            for transform in transforms:
+                stream = io.BytesIO(transform.transform_from(stream).read())
+            if not _check_zip(stream, is_tensor=piece.shape is not None):
+                self.unchecked_keys.update(each.key for each in pieces)
+        except (StorageError, UnsupportedFormatError, MemoryError):
+            raise
+        except Exception as error:
+            self._note(f"the archive is damaged ({error})", pieces, location.offset)
+        self._count(location.length)
+
+
+def _check_zip(stream: IO[bytes], *, is_tensor: bool) -> bool:
+    """Whether it has CRCs. A planner may store other bytes, and torch may leave them out."""
+    head = stream.read(10)
+    if head[8:] == b'{"':
+        raise UnsupportedFormatError("Stock's safetensors serialization has no reader.")
+    if not (is_tensor or head.startswith(LOCAL_SIGNATURE)):
+        stream.seek(max(stream.seek(0, io.SEEK_END) - _ZIP_END_SIZE, 0))
+        if not stream.read().startswith(_ZIP_END):
+            return False
+    with zipfile.ZipFile(stream) as archive:
+        records = archive.infolist()
+        has_crcs = any(record.CRC for record in records)
+        for record in records if has_crcs else ():
+            with archive.open(record) as content:
+                while content.read(BLOCK_SIZE):
+                    pass
+    return has_crcs
+
+
+class _Window(io.RawIOBase):
+    """Part of a file, as a file."""
+
+    def __init__(self, read: Callable[[int, Sequence[Bytes]], bool], start: int, size: int) -> None:
+        self._read, self._start, self._size, self._position = read, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, out: Any) -> int:
+        buffer = as_bytes(out)[: max(0, self._size - self._position)]
+        if not self._read(self._start + self._position, [buffer]):
+            raise EOFError("it cannot be read")
+        self._position += len(buffer)
+        return len(buffer)
+
+
+def _window(read: Callable[[int, Sequence[Bytes]], bool], start: int, size: int) -> IO[bytes]:
+    raw = _Window(read, start, size)
+    if size <= 4 * BLOCK_SIZE:  # one request
+        raw.readinto(content := bytearray(size))
+        return io.BytesIO(content)
+    return cast(IO[bytes], io.BufferedReader(raw, 4 * BLOCK_SIZE))

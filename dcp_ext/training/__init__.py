@@ -1,1 +1,0 @@
-"""The training loop: its state, a run's checkpoints, and use from other frameworks."""
