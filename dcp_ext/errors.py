@@ -6,8 +6,10 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
+
+FailureListener: TypeAlias = Callable[[BaseException], None]
+_Error = TypeVar("_Error", bound=BaseException)
 
 logger = logging.getLogger("dcp_ext")
 
@@ -15,7 +17,14 @@ _NO_MEMORY = re.compile("allocate memory|not enough memory|out of memory|bad_all
 
 
 class CheckpointError(Exception):
-    """Base of every error that dcp_ext raises about a checkpoint."""
+    """Base of every error that dcp_ext raises about a checkpoint.
+
+    `checkpoint`, `file` and `key` say where it happened. Each is None if that is not known.
+    """
+
+    checkpoint: str | None = None
+    file: str | None = None
+    key: str | None = None
 
 
 class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
@@ -74,6 +83,17 @@ class CheckpointWarning(UserWarning):
     """Category of every warning that dcp_ext gives."""
 
 
+def located(
+    error: _Error, *, checkpoint: str | None = None, file: str | None = None, key: str | None = None
+) -> _Error:
+    """Fills in what `error` does not yet say of where it happened."""
+    if isinstance(error, CheckpointError):
+        error.checkpoint = error.checkpoint or checkpoint
+        error.file = error.file or file
+        error.key = key if error.key is None else error.key
+    return error
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch and zstd say so only in the text of their own errors."""
     return isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)) is not None
@@ -89,25 +109,19 @@ def some_of(names: Collection[Any], shown: int = 5, show: Callable[[Any], str] =
     return listed if len(names) <= shown else f"{listed} and {len(names) - shown} more"
 
 
-# DCP gives a planner no way to reach the storage object, whose audit log should get its failures.
-failure_listener: ContextVar[Callable[[BaseException], None] | None] = ContextVar(
-    "dcp_ext_failure_listener", default=None
-)
-
-
-def report_failure(error: BaseException) -> None:
+def report_failure(error: BaseException, listener: FailureListener | None = None) -> None:
     logger.error("%s: %s", type(error).__name__, error)
-    if listener := failure_listener.get():
+    if listener:
         listener(error)
 
 
 @contextmanager
-def failures_reported() -> Iterator[None]:
+def failures_reported(listener: FailureListener | None = None) -> Iterator[None]:
     """Wraps a step that DCP calls: logs a failure on this rank, and makes it safe to send."""
     try:
         yield
     except BaseException as error:
-        report_failure(error)
+        report_failure(error, listener)
         if (sendable := portable(error)) is not error:
             raise sendable from error
         raise

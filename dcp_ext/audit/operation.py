@@ -27,7 +27,7 @@ from dcp_ext.audit.records import (
     SaveReport,
     Start,
 )
-from dcp_ext.errors import CheckpointWarning, failure_listener, logger, warn
+from dcp_ext.errors import CheckpointWarning, located, logger, warn
 from dcp_ext.version import __version__
 
 # Stores a file, given its name and whole content. Object stores cannot append.
@@ -84,7 +84,6 @@ class Operation:
             },
         )
         # The log gets an outcome even if DCP never calls `owner` again.
-        failure_listener.set(self.fail)
         self._finalizer = weakref.finalize(owner, self.abandon)
 
     def end_phase(self, name: str, at: float | None = None) -> None:
@@ -116,11 +115,10 @@ class Operation:
             self._emit(logging.INFO, self._end, f"{outcome} after {self._end.seconds:.3f} s")
             self._is_open = False
             self._finalizer.detach()
-            if failure_listener.get() == self.fail:
-                failure_listener.set(None)
         self._flush()
 
     def fail(self, error: BaseException) -> None:
+        located(error, checkpoint=self._start.checkpoint)
         if self._is_open:
             self.finish("failed", error=f"{type(error).__name__}: {error}")
 

@@ -1,12 +1,20 @@
-"""The ways round DCP's hooks."""
+"""Every way in which dcp_ext goes round DCP's hooks, each with what forces it.
 
+`tests/compat/test_workarounds.py` shows each reason on stock's own classes, so a test fails when
+torch changes and a workaround breaks or can go.
+"""
+
+import collections
+import functools
 import inspect
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch.distributed.checkpoint import (
@@ -20,12 +28,44 @@ from torch.distributed.checkpoint._async_process_executor import (
 )
 from torch.distributed.checkpoint._async_thread_executor import _ThreadBasedAsyncCheckpointExecutor
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
 
-from dcp_ext.compat.internals import ShardedTensor
-from dcp_ext.errors import CheckpointError, report_failure
+from dcp_ext.compat.internals import ShardedTensor, StorageInfo
+from dcp_ext.errors import CheckpointError
 
-_ATTRIBUTE = "_dcp_ext_reader"
+T = TypeVar("T")
+
+_CONTEXT = "_dcp_ext_context"
+_OWN_COPY = " (own copy)"
+_ASYNC_SAVE_THREAD = "AsyncCheckpointExecutor"
+
+# 1. DCP never shows a planner the writer or the reader. All that passes from those to it is the
+# `StorageMeta` of a save and the `Metadata` of a load, so the context rides on these.
+
+
+@dataclass(frozen=True)
+class _Attached:
+    context: object
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return collections.OrderedDict, ()  # A pickle gets something empty that readers allow.
+
+
+def attach(carrier: StorageMeta | Metadata, context: object) -> None:
+    setattr(carrier, _CONTEXT, _Attached(context))
+
+
+def attached(carrier: StorageMeta | Metadata | None, kind: type[T]) -> T | None:
+    context = getattr(getattr(carrier, _CONTEXT, None), "context", None)
+    return context if isinstance(context, kind) else None
+
+
+def detach(carrier: StorageMeta | Metadata) -> None:
+    vars(carrier).pop(_CONTEXT, None)
+
+
+# 2. DCP buries what `read_metadata` raises, and fails the load although another rank may have the
+# metadata. A user who calls it wants the error, and only the call stack tells the two apart.
 
 
 def called_by_dcp_load() -> bool:
@@ -39,13 +79,20 @@ def called_by_dcp_load() -> bool:
     return False
 
 
-class _Unavailable(Mapping[Any, Any]):
-    def __init__(self, error: CheckpointError) -> None:
-        self._error = error
+class PendingMetadata(Metadata):
+    """What a rank plans with if it found none, until another rank hands over the real one.
 
-    def _fail(self) -> NoReturn:
-        report_failure(self._error)
-        raise self._error
+    `LocalityLoadPlanner` waits for that. Any other use calls `fail`.
+    """
+
+    def __init__(self, fail: Callable[[], NoReturn]) -> None:
+        unavailable: Any = _Unavailable(fail)
+        super().__init__(unavailable, unavailable, unavailable)
+
+
+class _Unavailable(Mapping[Any, Any]):
+    def __init__(self, fail: Callable[[], NoReturn]) -> None:
+        self._fail = fail
 
     def __getitem__(self, key: object) -> Any:
         self._fail()
@@ -57,49 +104,103 @@ class _Unavailable(Mapping[Any, Any]):
         self._fail()
 
 
-class PendingMetadata(Metadata):
-    """Stands in on a rank that found none, until another rank hands over the real one.
+class DefersMetadataFailure:
+    """A reader whose `read_metadata` gives DCP a `PendingMetadata` in place of an error.
 
-    `LocalityLoadPlanner` waits for that. Any other use raises `error`.
+    Only the outermost override does, so that a subclass can catch what `super()` raises.
     """
 
-    def __init__(self, error: CheckpointError) -> None:
-        unavailable: Any = _Unavailable(error)
-        super().__init__(unavailable, unavailable, unavailable)
+    read_metadata: Callable[..., Metadata]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not _defers(cls.read_metadata):
+            cls.read_metadata = _deferring(cls.read_metadata)
+
+    def _pending_metadata(self, error: CheckpointError, started: float) -> PendingMetadata:
+        raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class ReaderLink:
-    """The defaults stand for another reader."""
+def _deferring(read_metadata: Callable[..., Metadata]) -> Callable[..., Metadata]:
+    @functools.wraps(read_metadata)
+    def wrapper(reader: DefersMetadataFailure, *args: Any, **kwargs: Any) -> Metadata:
+        started = time.perf_counter()
+        try:
+            return read_metadata(reader, *args, **kwargs)
+        except CheckpointError as error:
+            outermost = type(reader).read_metadata
+            is_overridden = outermost is not wrapper and _defers(outermost)
+            if is_overridden or "read_metadata" in vars(reader) or not called_by_dcp_load():
+                raise
+            return reader._pending_metadata(error, started)
 
-    checkpoint: str | None = None
-    rank: int | None = None
-    checks_casts: bool = False
-    file_problems: Callable[[], list[str]] = list  # asked only if the state does not fit
+    vars(wrapper)["deferring"] = wrapper
+    return wrapper
+
+
+def _defers(method: object) -> bool:
+    return getattr(method, "deferring", None) is method  # `functools.wraps` copies attributes.
+
+
+# 3. With plan caching, stock's planner drops the plan that it was sent, and gives the writer an
+# earlier save's, `storage_data` and all. So the new one notes itself when DCP unpickles it.
+
+
+@dataclass
+class ScatteredData:
+    """Base of what the coordinator's writer puts into each plan's `storage_data`."""
+
+    save_id: str
+    is_used: bool = field(default=False, kw_only=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()  # Metadata that is sent or stored leaves its link behind.
+        return _arrive, (type(self), vars(self))
 
 
-def link_reader(metadata: Metadata, link: ReaderLink) -> None:
-    setattr(metadata, _ATTRIBUTE, link)
+_Scattered = TypeVar("_Scattered", bound=ScatteredData)
+_latest: ContextVar[ScatteredData | None] = ContextVar("dcp_ext_scattered", default=None)
 
 
-def reader_of(metadata: Metadata) -> ReaderLink:
-    link = getattr(metadata, _ATTRIBUTE, None)
-    return link if isinstance(link, ReaderLink) else ReaderLink()
+def _arrive(kind: type[ScatteredData], fields: dict[str, Any]) -> ScatteredData:
+    note_scattered(data := kind(**fields))
+    return data
 
 
-def is_async_save_thread(thread: threading.Thread) -> bool:
-    """DCP starts one for each async save of the thread type."""
-    return thread.name.startswith("AsyncCheckpointExecutor")
+def note_scattered(data: ScatteredData | None) -> None:
+    _latest.set(data)
+
+
+def take_scattered(in_plan: object, kind: type[_Scattered]) -> _Scattered:
+    """A used one is that of an earlier save, or of one that a signal handler made meanwhile."""
+    latest = _latest.get()
+    is_same = latest and isinstance(in_plan, kind) and latest.save_id == in_plan.save_id
+    for data in [in_plan] if is_same else [latest, in_plan]:
+        if isinstance(data, kind) and not data.is_used:
+            data.is_used = True
+            return data
+    raise CheckpointError("CheckpointWriter.prepare_global_plan was not called for this save.")
+
+
+# 4. `enable_plan_caching` promises that a new planner finds the plans of the last one of its class,
+# and an async save of the process type unpickles a new planner each time. So the cache is global.
+
+_plan_caches: dict[type, Any] = {}
+
+
+def plan_cache_of(planner: DefaultSavePlanner, new: Callable[[], T]) -> T:
+    cache: T = _plan_caches.setdefault(type(planner), new())
+    return cache
+
+
+# 5. DCP tells neither a writer nor a planner that a save has ended.
 
 
 class ConcurrentSaveGuard:
-    """A save waits for an async one, whose thread ends with it.
+    """A writer or a planner holds the state of one save, and DCP lets saves that share one overlap.
 
-    On any other thread the end cannot be seen, because DCP does not report failures. There the
-    later save takes over, and the earlier one fails if it is still running.
+    A save waits for an async one, whose thread ends with it. On any other thread the end cannot be
+    seen, because DCP does not report failures. There the later save takes over, and the earlier one
+    fails if it is still running.
     """
 
     def __init__(self, shared: str) -> None:
@@ -116,7 +217,7 @@ class ConcurrentSaveGuard:
         with self._queueing:
             if self._async_save:
                 self._async_save.join()
-            self._async_save = thread if is_async_save_thread(thread) else None
+            self._async_save = thread if thread.name.startswith(_ASYNC_SAVE_THREAD) else None
 
     def take(self) -> None:
         self.wait()
@@ -134,6 +235,10 @@ class ConcurrentSaveGuard:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ConcurrentSaveGuard, (self._shared,)
+
+
+# 6. Stock's writer files each result under its item's index, and its reader looks each read up by
+# its index. So for them a copy needs an index of its own, which planner hooks must not see.
 
 
 class CopyIndex(MetadataIndex):
@@ -160,11 +265,59 @@ class CopyIndex(MetadataIndex):
         return MetadataIndex, (self.alias.fqn, self.alias.offset)
 
 
+def redirected(index: MetadataIndex, location: StorageInfo, metadata: Metadata) -> MetadataIndex:
+    """An index under which stock's reader, which shares `storage_data`, finds `location`."""
+    alias = MetadataIndex(index.fqn + _OWN_COPY, index.offset)
+    metadata.storage_data[alias] = location
+    return alias
+
+
+def saved_key_of(index: MetadataIndex) -> str:
+    """Whether or not `index` was redirected."""
+    return index.fqn.removesuffix(_OWN_COPY)
+
+
+# 7. Under stock's reader a planner can check values only in its hooks, and DCP's docs have
+# subclasses override those without calling `super`. So the checks go round whatever is there.
+
+
+def wrap_hooks(owner: object, wrappers: Mapping[str, Callable[..., Any]]) -> None:
+    """Each wrapper is called with `owner`, the hook as it was, and the hook's arguments."""
+    vars(owner).update({name: _WrappedHook(owner, name, each) for name, each in wrappers.items()})
+
+
+def without_wrapped_hooks(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """An object's attributes as they were before `wrap_hooks`."""
+    return {
+        name: value.on_instance if isinstance(value, _WrappedHook) else value
+        for name, value in attributes.items()
+        if not isinstance(value, _WrappedHook) or value.on_instance
+    }
+
+
+class _WrappedHook:
+    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        self.on_instance = vars(owner).get(name)
+        self._owner = weakref.ref(owner)  # A cycle would keep a planner's state dict alive.
+        self._name, self._wrapper = name, wrapper
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        owner = self._owner()
+        hook = self.on_instance or getattr(type(owner), self._name).__get__(owner)
+        if vars(owner).get(self._name) is not self:  # A user's hook has kept it from an old load.
+            return hook(*args, **kwargs)
+        return self._wrapper(owner, hook, *args, **kwargs)
+
+
+# 8. Stock's planners flatten nested ShardedTensors by rebuilding every container, which takes time,
+# drops empty ones and changes keys. They do so even if there is none.
+
+
 @contextmanager
 def lean_flattening(
     planner: DefaultLoadPlanner | DefaultSavePlanner, state_dict: Mapping[str, Any]
 ) -> Iterator[None]:
-    """That step rebuilds every container, which takes time, drops empty ones and changes keys."""
+    """For the call of stock's `set_up_planner`."""
     wanted = planner.flatten_sharded_tensors
     planner.flatten_sharded_tensors = wanted and _has_sharded_tensor(state_dict)
     try:
@@ -179,6 +332,9 @@ def _has_sharded_tensor(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(_has_sharded_tensor, value))
     return isinstance(value, Mapping) and any(map(_has_sharded_tensor, value.values()))
+
+
+# 9. Frameworks take no writer, reader or planner, so `install` patches where DCP looks them up.
 
 
 def storage_namespaces() -> list[Any]:

@@ -22,12 +22,16 @@ T = TypeVar("T")
 STALL_FACTOR = 10
 
 _PART_SIZE = 4 * MiB  # TCPStore refuses values over 8 MiB
-_YES, _ABORTED, _LEFT = "yes", "aborted", "left"
+_ABORTED, _LEFT = "aborted", "left"
 _ABSENT = b"absent"
 
 
 class AbortedError(CheckpointError):
     """Another rank has failed."""
+
+
+class NotConnectedError(CheckpointError):
+    """Some ranks were late or out of reach, though none has failed."""
 
 
 def wait_until(condition: Callable[[], bool], timeout: float, stop: Flag | None = None) -> bool:
@@ -85,17 +89,22 @@ class StoreChannel:
         """Makes every `get` that is waiting fail at once, with the first such error."""
         with suppress(CheckpointError):  # the Store may be what failed
             if not self._has_left:
-                self.put_first(_ABORTED, _sendable(f"Rank {rank} failed: {error!s:.2000}"))
+                text = f"Rank {rank} failed: {error!s:.2000}"
+                self.put_first(_ABORTED, text.encode(errors="backslashreplace"))
 
-    def vote(self, name: str, members: int, timeout: float, objection: str | None) -> str | None:
-        """One answer for every member: None if all came in time, else the first objection."""
+    def vote(
+        self, name: str, members: int, timeout: float, objection: CheckpointError | None = None
+    ) -> None:
+        """Ends the same for every member: it raises the first objection, unless all came in time."""
         verdict = f"{name}/verdict"
         if objection is None:
             is_last = self.count(name, 1) == members
             if not (is_last or wait_until(lambda: self.has(verdict), timeout)):
-                objection = f"only {self.count(name)} of {members} ranks came within {timeout:g} s"
-        answer = self.put_first(verdict, _sendable(objection or _YES)).decode()
-        return None if answer == _YES else answer
+                objection = NotConnectedError(
+                    f"only {self.count(name)} of {members} ranks came within {timeout:g} s"
+                )
+        if first := pickle.loads(self.put_first(verdict, pickle.dumps(objection))):
+            raise first
 
     def wait_to_be_last(self, members: int, timeout: float) -> None:
         wait_until(lambda: self.count(_LEFT) >= members - 1, timeout)
@@ -121,7 +130,3 @@ class StoreChannel:
         if isinstance(call.error, RuntimeError):
             raise CheckpointError(f"The job's Store failed: {call.error}") from None
         return call.result()
-
-
-def _sendable(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")

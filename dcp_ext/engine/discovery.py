@@ -14,11 +14,11 @@ from dcp_ext.errors import (
     OverLimitError,
     StorageError,
     UnfinishedCheckpointError,
+    located,
     some_of,
 )
 from dcp_ext.format import names
-from dcp_ext.format.catalog import ItemAddress, address_of
-from dcp_ext.format.manifest import manifest_of
+from dcp_ext.format.catalog import Catalog, ItemAddress, address_of
 from dcp_ext.format.merge import merge_rank_metadata
 from dcp_ext.format.metadata import (
     MAX_METADATA_SIZE,
@@ -38,7 +38,7 @@ _LARGEST_READ_WHOLE = 2 * MiB
 
 @dataclass(frozen=True)
 class Found:
-    metadata: Metadata
+    catalog: Catalog
     save_id: str  # equal on ranks that found the same save
     uncoordinated_ranks: frozenset[int] = (
         frozenset()
@@ -49,8 +49,10 @@ class Found:
 def find_metadata(directory: Directory, fallback: Directory | None) -> Found:
     try:
         return _find(directory)
-    except (CheckpointNotFoundError, CorruptCheckpointError, StorageError) as error:
-        if fallback is None:
+    except CheckpointError as error:
+        located(error, checkpoint=directory.url)
+        may_help = CheckpointNotFoundError, CorruptCheckpointError, StorageError
+        if fallback is None or not isinstance(error, may_help):
             raise
         try:
             found = _find(fallback)
@@ -84,13 +86,13 @@ def _read_parts(directory: Directory, present: list[str]) -> dict[int, Found]:
 
 def _merged(directory: Directory, parts: dict[int, Found]) -> Found:
     try:
-        merged = merge_rank_metadata({rank: part.metadata for rank, part in parts.items()})
+        merged = merge_rank_metadata({rank: part.catalog for rank, part in parts.items()})
     except (AttributeError, KeyError, ValueError) as error:
         raise CorruptCheckpointError(
             f"The per-rank metadata files in {directory.url!r} are not of one save: {error}."
         ) from None
     save_ids = "".join(sorted(part.save_id for part in parts.values()))
-    return Found(merged, _digest(save_ids.encode()), frozenset(parts))
+    return Found(Catalog(merged), _digest(save_ids.encode()), frozenset(parts))
 
 
 def _one_of_two(directory: Directory, joint: Found) -> Found:
@@ -99,12 +101,12 @@ def _one_of_two(directory: Directory, joint: Found) -> Found:
         parts = _read_parts(directory, directory.names())
     except (CorruptCheckpointError, MissingFileError):
         return joint
-    if not (parts and all(_fits_files(directory, part.metadata) for part in parts.values())):
+    if not (parts and all(_fits_files(directory, part.catalog) for part in parts.values())):
         return joint
-    if _fits_files(directory, joint.metadata):
-        keys = _keys_by_address(joint.metadata)
+    if _fits_files(directory, joint.catalog):
+        keys = _keys_by_address(joint.catalog)
         for part in parts.values():
-            if any(keys.get(at, key) != key for at, key in _keys_by_address(part.metadata).items()):
+            if any(keys.get(at, key) != key for at, key in _keys_by_address(part.catalog).items()):
                 raise CorruptCheckpointError(
                     f"{directory.url!r} has both {names.METADATA} and per-rank metadata, which "
                     "disagree about the same files. Remove the kind that is of the older save."
@@ -115,17 +117,12 @@ def _one_of_two(directory: Directory, joint: Found) -> Found:
     return _merged(directory, parts)
 
 
-def _fits_files(directory: Directory, metadata: Metadata) -> bool:
-    sizes: dict[str, int] = {}
-    if manifest := manifest_of(metadata):
-        sizes = {file.name: file.size for file in manifest.files}
-    for at in () if manifest else metadata.storage_data.values():
-        sizes[at.relative_path] = max(sizes.get(at.relative_path, 0), at.offset + at.length)
-    return all(directory.size(name) == size for name, size in sizes.items())
+def _fits_files(directory: Directory, catalog: Catalog) -> bool:
+    return all(directory.size(name) == size for name, size in catalog.file_sizes().items())
 
 
-def _keys_by_address(metadata: Metadata) -> dict[ItemAddress, MetadataIndex]:
-    return {address_of(location): index for index, location in metadata.storage_data.items()}
+def _keys_by_address(catalog: Catalog) -> dict[ItemAddress, MetadataIndex]:
+    return {address_of(at): index for index, at in catalog.metadata.storage_data.items()}
 
 
 def _read(directory: Directory, name: str) -> Found:
@@ -139,16 +136,17 @@ def _read(directory: Directory, name: str) -> Found:
             # It was read in pieces, between which an overwrite may have replaced it.
             data, decode = _fetch(directory, name)
             metadata = decode(data)
-        manifest = manifest_of(metadata)
+        catalog = Catalog(metadata)
     except StorageError:
         raise
     except CheckpointError as error:
-        raise type(error)(f"Cannot use {directory.url_of(name)!r}: {error}.") from None
-    return Found(metadata, manifest.save_id if manifest else _digest(data))
+        url = directory.url_of(name)
+        raise located(type(error)(f"Cannot use {url!r}: {error}."), file=url) from None
+    return Found(catalog, catalog.manifest.save_id if catalog.manifest else _digest(data))
 
 
-def read_metadata_file(directory: Directory, name: str) -> Metadata:
-    return _read(directory, name).metadata
+def read_catalog(directory: Directory, name: str) -> Catalog:
+    return _read(directory, name).catalog
 
 
 def committed_save_id(directory: Directory) -> str | None:

@@ -8,7 +8,7 @@ from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
 from dcp_ext.format.codec import MAX_BLOCK_SIZE
 from dcp_ext.format.transform import FRAMED
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes
+from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum
 from dcp_ext.tensors.views import DTYPES, Layout
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
@@ -63,6 +63,10 @@ class Block(msgspec.Struct, array_like=True, frozen=True, gc=False):
     start: int  # in the tensor's bytes; negative for an envelope or a stream
     raw_size: int
     checksum: int | None  # stock has none
+
+    def is_intact(self, stored: Bytes) -> bool:
+        """Every block is verified here, whether it comes from a file or from another rank."""
+        return self.checksum is None or checksum([stored]) == self.checksum
 
 
 class StoredItem(msgspec.Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""How a checkpoint records that more than one rank stored an item.
+"""Where each of a checkpoint's items lies, and each copy of it.
 
 DCP's metadata has room for one location per item: the *original*. Another rank's *copy* is either
 a replica, with the same bytes, or that rank's own value under a key whose values differ.
@@ -10,19 +10,20 @@ packs those entries into one table per rank.
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import msgspec
+import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format import names
 from dcp_ext.format.blocks import Count
-from dcp_ext.format.index import Row, count_items
-from dcp_ext.format.manifest import Manifest
-from dcp_ext.format.metadata import files_named_by, stored_shape
+from dcp_ext.format.index import Row, count_items, table_of
+from dcp_ext.format.manifest import FileRecord, Manifest, manifest_of
 
 _ALIAS_START = "__dcp_ext__/"
 _ALIAS = re.compile(_ALIAS_START + r"(replica|own)/([0-9]{1,9})/(.*)", re.DOTALL)
@@ -36,6 +37,227 @@ _Table = list[tuple[Count, Count, Count, Count, tuple[Count, ...] | None]]
 class Copy(NamedTuple):
     location: StorageInfo
     shape: Shape  # of an own value
+
+
+@dataclass(frozen=True, slots=True)
+class ItemCopy:
+    """A chunk of a tensor or another value, in one of the places where it is stored."""
+
+    index: MetadataIndex
+    shape: Shape
+    location: StorageInfo
+    copy_of_rank: int | None = None  # None for the original
+
+    @property
+    def key(self) -> str:
+        return self.index.fqn
+
+    @property
+    def rank(self) -> int:
+        """Whose file it is in."""
+        return names.writer_of(self.location.relative_path) or 0
+
+    @property
+    def end(self) -> int:
+        return self.location.offset + self.location.length
+
+
+class Catalog:
+    """Answers every question about one checkpoint's metadata, whichever writer made it.
+
+    Each answer is worked out when it is first needed, so no rank pays for other ranks' items.
+    """
+
+    def __init__(self, metadata: Metadata) -> None:
+        self.metadata = metadata
+        self.manifest = manifest_of(metadata)
+        self.directories = self.manifest.directories if self.manifest else 1
+        self._packed = dict(self.manifest.copies) if self.manifest else {}
+
+    # Files
+
+    @functools.cached_property
+    def records(self) -> dict[str, FileRecord]:
+        """The files that have a block table, which stock's do not."""
+        return {file.name: file for file in self.manifest.files} if self.manifest else {}
+
+    @functools.cached_property
+    def file_names(self) -> set[str]:
+        """A file that holds only copies is in the manifest alone."""
+        if (table := table_of(self.metadata.storage_data)) is not None:
+            return {*self.records, *(name for name, _ in table.files)}
+        return {*self.records, *(at.relative_path for at in self.metadata.storage_data.values())}
+
+    @functools.cached_property
+    def world_size(self) -> int:
+        if self.manifest:
+            return self.manifest.world_size
+        return 1 + max((names.writer_of(name) or 0 for name in self.file_names), default=0)
+
+    def files_of_rank(self, rank: int) -> frozenset[str]:
+        files = self.records or self.file_names
+        return frozenset(name for name in files if names.writer_of(name) == rank)
+
+    def file_sizes(self) -> dict[str, int]:
+        """As they were saved, in the order of the ranks."""
+        sizes = {name: record.size for name, record in self.records.items()}
+        for at in () if sizes else self.metadata.storage_data.values():
+            sizes[at.relative_path] = max(sizes.get(at.relative_path, 0), at.offset + at.length)
+        return {name: sizes[name] for name in _by_rank(sizes)}
+
+    def transforms(self) -> list[str]:
+        if self.records:
+            return sorted({each for record in self.records.values() for each in record.transforms})
+        locations = self.metadata.storage_data.values()
+        return sorted({each for at in locations for each in at.transform_descriptors or ()})
+
+    @functools.cached_property
+    def by_file(self) -> dict[str, list[ItemCopy]]:
+        """In the order of the ranks, and then of the bytes. Tied keys have an entry each."""
+        files: dict[str, list[ItemCopy]] = defaultdict(list, {name: [] for name in self.records})
+        for key in self.keys:
+            for item in self.items_of(key):
+                files[item.location.relative_path].append(item)
+        return {name: sorted(files[name], key=lambda item: item.end) for name in _by_rank(files)}
+
+    # Keys and items
+
+    @functools.cached_property
+    def keys(self) -> list[str]:
+        """In the state dict's order, which the paths have kept, unlike the entries."""
+        entries, paths = self.metadata.state_dict_metadata, self.metadata.planner_data
+        ordered = dict.fromkeys([*(paths if isinstance(paths, dict) else ()), *entries])
+        return [key for key in ordered if key in entries]
+
+    def tensor_entry(self, key: str) -> TensorStorageMetadata | None:
+        entry = self.metadata.state_dict_metadata.get(key)
+        return entry if isinstance(entry, TensorStorageMetadata) else None
+
+    def is_complete(self, key: str) -> bool:
+        """False for a tensor of which some ranks' shards were never saved."""
+        entry = self.tensor_entry(key)
+        return not entry or sum(chunk.sizes.numel() for chunk in entry.chunks) >= entry.size.numel()
+
+    def location_of(self, index: MetadataIndex) -> StorageInfo:
+        """That of the original."""
+        try:
+            location: StorageInfo = self.metadata.storage_data[index]
+        except KeyError:
+            message = f"The metadata lists {index.fqn!r} but no data for it."
+            raise CorruptCheckpointError(message) from None
+        return location
+
+    def shape_of(self, index: MetadataIndex) -> torch.Size | None:
+        """None for a value that is not a tensor."""
+        if not (entry := self.tensor_entry(index.fqn)):
+            return None
+        hinted = [] if index.index is None else entry.chunks[index.index : index.index + 1]
+        for chunks in (hinted, entry.chunks):
+            for chunk in chunks:
+                if chunk.offsets == index.offset:
+                    return chunk.sizes
+        return None
+
+    def originals_of(self, key: str) -> Iterator[ItemCopy]:
+        if not (entry := self.tensor_entry(key)):
+            yield ItemCopy(index := MetadataIndex(key), None, self.location_of(index))
+            return
+        for number, chunk in enumerate(entry.chunks):
+            index = MetadataIndex(key, chunk.offsets, number)
+            yield ItemCopy(index, tuple(chunk.sizes), self.location_of(index))
+
+    def items_of(self, key: str) -> Iterator[ItemCopy]:
+        """The originals, each followed by its replicas or by the other ranks' own values."""
+        is_per_rank = key in self.per_rank_keys
+        for item in self.originals_of(key):
+            yield item
+            for rank, copy in self.copies_of(item.location).items():
+                shape = copy.shape if is_per_rank else item.shape
+                yield ItemCopy(item.index, shape, copy.location, rank)
+
+    # Copies
+
+    def copies_in_rank(self, rank: int) -> dict[ItemAddress, Copy]:
+        """By the address of their originals."""
+        tables, _ = self._aliased
+        if rank in self._packed:
+            tables[rank].update(self._unpack(self._packed.pop(rank)))
+        return tables[rank]
+
+    def copies_of(self, original: StorageInfo) -> dict[int, Copy]:
+        """By rank, the lowest first."""
+        return self._by_original.get(address_of(original), {})
+
+    def equals_of(self, item: ItemCopy) -> list[StorageInfo]:
+        """Every location that has the item's bytes, its own first."""
+        if item.key in self.per_rank_keys:
+            return [item.location]
+        original = self.location_of(item.index)
+        replicas = self.copies_of(original).values()
+        return [item.location, original, *(copy.location for copy in replicas)]
+
+    @functools.cached_property
+    def per_rank_keys(self) -> frozenset[str]:
+        """The keys under which ranks saved different values."""
+        metadata, (_, differing) = self.metadata, self._aliased
+        if manifest := self.manifest:
+            packed = (
+                (manifest.files[n].name, at) for n, at, is_own in manifest.originals if is_own
+            )
+            differing = {*differing, *packed}
+        return frozenset(
+            key
+            for key, entry in (metadata.state_dict_metadata.items() if differing else ())
+            if count_items(entry) == 1
+            and (location := metadata.storage_data.get(whole_index(metadata, key)))
+            and address_of(location) in differing
+        )
+
+    def own_values(self, key: str) -> dict[int, Copy]:
+        """Each rank's value of a per-rank key, the lowest rank's first."""
+        index = whole_index(self.metadata, key)
+        original, shape = self.location_of(index), self.shape_of(index)
+        lowest = Copy(original, None if shape is None else tuple(shape))
+        return {names.writer_of(original.relative_path) or 0: lowest, **self.copies_of(original)}
+
+    @functools.cached_property
+    def _aliased(self) -> tuple[dict[int, dict[ItemAddress, Copy]], set[ItemAddress]]:
+        """The copies that `storage_data` lists, and the originals whose values differ."""
+        tables: dict[int, dict[ItemAddress, Copy]] = defaultdict(dict)
+        differing, locations = set(), self.metadata.storage_data
+        for index, location in locations.items() if isinstance(locations, dict) else ():
+            if alias := _resolve(self.metadata, index.fqn, index.offset):
+                tables[alias.rank][alias.original] = Copy(location, alias.shape)
+                if alias.is_own_value:
+                    differing.add(alias.original)
+        return tables, differing
+
+    @functools.cached_property
+    def _by_original(self) -> dict[ItemAddress, dict[int, Copy]]:
+        """Asking every rank's table about every shard would be quadratic in the ranks."""
+        by_original: dict[ItemAddress, dict[int, Copy]] = defaultdict(dict)
+        for rank in sorted({*self._aliased[0], *self._packed}):
+            for address, copy in self.copies_in_rank(rank).items():
+                by_original[address][rank] = copy
+        return by_original
+
+    def _unpack(self, table: bytes) -> dict[ItemAddress, Copy]:
+        assert self.manifest
+        files, originals = self.manifest.files, self.manifest.originals
+        copies = {}
+        try:
+            for original, number, offset, size, shape in msgspec.msgpack.decode(table, type=_Table):
+                original_file, original_offset, _ = originals[original]
+                file = files[number]
+                location = StorageInfo(file.name, offset, size, file.transforms or None)
+                copies[files[original_file].name, original_offset] = Copy(location, shape)
+        except (IndexError, ValueError, msgspec.DecodeError) as error:
+            raise CorruptCheckpointError(f"A table of copies is malformed ({error}).") from None
+        return copies
+
+
+def _by_rank(files: Iterable[str]) -> list[str]:
+    return sorted(files, key=lambda name: (names.writer_of(name) or 0, name))
 
 
 def address_of(location: StorageInfo) -> ItemAddress:
@@ -97,93 +319,3 @@ def pack_copies(aliases: Sequence[Row], metadata: Metadata, manifest: Manifest) 
     manifest.originals = list(originals)
     manifest.copies = {rank: msgspec.msgpack.encode(table) for rank, table in tables.items()}
     return packed
-
-
-class Copies:
-    """A checkpoint's copies, in either form. A rank's table is expanded when first asked for."""
-
-    def __init__(self, metadata: Metadata, manifest: Manifest | None) -> None:
-        self._metadata = metadata
-        self._manifest = manifest
-        self._packed = dict(manifest.copies) if manifest else {}
-        self._tables: dict[int, dict[ItemAddress, Copy]] = defaultdict(dict)
-        self._differing: set[ItemAddress] = set()
-        locations = metadata.storage_data if isinstance(metadata.storage_data, dict) else {}
-        for index, location in locations.items():
-            if alias := _resolve(metadata, index.fqn, index.offset):
-                self._tables[alias.rank][alias.original] = Copy(location, alias.shape)
-                if alias.is_own_value:
-                    self._differing.add(alias.original)
-        if manifest:
-            self._differing.update(
-                (manifest.files[file].name, offset)
-                for file, offset, own in manifest.originals
-                if own
-            )
-        self._ranks = sorted({*self._tables, *self._packed})
-
-    def of_rank(self, rank: int) -> dict[ItemAddress, Copy]:
-        if rank in self._packed:
-            self._tables[rank].update(self._unpack(self._packed.pop(rank)))
-        return self._tables[rank]
-
-    def of_item(self, original: StorageInfo) -> dict[int, Copy]:
-        address = address_of(original)
-        return {rank: copy for rank in self._ranks if (copy := self.of_rank(rank).get(address))}
-
-    @functools.cached_property
-    def per_rank_keys(self) -> frozenset[str]:
-        """The keys under which ranks saved different values."""
-        if not self._differing:
-            return frozenset()
-        metadata = self._metadata
-        return frozenset(
-            key
-            for key, entry in metadata.state_dict_metadata.items()
-            if count_items(entry) == 1
-            and (location := metadata.storage_data.get(whole_index(metadata, key)))
-            and address_of(location) in self._differing
-        )
-
-    def own_values(self, key: str) -> dict[int, Copy]:
-        """Each rank's value of a per-rank key, the lowest rank's first."""
-        index = whole_index(self._metadata, key)
-        original = self._metadata.storage_data[index]
-        shape = stored_shape(self._metadata, index)
-        lowest = Copy(original, None if shape is None else tuple(shape))
-        return {names.writer_of(original.relative_path) or 0: lowest, **self.of_item(original)}
-
-    def _unpack(self, table: bytes) -> dict[ItemAddress, Copy]:
-        assert self._manifest
-        files, originals = self._manifest.files, self._manifest.originals
-        copies = {}
-        try:
-            for original, number, offset, size, shape in msgspec.msgpack.decode(table, type=_Table):
-                original_file, original_offset, _ = originals[original]
-                file = files[number]
-                location = StorageInfo(file.name, offset, size, file.transforms or None)
-                copies[files[original_file].name, original_offset] = Copy(location, shape)
-        except (IndexError, ValueError, msgspec.DecodeError) as error:
-            raise CorruptCheckpointError(f"A table of copies is malformed ({error}).") from None
-        return copies
-
-
-def original_of(metadata: Metadata, index: MetadataIndex) -> StorageInfo:
-    try:
-        location: StorageInfo = metadata.storage_data[index]
-    except KeyError:
-        message = f"The metadata lists {index.fqn!r} but no data for it."
-        raise CorruptCheckpointError(message) from None
-    return location
-
-
-def saved_world_size(metadata: Metadata, manifest: Manifest | None) -> int:
-    if manifest:
-        return manifest.world_size
-    files = files_named_by(metadata)
-    return 1 + max((names.writer_of(file) or 0 for file in files), default=0)
-
-
-def files_of_rank(metadata: Metadata, manifest: Manifest | None, rank: int) -> frozenset[str]:
-    files = {file.name for file in manifest.files} if manifest else files_named_by(metadata)
-    return frozenset(name for name in files if names.writer_of(name) == rank)

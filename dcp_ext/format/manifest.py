@@ -1,7 +1,6 @@
 """What dcp_ext adds to DCP's `Metadata`: one attribute, made of builtins, that stock ignores."""
 
 import copy
-import functools
 from typing import Annotated
 
 import msgspec
@@ -85,7 +84,7 @@ def has_manifest(metadata: Metadata) -> bool:
 
 
 def manifest_of(metadata: Metadata) -> Manifest | None:
-    """None for a checkpoint that stock wrote. Callers share the result, and must not change it."""
+    """None for a checkpoint that stock wrote."""
     if not has_manifest(metadata):
         return None
     attribute = getattr(metadata, _ATTRIBUTE)
@@ -108,7 +107,6 @@ def decompress(packed: bytes) -> bytes:
     return zstandard.decompress(packed)
 
 
-@functools.lru_cache(maxsize=1)  # the planner, the reader and the router each ask
 def _decode(packed: bytes) -> Manifest:
     manifest = msgspec.msgpack.decode(decompress(packed), type=Manifest)
     check_file_names(file.name for file in manifest.files)

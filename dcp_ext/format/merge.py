@@ -10,15 +10,15 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from dcp_ext.format.catalog import own_alias, replica_alias
-from dcp_ext.format.manifest import manifest_of, with_manifest
+from dcp_ext.format.catalog import Catalog, own_alias, replica_alias
+from dcp_ext.format.manifest import with_manifest
 from dcp_ext.format.tree_spec import attach_tree_specs, encoded_tree_spec
 
 
-def merge_rank_metadata(by_rank: dict[int, Metadata]) -> Metadata:
+def merge_rank_metadata(by_rank: dict[int, Catalog]) -> Metadata:
     """The lowest rank's item is the original. The ranks never compared their values, so a whole
     value that several of them stored counts as each one's own."""
-    parts = sorted(by_rank.items())
+    parts = [(rank, by_rank[rank].metadata) for rank in sorted(by_rank)]
     merged = dataclasses.replace(parts[0][1], state_dict_metadata={}, storage_data={})
     if all(isinstance(part.planner_data, dict) for _, part in parts):
         merged.planner_data = {
@@ -33,7 +33,7 @@ def merge_rank_metadata(by_rank: dict[int, Metadata]) -> Metadata:
         merged, [tree_specs.get(rank) for rank in range(min(max(tree_specs) + 1, 1 << 20))]
     )
 
-    manifests = [manifest for _, part in parts if (manifest := manifest_of(part))]
+    manifests = [manifest for rank, _ in parts if (manifest := by_rank[rank].manifest)]
     if not manifests:
         return merged
     files = [file for manifest in manifests for file in manifest.files]

@@ -79,26 +79,6 @@ def decode_indexed(end: bytes) -> Metadata:
     return _decode(decode_index, index)
 
 
-def files_named_by(metadata: Metadata) -> set[str]:
-    """The files in `storage_data`. One that holds only copies may be in the manifest alone."""
-    if (table := table_of(metadata.storage_data)) is not None:
-        return {name for name, _ in table.files}
-    return {location.relative_path for location in metadata.storage_data.values()}
-
-
-def stored_shape(metadata: Metadata, index: MetadataIndex) -> torch.Size | None:
-    """The shape of the chunk at `index`; None for a value that is not a tensor."""
-    entry = metadata.state_dict_metadata.get(index.fqn)
-    if not isinstance(entry, TensorStorageMetadata):
-        return None
-    hinted = [] if index.index is None else entry.chunks[index.index : index.index + 1]
-    for chunks in (hinted, entry.chunks):
-        for chunk in chunks:
-            if chunk.offsets == index.offset:
-                return chunk.sizes
-    return None
-
-
 @collector_paused
 def _decode(parse: Callable[[bytes], Metadata], data: bytes) -> Metadata:
     try:

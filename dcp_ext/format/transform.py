@@ -2,7 +2,7 @@
 
 import copy
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, cast
 
 from dcp_ext.compat.internals import ExtensionRegistry, StreamTransformExtension
@@ -59,6 +59,13 @@ def extension_registry() -> ExtensionRegistry:
     Pass it as `_extension_registry=`. Stock's reader verifies no checksums.
     """
     return with_block_transform(None)
+
+
+def untransform(descriptors: Sequence[str], stream: IO[bytes]) -> IO[bytes]:
+    """Undoes our transform and stock's. Any other is a `ValueError`."""
+    for extension in extension_registry().from_descriptor_list(descriptors):
+        stream = cast(StreamTransformExtension, extension).transform_from(stream)
+    return stream
 
 
 def with_block_transform(registry: ExtensionRegistry | None) -> ExtensionRegistry:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StorageError
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StorageError, located
 from dcp_ext.tensors.buffers import Bytes, as_bytes
 
 
@@ -21,7 +21,8 @@ def with_fallback(first: CheckpointError, second: CheckpointError) -> Checkpoint
     """Damage is not proven while the fallback, which may be sound, cannot be reached."""
     is_outage = isinstance(second, StorageError) and not isinstance(second, MissingFileError)
     kind = type(second if is_outage and isinstance(first, CorruptCheckpointError) else first)
-    return kind(f"{first} The fallback failed too: {second}")
+    both = kind(f"{first} The fallback failed too: {second}")
+    return located(both, checkpoint=first.checkpoint, file=first.file, key=first.key)
 
 
 class RangeReader(Protocol):

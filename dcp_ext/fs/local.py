@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from dcp_ext.errors import AccessDeniedError, CheckpointError, StorageError
+from dcp_ext.errors import AccessDeniedError, CheckpointError, StorageError, located
 from dcp_ext.fs.directory import (
     Appender,
     Directory,
@@ -158,7 +158,7 @@ class _FailingAs:
             kind = AccessDeniedError
         failure = kind(f"Cannot {self._action} {self._where!r}: {type(error).__name__}: {error}")
         failure.errno = getattr(error, "errno", None)
-        raise failure from error
+        raise located(failure, file=self._where) from error
 
 
 def transfer_all(buffers: Sequence[Bytes], transfer: Callable[[list[Any], int], int]) -> None:

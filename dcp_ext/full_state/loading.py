@@ -15,9 +15,9 @@ from dcp_ext.fs.locations import PathLike, shown
 from dcp_ext.full_state.matching import KeyedShard, Matching, Saved
 from dcp_ext.full_state.single_file import SingleFile
 from dcp_ext.planning.renaming import Rename, check_rename
-from dcp_ext.tensors.casts import describe_cast, find_loss
+from dcp_ext.tensors.casts import check_cast
 from dcp_ext.tensors.fingerprints import fingerprint_tensors
-from dcp_ext.tensors.ties import identity_of
+from dcp_ext.tensors.ties import find_ties
 from dcp_ext.tensors.tree import KeyPath, LazyTensor, Tree, dotted, mapped
 from dcp_ext.tensors.views import Layout, Window
 
@@ -92,13 +92,12 @@ class Wants:
     @classmethod
     def of(cls, targets: Mapping[int, list[KeyedShard]]) -> "Wants":
         wants = cls()
-        first_in: dict[object, int] = {}
+        tensors: dict[tuple[int, int], torch.Tensor] = {}
         for number, each in targets.items():
             wants.dtypes[number] = {target.shard.tensor.dtype for target in each}
-            for target in each:
-                first = first_in.setdefault(identity_of(target.shard.tensor), number)
-                if first != number:
-                    wants.tied.add((first, number))
+            tensors |= {(number, at): target.shard.tensor for at, target in enumerate(each)}
+        ties = find_ties(tensors).items()
+        wants.tied = {(first, number) for (number, _), (first, _) in ties if first != number}
         return wants
 
     def add(self, other: "Wants") -> None:
@@ -161,11 +160,7 @@ class Scattering:
         key, lazy = self._sources[number]
         tensor = lazy.read()
         for dtype in () if self._allows_loss else self._wants.dtypes[number]:
-            if loss := find_loss(tensor, dtype):
-                raise StateMismatchError(
-                    f"{key!r} needs a cast from {describe_cast(tensor.dtype, dtype)}, but {loss}. "
-                    "The state is now partly loaded. Pass allow_lossy_cast=True to accept that."
-                )
+            check_cast(key, tensor, dtype)
         if any(number in pair for pair in self._wants.tied):
             self._fingerprints[number] = fingerprint_tensors({key: tensor})[key]
         return tensor

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from dcp_ext.audit import records
 from dcp_ext.compat.internals import StorageInfo
-from dcp_ext.errors import CorruptCheckpointError, StorageError, logger
+from dcp_ext.errors import CorruptCheckpointError, StorageError, located, logger
 from dcp_ext.format import names
 from dcp_ext.format.archive import HEAD_SIZE, find_tensor
 from dcp_ext.format.blocks import (
@@ -75,34 +75,25 @@ class DataFile:
             worth_finding = location.length > (16 * HEAD_SIZE if in_part else task_size)
             if worth_finding and not location.transform_descriptors:
                 head = empty_bytes(HEAD_SIZE)
-                self._first_success(lambda tier: self._read(tier, location.offset, [head]))
+                self.read_into(location.offset, [head])
                 if found := find_tensor(head.tobytes()):
                     return stock_tensor(key, location, *found)
             return stock_stream(key, location, task_size)
 
-    def read(self, blocks: Sequence[tuple[str, Block, Bytes]], gap: Callable[[int], Bytes]) -> None:
-        """Reads (key, block, buffer) triples, in file order, with one request."""
-        start = position = blocks[0][1].offset
-        buffers = []
-        for _, block, buffer in blocks:
-            if block.offset > position:
-                buffers.append(gap(block.offset - position))
-            buffers.append(buffer)
-            position = block.offset + block.size
-        self._first_success(lambda tier: self._read(tier, start, buffers))
-        for key, block, buffer in blocks:
-            if block.checksum is not None and checksum([buffer]) != block.checksum:
-                self._read_again(key, block, buffer)
+    def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
+        self._first_success(lambda tier: self._read(tier, offset, buffers))
 
-    def _read_again(self, key: str, block: Block, buffer: Bytes) -> None:
+    def read_again(self, key: str, block: Block, buffer: Bytes) -> None:
         """The damage may have happened on the way, so the first tier gets a second chance too."""
 
         def attempt(tier: _Tier) -> None:
             self._read(tier, block.offset, [buffer])
-            if checksum([buffer]) != block.checksum:
-                raise CorruptCheckpointError(
+            if not block.is_intact(buffer):
+                raise _damage(
                     f"Block {block.number} of {key!r} in {tier.url!r} fails its checksum. "
-                    f"Any state dict that was being filled is now partly loaded. {ADVICE}"
+                    "Any state dict that was being filled is now partly loaded",
+                    tier.url,
+                    key,
                 )
 
         self._first_success(attempt)
@@ -131,12 +122,13 @@ class DataFile:
     def _check(self, tier: _Tier, needed_size: int) -> _Tier:
         size, record = tier.directory.size(self.name), self._record
         if size is None:
-            raise CorruptCheckpointError(f"{tier.url!r} is missing. {ADVICE}")
+            raise _damage(f"{tier.url!r} is missing", tier.url)
         if size < needed_size or (record and size != record.size):
             expected = record.size if record else f"at least {needed_size}"
-            raise CorruptCheckpointError(
+            raise _damage(
                 f"{tier.url!r} has {size} bytes, not {expected}: it was cut short, or it is from "
-                f"another rank or save. {ADVICE}"
+                "another rank or save",
+                tier.url,
             )
         if record:
             footer = empty_bytes(record.footer_size)
@@ -148,11 +140,12 @@ class DataFile:
             finally:
                 tier.reader.close()
             if not is_sound:
-                raise CorruptCheckpointError(
+                raise _damage(
                     f"The block table of {tier.url!r} is not the one that was saved: the file is "
-                    f"damaged, or it is from another rank or save. {ADVICE}"
+                    "damaged, or it is from another rank or save",
+                    tier.url,
                 )
-            with NamingDamage("the block table", tier.url):
+            with NamingDamage(None, tier.url):
                 self._items = decode_footer(footer)
         return tier
 
@@ -160,13 +153,18 @@ class DataFile:
 class NamingDamage:
     """Says where the damage is, which the format's parsers do not know."""
 
-    def __init__(self, key: str, url: str) -> None:
+    def __init__(self, key: str | None, url: str) -> None:
         self._key, self._url = key, url
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, CorruptCheckpointError) and ADVICE not in str(error):
-            message = f"{self._key!r} in {self._url!r} is damaged: {error}. {ADVICE}"
-            raise type(error)(message) from None
+        if isinstance(error, CorruptCheckpointError) and error.file is None:
+            subject = "The block table" if self._key is None else repr(self._key)
+            named = type(error)(f"{subject} in {self._url!r} is damaged: {error}. {ADVICE}")
+            raise located(named, file=self._url, key=self._key) from None
+
+
+def _damage(problem: str, url: str, key: str | None = None) -> CorruptCheckpointError:
+    return located(CorruptCheckpointError(f"{problem}. {ADVICE}"), file=url, key=key)

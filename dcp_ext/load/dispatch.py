@@ -6,18 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
-from dcp_ext.compat.workarounds import link_reader, reader_of
+from dcp_ext.compat.workarounds import attach
 from dcp_ext.dist.job import job_size, this_node
 from dcp_ext.dist.store import StoreChannel
 from dcp_ext.engine.discovery import Found
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
 from dcp_ext.format import names
-from dcp_ext.format.catalog import files_of_rank, saved_world_size
-from dcp_ext.format.manifest import Manifest, manifest_of
+from dcp_ext.format.catalog import Catalog
 from dcp_ext.fs.directory import Directory
+from dcp_ext.planning.contexts import LoadContext
 from dcp_ext.planning.plans import raise_if_failed
 from dcp_ext.planning.routing import Locality, Route, Router
 from dcp_ext.planning.save_choice import RankView, choose_save, warn_of_other_paths
@@ -26,7 +25,7 @@ from dcp_ext.planning.save_choice import RankView, choose_save, warn_of_other_pa
 def probe_files(
     directory: Directory,
     found: Found | CheckpointError,
-    manifest: Manifest | None,
+    catalog: Catalog,
     rank: int | None,
     *,
     has_fallback: bool,
@@ -36,7 +35,7 @@ def probe_files(
     if not directory.is_local:
         files = frozenset[str]()
     elif isinstance(found, Found):
-        files = _own_files_if_usual(directory, found, manifest, rank)
+        files = _own_files_if_usual(directory, catalog, rank)
     return RankView(
         node=this_node(),
         files=frozenset(directory.names()) if files is None else files,
@@ -47,35 +46,30 @@ def probe_files(
         url=directory.url,
         save_id=found.save_id if isinstance(found, Found) else None,
         absence=None if isinstance(found, Found) else found,
-        created=manifest.created if manifest else 0,
-        is_spread=manifest is not None and manifest.directories > 1,
+        created=catalog.manifest.created if catalog.manifest else 0,
+        is_spread=catalog.directories > 1,
         uncoordinated_ranks=found.uncoordinated_ranks if isinstance(found, Found) else frozenset(),
         from_fallback=isinstance(found, Found) and found.from_fallback,
     )
 
 
 def _own_files_if_usual(
-    directory: Directory, found: Found, manifest: Manifest | None, rank: int | None
+    directory: Directory, catalog: Catalog, rank: int | None
 ) -> frozenset[str] | None:
     """None unless this job is like the saving one, on one directory, and its files are here."""
-    is_usual = saved_world_size(found.metadata, manifest) == job_size()
-    if rank is None or not is_usual or (manifest and manifest.directories > 1):
+    if rank is None or catalog.world_size != job_size() or catalog.directories > 1:
         return None
-    own = files_of_rank(found.metadata, manifest, rank)
+    own = catalog.files_of_rank(rank)
     return own if own and all(directory.size(name) is not None for name in own) else None
 
 
-def problems_with_own_files(
-    directory: Directory, manifest: Manifest | None, rank: int
-) -> list[str]:
+def problems_with_own_files(directory: Directory, catalog: Catalog, rank: int) -> list[str]:
     """What a look-up alone can tell, for a load that fails before it has opened any file."""
-    if manifest is None or manifest.directories > 1:
-        return []
     problems = []
-    for file in manifest.files:
-        if names.writer_of(file.name) == rank and (size := directory.size(file.name)) != file.size:
+    for name, file in catalog.records.items() if catalog.directories == 1 else ():
+        if names.writer_of(name) == rank and (size := directory.size(name)) != file.size:
             state = "is missing" if size is None else f"has {size} bytes, not {file.size}"
-            problems.append(f"{file.name!r} {state}")
+            problems.append(f"{name!r} {state}")
     return problems
 
 
@@ -107,7 +101,7 @@ class Dispatcher:
         self._views: list[RankView] = [plan.storage_data for plan in plans]
         self._locality = locality
 
-    def assignments(self, load_id: str, metadata: Metadata) -> list[LoadAssignment]:
+    def assignments(self, load_id: str, catalog: Catalog) -> list[LoadAssignment]:
         views, routes, second_round = self._views, None, None
         if save_id := choose_save(views):
             saves = [view.save_id for view in views]
@@ -116,7 +110,7 @@ class Dispatcher:
                 if rank not in lagging:
                     raise_if_failed(plan)
             if not lagging:
-                routes = self._routes(metadata)
+                routes = self._routes(catalog)
             elif self._locality == "off":
                 raise LocalityError(
                     f"Rank {min(lagging)} lacks this save's metadata, and locality='off' forbids "
@@ -139,16 +133,16 @@ class Dispatcher:
         ]
 
     def route_again(
-        self, channel: StoreChannel, lagging: frozenset[int], metadata: Metadata, timeout: float
+        self, channel: StoreChannel, lagging: frozenset[int], catalog: Catalog, timeout: float
     ) -> None:
         for rank in lagging:
             self._items[rank] = channel.get(f"items/{rank}", timeout)
             self._views[rank] = replace(self._views[rank], local_reads=frozenset())
-        for rank, route in enumerate(self._routes(metadata)):
+        for rank, route in enumerate(self._routes(catalog)):
             channel.put(f"route/{rank}", route)
 
-    def _routes(self, metadata: Metadata) -> list[Route]:
-        router = Router(metadata, manifest_of(metadata), self._views, self._locality)
+    def _routes(self, catalog: Catalog) -> list[Route]:
+        router = Router(catalog, self._views, self._locality)
         try:
             routes, notice = router.route(self._items)
         except (CorruptCheckpointError, LocalityError) as error:
@@ -161,35 +155,35 @@ class Dispatcher:
 def second_round(
     assignment: LoadAssignment,
     channel: StoreChannel,
-    metadata: Metadata,
+    context: LoadContext,
     items: list[ReadItem],
     planner: LoadPlanner,
     dispatcher: Dispatcher | None,
     timeout: float,
-) -> tuple[Metadata, list[ReadItem], Route]:
+) -> tuple[list[ReadItem], Route]:
     """Every rank's side. Lagging ranks get the metadata and plan again, then all are routed."""
     assert assignment.second_round
     rank, lagging = assignment.rank, assignment.second_round.lagging
     try:
         if rank == assignment.second_round.donor:
-            channel.put("metadata", metadata)
+            channel.put("metadata", context.catalog.metadata)
         if rank in lagging:
             if not isinstance(planner, DefaultLoadPlanner):
                 raise CheckpointError(
                     f"This rank's directory lacks the metadata of the save being loaded, and "
                     f"{type(planner).__name__} cannot plan again. Use LocalityLoadPlanner."
                 )
-            link = reader_of(metadata)
             metadata = planner.metadata = channel.get("metadata", timeout)
-            link_reader(metadata, link)
+            context.catalog = Catalog(metadata)
+            attach(metadata, context)
             plan = planner.create_local_plan()
             raise_if_failed(plan)
             items = planner.finish_plan(plan).items
             channel.put(f"items/{rank}", items)
         if dispatcher:
-            dispatcher.route_again(channel, lagging, metadata, timeout)
+            dispatcher.route_again(channel, lagging, context.catalog, timeout)
         route = channel.get(f"route/{rank}", timeout)
     except BaseException as error:
         channel.abort(rank, error)
         raise
-    return metadata, items, route
+    return items, route

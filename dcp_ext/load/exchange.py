@@ -7,7 +7,7 @@ in place of the data, and the first failure is raised at the end.
 
 import functools
 import itertools
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
@@ -16,17 +16,18 @@ import msgspec
 
 from dcp_ext.dist.point_to_point import MOST_UNSENT, PeerLostError, Peers
 from dcp_ext.engine.pipeline import Task, Worker
-from dcp_ext.errors import CheckpointError, CorruptCheckpointError
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, located
 from dcp_ext.format.blocks import Block, StoredItem
 from dcp_ext.format.catalog import ItemAddress, address_of
-from dcp_ext.load.read_loop import Reading, continues
+from dcp_ext.load.read_loop import BlockRead, ReadQueue, Sink, coalesce, fill_sinks
 from dcp_ext.load.requests import ReadRequests
-from dcp_ext.load.sinks import IncomingItem
+from dcp_ext.load.sinks import ItemSink, StreamSink
 from dcp_ext.planning.routing import Piece, Transfer
 from dcp_ext.tensors.buffers import Bytes, as_bytes, checksum, empty_bytes
 from dcp_ext.tensors.views import DTYPE_NAMES, DTYPES, Layout
 
 _ALIGNMENT = 16
+_NO_BLOCK = Block(0, 0, 0, -1, 0, None)  # keeps an empty item's place in its message
 
 
 class MessageEntry(msgspec.Struct, array_like=True):
@@ -37,6 +38,12 @@ class MessageEntry(msgspec.Struct, array_like=True):
     has_checksums: bool
     is_whole: bool
     blocks: list[Block]
+
+    @classmethod
+    def of(cls, piece: int, item: StoredItem, blocks: list[Block]) -> "MessageEntry":
+        layout = item.layout
+        described = (DTYPE_NAMES[layout.dtype], layout.shape, layout.order) if layout else None
+        return cls(piece, described, item.has_checksums, len(blocks) == len(item.blocks), blocks)
 
     def item(self, piece: Piece) -> StoredItem:
         """What a receiver knows of the item. It lists blocks only if these are all of them."""
@@ -79,45 +86,42 @@ def _padded(block: Block) -> int:
 
 def plan_messages(transfer: Transfer, requests: ReadRequests, limit: int) -> Iterator[Message]:
     """Cuts a transfer into messages that decode to about `limit` bytes. Each piece is in some."""
-    message, size = Message(is_last=False), 0
-    for number, piece in enumerate(transfer.pieces):
-        item = requests.of(piece).item
-        assert item
-        layout = item.layout
-        described = (DTYPE_NAMES[layout.dtype], layout.shape, layout.order) if layout else None
-        entry = MessageEntry(number, described, item.has_checksums, False, [])
-        for block in item.blocks_holding(piece.elements):
-            if size >= limit:
-                if entry.blocks:
-                    message.entries.append(entry)
-                    entry = msgspec.structs.replace(entry, blocks=[])
-                yield message
-                message, size = Message(is_last=False), 0
-            entry.blocks.append(block)
-            size += block.raw_size
-        entry.is_whole = len(entry.blocks) == len(item.blocks)
-        message.entries.append(entry)
-    message.is_last = True
-    yield message
+    items = [requests.item_of(piece) for piece in transfer.pieces]
+    blocks = (
+        (number, block, block.raw_size)
+        for number, (piece, item) in enumerate(zip(transfer.pieces, items, strict=True))
+        for block in item.blocks_holding(piece.elements) or [_NO_BLOCK]
+    )
+    groups = list(coalesce(blocks, limit, adjacent=False))
+    for group, _ in groups:
+        entries = [
+            MessageEntry.of(number, items[number], [b for _, b, _ in of if b is not _NO_BLOCK])
+            for number, of in itertools.groupby(group, lambda each: each[0])
+        ]
+        yield Message(entries, is_last=group is groups[-1][0])
+
+
+class _MessageSink(Sink):
+    """Has blocks read into their places in a message."""
+
+    def __init__(self, key: str, blocks: list[tuple[Block, Bytes]]) -> None:
+        self.key, self._buffers = key, {block.number: buffer for block, buffer in blocks}
+
+    def buffer_for(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
+        return self._buffers[block.number], True
 
 
 def read_message(
-    message: Message, data: Bytes, pieces: Sequence[Piece], requests: ReadRequests
+    message: Message, data: Bytes, pieces: Sequence[Piece], requests: ReadRequests, worker: Worker
 ) -> None:
     """Reads and verifies a message's blocks into `data`."""
-    located = [
-        (pieces[entry.piece], block, buffer)
-        for entry, blocks in message.deliveries(data)
-        for block, buffer in blocks
-    ]
-    for name, in_file in itertools.groupby(located, lambda at: at[0].location.relative_path):
-        run: list[tuple[str, Block, Bytes]] = []
-        for piece, block, buffer in in_file:
-            if run and not continues(run[-1][1], block):
-                requests.files[name].read(run, empty_bytes)
-                run = []
-            run.append((piece.key, block, buffer))
-        requests.files[name].read(run, empty_bytes)
+    by_file: dict[str, list[BlockRead]] = defaultdict(list)
+    for entry, blocks in message.deliveries(data):
+        piece = pieces[entry.piece]
+        sink = _MessageSink(piece.key, blocks)
+        by_file[piece.location.relative_path] += ((sink, b, b.size) for b, _ in blocks)
+    for name, reads in by_file.items():
+        fill_sinks(requests.files[name], reads, len(data), worker)
         requests.files[name].close()
     for entry, blocks in message.deliveries(data):
         if not entry.has_checksums:  # Stock's blocks get one for the journey.
@@ -134,12 +138,12 @@ class Exchange:
         transfers: Sequence[Transfer],
         peers: Peers,
         requests: ReadRequests,
-        reading: Reading,
+        queue: ReadQueue,
     ) -> None:
         self._rank, self._transfers, self._peers = rank, transfers, peers
-        self._requests, self._reading, self._pipeline = requests, reading, reading.pipeline
+        self._requests, self._queue, self._pipeline = requests, queue, queue.pipeline
         self._failure: Exception | None = None
-        self._open: dict[ItemAddress, IncomingItem] = {}
+        self._open: dict[ItemAddress, ItemSink] = {}
         self._from_peer: set[ItemAddress] = set()
         self._pieces_left = Counter(
             address_of(piece.location) for transfer in transfers for piece in transfer.pieces
@@ -205,11 +209,10 @@ class Exchange:
                     return
                 transfer, message = unread
                 data = empty_bytes(message.size)
-                work = functools.partial(self._fill, message, data, transfer.pieces)
+                work = functools.partial(
+                    read_message, message, data, transfer.pieces, self._requests
+                )
                 self._read_ahead.append((self._pipeline.submit(work, len(data)), message, data))
-
-    def _fill(self, message: Message, data: Bytes, pieces: Sequence[Piece], _: Worker) -> None:
-        read_message(message, data, pieces, self._requests)
 
     def _next_own_message(self) -> tuple[Message, Bytes]:
         if not self._failure:
@@ -222,14 +225,13 @@ class Exchange:
     def _read_alone(self, transfer: Transfer) -> None:
         """The parts of a shared item that no other rank needs."""
         for piece in transfer.pieces:
-            item = self._requests.of(piece).item
-            assert item
-            if incoming := self._incoming(piece, item):
+            item = self._requests.item_of(piece)
+            if sink := self._sink_for(piece, item):
                 file = self._requests.files[piece.location.relative_path]
-                self._reading.read(file, incoming, item.blocks_holding(piece.elements))
-                self._reading.then(file.close)
+                sink.read(file, self._queue, item.blocks_holding(piece.elements))
+                self._queue.then(file.close)
                 self._end_piece(piece)
-        self._reading.flush()
+        self._queue.flush()
 
     def _unpack(self, transfer: Transfer, messages: Iterator[tuple[Message, Bytes]]) -> None:
         is_source = transfer.source == self._rank
@@ -239,35 +241,37 @@ class Exchange:
         for number, group in itertools.groupby(deliveries, lambda delivery: delivery[0].piece):
             piece, first = transfer.pieces[number], next(group)
             item = self._requests.of(piece).item or first[0].item(piece)
-            incoming = self._incoming(piece, item)
-            if incoming is None:
+            sink = self._sink_for(piece, item)
+            if sink is None:
                 self._requests.note(item, 0, piece.size, "for peers")
                 continue
             if not is_source:
                 self._from_peer.add(address_of(piece.location))
-            self._reading.claim_targets(incoming)
+            sink.claim_targets(self._queue)
             parts = (blocks for _, blocks in itertools.chain([first], group))
-            if item.is_long_stream:
+            if isinstance(sink, StreamSink) and item.is_long_stream:
                 stream = (_verified(item, *part) for blocks in parts for part in blocks)
-                incoming.take_stream(stream, self._pipeline.caller_worker)
+                sink.take_stream(stream, self._pipeline.caller_worker)
             else:
                 for blocks in parts:
-                    work = functools.partial(_take, incoming, blocks, not is_source)
+                    work = functools.partial(_take, sink, blocks, not is_source)
                     self._pipeline.submit(work, sum(block.raw_size for block, _ in blocks))
             self._end_piece(piece)
 
-    def _incoming(self, piece: Piece, item: StoredItem) -> IncomingItem | None:
+    def _sink_for(self, piece: Piece, item: StoredItem) -> ItemSink | None:
         request, address = self._requests.of(piece), address_of(piece.location)
         if request.reads and address not in self._open:
-            self._open[address] = self._requests.begin(request, item)
+            job = self._requests.job
+            url = job.directory.url_of(piece.location.relative_path)
+            self._open[address] = job.sink_for(item, url, request.reads)
         return self._open.get(address)
 
     def _end_piece(self, piece: Piece) -> None:
         address = address_of(piece.location)
         self._pieces_left[address] -= 1
         if not self._pieces_left[address]:
-            incoming, from_peer = self._open.pop(address), address in self._from_peer
-            self._reading.then(lambda: self._requests.commit(incoming, from_peer=from_peer))
+            sink, from_peer = self._open.pop(address), address in self._from_peer
+            self._queue.then(lambda: self._requests.commit(sink, from_peer=from_peer))
 
 
 def _opened(message: Message, data: Bytes, transfer: Transfer) -> Iterator[Delivery]:
@@ -277,16 +281,15 @@ def _opened(message: Message, data: Bytes, transfer: Transfer) -> Iterator[Deliv
 
 
 def _verified(item: StoredItem, block: Block, stored: Bytes) -> Bytes:
-    if checksum([stored]) != block.checksum:
-        raise CorruptCheckpointError(
+    if not block.is_intact(stored):
+        error = CorruptCheckpointError(
             f"Block {block.number} of {item.key!r} was damaged on its way from another rank. "
             "The state dict is now partly loaded."
         )
+        raise located(error, key=item.key)
     return stored
 
 
-def _take(
-    incoming: IncomingItem, blocks: list[tuple[Block, Bytes]], verify: bool, worker: Worker
-) -> None:
+def _take(sink: ItemSink, blocks: list[tuple[Block, Bytes]], verify: bool, worker: Worker) -> None:
     for block, stored in blocks:
-        incoming.take(block, _verified(incoming.item, block, stored) if verify else stored, worker)
+        sink.take(block, _verified(sink.item, block, stored) if verify else stored, worker)

@@ -6,27 +6,23 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch.distributed as dist
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import ReadItem
 
 from dcp_ext.audit.operation import progress_bar
 from dcp_ext.dist.point_to_point import Peers
-from dcp_ext.dist.store import StoreChannel
+from dcp_ext.dist.store import NotConnectedError, StoreChannel
 from dcp_ext.engine.pipeline import Pipeline
 from dcp_ext.engine.resources import Budget
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
-from dcp_ext.format.catalog import Copies, address_of
-from dcp_ext.load.direct_read import read_straight
+from dcp_ext.format.catalog import address_of
 from dcp_ext.load.dispatch import LoadAssignment
 from dcp_ext.load.exchange import Exchange
-from dcp_ext.load.read_loop import Reading
+from dcp_ext.load.read_loop import ReadQueue
 from dcp_ext.load.requests import LoadJob, ReadRequest, ReadRequests
-from dcp_ext.planning.load_planner import LocalityLoadPlanner
-from dcp_ext.planning.read_items import Mismatches, find_holes
 from dcp_ext.planning.routing import Locality, Route
 from dcp_ext.planning.sources import LocalReads, choose_sources
 
-_READY, _FAILED = "ready", "failed: "
+_READY = "ready"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +46,8 @@ def channel_of(assignment: LoadAssignment, options: LoadOptions) -> Iterator[Sto
         yield channel
     except BaseException as error:
         with suppress(CheckpointError):
-            objection = f"{_FAILED}{assignment.rank}: {str(error) or repr(error):.2000}"
+            cause = f"rank {assignment.rank}: {str(error) or repr(error):.2000}"
+            objection = CheckpointError(f"Nothing was loaded because of {cause}")
             channel.vote(_READY, assignment.world_size, options.timeout, objection)
         raise
     finally:
@@ -65,12 +62,8 @@ class Load:
         options: LoadOptions,
         channel: StoreChannel | None,
     ) -> None:
-        self._job, self._assignment, self._options, self._channel = (
-            job,
-            assignment,
-            options,
-            channel,
-        )
+        self._job, self._assignment = job, assignment
+        self._options, self._channel = options, channel
         self._waiting_peers: Peers | None = None  # until this rank has kept to its schedule
 
     def run(self, items: Sequence[ReadItem], route: Route | None, local_reads: LocalReads) -> None:
@@ -82,7 +75,7 @@ class Load:
         pipeline = Pipeline(self._budget(route))
         try:
             with progress_bar("Loading", total, shown=shown) as requests.advance, pipeline:
-                self._load(items, route, requests, pipeline)
+                self._load(route, requests, pipeline)
         finally:
             if self._waiting_peers:
                 self._waiting_peers.hang_up()
@@ -90,9 +83,7 @@ class Load:
             requests.close()
         self._job.operation.end_phase("read")
 
-    def _load(
-        self, items: Sequence[ReadItem], route: Route, requests: ReadRequests, pipeline: Pipeline
-    ) -> None:
+    def _load(self, route: Route, requests: ReadRequests, pipeline: Pipeline) -> None:
         rank, operation = self._assignment.rank, self._job.operation
         wanted = list(requests.by_address.values())
         pieces = [(transfer.source, p) for transfer in route.transfers for p in transfer.pieces]
@@ -100,44 +91,51 @@ class Load:
         direct = [request for request in wanted if address_of(request.location) not in exchanged]
         served = {address_of(p.location): requests.of(p) for source, p in pieces if source == rank}
 
-        self._check_plan(items)
+        self._check_group()
         requests.locate([*direct, *served.values()], pipeline)
-        # No rank touches a tensor before all have checked their files, or `timeout` has passed.
-        delay = self._vote(_READY, self._assignment.world_size, None)
-        if delay and delay.startswith(_FAILED):
-            raise CheckpointError(f"Nothing was loaded because of rank {delay[len(_FAILED) :]}")
-        peers = (delay or self._meet(route.members)) if route.members else None
-        if isinstance(peers, str):
-            direct = wanted
-            self._do_without_peers(peers, requests, wanted, pipeline)
+        peers = None
+        try:
+            # No rank touches a tensor before all have checked their files, or `timeout` has passed.
+            self._vote(_READY, self._assignment.world_size)
+            peers = self._meet(route.members) if route.members else None
+        except NotConnectedError as reason:
+            if route.members:
+                direct = wanted
+                self._do_without_peers(reason, requests, wanted, pipeline)
         operation.end_phase("check")
 
-        reading = Reading(pipeline)
-        if isinstance(peers, Peers):
-            failure = Exchange(rank, route.transfers, peers, requests, reading).run()
+        queue = ReadQueue(pipeline)
+        if peers:
+            failure = Exchange(rank, route.transfers, peers, requests, queue).run()
             self._waiting_peers = None
             if failure:
                 raise failure
-            reading.flush()
+            queue.flush()
             pipeline.drain()
             operation.end_phase("exchange")
-        requests.read(read_straight(requests, direct, pipeline), reading)
+        requests.read(direct, queue)
 
-    def _vote(self, name: str, members: int, objection: str | None) -> str | None:
-        channel = self._channel
-        return channel.vote(name, members, self._options.timeout, objection) if channel else None
+    def _vote(self, name: str, members: int, objection: CheckpointError | None = None) -> None:
+        if self._channel:
+            self._channel.vote(name, members, self._options.timeout, objection)
 
-    def _meet(self, members: Sequence[int]) -> Peers | str:
-        """A connection to all `members`, or the reason, the same for all, why there is none."""
+    def _meet(self, members: Sequence[int]) -> Peers:
+        """A connection to all `members`. Otherwise they all get the same `NotConnectedError`."""
         objection = None
         try:
             peers = self._waiting_peers = self._connect(members)
         except RuntimeError as error:
-            objection = f"rank {self._assignment.rank} could not connect: {error}"
-        return self._vote(f"connected {members[0]}", len(members), objection) or peers
+            rank = self._assignment.rank
+            objection = NotConnectedError(f"rank {rank} could not connect: {error}")
+        self._vote(f"connected {members[0]}", len(members), objection)
+        return peers
 
     def _do_without_peers(
-        self, reason: str, requests: ReadRequests, wanted: list[ReadRequest], pipeline: Pipeline
+        self,
+        reason: NotConnectedError,
+        requests: ReadRequests,
+        wanted: list[ReadRequest],
+        pipeline: Pipeline,
     ) -> None:
         if self._options.locality == "require":
             raise LocalityError(f"locality='require' needs ranks to pass data on, but {reason}.")
@@ -151,12 +149,8 @@ class Load:
                 f"{reason}. The checkpoint may well be sound; try a longer timeout."
             ) from error
 
-    def _check_plan(self, items: Sequence[ReadItem]) -> None:
-        planner, group = self._job.planner, self._options.process_group
-        if isinstance(planner, DefaultLoadPlanner) and not isinstance(planner, LocalityLoadPlanner):
-            holes = find_holes(getattr(planner, "state_dict", {}), items, self._job.metadata)
-            if holes:
-                raise Mismatches(holes=holes).error(self._job.directory.url)
+    def _check_group(self) -> None:
+        group = self._options.process_group
         rank, size = self._assignment.rank, self._assignment.world_size
         if group is not None and size > 1 and (group.rank(), group.size()) != (rank, size):
             raise ValueError(
@@ -172,10 +166,8 @@ class Load:
         return Peers(group, range(self._assignment.world_size), timeout, is_private=False)
 
     def _route_alone(self, items: Sequence[ReadItem]) -> Route:
-        job = self._job
         by_rank = [*[()] * self._assignment.rank, items]
-        choice = choose_sources(by_rank, job.metadata, Copies(job.metadata, job.manifest))
-        return Route(choice.sources[-1])
+        return Route(choose_sources(by_rank, self._job.catalog).sources[-1])
 
     def _budget(self, route: Route) -> Budget:
         job, options = self._job, self._options

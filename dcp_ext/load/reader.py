@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 import torch.distributed as dist
 from torch.distributed.checkpoint.filesystem import FileSystemReader
@@ -16,8 +16,14 @@ from torch.futures import Future
 from dcp_ext.audit.operation import Operation
 from dcp_ext.audit.records import LoadReport
 from dcp_ext.compat.internals import ExtensionRegistry
-from dcp_ext.compat.overrides import overrides
-from dcp_ext.compat.workarounds import PendingMetadata, ReaderLink, called_by_dcp_load, link_reader
+from dcp_ext.compat.overrides import Overrides
+from dcp_ext.compat.workarounds import (
+    DefersMetadataFailure,
+    PendingMetadata,
+    attach,
+    called_by_dcp_load,
+    detach,
+)
 from dcp_ext.dist.job import LONGEST_WAIT, job_rank, job_size, job_timeout
 from dcp_ext.dist.store import STALL_FACTOR
 from dcp_ext.engine.discovery import READ_BY_SUBCLASS, Found, find_metadata, is_replaced
@@ -30,9 +36,9 @@ from dcp_ext.errors import (
     failures_reported,
     report_failure,
 )
-from dcp_ext.format.catalog import Copies, files_of_rank
+from dcp_ext.format.catalog import Catalog
 from dcp_ext.format.index import LocationTable
-from dcp_ext.format.manifest import has_manifest, inherit_manifest, manifest_of
+from dcp_ext.format.manifest import has_manifest, inherit_manifest
 from dcp_ext.format.transform import with_block_transform
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.fs.locations import Locations, PathLike
@@ -43,9 +49,11 @@ from dcp_ext.load.dispatch import (
     problems_with_own_files,
     second_round,
 )
+from dcp_ext.load.planner_targets import PlannerTargets
 from dcp_ext.load.rank_load import Load, LoadOptions, channel_of
 from dcp_ext.load.requests import LoadJob
 from dcp_ext.pauses import autograd_paused, collector_paused
+from dcp_ext.planning.contexts import LoadContext
 from dcp_ext.planning.plans import LocalityLoadPlan
 from dcp_ext.planning.routing import Locality
 from dcp_ext.planning.save_choice import RankView
@@ -53,32 +61,7 @@ from dcp_ext.planning.sources import LocalReads, split_local_reads
 
 DEFAULT_TIMEOUT = 30.0
 
-
-def _deferring_failure(read_metadata: Callable[..., Metadata]) -> Callable[..., Metadata]:
-    """DCP would bury the error, and another rank may have what this one lacks.
-
-    Only the outermost override defers, so that a subclass can catch what `super()` raises.
-    """
-
-    @functools.wraps(read_metadata)
-    def wrapper(reader: "CheckpointReader", *args: Any, **kwargs: Any) -> Metadata:
-        started = time.perf_counter()
-        try:
-            return read_metadata(reader, *args, **kwargs)
-        except CheckpointError as error:
-            outermost = type(reader).read_metadata
-            is_overridden = outermost is not wrapper and _defers(outermost)
-            if is_overridden or "read_metadata" in vars(reader) or not called_by_dcp_load():
-                raise
-            reader._found = error
-            return PendingMetadata(reader._fail_or_defer(error, started))
-
-    wrapper.deferring = wrapper  # type: ignore[attr-defined]
-    return wrapper
-
-
-def _defers(method: object) -> bool:
-    return getattr(method, "deferring", None) is method  # `functools.wraps` copies attributes.
+_PLAN_HOOKS = ("prepare_local_plan", "prepare_global_plan", "read_data")
 
 
 def _usable(timeout: float) -> float:
@@ -86,7 +69,7 @@ def _usable(timeout: float) -> float:
     return job_timeout() if timeout > LONGEST_WAIT / STALL_FACTOR else max(timeout, 0.001)
 
 
-class CheckpointReader(Endpoint, FileSystemReader):
+class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
     """A `FileSystemReader` for any path or URL that verifies what it reads and keeps reads local.
 
     It opens stock checkpoints too. A piece that several ranks need is read once and passed on.
@@ -137,7 +120,8 @@ class CheckpointReader(Endpoint, FileSystemReader):
             progress=progress,
         )
         self._found: Found | CheckpointError | None = None
-        self._metadata: Metadata | None = None
+        self._overrides = Overrides(self, CheckpointReader)
+        self._context: LoadContext | None = None
         self._dispatcher: Dispatcher | None = None
         self._local_reads = LocalReads()
         self._metadata_time: tuple[float, float] | None = None
@@ -148,24 +132,17 @@ class CheckpointReader(Endpoint, FileSystemReader):
         """This rank's figures for the latest load."""
         return self._operation.load_report() if self._operation else None
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if not _defers(cls.read_metadata):
-            cls.read_metadata = _deferring_failure(cls.read_metadata)  # type: ignore[method-assign]
-
-    @_deferring_failure
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         """The checkpoint's metadata. If each rank saved its own, all of theirs, merged."""
         started, self._found = time.perf_counter(), None
+        self._overrides = Overrides(self, CheckpointReader)
         try:
             self._found = find_metadata(*self._directories())
         finally:
             self._metadata_time = (started, time.perf_counter())
-        metadata = self._found.metadata
-        not_overridden = called_by_dcp_load() and not overrides(
-            self, CheckpointReader, "read_metadata"
-        )
-        if isinstance(metadata.storage_data, LocationTable) and not not_overridden:
+        metadata = self._found.catalog.metadata
+        expects_dict = self._overrides.any_of("read_metadata") or not called_by_dcp_load()
+        if isinstance(metadata.storage_data, LocationTable) and expects_dict:
             metadata.storage_data = metadata.storage_data.expanded()
         metadata.storage_meta = metadata.storage_meta or StorageMeta()
         metadata.storage_meta.load_id = self.load_id
@@ -175,36 +152,34 @@ class CheckpointReader(Endpoint, FileSystemReader):
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
         super().set_up_storage_reader(metadata, is_coordinator, *args, **kwargs)
-        if isinstance(metadata, PendingMetadata):
-            assert isinstance(self._found, CheckpointError)
-            if not self._may_defer(self._found):
-                raise self._found
-        elif not isinstance(self._found, Found):
-            self._found = Found(metadata, READ_BY_SUBCLASS)
-        elif not has_manifest(metadata):
-            inherit_manifest(metadata, self._found.metadata)  # a subclass has rebuilt it
-        self._metadata, self._dispatcher = metadata, None
-        link_reader(metadata, self._link(metadata))
+        self._overrides, self._dispatcher = Overrides(self, CheckpointReader), None
+        catalog, (directory, fallback) = self._catalog_of(metadata), self._directories()
         started, ended = self._metadata_time or (None, None)
-        self._begin("load", self.rank, started).end_phase("metadata", ended)
+        operation = self._begin("load", self.rank, started)
+        operation.end_phase("metadata", ended)
+        problems = functools.partial(problems_with_own_files, directory, catalog, self.rank or 0)
+        self._context = LoadContext(
+            catalog,
+            checkpoint=directory.url,
+            rank=self.rank,
+            reader_checks=not self._overrides.any_of("read_data"),
+            file_problems=list if fallback else problems,
+            on_failure=operation.fail,
+        )
+        attach(metadata, self._context)
 
     @collector_paused
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         assert self._found
-        metadata, rank, items = self._current_metadata(), self.rank, plan.items
-        with failures_reported():
-            directory, fallback = self._directories()
-            manifest = manifest_of(metadata)
-            view = probe_files(directory, self._found, manifest, rank, has_fallback=bool(fallback))
+        context, rank, items = self._current_context(), self.rank, plan.items
+        with failures_reported(context.on_failure):
+            catalog, (directory, fallback) = context.catalog, self._directories()
+            view = probe_files(directory, self._found, catalog, rank, has_fallback=bool(fallback))
             self._local_reads = LocalReads()
-            hooks = ("prepare_local_plan", "prepare_global_plan", "read_data")
-            not_overridden = not overrides(self, CheckpointReader, *hooks)
             may_keep_local = isinstance(plan, LocalityLoadPlan) and plan.may_keep_local
-            if may_keep_local and not_overridden and rank is not None:
-                own = set(filter(view.sees, files_of_rank(metadata, manifest, rank)))
-                self._local_reads, items = split_local_reads(
-                    items, rank, own, metadata, Copies(metadata, manifest)
-                )
+            if may_keep_local and rank is not None and not self._overrides.any_of(*_PLAN_HOOKS):
+                own = set(filter(view.sees, catalog.files_of_rank(rank)))
+                self._local_reads, items = split_local_reads(items, rank, own, catalog)
                 view = dataclasses.replace(view, local_reads=frozenset(self._local_reads.addresses))
         return dataclasses.replace(plan, items=items, storage_data=view)
 
@@ -212,9 +187,10 @@ class CheckpointReader(Endpoint, FileSystemReader):
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         if not all(isinstance(plan.storage_data, RankView) for plan in plans):
             return plans  # A subclass has other uses for the field, so each rank reads alone.
-        with failures_reported(), self._unless_replaced():
+        context = self._current_context()
+        with failures_reported(context.on_failure), self._unless_replaced():
             self._dispatcher = Dispatcher(plans, self._options.locality)
-            assignments = self._dispatcher.assignments(self._current().id, self._current_metadata())
+            assignments = self._dispatcher.assignments(self._current().id, context.catalog)
         return [
             dataclasses.replace(plan, storage_data=assignment)
             for plan, assignment in zip(plans, assignments, strict=True)
@@ -222,7 +198,7 @@ class CheckpointReader(Endpoint, FileSystemReader):
 
     @autograd_paused
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        operation, metadata, items = self._current(), self._current_metadata(), plan.items
+        operation, context, items = self._current(), self._current_context(), plan.items
         assignment = plan.storage_data
         if not isinstance(assignment, LoadAssignment):
             assignment = LoadAssignment(
@@ -232,7 +208,7 @@ class CheckpointReader(Endpoint, FileSystemReader):
         operation.announce(assignment.load_id, assignment.rank, assignment.world_size)
         local_reads, self._local_reads = self._local_reads, LocalReads()
         with (
-            failures_reported(),
+            failures_reported(operation.fail),
             channel_of(assignment, self._options) as channel,
             self._unless_replaced(),
         ):
@@ -241,20 +217,15 @@ class CheckpointReader(Endpoint, FileSystemReader):
                 if assignment.rank in assignment.second_round.lagging:
                     local_reads = LocalReads()
                 stall_timeout = STALL_FACTOR * self._options.timeout
-                metadata, items, route = second_round(
-                    assignment, channel, metadata, items, planner, dispatcher, stall_timeout
+                items, route = second_round(
+                    assignment, channel, context, items, planner, dispatcher, stall_timeout
                 )
-                self.storage_data = metadata.storage_data
+                self.storage_data = context.catalog.metadata.storage_data
+            detach(context.catalog.metadata)  # They would keep each other alive.
             operation.end_phase("plan")
-            untransform = self.transforms.transform_load_stream
-            job = LoadJob(
-                metadata,
-                manifest_of(metadata),
-                *self._directories(),
-                planner,
-                untransform,
-                operation,
-            )
+            targets = PlannerTargets(planner, self.transforms.transform_load_stream)
+            targets.check_plan([*local_reads.items, *items], context)
+            job = LoadJob(context.catalog, *self._directories(), targets.sink_for, operation)
             Load(job, assignment, self._options, channel).run(items, route, local_reads)
         operation.finish("loaded")
         loaded: Future[None] = Future()
@@ -262,7 +233,7 @@ class CheckpointReader(Endpoint, FileSystemReader):
         return loaded
 
     def __getstate__(self) -> dict[str, Any]:
-        forgotten = ("_operation", "_found", "_metadata", "_dispatcher", "_metadata_time")
+        forgotten = ("_operation", "_found", "_context", "_dispatcher", "_metadata_time")
         return vars(self) | dict.fromkeys(forgotten)
 
     def _directories(self) -> tuple[Directory, Directory | None]:
@@ -284,38 +255,51 @@ class CheckpointReader(Endpoint, FileSystemReader):
                 "loaded. The state dict may be partly loaded. Load again."
             ) from error
 
-    def _link(self, metadata: Metadata) -> ReaderLink:
-        directory, fallback = self._directories()
-        manifest = None if fallback else manifest_of(metadata)
-        return ReaderLink(
-            checkpoint=directory.url,
-            rank=self.rank,
-            checks_casts=not overrides(self, CheckpointReader, "read_data"),
-            file_problems=functools.partial(
-                problems_with_own_files, directory, manifest, self.rank or 0
-            ),
-        )
+    def _catalog_of(self, metadata: Metadata) -> Catalog:
+        """That which was found, unless a subclass has read or rebuilt the metadata itself."""
+        if isinstance(metadata, PendingMetadata):
+            assert isinstance(self._found, CheckpointError)
+            if not self._may_defer(self._found):
+                raise self._found
+            return Catalog(metadata)
+        if not isinstance(self._found, Found):
+            self._found = Found(Catalog(metadata), READ_BY_SUBCLASS)
+        if self._found.catalog.metadata is metadata:
+            return self._found.catalog
+        if not has_manifest(metadata):
+            inherit_manifest(metadata, self._found.catalog.metadata)
+        return Catalog(metadata)
 
     def _may_defer(self, error: CheckpointError) -> bool:
         is_local = not isinstance(self.path, str)
         return isinstance(error, CheckpointNotFoundError) and is_local and job_size() > 1
 
-    def _fail_or_defer(self, error: CheckpointError, started: float) -> CheckpointError:
-        """The error that a planner gets if it uses the metadata."""
-        if not self._may_defer(error):
-            self._begin("load", job_rank(), started).end_phase("metadata")
-            report_failure(error)
-            return error
-        return type(error)(
-            f"{error} If other nodes hold the checkpoint on their own disks, load it with "
-            "LocalityLoadPlanner, which waits for their metadata, or pass fallback=."
-        )
+    def _pending_metadata(self, error: CheckpointError, started: float) -> PendingMetadata:
+        self._found = error
+        if self._may_defer(error):
+            error = type(error)(
+                f"{error} If other nodes hold the checkpoint on their own disks, load it with "
+                "LocalityLoadPlanner, which waits for their metadata, or pass fallback=."
+            )
+        else:
+            operation = self._begin("load", job_rank(), started)
+            operation.end_phase("metadata")
+            report_failure(error, operation.fail)
+
+        def fail() -> NoReturn:
+            report_failure(error, self._operation.fail if self._operation else None)
+            raise error
+
+        return PendingMetadata(fail)
 
     def _current(self) -> Operation:
         assert self._operation, "set_up_storage_reader comes first"
         return self._operation
 
-    def _current_metadata(self) -> Metadata:
-        assert self._metadata, "set_up_storage_reader comes first"
-        self._metadata.storage_data = self.storage_data  # in case a subclass has replaced it
-        return self._metadata
+    def _current_context(self) -> LoadContext:
+        context = self._context
+        assert context, "set_up_storage_reader comes first"
+        if (metadata := context.catalog.metadata).storage_data is not self.storage_data:
+            metadata.storage_data = self.storage_data  # A subclass has replaced it.
+            context.catalog = Catalog(metadata)
+        return context

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import msgspec
-from torch.distributed.checkpoint.metadata import Metadata
-from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
+from torch.distributed.checkpoint.planner import ReadItem
 
 from dcp_ext.audit import records
 from dcp_ext.audit.operation import Operation
@@ -17,13 +16,11 @@ from dcp_ext.engine.pipeline import Pipeline, Worker
 from dcp_ext.errors import CorruptCheckpointError, some_of
 from dcp_ext.format import names
 from dcp_ext.format.blocks import StoredItem
-from dcp_ext.format.catalog import ItemAddress, address_of, original_of, saved_world_size
-from dcp_ext.format.manifest import Manifest
-from dcp_ext.format.metadata import stored_shape
+from dcp_ext.format.catalog import Catalog, ItemAddress, address_of
 from dcp_ext.fs.directory import Directory
 from dcp_ext.load.data_file import ADVICE, DataFile
-from dcp_ext.load.read_loop import Reading
-from dcp_ext.load.sinks import IncomingItem, Untransform
+from dcp_ext.load.read_loop import ReadQueue
+from dcp_ext.load.sinks import ItemSink
 from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.routing import Piece
 from dcp_ext.planning.sources import Sources
@@ -40,12 +37,10 @@ class ReadRequest(msgspec.Struct):
 
 @dataclass(frozen=True)
 class LoadJob:
-    metadata: Metadata
-    manifest: Manifest | None
+    catalog: Catalog
     directory: Directory
     fallback: Directory | None
-    planner: LoadPlanner
-    untransform: Untransform
+    sink_for: Callable[[StoredItem, str, Sequence[ReadItem]], ItemSink]  # given its file's URL
     operation: Operation
 
 
@@ -56,18 +51,23 @@ class ReadRequests:
         self.advance: Callable[[int], None] = lambda _: None
         self.by_address: dict[ItemAddress, ReadRequest] = {}
         self.files: dict[str, DataFile] = {}
-        self._records = {file.name: file for file in job.manifest.files} if job.manifest else {}
+        self._records = job.catalog.records
         for read in reads:
             index = read.storage_index
-            location = sources.get(index) or original_of(job.metadata, index)
+            location = sources.get(index) or job.catalog.location_of(index)
             self._request(index.fqn, location).reads.append(read)
 
     def of(self, piece: Piece) -> ReadRequest:
         return self._request(piece.key, piece.location)
 
+    def item_of(self, piece: Piece) -> StoredItem:
+        item = self.of(piece).item
+        assert item, "locate comes first"
+        return item
+
     @collector_paused
     def locate(self, requests: Iterable[ReadRequest], pipeline: Pipeline) -> None:
-        """Checks the files of `needs` and finds their blocks. Touches no target."""
+        """Checks the files of `requests` and finds their blocks. Touches no target."""
         by_file = defaultdict(list)
         damage: list[CorruptCheckpointError] = []
         for request in requests:
@@ -92,31 +92,25 @@ class ReadRequests:
             pipeline.then(self.files[name].close)
         pipeline.drain()
 
-    def read(self, requests: Iterable[ReadRequest], reading: Reading) -> None:
+    def read(self, requests: Iterable[ReadRequest], queue: ReadQueue) -> None:
         """Reads located requests from storage, in file order."""
         ordered = sorted(requests, key=lambda request: address_of(request.location))
-        for name, in_file in itertools.groupby(
-            ordered, lambda request: request.location.relative_path
-        ):
+        for name, in_file in itertools.groupby(ordered, lambda each: each.location.relative_path):
             file = self.files[name]
             for request in in_file:
                 assert request.item
-                incoming = self.begin(request, request.item)
-                reading.read(file, incoming, incoming.wanted_blocks())
-                reading.then(functools.partial(self.commit, incoming))
-            reading.then(file.close)
-        reading.flush()
+                sink = self.job.sink_for(request.item, file.url, request.reads)
+                sink.read(file, queue)
+                queue.then(functools.partial(self.commit, sink))
+            queue.then(file.close)
+        queue.flush()
 
-    def begin(self, request: ReadRequest, item: StoredItem) -> IncomingItem:
-        url = self.job.directory.url_of(request.location.relative_path)
-        return IncomingItem(item, url, request.reads, self.job.planner, self.job.untransform)
-
-    def commit(self, incoming: IncomingItem, *, from_peer: bool = False) -> None:
-        incoming.commit()
-        item = incoming.item
-        reason = "from peer" if from_peer else self.reason_for(item.location)
-        stored = round(item.location.length * incoming.stored_share)
-        self.note(item, incoming.raw_size, stored, reason, incoming.cast)
+    def commit(self, sink: ItemSink, *, from_peer: bool = False) -> None:
+        sink.commit()
+        item = sink.item
+        reason = "from peer" if from_peer else self._reason_for(item.location)
+        stored = round(item.location.length * sink.stored_share)
+        self.note(item, sink.raw_size, stored, reason, sink.cast)
         self.advance(item.location.length)
 
     def note(
@@ -150,7 +144,7 @@ class ReadRequests:
     def _find(self, request: ReadRequest, task_size: int, _: Worker | None = None) -> None:
         file = self.files[request.location.relative_path]
         in_part = file.name not in self._records and any(
-            (shape := stored_shape(self.job.metadata, read.storage_index)) and shape != read.lengths
+            (shape := self.job.catalog.shape_of(read.storage_index)) and shape != read.lengths
             for read in request.reads
         )
         request.item = file.item(request.key, request.location, task_size, in_part=in_part)
@@ -159,15 +153,11 @@ class ReadRequests:
         file = self.files.get(name)
         return file.counts.writer_rank if file else names.writer_of(name)
 
-    def reason_for(self, location: StorageInfo) -> records.Reason:
-        if self._writer_of(location.relative_path) == self.job.operation.rank:
+    def _reason_for(self, location: StorageInfo) -> records.Reason:
+        operation = self.job.operation
+        if self._writer_of(location.relative_path) == operation.rank:
             return "own file"
-        return "resharded" if self._is_resharded else "no own copy"
-
-    @functools.cached_property
-    def _is_resharded(self) -> bool:
-        job = self.job
-        return saved_world_size(job.metadata, job.manifest) != job.operation.world_size
+        return "no own copy" if self.job.catalog.world_size == operation.world_size else "resharded"
 
 
 def _open(file: DataFile, size: int, damage: list[CorruptCheckpointError], _: Worker) -> None:

@@ -1,16 +1,13 @@
-"""Where one read item's values go."""
+"""One stored item on its way into the tensors that want it. Nothing here knows of planners."""
 
 import functools
 import io
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, TypeAlias
+from typing import IO, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
 
-from dcp_ext.compat.overrides import overrides
 from dcp_ext.engine.pipeline import Worker, caller_event
 from dcp_ext.errors import (
     CheckpointError,
@@ -18,40 +15,35 @@ from dcp_ext.errors import (
     StateMismatchError,
     UnsupportedFormatError,
     is_out_of_memory,
+    located,
 )
-from dcp_ext.format import archive
+from dcp_ext.format import archive, transform
 from dcp_ext.format.blocks import Block, StoredItem
 from dcp_ext.format.transform import read_up_to, stream_of
 from dcp_ext.format.values import load_item
-from dcp_ext.load.data_file import NamingDamage
-from dcp_ext.planning.load_planner import LocalityLoadPlanner
+from dcp_ext.load.data_file import DataFile, NamingDamage
+from dcp_ext.load.read_loop import ReadQueue, Sink
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes
 from dcp_ext.tensors.casts import check_cast, describe_cast, may_lose
-from dcp_ext.tensors.views import Layout, Window, is_dense
-
-# Stock's `transform_load_stream`.
-Untransform: TypeAlias = Callable[[ReadItem, Sequence[str], IO[bytes]], IO[bytes]]
+from dcp_ext.tensors.views import Layout, Window, address_range, is_dense
 
 
 class Target:
-    """Workers write into `tensor`. That is the planner's own, or else a temporary one on the host
-    that is copied over in one piece at the end."""
+    """The tensor that receives a box of a stored one.
 
-    def __init__(self, read: ReadItem, planner: LoadPlanner) -> None:
-        self.read = read
-        self.box = Box(tuple(read.storage_offsets), tuple(read.lengths))
-        self._planner = planner
-        # A planner with a commit step may rely on stock's rhythm: resolve one, commit that one.
-        ours = planner if isinstance(planner, LocalityLoadPlanner) else None
-        base = LocalityLoadPlanner if ours else DefaultLoadPlanner
-        commits = overrides(planner, base, "commit_tensor")
-        self._checks_casts = ours is not None and not ours.allow_lossy_cast
-        self.cast: str | None = None
-        self._resolved = None if commits else self._resolve()
-        is_writable = self._resolved is not None and is_dense(self._resolved)
-        self.tensor = self._resolved if is_writable else None
+    Workers write into `tensor`. If the given one is not dense, or not known yet, that is a
+    temporary tensor on the host, which is copied over in one piece at the end.
+    """
+
+    def __init__(
+        self, key: str, box: Box, given: torch.Tensor | None, *, checks_casts: bool = False
+    ) -> None:
+        self.key, self.box = key, box
+        self.tensor = given if given is not None and is_dense(given) else None
         self.ready = None if self.tensor is None else caller_event(self.tensor)
+        self.cast: str | None = None
+        self._given, self._checks_casts = given, checks_casts
         self._temporary: torch.Tensor | None = None
 
     def window(self, layout: Layout) -> Window:
@@ -67,14 +59,14 @@ class Target:
         self._temporary = stored if self.box.sizes == stored.shape else self.box.of(stored)
 
     def commit(self) -> None:
-        tensor = self._resolve() if self._resolved is None else self._resolved
+        tensor = self._given
+        assert tensor is not None
         if self._temporary is not None:
             if check := self._note_cast(self._temporary.dtype, tensor):
                 check(self._temporary)
             tensor.copy_(self._temporary)
         elif not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)  # autograd saw no write
-        self._planner.commit_tensor(self.read, tensor)
 
     def _note_cast(
         self, stored: torch.dtype, target: torch.Tensor
@@ -84,79 +76,99 @@ class Target:
             return None
         self.cast = describe_cast(stored, target.dtype)
         if self._checks_casts and may_lose(stored, target.dtype):
-            return functools.partial(check_cast, self.read.dest_index.fqn, target.dtype)
+            return functools.partial(check_cast, self.key, target=target.dtype)
         return None
-
-    def _resolve(self) -> torch.Tensor:
-        tensor = self._planner.resolve_tensor(self.read)
-        if tensor.shape != self.read.lengths:
-            raise StateMismatchError(
-                f"The target for {self.read.dest_index.fqn!r} has shape {list(tensor.shape)}, "
-                f"but the planner asked for {list(self.read.lengths)}."
-            )
-        return tensor.detach() if tensor.requires_grad else tensor
 
     def _check_within(self, shape: Sequence[int]) -> None:
         if self.box.sizes != shape and not self.box.lies_within(shape):
             raise CorruptCheckpointError(f"its shape, {list(shape)}, is not the metadata's")
 
 
-class IncomingItem:
+class Destination(NamedTuple):
+    """What is wanted of one stored item: boxes of a tensor, or else a value's bytes."""
+
+    targets: Sequence[Target] = ()
+    take_bytes: Callable[[bytes], None] | None = None
+    untransform: Callable[[Sequence[str], IO[bytes]], IO[bytes]] = transform.untransform
+    trust_pickle: bool = False
+
+
+class ItemSink(Sink):
     """Created and committed on the calling thread, and filled by workers in between."""
 
-    def __init__(
-        self,
-        item: StoredItem,
-        url: str,
-        reads: Sequence[ReadItem],
-        planner: LoadPlanner,
-        untransform: Untransform,
-    ) -> None:
-        self.item = item
-        self.targets = [Target(r, planner) for r in reads if r.type == LoadItemType.TENSOR]
-        self.raw_size = 0
-        self.stored_share = 1.0
-        self._url, self._reads, self._planner, self._untransform = url, reads, planner, untransform
+    def __init__(self, item: StoredItem, url: str, destination: Destination) -> None:
+        self.item, self.key = item, item.key
+        self.raw_size, self.stored_share = 0, 1.0
+        self._url, self._destination, self._targets = url, destination, destination.targets
         self._naming_damage = NamingDamage(item.key, url)
-        self._ready = next((target.ready for target in self.targets if target.ready), None)
         self._windows: list[Window] = []
-        self._content = b""
-        self._crcs: dict[int, tuple[int, int]] = {}
-        self._tail = b""
-        if item.layout:
-            with self._naming_damage:
-                self._bind(item.layout)
+
+    @staticmethod
+    def of(item: StoredItem, url: str, destination: Destination) -> "ItemSink":
+        return (StreamSink if item.layout is None else WindowSink)(item, url, destination)
 
     @property
     def cast(self) -> str | None:
-        return next(filter(None, (target.cast for target in self.targets)), None)
+        return next(filter(None, (target.cast for target in self._targets)), None)
 
-    def wanted_blocks(self) -> list[Block]:
-        item = self.item
-        if item.layout is None or (len(self._windows) == 1 and self.stored_share == 1):
-            return item.blocks
-        blocks = [block for block in item.blocks[1:-1] if self._wants(block)]
-        if not item.has_checksums:
-            blocks = list(map(self._trimmed, blocks))
-        return item.with_envelope(blocks)
+    def claim_targets(self, queue: ReadQueue) -> None:
+        for target in self._targets:
+            if target.tensor is not None:
+                queue.claim(target.key, *address_range(target.tensor))
 
-    def landing(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
-        """Where to read `block`, and whether that is its place in the target."""
-        if block.start < 0 or self.item.is_framed:
+    def read(self, file: DataFile, queue: ReadQueue, blocks: list[Block] | None = None) -> None:
+        """Queues `blocks`, by default all that the targets want."""
+        raise NotImplementedError
+
+    def commit(self) -> None:
+        for target in self._targets:
+            target.commit()
+
+    def _bind(self, layout: Layout) -> None:
+        if self._destination.take_bytes:
+            raise located(StateMismatchError(f"{self.key!r} was saved as a tensor."), key=self.key)
+        self._windows = [target.window(layout) for target in self._targets]
+        self.raw_size = sum(target.box.volume for target in self._targets) * layout.dtype.itemsize
+        self.stored_share = min(1.0, self.raw_size / layout.size) if layout.size else 1.0
+
+    def _put(self, start: int, data: Bytes, worker: Worker) -> None:
+        for target, window in zip(self._targets, self._windows, strict=True):
+            with worker.copying(target.ready):
+                window.put(start, data)
+
+
+class WindowSink(ItemSink):
+    """A dense tensor's blocks. Each is read or decoded straight into its target if it can be."""
+
+    def __init__(self, item: StoredItem, url: str, destination: Destination) -> None:
+        super().__init__(item, url, destination)
+        assert item.layout
+        self._layout, self._is_framed = item.layout, item.is_framed
+        self._ready = next((target.ready for target in self._targets if target.ready), None)
+        self._crcs: dict[int, tuple[int, int]] = {}
+        self._tail = b""
+        with self._naming_damage:
+            self._bind(item.layout)
+
+    def read(self, file: DataFile, queue: ReadQueue, blocks: list[Block] | None = None) -> None:
+        self.claim_targets(queue)
+        queue.read(file, self, self._wanted_blocks() if blocks is None else blocks)
+
+    def cost(self, block: Block) -> int:
+        return block.raw_size
+
+    def buffer_for(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
+        if block.start < 0 or self._is_framed:
             return worker.arena.take(block.size), False
         return self._space_for(block, worker)
 
-    def take(self, block: Block, stored: Bytes, worker: Worker, *, in_place: bool = False) -> None:
-        """Puts a verified block where it belongs. Not for the blocks of a long stream."""
-        if self.item.layout is None:
-            self.take_stream(iter([stored]), worker)
-            return
+    def take(self, block: Block, stored: Bytes, worker: Worker, in_place: bool = False) -> None:
         if not self.item.has_checksums:
             self._note_for_crc(block, stored)
         if in_place or block.start < 0 or not self._wants(block):
             return
         data = stored
-        if self.item.is_framed:
+        if self._is_framed:
             data, in_place = self._space_for(block, worker)
             if self._ready and self._joins_on_device(block):
                 with self._naming_damage, worker.copying(self._ready):
@@ -168,59 +180,24 @@ class IncomingItem:
         if not in_place:
             self._put(block.start, data, worker)
 
-    def take_stream(self, blocks: Iterator[Bytes], worker: Worker) -> None:
-        key, descriptors = self.item.key, self.item.location.transform_descriptors or ()
-        try:
-            stream = self._untransform(self._reads[0], descriptors, stream_of(blocks))
-        except ValueError as error:
-            raise UnsupportedFormatError(
-                f"{key!r} in {self._url!r} was written through {list(descriptors)}: {error}. "
-                "Pass CheckpointReader an _extension_registry that has the transform."
-            ) from None
-        with self._naming_damage:
-            try:
-                self._decode(stream, worker)
-            except (CheckpointError, MemoryError):
-                raise
-            except Exception as error:
-                if self._may_be_damage(error):
-                    raise CorruptCheckpointError(f"it cannot be decoded ({error!r})") from error
-                raise CheckpointError(
-                    f"{key!r} in {self._url!r} cannot be decoded here: {error!r}."
-                ) from error
-
     def commit(self) -> None:
-        if self.item.layout and self._crcs:
-            self._check_crc(self.item.layout)
-        for target in self.targets:
-            target.commit()
-        for read in self._reads:
-            if read.type == LoadItemType.BYTE_IO:
-                self._load_bytes(read)
+        # Stock's CRC covers only a whole tensor.
+        if self._crcs and sum(size for _, size in self._crcs.values()) >= self._layout.size:
+            crc = 0
+            for _, part in sorted(self._crcs.items()):
+                crc = archive.append_crc(crc, *part)
+            with self._naming_damage:
+                archive.check_crc(crc, self._tail)
+        super().commit()
 
-    def _load_bytes(self, read: ReadItem) -> None:
-        try:
-            self._planner.load_bytes(read, io.BytesIO(self._content))
-        except (CheckpointError, MemoryError):
-            raise
-        except Exception as error:
-            if overrides(self._planner, LocalityLoadPlanner, "load_bytes"):
-                raise
-            kind = CorruptCheckpointError if self._may_be_damage(error) else CheckpointError
-            raise kind(
-                f"The value of {self.item.key!r} in {self._url!r} cannot be unpickled: {error!r}."
-            ) from error
-
-    def _may_be_damage(self, error: Exception) -> bool:
-        """With checksums the bytes are as saved, and the cause is a class that has changed, say."""
-        return not (self.item.has_checksums or is_out_of_memory(error))
-
-    def _bind(self, layout: Layout) -> None:
-        if len(self.targets) != len(self._reads):
-            raise StateMismatchError(f"{self.item.key!r} was saved as a tensor.")
-        self._windows = [target.window(layout) for target in self.targets]
-        self.raw_size = sum(target.box.volume for target in self.targets) * layout.dtype.itemsize
-        self.stored_share = min(1.0, self.raw_size / layout.size) if layout.size else 1.0
+    def _wanted_blocks(self) -> list[Block]:
+        item = self.item
+        if len(self._windows) == 1 and self.stored_share == 1:
+            return item.blocks
+        blocks = [block for block in item.blocks[1:-1] if self._wants(block)]
+        if not item.has_checksums:
+            blocks = list(map(self._trimmed, blocks))
+        return item.with_envelope(blocks)
 
     def _wants(self, block: Block) -> bool:
         stop = block.start + block.raw_size
@@ -242,29 +219,64 @@ class IncomingItem:
                 return memory, True
         return worker.staging(block.raw_size, self._ready), False
 
-    def _put(self, start: int, data: Bytes, worker: Worker) -> None:
-        for target, window in zip(self.targets, self._windows, strict=True):
-            with worker.copying(target.ready):
-                window.put(start, data)
-
     def _note_for_crc(self, block: Block, stored: Bytes) -> None:
         if block.start >= 0:
             self._crcs[block.start] = zlib.crc32(stored.data), block.size
         elif block.number:
             self._tail = stored[: archive.DESCRIPTOR.size].tobytes()
 
-    def _check_crc(self, layout: Layout) -> None:
-        if sum(size for _, size in self._crcs.values()) < layout.size:
-            return  # Stock's CRC covers only a whole tensor.
-        crc = 0
-        for _, part in sorted(self._crcs.items()):
-            crc = archive.append_crc(crc, *part)
+
+class StreamSink(ItemSink):
+    """An item that is decoded from its start: a value, or a tensor whose bytes cannot be found."""
+
+    _content = b""
+
+    def read(self, file: DataFile, queue: ReadQueue, blocks: list[Block] | None = None) -> None:
+        self.claim_targets(queue)
+        if self.item.is_long_stream:
+            queue.stream(file, self, self.item.blocks, self.take_stream)
+        else:
+            queue.read(file, self, self.item.blocks)
+
+    def cost(self, block: Block) -> int:
+        """A stream's dtype is not known before it is decoded, and most take four bytes or fewer."""
+        if self.item.location.transform_descriptors:
+            return max(block.size, 4 * sum(target.box.volume for target in self._targets))
+        return self.item.location.length if self._targets else block.size
+
+    def take(self, block: Block, stored: Bytes, worker: Worker, in_place: bool = False) -> None:
+        """For an item of one block."""
+        self.take_stream(iter([stored]), worker)
+
+    def take_stream(self, blocks: Iterator[Bytes], worker: Worker) -> None:
+        descriptors = self.item.location.transform_descriptors or ()
+        try:
+            stream = self._destination.untransform(descriptors, stream_of(blocks))
+        except ValueError as error:
+            raise UnsupportedFormatError(
+                f"{self.key!r} in {self._url!r} was written through {list(descriptors)}: {error}. "
+                "Pass CheckpointReader an _extension_registry that has the transform."
+            ) from None
         with self._naming_damage:
-            archive.check_crc(crc, self._tail)
+            try:
+                self._decode(stream, worker)
+            except (CheckpointError, MemoryError):
+                raise
+            except Exception as error:
+                if may_be_damage(self.item, error):
+                    raise CorruptCheckpointError(f"it cannot be decoded ({error!r})") from error
+                raise CheckpointError(
+                    f"{self.key!r} in {self._url!r} cannot be decoded here: {error!r}."
+                ) from error
+
+    def commit(self) -> None:
+        super().commit()
+        if take_bytes := self._destination.take_bytes:
+            take_bytes(self._content)
 
     def _decode(self, stream: IO[bytes], worker: Worker) -> None:
         head = read_up_to(stream, archive.HEAD_SIZE)
-        if self.targets and (found := archive.find_tensor(head)):
+        if self._targets and (found := archive.find_tensor(head)):
             layout, data_at = found
             self._decode_dense(layout, head[data_at:], stream, worker)
             return
@@ -272,13 +284,12 @@ class IncomingItem:
         self.raw_size = len(content)
         if not self.item.has_checksums:
             archive.check_crcs(content)
-        if not self.targets:
+        if not self._targets:
             self._content = content
             return
-        trusted = getattr(self._planner, "_trust_pickle", False)
-        stream = io.BytesIO(content)
-        tensor = load_item(self.item.key, stream, trust_pickle=trusted, map_location="cpu")
-        for target in self.targets:
+        trusted = self._destination.trust_pickle
+        tensor = load_item(self.key, io.BytesIO(content), trust_pickle=trusted, map_location="cpu")
+        for target in self._targets:
             target.take_from(tensor)
 
     def _decode_dense(self, layout: Layout, rest: bytes, stream: IO[bytes], worker: Worker) -> None:
@@ -297,3 +308,8 @@ class IncomingItem:
             worker.await_copies()
         if not self.item.has_checksums:
             archive.check_crc(crc, rest + read_up_to(stream, archive.DESCRIPTOR.size))
+
+
+def may_be_damage(item: StoredItem, error: Exception) -> bool:
+    """With checksums the bytes are as saved, and the cause is a class that has changed, say."""
+    return not (item.has_checksums or is_out_of_memory(error))

@@ -2,34 +2,40 @@
 
 import dataclasses
 import io
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
-from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
 from dcp_ext.compat.internals import set_element
-from dcp_ext.compat.overrides import overrides
-from dcp_ext.compat.workarounds import PendingMetadata, lean_flattening, reader_of
+from dcp_ext.compat.overrides import Overrides
+from dcp_ext.compat.workarounds import (
+    PendingMetadata,
+    lean_flattening,
+    redirected,
+    without_wrapped_hooks,
+    wrap_hooks,
+)
 from dcp_ext.errors import StateMismatchError, failures_reported, some_of, warn
-from dcp_ext.format.catalog import Copies
-from dcp_ext.format.manifest import manifest_of
 from dcp_ext.format.tree_spec import TreeSpec, tree_spec_of
 from dcp_ext.format.values import load_item
 from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.containers import Conformer, Path, Targets
+from dcp_ext.planning.contexts import LoadContext
 from dcp_ext.planning.plans import FailedPlan, LocalityLoadPlan, raise_if_failed
-from dcp_ext.planning.read_items import ReadPlanner, key_usage, warn_of_unread
+from dcp_ext.planning.read_items import ReadPlanner, check_coverage, key_usage, warn_of_unread
 from dcp_ext.planning.renaming import Rename, check_rename, saved_keys_by_name, suggest_rename
 from dcp_ext.planning.routing import FileView
 from dcp_ext.planning.sources import Sources, choose_sources
-from dcp_ext.planning.target_checks import TemporaryTargets, TiedTargets, risky_casts
+from dcp_ext.planning.target_checks import TargetChecks
 from dcp_ext.tensors.shards import check_pickled_shards
 
-TENSOR_HOOKS = ("resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
-_PLAN_HOOKS = ("set_up_planner", "create_local_plan", "create_global_plan", "finish_plan")
+_TENSOR_HOOKS = ("resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
+_PLAN_HOOKS = ("create_local_plan", "create_global_plan", "finish_plan")
 
 
 class LocalityLoadPlanner(DefaultLoadPlanner):
@@ -62,7 +68,9 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         self._rename = rename
         self._targets = Targets({}, {})
         self._flattened: tuple[dict[str, Any], dict[str, Path]] = {}, {}
-        self._temporaries: TemporaryTargets | None = None
+        self._overrides = Overrides(self, LocalityLoadPlanner)
+        self._load: LoadContext | None = None
+        self._checks: TargetChecks | None = None
 
     def set_up_planner(
         self,
@@ -70,36 +78,37 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         metadata: Metadata | None = None,
         is_coordinator: bool = False,
     ) -> None:
+        self.__dict__ = without_wrapped_hooks(vars(self))
+        self._overrides = Overrides(self, LocalityLoadPlanner)
+        self._load = self._checks = None
+        wrap_hooks(self, _CHECKED_HOOKS)
         with lean_flattening(self, state_dict):
             super().set_up_planner(state_dict, metadata, is_coordinator)
 
     @collector_paused
     def create_local_plan(self) -> LoadPlan:
-        metadata = self._metadata()
-        if isinstance(metadata, PendingMetadata):
+        if isinstance(self.metadata, PendingMetadata):
             return LoadPlan([])  # CheckpointReader asks again when it has the metadata.
-        manifest = manifest_of(metadata)
-        with failures_reported():
+        context = self._context()
+        with failures_reported(context.on_failure):
             try:
-                return self._plan(metadata, Copies(metadata, manifest))
+                return self._plan(context)
             except StateMismatchError as error:
-                if manifest and manifest.directories > 1:
+                if context.catalog.directories > 1:
                     return FailedPlan([], failure=error)  # Another node may have a newer commit.
                 raise
 
     def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
-        plans = super().create_global_plan(global_plan)
-        metadata = self._metadata()
-        with failures_reported():
+        plans, context = super().create_global_plan(global_plan), self._context()
+        with failures_reported(context.on_failure):
             ours = [plan for plan in plans if isinstance(plan, LocalityLoadPlan)]
             if len(ours) == len(plans):
-                warn_of_unread([plan.key_usage for plan in ours], metadata)
+                warn_of_unread([plan.key_usage for plan in ours], context.catalog.metadata)
             if all(isinstance(plan.storage_data, FileView) for plan in plans):
                 return plans  # CheckpointReader does the routing.
             for plan in plans:
                 raise_if_failed(plan)
-            copies = Copies(metadata, manifest_of(metadata))
-            choice = choose_sources([plan.items for plan in plans], metadata, copies)
+            choice = choose_sources([plan.items for plan in plans], context.catalog)
         if choice.notice:
             warn(choice.notice)
         return [
@@ -125,62 +134,75 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         else:
             set_element(self.original_state_dict, self.mappings.get(key, (key,)), loaded)
 
-    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        target: torch.Tensor = super().resolve_tensor(read_item)
-        return self._temporaries.resolve(read_item, target) if self._temporaries else target
-
     def transform_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> torch.Tensor:
-        if type(self) is LocalityLoadPlanner and tensor.shape == read_item.lengths:
+        if tensor.shape == read_item.lengths and not self._overrides.any_of("transform_tensor"):
             return tensor
         part: torch.Tensor = super().transform_tensor(read_item, tensor)
         return part
 
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
         self._targets.rebuild()
-        if self._temporaries:
-            self._temporaries.commit(read_item, tensor)
         super().commit_tensor(read_item, tensor)
 
-    def _inspects(self, key: str) -> bool:
-        """Whether a reader must go through `resolve_tensor` for this key."""
-        return self._temporaries is not None and self._temporaries.involves(key)
+    def __getstate__(self) -> dict[str, Any]:
+        return without_wrapped_hooks(vars(self)) | {"_load": None, "_checks": None}
 
-    def _metadata(self) -> Metadata:
+    # These three go round the hooks, however a subclass has overridden them.
+
+    def _finish_checked(self, hook: Callable[[LoadPlan], LoadPlan], new_plan: LoadPlan) -> LoadPlan:
+        plan = hook(new_plan)
+        if self._overrides.any_of(*_PLAN_HOOKS) and not isinstance(self.metadata, PendingMetadata):
+            context = self._context()
+            self._checks = self._checks_for(plan.items, context)
+            if not context.reader_checks:
+                check_coverage(self.state_dict, plan.items, context.catalog, context.checkpoint)
+        return plan
+
+    def _resolve_checked(
+        self, hook: Callable[[ReadItem], torch.Tensor], read_item: ReadItem
+    ) -> torch.Tensor:
+        target = hook(read_item)
+        return self._checks.resolve(read_item, target) if self._checks else target
+
+    def _commit_checked(
+        self, hook: Callable[..., None], read_item: ReadItem, tensor: torch.Tensor
+    ) -> None:
+        hook(read_item, self._checks.commit(read_item, tensor) if self._checks else tensor)
+
+    def _context(self) -> LoadContext:
         assert self.metadata is not None, "set_up_planner comes first"
-        return self.metadata
+        if self._load is None or self._load.catalog.metadata is not self.metadata:
+            self._load = LoadContext.of(self.metadata)
+        return self._load
 
-    def _plan(self, metadata: Metadata, copies: Copies) -> LocalityLoadPlan:
+    def _plan(self, context: LoadContext) -> LocalityLoadPlan:
+        metadata = context.catalog.metadata
         saved_keys = saved_keys_by_name(metadata.state_dict_metadata, self._rename)
-        self._conform(metadata, saved_keys)
-        reads = ReadPlanner(metadata, copies.per_rank_keys, self.allow_lossy_cast)
+        self._conform(metadata, saved_keys, context.rank)
+        reads = ReadPlanner(context.catalog, self.allow_lossy_cast)
         items = []
         for key, target in self.state_dict.items():
             if key in saved_keys:
                 items += reads.plan(key, saved_keys[key], target)
             elif not self.allow_partial_load:
                 reads.mismatches.missing.append(key)
-        reader = reader_of(metadata)
         if reads.mismatches:
             hint = self._hint(saved_keys) if reads.mismatches.missing else ""
-            raise reads.mismatches.error(reader.checkpoint, hint, reader.file_problems())
-
-        self._temporaries = None
-        if not self._overrides(*TENSOR_HOOKS):
-            # A subclass may drop the very key that was to fill a tied target.
-            ties = TiedTargets(self.state_dict, [] if self._overrides(*_PLAN_HOOKS[1:]) else items)
-            items = ties.without_repeats(items, metadata)
-            casts = {}
-            if not (self.allow_lossy_cast or reader.checks_casts):
-                casts = risky_casts(self.state_dict, items, metadata, copies.per_rank_keys)
-            self._temporaries = TemporaryTargets(ties, casts)
+            raise reads.mismatches.error(context.checkpoint, hint, context.file_problems())
+        # If a subclass may yet change the items, the checks wait for the finished plan.
+        if is_final := not self._overrides.any_of(*_PLAN_HOOKS):
+            self._checks = self._checks_for(items, context)
+            if not self._overrides.any_of(*_TENSOR_HOOKS):
+                items = self._checks.without_repeats(items)
         top_level = set(map(str, self.original_state_dict))
-        return LocalityLoadPlan(
-            items,
-            key_usage=key_usage(saved_keys, metadata, self.state_dict.keys(), top_level),
-            may_keep_local=not self._overrides("create_global_plan", "finish_plan"),
-        )
+        usage = key_usage(saved_keys, metadata, self.state_dict.keys(), top_level)
+        return LocalityLoadPlan(items, key_usage=usage, may_keep_local=is_final)
 
-    def _conform(self, metadata: Metadata, saved_keys: dict[str, str]) -> None:
+    def _checks_for(self, items: Sequence[ReadItem], context: LoadContext) -> TargetChecks:
+        checks_casts = not (self.allow_lossy_cast or context.reader_checks)
+        return TargetChecks(self.state_dict, items, context.catalog, checks_casts=checks_casts)
+
+    def _conform(self, metadata: Metadata, saved_keys: dict[str, str], rank: int | None) -> None:
         if self.state_dict is not self._targets.values:  # A second round starts afresh.
             self._flattened = self.state_dict, self.mappings
         self.state_dict, self.mappings = self._flattened
@@ -193,14 +215,15 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         if not self.flatten_state_dict:
             return
         # A subclass that picks or places values itself knows nothing of new containers.
-        may_rebuild = not self._overrides("load_bytes", *_PLAN_HOOKS, *TENSOR_HOOKS)
+        hooks = ("set_up_planner", "load_bytes", *_PLAN_HOOKS, *_TENSOR_HOOKS)
+        may_rebuild = not self._overrides.any_of(*hooks)
         entries = metadata.state_dict_metadata
         if self._rename:
             entries = {key: entries[key] for key, saved in saved_keys.items() if key == saved}
         renamed = saved_keys.keys() - entries.keys()
 
         def tree_spec() -> TreeSpec:
-            return tree_spec_of(metadata, reader_of(metadata).rank) if may_rebuild else None
+            return tree_spec_of(metadata, rank) if may_rebuild else None
 
         Conformer(self._targets, tree_spec, entries, renamed).conform(self.original_state_dict)
 
@@ -210,13 +233,41 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         spare = [key for key in saved_keys if key not in self.state_dict]
         return f" Saved, but not asked for: {some_of(spare, 3)}." if spare else ""
 
-    def _overrides(self, *methods: str) -> bool:
-        return overrides(self, LocalityLoadPlanner, *methods)
-
     def _redirected(self, item: ReadItem, sources: Sources) -> ReadItem:
         if (location := sources.get(item.storage_index)) is None:
             return item
-        alias = MetadataIndex(f"{item.storage_index.fqn} (own copy)", item.storage_index.offset)
-        # Stock's reader looks locations up in this very dict.
-        self._metadata().storage_data[alias] = location
-        return dataclasses.replace(item, storage_index=alias)
+        index = redirected(item.storage_index, location, self._context().catalog.metadata)
+        return dataclasses.replace(item, storage_index=index)
+
+
+_CHECKED_HOOKS: dict[str, Callable[..., Any]] = {
+    "finish_plan": LocalityLoadPlanner._finish_checked,
+    "resolve_tensor": LocalityLoadPlanner._resolve_checked,
+    "commit_tensor": LocalityLoadPlanner._commit_checked,
+}
+
+
+class PlannerTraits(NamedTuple):
+    """All that our reader needs to know of a load planner, ours or not."""
+
+    commits_tensors: bool  # It may rely on stock's rhythm: resolve one tensor, commit that one.
+    unpickles_itself: bool
+    may_leave_holes: bool
+    checks_casts: bool = False
+    trust_pickle: bool = False
+
+    @classmethod
+    def of(cls, planner: LoadPlanner) -> "PlannerTraits":
+        if not isinstance(planner, LocalityLoadPlanner):
+            return cls(
+                commits_tensors=Overrides(planner, DefaultLoadPlanner).any_of("commit_tensor"),
+                unpickles_itself=True,
+                may_leave_holes=isinstance(planner, DefaultLoadPlanner),
+            )
+        return cls(
+            commits_tensors=planner._overrides.any_of("commit_tensor"),
+            unpickles_itself=planner._overrides.any_of("load_bytes"),
+            may_leave_holes=planner._overrides.any_of(*_PLAN_HOOKS),
+            checks_casts=not planner.allow_lossy_cast,
+            trust_pickle=planner._trust_pickle,
+        )

@@ -1,4 +1,4 @@
-"""All the ways in which a checkpoint fails to fit a state dict, told in one message."""
+"""From a rank's targets to its read items, or to what keeps the checkpoint from fitting."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from dcp_ext.compat.internals import global_shape, is_whole_tensor
 from dcp_ext.errors import StateMismatchError, some_of, warn
-from dcp_ext.format.catalog import whole_index
+from dcp_ext.format.catalog import Catalog, whole_index
 from dcp_ext.planning.sources import WholeValue
 from dcp_ext.tensors.boxes import Box, box_of, fill
 from dcp_ext.tensors.casts import always_loses, describe_cast, is_possible
@@ -31,6 +31,8 @@ _OF_OPTIMIZER = " An optimizer has no state before its first step. TrainState re
 
 @dataclass
 class Mismatches:
+    """All the ways in which a checkpoint fails to fit a state dict, told in one message."""
+
     missing: list[str] = field(default_factory=list)
     holes: list[str] = field(default_factory=list)
     # These are keys with their details, ready to be shown.
@@ -83,9 +85,9 @@ class _Overlap(NamedTuple):
 class ReadPlanner:
     """Stock's read items, worked out once for each pair of a saved and a wanted layout."""
 
-    def __init__(self, metadata: Metadata, per_rank_keys: Set[str], allow_lossy_cast: bool) -> None:
+    def __init__(self, catalog: Catalog, allow_lossy_cast: bool) -> None:
         self.mismatches = Mismatches()
-        self._metadata, self._per_rank_keys = metadata, per_rank_keys
+        self._metadata, self._per_rank_keys = catalog.metadata, catalog.per_rank_keys
         self._allow_lossy_cast = allow_lossy_cast
         self._chunks = LocalChunks()
         self._overlaps: dict[tuple[int, int], list[_Overlap] | None] = {}
@@ -171,19 +173,19 @@ def _whole_value(key: str, stored: MetadataIndex, target: Any) -> WholeValue:
     return WholeValue(LoadItemType.TENSOR, index, origin, stored, origin, target.size())
 
 
-def find_holes(
-    state_dict: Mapping[str, Any], items: Sequence[ReadItem], metadata: Metadata
-) -> list[str]:
-    """`state_dict` is the flattened one that `items` were planned for."""
+def check_coverage(
+    state_dict: Mapping[str, Any], items: Sequence[ReadItem], catalog: Catalog, url: str | None
+) -> None:
+    """For reads that other code has planned for this flat `state_dict`. Stock leaves holes."""
     planned = defaultdict(list)
     for item in items:
         box = Box(tuple(item.dest_offsets), tuple(item.lengths))
         planned[item.dest_index.fqn, item.dest_index.offset].append(box)
     chunks = LocalChunks()
-    return [
+    holes = [
         key
         for key, target in state_dict.items()
-        if isinstance(entry := metadata.state_dict_metadata.get(key), TensorStorageMetadata)
+        if (entry := catalog.tensor_entry(key))
         and isinstance(target, torch.Tensor)
         and not all(
             fill(planned[key, chunk.offsets], chunk.sizes.numel()) for chunk in chunks.of(target)
@@ -191,6 +193,8 @@ def find_holes(
         # If all of it is stored, the planner has chosen to read less.
         and not fill(list(map(box_of, entry.chunks)), entry.size.numel())
     ]
+    if holes:
+        raise Mismatches(holes=holes).error(url)
 
 
 def key_usage(

@@ -1,4 +1,7 @@
-"""The schedule by which ranks pass stored pieces to each other."""
+"""Who reads each stored item, and in which order ranks pass its pieces on to each other.
+
+Routing is a pure function of the plans, the catalog and which files each rank can see.
+"""
 
 import itertools
 import math
@@ -8,15 +11,17 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import ReadItem
 
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.errors import CorruptCheckpointError, LocalityError, some_of
 from dcp_ext.format import names
-from dcp_ext.format.catalog import Copies, ItemAddress, address_of, original_of, saved_world_size
-from dcp_ext.format.manifest import Manifest
-from dcp_ext.format.metadata import stored_shape
+from dcp_ext.format.catalog import (
+    Catalog,
+    ItemAddress,
+    address_of,
+)
 from dcp_ext.format.transform import FRAMED
 from dcp_ext.planning.sources import Sources, choose_sources
 from dcp_ext.tensors.boxes import Box
@@ -124,27 +129,17 @@ class _Item:
 
 
 class Router:
-    def __init__(
-        self,
-        metadata: Metadata,
-        manifest: Manifest | None,
-        views: Sequence[FileView],
-        locality: Locality,
-    ) -> None:
-        self._metadata = metadata
-        self._block_size = manifest.block_size if manifest else BLOCK_SIZE
-        self._copies = Copies(metadata, manifest)
-        self._views = views
-        self._locality = locality
-        self._blocked_files = {file.name for file in manifest.files} if manifest else set()
-        self._same_world = saved_world_size(metadata, manifest) == len(views)
+    def __init__(self, catalog: Catalog, views: Sequence[FileView], locality: Locality) -> None:
+        self._catalog, self._views, self._locality = catalog, views, locality
+        self._block_size = catalog.manifest.block_size if catalog.manifest else BLOCK_SIZE
+        self._same_world = catalog.world_size == len(views)
         self._loads = [0] * len(views)
         self._pieces: dict[tuple[int, tuple[int, ...]], list[Piece]] = defaultdict(list)
         self._unreachable: set[str] = set()
 
     def route(self, items: Sequence[Sequence[ReadItem]]) -> tuple[list[Route], str | None]:
         """Each rank's route, and a notice for the user."""
-        choice = choose_sources(items, self._metadata, self._copies)
+        choice = choose_sources(items, self._catalog)
         routes = [Route(sources) for sources in choice.sources]
         for item in self._stored_items(items, routes):
             for location, reader, ranks in self._parties(item):
@@ -170,12 +165,12 @@ class Router:
         for rank, reads in enumerate(items):
             for read in reads:
                 index = read.storage_index
-                per_rank = index.fqn in self._copies.per_rank_keys
+                per_rank = index.fqn in self._catalog.per_rank_keys
                 first = (
-                    routes[rank].sources[index] if per_rank else original_of(self._metadata, index)
+                    routes[rank].sources[index] if per_rank else self._catalog.location_of(index)
                 )
                 if (item := stored.get(address_of(first))) is None:
-                    copies = {} if per_rank else self._copies.of_item(first)
+                    copies = {} if per_rank else self._catalog.copies_of(first)
                     locations = [first, *(copy.location for copy in copies.values())]
                     item = stored[address_of(first)] = _Item(index, locations)
                 item.reads[rank].append(read)
@@ -266,13 +261,13 @@ class Router:
         self, item: _Item, location: StorageInfo, reader: int | None, ranks: list[int]
     ) -> list[tuple[range | None, int, list[int]]]:
         """Cuts an item where the set of ranks that need it changes."""
-        entry = self._metadata.state_dict_metadata.get(item.index.fqn)
-        shape = stored_shape(self._metadata, item.index)
+        entry = self._catalog.tensor_entry(item.index.fqn)
+        shape = self._catalog.shape_of(item.index)
         transforms = list(location.transform_descriptors or ())
-        has_blocks = location.relative_path in self._blocked_files
+        has_blocks = location.relative_path in self._catalog.records
         if (
-            not (isinstance(entry, TensorStorageMetadata) and shape and shape.numel())
-            or item.index.fqn in self._copies.per_rank_keys
+            not (entry and shape and shape.numel())
+            or item.index.fqn in self._catalog.per_rank_keys
             or transforms not in ([], [FRAMED] if has_blocks else [])
         ):
             return [(None, location.length, ranks)]

@@ -2,8 +2,7 @@
 
 import dataclasses
 import io
-from collections import defaultdict
-from typing import Any, ClassVar, get_args
+from typing import Any, get_args
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
@@ -12,14 +11,20 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.tensor import DTensor
 
 from dcp_ext.compat.internals import is_whole_tensor, layout_key
-from dcp_ext.compat.overrides import overrides
-from dcp_ext.compat.workarounds import ConcurrentSaveGuard, CopyIndex, lean_flattening
+from dcp_ext.compat.overrides import Overrides
+from dcp_ext.compat.workarounds import (
+    ConcurrentSaveGuard,
+    CopyIndex,
+    lean_flattening,
+    plan_cache_of,
+)
 from dcp_ext.dist.job import job_size, this_node
 from dcp_ext.errors import UntrustedPickleError, failures_reported, some_of, warn
 from dcp_ext.format.catalog import own_alias, replica_alias
 from dcp_ext.format.tree_spec import attach_tree_specs, encode_tree_spec
 from dcp_ext.format.values import load_value
 from dcp_ext.pauses import collector_paused
+from dcp_ext.planning.contexts import SaveContext
 from dcp_ext.planning.plan_cache import CachedPlanning, PlanCache
 from dcp_ext.planning.plans import LocalityPlan
 from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign, differing_keys
@@ -38,6 +43,7 @@ from dcp_ext.tensors.views import is_dense
 
 _ALWAYS_LOADABLE = (bool, int, float, str, type(None))
 _PLAN_HOOKS = ("create_local_plan", "create_global_plan", "finish_plan")
+_DATA_HOOKS = ("resolve_data", "lookup_object", "transform_object")
 
 
 class LocalitySavePlanner(DefaultSavePlanner):
@@ -51,8 +57,6 @@ class LocalitySavePlanner(DefaultSavePlanner):
         replicas: How often a large replicated item is stored: `"once"`, once per `"node"`, or
             once per `"rank"`. The others are `DefaultSavePlanner`'s.
     """
-
-    _caches: ClassVar[dict[type, PlanCache]] = defaultdict(PlanCache)
 
     def __init__(
         self,
@@ -76,6 +80,8 @@ class LocalitySavePlanner(DefaultSavePlanner):
         self._caches_plans = enable_plan_caching
         self._cached: CachedPlanning | None = None
         self._tree_spec: bytes | None = None
+        self._context = SaveContext()
+        self._overrides = Overrides(self, LocalitySavePlanner)
         self._guard = ConcurrentSaveGuard("planner")
 
     def set_up_planner(
@@ -85,21 +91,24 @@ class LocalitySavePlanner(DefaultSavePlanner):
         is_coordinator: bool = False,
     ) -> None:
         self._guard.take()
-        self._cached = CachedPlanning(self._caches[type(self)]) if self._caches_plans else None
+        self._context = SaveContext.of(storage_meta)
+        self._overrides = Overrides(self, LocalitySavePlanner)
+        if self._caches_plans:
+            self._cached = CachedPlanning(plan_cache_of(self, PlanCache))
         with lean_flattening(self, state_dict):
             super().set_up_planner(state_dict, storage_meta, is_coordinator)
         self._tree_spec = encode_tree_spec(state_dict, self.mappings) if self.mappings else None
 
     @collector_paused
     def create_local_plan(self) -> SavePlan:
-        with failures_reported():
+        with failures_reported(self._context.on_failure):
             plan = LocalityPlan.of(self._unshortened_local_plan())
             self.plan = plan = dataclasses.replace(plan, facts=self._facts(plan.items))
             return self._cached.shorten(plan) if self._cached else plan
 
     @collector_paused
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        with failures_reported():
+        with failures_reported(self._context.on_failure):
             if len(all_plans) > 1 and not isinstance(all_plans[0], LocalityPlan):
                 _warn_of_rebuilt_plan("create_local_plan")
             plans = [LocalityPlan.of(plan) for plan in all_plans]
@@ -146,8 +155,8 @@ class LocalitySavePlanner(DefaultSavePlanner):
         return whole.detach().narrow(write_item.dim, write_item.start, length)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A process-type async save pickles the planner; this process's cache stays behind."""
-        return vars(self) | {"_cached": None}
+        """A process-type async save pickles the planner; an earlier save's state stays behind."""
+        return vars(self) | {"_cached": None, "_context": SaveContext()}
 
     def _unshortened_local_plan(self) -> SavePlan:
         inherited: Any = super().create_local_plan
@@ -155,7 +164,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
             return super().create_local_plan()  # Another planner is mixed in.
         paths = self.mappings if self.flatten_state_dict else None
         items = plan_writes(self.state_dict)
-        if overrides(self, LocalitySavePlanner, *_PLAN_HOOKS):
+        if self._overrides.any_of(*_PLAN_HOOKS):
             items = list(map(with_own_properties, items))
         return SavePlan(items, planner_data=paths)
 
@@ -239,8 +248,9 @@ class LocalitySavePlanner(DefaultSavePlanner):
 
 def transforms_data(planner: SavePlanner) -> bool:
     """Such a planner expects whole items, and may reuse its buffer for the next one."""
-    base = LocalitySavePlanner if isinstance(planner, LocalitySavePlanner) else DefaultSavePlanner
-    return overrides(planner, base, "resolve_data", "lookup_object", "transform_object")
+    if isinstance(planner, LocalitySavePlanner):
+        return planner._overrides.any_of(*_DATA_HOOKS)
+    return Overrides(planner, DefaultSavePlanner).any_of(*_DATA_HOOKS)
 
 
 def _warn_of_rebuilt_plan(method: str) -> None:

@@ -5,13 +5,18 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.errors import StateMismatchError, some_of
-from dcp_ext.format.catalog import Copies, Copy, ItemAddress, Shape, address_of, original_of
-from dcp_ext.format.metadata import stored_shape
+from dcp_ext.format.catalog import (
+    Catalog,
+    Copy,
+    ItemAddress,
+    Shape,
+    address_of,
+)
 
 # Where one rank reads items. The others are where `Metadata.storage_data` says.
 Sources: TypeAlias = dict[MetadataIndex, StorageInfo]
@@ -28,24 +33,22 @@ class Choice:
     notice: str | None  # for the user, when ranks do not get their own values back
 
 
-def choose_sources(
-    items: Sequence[Sequence[ReadItem]], metadata: Metadata, copies: Copies
-) -> Choice:
+def choose_sources(items: Sequence[Sequence[ReadItem]], catalog: Catalog) -> Choice:
     """Each rank's sources, from each rank's read items."""
     sources: list[Sources] = [{} for _ in items]
     per_rank: dict[str, list[tuple[int, ReadItem]]] = defaultdict(list)
     for rank, of_rank in enumerate(items):
-        own = copies.of_rank(rank) if of_rank else {}
+        own = catalog.copies_in_rank(rank) if of_rank else {}
         for item in of_rank:
             index = item.storage_index
-            if index.fqn in copies.per_rank_keys:
+            if index.fqn in catalog.per_rank_keys:
                 per_rank[index.fqn].append((rank, item))
-            elif own and (copy := own.get(address_of(original_of(metadata, index)))):
+            elif own and (copy := own.get(address_of(catalog.location_of(index)))):
                 sources[rank][index] = copy.location
 
     redistributed = []
     for key, reads in per_rank.items():
-        values = copies.own_values(key)
+        values = catalog.own_values(key)
         lowest = next(iter(values.values()))
         # Shards cut from different ranks' values would make a tensor that nobody saved.
         sharded = any(_is_shard(item, lowest) for _, item in reads)
@@ -91,20 +94,20 @@ class LocalReads:
 
 
 def split_local_reads(
-    items: Sequence[ReadItem], rank: int, own_files: Set[str], metadata: Metadata, copies: Copies
+    items: Sequence[ReadItem], rank: int, own_files: Set[str], catalog: Catalog
 ) -> tuple[LocalReads, list[ReadItem]]:
     """Splits a rank's items into the local ones and the rest."""
-    local_reads, rest, own_copies = LocalReads(), [], copies.of_rank(rank)
+    local_reads, rest, own_copies = LocalReads(), [], catalog.copies_in_rank(rank)
     for item in items:
         index = item.storage_index
-        if index.fqn in copies.per_rank_keys:
+        if index.fqn in catalog.per_rank_keys:
             rest.append(item)
             continue
-        location = original_of(metadata, index)
+        location = catalog.location_of(index)
         if own_copies and (copy := own_copies.get(address_of(location))):
             location = copy.location
         address = address_of(location)
-        if address[0] in own_files and stored_shape(metadata, index) in (item.lengths, None):
+        if address[0] in own_files and catalog.shape_of(index) in (item.lengths, None):
             local_reads.items.append(item)
             local_reads.addresses.append(address)
             local_reads.sources[index] = location

@@ -21,7 +21,7 @@ from dcp_ext.errors import (
     warn,
 )
 from dcp_ext.format import names
-from dcp_ext.format.manifest import RunStep, manifest_of, wrong_step
+from dcp_ext.format.manifest import RunStep, wrong_step
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.fs.directory import MissingFileError
 from dcp_ext.load.reader import DEFAULT_TIMEOUT, CheckpointReader
@@ -205,12 +205,12 @@ class Restoring:
                 found = find_metadata(*self._reader(record, run, None, from_mirror)._directories())
             except _MAY_BE_A_RACE as error:
                 return error
-            manifest = manifest_of(found.metadata)
+            manifest = found.catalog.manifest
             return _Saved(
                 found.save_id,
                 manifest.run_step if manifest else None,
                 manifest.world_size if manifest else None,
-                {path: _forms_of(found.metadata, path) for path in wanted},
+                {path: _forms_of(found.catalog.metadata, path) for path in wanted},
             )
 
         def any_of(results: list[_Saved | CheckpointError]) -> _Saved | CheckpointError:

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from dcp_ext.engine.discovery import read_metadata_file
+from dcp_ext.engine.discovery import read_catalog
 from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError
 from dcp_ext.format import names
-from dcp_ext.format.manifest import manifest_of
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.run import run_files
 from dcp_ext.run.run_files import RECORD, UNFINISHED, StepRecord
@@ -60,7 +59,7 @@ def _needs_record(folder: Directory, record: StepRecord) -> bool:
         if stored.id == record.id:
             return stored.created != record.created
     with suppress(MissingFileError):
-        manifest = manifest_of(read_metadata_file(folder, names.METADATA))
+        manifest = read_catalog(folder, names.METADATA).manifest
         return bool(manifest and manifest.run_step and manifest.run_step.record_id == record.id)
     return False
 

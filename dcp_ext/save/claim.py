@@ -12,11 +12,9 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from dcp_ext.dist.job import job_size
-from dcp_ext.engine.discovery import committed_save_id, read_metadata_file
+from dcp_ext.engine.discovery import committed_save_id, read_catalog
 from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError, logger, some_of
 from dcp_ext.format import names
-from dcp_ext.format.manifest import manifest_of
-from dcp_ext.format.metadata import files_named_by
 from dcp_ext.fs.directory import Appender, Directory, MissingFileError
 from dcp_ext.tensors.buffers import as_bytes
 
@@ -152,17 +150,17 @@ class Claim:
     def _files_of(self, metadata_name: str) -> set[str]:
         """Those of a save that this one replaces, unless that may still commit again."""
         try:
-            metadata = read_metadata_file(self.directory, metadata_name)
+            catalog = read_catalog(self.directory, metadata_name)
         except CheckpointError:
             return set()  # They will be removed as dead.
-        if not (manifest := manifest_of(metadata)):
-            return files_named_by(metadata)
+        if not (manifest := catalog.manifest):
+            return catalog.file_names
         marker, intent = names.marker(manifest.save_id), names.intent(manifest.save_id)
         if manifest.directories > 1 and marker in self._present:
             return set()  # It may yet win in another directory.
         if not self.directory.is_local and intent in self._present:
             return set()  # It may repeat a request whose answer was lost.
-        return {*files_named_by(metadata), *(file.name for file in manifest.files), marker, intent}
+        return {*catalog.file_names, marker, intent}
 
     def _remove_dead(self, strays: set[str]) -> None:
         directory = self.directory
@@ -239,7 +237,7 @@ def _is_other_jobs(directory: Directory) -> bool:
     if directory.size(first) is None:
         return False
     # Rank 0 of this very save may have been quick. If so, it recorded this job's size.
-    manifest = manifest_of(read_metadata_file(directory, first))
+    manifest = read_catalog(directory, first).manifest
     return manifest is None or manifest.world_size != job_size()
 
 

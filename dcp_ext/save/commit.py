@@ -12,7 +12,6 @@ from typing import Any
 from dcp_ext.dist.job import longest_timeout
 from dcp_ext.dist.store import AbortedError, StoreChannel
 from dcp_ext.errors import CheckpointError, StorageError
-from dcp_ext.save.assignment import SaveAssignment
 from dcp_ext.save.claim import Claim
 from dcp_ext.threads import Call, Flag
 
@@ -20,11 +19,12 @@ from dcp_ext.threads import Call, Flag
 class OtherDirectories:
     """One rank's part. `claim` is on its own directory."""
 
-    def __init__(self, claim: Claim, assignment: SaveAssignment, *, is_coordinator: bool) -> None:
+    def __init__(self, claim: Claim, rank: int, world_size: int, *, is_coordinator: bool) -> None:
         self.stop = Flag()  # ends the thread
         self.count = 0  # of the directories that the coordinator cannot see
-        self._claim, self._assignment, self._is_coordinator = claim, assignment, is_coordinator
-        self._channel = StoreChannel(assignment.save_id)
+        self._claim, self._is_coordinator = claim, is_coordinator
+        self._rank, self._world_size = rank, world_size
+        self._channel = StoreChannel(claim.save_id)
         self._timeout = longest_timeout()
         self._thread: Call[None] | None = None
         self._is_committing = False
@@ -42,7 +42,7 @@ class OtherDirectories:
                 raise CheckpointError("Cannot start the thread that commits on this node's disk.")
 
     def abort(self, error: BaseException) -> None:
-        self._channel.abort(self._assignment.rank, error)
+        self._channel.abort(self._rank, error)
         self._end_thread()
         self._leave()
 
@@ -75,7 +75,7 @@ class OtherDirectories:
         with suppress(CheckpointError):
             if self.count:
                 self._channel.put("clean up", None)
-                self._channel.wait_to_be_last(self._assignment.world_size, self._timeout)
+                self._channel.wait_to_be_last(self._world_size, self._timeout)
         self._leave()
 
     def _ask(self, step: str, order: object) -> list[Any]:
@@ -100,7 +100,7 @@ class OtherDirectories:
             self._thread.join()
 
     def _leave(self) -> None:
-        self._channel.leave(self._assignment.world_size)
+        self._channel.leave(self._world_size)
 
     def _fetch(self, order: str) -> Any:
         # The coordinator may wait for a rank as long as DCP's group allows, and then has work too.
@@ -146,5 +146,5 @@ class OtherDirectories:
             self._fetch("clean up")
             claim.clean_up(files, is_one_of_several=True)
         except Exception as error:
-            self._channel.abort(self._assignment.rank, error)
+            self._channel.abort(self._rank, error)
             claim.stand_down()

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
@@ -14,6 +15,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from dcp_ext.audit import records
 from dcp_ext.audit.operation import Operation, progress_bar
+from dcp_ext.compat.workarounds import ScatteredData, note_scattered, take_scattered
 from dcp_ext.dist.job import job_size
 from dcp_ext.engine.pipeline import Pipeline
 from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError
@@ -26,7 +28,6 @@ from dcp_ext.fs.remote.retries import BrokenUploadError
 from dcp_ext.planning.plans import LocalityPlan
 from dcp_ext.planning.replicas import planned_size
 from dcp_ext.planning.save_planner import transforms_data
-from dcp_ext.save.assignment import RankSaveInfo, SaveAssignment, latest_assignment, take_assignment
 from dcp_ext.save.claim import Claim, check_none_missing, claim_uncoordinated, is_occupied
 from dcp_ext.save.commit import OtherDirectories
 from dcp_ext.save.data_files import (
@@ -43,7 +44,31 @@ from dcp_ext.tensors.buffers import Bytes
 _MOST_REWRITES = 4
 
 
+class RankSaveInfo(NamedTuple):
+    """What a rank tells the coordinator before a save."""
+
+    host: str
+    is_occupied: bool  # its directory has files of another save
+
+
+@dataclass
+class SaveAssignment(ScatteredData):
+    """The coordinator's answer."""
+
+    rank: int
+    world_size: int
+    ranks_on_host: int
+    replaces_files: bool  # so file numbers must not start at 0
+
+    @property
+    def prefix(self) -> str:
+        """As in stock's `storage_data`, for subclasses."""
+        return f"__{self.rank}_"
+
+
 class Mirror:
+    """The second copy of a save. Its failure is reported only after the first has committed."""
+
     def __init__(self, url: str, open_directory: Callable[[], Directory]) -> None:
         self.url = url
         self.failure: str | None = None
@@ -111,7 +136,7 @@ class Save:
     def __init__(
         self, path: PathLike, locations: Locations, options: SaveOptions, operation: Operation
     ) -> None:
-        latest_assignment.set(None)
+        note_scattered(None)
         self._options = options
         self._operation = operation
         self._directory = locations.open(path, path, durable=options.durable)
@@ -129,6 +154,9 @@ class Save:
     @property
     def id(self) -> str:
         return self._operation.id
+
+    def note_failure(self, error: BaseException) -> None:
+        self._operation.fail(error)
 
     def prepare(self) -> RankSaveInfo:
         """Runs on every rank before planning."""
@@ -164,12 +192,14 @@ class Save:
                 for rank, each in enumerate(known)
             ]
         if len(assignments) == 1:
-            latest_assignment.set(assignments[0])  # It may never be pickled.
+            note_scattered(assignments[0])  # It may never be pickled.
         return assignments
 
     def write(self, plan: SavePlan, planner: SavePlanner) -> Results:
         self._check_running()
-        assignment = self._assignment = self._assignment or take_assignment(plan.storage_data)
+        assignment = self._assignment = self._assignment or take_scattered(
+            plan.storage_data, SaveAssignment
+        )
         ties = plan.ties if isinstance(plan, LocalityPlan) else {}
         tied_items = [item for item in plan.items if item.index.fqn in ties]
         plan = dataclasses.replace(
@@ -263,7 +293,9 @@ class Save:
             self._claim(directory).from_zero = not (assignment.replaces_files or self._is_occupied)
         if self._directory.is_local and self._has_peers(assignment) and not self._others:
             claim, is_coordinator = self._claim(self._directory), self._options.is_coordinator
-            self._others = OtherDirectories(claim, assignment, is_coordinator=is_coordinator)
+            self._others = OtherDirectories(
+                claim, assignment.rank, assignment.world_size, is_coordinator=is_coordinator
+            )
             weakref.finalize(self, self._others.stop.set)  # The writer is gone, and so the save.
 
     def _has_peers(self, assignment: SaveAssignment) -> bool:

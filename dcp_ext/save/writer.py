@@ -1,7 +1,8 @@
 """The storage writer."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from torch.distributed.checkpoint.filesystem import FileSystemWriter, SerializationFormat
@@ -12,13 +13,14 @@ from torch.futures import Future
 
 from dcp_ext.audit.records import SaveReport
 from dcp_ext.compat.internals import StreamTransformExtension
-from dcp_ext.compat.overrides import overrides
-from dcp_ext.compat.workarounds import ConcurrentSaveGuard
+from dcp_ext.compat.overrides import Overrides
+from dcp_ext.compat.workarounds import ConcurrentSaveGuard, attach, detach
 from dcp_ext.engine.endpoint import Endpoint
 from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT, check_limits, fair_share
 from dcp_ext.errors import failures_reported
 from dcp_ext.fs.locations import Locations, PathLike
 from dcp_ext.pauses import autograd_paused
+from dcp_ext.planning.contexts import SaveContext
 from dcp_ext.save.rank_save import Save, SaveOptions
 from dcp_ext.save.staging import Stager
 
@@ -85,6 +87,8 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         self._progress = progress
         self._stager = Stager(keeps_buffers=cache_staged_state_dict)
         self._save: Save | None = None
+        self._context = SaveContext()
+        self._handles_results = False
         self._guard = ConcurrentSaveGuard("writer")
         self._point_at(path)
 
@@ -103,23 +107,28 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
 
     def storage_meta(self) -> StorageMeta | None:
         self._guard.wait()  # DCP calls this before it sets up the planner.
-        return super().storage_meta()
+        self._context = SaveContext()
+        if storage_meta := super().storage_meta():
+            attach(storage_meta, self._context)
+        return storage_meta
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._guard.take()
         super().set_up_storage_writer(is_coordinator, *args, **kwargs)
+        self._handles_results = Overrides(self, CheckpointWriter).any_of("write_data", "finish")
         operation = self._begin("save", self.rank)
+        self._context.on_failure = operation.fail
         options = self._save_options(is_coordinator)
-        with failures_reported():
+        with failures_reported(operation.fail):
             self._save = Save(self.path, self._locations, options, operation)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        with failures_reported():
-            return dataclasses.replace(plan, storage_data=self._current_save().prepare())
+        with self._current_save() as save:
+            return dataclasses.replace(plan, storage_data=save.prepare())
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        with failures_reported():
-            assignments = self._current_save().assign_ranks([plan.storage_data for plan in plans])
+        with self._current_save() as save:
+            assignments = save.assign_ranks([plan.storage_data for plan in plans])
         return [
             dataclasses.replace(plan, storage_data=assignment)
             for plan, assignment in zip(plans, assignments, strict=True)
@@ -128,22 +137,22 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
     @autograd_paused
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         written: Future[Any] = Future()
-        with failures_reported():
-            save = self._current_save()
+        with self._current_save() as save:
             results = save.write(plan, planner)
-        is_overridden = overrides(self, CheckpointWriter, "write_data", "finish")
-        written.set_result(list(results) if is_overridden else results)
+        written.set_result(list(results) if self._handles_results else results)
         self.save_id = save.id
         return written
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        with failures_reported():
-            metadata.storage_meta = self.storage_meta()
-            self._current_save().commit(metadata, results)
+        metadata.storage_meta = self.storage_meta()
+        if metadata.storage_meta:
+            detach(metadata.storage_meta)
+        with self._current_save() as save:
+            save.commit(metadata, results)
 
     def __getstate__(self) -> dict[str, Any]:
         """A process-type async save pickles the writer; an earlier save's state stays behind."""
-        return vars(self) | {"_operation": None, "_save": None}
+        return vars(self) | {"_operation": None, "_save": None, "_context": SaveContext()}
 
     def _save_options(self, is_coordinator: bool) -> SaveOptions:
         is_default = self.thread_count == self._default_thread_count
@@ -158,11 +167,14 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
             progress=self._progress,
             is_coordinator=is_coordinator,
             uncoordinated_rank=None if self.use_collectives else self.rank,
-            may_be_retried=overrides(self, CheckpointWriter, "write_data", "finish"),
+            may_be_retried=self._handles_results,
         )
 
-    def _current_save(self) -> Save:
+    @contextmanager
+    def _current_save(self) -> Iterator[Save]:
         save = self._save
         assert save, "set_up_storage_writer comes first"
-        self._guard.check()
-        return save
+        with failures_reported():  # If it is another thread's, its audit log must not hear of this.
+            self._guard.check()
+        with failures_reported(save.note_failure):
+            yield save

@@ -2,10 +2,11 @@
 
 import functools
 import warnings
+from collections.abc import Iterator
 
 import torch
 
-from dcp_ext.errors import StateMismatchError
+from dcp_ext.errors import StateMismatchError, located
 from dcp_ext.tensors.views import DTYPE_NAMES
 
 _QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
@@ -49,12 +50,22 @@ def may_lose(source: torch.dtype, target: torch.dtype) -> bool:
     return narrow.min < wide.min or narrow.max > wide.max
 
 
-def find_loss(values: torch.Tensor, target: torch.dtype) -> str | None:
-    """Says which value a cast to `target` would change, other than by rounding a float."""
-    if always_loses(values.dtype, target):
-        return "the cast is always lossy"
+def check_cast(key: str, values: torch.Tensor, target: torch.dtype) -> None:
+    """Raises if a cast to `target` would change a value, other than by rounding a float."""
     if not may_lose(values.dtype, target):
-        return None
+        return
+    cast = describe_cast(values.dtype, target)
+    for loss in _losses(values, target):
+        error = StateMismatchError(
+            f"{key!r} does not survive the cast from {cast}: {loss}. The state dict is now partly "
+            "loaded. Give the target the saved dtype, or pass allow_lossy_cast=True."
+        )
+        raise located(error, key=key)
+
+
+def _losses(values: torch.Tensor, target: torch.dtype) -> Iterator[str]:
+    if always_loses(values.dtype, target):
+        yield "the cast is always lossy"
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
     if target.is_complex:
@@ -62,10 +73,8 @@ def find_loss(values: torch.Tensor, target: torch.dtype) -> str | None:
     for slab in values.reshape(-1).split(_SLAB):
         if slab.numel() and not _is_in_range(slab, target):
             cast = slab.to(target)
-            if len(lost := _lost(slab, cast).nonzero()):
-                first = int(lost[0])
-                return f"{slab[first].item()} would become {cast[first].item()}"
-    return None
+            for at in _lost(slab, cast).nonzero()[:1]:
+                yield f"{slab[at].item()} would become {cast[at].item()}"
 
 
 def _is_float(dtype: torch.dtype) -> bool:
@@ -92,12 +101,3 @@ def _lost(values: torch.Tensor, cast: torch.Tensor) -> torch.Tensor:
     slack = info.max * info.eps / 2
     fits = after.isfinite() & (before <= info.max + slack) & (before >= info.min - slack)
     return ~(fits | (before == after) | (before.isnan() & after.isnan()))
-
-
-def check_cast(key: str, target: torch.dtype, values: torch.Tensor) -> None:
-    if loss := find_loss(values, target):
-        raise StateMismatchError(
-            f"{key!r} does not survive the cast from {describe_cast(values.dtype, target)}: "
-            f"{loss}. The state dict is now partly loaded. Give the target the saved dtype, or "
-            "pass allow_lossy_cast=True to LocalityLoadPlanner."
-        )

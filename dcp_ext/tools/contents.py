@@ -1,4 +1,4 @@
-"""Verified reads of a checkpoint's pieces, with the machinery of a load but without its plans."""
+"""The values of a checkpoint or of a single file, by dotted key, each read when it is asked for."""
 
 import dataclasses
 import functools
@@ -8,30 +8,26 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from dcp_ext.engine.pipeline import Pipeline
 from dcp_ext.engine.resources import Budget
 from dcp_ext.errors import CorruptCheckpointError, UntrustedPickleError
 from dcp_ext.format.archive import HEAD_SIZE, find_tensor
 from dcp_ext.format.blocks import StoredItem
-from dcp_ext.format.catalog import ItemAddress, address_of
-from dcp_ext.format.transform import extension_registry
+from dcp_ext.format.catalog import ItemAddress, ItemCopy, address_of
 from dcp_ext.format.values import load_value
 from dcp_ext.fs.directory import Directory
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.full_state.single_file import SingleFile, kind_of
 from dcp_ext.load.data_file import DataFile
-from dcp_ext.load.read_loop import Reading
-from dcp_ext.load.sinks import IncomingItem
+from dcp_ext.load.read_loop import ReadQueue
+from dcp_ext.load.sinks import Destination, ItemSink, Target
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
 from dcp_ext.tensors.tree import LazyTensor, TensorStub, mapped
 from dcp_ext.tensors.views import DTYPE_NAMES
-from dcp_ext.tools.checkpoint import Checkpoint, ItemCopy, open_directories
+from dcp_ext.tools.checkpoint import Checkpoint, open_directories
 from dcp_ext.tools.keys import Ending, TypedPath, key_of, nesting_of, typed_paths
 
 MEMORY_LIMIT = 128 * MiB
@@ -42,55 +38,59 @@ def budget_for(directories: Sequence[Directory]) -> Budget:
     return Budget.of(MEMORY_LIMIT, None, 1, remote=not all(each.is_local for each in directories))
 
 
-class _Sink(DefaultLoadPlanner):
-    """Takes one piece."""
-
-    def __init__(self, tensor: torch.Tensor | None, *, trust_pickle: bool = False) -> None:
-        self.tensor, self.content, self._trust_pickle = tensor, b"", trust_pickle
-
-    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        assert self.tensor is not None
-        return self.tensor
-
-    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
-        self.content = value.getvalue()
+def _whole(key: str, tensor: torch.Tensor) -> Target:
+    return Target(key, Box((0,) * tensor.dim(), tuple(tensor.shape)), tensor)
 
 
-class PieceReader:
+def _queue(file: DataFile, item: StoredItem, wanted: Destination, queue: ReadQueue) -> None:
+    sink = ItemSink.of(item, file.url, wanted)
+    sink.read(file, queue)
+    queue.then(sink.commit)
+    queue.then(file.close)
+
+
+class ItemReader:
+    """Reads a checkpoint's items as a load does, but without plans or ranks."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._budget = budget_for(checkpoint.directories)
         self._files: dict[str, DataFile] = {}
-        stock = FileSystemReader("", extension_registry())
-        self._untransform = stock.transforms.transform_load_stream
 
     def assemble(
         self, pieces: Sequence[ItemCopy], out: torch.Tensor, *, trust_pickle: bool
     ) -> None:
-        """Fills `out` from its chunks. A replica stands in for one whose file is not here."""
+        """Fills `out` from its chunks. A replica replaces one whose file is not here."""
         with self._pipeline(pieces) as pipeline:
-            reading = Reading(pipeline)
+            queue = ReadQueue(pipeline)
             for piece in pieces:
                 if (box := Box(tuple(piece.index.offset or ()), piece.shape or ())).volume:
-                    sink = _Sink(box.of(out), trust_pickle=trust_pickle)
-                    self._submit(reading, piece, *self._locate(piece), sink)
-            reading.flush()
+                    wanted = Destination(
+                        [_whole(piece.key, box.of(out))], trust_pickle=trust_pickle
+                    )
+                    _queue(*self._locate(piece), wanted, queue)
+            queue.flush()
 
     def read(self, piece: ItemCopy) -> torch.Tensor | bytes:
         """A dense tensor, or else the bytes of `torch.save`, which are not unpickled."""
         file, item = self._locate(piece)
-        sink = _Sink(None)
+        results: list[torch.Tensor | bytes] = []
+        wanted = Destination(take_bytes=results.append)
         if layout := item.layout:
-            sink.tensor = torch.empty(layout.shape, dtype=layout.dtype, device="cpu")
+            results.append(out := torch.empty(layout.shape, dtype=layout.dtype, device="cpu"))
+            wanted = Destination([_whole(piece.key, out)])
         with self._pipeline([piece]) as pipeline:
-            self._submit(reading := Reading(pipeline), piece, file, item, sink)
-            reading.flush()
-        if sink.tensor is not None:
-            return sink.tensor
-        if piece.shape is not None and find_tensor(sink.content[:HEAD_SIZE]):
-            tensor: torch.Tensor = load_value(io.BytesIO(sink.content), map_location="cpu")
+            _queue(file, item, wanted, queue := ReadQueue(pipeline))
+            queue.flush()
+        [result] = results
+        if (
+            isinstance(result, bytes)
+            and piece.shape is not None
+            and find_tensor(result[:HEAD_SIZE])
+        ):
+            tensor: torch.Tensor = load_value(io.BytesIO(result), map_location="cpu")
             return tensor.detach()
-        return sink.content
+        return result
 
     def _pipeline(self, pieces: Sequence[ItemCopy]) -> Pipeline:
         """Threads cost more than they save on small local pieces."""
@@ -99,22 +99,9 @@ class PieceReader:
             return Pipeline(dataclasses.replace(self._budget, threads=1))
         return Pipeline(self._budget)
 
-    def _submit(
-        self, reading: Reading, piece: ItemCopy, file: DataFile, item: StoredItem, sink: _Sink
-    ) -> None:
-        kind, shape = LoadItemType.BYTE_IO, torch.Size([0])
-        if sink.tensor is not None:
-            kind, shape = LoadItemType.TENSOR, sink.tensor.shape
-        origin = torch.Size([0] * len(shape))
-        read = ReadItem(kind, piece.index, origin, piece.index, origin, shape)
-        incoming = IncomingItem(item, file.url, [read], sink, self._untransform)
-        reading.read(file, incoming, incoming.wanted_blocks())
-        reading.then(incoming.commit)
-        reading.then(file.close)
-
     def _locate(self, piece: ItemCopy) -> tuple[DataFile, StoredItem]:
         failures = []
-        for location in self._checkpoint.equals_of(piece):
+        for location in self._checkpoint.catalog.equals_of(piece):
             try:
                 file = self._open(location.relative_path)
             except CorruptCheckpointError as error:
@@ -128,9 +115,9 @@ class PieceReader:
             checkpoint = self._checkpoint
             holders = [each for each in checkpoint.directories if each.size(name) is not None]
             first, *others = holders or checkpoint.directories[:1]
-            record = checkpoint.records.get(name)
+            record = checkpoint.catalog.records.get(name)
             file = DataFile(name, record, first, others[0] if others else None)
-            file.open(0 if record else checkpoint.by_file[name][-1].end)
+            file.open(0 if record else checkpoint.catalog.by_file[name][-1].end)
             self._files[name] = file
         return self._files[name]
 
@@ -196,23 +183,25 @@ def _held(value: Any) -> LazyObject:
 class _CheckpointValues:
     def __init__(self, checkpoint: Checkpoint, trust_pickle: bool) -> None:
         self._checkpoint = checkpoint
-        self._reader = PieceReader(checkpoint)
+        self._reader = ItemReader(checkpoint)
         self._trusts = trust_pickle
         self._by_address: dict[ItemAddress, tuple[str, LazyTensor]] = {}
 
     def contents(self) -> Contents:
         checkpoint, contents = self._checkpoint, Contents()
-        contents.typed_paths, contents.empty_mappings = nesting_of(checkpoint)
-        for key in checkpoint.keys:
+        contents.typed_paths, contents.empty_mappings = nesting_of(checkpoint.catalog)
+        for key in checkpoint.catalog.keys:
             contents.values[key] = self._value(key)
-            if key in checkpoint.copies.per_rank_keys:
-                by_rank = {piece.rank: self._object(piece) for piece in checkpoint.pieces(key)}
+            if key in checkpoint.catalog.per_rank_keys:
+                by_rank = {
+                    piece.rank: self._object(piece) for piece in checkpoint.catalog.items_of(key)
+                }
                 contents.per_rank[key] = {**by_rank}
         return contents
 
     def _value(self, key: str) -> Value:
-        entry = self._checkpoint.metadata.state_dict_metadata[key]
-        first = next(self._checkpoint.originals(key), None)
+        entry = self._checkpoint.catalog.metadata.state_dict_metadata[key]
+        first = next(self._checkpoint.catalog.originals_of(key), None)
         if not isinstance(entry, TensorStorageMetadata):
             assert first
             return self._object(first)
@@ -229,12 +218,12 @@ class _CheckpointValues:
 
     def _addresses(self, key: str) -> list[ItemAddress]:
         """Tied keys have the same."""
-        return [address_of(piece.location) for piece in self._checkpoint.originals(key)]
+        return [address_of(piece.location) for piece in self._checkpoint.catalog.originals_of(key)]
 
     def _assemble(self, key: str, stub: TensorStub) -> torch.Tensor:
-        if not self._checkpoint.is_complete(key):
+        if not self._checkpoint.catalog.is_complete(key):
             raise CorruptCheckpointError(f"The checkpoint holds only part of {key!r}.")
-        pieces, tensor = list(self._checkpoint.originals(key)), stub.empty()
+        pieces, tensor = list(self._checkpoint.catalog.originals_of(key)), stub.empty()
         self._reader.assemble(pieces, tensor, trust_pickle=self._trusts)
         return tensor
 

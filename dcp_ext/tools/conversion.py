@@ -45,8 +45,8 @@ from dcp_ext.tools.checkpoint import Checkpoint, open_directories
 from dcp_ext.tools.contents import (
     MEMORY_LIMIT,
     Contents,
+    ItemReader,
     Openable,
-    PieceReader,
     Value,
     contents_of,
     single_file_among,
@@ -121,7 +121,7 @@ class Converter:
         if isinstance(source, Checkpoint):
             if lost := list(map(names.rank_metadata, source.uncommitted_ranks())):
                 raise CorruptCheckpointError(f"The checkpoint lacks {some_of(lost)}.")
-            if holes := [key for key in self._typed_paths if not source.is_complete(key)]:
+            if holes := [key for key in self._typed_paths if not source.catalog.is_complete(key)]:
                 raise CorruptCheckpointError(f"The checkpoint holds only part of {some_of(holes)}.")
 
     def to_file(self, file: SingleFile, max_shard_size: int) -> Conversion:
@@ -154,8 +154,8 @@ class Converter:
         """A checkpoint keeps its ranks' files, shards, copies and own values."""
         source, typed_paths = self._source, self._typed_paths
         if isinstance(source, Checkpoint):
-            entries = {key: source.metadata.state_dict_metadata[key] for key in typed_paths}
-            outputs, world_size = list(self._outputs_of(source)), source.world_size
+            entries = {key: source.catalog.metadata.state_dict_metadata[key] for key in typed_paths}
+            outputs, world_size = list(self._outputs_of(source)), source.catalog.world_size
         else:
             entries = {key: _entry_of(self._contents.values[key]) for key in typed_paths}
             outputs, world_size = list(map(self._output_of, typed_paths)), 1
@@ -173,7 +173,7 @@ class Converter:
                 compress=compress,
                 advance=advance,
             )
-        size = sum(Checkpoint([directory]).file_sizes().values())
+        size = sum(Checkpoint([directory]).catalog.file_sizes().values())
         return Conversion(
             path=directory.url, format="dcp_ext", keys=len(typed_paths), stored_bytes=size
         )
@@ -197,14 +197,18 @@ class Converter:
                 [*((r, None) for r in contents.typed_paths.values()), *contents.empty_mappings]
             ]
         elif not any(self._selection):
-            metadata.planner_data = copy.copy(source.metadata.planner_data)
-            ranks = range(source.world_size)
+            metadata.planner_data = copy.copy(source.catalog.metadata.planner_data)
+            ranks = range(source.catalog.world_size)
             attach_tree_specs(
-                metadata, [encoded_tree_spec(source.metadata, rank) for rank in ranks]
+                metadata, [encoded_tree_spec(source.catalog.metadata, rank) for rank in ranks]
             )
             return metadata
         else:
-            by_rank = endings_by_rank(source) if encoded_tree_spec(source.metadata, 0) else []
+            by_rank = (
+                endings_by_rank(source.catalog)
+                if encoded_tree_spec(source.catalog.metadata, 0)
+                else []
+            )
         distinct = {id(endings): endings for endings in by_rank}
         encoded = {
             number: encode_tree_spec(nested(self._chosen(endings)), entries)
@@ -214,12 +218,12 @@ class Converter:
         return metadata
 
     def _outputs_of(self, checkpoint: Checkpoint) -> Iterator[Output]:
-        reader = PieceReader(checkpoint)
+        reader = ItemReader(checkpoint)
         for key, typed_path in self._typed_paths.items():
             name, value = key_of(typed_path), self._contents.values[key]
-            for piece in checkpoint.pieces(key):
+            for piece in checkpoint.catalog.items_of(key):
                 index, size = MetadataIndex(name, piece.index.offset), piece.location.length
-                if piece.copy_of_rank is not None and key in checkpoint.copies.per_rank_keys:
+                if piece.copy_of_rank is not None and key in checkpoint.catalog.per_rank_keys:
                     index = own_alias(name, piece.rank, piece.shape)
                 elif piece.copy_of_rank is not None:
                     index = replica_alias(index, piece.rank)

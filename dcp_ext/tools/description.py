@@ -57,18 +57,20 @@ def describe(source: Openable, globs: Sequence[str], *, trust_pickle: bool = Fal
     if isinstance(source, SingleFile):
         return _of_file(source, Selection(globs), trust_pickle)
     selection = Selection(globs)
-    selection.check_against(source.keys)
+    selection.check_against(source.catalog.keys)
     first_at: dict[object, str] = {}
-    keys = [_stored_key(source, key, first_at) for key in source.keys if selection.wants(key)]
-    sizes, manifest = source.file_sizes(), source.manifest
+    keys = [
+        _stored_key(source, key, first_at) for key in source.catalog.keys if selection.wants(key)
+    ]
+    sizes, manifest = source.catalog.file_sizes(), source.catalog.manifest
     return Description(
         path=source.directories[0].url,
         format="dcp_ext" if manifest else "stock",
-        transforms=source.transforms(),
+        transforms=source.catalog.transforms(),
         created=source.created(),
         user=manifest.user if manifest else None,
         host=manifest.host if manifest else None,
-        world_size=source.world_size,
+        world_size=source.catalog.world_size,
         directories=manifest.directories if manifest else None,
         raw_bytes=raw_bytes(keys),
         stored_bytes=stored_bytes(keys),
@@ -86,7 +88,10 @@ def stored_bytes(keys: Sequence[KeyDescription]) -> int:
 
 
 def _stored_key(checkpoint: Checkpoint, key: str, first_at: dict[object, str]) -> KeyDescription:
-    entry, pieces = checkpoint.metadata.state_dict_metadata[key], list(checkpoint.pieces(key))
+    entry, pieces = (
+        checkpoint.catalog.metadata.state_dict_metadata[key],
+        list(checkpoint.catalog.items_of(key)),
+    )
     originals = [piece for piece in pieces if piece.copy_of_rank is None]
     first = first_at.setdefault(
         tuple(address_of(piece.location) for piece in originals) or key, key
@@ -95,7 +100,7 @@ def _stored_key(checkpoint: Checkpoint, key: str, first_at: dict[object, str]) -
         key=key,
         shards=len(originals),
         copies=len(pieces) // max(len(originals), 1),
-        per_rank=key in checkpoint.copies.per_rank_keys,
+        per_rank=key in checkpoint.catalog.per_rank_keys,
         tied_to=None if first == key else first,
         stored_bytes=sum(piece.location.length for piece in pieces) if first == key else 0,
     )

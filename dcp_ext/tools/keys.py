@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeAlias
 
 from dcp_ext.errors import some_of
+from dcp_ext.format.catalog import Catalog
 from dcp_ext.format.tree_spec import KINDS, TreeSpec, encoded_tree_spec, tree_spec_of
 from dcp_ext.tensors.tree import children, holds, is_tensor
-from dcp_ext.tools.checkpoint import Checkpoint
 
 _MAPPINGS = (collections.OrderedDict, collections.Counter)
 
@@ -130,26 +130,26 @@ def _without(typed_path: TypedPath, length: int) -> TypedPath:
 Ending: TypeAlias = tuple[TypedPath, dict[Any, Any] | None]
 
 
-def endings_by_rank(checkpoint: Checkpoint) -> list[list[Ending]]:
+def endings_by_rank(catalog: Catalog) -> list[list[Ending]]:
     """Ranks whose state dicts had the same form share one list."""
-    metadata, known = checkpoint.metadata, {}
-    encoded = [encoded_tree_spec(metadata, rank) for rank in range(checkpoint.world_size)]
+    metadata, known = catalog.metadata, {}
+    encoded = [encoded_tree_spec(metadata, rank) for rank in range(catalog.world_size)]
     for rank, each in enumerate(encoded):
         if each not in known:
             known[each] = [end for end in _endings(tree_spec_of(metadata, rank), ()) if end[0]]
     return [known[each] for each in encoded]
 
 
-def nesting_of(checkpoint: Checkpoint) -> tuple[dict[str, TypedPath], list[Ending]]:
+def nesting_of(catalog: Catalog) -> tuple[dict[str, TypedPath], list[Ending]]:
     """Each key's path, and the empty mappings, of all ranks together."""
-    distinct = {id(endings): endings for endings in endings_by_rank(checkpoint)}
+    distinct = {id(endings): endings for endings in endings_by_rank(catalog)}
     known: dict[str, Ending] = {}
     for endings in distinct.values():
         for ending in endings:
             known.setdefault(key_of(ending[0]), ending)
     typed_paths = {
         key: _with_indices(known[key][0], known) if key in known else (PathStep(dict, key),)
-        for key in checkpoint.keys
+        for key in catalog.keys
     }
     filled = {
         key_of(typed_path[:depth])

@@ -129,13 +129,13 @@ def _examine(directory: Directory, name: str, number: int | None) -> list[Step]:
         is_damage = type(error) is CorruptCheckpointError
         step.status, step.problem = "damaged" if is_damage else "unrecognised", str(error)
     else:
-        step.format = "dcp_ext" if checkpoint.manifest else "stock"
-        step.stored_bytes = sum(checkpoint.file_sizes().values())
-        step.created, step.world_size = checkpoint.created(), checkpoint.world_size
+        step.format = "dcp_ext" if checkpoint.catalog.manifest else "stock"
+        step.stored_bytes = sum(checkpoint.catalog.file_sizes().values())
+        step.created, step.world_size = checkpoint.created(), checkpoint.catalog.world_size
         if checkpoint.uncommitted_ranks():
             step.status = "unfinished"
         # Other code may keep a file of the record's name beside its checkpoints.
-        is_ours = checkpoint.manifest and checkpoint.manifest.run_step
-        if is_ours and (problem := record_problem(directory, checkpoint.manifest)):
+        is_ours = checkpoint.catalog.manifest and checkpoint.catalog.manifest.run_step
+        if is_ours and (problem := record_problem(directory, checkpoint.catalog.manifest)):
             step.status, step.problem = "damaged", problem
     return [step]

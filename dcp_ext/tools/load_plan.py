@@ -7,12 +7,12 @@ import torch
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from dcp_ext.format import names
-from dcp_ext.format.catalog import ItemAddress, address_of, original_of
+from dcp_ext.format.catalog import Catalog, ItemAddress, ItemCopy, address_of
 from dcp_ext.format.index import count_items
 from dcp_ext.planning.routing import FileView, Route, Router
 from dcp_ext.planning.sources import WholeValue, split_local_reads
 from dcp_ext.run.run_files import RECORD
-from dcp_ext.tools.checkpoint import Checkpoint, ItemCopy
+from dcp_ext.tools.checkpoint import Checkpoint
 from dcp_ext.tools.keys import endings_by_rank, key_of
 
 
@@ -39,24 +39,23 @@ class LoadPlan(msgspec.Struct, kw_only=True):
 
 def plan_load(checkpoint: Checkpoint, only_rank: int | None) -> LoadPlan:
     """Takes all files to be there, so that it runs where only the metadata has arrived."""
-    count = checkpoint.world_size
+    count = checkpoint.catalog.world_size
     if only_rank is not None and not 0 <= only_rank < count:
         raise ValueError(f"There is no rank {only_rank}: ranks 0 to {count - 1} saved it.")
-    metadata, directory = checkpoint.metadata, checkpoint.directories[0]
-    reads, sizes = _reads_by_rank(checkpoint), checkpoint.file_sizes()
+    catalog, directory = checkpoint.catalog, checkpoint.directories[0]
+    reads, sizes = _reads_by_rank(catalog), catalog.file_sizes()
     own_files = defaultdict(set)
     for name in sizes:
         own_files[names.writer_of(name)].add(name)
     # As in a load, a rank keeps to itself what its own files hold, and the router gets the rest.
     parts = [
-        split_local_reads(reads[rank], rank, own_files[rank], metadata, checkpoint.copies)
-        for rank in range(count)
+        split_local_reads(reads[rank], rank, own_files[rank], catalog) for rank in range(count)
     ]
     views = [
         FileView(shared=True, local_reads=frozenset(local_reads.addresses))
         for local_reads, _ in parts
     ]
-    router = Router(metadata, checkpoint.manifest, views, "prefer")
+    router = Router(catalog, views, "prefer")
     routes, _ = router.route([rest for _, rest in parts])
     for route, (local_reads, _) in zip(routes, parts, strict=True):
         route.sources |= local_reads.sources
@@ -65,22 +64,22 @@ def plan_load(checkpoint: Checkpoint, only_rank: int | None) -> LoadPlan:
         world_size=count,
         metadata=checkpoint.metadata_names + [RECORD] * (directory.size(RECORD) is not None),
         ranks=[
-            _rank_plan(checkpoint, sizes, rank, reads[rank], routes[rank])
+            _rank_plan(catalog, sizes, rank, reads[rank], routes[rank])
             for rank in (range(count) if only_rank is None else [only_rank])
         ],
     )
 
 
-def _reads_by_rank(checkpoint: Checkpoint) -> list[list[ReadItem]]:
+def _reads_by_rank(catalog: Catalog) -> list[list[ReadItem]]:
     """A rank asks for what it stored, and for each unsharded value under a key that it had."""
-    count, by_rank = checkpoint.world_size, endings_by_rank(checkpoint)
+    count, by_rank = catalog.world_size, endings_by_rank(catalog)
     distinct = {id(endings): endings for endings in by_rank}
     keys = {form: {key_of(path) for path, _ in endings} for form, endings in distinct.items()}
     reads: list[list[ReadItem]] = [[] for _ in range(count)]
-    for key in checkpoint.keys:
-        pieces, is_per_rank = list(checkpoint.pieces(key)), key in checkpoint.copies.per_rank_keys
+    for key in catalog.keys:
+        pieces, is_per_rank = list(catalog.items_of(key)), key in catalog.per_rank_keys
         wanted = {(piece.rank, piece.index): piece for piece in pieces}
-        if not is_per_rank and count_items(checkpoint.metadata.state_dict_metadata[key]) == 1:
+        if not is_per_rank and count_items(catalog.metadata.state_dict_metadata[key]) == 1:
             holders = (rank for rank in range(count) if key in keys[id(by_rank[rank])])
             wanted |= {(rank, pieces[0].index): pieces[0] for rank in holders}
         for (rank, _), piece in wanted.items():
@@ -97,7 +96,7 @@ def _read_of(piece: ItemCopy, kind: type[ReadItem]) -> ReadItem:
 
 
 def _rank_plan(
-    checkpoint: Checkpoint, sizes: dict[str, int], rank: int, reads: list[ReadItem], route: Route
+    catalog: Catalog, sizes: dict[str, int], rank: int, reads: list[ReadItem], route: Route
 ) -> RankPlan:
     served: dict[ItemAddress, int] = {}
     received: dict[ItemAddress, int] = {}
@@ -107,13 +106,13 @@ def _rank_plan(
             side[address_of(piece.location)] = piece.location.length
     for read in reads:
         index = read.storage_index
-        location = route.sources.get(index) or original_of(checkpoint.metadata, index)
+        location = route.sources.get(index) or catalog.location_of(index)
         if address_of(location) not in received:
             served[address_of(location)] = location.length
     by_file: dict[str, int] = defaultdict(int)
     for (name, _), length in served.items():
         by_file[name] += length
-    for name in by_file.keys() & checkpoint.records.keys():
-        by_file[name] += checkpoint.records[name].footer_size
+    for name in by_file.keys() & catalog.records.keys():
+        by_file[name] += catalog.records[name].footer_size
     files = [FileNeed(name, sizes[name], by_file[name]) for name in sorted(by_file)]
     return RankPlan(rank, files, sum(by_file.values()), sum(received.values()))

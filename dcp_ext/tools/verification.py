@@ -4,10 +4,11 @@ import errno
 import functools
 import io
 import itertools
+import os
 import threading
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import IO, Any, TypeAlias, cast
 
@@ -24,17 +25,17 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format import names
 from dcp_ext.format.archive import LOCAL_SIGNATURE
-from dcp_ext.format.blocks import Block, ItemRecord, decode_footer, from_record
-from dcp_ext.format.catalog import ItemAddress, address_of
+from dcp_ext.format.blocks import Block, decode_footer, from_record
+from dcp_ext.format.catalog import ItemAddress, ItemCopy, address_of
 from dcp_ext.format.manifest import FileRecord, Manifest
 from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata
 from dcp_ext.format.transform import extension_registry
 from dcp_ext.fs.directory import Directory
 from dcp_ext.full_state.single_file import SingleFile
-from dcp_ext.load.read_loop import MOST_BLOCKS_PER_TASK
+from dcp_ext.load.read_loop import ReadQueue, Sink
 from dcp_ext.run.run_files import RECORD
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum, empty_bytes
-from dcp_ext.tools.checkpoint import Checkpoint, ItemCopy, record_problem
+from dcp_ext.tools.checkpoint import Checkpoint, record_problem
 from dcp_ext.tools.contents import budget_for
 from dcp_ext.tools.text import counted
 
@@ -99,16 +100,16 @@ def verify(directories: Sequence[Directory], progress: Progress) -> Verification
         result.notes.append("Without sound metadata, the data files cannot be checked.")
         _check_records(directories, None, result)
         return result
-    _check_records(directories, checkpoint.manifest, result)
+    _check_records(directories, checkpoint.catalog.manifest, result)
     _check_files(checkpoint, result, progress)
     for rank in checkpoint.uncommitted_ranks():
         result.add(Damage(directories[0].url_of(names.rank_metadata(rank)), "it is missing"))
-    if holes := [key for key in checkpoint.keys if not checkpoint.is_complete(key)]:
+    if holes := [key for key in checkpoint.catalog.keys if not checkpoint.catalog.is_complete(key)]:
         result.add(Damage(result.paths[0], "some ranks' shards were never saved", holes))
     strays = filter(names.is_written_before_commit, set().union(*present.values()))
-    if unused := sorted({*strays} - checkpoint.by_file.keys()):
+    if unused := sorted({*strays} - checkpoint.catalog.by_file.keys()):
         result.notes.append(f"Not part of this save, and not checked: {some_of(unused)}.")
-    if not checkpoint.manifest:
+    if not checkpoint.catalog.manifest:
         result.notes.append(
             "Stock's checkpoints have CRCs of the values only. They cannot show damage to the "
             "metadata, or a file of the same form from another rank or save."
@@ -134,14 +135,14 @@ def _check_records(
 
 def _check_files(checkpoint: Checkpoint, result: Verification, progress: Progress) -> None:
     found = []
-    for name, pieces in checkpoint.by_file.items():
+    for name, pieces in checkpoint.catalog.by_file.items():
         sizes = {directory: directory.size(name) for directory in checkpoint.directories}
         found += [(each, name, size) for each, size in sizes.items() if size is not None]
         if all(size is None for size in sizes.values()):
             keys = sorted({piece.key for piece in pieces})
             result.add(Damage(checkpoint.directories[0].url_of(name), "it is missing", keys))
-    saved_in = checkpoint.manifest.directories if checkpoint.manifest else 1
-    if len({name for _, name, _ in found}) < len(checkpoint.by_file) and saved_in > 1:
+    saved_in = checkpoint.catalog.directories
+    if len({name for _, name, _ in found}) < len(checkpoint.catalog.by_file) and saved_in > 1:
         result.notes.append(f"It was saved in {saved_in} nodes' directories. Give all of them.")
     checks = []
     with (
@@ -149,8 +150,8 @@ def _check_files(checkpoint: Checkpoint, result: Verification, progress: Progres
         Pipeline(budget_for(checkpoint.directories)) as pipeline,
     ):
         for directory, name, size in found:
-            checks.append(FileCheck(directory, name, checkpoint.by_file[name], advance))
-            checks[-1].submit(size, checkpoint.records.get(name), pipeline)
+            checks.append(FileCheck(directory, name, checkpoint.catalog.by_file[name], advance))
+            checks[-1].submit(size, checkpoint.catalog.records.get(name), pipeline)
     result.files += len(checks)
     for check in checks:
         result.checked_bytes += check.checked_bytes
@@ -162,6 +163,8 @@ def _check_files(checkpoint: Checkpoint, result: Verification, progress: Progres
 
 
 class FileCheck:
+    """A file for the read loop that notes damage and goes on, where a load would stop."""
+
     def __init__(
         self,
         directory: Directory,
@@ -173,6 +176,7 @@ class FileCheck:
         self.checked_bytes = 0
         self.unchecked_keys: set[str] = set()  # stored without a CRC
         self._url, self._reader = directory.url_of(name), directory.reader(name)
+        self.is_local = directory.is_local
         self._advance = advance
         self._lock = threading.Lock()
         self._pieces: dict[ItemAddress, list[ItemCopy]] = defaultdict(list)
@@ -185,6 +189,21 @@ class FileCheck:
         else:
             self._submit_archives(size, pipeline)
         pipeline.then(self._reader.close)
+
+    def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
+        if not self._read(offset, buffers):
+            for buffer in buffers:
+                buffer[:] = as_bytes(os.urandom(len(buffer)))  # It may still hold an equal block.
+        self._count(sum(map(len, buffers)))
+
+    def read_again(self, key: str, block: Block, buffer: Bytes) -> None:
+        """Alone, since it may have been damaged on the way."""
+        in_file = itertools.chain(*self._pieces.values())
+        pieces = [piece for piece in in_file if piece.location.offset <= block.offset < piece.end]
+        if not self._read(block.offset, [buffer]):
+            self._note(f"block {block.number} cannot be read", pieces, block.offset)
+        elif not block.is_intact(buffer):
+            self._note(f"block {block.number} fails its checksum", pieces, block.offset)
 
     def _note(self, problem: str, pieces: Sequence[ItemCopy] | None, offset: int | None) -> None:
         """Without `pieces`, the whole file is of no use to a load."""
@@ -223,40 +242,11 @@ class FileCheck:
             self._note(str(error), None, record.footer_offset)
             return
         self._count(record.footer_size)
-        batch: list[tuple[Block, list[ItemCopy]]] = []
-        for block, pieces in self._blocks(record, records.values()):
-            if batch and (
-                block.offset != batch[-1][0].offset + batch[-1][0].size
-                or block.offset - batch[0][0].offset >= pipeline.budget.task_size
-                or len(batch) == MOST_BLOCKS_PER_TASK
-            ):
-                pipeline.submit(functools.partial(self._check_blocks, batch), 0)
-                batch = []
-            batch.append((block, pieces))
-        if batch:
-            pipeline.submit(functools.partial(self._check_blocks, batch), 0)
-
-    def _blocks(
-        self, file: FileRecord, items: Iterable[ItemRecord]
-    ) -> Iterator[tuple[Block, list[ItemCopy]]]:
-        """All of the file's, also those of an item that no key uses."""
-        for item in items:
-            location = StorageInfo(file.name, item.offset, item.stored_size, file.transforms)
-            for block in from_record("", location, item).blocks:
-                yield block, self._pieces.get(address_of(location), [])
-
-    def _check_blocks(self, batch: list[tuple[Block, list[ItemCopy]]], worker: Worker) -> None:
-        buffers = [worker.arena.take(block.size) for block, _ in batch]
-        self._read(batch[0][0].offset, buffers)
-        for (block, pieces), buffer in zip(batch, buffers, strict=True):
-            if checksum([buffer]) == block.checksum:
-                continue
-            # Once more and alone, since it may have been damaged on the way.
-            if not self._read(block.offset, [buffer]):
-                self._note(f"block {block.number} cannot be read", pieces, block.offset)
-            elif checksum([buffer]) != block.checksum:
-                self._note(f"block {block.number} fails its checksum", pieces, block.offset)
-        self._count(sum(map(len, buffers)))
+        queue = ReadQueue(pipeline)
+        for item in records.values():  # also one that no key uses
+            location = StorageInfo(record.name, item.offset, item.stored_size, record.transforms)
+            queue.read(self, Sink(), from_record("", location, item).blocks)
+        queue.flush()
 
     def _submit_archives(self, size: int, pipeline: Pipeline) -> None:
         if lost := [piece for each in self._pieces.values() for piece in each if piece.end > size]:

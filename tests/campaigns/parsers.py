@@ -16,7 +16,7 @@ from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.format import archive, metadata
 from dcp_ext.format.archive import envelope
 from dcp_ext.format.blocks import decode_footer, from_record, stock_tensor
-from dcp_ext.format.catalog import Copies
+from dcp_ext.format.catalog import Catalog
 from dcp_ext.format.codec import FRAME_HEADER, Codec
 from dcp_ext.format.folding import column_count
 from dcp_ext.format.manifest import manifest_of
@@ -90,12 +90,12 @@ def parse_metadata(data):
             parsed.dcp_ext = {"version": 1, "manifest": zstandard.compress(data)}
         else:
             attach_tree_specs(parsed, [data])
-    copies = Copies(parsed, manifest_of(parsed))
-    for key in copies.per_rank_keys:
-        copies.own_values(key)
+    catalog = Catalog(parsed)
+    for key in catalog.per_rank_keys:
+        catalog.own_values(key)
     for location in parsed.storage_data.values():
-        copies.of_item(location)
-    copies.of_rank(1)
+        catalog.copies_of(location)
+    catalog.copies_in_rank(1)
     tree_spec_of(parsed, 0)
 
 

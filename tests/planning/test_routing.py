@@ -17,8 +17,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from dcp_ext import CorruptCheckpointError, LocalityError
 from dcp_ext.compat.internals import StorageInfo
-from dcp_ext.format.catalog import replica_alias
-from dcp_ext.format.manifest import FileRecord, Manifest, manifest_of, with_manifest
+from dcp_ext.format.catalog import Catalog, replica_alias
+from dcp_ext.format.manifest import FileRecord, Manifest, with_manifest
 from dcp_ext.planning.routing import FileView, Router, connected_ranks
 
 ROWS, COLUMNS = 12, 16
@@ -63,7 +63,7 @@ def route(metadata, rows_by_rank, views, locality="prefer"):
     """For each rank, the file rows that it reads itself, and those that it gets from peers."""
     entry = metadata.state_dict_metadata["w"]
     items = [create_read_items_for_chunk_list("w", entry, [chunk(*rows)]) for rows in rows_by_rank]
-    routes, _ = Router(metadata, manifest_of(metadata), views, locality).route(items)
+    routes, _ = Router(Catalog(metadata), views, locality).route(items)
     reads, receives = [set() for _ in views], [set() for _ in views]
     for rank, own in enumerate(routes):
         exchanged = set()

@@ -1,0 +1,89 @@
+"""Turns what a load planner resolves into plain sinks. Only this calls the planner's hooks."""
+
+import functools
+import io
+from collections.abc import Callable, Sequence
+from typing import IO
+
+import torch
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
+
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StateMismatchError, located
+from dcp_ext.format.blocks import StoredItem
+from dcp_ext.load.sinks import Destination, ItemSink, Target, may_be_damage
+from dcp_ext.planning.contexts import LoadContext
+from dcp_ext.planning.load_planner import PlannerTraits
+from dcp_ext.planning.read_items import check_coverage
+from dcp_ext.tensors.boxes import Box
+
+
+class PlannerTargets:
+    """`untransform` is stock's `transform_load_stream`."""
+
+    def __init__(
+        self,
+        planner: LoadPlanner,
+        untransform: Callable[[ReadItem, Sequence[str], IO[bytes]], IO[bytes]],
+    ) -> None:
+        self._planner, self._untransform = planner, untransform
+        self._traits = PlannerTraits.of(planner)
+
+    def check_plan(self, items: Sequence[ReadItem], context: LoadContext) -> None:
+        if self._traits.may_leave_holes:
+            state_dict = getattr(self._planner, "state_dict", {})
+            check_coverage(state_dict, items, context.catalog, context.checkpoint)
+
+    def sink_for(self, item: StoredItem, url: str, reads: Sequence[ReadItem]) -> ItemSink:
+        planner, traits = self._planner, self._traits
+        targets = [_Resolved(r, planner, traits) for r in reads if r.type == LoadItemType.TENSOR]
+        take_bytes = None
+        if len(targets) < len(reads):
+            take_bytes = functools.partial(self._load_bytes, item, url, reads)
+        untransform = functools.partial(self._untransform, reads[0])
+        return ItemSink.of(
+            item, url, Destination(targets, take_bytes, untransform, traits.trust_pickle)
+        )
+
+    def _load_bytes(
+        self, item: StoredItem, url: str, reads: Sequence[ReadItem], content: bytes
+    ) -> None:
+        try:
+            for read in reads:
+                if read.type == LoadItemType.BYTE_IO:
+                    self._planner.load_bytes(read, io.BytesIO(content))
+        except (CheckpointError, MemoryError) as error:
+            located(error, file=url, key=item.key)
+            raise
+        except Exception as error:
+            if self._traits.unpickles_itself:
+                raise
+            kind = CorruptCheckpointError if may_be_damage(item, error) else CheckpointError
+            failure = kind(f"The value of {item.key!r} in {url!r} cannot be unpickled: {error!r}.")
+            raise located(failure, file=url, key=item.key) from error
+
+
+class _Resolved(Target):
+    def __init__(self, read: ReadItem, planner: LoadPlanner, traits: PlannerTraits) -> None:
+        self._read, self._planner = read, planner
+        super().__init__(
+            read.dest_index.fqn,
+            Box(tuple(read.storage_offsets), tuple(read.lengths)),
+            None if traits.commits_tensors else self._resolve(),
+            checks_casts=traits.checks_casts,
+        )
+
+    def commit(self) -> None:
+        if self._given is None:
+            self._given = self._resolve()
+        super().commit()
+        self._planner.commit_tensor(self._read, self._given)
+
+    def _resolve(self) -> torch.Tensor:
+        read = self._read
+        tensor = self._planner.resolve_tensor(read)
+        if tensor.shape != read.lengths:
+            raise StateMismatchError(
+                f"The target for {read.dest_index.fqn!r} has shape {list(tensor.shape)}, "
+                f"but the planner asked for {list(read.lengths)}."
+            )
+        return tensor.detach() if tensor.requires_grad else tensor

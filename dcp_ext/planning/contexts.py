@@ -1,0 +1,39 @@
+"""All that our writer or reader tells our planner about one save or one load.
+
+The defaults stand for another writer or reader, which tells it nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+
+from dcp_ext.compat.workarounds import attached
+from dcp_ext.errors import FailureListener
+from dcp_ext.format.catalog import Catalog
+
+
+@dataclass
+class SaveContext:
+    on_failure: FailureListener | None = None  # the audit log
+
+    @classmethod
+    def of(cls, storage_meta: StorageMeta | None) -> "SaveContext":
+        return attached(storage_meta, cls) or cls()
+
+
+@dataclass
+class LoadContext:
+    catalog: Catalog
+    checkpoint: str | None = None
+    rank: int | None = None
+    reader_checks: bool = False  # It checks casts and coverage, so the planner need not.
+    file_problems: Callable[[], list[str]] = list  # asked only if the state does not fit
+    on_failure: FailureListener | None = None  # the audit log
+
+    @classmethod
+    def of(cls, metadata: Metadata) -> "LoadContext":
+        if (context := attached(metadata, cls)) is None:
+            return cls(Catalog(metadata))
+        is_copy = context.catalog.metadata is not metadata
+        return replace(context, catalog=Catalog(metadata)) if is_copy else context
