@@ -18,7 +18,7 @@ from dcp_ext import (
     LocalityLoadPlanner,
     StateMismatchError,
 )
-from dcp_ext.dist.point_to_point import Peers
+from dcp_ext.distributed.point_to_point import Peers
 from tests.ranks import data_files_opened, foreign, run_ranks
 from tests.support import (
     MiB,

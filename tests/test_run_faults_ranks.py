@@ -26,7 +26,7 @@ from dcp_ext import (
     LocalitySavePlanner,
     StorageError,
 )
-from dcp_ext.dist.store import wait_until
+from dcp_ext.distributed.store import wait_until
 from tests.ranks import run_ranks
 from tests.remote.servers import free_ports
 from tests.runs import folders, run_of, state_at

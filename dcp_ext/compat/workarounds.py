@@ -30,7 +30,7 @@ from torch.distributed.checkpoint._async_thread_executor import _ThreadBasedAsyn
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
 
-from dcp_ext.compat.internals import ShardedTensor, StorageInfo
+from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.errors import CheckpointError
 
 T = TypeVar("T")
@@ -315,23 +315,15 @@ class _WrappedHook:
 
 @contextmanager
 def lean_flattening(
-    planner: DefaultLoadPlanner | DefaultSavePlanner, state_dict: Mapping[str, Any]
+    planner: DefaultLoadPlanner | DefaultSavePlanner, has_sharded_tensor: bool
 ) -> Iterator[None]:
     """For the call of stock's `set_up_planner`."""
     wanted = planner.flatten_sharded_tensors
-    planner.flatten_sharded_tensors = wanted and _has_sharded_tensor(state_dict)
+    planner.flatten_sharded_tensors = wanted and has_sharded_tensor
     try:
         yield
     finally:
         planner.flatten_sharded_tensors = wanted
-
-
-def _has_sharded_tensor(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return isinstance(value, ShardedTensor)
-    if isinstance(value, list):
-        return any(map(_has_sharded_tensor, value))
-    return isinstance(value, Mapping) and any(map(_has_sharded_tensor, value.values()))
 
 
 # 9. Frameworks take no writer, reader or planner, so `install` patches where DCP looks them up.

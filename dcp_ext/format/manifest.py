@@ -45,11 +45,6 @@ class RunStep(msgspec.Struct, array_like=True, frozen=True):
     record_id: str
 
 
-def wrong_step(saved_as: RunStep | None, step: int) -> str:
-    """Empty unless the files are known to be another step's."""
-    return f"holds the files of step {saved_as.step}" if saved_as and saved_as.step != step else ""
-
-
 class Manifest(msgspec.Struct, kw_only=True):
     save_id: str
     created: float

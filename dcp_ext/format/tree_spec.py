@@ -5,13 +5,14 @@ Flattening drops empty containers, turns keys into strings, and pools the keys o
 
 import collections
 import pickle
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from torch.distributed.checkpoint.metadata import Metadata
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError
 from dcp_ext.format.pickles import MAX_NESTING, PROTOCOL, check_pickle, unpickle_metadata
+from dcp_ext.tensors.tree import KeyPath, all_members, dotted, fold
 
 # None for a value that is stored under one key; a list; or a mapping's kind and its members.
 TreeSpec: TypeAlias = "list[TreeSpec] | tuple[str, dict[Any, TreeSpec]] | None"
@@ -30,28 +31,38 @@ _PLAIN_KEYS = (str, int, float, bool, bytes, type(None))
 def encode_tree_spec(state_dict: Mapping[Any, Any], flat_keys: Container[str]) -> bytes | None:
     """None if a reader would refuse it. Containers are then loaded as from stock's planner."""
 
-    def tree_spec(value: Any, name: str) -> TreeSpec:
-        if name in flat_keys:
-            return None
-        if isinstance(value, Mapping):
-            return of_mapping(value, f"{name}.")
-        if isinstance(value, list):
-            return [tree_spec(member, f"{name}.{number}") for number, member in enumerate(value)]
-        return None
+    def members(path: KeyPath, value: Any) -> Iterable[tuple[Any, Any]] | None:
+        is_container = isinstance(value, (list, Mapping)) and not (
+            path and dotted(path) in flat_keys
+        )
+        return all_members(path, value) if is_container else None
 
-    def of_mapping(mapping: Mapping[Any, Any], prefix: str) -> TreeSpec:
-        members = {key: tree_spec(value, f"{prefix}{key!s}") for key, value in mapping.items()}
-        if not all(map(_is_plain, members)):
-            return UNKNOWN_KEYS, {str(key): member for key, member in members.items()}
-        return (type(mapping).__name__ if type(mapping) in KINDS.values() else "dict"), members
+    def spec_of(container: Any, specs: dict[Any, TreeSpec]) -> TreeSpec:
+        if isinstance(container, list):
+            return list(specs.values())
+        if not all(map(_is_plain, specs)):
+            return UNKNOWN_KEYS, {str(key): member for key, member in specs.items()}
+        return (type(container).__name__ if type(container) in KINDS.values() else "dict"), specs
 
     shared = {k: value for k, value in state_dict.items() if not str(k).startswith(RNG_KEY_PREFIX)}
-    encoded = pickle.dumps(of_mapping(shared, ""), PROTOCOL)
+    encoded = pickle.dumps(fold(shared, _no_spec, spec_of, members), PROTOCOL)
     try:
         check_pickle(encoded)
     except CorruptCheckpointError:
         return None
     return encoded
+
+
+def spec_members(_: KeyPath, spec: TreeSpec) -> Iterable[tuple[Any, TreeSpec]] | None:
+    """The `Members` by which to walk a tree spec."""
+    if spec is None or type(spec) is list:
+        return None if spec is None else enumerate(spec)
+    _kind, members = spec
+    return members.items()  # type: ignore[union-attr]
+
+
+def _no_spec(_: KeyPath, value: object) -> TreeSpec:
+    return None
 
 
 def _is_plain(key: object) -> bool:
@@ -91,13 +102,11 @@ def tree_spec_of(metadata: Metadata, rank: int | None) -> TreeSpec:
         return None  # A planner has its own use for `planner_data`.
 
 
-def _checked(tree_spec: Any) -> TreeSpec:
-    if type(tree_spec) is list:
-        return list(map(_checked, tree_spec))
-    if tree_spec is None:
-        return None
-    kind, members = tree_spec
-    return str(kind), {key: _checked(member) for key, member in members.items()}
+def _checked(unpickled: Any) -> TreeSpec:
+    def spec_of(node: Any, specs: dict[Any, TreeSpec]) -> TreeSpec:
+        return list(specs.values()) if type(node) is list else (str(node[0]), specs)
+
+    return fold(unpickled, _no_spec, spec_of, spec_members)
 
 
 def _from_paths(paths: Mapping[str, Sequence[str | int]]) -> TreeSpec:
@@ -108,12 +117,10 @@ def _from_paths(paths: Mapping[str, Sequence[str | int]]) -> TreeSpec:
         for part in path[:MAX_NESTING]:
             node = node.setdefault(part, {})
 
-    def tree_spec(node: dict[Any, Any]) -> TreeSpec:
-        if not node:
-            return None
+    def spec_of(node: dict[Any, Any], specs: dict[Any, TreeSpec]) -> TreeSpec:
         if all(type(part) is int and 0 <= part < len(paths) + _MOST_GAPS for part in node):
             gap: TreeSpec = "dict", {}  # Flattening drops an empty dict.
-            return [tree_spec(node[at]) if at in node else gap for at in range(max(node) + 1)]
-        return UNKNOWN_KEYS, {key: tree_spec(member) for key, member in node.items()}
+            return [specs.get(at, gap) for at in range(max(node) + 1)]
+        return UNKNOWN_KEYS, specs
 
-    return tree_spec(root)
+    return fold(root, _no_spec, spec_of, lambda _, node: node.items() or None)

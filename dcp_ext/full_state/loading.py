@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.stateful import Stateful
 
-from dcp_ext.dist.collective import FirstFailure
-from dcp_ext.dist.point_to_point import TensorChannel, message_ranges, pack, unpack
+from dcp_ext.distributed.collective import FirstFailure
+from dcp_ext.distributed.point_to_point import TensorChannel, message_ranges, pack, unpack
 from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.fs.locations import PathLike, shown
 from dcp_ext.full_state.matching import KeyedShard, Matching, Saved

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,7 +32,9 @@ from dcp_ext.tensors.tree import (
     holds,
     is_tensor,
     mapped,
+    members_if,
     rebuilt,
+    walk,
 )
 
 # What torch's optimizers keep for each element, by which a wrong pairing shows.
@@ -120,15 +122,15 @@ class Matching:
             raise StateMismatchError(
                 f"{dotted(path)!r} has {len(target)} elements, but {len(saved)} were saved."
             )
-        saved_children, values = dict(children(saved)), []
+        saved_children, filled = dict(children(saved)), {}
         for key, child in children(target):
             inner = (*path, key)
             found = self._saved.find(inner, saved_children)
             is_optional = found is ABSENT and is_notes(key, child)
-            values.append(child if is_optional else self._fill(child, found, inner))
-            if values[-1] is not child and not isinstance(target, tuple):
-                self.steps.append(functools.partial(operator.setitem, target, key, values[-1]))
-        return rebuilt(target, values) if isinstance(target, tuple) else target
+            filled[key] = child if is_optional else self._fill(child, found, inner)
+            if filled[key] is not child and not isinstance(target, tuple):
+                self.steps.append(functools.partial(operator.setitem, target, key, filled[key]))
+        return rebuilt(target, filled) if isinstance(target, tuple) else target
 
     def _fill_optimizer(
         self, target: Any, saved: Any, path: KeyPath, parameters: list[torch.Tensor]
@@ -231,7 +233,8 @@ def _replace_content(target: dict[Any, Any], content: Mapping[Any, Any]) -> None
 
 class SavedKeys:
     def __init__(self, tree: Tree, rename: Rename | None) -> None:
-        nodes = dict(_nodes(tree))
+        walked = walk(tree, members_if(_is_branch))
+        nodes = {dotted(path): value for path, value, _ in walked if path}
         self._leaves = [key for key, value in nodes.items() if not _is_branch(value)]
         self._is_renamed = bool(rename)
         self._by_key = {
@@ -256,13 +259,6 @@ class SavedKeys:
 
 def _is_branch(value: Any) -> bool:
     return isinstance(value, Mapping) or (holds(value) and not is_tensor(value))
-
-
-def _nodes(value: Any, path: KeyPath = ()) -> Iterator[tuple[str, Any]]:
-    if _is_branch(value):
-        for key, child in children(value):
-            yield dotted((*path, key)), child
-            yield from _nodes(child, (*path, key))
 
 
 def is_optimizer_state(value: object) -> bool:

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.stateful import Stateful
 
 from dcp_ext.compat.internals import global_shape, is_whole_tensor
-from dcp_ext.dist.collective import FirstFailure
-from dcp_ext.dist.point_to_point import TensorChannel, message_ranges, pack, unpack
+from dcp_ext.distributed.collective import FirstFailure
+from dcp_ext.distributed.point_to_point import TensorChannel, message_ranges, pack, unpack
 from dcp_ext.errors import CheckpointError, StateMismatchError, some_of, warn
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.full_state.single_file import DEFAULT_SHARD_SIZE, SingleFile
@@ -129,7 +129,7 @@ class Gathering:
                 by_key.setdefault(key, {})[rank] = child
         merged = {key: self.merge(each, (*path, key)) for key, each in by_key.items()}
         if not are_dicts:
-            return rebuilt(first, list(merged.values()))
+            return rebuilt(first, merged)
         versions = {at: each for value in values for at, each in (versions_of(value) or {}).items()}
         return with_versions(merged, versions)
 

@@ -7,10 +7,10 @@ from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
-from dcp_ext.dist.collective import FirstFailure
+from dcp_ext.distributed.collective import FirstFailure
 from dcp_ext.state.model import ModelState
 from dcp_ext.state.train_state import NOTES, TrainState
-from dcp_ext.tensors.tree import KeyPath, mapped, with_versions
+from dcp_ext.tensors.tree import KeyPath, fold, mapped, members_if, with_versions
 
 
 def is_stateful(value: object) -> bool:
@@ -49,10 +49,13 @@ def is_notes(key: object, value: object) -> bool:
     return key == NOTES and isinstance(value, str)
 
 
-def without_notes(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: without_notes(each) for key, each in value.items() if not is_notes(key, each)}
+def without_notes(state: Any) -> Any:
+    return fold(
+        state,
+        lambda _, value: value,
+        lambda _, members: {key: each for key, each in members.items() if not is_notes(key, each)},
+        members_if(lambda value: isinstance(value, dict)),
+    )
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -9,8 +9,8 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
 from dcp_ext.compat.workarounds import attach
-from dcp_ext.dist.job import job_size, this_node
-from dcp_ext.dist.store import StoreChannel
+from dcp_ext.distributed.job import job_size, this_node
+from dcp_ext.distributed.store import StoreChannel
 from dcp_ext.engine.discovery import Found
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
 from dcp_ext.format import names

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 import msgspec
 
-from dcp_ext.dist.point_to_point import MOST_UNSENT, PeerLostError, Peers
+from dcp_ext.distributed.point_to_point import MOST_UNSENT, PeerLostError, Peers
 from dcp_ext.engine.pipeline import Task, Worker
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, located
 from dcp_ext.format.blocks import Block, StoredItem

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.planner import ReadItem
 
 from dcp_ext.audit.operation import progress_bar
-from dcp_ext.dist.point_to_point import Peers
-from dcp_ext.dist.store import NotConnectedError, StoreChannel
+from dcp_ext.distributed.point_to_point import Peers
+from dcp_ext.distributed.store import NotConnectedError, StoreChannel
 from dcp_ext.engine.pipeline import Pipeline
 from dcp_ext.engine.resources import Budget
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn

@@ -24,8 +24,8 @@ from dcp_ext.compat.workarounds import (
     called_by_dcp_load,
     detach,
 )
-from dcp_ext.dist.job import LONGEST_WAIT, job_rank, job_size, job_timeout
-from dcp_ext.dist.store import STALL_FACTOR
+from dcp_ext.distributed.job import LONGEST_WAIT, job_rank, job_size, job_timeout
+from dcp_ext.distributed.store import STALL_FACTOR
 from dcp_ext.engine.discovery import READ_BY_SUBCLASS, Found, find_metadata, is_replaced
 from dcp_ext.engine.endpoint import Endpoint
 from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT, check_limits

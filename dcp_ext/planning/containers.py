@@ -5,17 +5,16 @@ scheduler's milestones is itself data, whose keys a new process cannot know.
 """
 
 import functools
-from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint.metadata import STORAGE_TYPES, TensorStorageMetadata
 
 from dcp_ext.errors import some_of, warn
-from dcp_ext.format.tree_spec import KINDS, UNKNOWN_KEYS, TreeSpec
-
-Path: TypeAlias = tuple[str | int, ...]
+from dcp_ext.format.tree_spec import KINDS, UNKNOWN_KEYS, TreeSpec, spec_members
+from dcp_ext.tensors.tree import KeyPath, all_members, dotted, leaves
 
 _ABSENT: Any = object()
 
@@ -32,7 +31,7 @@ class Targets:
     """A flattened state dict. The user's is not changed before `rebuild`."""
 
     values: dict[str, Any]
-    paths: dict[str, Path]
+    paths: dict[str, KeyPath]
     slots: dict[str, Slot] = field(default_factory=dict)
     pending: list[Callable[[], None]] = field(default_factory=list)
 
@@ -55,15 +54,15 @@ class Conformer:
         self._tree_spec = tree_spec  # A state dict of tensors alone has no need of it.
         self._entries = entries  # of the keys that keep their names
         self._renamed = renamed  # the new names of the others
-        self._saved_members: dict[Path, dict[str | int, TreeSpec]] = {}
+        self._saved_members: dict[KeyPath, dict[str | int, TreeSpec]] = {}
 
-    def conform(self, container: Any, path: Path = ()) -> None:
+    def conform(self, container: Any, path: KeyPath = ()) -> None:
         for key, part, value in _members(container):
             if not isinstance(value, torch.Tensor):
                 self._visit(Slot(container, key), (*path, part))
 
-    def _visit(self, slot: Slot, path: Path) -> None:
-        value, name = slot.container[slot.key], _name(path)
+    def _visit(self, slot: Slot, path: KeyPath) -> None:
+        value, name = slot.container[slot.key], dotted(path)
         is_leaf = name in self._targets.values
         is_bound = any(
             isinstance(leaf, torch.Tensor) or key in self._renamed
@@ -81,21 +80,21 @@ class Conformer:
         elif isinstance(value, Mapping | list):
             self.conform(value, path)
 
-    def _saved_at(self, path: Path) -> Any:
+    def _saved_at(self, path: KeyPath) -> Any:
         if (parent := path[:-1]) not in self._saved_members:
             saved = self._saved_at(parent) if parent else self._tree_spec()
             members = () if saved is _ABSENT else _tree_spec_members(saved)
             self._saved_members[parent] = {part: member for _, part, member in members}
         return self._saved_members[parent].get(path[-1], _ABSENT)
 
-    def _can_rebuild(self, slot: Slot, path: Path, saved: TreeSpec) -> bool:
-        leaves = set(_saved_leaves(saved, _name(path)))
+    def _can_rebuild(self, slot: Slot, path: KeyPath, saved: TreeSpec) -> bool:
+        stored = {dotted(at) for at, _ in leaves(saved, spec_members, path)}
         wanted = (name for name, _ in self._leaves(slot.container[slot.key], path))
         if isinstance(slot.container[slot.key], Mapping) and any(
-            name in self._entries and name not in leaves for name in wanted
+            name in self._entries and name not in stored for name in wanted
         ):
             return False  # It asks for what another rank saved.
-        entries = list(map(self._entries.get, leaves))
+        entries = list(map(self._entries.get, stored))
         tensors = [entry for entry in entries if isinstance(entry, TensorStorageMetadata)]
         # Only the target can say how a tensor is sharded, and where an optimizer wants its state.
         is_optimizer_state = slot.key == "state" and "param_groups" in slot.container
@@ -103,14 +102,17 @@ class Conformer:
             is_optimizer_state or len(entry.chunks) > 1 for entry in tensors
         )
 
-    def _leaves(self, value: Any, path: Path) -> Iterator[tuple[str, Any]]:
-        if (name := _name(path)) in self._targets.values:
-            yield name, value
-        elif isinstance(value, Mapping | list):
-            for _, part, member in _members(value):
-                yield from self._leaves(member, (*path, part))
+    def _leaves(self, value: Any, path: KeyPath) -> Iterator[tuple[str, Any]]:
+        """The targets at or below `path`."""
+        targets = self._targets.values
 
-    def _rebuild(self, slot: Slot, path: Path, saved: TreeSpec) -> None:
+        def members(at: KeyPath, each: Any) -> Iterable[tuple[Any, Any]] | None:
+            return None if dotted(at) in targets else all_members(at, each)
+
+        named = ((dotted(at), leaf) for at, leaf in leaves(value, members, path))
+        return ((name, leaf) for name, leaf in named if name in targets)
+
+    def _rebuild(self, slot: Slot, path: KeyPath, saved: TreeSpec) -> None:
         old = slot.container[slot.key]
         # The target's own container is kept if it can be, with its class and whoever refers to it.
         kind = list if isinstance(saved, list) else MutableMapping
@@ -124,9 +126,9 @@ class Conformer:
         }
         self._targets.pending.append(functools.partial(_refill, old, members))
 
-    def _grow(self, slot: Slot, path: Path, saved: TreeSpec) -> Any:
+    def _grow(self, slot: Slot, path: KeyPath, saved: TreeSpec) -> Any:
         if saved is None:
-            name, value = _name(path), None
+            name, value = dotted(path), None
             if isinstance(entry := self._entries[name], TensorStorageMetadata):
                 value = torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
             targets = self._targets
@@ -151,10 +153,6 @@ def _is_data(value: Any, is_leaf: bool, saved: TreeSpec) -> bool:
     return isinstance(value, Mapping) and not (value and all(type(key) is str for key in value))
 
 
-def _name(path: Path) -> str:
-    return ".".join(map(str, path))
-
-
 def _members(container: Any) -> Iterator[tuple[Any, str | int, Any]]:
     """Each member's key, its part of DCP's path, and its value."""
     if isinstance(container, list):
@@ -166,15 +164,8 @@ def _tree_spec_members(tree_spec: TreeSpec) -> Iterator[tuple[Any, str | int, Tr
     return _members(tree_spec[1] if isinstance(tree_spec, tuple) else tree_spec or [])
 
 
-def _saved_leaves(tree_spec: TreeSpec, name: str) -> Iterator[str]:
-    if tree_spec is None:
-        yield name
-    for _, part, member in _tree_spec_members(tree_spec):
-        yield from _saved_leaves(member, f"{name}.{part}")
-
-
-def _keyed(saved: TreeSpec, path: Path, like: Any) -> Iterator[tuple[Any, str | int, TreeSpec]]:
-    """As `_tree_spec_members`. Keys that were saved as mere strings are matched with `like`'s."""
+def _keyed(saved: TreeSpec, path: KeyPath, like: Any) -> Iterator[tuple[Any, str | int, TreeSpec]]:
+    """As `_tree_spec_members`. Keys that were saved as strings are matched with `like`'s."""
     if not (isinstance(saved, tuple) and saved[0] == UNKNOWN_KEYS):
         yield from _tree_spec_members(saved)
         return
@@ -184,8 +175,8 @@ def _keyed(saved: TreeSpec, path: Path, like: Any) -> Iterator[tuple[Any, str | 
         known |= {text: int(text) for text in numbers}
     elif numbers:
         warn(
-            f"{_name(path)!r} gets the keys {some_of(numbers)} as strings. The checkpoint does not "
-            "say whether they were numbers."
+            f"{dotted(path)!r} gets the keys {some_of(numbers)} as strings. The checkpoint does "
+            "not say whether they were numbers."
         )
     for _, part, member in _tree_spec_members(saved):
         yield known.get(str(part), part), part, member

@@ -24,7 +24,7 @@ from dcp_ext.errors import StateMismatchError, failures_reported, some_of, warn
 from dcp_ext.format.tree_spec import TreeSpec, tree_spec_of
 from dcp_ext.format.values import load_item
 from dcp_ext.pauses import collector_paused
-from dcp_ext.planning.containers import Conformer, Path, Targets
+from dcp_ext.planning.containers import Conformer, Targets
 from dcp_ext.planning.contexts import LoadContext
 from dcp_ext.planning.plans import FailedPlan, LocalityLoadPlan, raise_if_failed
 from dcp_ext.planning.read_items import ReadPlanner, check_coverage, key_usage, warn_of_unread
@@ -32,7 +32,8 @@ from dcp_ext.planning.renaming import Rename, check_rename, saved_keys_by_name, 
 from dcp_ext.planning.routing import FileView
 from dcp_ext.planning.sources import Sources, choose_sources
 from dcp_ext.planning.target_checks import TargetChecks
-from dcp_ext.tensors.shards import check_pickled_shards
+from dcp_ext.tensors.shards import check_pickled_shards, has_sharded_tensor
+from dcp_ext.tensors.tree import KeyPath
 
 _TENSOR_HOOKS = ("resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
 _PLAN_HOOKS = ("create_local_plan", "create_global_plan", "finish_plan")
@@ -67,7 +68,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         self._trust_pickle = trust_pickle
         self._rename = rename
         self._targets = Targets({}, {})
-        self._flattened: tuple[dict[str, Any], dict[str, Path]] = {}, {}
+        self._flattened: tuple[dict[str, Any], dict[str, KeyPath]] = {}, {}
         self._overrides = Overrides(self, LocalityLoadPlanner)
         self._load: LoadContext | None = None
         self._checks: TargetChecks | None = None
@@ -82,7 +83,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         self._overrides = Overrides(self, LocalityLoadPlanner)
         self._load = self._checks = None
         wrap_hooks(self, _CHECKED_HOOKS)
-        with lean_flattening(self, state_dict):
+        with lean_flattening(self, has_sharded_tensor(state_dict)):
             super().set_up_planner(state_dict, metadata, is_coordinator)
 
     @collector_paused

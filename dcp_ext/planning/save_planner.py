@@ -18,7 +18,7 @@ from dcp_ext.compat.workarounds import (
     lean_flattening,
     plan_cache_of,
 )
-from dcp_ext.dist.job import job_size, this_node
+from dcp_ext.distributed.job import job_size, this_node
 from dcp_ext.errors import UntrustedPickleError, failures_reported, some_of, warn
 from dcp_ext.format.catalog import own_alias, replica_alias
 from dcp_ext.format.tree_spec import attach_tree_specs, encode_tree_spec
@@ -37,7 +37,7 @@ from dcp_ext.planning.write_items import (
 )
 from dcp_ext.tensors.buffers import checksum_of
 from dcp_ext.tensors.fingerprints import fingerprint_tensors
-from dcp_ext.tensors.shards import warn_of_pickled_shards
+from dcp_ext.tensors.shards import has_sharded_tensor, warn_of_pickled_shards
 from dcp_ext.tensors.ties import find_ties
 from dcp_ext.tensors.views import is_dense
 
@@ -95,7 +95,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
         self._overrides = Overrides(self, LocalitySavePlanner)
         if self._caches_plans:
             self._cached = CachedPlanning(plan_cache_of(self, PlanCache))
-        with lean_flattening(self, state_dict):
+        with lean_flattening(self, has_sharded_tensor(state_dict)):
             super().set_up_planner(state_dict, storage_meta, is_coordinator)
         self._tree_spec = encode_tree_spec(state_dict, self.mappings) if self.mappings else None
 

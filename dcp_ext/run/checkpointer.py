@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from types import TracebackType
 from typing import Any, Literal, SupportsIndex, TypeVar
 
-from dcp_ext.dist.collective import main_failure
+from dcp_ext.distributed.collective import main_failure
 from dcp_ext.drop_in.options import Options
 from dcp_ext.errors import AccessDeniedError, CheckpointError, logger, portable, some_of, warn
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX

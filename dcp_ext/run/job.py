@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from dcp_ext.dist.collective import ContactLostError
-from dcp_ext.dist.private_group import PrivateRankGroup
+from dcp_ext.distributed.collective import ContactLostError
+from dcp_ext.distributed.private_group import PrivateRankGroup
 from dcp_ext.drop_in.options import Options
 from dcp_ext.errors import (
     CheckpointError,

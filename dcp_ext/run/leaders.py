@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from dcp_ext.dist.collective import RankGroup
-from dcp_ext.dist.job import this_node
+from dcp_ext.distributed.collective import RankGroup
+from dcp_ext.distributed.job import this_node
 from dcp_ext.errors import CheckpointError, StorageError
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.fs.local import LocalDirectory

@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from dcp_ext.compat.internals import load_plain_state
-from dcp_ext.dist.collective import unwrapped
-from dcp_ext.dist.store import STALL_FACTOR
+from dcp_ext.distributed.collective import unwrapped
+from dcp_ext.distributed.store import STALL_FACTOR
 from dcp_ext.engine.discovery import committed_save_id, find_metadata
 from dcp_ext.errors import (
     CheckpointError,
@@ -21,7 +21,7 @@ from dcp_ext.errors import (
     warn,
 )
 from dcp_ext.format import names
-from dcp_ext.format.manifest import RunStep, wrong_step
+from dcp_ext.format.manifest import RunStep
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.fs.directory import MissingFileError
 from dcp_ext.load.reader import DEFAULT_TIMEOUT, CheckpointReader
@@ -35,6 +35,7 @@ from dcp_ext.state import rng, state_tree
 from dcp_ext.state.model import refuse_meta
 from dcp_ext.state.optimizer import SavedForms
 from dcp_ext.state.train_state import TrainState, load_target
+from dcp_ext.tensors.tree import KeyPath
 
 # What a load meets if its step expires or is replaced meanwhile.
 _MAY_BE_A_RACE = (CheckpointNotFoundError, CorruptCheckpointError, MissingFileError)
@@ -53,7 +54,7 @@ class _Saved(NamedTuple):
     save_id: str
     run_step: RunStep | None
     world_size: int | None
-    saved_forms: dict[state_tree.Path, SavedForms]  # of each TrainState's optimizer
+    saved_forms: dict[KeyPath, SavedForms]  # of each TrainState's optimizer
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ class Restoring:
             raise job.history.absence(step, run)
         saved, from_mirror = self._identify(record, run)
 
-        def target_of(path: state_tree.Path, each: Any) -> Any:
+        def target_of(path: KeyPath, each: Any) -> Any:
             forms = saved.saved_forms.get(path)
             target = each.state_dict() if forms is None else load_target(each, forms)
             if isinstance(each, TrainState | nn.Module):
@@ -182,12 +183,14 @@ class Restoring:
 
     def _identify(self, record: StepRecord, run: Run) -> tuple[_Saved, bool]:
         """Also says whether only the mirror has the step, since the root has another's files."""
-        problem = ""
         for from_mirror in (False, True)[: 1 + bool(self._path_in_mirror(record, run))]:
             saved = self._read_metadata(record, run, from_mirror)
-            if not (problem := wrong_step(saved.run_step, record.step)):
+            if (saved_as := saved.run_step) is None or saved_as.step == record.step:
                 return saved, from_mirror
-        raise CorruptCheckpointError(f"Step {record.step} of {self.job.location.url!r} {problem}.")
+            other = saved_as.step
+        raise CorruptCheckpointError(
+            f"Step {record.step} of {self.job.location.url!r} holds the files of step {other}."
+        )
 
     def _read_metadata(self, record: StepRecord, run: Run, from_mirror: bool) -> _Saved:
         team = self.job.team
@@ -272,7 +275,7 @@ def _still_holds(attempt: _Attempt, run: Run, wanted: int | None) -> bool:
     return view(attempt.run) == view(run)
 
 
-def _forms_of(metadata: Any, path: state_tree.Path) -> SavedForms:
+def _forms_of(metadata: Any, path: KeyPath) -> SavedForms:
     prefix = (*map(str, path), "optimizer")
     forms = {}
     for key, saved_path in (metadata.planner_data or {}).items():

@@ -11,8 +11,8 @@ from typing import Any
 import torch.distributed as dist
 
 from dcp_ext.compat.internals import save_plain_state, set_timeout
-from dcp_ext.dist.collective import unwrapped
-from dcp_ext.dist.job import job_timeout
+from dcp_ext.distributed.collective import unwrapped
+from dcp_ext.distributed.job import job_timeout
 from dcp_ext.errors import CheckpointError, StorageError, some_of, warn
 from dcp_ext.format.manifest import RunStep
 from dcp_ext.planning.save_planner import LocalitySavePlanner

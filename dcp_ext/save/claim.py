@@ -11,7 +11,7 @@ its own sign and then looks for the other's, so that at least one of them sees t
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from dcp_ext.dist.job import job_size
+from dcp_ext.distributed.job import job_size
 from dcp_ext.engine.discovery import committed_save_id, read_catalog
 from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError, logger, some_of
 from dcp_ext.format import names

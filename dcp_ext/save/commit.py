@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
-from dcp_ext.dist.job import longest_timeout
-from dcp_ext.dist.store import AbortedError, StoreChannel
+from dcp_ext.distributed.job import longest_timeout
+from dcp_ext.distributed.store import AbortedError, StoreChannel
 from dcp_ext.errors import CheckpointError, StorageError
 from dcp_ext.save.claim import Claim
 from dcp_ext.threads import Call, Flag

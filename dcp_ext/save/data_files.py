@@ -11,7 +11,7 @@ from typing import IO, NamedTuple, TypeAlias
 
 import msgspec
 import torch
-from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
+from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from dcp_ext.engine.pipeline import Pipeline, Task, Worker, caller_event
 from dcp_ext.engine.resources import REMOTE_THREADS, Budget, most_open_files
@@ -24,17 +24,25 @@ from dcp_ext.format.transform import FRAMED, BlockCutter
 from dcp_ext.fs.directory import Appender, Directory
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.fs.remote.upload import Senders
-from dcp_ext.planning.replicas import planned_size
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Arena, Bytes, MiB, as_bytes, checksum
 from dcp_ext.tensors.views import DTYPE_NAMES, copy_range, copy_range_as_planes, is_dense, memory_of
 
-# Stock's `transform_save_stream`.
-Transform: TypeAlias = Callable[[WriteItem, io.IOBase], tuple[IO[bytes], list[str]]]
+# Wraps the stream that an item is written to, and names the transforms that it applies.
+Transform: TypeAlias = Callable[[io.IOBase], tuple[IO[bytes], list[str]]]
 _Encoded: TypeAlias = tuple[list[BlockRecord], list[Bytes]]  # blocks, and their stored bytes
 
 _MOST_SPANS_PER_TASK = 768
 
 _BYTES_PER_EXTRA_FILE = 32 * MiB
+
+
+class Source(msgspec.Struct, frozen=True):
+    """An item to be written. `read` is called on the calling thread, when its turn has come."""
+
+    index: MetadataIndex
+    size: int | None  # of a tensor's bytes; that of another value is not known yet
+    read: Callable[[], torch.Tensor | io.BytesIO]
+    transform: Transform | None = None
 
 
 class _StagedTensor:
@@ -63,7 +71,7 @@ class _StagedTensor:
 
 @dataclass
 class OutgoingItem:
-    write_item: WriteItem
+    source: Source
     raw_size: int
     record: ItemRecord  # its offset and blocks are filled in as it is written
     transforms: list[str] = field(default_factory=list)
@@ -73,7 +81,7 @@ class Span(msgspec.Struct, frozen=True):
     """Whole blocks of one item. Half of an envelope is `bytes`, the same for all like tensors."""
 
     item: OutgoingItem
-    source: bytes | Bytes | _StagedTensor
+    content: bytes | Bytes | _StagedTensor
     start: int
     stop: int
     planes: int = 1
@@ -81,26 +89,27 @@ class Span(msgspec.Struct, frozen=True):
 
     @property
     def splits_on_device(self) -> bool:
-        return isinstance(self.source, _StagedTensor) and self.source.is_on_device
+        return isinstance(self.content, _StagedTensor) and self.content.is_on_device
 
     def data(self, worker: Worker, *, compress: bool) -> bytes | Bytes:
         """Valid after `worker.await_copies()`."""
-        if isinstance(self.source, _StagedTensor):
+        if isinstance(self.content, _StagedTensor):
             planes = self.planes if compress and self.splits_on_device else 1
-            return self.source.stage(self.start, self.stop, worker, planes)
-        return self.source[self.start : self.stop]
+            return self.content.stage(self.start, self.stop, worker, planes)
+        return self.content[self.start : self.stop]
 
 
-def spans_of(write_item: WriteItem, data: torch.Tensor | io.BytesIO, size: int) -> Iterator[Span]:
-    """Cuts what a planner resolved into spans of at most `size` bytes."""
+def spans_of(source: Source, size: int) -> Iterator[Span]:
+    """Reads `source`, and cuts it into spans of at most `size` bytes."""
+    data = source.read()
     if isinstance(data, torch.Tensor) and is_dense(data):
-        return _tensor_spans(write_item, data.detach() if data.requires_grad else data, size)
-    return _stream_spans(write_item, data if isinstance(data, io.BytesIO) else _saved(data), size)
+        return _tensor_spans(source, data.detach() if data.requires_grad else data, size)
+    return _stream_spans(source, data if isinstance(data, io.BytesIO) else _saved(data), size)
 
 
-def _tensor_spans(write_item: WriteItem, tensor: torch.Tensor, size: int) -> Iterator[Span]:
-    dtype, shape, body = tensor.dtype, tuple(tensor.shape), _bytes_of(write_item, tensor)
-    item = OutgoingItem(write_item, len(body), ItemRecord(0, [], DTYPE_NAMES[dtype], shape))
+def _tensor_spans(source: Source, tensor: torch.Tensor, size: int) -> Iterator[Span]:
+    dtype, shape, body = tensor.dtype, tuple(tensor.shape), _bytes_of(source, tensor)
+    item = OutgoingItem(source, len(body), ItemRecord(0, [], DTYPE_NAMES[dtype], shape))
     head, tail = envelope(dtype, shape)
     yield Span(item, head, 0, len(head))
     for start in range(0, item.raw_size, size):
@@ -108,21 +117,21 @@ def _tensor_spans(write_item: WriteItem, tensor: torch.Tensor, size: int) -> Ite
     yield Span(item, tail, 0, len(tail), is_last=True)
 
 
-def _stream_spans(write_item: WriteItem, stream: io.BytesIO, size: int) -> Iterator[Span]:
+def _stream_spans(source: Source, stream: io.BytesIO, size: int) -> Iterator[Span]:
     content = as_bytes(stream.getvalue())
-    item = OutgoingItem(write_item, len(content), ItemRecord(0, []))
+    item = OutgoingItem(source, len(content), ItemRecord(0, []))
     for start in range(0, len(content) or 1, size):
         stop = min(start + size, len(content))
         yield Span(item, content, start, stop, is_last=stop == len(content))
 
 
-def _bytes_of(write_item: WriteItem, tensor: torch.Tensor) -> Bytes | _StagedTensor:
+def _bytes_of(source: Source, tensor: torch.Tensor) -> Bytes | _StagedTensor:
     try:
         if tensor.is_meta and tensor.numel():
             raise ValueError("it is on the meta device and has no values")
         memory = memory_of(tensor)
     except ValueError as error:
-        raise StateMismatchError(f"Cannot save {write_item.index.fqn!r}: {error}.") from None
+        raise StateMismatchError(f"Cannot save {source.index.fqn!r}: {error}.") from None
     if memory is not None:
         return memory
     return _StagedTensor(tensor) if tensor.numel() else as_bytes(b"")
@@ -139,21 +148,19 @@ def _saved(tensor: torch.Tensor) -> io.BytesIO:
 class WriteJob:
     """What the files of one rank's save have in common."""
 
-    planner: SavePlanner
     pipeline: Pipeline
     create: Callable[[str, int], Appender]
-    one_at_a_time: bool  # finish each item before the next is resolved
+    one_at_a_time: bool  # finish each item before the next is read
     compress: bool
-    transform: Transform | None
     advance: Callable[[int], None]
 
 
 class FileWriter:
-    def __init__(self, name: str, write_items: Sequence[WriteItem]) -> None:
+    def __init__(self, name: str, sources: Sequence[Source]) -> None:
         self.name = name
         self.items: list[OutgoingItem] = []
         self.record = FileRecord(name, 0, 0, 0, [])
-        self._write_items = write_items
+        self._sources = sources
         self._file: Appender | None = None
         self._size = 0
         self._transformed: IO[bytes] | None = None
@@ -176,8 +183,8 @@ class FileWriter:
         limit = job.pipeline.budget.task_size
         batch: list[Span] = []
         size = 0
-        for write_item in self._write_items:
-            for span in spans_of(write_item, job.planner.resolve_data(write_item), limit):
+        for source in self._sources:
+            for span in spans_of(source, limit):
                 length = span.stop - span.start
                 # Envelopes may overshoot, or each would be a task between two full ones.
                 if size + length > limit + BLOCK_SIZE // 8 or len(batch) == _MOST_SPANS_PER_TASK:
@@ -203,7 +210,7 @@ class FileWriter:
         if previous:
             job.pipeline.wait_for(previous)
         if self._file is None:
-            self._file = job.create(self.name, sum(map(planned_size, self._write_items)))
+            self._file = job.create(self.name, total_size(self._sources))
         for span, (blocks, parts) in zip(spans, encoded, strict=True):
             item = span.item
             if not self.items or self.items[-1] is not item:
@@ -217,17 +224,17 @@ class FileWriter:
             else:
                 item.record.blocks += blocks
                 self._size += sum(map(len, parts))
-        if not job.transform:
+        if not self._transformed:
             self._file.write([part for _, parts in encoded for part in parts])
 
     def _begin(self, item: OutgoingItem, job: WriteJob) -> None:
         self.items.append(item)
         item.record.offset = self._size
-        if job.transform:
+        if transform := item.source.transform:
             # What comes out of a user's transform is opaque, and gets blocks of its own.
             item.record = ItemRecord(self._size, [])
             self._cutter = BlockCutter(self._append_opaque)
-            self._transformed, descriptors = job.transform(item.write_item, self._cutter)
+            self._transformed, descriptors = transform(self._cutter)
             # Stock lists them in the order of applying, but undoes them in the order listed.
             item.transforms += reversed(descriptors)
         if job.compress:
@@ -305,9 +312,13 @@ def plan_resources(
     return WriteResources(Budget.for_uploads(memory_limit // 2, threads), senders.most_files, files)
 
 
-def partition(items: Sequence[WriteItem], most_files: int) -> list[list[WriteItem]]:
+def total_size(sources: Sequence[Source]) -> int:
+    return sum(source.size or 0 for source in sources)
+
+
+def partition(items: Sequence[Source], most_files: int) -> list[list[Source]]:
     """Files of even size. Threads need several, as a file takes only one write at a time."""
-    sizes = list(map(planned_size, items))
+    sizes = [source.size or 0 for source in items]
     count = max(1, min(most_files, math.ceil(sum(sizes) / _BYTES_PER_EXTRA_FILE)))
     lightest = [(0, file) for file in range(count)]
     files: list[list[int]] = [[] for _ in range(count)]
@@ -317,7 +328,7 @@ def partition(items: Sequence[WriteItem], most_files: int) -> list[list[WriteIte
         files[file].append(number)
     # Objects go last, because their odd lengths would put the tensors out of alignment.
     return [
-        sorted((items[number] for number in sorted(numbers)), key=lambda item: not item.tensor_data)
+        sorted((items[number] for number in sorted(numbers)), key=lambda item: item.size is None)
         for numbers in files
         if numbers
     ]

@@ -33,13 +33,13 @@ from dcp_ext.save.data_files import FileWriter
 @dataclass(frozen=True)
 class Written(WriteResult):
     file: FileRecord
-    mirror_failure: str | None
+    mirror_failure: CheckpointError | None
 
 
 @dataclass
 class Results(Sequence[WriteResult]):
     files: list[FileRecord]
-    mirror_failure: str | None
+    mirror_failure: CheckpointError | None
     rows: list[Row] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -64,14 +64,14 @@ def results_of(
     files: Sequence[FileWriter],
     tied_items: Sequence[WriteItem],
     ties: Mapping[str, str],
-    mirror_failure: str | None,
+    mirror_failure: CheckpointError | None,
 ) -> Results:
     """`tied_items` were not written, and get the location of the items that they are tied to."""
     results = Results([file.record for file in files], mirror_failure)
     chunks: dict[Offset, Offset] = {None: None}  # equal offsets are pickled once
     for number, file in enumerate(files):
         for item in file.items:
-            index = item.write_item.index
+            index = item.source.index
             index = index.alias if isinstance(index, CopyIndex) else index
             if index.offset not in chunks:
                 chunks[index.offset] = tuple(index.offset or ())
@@ -96,7 +96,7 @@ class FinalMetadata(NamedTuple):
     metadata: bytes
     files: set[str]  # that it commits
     own_files: set[str]  # those that no subclass wrote
-    mirror_failure: str | None
+    mirror_failure: CheckpointError | None
 
 
 @collector_paused

@@ -1,22 +1,23 @@
 """The second copy of a save. Its failure is reported only after the first copy has committed."""
 
-import dataclasses
+import functools
+import io
 import socket
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.distributed.checkpoint.metadata import Metadata
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
 from dcp_ext.audit import records
 from dcp_ext.audit.operation import Operation, progress_bar
 from dcp_ext.compat.workarounds import ScatteredData, note_scattered, take_scattered
-from dcp_ext.dist.job import job_size
+from dcp_ext.distributed.job import job_size
 from dcp_ext.engine.pipeline import Pipeline
 from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError
 from dcp_ext.format import names
@@ -32,10 +33,11 @@ from dcp_ext.save.claim import Claim, check_none_missing, claim_uncoordinated, i
 from dcp_ext.save.commit import OtherDirectories
 from dcp_ext.save.data_files import (
     FileWriter,
-    Transform,
+    Source,
     WriteJob,
     partition,
     plan_resources,
+    total_size,
     write_files,
 )
 from dcp_ext.save.finalize import FinalMetadata, Results, finalize_metadata, results_of
@@ -71,7 +73,7 @@ class Mirror:
 
     def __init__(self, url: str, open_directory: Callable[[], Directory]) -> None:
         self.url = url
-        self.failure: str | None = None
+        self.failure: CheckpointError | None = None
         with self.noting_failure():
             self.directory = open_directory()
             self.directory.prepare()
@@ -81,7 +83,7 @@ class Mirror:
         try:
             yield
         except StorageError as error:
-            self.failure = self.failure or str(error)
+            self.failure = self.failure or error.with_traceback(None)
 
     def beside(self, first: Appender, name: str, expected_size: int) -> Appender:
         if not self.failure:
@@ -116,7 +118,7 @@ class _Tee:
 @dataclass(frozen=True, kw_only=True)
 class SaveOptions:
     compress: bool
-    transform: Transform | None
+    transform: Callable[[WriteItem, io.IOBase], Any] | None  # stock's `transform_save_stream`
     single_file_per_rank: bool
     durable: bool
     overwrite: bool
@@ -202,15 +204,13 @@ class Save:
         )
         ties = plan.ties if isinstance(plan, LocalityPlan) else {}
         tied_items = [item for item in plan.items if item.index.fqn in ties]
-        plan = dataclasses.replace(
-            plan, items=[item for item in plan.items if item.index.fqn not in ties]
-        )
+        sources = [self._source(item, planner) for item in plan.items if item.index.fqn not in ties]
         operation, options = self._operation, self._options
         operation.announce(assignment.save_id, assignment.rank, assignment.world_size)
         operation.end_phase("plan")
         try:
             self._join(assignment)
-            files = self._write_until_whole(plan, planner, assignment)
+            files = self._write_until_whole(sources, assignment, transforms_data(planner))
             # If another rank has failed meanwhile, its error is the one to be raised.
             if self._has_peers(assignment) and not self._claim(self._directory).has_marker():
                 for claim in self._claims.values():
@@ -311,33 +311,37 @@ class Save:
             self._withdraw(error)
             raise
 
+    def _source(self, item: WriteItem, planner: SavePlanner) -> Source:
+        size, transform = planned_size(item) if item.tensor_data else None, self._options.transform
+        read = functools.partial(planner.resolve_data, item)
+        return Source(item.index, size, read, transform and functools.partial(transform, item))
+
     def _write_until_whole(
-        self, plan: SavePlan, planner: SavePlanner, assignment: SaveAssignment
+        self, sources: list[Source], assignment: SaveAssignment, one_at_a_time: bool
     ) -> list[FileWriter]:
         """A plain fsspec stream cannot repeat a part, so the rank starts again."""
         for attempt in range(1, _MOST_REWRITES + 1):
             try:
-                return self._write_files(plan, planner, assignment)
+                return self._write_files(sources, assignment, one_at_a_time)
             except BrokenUploadError as error:
                 assert isinstance(self._directory, RemoteDirectory)
                 self._directory.retrier.pause(attempt, error)
-        return self._write_files(plan, planner, assignment)
+        return self._write_files(sources, assignment, one_at_a_time)
 
     def _write_files(
-        self, plan: SavePlan, planner: SavePlanner, assignment: SaveAssignment
+        self, sources: list[Source], assignment: SaveAssignment, one_at_a_time: bool
     ) -> list[FileWriter]:
         options, mirror = self._options, self._mirror
         directories = self._directories()
-        total = sum(map(planned_size, plan.items))
+        total = total_size(sources)
         budget, most_open, most_files = plan_resources(
             directories, total, options.memory_limit, options.thread_count, assignment.ranks_on_host
         )
-        one_at_a_time = transforms_data(planner)
         if one_at_a_time:
             most_open = 1
-        contents = [[item] for item in plan.items]
+        contents = [[source] for source in sources]
         if options.single_file_per_rank:
-            contents = partition(plan.items, 1 if one_at_a_time else most_files)
+            contents = partition(sources, 1 if one_at_a_time else most_files)
         first = self._claim(self._directory).first_number
         files = [
             FileWriter(names.data_file(assignment.rank, number), items)
@@ -346,15 +350,7 @@ class Save:
         with progress_bar(
             "Saving", total, shown=options.progress and assignment.rank == 0
         ) as advance:
-            job = WriteJob(
-                planner,
-                Pipeline(budget),
-                self._create,
-                one_at_a_time,
-                options.compress,
-                options.transform,
-                advance,
-            )
+            job = WriteJob(Pipeline(budget), self._create, one_at_a_time, options.compress, advance)
             write_files(files, job, most_open)
         self._directory.sync()
         if mirror and not mirror.failure:
@@ -372,7 +368,7 @@ class Save:
         )
         self._operation.keys += (
             records.Key(
-                key=item.write_item.index.fqn,
+                key=item.source.index.fqn,
                 file=file.name,
                 writer_rank=rank,
                 raw_bytes=item.raw_size,
@@ -389,7 +385,7 @@ class Save:
             try:
                 self._commit_in(mirror.directory, final, None, ": all ranks must share one mirror")
             except CheckpointError as error:
-                mirror.failure = str(error)
+                mirror.failure = error
         if mirror.failure:
             raise StorageError(
                 f"The commit at {self._directory.url!r} stands, but the mirror at "

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from dcp_ext.compat.internals import ShardedTensor, shard_tags, with_local_tensors
 from dcp_ext.pauses import autograd_paused
+from dcp_ext.tensors.tree import KeyPath, fold, members_if
 from dcp_ext.tensors.views import copy_whole, identity, is_dense
 
 _ALIGNMENT = 64
@@ -89,16 +90,14 @@ class _Copier:
             # DCP's background process takes a buffer over into shared memory, which is not pinned.
             self._free[memory.shape, memory.dtype, memory.is_pinned()].append(memory)
 
-    def copy(self, value: Any) -> Any:
+    def copy(self, state: Any) -> Any:
+        members = members_if(lambda each: type(each) in (list, tuple) or isinstance(each, Mapping))
+        return fold(state, self._leaf, _like, members)
+
+    def _leaf(self, _: KeyPath, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
-        if type(value) in _IMMUTABLE:
-            return value
-        if isinstance(value, Mapping):
-            return _like(value, {key: self.copy(member) for key, member in value.items()})
-        if type(value) in (list, tuple):
-            return type(value)(map(self.copy, value))
-        return copy.deepcopy(value)
+        return value if type(value) in _IMMUTABLE else copy.deepcopy(value)
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, DTensor | ShardedTensor):
@@ -131,8 +130,10 @@ class _Copier:
         return alias
 
 
-def _like(original: Mapping[Any, Any], members: dict[Any, Any]) -> dict[Any, Any]:
+def _like(original: Any, members: dict[Any, Any]) -> Any:
     """Keeps a dict's class and attributes, unless it is read-only or cannot be copied."""
+    if not isinstance(original, Mapping):
+        return type(original)(members.values())
     if isinstance(original, dict) and type(original) is not dict:
         with suppress(Exception):
             like = copy.copy(original)

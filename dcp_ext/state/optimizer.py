@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from dcp_ext.compat.internals import ShardedTensor, layout_key, set_element
 from dcp_ext.errors import StateMismatchError, logger, some_of
 from dcp_ext.state.parameters import FlatSlice, flatten, local_like, plain_names, unflatten
+from dcp_ext.tensors.tree import leaves
 
 # What a checkpoint has at each path: a tensor's shape and dtype, or None for any other value.
 SavedForms: TypeAlias = Mapping[tuple[Any, ...], tuple[torch.Size, torch.dtype] | None]
@@ -193,7 +194,7 @@ class PlaceholderOptimizerState:
         )
         if kind not in self._seen:
             self._seen[kind] = self._after_a_step(parameter, group)
-            for tensor in tensors_in(self._seen[kind]):
+            for tensor in _tensors_in(self._seen[kind]):
                 tensor.zero_()
             return self._seen[kind]
         return {key: _cloned(value) for key, value in self._seen[kind].items()}
@@ -218,18 +219,14 @@ class PlaceholderOptimizerState:
         return dict(second.state[dummy])
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(each)
+def _tensors_in(state: Any) -> list[torch.Tensor]:
+    return [value for _, value in leaves(state) if isinstance(value, torch.Tensor)]
 
 
 def is_blank(state: Mapping[str, Any]) -> bool:
     """Whether nothing but zeros was loaded into a placeholder."""
     # Scalars first: a step count settles it with no need to look further.
-    return not any(map(_has_values, sorted(tensors_in(state), key=lambda each: len(each.size()))))
+    return not any(map(_has_values, sorted(_tensors_in(state), key=lambda each: len(each.size()))))
 
 
 def _has_values(tensor: torch.Tensor) -> bool:

@@ -6,31 +6,37 @@ from typing import Any
 
 from torch.distributed.checkpoint.stateful import Stateful
 
-Path = tuple[str, ...]
+from dcp_ext.tensors.tree import KeyPath, Members, dotted, holds, leaves, members_if, value_at, walk
 
 
-def statefuls(state: Mapping[Any, Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """In an order that all ranks share, since their methods may communicate."""
-    for key in sorted(state, key=str):
-        if isinstance(state[key], Stateful):
-            yield (*path, key), state[key]
-        elif isinstance(state[key], Mapping):
-            yield from statefuls(state[key], (*path, key))
-        elif _hides_stateful(state[key]):
+def statefuls(state: Mapping[Any, Any]) -> Iterator[tuple[KeyPath, Any]]:
+    for path, value in leaves(state, _in_common_order(lambda value: isinstance(value, Mapping))):
+        if _is_stateful(value):
+            yield path, value
+        elif holds(value, _is_stateful):
             raise TypeError(
-                f"{'.'.join(map(str, (*path, key)))!r} has a Stateful in a list or tuple, where "
-                "it would be pickled and never restored in place. Put it in a dict."
+                f"{dotted(path)!r} has a Stateful in a list or tuple, where it would be pickled "
+                "and never restored in place. Put it in a dict."
             )
 
 
-def _hides_stateful(value: Any) -> bool:
-    if isinstance(value, list | tuple | Mapping):
-        return any(map(_hides_stateful, value.values() if isinstance(value, Mapping) else value))
-    return hasattr(value, "load_state_dict") and isinstance(value, Stateful)
+def _in_common_order(is_container: Callable[[Any], bool]) -> Members:
+    """One that all ranks share, since the methods of Statefuls may communicate."""
+
+    def members(path: KeyPath, value: Any) -> list[tuple[Any, Any]] | None:
+        if path and (_is_stateful(value) or not is_container(value)):
+            return None
+        return [(key, value[key]) for key in sorted(value, key=str)]
+
+    return members
+
+
+def _is_stateful(value: Any) -> bool:
+    return hasattr(value, "load_state_dict") and isinstance(value, Stateful)  # the first is quick
 
 
 def expanded(
-    state: Mapping[Any, Any], state_of: Callable[[Path, Any], Any] | None = None
+    state: Mapping[Any, Any], state_of: Callable[[KeyPath, Any], Any] | None = None
 ) -> dict[Any, Any]:
     """With each Stateful's state dict in its place. Only the dicts that lead to one are copies."""
     plain = dict(state)
@@ -44,20 +50,21 @@ def expanded(
 
 
 def put_back(state: MutableMapping[Any, Any], loaded: Mapping[Any, Any]) -> None:
-    for key in sorted(state, key=str):
-        value = state[key]
-        if isinstance(value, Stateful):
-            value.load_state_dict(loaded[key])
-        elif isinstance(value, MutableMapping) and any(statefuls(value)):
-            put_back(value, loaded[key])
+    members = _in_common_order(
+        lambda each: isinstance(each, MutableMapping) and any(statefuls(each))
+    )
+    for path, value in leaves(state, members):
+        if _is_stateful(value):
+            value.load_state_dict(value_at(loaded, path))
         else:
-            state[key] = loaded[key]
+            value_at(state, path[:-1])[path[-1]] = value_at(loaded, path)
 
 
 @contextmanager
 def containers_kept_on_failure(state: Any) -> Iterator[None]:
     """A load that fails may have filled lists and dicts that are shorter in an earlier step."""
-    before = [(container, container.copy()) for container in _containers(state)]
+    nodes = walk(state, members_if(lambda value: isinstance(value, (dict, list))))
+    before = [(container, container.copy()) for _, container, is_leaf in nodes if not is_leaf]
     try:
         yield
     except BaseException:
@@ -69,11 +76,3 @@ def containers_kept_on_failure(state: Any) -> Iterator[None]:
                 for key, value in content.items():
                     container[key] = value
         raise
-
-
-def _containers(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | list):
-        yield value
-        for member in value.values() if isinstance(value, dict) else value:
-            if isinstance(member, dict | list):
-                yield from _containers(member)

@@ -1,6 +1,6 @@
 """The parts of a tensor that this rank holds."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +8,11 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.utils import find_tensor_shard
 from torch.distributed.tensor import DTensor
 
-from dcp_ext.compat.internals import is_whole_tensor, layout_key, local_chunks
+from dcp_ext.compat.internals import ShardedTensor, is_whole_tensor, layout_key, local_chunks
 from dcp_ext.errors import StateMismatchError, warn
 from dcp_ext.tensors.boxes import Box, box_of
+from dcp_ext.tensors.tree import leaves, members_if
 from dcp_ext.tensors.views import is_dense
-
-_CONTAINERS = (tuple, list, dict)
 
 
 class LocalChunks:
@@ -34,6 +33,12 @@ class LocalChunks:
 class Shard(NamedTuple):
     box: Box
     tensor: torch.Tensor
+
+
+def has_sharded_tensor(state_dict: Mapping[str, Any]) -> bool:
+    """Outside tuples, which DCP pickles whole."""
+    members = members_if(lambda value: not isinstance(value, (torch.Tensor, tuple)))
+    return any(isinstance(value, ShardedTensor) for _, value in leaves(state_dict, members))
 
 
 def is_shardable(value: object) -> bool:
@@ -59,6 +64,7 @@ def local_shards(key: str, tensor: torch.Tensor) -> list[Shard]:
 
 
 def warn_of_pickled_shards(key: str, value: Any) -> None:
+    """DCP pickles a tuple whole, so a sharded tensor in one is stored as this rank's shard."""
     if any(_layouts(value)):
         warn(
             f"{key!r} has sharded tensors in a tuple, which DCP pickles whole. They will load "
@@ -75,9 +81,5 @@ def check_pickled_shards(key: str, target: Any, loaded: Any) -> None:
 
 
 def _layouts(value: Any) -> Iterator[tuple[Any, ...]]:
-    if isinstance(value, DTensor):
-        yield value.device_mesh.shape, value.placements
-    elif isinstance(value, _CONTAINERS):
-        for member in value.values() if isinstance(value, dict) else value:
-            if isinstance(member, (DTensor, *_CONTAINERS)):
-                yield from _layouts(member)
+    tensors = (each for _, each in leaves(value) if isinstance(each, DTensor))
+    return ((each.device_mesh.shape, each.placements) for each in tensors)

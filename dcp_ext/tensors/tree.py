@@ -1,15 +1,24 @@
-"""Walks the dicts, lists and tuples of a nested state."""
+"""Walks nested states: `walk` visits one from the top, and `fold` builds another from the bottom.
 
+What counts as a container differs from caller to caller, so each can pass its own `Members`.
+"""
+
+import functools
 import math
+import operator
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 Tree: TypeAlias = Mapping[Any, Any]
 KeyPath: TypeAlias = tuple[Any, ...]
+# The keys and values in the container at a path. None makes it a leaf.
+Members: TypeAlias = Callable[[KeyPath, Any], Iterable[tuple[Any, Any]] | None]
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,23 +41,96 @@ class LazyTensor(TensorStub):
     read: Callable[[], torch.Tensor]
 
 
-def dotted(path: KeyPath) -> str:
-    return ".".join(map(str, path))
-
-
-def children(value: Any) -> Iterator[tuple[Any, Any]]:
+def all_members(_: KeyPath, value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """Those of every mapping, list and tuple."""
     if isinstance(value, Mapping):
-        yield from value.items()
-    elif isinstance(value, list | tuple):
-        yield from enumerate(value)
+        return value.items()
+    return enumerate(value) if isinstance(value, (list, tuple)) else None
+
+
+def members_if(is_container: Callable[[Any], bool]) -> Members:
+    return lambda path, value: all_members(path, value) if is_container(value) else None
+
+
+def children(value: Any) -> Iterable[tuple[Any, Any]]:
+    """One level, for code that goes through two trees side by side."""
+    return all_members((), value) or ()
+
+
+def walk(
+    tree: Any, members: Members = all_members, path: KeyPath = ()
+) -> Iterator[tuple[KeyPath, Any, bool]]:
+    """Each node before its members: its path, its value, and whether it is a leaf."""
+    inner = members(path, tree)
+    yield path, tree, inner is None
+    for key, member in inner or ():
+        yield from walk(member, members, (*path, key))
+
+
+def fold(
+    tree: Any,
+    of_leaf: Callable[[KeyPath, Any], T],
+    of_container: Callable[[Any, dict[Any, T]], T],
+    members: Members = all_members,
+    path: KeyPath = (),
+) -> T:
+    """`of_container` gets a container, and what has become of its members, by key."""
+    if (inner := members(path, tree)) is None:
+        return of_leaf(path, tree)
+    folded = {key: fold(each, of_leaf, of_container, members, (*path, key)) for key, each in inner}
+    return of_container(tree, folded)
+
+
+def leaves(
+    tree: Any, members: Members = all_members, path: KeyPath = ()
+) -> Iterator[tuple[KeyPath, Any]]:
+    return ((at, value) for at, value, is_leaf in walk(tree, members, path) if is_leaf)
 
 
 def is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor | TensorStub)
 
 
-def holds(value: Any, wanted: Callable[[Any], bool] = is_tensor) -> bool:
-    return wanted(value) or any(holds(child, wanted) for _, child in children(value))
+def holds(tree: Any, wanted: Callable[[Any], bool] = is_tensor) -> bool:
+    return any(wanted(value) for _, value, _ in walk(tree))
+
+
+def mapped(
+    tree: Any,
+    change: Callable[[KeyPath, Any], Any],
+    wanted: Callable[[Any], bool] = is_tensor,
+    path: KeyPath = (),
+) -> Any:
+    """`tree` with `change` applied to what is `wanted`. Containers without any are not copied."""
+    return fold(
+        tree,
+        lambda at, value: change(at, value) if wanted(value) else value,
+        rebuilt,
+        members_if(lambda value: not wanted(value) and holds(value, wanted)),
+        path,
+    )
+
+
+def is_flattened(value: Any) -> bool:
+    """DCP gives each member a key in a mapping, and in a list that holds tensors or mappings."""
+    return holds(value, lambda each: is_tensor(each) or isinstance(each, Mapping))
+
+
+def flattened(tree: Tree) -> dict[str, Any]:
+    flat = {}
+    for path, value in leaves(tree, members_if(is_flattened)):
+        if (key := dotted(path)) in flat:
+            raise ValueError(f"Two values of the state have the dotted key {key!r}.")
+        flat[key] = value
+    return flat
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def value_at(tree: Any, path: KeyPath) -> Any:
+    return functools.reduce(operator.getitem, path, tree)
 
 
 def versions_of(state_dict: Mapping[Any, Any]) -> Any:
@@ -63,45 +145,9 @@ def with_versions(state_dict: dict[Any, Any], versions: Any) -> dict[Any, Any]:
     return state_dict
 
 
-def rebuilt(container: Any, values: list[Any]) -> Any:
-    """A container of the same kind and keys, with other values."""
+def rebuilt(container: Any, members: dict[Any, Any]) -> Any:
+    """A container of the same kind, with other members."""
     if isinstance(container, Mapping):
-        return with_versions(dict(zip(container, values, strict=True)), versions_of(container))
-    return container._make(values) if hasattr(container, "_make") else type(container)(values)
-
-
-def mapped(
-    value: Any,
-    change: Callable[[KeyPath, Any], Any],
-    wanted: Callable[[Any], bool] = is_tensor,
-    path: KeyPath = (),
-) -> Any:
-    """`value` with `change` applied to what is `wanted`. Containers without any are not copied."""
-    if wanted(value):
-        return change(path, value)
-    if not holds(value, wanted):
-        return value
-    values = [mapped(child, change, wanted, (*path, key)) for key, child in children(value)]
-    return rebuilt(value, values)
-
-
-def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """As DCP flattens: into every mapping, and into lists that hold tensors or mappings."""
-    if is_tensor(value) or not holds(value, lambda each: is_tensor(each) or _is_mapping(each)):
-        yield path, value
-        return
-    for key, child in children(value):
-        yield from leaves(child, (*path, key))
-
-
-def _is_mapping(value: Any) -> bool:
-    return isinstance(value, Mapping)
-
-
-def flattened(tree: Tree) -> dict[str, Any]:
-    flat = {}
-    for path, value in leaves(tree):
-        if (key := dotted(path)) in flat:
-            raise ValueError(f"Two values of the state have the dotted key {key!r}.")
-        flat[key] = value
-    return flat
+        return with_versions(members, versions_of(container))
+    make = getattr(container, "_make", type(container))
+    return make(list(members.values()))

@@ -16,7 +16,7 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format import names
 from dcp_ext.format.catalog import Catalog
-from dcp_ext.format.manifest import Manifest, wrong_step
+from dcp_ext.format.manifest import Manifest
 from dcp_ext.format.merge import merge_rank_metadata
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.fs.locations import Locations, PathLike
@@ -66,7 +66,8 @@ def _agreed(directories: Sequence[Directory]) -> Found:
         except CorruptCheckpointError as error:
             failures.append(error)
         except CheckpointNotFoundError as error:
-            if was_committed(directory):
+            # A save may have committed just now.
+            if was_committed(directory) and directory.size(names.METADATA) is None:
                 lost = f"{directory.url!r} was committed, but its {names.METADATA} is gone."
                 failures.append(CorruptCheckpointError(lost))
             elif isinstance(error, UnfinishedCheckpointError):
@@ -111,16 +112,19 @@ def was_committed(folder: Directory) -> bool:
     return False
 
 
-def record_problem(folder: Directory, manifest: Manifest | None) -> str:
-    """Empty if the record is sound and fits the files, or if there need be none."""
+def check_record(folder: Directory, manifest: Manifest | None) -> None:
+    """Raises `CorruptCheckpointError` unless the record fits the files, or there need be none."""
     saved_as = manifest.run_step if manifest else None
     try:
         record = run_files.read(folder, RECORD, StepRecord)
     except MissingFileError:
         # A step's files may well be copied out of their run without it.
         is_in_run = run_files.step_of(folder.url.rstrip("/").rpartition("/")[2]) is not None
-        return f"{folder.url_of(RECORD)!r} is missing." if saved_as and is_in_run else ""
-    except CorruptCheckpointError as error:
-        return str(error)
-    problem = wrong_step(saved_as, record.step)
-    return problem and f"{folder.url!r} is step {record.step}, but {problem}."
+        # Of a step that is expiring, the metadata has gone before the record.
+        if saved_as and is_in_run and folder.size(names.METADATA) is not None:
+            raise CorruptCheckpointError(f"{folder.url_of(RECORD)!r} is missing.") from None
+        return
+    if saved_as and saved_as.step != record.step:
+        raise CorruptCheckpointError(
+            f"{folder.url!r} is step {record.step}, but holds the files of step {saved_as.step}."
+        )

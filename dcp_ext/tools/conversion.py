@@ -14,7 +14,6 @@ from typing import Any, Literal
 
 import msgspec
 import torch
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import (
     STORAGE_TYPES,
     BytesStorageMetadata,
@@ -25,7 +24,6 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from dcp_ext.engine.pipeline import Pipeline
 from dcp_ext.errors import CheckpointExistsError, CorruptCheckpointError, some_of
@@ -38,7 +36,14 @@ from dcp_ext.fs.locations import PathLike
 from dcp_ext.full_state.single_file import SingleFile
 from dcp_ext.run.run_files import RECORD, step_of
 from dcp_ext.save.claim import Claim, check_none_missing
-from dcp_ext.save.data_files import FileWriter, WriteJob, partition, plan_resources, write_files
+from dcp_ext.save.data_files import (
+    FileWriter,
+    Source,
+    WriteJob,
+    partition,
+    plan_resources,
+    write_files,
+)
 from dcp_ext.save.finalize import Results, Row, finalize_metadata
 from dcp_ext.tensors.tree import LazyTensor
 from dcp_ext.tools.checkpoint import Checkpoint, open_directories
@@ -263,17 +268,6 @@ def _entry_of(value: Value) -> STORAGE_TYPES:
     return TensorStorageMetadata(TensorProperties(value.dtype), size, [whole])
 
 
-class _Supplier(DefaultSavePlanner):
-    def __init__(self, outputs: Sequence[Output], advance: Callable[[int], None]) -> None:
-        self._outputs, self._advance = {output.index: output for output in outputs}, advance
-
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
-        output = self._outputs[write_item.index]
-        data = output.read()
-        self._advance(output.size)
-        return io.BytesIO(data) if isinstance(data, bytes) else data
-
-
 def write_checkpoint(
     directory: Directory,
     metadata: Metadata,
@@ -318,19 +312,16 @@ def _write_rank(
     distinct = {output.origin: output for output in outputs}
     size = sum(output.size for output in distinct.values())
     budget, _, most_files = plan_resources([directory], size, MEMORY_LIMIT, None, 1)
-    contents = partition(list(map(_write_item, distinct.values())), most_files)
+    contents = partition([_source(output, advance) for output in distinct.values()], most_files)
     files = [
         FileWriter(names.data_file(outputs[0].rank, number), items)
         for number, items in enumerate(contents, first_number)
     ]
-    supplier, pipeline = _Supplier(outputs, advance), Pipeline(budget)
     one_at_a_time = any(output.size > budget.in_flight // 8 for output in outputs)
-    job = WriteJob(
-        supplier, pipeline, directory.create, one_at_a_time, compress, None, lambda _: None
-    )
+    job = WriteJob(Pipeline(budget), directory.create, one_at_a_time, compress, lambda _: None)
     write_files(files, job, most_open=1)
     places = {
-        item.write_item.index: (number, item.record.offset, item.record.stored_size)
+        item.source.index: (number, item.record.offset, item.record.stored_size)
         for number, file in enumerate(files)
         for item in file.items
     }
@@ -341,10 +332,10 @@ def _write_rank(
     return Results([file.record for file in files], None, rows)
 
 
-def _write_item(output: Output) -> WriteItem:
-    """Only its size matters, by which files are balanced and uploads cut into parts."""
-    size = torch.Size([output.size])
-    data = TensorWriteData(
-        ChunkStorageMetadata(torch.Size([0]), size), TensorProperties(torch.uint8), size
-    )
-    return WriteItem(output.index, WriteItemType.TENSOR, tensor_data=data)
+def _source(output: Output, advance: Callable[[int], None]) -> Source:
+    def read() -> torch.Tensor | io.BytesIO:
+        data = output.read()
+        advance(output.size)
+        return io.BytesIO(data) if isinstance(data, bytes) else data
+
+    return Source(output.index, output.size, read)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from dcp_ext.errors import some_of
 from dcp_ext.format.catalog import Catalog
-from dcp_ext.format.tree_spec import KINDS, TreeSpec, encoded_tree_spec, tree_spec_of
-from dcp_ext.tensors.tree import children, holds, is_tensor
+from dcp_ext.format.tree_spec import KINDS, TreeSpec, encoded_tree_spec, spec_members, tree_spec_of
+from dcp_ext.tensors.tree import KeyPath, children, is_flattened, leaves
 
 _MAPPINGS = (collections.OrderedDict, collections.Counter)
 
@@ -28,19 +28,17 @@ def key_of(typed_path: TypedPath) -> str:
     return ".".join(str(step.key) for step in typed_path)
 
 
-def typed_paths(value: Any, typed_path: TypedPath = ()) -> Iterator[tuple[TypedPath, Any]]:
+def typed_paths(state: Any) -> Iterator[tuple[TypedPath, Any]]:
     """What DCP would store under a key of its own, and the empty mappings that it would drop."""
-    is_branch = isinstance(value, list) and holds(value, _ends_a_plain_list)
-    if not (is_branch or (isinstance(value, Mapping) and (value or not typed_path))):
-        yield typed_path, value
-        return
-    kind = list if is_branch else type(value) if type(value) in _MAPPINGS else dict
-    for key, child in children(value):
-        yield from typed_paths(child, (*typed_path, PathStep(kind, key)))
 
+    def members(path: KeyPath, value: Any) -> list[tuple[PathStep, Any]] | None:
+        is_list = isinstance(value, list) and is_flattened(value)
+        if not (is_list or (isinstance(value, Mapping) and (value or not path))):
+            return None
+        kind = list if is_list else type(value) if type(value) in _MAPPINGS else dict
+        return [(PathStep(kind, key), child) for key, child in children(value)]
 
-def _ends_a_plain_list(value: Any) -> bool:
-    return is_tensor(value) or isinstance(value, Mapping)
+    return leaves(state, members)
 
 
 def nested(values: Sequence[tuple[TypedPath, Any]], depth: int = 0) -> Any:
@@ -136,7 +134,7 @@ def endings_by_rank(catalog: Catalog) -> list[list[Ending]]:
     encoded = [encoded_tree_spec(metadata, rank) for rank in range(catalog.world_size)]
     for rank, each in enumerate(encoded):
         if each not in known:
-            known[each] = [end for end in _endings(tree_spec_of(metadata, rank), ()) if end[0]]
+            known[each] = [end for end in _endings(tree_spec_of(metadata, rank)) if end[0]]
     return [known[each] for each in encoded]
 
 
@@ -161,18 +159,15 @@ def nesting_of(catalog: Catalog) -> tuple[dict[str, TypedPath], list[Ending]]:
     ]
 
 
-def _endings(tree_spec: TreeSpec, typed_path: TypedPath) -> Iterator[Ending]:
-    if tree_spec is None:
-        yield typed_path, None
-    elif isinstance(tree_spec, list):
-        for number, member in enumerate(tree_spec):
-            yield from _endings(member, (*typed_path, PathStep(list, number)))
-    else:
-        kind: type[dict[Any, Any]] = KINDS.get(tree_spec[0], dict)
-        if not tree_spec[1]:
-            yield typed_path, kind()
-        for key, member in tree_spec[1].items():
-            yield from _endings(member, (*typed_path, PathStep(kind, key)))
+def _endings(spec: TreeSpec) -> Iterator[Ending]:
+    def kind_of(spec: Any) -> Any:
+        return list if isinstance(spec, list) else KINDS.get(spec[0], dict)
+
+    def members(path: KeyPath, spec: TreeSpec) -> list[tuple[PathStep, TreeSpec]] | None:
+        inner = [(PathStep(kind_of(spec), k), each) for k, each in spec_members(path, spec) or ()]
+        return inner if inner or isinstance(spec, list) else None
+
+    return ((path, end and kind_of(end)()) for path, end in leaves(spec, members))
 
 
 def _with_indices(typed_path: TypedPath, known: dict[str, Ending]) -> TypedPath:

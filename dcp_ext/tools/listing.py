@@ -20,7 +20,7 @@ from dcp_ext.fs.directory import Directory
 from dcp_ext.run import run_files
 from dcp_ext.run.run_files import RECORD
 from dcp_ext.run.scan import Folder, Run, Scan, Status, merged
-from dcp_ext.tools.checkpoint import Checkpoint, record_problem, utc, was_committed
+from dcp_ext.tools.checkpoint import Checkpoint, check_record, utc, was_committed
 
 _NUMBER = re.compile(r"[0-9]+")
 _REMOTE_THREADS = 8
@@ -118,7 +118,7 @@ def _examine(directory: Directory, name: str, number: int | None) -> list[Step]:
             s for each in inner for s in _examine(directory.child(each), f"{name}/{each}", number)
         ]
     try:
-        checkpoint = Checkpoint([directory])
+        _describe(Checkpoint([directory]), step)
     except CheckpointNotFoundError:
         files = list(filter(names.is_written_before_commit, present))
         step.status, step.stored_bytes = "unfinished", sum(directory.size(f) or 0 for f in files)
@@ -128,14 +128,16 @@ def _examine(directory: Directory, name: str, number: int | None) -> list[Step]:
             raise
         is_damage = type(error) is CorruptCheckpointError
         step.status, step.problem = "damaged" if is_damage else "unrecognised", str(error)
-    else:
-        step.format = "dcp_ext" if checkpoint.catalog.manifest else "stock"
-        step.stored_bytes = sum(checkpoint.catalog.file_sizes().values())
-        step.created, step.world_size = checkpoint.created(), checkpoint.catalog.world_size
-        if checkpoint.uncommitted_ranks():
-            step.status = "unfinished"
-        # Other code may keep a file of the record's name beside its checkpoints.
-        is_ours = checkpoint.catalog.manifest and checkpoint.catalog.manifest.run_step
-        if is_ours and (problem := record_problem(directory, checkpoint.catalog.manifest)):
-            step.status, step.problem = "damaged", problem
     return [step]
+
+
+def _describe(checkpoint: Checkpoint, step: Step) -> None:
+    catalog = checkpoint.catalog
+    step.format = "dcp_ext" if catalog.manifest else "stock"
+    step.stored_bytes = sum(catalog.file_sizes().values())
+    step.created, step.world_size = checkpoint.created(), catalog.world_size
+    if checkpoint.uncommitted_ranks():
+        step.status = "unfinished"
+    # Other code may keep a file of the record's name beside its checkpoints.
+    if catalog.manifest and catalog.manifest.run_step:
+        check_record(checkpoint.directories[0], catalog.manifest)

@@ -35,7 +35,7 @@ from dcp_ext.full_state.single_file import SingleFile
 from dcp_ext.load.read_loop import ReadQueue, Sink
 from dcp_ext.run.run_files import RECORD
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum, empty_bytes
-from dcp_ext.tools.checkpoint import Checkpoint, record_problem
+from dcp_ext.tools.checkpoint import Checkpoint, check_record
 from dcp_ext.tools.contents import budget_for
 from dcp_ext.tools.text import counted
 
@@ -129,8 +129,10 @@ def _check_records(
     directories: Sequence[Directory], manifest: Manifest | None, result: Verification
 ) -> None:
     for directory in directories:
-        if problem := record_problem(directory, manifest):
-            result.add(Damage(directory.url_of(RECORD), problem))
+        try:
+            check_record(directory, manifest)
+        except CorruptCheckpointError as error:
+            result.add(Damage(directory.url_of(RECORD), str(error)))
 
 
 def _check_files(checkpoint: Checkpoint, result: Verification, progress: Progress) -> None:

@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
+
 import torch.distributed as dist
+
+from dcp_ext.compat.internals import default_store
+from dcp_ext.distributed.job import job_timeout
 from dcp_ext.errors import CheckpointError
 from dcp_ext.tensors.buffers import MiB
-from dcp_ext.dist.job import job_timeout
-from dcp_ext.threads import Flag
-from dcp_ext.threads import in_background
-from dcp_ext.compat.internals import default_store
+from dcp_ext.threads import Flag, in_background
 
 T = TypeVar("T")
 

@@ -5,29 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TypeVar
+
 import torch
 import torch.distributed as dist
-from dcp_ext.errors import CheckpointError
-from dcp_ext.tensors.buffers import Bytes
-from dcp_ext.tensors.buffers import empty_bytes
-from dcp_ext.dist.store import STALL_FACTOR
-from dcp_ext.dist.store import StoreChannel
-from dcp_ext.threads import in_background
+
 from dcp_ext.compat.internals import has_cpu_backend
-from collections.abc import Iterator
-from dcp_ext.tensors.buffers import MiB
-from dcp_ext.dist.collective import RankGroup
-from typing import NamedTuple
-from torch.distributed.checkpoint.metadata import MetadataIndex
-from torch.distributed.checkpoint.utils import find_tensor_shard
-from torch.distributed.tensor import DTensor
-from dcp_ext.tensors.boxes import Box
-from dcp_ext.tensors.views import copy_range
-from dcp_ext.tensors.views import is_dense
-from dcp_ext.tensors.shards import LocalChunks
-from dcp_ext.tensors.boxes import box_of
-from dcp_ext.tensors.views import bytes_of
-from dcp_ext.compat.internals import is_whole_tensor
+from dcp_ext.distributed.collective import RankGroup
+from dcp_ext.distributed.store import STALL_FACTOR, StoreChannel
+from dcp_ext.errors import CheckpointError
+from dcp_ext.tensors.buffers import Bytes, MiB, empty_bytes
+from dcp_ext.tensors.views import bytes_of, copy_range
+from dcp_ext.threads import in_background
 
 T = TypeVar("T")
 

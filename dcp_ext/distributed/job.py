@@ -2,9 +2,10 @@
 
 import os
 import socket
+
 import torch.distributed as dist
-from dcp_ext.compat.internals import all_groups
-from dcp_ext.compat.internals import chosen_timeout
+
+from dcp_ext.compat.internals import all_groups, chosen_timeout
 
 _DEFAULT_TIMEOUT = 30 * 60.0
 LONGEST_WAIT = 20 * 24 * 3600.0  # gloo and the Store count milliseconds in 32 bits

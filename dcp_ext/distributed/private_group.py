@@ -12,23 +12,20 @@ import uuid
 from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
+
 import torch.distributed as dist
-from dcp_ext.errors import CheckpointError
-from dcp_ext.errors import portable
-from dcp_ext.dist.job import job_rank
-from dcp_ext.dist.job import job_size
-from dcp_ext.dist.job import job_timeout
-from dcp_ext.dist.store import StoreChannel
-from dcp_ext.dist.store import wait_until
-from dcp_ext.dist.point_to_point import connected
-from dcp_ext.dist.point_to_point import hang_up
-from dcp_ext.compat.internals import gloo_world
-from dcp_ext.compat.internals import register_world
-from dcp_ext.compat.internals import unregister
-from dcp_ext.dist.collective import RankGroup
-from dcp_ext.dist.collective import ContactLostError
-from dcp_ext.dist.collective import noticing_lost_contact
-from dcp_ext.dist.collective import stopped
+
+from dcp_ext.compat.internals import gloo_world, register_world, unregister
+from dcp_ext.distributed.collective import (
+    ContactLostError,
+    RankGroup,
+    noticing_lost_contact,
+    stopped,
+)
+from dcp_ext.distributed.job import job_rank, job_size, job_timeout
+from dcp_ext.distributed.point_to_point import connected, hang_up
+from dcp_ext.distributed.store import StoreChannel, wait_until
+from dcp_ext.errors import CheckpointError, portable
 
 _NOTE_TIMEOUT = 10.0  # A frozen Store may be the very cause.
 _LARGEST_NOTE = 1 << 20

@@ -1,18 +1,16 @@
 """Steps that all ranks take together: a failure on one is an error on all, and never a hang."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
+
 import torch.distributed as dist
-from dcp_ext.errors import CheckpointError
-from dcp_ext.errors import failures_reported
-from dcp_ext.dist.job import job_size
-from collections.abc import Iterable, Iterator
 from torch.distributed.checkpoint import CheckpointException
-from dcp_ext.errors import CorruptCheckpointError
-from dcp_ext.errors import StorageError
-from dcp_ext.dist.store import AbortedError
+
+from dcp_ext.distributed.job import job_size
+from dcp_ext.distributed.store import AbortedError
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StorageError, failures_reported
 
 _Own = TypeVar("_Own")
 _Shared = TypeVar("_Shared")
