@@ -1,4 +1,4 @@
-"""Messages from one rank to another: blocks in a load's exchange, and tensors to and from rank 0."""
+"""Messages between two ranks: blocks in a load's exchange, and tensors to and from rank 0."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from dcp_ext.compat.internals import has_cpu_backend
 from dcp_ext.distributed.collective import RankGroup
-from dcp_ext.distributed.store import STALL_FACTOR, StoreChannel
+from dcp_ext.distributed.store import STALL_FACTOR, StoreChannel, wait_until
 from dcp_ext.errors import CheckpointError
 from dcp_ext.tensors.buffers import Bytes, MiB, empty_bytes
 from dcp_ext.tensors.views import bytes_of, copy_range
@@ -38,10 +38,13 @@ def hang_up(group: dist.ProcessGroup) -> None:
                 group.recv([nothing], rank, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-def connected(connect: Callable[[], T], timeout: float) -> T:
+def connected(
+    connect: Callable[[], T], timeout: float, is_hopeless: Callable[[], bool] = lambda: False
+) -> T:
     """On a thread, since gloo waits several times its timeout, and forever for a frozen Store."""
     call = in_background(connect, "connect")
-    if not call.done.wait(timeout):
+    wait_until(lambda: call.done.is_set or is_hopeless(), timeout, call.done)
+    if not call.done.is_set:
         raise RuntimeError(f"gloo did not connect within {timeout:g} s")
     return call.result()
 

@@ -96,7 +96,7 @@ class StoreChannel:
     def vote(
         self, name: str, members: int, timeout: float, objection: CheckpointError | None = None
     ) -> None:
-        """Ends the same for every member: it raises the first objection, unless all came in time."""
+        """Ends the same for all members: it raises the first objection, unless all came in time."""
         verdict = f"{name}/verdict"
         if objection is None:
             is_last = self.count(name, 1) == members

@@ -139,8 +139,6 @@ class Load:
     ) -> None:
         if self._options.locality == "require":
             raise LocalityError(f"locality='require' needs ranks to pass data on, but {reason}.")
-        if not self._channel or self._channel.count("warned", 1) == 1:
-            warn(f"Each rank reads for itself, because no exchange could be set up: {reason}.")
         try:
             requests.locate([request for request in wanted if not request.item], pipeline)
         except CorruptCheckpointError as error:
@@ -148,6 +146,8 @@ class Load:
                 f"This rank cannot read all that it needs, and no exchange could be set up: "
                 f"{reason}. The checkpoint may well be sound; try a longer timeout."
             ) from error
+        if not self._channel or self._channel.count("warned", 1) == 1:
+            warn(f"Each rank reads for itself, because no exchange could be set up: {reason}.")
 
     def _check_group(self) -> None:
         group = self._options.process_group

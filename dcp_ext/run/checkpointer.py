@@ -8,7 +8,15 @@ from typing import Any, Literal, SupportsIndex, TypeVar
 
 from dcp_ext.distributed.collective import main_failure
 from dcp_ext.drop_in.options import Options
-from dcp_ext.errors import AccessDeniedError, CheckpointError, logger, portable, some_of, warn
+from dcp_ext.errors import (
+    AccessDeniedError,
+    CheckpointError,
+    located,
+    logger,
+    portable,
+    some_of,
+    warn,
+)
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.run.background import LINE, Background
@@ -70,7 +78,7 @@ class Checkpointer:
         )
         self._background = Background()
         self._stager: Stager | None = None
-        self._calls: list[object] = []  # The first is the one under way.
+        self._calls: list[int] = []  # Their numbers. The first is the one under way.
 
     def save(
         self,
@@ -110,7 +118,7 @@ class Checkpointer:
 
             def write() -> None:
                 saving.run(plain)
-                job.succeed()
+                job.team.end_call()
 
             if background:
                 self._background.start(
@@ -156,7 +164,7 @@ class Checkpointer:
             if earlier:
                 raise earlier
             restored = Restoring(self._job, state, rng).run(wanted())
-            self._job.succeed()
+            self._job.team.end_call()
             return restored
 
         return self._call(restore)
@@ -189,7 +197,7 @@ class Checkpointer:
         self._background.join()
         if not self._calls:  # Otherwise this is a signal handler, and that call goes on after it.
             self._stager = None
-            self._job.close()
+            self._job.team.close()
         self.wait()
 
     def __enter__(self) -> "Checkpointer":
@@ -210,21 +218,21 @@ class Checkpointer:
 
     def _call(self, work: Callable[[], T]) -> T:
         """Runs a collective call. A signal handler may make one while this only waits."""
+        call = self._job.team.count_call()
         self._background.join()
-        token = object()
         try:
-            self._calls.append(token)
-            if self._calls[0] is not token:
+            self._calls.append(call)
+            if self._calls[0] != call:
                 raise CheckpointError(
                     "This Checkpointer is in the middle of a save or restore, and cannot begin "
                     "another. In a signal handler, set a flag, and save when the loop sees it."
                 )
             self._background.join()
             result = self._telling_ranks(work)
-            self._calls.remove(token)
+            self._calls.remove(call)
         except BaseException:  # Not `finally`, whose first line could be the one to be interrupted.
-            if token in self._calls:
-                self._calls.remove(token)
+            if call in self._calls:
+                self._calls.remove(call)
             raise
         return result
 
@@ -234,7 +242,8 @@ class Checkpointer:
         except BaseException as error:
             # A save that has got to its thread goes on, and the ranks stay in step.
             is_over = in_background or not self._background.is_running
-            if is_over and (cause := self._job.fail(error)) is not error:
+            located(error, checkpoint=self._location.url)
+            if is_over and (cause := self._job.team.give_up(error)) is not error:
                 raise cause from error
             raise
 
@@ -246,12 +255,11 @@ class Checkpointer:
             failure = self._background.failure()
             return describe(), failure and portable(failure)
 
-        def combine(arrivals: list[tuple[str, BaseException | None]]) -> BaseException | None:
-            _check_same_call([call for call, _ in arrivals])
-            failures = [failure for _, failure in arrivals if failure]
+        def combine(arrivals: list[BaseException | None]) -> BaseException | None:
+            failures = list(filter(None, arrivals))
             return main_failure(failures) if failures else None
 
-        return self._job.meet(arrive, combine)
+        return self._job.begin_call(self._calls[0], arrive, combine)
 
     def _get_stager(self, in_process: bool) -> Stager:
         stager = self._stager or Stager(keeps_buffers=self._keeps_buffers or in_process)
@@ -293,12 +301,6 @@ def _check_state(state: object) -> None:
     list(state_tree.statefuls(state))  # refuses one that is out of reach
     if taken := [key for key in state if str(key).startswith(RNG_KEY_PREFIX)]:
         raise ValueError(f"Checkpointer keeps RNG state under the keys {some_of(taken)}.")
-
-
-def _check_same_call(calls: list[str]) -> None:
-    for rank, call in enumerate(calls):
-        if call != calls[0]:
-            raise ValueError(f"Rank 0 calls {calls[0]}, but rank {rank} calls {call}.")
 
 
 def _as_json(info: Any) -> Any:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from dcp_ext.distributed.collective import ContactLostError
 from dcp_ext.distributed.private_group import PrivateRankGroup
 from dcp_ext.drop_in.options import Options
 from dcp_ext.errors import (
@@ -23,52 +22,29 @@ _Shared = TypeVar("_Shared")
 
 
 class Job:
-    """A collective call begins with `meet`, and ends with `succeed` or `fail`."""
-
-    team: PrivateRankGroup
-    leaders: DirectoryLeaders
-
     def __init__(self, location: RunLocation, options: Options) -> None:
         self.location, self.options = location, options
+        self.team = PrivateRankGroup()
+        self.leaders = DirectoryLeaders(self.team, location)
         self.history = History(location.url)
         self.on_other_nodes = Run()  # for a rank that looks at the run alone
         self.warned_of: set[int] = set()  # steps that retention cannot remove
-        self._connected: PrivateRankGroup | None = None
+        self._leaders_connection = 0
 
-    def meet(self, arrive: Callable[[], _Own], combine: Callable[[list[_Own]], _Shared]) -> _Shared:
-        """`RankGroup.gather`, on a new connection if some rank has given up the last one."""
-
-        def gather() -> _Shared:
-            self.team.begin_call()
-            # After an interrupt the ranks' histories may differ, so all go by rank 0's.
-            shared, self.history = self.team.gather(arrive, lambda of: (combine(of), self.history))
-            return shared
-
-        timeout = None
-        if (team := self._connected) and team.is_usable():
-            try:
-                return gather()
-            except ContactLostError as error:
-                if (timeout := team.time_to_reconnect()) is None:
-                    raise
-                team.give_up(error)
-        self.close()
-        self.team = PrivateRankGroup(timeout)
-        self.leaders = DirectoryLeaders(self.team, self.location)
-        self._connected = self.team
-        return gather()
-
-    def succeed(self) -> None:
-        self.team.end_call()
-
-    def fail(self, error: BaseException) -> BaseException:
-        """Tells the other ranks, and returns what to raise: another's error, if that came first."""
-        return self._connected.give_up(error) if self._connected else error
-
-    def close(self) -> None:
-        team, self._connected = self._connected, None
-        if team:
-            team.close()
+    def begin_call(
+        self,
+        call: int,
+        arrive: Callable[[], tuple[str, _Own]],
+        combine: Callable[[list[_Own]], _Shared],
+    ) -> _Shared:
+        # After an interrupt the ranks may know different things. So all go by rank 0's history,
+        # and elect their leaders again.
+        team = self.team
+        shared, self.history = team.begin_call(call, arrive, lambda of: (combine(of), self.history))
+        if self._leaders_connection != team.connections:
+            self.leaders = DirectoryLeaders(team, self.location)
+            self._leaders_connection = team.connections
+        return shared
 
     def survey_to_read(self, wanted: Callable[[Run], Iterable[int]]) -> Run:
         return self._noted(self.leaders.survey_to_read(self._also_uneven(wanted)))

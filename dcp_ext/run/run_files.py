@@ -1,4 +1,4 @@
-"""The names and files that a run's directory has besides its checkpoints."""
+"""The names and files that a run's directory has besides its checkpoints. See docs/format.md."""
 
 import json
 import re

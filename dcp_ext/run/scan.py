@@ -135,7 +135,15 @@ class Scan:
     def rollbacks(self) -> tuple[Rollback, ...]:
         found: list[Rollback] = []
         files = list(filter(run_files.is_rollback_name, self.present))
-        self.root.for_each(files, lambda n: found.append(run_files.read(self.root, n, Rollback)))
+        try:
+            self.root.for_each(
+                files, lambda n: found.append(run_files.read(self.root, n, Rollback))
+            )
+        except CorruptCheckpointError as error:
+            raise CorruptCheckpointError(
+                f"{error} It says which steps a rollback has set aside. Copy it from another node "
+                "or the mirror, or move it away together with those steps."
+            ) from None
         return tuple(found)
 
     def examine(self, steps: Collection[int]) -> None:

@@ -17,6 +17,8 @@ from dcp_ext.run import run_files
 from dcp_ext.run.run_files import RECORD, UNFINISHED, StepRecord
 from dcp_ext.save.claim import DEAD_AFTER
 
+_MOST_RECORDS_WRITTEN = 4
+
 
 def begin(folder: Directory, record: StepRecord) -> None:
     if folder.is_link():
@@ -44,24 +46,39 @@ def finish(folder: Directory, record: StepRecord | None) -> bool:
         if UNFINISHED not in present and not folder.is_link():
             folder.mark(UNFINISHED)
         return False
-    if record and _needs_record(folder, record):
-        folder.replace(RECORD, run_files.encode(record))
+    if record and _put_record_right(folder, record):
         return finish(folder, None)
     if UNFINISHED in present:
         folder.remove(UNFINISHED)
     return True
 
 
-def _needs_record(folder: Directory, record: StepRecord) -> bool:
-    """As after a step was saved again. Of two jobs, the one whose data has stayed writes it."""
-    with suppress(CheckpointError):
-        stored = run_files.read(folder, RECORD, StepRecord)
-        if stored.id == record.id:
-            return stored.created != record.created
+def _put_record_right(folder: Directory, own: StepRecord) -> bool:
+    """As after a step was saved again. Returns whether it wrote one.
+
+    Of two jobs' records, that of the data which has stayed is right. The other job may commit
+    between this one's look and its write, so this one looks again, and undoes its write.
+    """
+    known, written = {own.id: own}, 0
+    while written < _MOST_RECORDS_WRITTEN:
+        stored = None
+        with suppress(CheckpointError):
+            stored = run_files.read(folder, RECORD, StepRecord)
+            known.setdefault(stored.id, stored)
+        is_own = stored and stored.id == own.id and not written
+        right = own if is_own else known.get(_record_id_of_data(folder))
+        if right is None or (stored and (stored.id, stored.created) == (right.id, right.created)):
+            break
+        folder.replace(RECORD, run_files.encode(right))
+        written += 1
+    return written > 0
+
+
+def _record_id_of_data(folder: Directory) -> str:
     with suppress(MissingFileError):
         manifest = read_catalog(folder, names.METADATA).manifest
-        return bool(manifest and manifest.run_step and manifest.run_step.record_id == record.id)
-    return False
+        return manifest.run_step.record_id if manifest and manifest.run_step else ""
+    return ""
 
 
 class Doomed(NamedTuple):

@@ -1,7 +1,6 @@
 """Which changes of dtype lose more than rounding does."""
 
 import functools
-import warnings
 from collections.abc import Iterator
 
 import torch
@@ -21,13 +20,15 @@ def describe_cast(source: torch.dtype, target: torch.dtype) -> str:
 def is_possible(source: torch.dtype, target: torch.dtype) -> bool:
     if source == target or (source, target in _QUANTIZED) == (torch.float32, True):
         return True
+    if _QUANTIZED & {source, target}:
+        return False
+    if source.is_complex and not target.is_complex:
+        source = source.to_real()  # Otherwise the trial would warn.
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            torch.empty(1, dtype=source, device="cpu").to(target)
+        torch.empty(1, dtype=source, device="cpu").to(target)
     except RuntimeError:
         return False
-    return not _QUANTIZED & {source, target}
+    return True
 
 
 def always_loses(source: torch.dtype, target: torch.dtype) -> bool:

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -61,15 +62,13 @@ class ItemReader:
         self, pieces: Sequence[ItemCopy], out: torch.Tensor, *, trust_pickle: bool
     ) -> None:
         """Fills `out` from its chunks. A replica replaces one whose file is not here."""
-        with self._pipeline(pieces) as pipeline:
-            queue = ReadQueue(pipeline)
+        with self._queue_for(pieces) as queue:
             for piece in pieces:
                 if (box := Box(tuple(piece.index.offset or ()), piece.shape or ())).volume:
                     wanted = Destination(
                         [_whole(piece.key, box.of(out))], trust_pickle=trust_pickle
                     )
                     _queue(*self._locate(piece), wanted, queue)
-            queue.flush()
 
     def read(self, piece: ItemCopy) -> torch.Tensor | bytes:
         """A dense tensor, or else the bytes of `torch.save`, which are not unpickled."""
@@ -79,9 +78,8 @@ class ItemReader:
         if layout := item.layout:
             results.append(out := torch.empty(layout.shape, dtype=layout.dtype, device="cpu"))
             wanted = Destination([_whole(piece.key, out)])
-        with self._pipeline([piece]) as pipeline:
-            _queue(file, item, wanted, queue := ReadQueue(pipeline))
-            queue.flush()
+        with self._queue_for([piece]) as queue:
+            _queue(file, item, wanted, queue)
         [result] = results
         if (
             isinstance(result, bytes)
@@ -92,12 +90,20 @@ class ItemReader:
             return tensor.detach()
         return result
 
-    def _pipeline(self, pieces: Sequence[ItemCopy]) -> Pipeline:
-        """Threads cost more than they save on small local pieces."""
+    @contextmanager
+    def _queue_for(self, pieces: Sequence[ItemCopy]) -> Iterator[ReadQueue]:
+        budget = self._budget
         is_local = all(directory.is_local for directory in self._checkpoint.directories)
         if is_local and all(piece.location.length < BLOCK_SIZE for piece in pieces):
-            return Pipeline(dataclasses.replace(self._budget, threads=1))
-        return Pipeline(self._budget)
+            budget = dataclasses.replace(budget, threads=1)  # Threads would only cost time.
+        try:
+            with Pipeline(budget) as pipeline:
+                yield (queue := ReadQueue(pipeline))
+                queue.flush()
+        except BaseException:
+            for file in self._files.values():
+                file.close()
+            raise
 
     def _locate(self, piece: ItemCopy) -> tuple[DataFile, StoredItem]:
         failures = []
