@@ -14,7 +14,15 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import StateDictType
 
 from examples import common
-from tests.example_runs import bits_of, example, full, plain_state, resumed, run, whole_and_stopped
+from tests.end_to_end.example_runs import (
+    bits_of,
+    example,
+    full,
+    plain_state,
+    resumed,
+    run,
+    whole_and_stopped,
+)
 from tests.ranks import run_ranks
 from tests.support import bits
 
@@ -69,7 +77,7 @@ def test_torchrun_trains_a_pretrained_model_and_peft_opens_the_adapter(tmp_path)
     torchrun += ["--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     subprocess.run(
         [*torchrun, "-m", "examples.lora", tmp_path, "--steps", "5", "--base", base],
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         check=True,
         timeout=300,

@@ -16,9 +16,9 @@ from dcp_ext.fs.locations import Locations
 from dcp_ext.fs.remote.retries import LIMITS
 from dcp_ext.run.scan import Scan
 from tests.ranks import run_ranks
+from tests.run.test_checkpointer import write
 from tests.runs import folders, restored, run_of, state_at
 from tests.support import bits, loaded, our_warnings
-from tests.test_checkpointer import write
 
 _CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir"}
 _fuses = []

@@ -11,9 +11,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from dcp_ext import CorruptCheckpointError, install
+from tests.drop_in.test_install import is_compressed
 from tests.ranks import run_ranks
 from tests.support import bits, data_files, fails_with, flip_bit
-from tests.test_install import is_compressed
 from tests.training import fsdp1, plain_model, whole
 
 BATCH = torch.arange(12).view(3, 4)

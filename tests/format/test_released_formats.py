@@ -13,7 +13,7 @@ from dcp_ext import LocalityLoadPlanner, extension_registry
 from tests.ranks import data_files_opened, foreign, run_ranks
 from tests.support import bits, blank, load, loaded, save
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def frozen_state(rank):

@@ -38,7 +38,7 @@ def run_job(namespaces, root, order, action):
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "eth0",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "PYTHONPATH": str(Path(__file__).parents[2]),
     }
     launchers = []
     for number, host in enumerate(order):
@@ -55,7 +55,7 @@ def run_job(namespaces, root, order, action):
             ),
             *("--nnodes=2", "--nproc-per-node=2", f"--node-rank={number}"),
             *(f"--master-addr={ADDRESSES[order[0]]}", f"--local-addr={ADDRESSES[host]}"),
-            *("-m", "tests.two_hosts_job", action, str(root / "mirror")),
+            *("-m", "tests.end_to_end.two_hosts_job", action, str(root / "mirror")),
         ]
         launchers.append(subprocess.Popen(command, cwd=root / host, env=environment))
     try:

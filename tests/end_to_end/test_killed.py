@@ -1,6 +1,6 @@
 """A torchrun job with background saves, killed with SIGKILL at seeded moments and restarted.
 
-The full campaign: python -m tests.test_killed 20
+The full campaign: python -m tests.end_to_end.test_killed 20
 """
 
 import contextlib
@@ -23,11 +23,11 @@ def torchrun(root, logs, steps):
     logs.mkdir()
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
-    command += ["-m", "tests.killed_job", root, logs, str(steps)]
+    command += ["-m", "tests.end_to_end.killed_job", root, logs, str(steps)]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with open(logs / "output", "w") as output:
         launcher = subprocess.Popen(
-            command, cwd=Path(__file__).parents[1], env=environment, stdout=output, stderr=output
+            command, cwd=Path(__file__).parents[2], env=environment, stdout=output, stderr=output
         )
     try:
         yield launcher

@@ -28,10 +28,10 @@ from dcp_ext import (
 )
 from dcp_ext.fs.remote.retries import LIMITS
 from dcp_ext.tensors.buffers import as_bytes
+from tests.fs.remote.test_conformance import large_state, sharded_state
 from tests.ranks import run_ranks
 from tests.remote import servers
 from tests.remote.servers import BUCKETS, Buffered, BufferedFile, Place, web
-from tests.remote.test_conformance import large_state, sharded_state
 from tests.support import MiB, bits, blank, fails_with, load, loaded, sample_state, save
 
 on_buckets = pytest.mark.parametrize("place", BUCKETS, indirect=True)

@@ -381,7 +381,7 @@ def test_a_script_that_just_ends_finishes_its_save_and_reports_a_failure(tmp_pat
         "Checkpointer(sys.argv[1] + '/bad').save(1, {'bad': Unsavable()}, background=True)"
     )
     command = [sys.executable, "-c", script, tmp_path]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert restored(tmp_path / "good") == 1
     assert "CheckpointError: RuntimeError: this cannot be saved" in result.stderr.splitlines()[-1]
 
@@ -453,7 +453,7 @@ def frozen_net():
 
 def test_the_released_format_of_a_run_is_read():
     """Frozen: step 2, then a rollback to step 1 and step 2 again, on an object store."""
-    checkpoints, net = Checkpointer(Path(__file__).parent / "fixtures/run-v1"), frozen_net()
+    checkpoints, net = Checkpointer(Path(__file__).parents[1] / "fixtures/run-v1"), frozen_net()
     with our_warnings() as messages:
         assert checkpoints.restore({"net": net}) == 2
     assert messages == []
@@ -469,7 +469,7 @@ def test_the_released_format_of_a_run_is_read():
 
 
 def test_a_run_of_the_released_format_goes_on(tmp_path):
-    root = shutil.copytree(Path(__file__).parent / "fixtures/run-v1", tmp_path / "run")
+    root = shutil.copytree(Path(__file__).parents[1] / "fixtures/run-v1", tmp_path / "run")
     with Checkpointer(root, keep_last=2) as checkpoints, our_warnings() as messages:
         state, net = {"net": frozen_net()}, frozen_net()
         assert checkpoints.restore(state) == 2

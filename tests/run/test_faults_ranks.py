@@ -290,7 +290,7 @@ def test_the_process_outlives_sigterm_to_the_whole_job_and_ends_with_it(tmp_path
     result = subprocess.run(
         [sys.executable, "-c", PREEMPTED, tmp_path],
         capture_output=True,
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         env=environment,
         start_new_session=True,
         timeout=120,
