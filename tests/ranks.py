@@ -1,6 +1,7 @@
 """Runs a function on real gloo ranks, and watches which files they open."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import sys
@@ -10,9 +11,13 @@ import traceback
 import warnings
 from datetime import timedelta
 from multiprocessing import connection
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from dcp_ext import CheckpointWarning
+from tests.warning_guard import divert, pass_on
 
 _DEADLINE = 120
 
@@ -25,7 +30,8 @@ def run_ranks(
 ):
     """Each rank's result of `function(rank, *args)`; with `may_die`, None for a killed rank.
 
-    `timeout` is the job's, and the ranks count as hung after `deadline` seconds.
+    `timeout` is the job's, and the ranks count as hung after `deadline` seconds. Each
+    `CheckpointWarning` that a rank does not catch is given again here, once the ranks have ended.
     """
     with tempfile.TemporaryDirectory() as rendezvous:
         processes, pipes = [], []
@@ -42,6 +48,7 @@ def run_ranks(
             for process in processes:
                 process.kill()
                 process.join()
+            _pass_on_warnings(rendezvous)
 
 
 def _collect(pipes, may_die, deadline):
@@ -61,7 +68,7 @@ def _collect(pipes, may_die, deadline):
 def _main(pipe, rendezvous, rank, world_size, function, args, timeout):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
     torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
+    _record_warnings(rendezvous, rank)
     try:
         dist.init_process_group(
             "gloo",
@@ -76,6 +83,20 @@ def _main(pipe, rendezvous, rank, world_size, function, args, timeout):
     for child in multiprocessing.active_children():
         child.kill()
     time.sleep(_DEADLINE)  # Leaving would break the connections of ranks that are still busy.
+
+
+def _record_warnings(folder, rank):
+    """In a file, which outlasts a killed rank. It is opened before a test can limit or patch."""
+    file = open(Path(folder, f"warnings-{rank}"), "ab", buffering=0)  # noqa: SIM115
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("always", CheckpointWarning)
+    divert(lambda text, _: file.write(f"{json.dumps([text, f'rank {rank}'])}\n".encode()))
+
+
+def _pass_on_warnings(folder):
+    for file in sorted(Path(folder).glob("warnings-*")):
+        for line in file.read_text().split("\n")[:-1]:  # A kill may have cut the last.
+            pass_on(*json.loads(line))
 
 
 _watchers = []

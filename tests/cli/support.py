@@ -12,10 +12,14 @@ from typer.testing import CliRunner
 from dcp_ext import CheckpointWriter
 from dcp_ext.cli.app import app
 from tests.support import save, weights
+from tests.warning_guard import pass_on
 
 
 def run(*arguments, code=0):
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    for line in result.stderr.splitlines():
+        if line.startswith("warning: "):  # A command prints its warnings itself.
+            pass_on(line.removeprefix("warning: "), "dcp-ext")
     assert result.exit_code == code, result.output
     return result
 

@@ -207,7 +207,7 @@ def test_a_torch_file_runs_no_code_unless_trusted(tmp_path):
     assert (tmp_path / "ran").exists()
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_torchscript_archive_is_refused(tmp_path):
     torch.jit.save(torch.jit.trace(nn.Linear(1, 1), torch.ones(1)), tmp_path / "a.pt")
     with pytest.raises(UntrustedPickleError, match="TorchScript"):

@@ -146,7 +146,7 @@ def test_objects_and_odd_keys(tmp_path, compression):
     assert loaded(state, tmp_path / "checkpoint") == bits(state)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore:.*(quantize|TypedStorage)")
 def test_quantized_tensors_load_as_under_stock(tmp_path):
     def quantized(tensor):
         return {"q": torch.quantize_per_tensor(tensor, 0.001, 0, torch.qint8)}

@@ -315,7 +315,7 @@ def test_tied_tensors_are_stored_once(tmp_path):
 
 
 @either_reader
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore:.*(quantize|TypedStorage)")
 def test_a_quantized_target_gets_the_saved_scale(tmp_path, reader):
     saved = torch.quantize_per_tensor(weights(4, 4), 0.001, 3, torch.qint8)
     save({"q": saved, "float": weights(4, 4)}, tmp_path)
