@@ -6,7 +6,7 @@ from datetime import timedelta
 import fsspec
 
 from dcp_ext import Checkpointer
-from tests.support import bits, weights
+from tests.support import MiB, bits, weights
 
 
 class Unsavable:
@@ -50,3 +50,7 @@ def age(folder, days):
             fs.store[file].modified -= timedelta(days)
         else:
             os.utime(file, (0, os.stat(file).st_mtime - days * 24 * 3600))
+
+
+def own_state(rank, step):
+    return {f"of {rank}": state_at(step + rank), "replicated": weights(MiB, seed=step)}

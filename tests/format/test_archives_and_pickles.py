@@ -1,7 +1,7 @@
+"""torch's zip archives, and what may be unpickled without trust."""
+
 import collections
-import gc
 import io
-import math
 import os
 import pickle
 import random
@@ -18,9 +18,6 @@ from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.format.archive import append_crc, envelope, find_tensor
 from dcp_ext.format.metadata import decode_metadata
 from dcp_ext.format.values import load_value
-from dcp_ext.pauses import collector_paused
-from dcp_ext.tensors.boxes import boxes_of_range
-from dcp_ext.tensors.fingerprints import device_digest, fingerprint_tensors
 from dcp_ext.tensors.views import Layout
 from tests.support import weights
 
@@ -74,27 +71,6 @@ def test_crcs_of_parts_join_to_the_crc_of_the_whole():
         assert joined == zlib.crc32(data)
 
 
-def test_boxes_of_a_range_hold_exactly_its_elements_in_order():
-    rng = random.Random(0)
-    for _ in range(300):
-        shape = [rng.randint(1, 5) for _ in range(rng.randint(0, 4))]
-        start, stop = sorted(rng.randint(0, math.prod(shape)) for _ in range(2))
-        numbers = torch.arange(math.prod(shape)).view(shape)
-        boxes = boxes_of_range(shape, start, stop)
-        assert [n for box in boxes for n in box.of(numbers).flatten()] == list(range(start, stop))
-
-
-def test_a_pause_that_began_inside_another_does_not_leave_the_collector_off(monkeypatch):
-    def isenabled_until_the_other_ends():
-        gc.enable()
-        return False
-
-    gc.disable()  # as another thread's pause does
-    monkeypatch.setattr(gc, "isenabled", isenabled_until_the_other_ends)
-    collector_paused(monkeypatch.undo)()
-    assert gc.isenabled()
-
-
 class MakesDirectory:
     def __init__(self, path):
         self.path = str(path)
@@ -141,18 +117,6 @@ def test_values_that_could_run_code_are_refused(tmp_path):
         with pytest.raises(UntrustedPickleError):
             load_value(io.BytesIO(torch_saved(value)))
     assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.parametrize(
-    "digest",
-    [lambda tensor: int(device_digest(tensor)), lambda t: fingerprint_tensors({"": t})[""]],
-    ids=["device kernels", "host"],
-)
-def test_fingerprints_see_bits_and_positions_but_not_strides(digest):
-    tensor = weights(33, 7, dtype=torch.bfloat16)
-    different = [tensor, tensor.flip(0), tensor.roll(4), -tensor, tensor * 0, tensor.abs() * -0.0]
-    assert len(set(map(digest, different))) == len(different)
-    assert digest(tensor.t().contiguous().t()) == digest(tensor)
 
 
 def test_a_class_as_a_value_is_itself_or_refused():

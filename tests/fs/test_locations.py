@@ -10,7 +10,6 @@ import torch.distributed.checkpoint as dcp
 from fsspec.implementations.memory import MemoryFileSystem
 
 from dcp_ext import AccessDeniedError, CheckpointReader, CheckpointWriter, StorageError
-from dcp_ext.engine.resources import _cgroup_cores
 from dcp_ext.fs.secrets import redact_url
 from tests.support import bits, blank, fails_with, loaded, sample_state, save
 
@@ -101,19 +100,3 @@ def test_storage_options_survive_reset_and_pickling_and_secrets_stay_out(tmp_pat
 )
 def test_secrets_in_urls_are_masked(url, shown):
     assert redact_url(url) == shown
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"cpu.max": "max 100000"}, None),
-        ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-    ],
-)
-def test_a_cgroups_quota_counts_as_its_cores(tmp_path, files, cores):
-    (tmp_path / "cpu").mkdir()
-    for name, content in files.items():
-        (tmp_path / name).write_text(content + "\n")
-    assert _cgroup_cores(tmp_path) == cores

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 
 import torch
 from hypothesis import given
@@ -81,3 +82,13 @@ def test_the_boxes_of_a_range_hold_its_elements_in_order(shape, data):
     boxes = list(boxes_of_range(shape, start, stop))
     assert [number for box in boxes for number in elements(box, shape)] == [*range(start, stop)]
     assert len(boxes) <= max(1, 2 * len(shape) - 1)
+
+
+def test_boxes_of_a_range_hold_exactly_its_elements_in_order():
+    rng = random.Random(0)
+    for _ in range(300):
+        shape = [rng.randint(1, 5) for _ in range(rng.randint(0, 4))]
+        start, stop = sorted(rng.randint(0, math.prod(shape)) for _ in range(2))
+        numbers = torch.arange(math.prod(shape)).view(shape)
+        boxes = boxes_of_range(shape, start, stop)
+        assert [n for box in boxes for n in box.of(numbers).flatten()] == list(range(start, stop))

@@ -1,0 +1,114 @@
+"""The private group and the Store on real ranks: timeouts, ranks that stop, and tidiness."""
+
+import math
+import os
+import signal
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import _get_default_store
+
+from dcp_ext import (
+    Checkpointer,
+    CheckpointError,
+)
+from tests.ranks import run_ranks
+from tests.remote.servers import free_ports
+from tests.runs import own_state, run_of, state_at
+from tests.support import bits, fails_with, loaded, save
+
+
+def timeout_of_group(rank, root):
+    checkpoints = run_of(root, [1])
+    return checkpoints._job.team.group._get_backend(torch.device("cpu")).options._timeout
+
+
+@pytest.mark.parametrize("seconds", [1800, 3 * 3600])
+def test_the_private_group_has_the_jobs_timeout(tmp_path, seconds):
+    assert run_ranks(2, timeout_of_group, tmp_path, timeout=seconds)[0] == timedelta(
+        seconds=seconds
+    )
+
+
+def one_rank_freezes(rank, root, port, frozen):
+    """Rank 0 hosts the Store, which freezes with it."""
+    dist.barrier()
+    dist.destroy_process_group()
+    store = dist.TCPStore("127.0.0.1", port, 2, rank == 0)
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=4)
+    )
+    checkpoints = run_of(root, [1])
+    store.set(f"pid {rank}", str(os.getpid()))
+    other = int(store.get(f"pid {1 - rank}"))
+    dist.barrier()
+    if rank == frozen:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    with pytest.raises(CheckpointError, match="timeout of init_process_group"):
+        checkpoints.save(2, state_at(2))
+    os.kill(other, signal.SIGCONT)
+    checkpoints.save(2, state_at(2))
+    return checkpoints.steps()
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_frozen_rank_fails_the_other_and_the_next_call_works(tmp_path, frozen):
+    assert run_ranks(2, one_rank_freezes, tmp_path, *free_ports(1), frozen) == [[1, 2]] * 2
+
+
+def interrupted_on_one_rank(rank, root):
+    class Interrupted:
+        def state_dict(self):
+            if rank == 1:
+                raise KeyboardInterrupt
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    checkpoints = run_of(root, [1])
+    with pytest.raises(KeyboardInterrupt if rank == 1 else CheckpointError) as caught:
+        checkpoints.save(2, {"it": Interrupted()})
+    dist.barrier(dist.new_group())  # The user's own groups still form.
+    checkpoints.save(2, state_at(2))
+    return str(caught.value), checkpoints.steps()
+
+
+def test_an_interrupt_on_one_rank_is_an_error_on_the_others_at_once(tmp_path):
+    first, _, third = run_ranks(3, interrupted_on_one_rank, tmp_path)
+    assert first == third == ("Rank 1 was stopped by KeyboardInterrupt().", [1, 2])
+
+
+def keys_left(rank, root, disks):
+    def count():
+        dist.barrier()
+        keys = [key for key in _get_default_store().list_keys() if "dcp_ext" in key]
+        dist.barrier()
+        return keys
+
+    for step in range(1, 4):
+        save(own_state(rank, step), root / disks[rank])
+        assert loaded(own_state(rank, 0), root / disks[rank]) == bits(own_state(rank, step))
+        with Checkpointer(root / disks[rank] / "run") as checkpoints:
+            checkpoints.restore(own_state(rank, 0))
+            checkpoints.save(step, own_state(rank, step), background=True)
+    with fails_with(CheckpointError, "'absent'"):
+        loaded({"absent": 1}, root / disks[rank])
+    return count()
+
+
+@pytest.mark.parametrize("disks", ["AAA", "ABB"])
+def test_no_keys_stay_in_the_store(tmp_path, disks):
+    assert run_ranks(3, keys_left, tmp_path, disks) == [[]] * 3
+
+
+def extreme_timeouts(rank, root):
+    save(state := own_state(rank, 1), root)
+    for timeout in (math.inf, 1e300, 10**400, 40 * 24 * 3600, 24 * 3600, 1e-300):
+        assert loaded(state, root, timeout=timeout) == bits(state)
+
+
+def test_any_timeout_works_in_an_exchange(tmp_path):
+    run_ranks(2, extreme_timeouts, tmp_path)
