@@ -106,7 +106,17 @@ def fails_with(kind, match=""):
 
 
 @contextlib.contextmanager
+def warns(*patterns):
+    """Expects a warning for each pattern, here or on ranks. Any other still fails the test."""
+    with contextlib.ExitStack() as stack:
+        for pattern in patterns:
+            stack.enter_context(pytest.warns(CheckpointWarning, match=pattern))
+        yield
+
+
+@contextlib.contextmanager
 def our_warnings():
+    """The texts of this process's warnings, once the block ends. They all count as expected."""
     messages = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -3,8 +3,8 @@
 Warnings are recorded and never raised, so the code under test runs as it does for a user, and
 nothing can swallow the failure. `run_ranks` and the CLI tests' `run` pass theirs on to the caller.
 
-A test expects a warning with `pytest.warns(CheckpointWarning, match=...)`, or checks what
-`our_warnings()` collects. One that may or may not come gets `pytest.mark.filterwarnings`.
+A test expects a warning with `warns(pattern)` of `tests.support`, or checks what `our_warnings()`
+collects. One that may or may not come gets `pytest.mark.filterwarnings("ignore:pattern")`.
 """
 
 import warnings

@@ -14,6 +14,10 @@ from dcp_ext.cli.app import app
 from tests.support import save, weights
 from tests.warning_guard import pass_on
 
+# What `convert` says of the samples.
+PER_RANK = "'loader.buffer' were saved per rank"
+NO_TENSORS = "dropped: 'optim.param_groups.0.params', 'loader.position'"
+
 
 def run(*arguments, code=0):
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)

@@ -10,7 +10,16 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint._extension import ZStandard
 
 from dcp_ext import Checkpointer, TrainState, load_full
-from tests.cli.support import cannot_run, copy_of, run, run_json, sharded_state, whole_state
+from tests.cli.support import (
+    NO_TENSORS,
+    PER_RANK,
+    cannot_run,
+    copy_of,
+    run,
+    run_json,
+    sharded_state,
+    whole_state,
+)
 from tests.ranks import data_files_opened, foreign, run_ranks
 from tests.runs import restored, run_of
 from tests.support import (
@@ -22,6 +31,7 @@ from tests.support import (
     loaded,
     save,
     stored_size,
+    warns,
     weights,
 )
 
@@ -61,7 +71,8 @@ def test_stock_torch_reads_the_result(tmp_path, samples, names):
 
 
 def test_a_pt_file_is_nested_and_says_what_it_drops(tmp_path, samples):
-    result = run("convert", samples / "zstd", tmp_path / "a.pt")
+    with warns(PER_RANK):
+        result = run("convert", samples / "zstd", tmp_path / "a.pt")
     assert "'loader.position', 'loader.buffer' were saved per rank" in result.stderr
     state = torch.load(tmp_path / "a.pt")
     assert bits(state) == bits(whole_state())
@@ -81,7 +92,8 @@ def test_safetensors_with_a_filter_a_prefix_and_shards(tmp_path, samples):
     expected = {key: whole_state()["model"][key] for key in ("rows", "columns", "embed")}
     assert bits(first | second) == bits(expected)
 
-    result = run_json("convert", samples / "zstd", tmp_path / "all.safetensors")
+    with warns(PER_RANK, NO_TENSORS):
+        result = run_json("convert", samples / "zstd", tmp_path / "all.safetensors")
     assert sorted(result["dropped_keys"]) == ["loader.position", "optim.param_groups.0.params"]
     assert result["lowest_rank_only"] == ["loader.buffer"]
     assert result["stored_bytes"] == (tmp_path / "all.safetensors").stat().st_size
@@ -142,7 +154,8 @@ def test_foreign_classes_are_copied_unopened_and_loaded_only_on_trust(tmp_path):
 def test_the_source_is_never_the_destination(tmp_path, samples):
     source = copy_of(samples / "plain", tmp_path)
     (tmp_path / "link").symlink_to(source)
-    run("convert", source, tmp_path / "hf" / "m.safetensors", "--max-shard-size=1MB")
+    with warns(PER_RANK, NO_TENSORS):
+        run("convert", source, tmp_path / "hf" / "m.safetensors", "--max-shard-size=1MB")
     shard = next((tmp_path / "hf").glob("m-00001*"))
     before = contents(source), contents(tmp_path / "hf")
     for pair in [
@@ -189,7 +202,9 @@ def test_a_destination_is_replaced_only_on_request_and_on_success(tmp_path, samp
     flip_bit(data_files(damaged := copy_of(samples / "zstd", tmp_path))[1], 500_000)
     assert "model.rows" in run("convert", damaged, destination, "--overwrite", code=1).stderr
     assert contents(folder) == before
-    run("convert", samples / "zstd", destination, "--overwrite")
+    dropped = {"out": [], "out.pt": [PER_RANK], "out.safetensors": [PER_RANK, NO_TENSORS]}
+    with warns(*dropped[name]):
+        run("convert", samples / "zstd", destination, "--overwrite")
     run("diff", samples / "zstd", destination, "--include=model")
     assert len(os.listdir(folder)) == len(before)
 

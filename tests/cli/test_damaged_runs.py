@@ -8,7 +8,7 @@ import pytest
 from dcp_ext import Checkpointer
 from tests.cli.support import run, run_json
 from tests.runs import run_of, state_at
-from tests.support import data_files, flip_bit, our_warnings
+from tests.support import data_files, flip_bit, warns
 
 
 def copy_from_step_1(*patterns):
@@ -57,7 +57,7 @@ def test_damage_that_a_command_meets_is_exit_code_1(tmp_path, damage):
 def test_a_damaged_rollback_file_is_listed_as_damage(tmp_path):
     checkpoints = run_of(tmp_path, [1, 2])
     checkpoints.restore(state_at(0), 1)
-    with our_warnings():
+    with warns("steps 2 of .* were set aside"):
         checkpoints.save(2, state_at(2))
     [file] = tmp_path.glob("rollback-*")
     flip_bit(file, 30)

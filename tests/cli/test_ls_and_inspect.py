@@ -9,7 +9,7 @@ import torch
 
 from dcp_ext import Checkpointer, save_full
 from tests.cli.support import cannot_run, copy_of, run, run_json, whole_state
-from tests.support import data_files, flip_bit, save
+from tests.support import data_files, flip_bit, save, warns
 
 
 def data_size(path):
@@ -45,7 +45,8 @@ def test_ls_shows_damage_and_steps_that_were_set_aside(tmp_path):
         for step in (1, 2, 3):
             checkpoints.save(step, state := {"w": torch.ones(2)})
         checkpoints.restore(state, step=2)
-        checkpoints.save(4, state)
+        with warns("steps 3 of .* were set aside"):
+            checkpoints.save(4, state)
     os.truncate(tmp_path / "checkpoint-1" / ".metadata", 100)
     steps = run_json("ls", tmp_path, code=1)["steps"]
     assert [step["status"] for step in steps] == ["damaged", "committed", "set aside", "committed"]

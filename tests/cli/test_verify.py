@@ -9,8 +9,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._extension import ZStandard
 
 from dcp_ext import Checkpointer
-from tests.cli.support import cannot_run, copy_of, run, run_json
-from tests.support import data_files, flip_bit, save, stored_size, weights
+from tests.cli.support import NO_TENSORS, PER_RANK, cannot_run, copy_of, run, run_json
+from tests.support import data_files, flip_bit, save, stored_size, warns, weights
 
 
 def locations(path):
@@ -134,9 +134,10 @@ def test_stock_items_without_crcs_are_not_vouched_for(tmp_path):
 
 
 def test_single_files(tmp_path, samples):
-    for name in ("a.pt", "a.safetensors"):
-        run("convert", samples / "plain", tmp_path / name)
-        run("verify", tmp_path / name)
+    with warns(PER_RANK, NO_TENSORS):
+        for name in ("a.pt", "a.safetensors"):
+            run("convert", samples / "plain", tmp_path / name)
+            run("verify", tmp_path / name)
     flip_bit(tmp_path / "a.pt", 10**6)
     os.truncate(tmp_path / "a.safetensors", 10**6)
     for name in ("a.pt", "a.safetensors"):

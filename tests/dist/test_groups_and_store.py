@@ -17,7 +17,7 @@ from dcp_ext import (
 from tests.ranks import run_ranks
 from tests.remote.servers import free_ports
 from tests.runs import own_state, run_of, state_at
-from tests.support import bits, fails_with, loaded, save
+from tests.support import bits, fails_with, loaded, our_warnings, save
 
 
 def timeout_of_group(rank, root):
@@ -106,8 +106,11 @@ def test_no_keys_stay_in_the_store(tmp_path, disks):
 
 def extreme_timeouts(rank, root):
     save(state := own_state(rank, 1), root)
-    for timeout in (math.inf, 1e300, 10**400, 40 * 24 * 3600, 24 * 3600, 1e-300):
+    for timeout in (math.inf, 1e300, 10**400, 40 * 24 * 3600, 24 * 3600):
         assert loaded(state, root, timeout=timeout) == bits(state)
+    with our_warnings() as messages:  # The ranks may or may not meet in no time.
+        assert loaded(state, root, timeout=1e-300) == bits(state)
+    assert all("no exchange could be set up" in message for message in messages)
 
 
 def test_any_timeout_works_in_an_exchange(tmp_path):

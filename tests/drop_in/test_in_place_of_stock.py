@@ -44,6 +44,7 @@ from tests.support import (
     our_warnings,
     sample_state,
     save,
+    warns,
     weights,
 )
 
@@ -177,7 +178,8 @@ def without_collectives(rank, path, writer):
 def test_a_save_without_collectives_loads_on_any_topology_or_not_at_all(tmp_path, writer):
     run_ranks(2, without_collectives, tmp_path, writer)
     whole = {"sharded": weights(50, 9)}
-    assert loaded(whole, tmp_path) == bits(whole)
+    with warns("no place for 4 of the saved keys"):
+        assert loaded(whole, tmp_path) == bits(whole)
     (tmp_path / "__1.metadata").unlink()
     for planner in (dcp.DefaultLoadPlanner, LocalityLoadPlanner):
         with fails_with(StateMismatchError, "only part .* 'sharded'"):
@@ -442,6 +444,7 @@ def test_a_users_class_in_the_metadata_must_be_allowed_and_the_save_says_so(tmp_
         assert CheckpointReader(tmp_path).read_metadata().settings == Settings(0.5)
 
 
+@pytest.mark.filterwarnings("ignore:.*were not loaded. 'fine'")
 def test_a_users_class_needs_trust_and_the_save_says_so(tmp_path):
     with our_warnings() as messages:
         save({"settings": Settings(0.5), "fine": {1}}, tmp_path)

@@ -24,10 +24,12 @@ def test_no_interleaving_of_two_savers_and_a_loader_loses_a_checkpoint(tmp_path,
     assert sum(passed.values()) > 40
 
 
+@pytest.mark.filterwarnings("ignore::dcp_ext.CheckpointWarning")
 def test_interrupts_leave_nothing_running_and_lose_no_step(tmp_path):
     assert interrupts.run_alone(tmp_path, 100).total() == 100
 
 
+@pytest.mark.filterwarnings("ignore::dcp_ext.CheckpointWarning")
 def test_interrupts_on_two_ranks_hang_neither(tmp_path):
     outcomes, _ = interrupts.run_on_two_ranks(tmp_path, 12)
     assert outcomes.total() == 12

@@ -6,7 +6,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from dcp_ext import Checkpointer
 from tests.ranks import run_ranks
-from tests.support import bits, our_warnings
+from tests.support import bits, our_warnings, warns
 from tests.training import LAYOUTS, Training, whole
 
 
@@ -82,7 +82,9 @@ def test_another_world_size_or_layout_gets_the_same_full_tensors(stopped):
     layouts = [layout for layout in LAYOUTS if layout != "plain"]  # whose ranks drift apart
     pairs = [(layout, layout) for layout in layouts]
     pairs += zip(layouts, [*layouts[1:], "plain"], strict=True)
-    for found in run_ranks(2, resumed_tensors, root, pairs):
+    with warns("'data.position' were saved per rank"):
+        results = run_ranks(2, resumed_tensors, root, pairs)
+    for found in results:
         for (saved, layout), tensors in zip(pairs, found, strict=True):
             assert tensors == expected[0][saved][1], (saved, layout)
 

@@ -30,7 +30,7 @@ from dcp_ext.full_state import loading as scattering
 from dcp_ext.full_state import saving as gathering
 from tests.layouts import LAYOUTS, Block, parallel_model, state_of, trained
 from tests.ranks import run_ranks
-from tests.support import MiB, bits, our_warnings, weights
+from tests.support import MiB, bits, our_warnings, warns, weights
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -313,7 +313,8 @@ def _awkward_shards(rank, folder):
 
 
 def test_uneven_shards_pipeline_stages_and_per_rank_values(tmp_path):
-    run_ranks(3, _awkward_shards, tmp_path)
+    with warns("not loaded: 'seen'"):
+        run_ranks(3, _awkward_shards, tmp_path)
 
 
 def _in_a_subgroup(rank, folder):

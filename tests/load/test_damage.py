@@ -28,6 +28,7 @@ from tests.support import (
     loaded,
     sample_state,
     save,
+    warns,
     weights,
 )
 
@@ -118,6 +119,6 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
 
 def test_only_the_blocks_needed_are_read(tmp_path):
     save({"big": weights(4 * MiB), "small": weights(10)}, tmp_path)
-    with bytes_read() as counts:
+    with bytes_read() as counts, warns("not loaded: 'big'"):
         report = load({"small": torch.zeros(10)}, tmp_path)
     assert sum(counts) == report.own_bytes < 2000

@@ -134,6 +134,7 @@ def failures(rank, path):
     assert bits(target) == bits(blank(state))
 
 
+@pytest.mark.filterwarnings("ignore:.*no exchange could be set up")
 def test_one_ranks_failure_gives_the_real_error_on_every_rank(tmp_path):
     run_ranks(4, failures, tmp_path)
 
@@ -199,6 +200,7 @@ def no_group_forms(rank, path):
     return messages
 
 
+@pytest.mark.filterwarnings("ignore:.*only 1 of 2 ranks came within 0.1 s")
 def test_without_a_group_prefer_reads_directly_and_warns_once(tmp_path):
     [message], nothing = run_ranks(2, no_group_forms, tmp_path)
     assert "only 1 of 2 ranks came within 0.1 s" in message

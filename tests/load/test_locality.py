@@ -25,6 +25,7 @@ from tests.support import (
     our_warnings,
     save,
     stored_size,
+    warns,
     weights,
 )
 
@@ -198,9 +199,11 @@ def per_rank_values_elsewhere(rank, path):
     return [message for message in messages if "per rank" in message]
 
 
+@pytest.mark.filterwarnings("ignore:.*no place for 4 of the saved keys.*'large'")
 def test_values_that_differ_between_ranks_are_never_blended(tmp_path):
     run_ranks(3, per_rank_values, tmp_path)
-    messages = run_ranks(4, per_rank_values_elsewhere, tmp_path / "ours")
+    with warns("no place for 5 of the saved keys", "'large' were saved per rank"):
+        messages = run_ranks(4, per_rank_values_elsewhere, tmp_path / "ours")
     assert [len(of_rank) for of_rank in messages] == [1, 0, 0, 0]
     with our_warnings() as messages:
         assert loaded(per_rank_state(0), tmp_path / "ours") == bits(per_rank_state(0))

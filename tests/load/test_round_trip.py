@@ -13,7 +13,18 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from dcp_ext import StateMismatchError, extension_registry
 from tests.ranks import run_ranks
-from tests.support import MiB, bits, blank, fails_with, load, loaded, save, stored_size, weights
+from tests.support import (
+    MiB,
+    bits,
+    blank,
+    fails_with,
+    load,
+    loaded,
+    save,
+    stored_size,
+    warns,
+    weights,
+)
 
 COMPRESSIONS = [None, "zstd"]
 SHARDABLE = [torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.int64, torch.float16]
@@ -169,7 +180,8 @@ def test_tied_targets_get_one_whole_value(tmp_path, compression):
     state = {"a": weights(MiB, seed=1), "b": weights(MiB, seed=2)}
     save(state, tmp_path, compression=compression)
     tied = torch.zeros(MiB)
-    load({"a": tied, "b": tied}, tmp_path, thread_count=4)
+    with warns("'a' and 'b' are one tensor"):
+        load({"a": tied, "b": tied}, tmp_path, thread_count=4)
     assert torch.equal(tied, state["b"])
 
 

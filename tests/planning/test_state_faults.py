@@ -33,6 +33,7 @@ from tests.support import (
     our_warnings,
     save,
     stored_size,
+    warns,
     weights,
 )
 
@@ -422,7 +423,8 @@ def test_what_a_subclass_picks_or_a_mixin_does_is_respected(tmp_path):
     saved, tied = torch.ones(2), torch.zeros(2)
     save({"embedding": saved, "head": saved, "optim": {"lr": 0.1}}, tmp_path)
     state = {"embedding": tied, "head": tied, "optim": {"lr": 0.5}}
-    dcp.load(state, storage_reader=CheckpointReader(tmp_path), planner=Picking())
+    with warns("not loaded: 'optim.lr'"):
+        dcp.load(state, storage_reader=CheckpointReader(tmp_path), planner=Picking())
     assert (tied.tolist(), state["optim"]) == ([1, 1], {"lr": 0.5})
     state = {"head": torch.full((2,), 10.0)}
     dcp.load(state, storage_reader=CheckpointReader(tmp_path), planner=MixedIn())

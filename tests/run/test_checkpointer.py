@@ -33,7 +33,7 @@ from dcp_ext import (
 from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.run import run_files
 from tests.runs import Unsavable, age, folders, restored, run_of, state_at
-from tests.support import bits, data_files, flip_bit, loaded, our_warnings
+from tests.support import bits, data_files, flip_bit, loaded, our_warnings, warns
 
 
 @pytest.fixture(params=["local", "memory"])
@@ -215,7 +215,7 @@ def test_a_list_that_a_damaged_step_had_filled_gets_the_earlier_steps_content(tm
             checkpoints.save(step, {"evals": [{"loss": n} for n in range(step)], **state_at(step)})
     DAMAGE["a bit in a tensor"](tmp_path / "checkpoint-2")
     state = {"evals": [], **state_at(0)}
-    with our_warnings():
+    with warns("Step 2 is damaged, so step 1 was restored"):
         assert Checkpointer(tmp_path).restore(state) == 1
     assert state["evals"] == [{"loss": 0}]
 
@@ -394,7 +394,7 @@ def test_a_mirror_follows_the_run_and_stands_in_for_it(tmp_path, root):
     assert restored(local, mirror=root) == 4
     checkpoints = Checkpointer(local, mirror=root)
     checkpoints.restore(state_at(0), 2)
-    with our_warnings():
+    with warns("steps 3, 4 of .* were set aside"):
         checkpoints.save(3, state_at(3), info="new")
     shutil.rmtree(local)
     assert restored(local, mirror=root) == restored(root) == 3

@@ -48,6 +48,7 @@ from tests.support import (
     loaded,
     our_warnings,
     save,
+    warns,
     weights,
 )
 
@@ -348,7 +349,7 @@ def test_a_large_keep_last_counts_only_committed_steps(root):
     run_of(root, range(1, 31), keep_last=100)
     rolled_back = Checkpointer(root, keep_last=100)
     rolled_back.restore(state_at(0), 10)
-    with our_warnings():
+    with warns("steps 11, 12, .* were set aside"):
         for step in range(41, 51):
             rolled_back.save(step, state_at(step))
     assert run_of(root, [51], keep_last=18).steps() == [*range(4, 11), *range(41, 52)]

@@ -74,6 +74,7 @@ def unsound_files(rank, root):
         assert bits(target) == bits(sharded(1)), name
 
 
+@pytest.mark.filterwarnings("ignore:.*were not loaded. 'seed'")
 def test_no_rank_touches_its_target_if_any_ranks_file_is_unsound(tmp_path):
     run_ranks(2, unsound_files, tmp_path)
     with fails_with(CorruptCheckpointError, "(?s)2 files.*__0_0.distcp.*__1_0.distcp"):

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from dcp_ext import Checkpointer, StateMismatchError, TrainState
 from tests.ranks import run_ranks
-from tests.support import bits, load, our_warnings, save
+from tests.support import bits, load, our_warnings, save, warns
 from tests.training import Training, fsdp1, plain_model, whole
 
 OPTIMIZERS = {
@@ -210,7 +210,8 @@ def wrapped_names(rank, path):
     wrapped = torch.compile(nn.parallel.DistributedDataParallel(model))
     target = TrainState(wrapped, OPTIMIZERS["adamw"](wrapped.parameters()))
     assert list(target.state_dict()["model"]) == list(saved.model.state_dict())
-    by_checkpointer(saved, target, path)
+    with warns("not loaded: 'deep.net.scheduler'"):
+        by_checkpointer(saved, target, path)
     assert bits(model.state_dict()) == bits(saved.model.state_dict())
     assert bits(target.optimizer.state_dict()["state"]) == everything(saved)["optimizer"]["state"]
 

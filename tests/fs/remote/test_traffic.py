@@ -16,7 +16,7 @@ from dcp_ext.engine.resources import Budget
 from dcp_ext.fs.remote.upload import part_size
 from tests.ranks import run_ranks
 from tests.remote.servers import Buffered, web
-from tests.support import MiB, bits, blank, load, loaded, save, weights
+from tests.support import MiB, bits, blank, load, loaded, save, warns, weights
 
 GiB = 1 << 30
 on_s3 = pytest.mark.parametrize("place", ["s3"], indirect=True)
@@ -51,7 +51,8 @@ def test_a_load_fetches_what_it_needs_in_few_requests(place, writer, tmp_path):
         assert count <= 9
         assert size < 1.01 * 40 * MiB
         bias = {"bias": state["bias"]}
-        assert loaded(bias, seen.url, **seen.keywords) == bits(bias)
+        with warns("no place for 40 of the saved keys"):
+            assert loaded(bias, seen.url, **seen.keywords) == bits(bias)
         assert fetched(proxy)[1] < 32 * 1024
 
 
@@ -73,7 +74,8 @@ def test_a_users_filesystem_does_not_read_ahead(services):
     place, state = services.place("buffered"), layers(12)
     save(state, place.url)
     Buffered.fetched.clear()
-    load({"layer3": torch.empty(MiB // 4)}, place.url)
+    with warns("no place for 12 of the saved keys"):
+        load({"layer3": torch.empty(MiB // 4)}, place.url)
     assert MiB < sum(Buffered.fetched) < 1.05 * MiB
 
 
