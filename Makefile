@@ -5,11 +5,16 @@ PIN := $(if $(TORCH),torch==$(TORCH),--constraint constraints.txt)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 TORCHRUN := $(BIN)/torchrun --standalone --local-addr 127.0.0.1
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: test lint demo bench
+.PHONY: test test-fast lint demo bench
 
 test: $(READY)
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# Needs no network, storage server, browser or root.
+test-fast: $(READY)
+	$(PYTEST) -m "not slow" --ignore tests/end_to_end --ignore tests/fs/remote $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

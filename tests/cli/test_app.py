@@ -25,6 +25,7 @@ def commands(path, other):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["", "ls", "inspect", "verify", "diff", "convert", "plan"])
 def test_help_does_not_import_torch(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "dcp_ext", *command.split(), "--help"]
@@ -71,6 +72,7 @@ def test_keys_paths_and_user_names_stay_text(tmp_path, monkeypatch):
         assert not any(raw in output for raw in ("\x1b[2J", "\x1b]", "\x07", "\u202e"))
 
 
+@pytest.mark.slow
 def test_every_command_works_on_s3_with_storage_options(tmp_path):
     with servers.s3(tmp_path) as place:
         options = [f"--storage-option={key}={json.dumps(v)}" for key, v in place.options.items()]
@@ -104,6 +106,7 @@ for command in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_memory_follows_the_largest_tensor_and_not_the_checkpoint(tmp_path):
     a, b, c = tmp_path / "a", tmp_path / "b", tmp_path / "c.safetensors"
     save({str(number): torch.full((10, 2**20), 1.0 * number) for number in range(10)}, a)

@@ -48,6 +48,7 @@ def watched_load(rank, root, layout):
     return sizes, requests
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "loading"), [("fsdp2", 2), ("ddp", 2), ("fsdp2", 3)])
 def test_the_figures_are_those_seen_at_the_filesystem(tmp_path, layout, loading):
     run_ranks(2, save_layout, tmp_path, layout)
@@ -164,6 +165,7 @@ def test_values_of_later_releases_are_shown_as_they_are(tmp_path):
     assert "newer dcp_ext" in summary["omissions"][0]
 
 
+@pytest.mark.slow
 def test_no_value_in_a_field_breaks_the_summary_or_the_page(tmp_path):
     generator = random.Random(0)
     values = [None, -1, 0, 1, 1 << 62, 1e300, float("nan"), "", "failed", "save", [], {}, {"": 0}]
@@ -184,6 +186,7 @@ def test_detail_is_kept_for_the_last_of_each_kind_or_for_those_chosen():
     assert detailed("--operation", "3452") == [False, True, False, False]
 
 
+@pytest.mark.slow
 def test_a_log_and_a_report_on_s3(tmp_path):
     with servers.s3(tmp_path) as place:
         store, root = fsspec.url_to_fs(place.url, **place.options)
@@ -215,6 +218,7 @@ def test_what_cannot_be_done_is_one_line(tmp_path, monkeypatch, arguments, cause
     assert (result.exit_code, result.stdout, cause in line) == (2, "", True)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_keys_or_with_ranks_of_earlier_operations(tmp_path):
     def peak(keys, operations):
         log = tmp_path / f"{keys}-{operations}"

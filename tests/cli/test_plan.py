@@ -38,6 +38,7 @@ def _save_and_watch_loads(rank, layout, folder):
     return dict(seen), received
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "ranks"), [("fsdp1", 2), ("fsdp2", 3), ("ddp", 2), ("tp", 2), ("hsdp", 4)]
 )

@@ -53,6 +53,7 @@ def one_rank_freezes(rank, root, port, frozen):
     return checkpoints.steps()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_a_frozen_rank_fails_the_other_and_the_next_call_works(tmp_path, frozen):
     assert run_ranks(2, one_rank_freezes, tmp_path, *free_ports(1), frozen) == [[1, 2]] * 2
@@ -99,6 +100,7 @@ def keys_left(rank, root, disks):
     return count()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("disks", ["AAA", "ABB"])
 def test_no_keys_stay_in_the_store(tmp_path, disks):
     assert run_ranks(3, keys_left, tmp_path, disks) == [[]] * 3

@@ -68,6 +68,7 @@ def sixteen_mixes(rank, root, layout):
                 assert not foreign(opened, rank), mix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
 def test_all_sixteen_mixes_with_stock(tmp_path, layout):
     run_ranks(2, sixteen_mixes, tmp_path, layout)
@@ -106,6 +107,7 @@ def async_saves(rank, root, kind):
         assert bits(target) == bits(sharded(step))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", AsyncCheckpointerType)
 def test_async_saves_store_the_snapshot_and_their_audit_log(tmp_path, kind):
     run_ranks(2, async_saves, tmp_path, kind)
@@ -408,6 +410,7 @@ dcp_to_torch_save("checkpoint", "converted.pt")
 """
 
 
+@pytest.mark.slow
 def test_stock_torch_without_dcp_ext_loads_and_converts(tmp_path):
     run_ranks(2, save_for_stock, tmp_path / "checkpoint")
     subprocess.run([sys.executable, "-c", WITHOUT_DCP_EXT], cwd=tmp_path, check=True)

@@ -94,6 +94,7 @@ def save_in_a_process(rank, path):
         dcp.async_save(sample_state(), checkpoint_id=path, async_checkpointer_type=kind).result()
 
 
+@pytest.mark.slow
 def test_the_process_type_of_async_save_is_ours(tmp_path):
     run_ranks(1, save_in_a_process, tmp_path)
     assert is_compressed(tmp_path)
@@ -180,6 +181,7 @@ def test_bad_options_install_nothing(options, kind, match):
     assert dcp.FileSystemWriter is EarlyWriter
 
 
+@pytest.mark.slow
 def test_importing_patches_nothing():
     script = (
         "import torch.distributed.checkpoint as dcp\n"

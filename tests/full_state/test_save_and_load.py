@@ -64,6 +64,7 @@ def _round_trip(rank, layout, folder):
     assert bits(get_model_state_dict(model)) == bits(state["model"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_goes_to_an_ordinary_file_and_back(tmp_path, layout):
     run_ranks(4 if layout in ("hsdp", "fsdp2+tp") else 2, _round_trip, layout, tmp_path)
@@ -94,6 +95,7 @@ def _resume_from_plain_files(rank, layout, folder, keyed_by):
     optimizer.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keyed_by", ["index", "name"])
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp2", "tp", "ddp"])
 def test_plain_torch_files_load_into_a_fresh_optimizer(tmp_path, layout, keyed_by):
@@ -406,6 +408,7 @@ def _peak_growth(rank, folder):
     return resident("VmHWM") - before
 
 
+@pytest.mark.slow
 def test_rank_0_holds_one_full_tensor_at_a_time_and_the_others_none(tmp_path):
     first, second = run_ranks(2, _peak_growth, tmp_path)  # of 8 tensors of 40 MiB
     assert first < 70 * MiB
@@ -427,6 +430,7 @@ def _export(rank, source, folder):
         config.save_pretrained(folder)
 
 
+@pytest.mark.slow
 def test_the_export_of_a_real_model_opens_in_transformers_with_equal_logits(tmp_path):
     from huggingface_hub import hf_hub_download
     from transformers import AutoModelForCausalLM

@@ -33,6 +33,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_a_flipped_bit_anywhere_is_caught(tmp_path, compression):
     state = {"w": weights(500), "empty": torch.zeros(0), "step": 3}

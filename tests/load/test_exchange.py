@@ -68,6 +68,7 @@ def require_on_fewer_ranks(rank, path):
     assert bits(target) == bits(blank(target))
 
 
+@pytest.mark.slow
 def test_locality_and_process_group_options(tmp_path):
     run_ranks(4, options, tmp_path)
     run_ranks(2, require_on_fewer_ranks, tmp_path / "ours")
@@ -134,6 +135,7 @@ def failures(rank, path):
     assert bits(target) == bits(blank(state))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*no exchange could be set up")
 def test_one_ranks_failure_gives_the_real_error_on_every_rank(tmp_path):
     run_ranks(4, failures, tmp_path)
@@ -171,6 +173,7 @@ def killed_midway(rank, path):
     raise AssertionError("the load succeeded")
 
 
+@pytest.mark.slow
 def test_a_rank_killed_in_the_exchange_fails_the_others(tmp_path):
     assert run_ranks(3, killed_midway, tmp_path, may_die=True) == ["failed", "failed", None]
 
@@ -200,6 +203,7 @@ def no_group_forms(rank, path):
     return messages
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*only 1 of 2 ranks came within 0.1 s")
 def test_without_a_group_prefer_reads_directly_and_warns_once(tmp_path):
     [message], nothing = run_ranks(2, no_group_forms, tmp_path)

@@ -73,6 +73,7 @@ def same_topology(rank, root, layout):
     return sum(counts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_is_local_balanced_and_stored_about_once(tmp_path, layout):
     read = run_ranks(4, same_topology, tmp_path, layout)
@@ -113,6 +114,7 @@ def load_large(rank, root, dim):
     return read
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("savers", "loaders", "dim"), [(4, 4, 0), (1, 4, 0), (4, 2, 0), (4, 3, 0), (4, 4, 1)]
 )
@@ -144,6 +146,7 @@ def replica_modes(rank, root):
         assert bits(by_stock) == bits(state)
 
 
+@pytest.mark.slow
 def test_replicas_trade_storage_for_traffic_and_stay_balanced(tmp_path):
     run_ranks(4, replica_modes, tmp_path)
 
@@ -238,6 +241,7 @@ def into_other_layouts(rank, root, saved):
         assert bits(by_us) == bits(by_stock), layout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", ["fsdp1", "fsdp2+tp"])
 def test_a_trained_state_reshards_into_every_layout(tmp_path, saved):
     run_ranks(4, into_other_layouts, tmp_path, saved)

@@ -73,6 +73,7 @@ def test_each_directory_holds_its_ranks_files_and_the_metadata(root):
     assert [report.foreign_bytes for report in run_ranks(4, load_on, root, "AABB")] == [0] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("disks", ["BBAA", "ABBB", "AB", "BAB", "AABBC", "CAB"])
 def test_nodes_come_back_in_any_order_and_number(root, disks):
     reports = run_ranks(len(disks), load_on, root, disks)
@@ -127,6 +128,7 @@ def load_new_key(rank, root, disks):
         load({"typo": None}, root / disks[rank])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("disks", ["AABB", "BBAA"])
 def test_a_crash_between_two_nodes_commits_leaves_a_whole_save(root, disks):
     run_ranks(4, second_commit_fails, root)

@@ -133,6 +133,7 @@ def load_resharded(rank, root, seed):
     assert bits(target) == bits(reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "savers", "loaders"), [(0, 4, 4), (1, 4, 3), (2, 2, 4), (3, 1, 2)]
 )

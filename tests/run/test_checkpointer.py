@@ -374,6 +374,7 @@ def test_a_background_failure_does_not_hide_the_loops_own(tmp_path, caplog):
     assert "The last background save failed too" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_script_that_just_ends_finishes_its_save_and_reports_a_failure(tmp_path):
     script = (
         "import sys; from dcp_ext import Checkpointer; from tests.runs import Unsavable, state_at\n"

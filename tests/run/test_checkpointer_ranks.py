@@ -94,6 +94,7 @@ def test_a_failure_on_one_rank_is_the_same_error_on_all(tmp_path):
     run_ranks(2, failures_on_one_rank, tmp_path)
 
 
+@pytest.mark.slow
 def test_node_local_disks_in_any_order_with_a_new_node_and_a_stale_one(tmp_path):
     a, b, c, d = (tmp_path / name for name in "abcd")
     options = {"keep_last": 3, "mirror": tmp_path / "mirror"}
@@ -126,6 +127,7 @@ def test_replicas_stand_in_for_a_lost_disk_except_for_its_rng_state(tmp_path):
         assert "restored without its RNG state" in messages[-1]
 
 
+@pytest.mark.slow
 def test_a_run_on_s3_is_rolled_back_without_copying(tmp_path):
     with servers.s3(tmp_path) as place:
         roots, options = [f"{place.url}/a run/"] * 2, {"keep_last": 2, **place.keywords}
@@ -147,6 +149,7 @@ def save_by_process(rank, root):
     assert torch.multiprocessing.active_children()
 
 
+@pytest.mark.slow
 def test_background_saves_can_be_written_by_a_process(tmp_path):
     run_ranks(2, save_by_process, tmp_path)
 
@@ -173,5 +176,6 @@ def share_the_process(rank, root):
     assert runs[0].steps() == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_the_process_serves_two_runs_outlives_signals_and_is_missed_when_it_dies(tmp_path):
     run_ranks(2, share_the_process, tmp_path)

@@ -20,6 +20,8 @@ from tests.run.test_checkpointer import write
 from tests.runs import folders, restored, run_of, state_at
 from tests.support import bits, loaded, our_warnings
 
+pytestmark = pytest.mark.slow
+
 _CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir"}
 _fuses = []
 

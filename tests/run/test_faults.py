@@ -345,6 +345,7 @@ def test_a_step_that_cannot_be_removed_holds_up_no_other(mode):
     assert "has to leave the steps 1" in message
 
 
+@pytest.mark.slow
 def test_a_large_keep_last_counts_only_committed_steps(root):
     run_of(root, range(1, 31), keep_last=100)
     rolled_back = Checkpointer(root, keep_last=100)

@@ -82,6 +82,7 @@ def our_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("dcp_ext")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_last", [False, True])
 @pytest.mark.parametrize(("disks", "failing"), [("AA", 1), ("AB", 0), ("AB", 1)])
 def test_a_save_that_fails_on_one_rank_frees_every_ranks_space(tmp_path, disks, failing, is_last):
@@ -132,6 +133,7 @@ def two_jobs_on_two_nodes(rank, root):
     return reported
 
 
+@pytest.mark.slow
 def test_two_jobs_on_the_same_nodes_disks_lose_no_step(tmp_path):
     assert max(run_ranks(4, two_jobs_on_two_nodes, tmp_path)) >= 10
 
@@ -166,6 +168,7 @@ def many_tensors_by_process(rank, root):
     assert sizes[0] == pytest.approx(sizes[1], abs=500)
 
 
+@pytest.mark.slow
 def test_the_process_type_needs_no_descriptor_for_each_tensor(tmp_path):
     run_ranks(1, many_tensors_by_process, tmp_path)
 
@@ -186,6 +189,7 @@ checkpoints.save(4, state_at(4), background=True)
 """
 
 
+@pytest.mark.slow
 def test_the_process_outlives_sigterm_to_the_whole_job_and_ends_with_it(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
     result = subprocess.run(

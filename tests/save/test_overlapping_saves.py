@@ -108,10 +108,12 @@ def overlap_cached_saves(rank, root, hook):
         assert loaded(part_of(0, keys), root / str(seed)) == bits(part_of(seed, keys))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["prepare_local_plan", "prepare_global_plan", "write_data"])
 def test_overlapping_saves_with_cached_plans_hold_all_of_their_keys(tmp_path, hook):
     overlap_cached_saves(0, tmp_path, hook)
 
 
+@pytest.mark.slow
 def test_overlapping_saves_with_cached_plans_on_two_ranks(tmp_path):
     run_ranks(2, overlap_cached_saves, tmp_path, "prepare_local_plan")

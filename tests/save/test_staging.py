@@ -75,6 +75,7 @@ def hundred_saves(rank, path):
     return counts
 
 
+@pytest.mark.slow
 def test_nothing_leaks_over_a_hundred_saves(tmp_path):
     [(early, late)] = run_ranks(1, hundred_saves, tmp_path)
     assert late == early

@@ -197,6 +197,7 @@ def found_at(path):
     return [bits(sample_state(0)), bits(sample_state(1))].index(loaded(sample_state(), path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overwrites", [False, True])
 def test_a_kill_before_any_storage_call_leaves_the_old_or_the_new(tmp_path, overwrites):
     found = []
@@ -241,6 +242,7 @@ def two_jobs(rank, root, node_local):
         assert bits(target) == bits(sharded(target["seed"], group))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("node_local", [False, True])
 def test_two_jobs_saving_to_one_path_leave_one_whole_checkpoint(tmp_path, node_local):
     run_ranks(4, two_jobs, tmp_path, node_local)

@@ -94,6 +94,7 @@ def by_checkpointer(saved, target, path):
         checkpoints.restore({"deep": {"net": target}})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("carry", [by_stock, by_our_classes, by_checkpointer])
 def test_any_optimizer_resumes_exactly_and_saving_changes_nothing(tmp_path, kind, carry):
@@ -234,6 +235,7 @@ def trade_with_torch(rank, root):
         assert ours["optimizer"]["param_groups"][0]["params"] == names
 
 
+@pytest.mark.slow
 def test_sharded_state_has_the_values_that_torch_reports(tmp_path):
     run_ranks(3, trade_with_torch, tmp_path)
 
@@ -330,6 +332,7 @@ def restore_adapters(rank, root, adapters):
             assert found == adapters[saved]
 
 
+@pytest.mark.slow
 def test_adapters_are_saved_alone_and_know_their_base_under_any_sharding(tmp_path):
     adapters, *_ = run_ranks(3, save_adapters, tmp_path)
     for layout, (model, optimizer) in adapters.items():

@@ -96,6 +96,7 @@ def test_one_foreign_read_among_1024_ranks_shows_beside_the_diagonal(tmp_path):
     assert "rank 1021 on node-127: read 9 s" in page.text
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not BROWSER, reason="needs chromium")
 @pytest.mark.parametrize("ranks", [2, 1024])
 def test_a_browser_lays_the_page_out_legibly(tmp_path, ranks):
