@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -20,7 +21,10 @@ NO_TENSORS = "dropped: 'optim.param_groups.0.params', 'loader.position'"
 
 
 def run(*arguments, code=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    with warnings.catch_warnings():
+        for category in (ResourceWarning, DeprecationWarning, PendingDeprecationWarning):
+            warnings.simplefilter("ignore", category)  # as outside of pytest
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     for line in result.stderr.splitlines():
         if line.startswith("warning: "):  # A command prints its warnings itself.
             pass_on(line.removeprefix("warning: "), "dcp-ext")
