@@ -5,11 +5,11 @@ import threading
 import pytest
 import torch
 
-from dcp_ext.engine import pipeline as worker
+from dcp_ext.engine import pipeline
 from dcp_ext.format import codec
-from dcp_ext.load import sinks as target
-from dcp_ext.save import data_files as outgoing
-from dcp_ext.tensors import views as tensors
+from dcp_ext.load import sinks
+from dcp_ext.save import data_files as writing
+from dcp_ext.tensors import views
 from dcp_ext.tensors.buffers import empty_bytes
 from tests.support import bits, blank, data_files, load, loaded, sample_state, save, weights
 
@@ -53,14 +53,14 @@ def test_buffers_are_used_only_after_their_copies(tmp_path, monkeypatch, compres
     save(state, tmp_path / "host", compression=compression)
     monkeypatch.setattr(codec, "_SMALLEST_WORTH_FOLDING", float("inf"))  # A device never folds.
     save(state, tmp_path / "host, in planes", compression=compression)
-    ready = worker.Ready(torch.device("cpu"), "the caller's work")
+    ready = pipeline.Ready(torch.device("cpu"), "the caller's work")
     monkeypatch.setattr(torch, "Stream", LateStream)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda device: None)
-    monkeypatch.setattr(worker, "_pinned_bytes", empty_bytes)
-    monkeypatch.setattr(tensors, "_copy", lambda *pair: _current.stream.copies.append(pair))
-    for module in (outgoing, target):
+    monkeypatch.setattr(pipeline, "_pinned_bytes", empty_bytes)
+    monkeypatch.setattr(views, "_copy", lambda *pair: _current.stream.copies.append(pair))
+    for module in (writing, sinks):
         monkeypatch.setattr(module, "caller_event", lambda tensor: ready)
-    for module in (outgoing, tensors):
+    for module in (writing, views):
         monkeypatch.setattr(module, "memory_of", lambda tensor: None)
 
     save(state, tmp_path / "device", compression=compression, thread_count=thread_count)

@@ -26,8 +26,7 @@ from dcp_ext import (
     load_full,
     save_full,
 )
-from dcp_ext.full_state import loading as scattering
-from dcp_ext.full_state import saving as gathering
+from dcp_ext.full_state import loading, saving
 from tests.layouts import LAYOUTS, Block, parallel_model, state_of, trained
 from tests.ranks import run_ranks
 from tests.support import MiB, bits, our_warnings, warns, weights
@@ -375,8 +374,8 @@ def _failures(rank, folder):
     for failing in (0, 1):
         with pytest.MonkeyPatch.context() as patch:
             if rank == failing:
-                patch.setattr(gathering, "pack", fail)
-                patch.setattr(scattering, "unpack", fail)
+                patch.setattr(saving, "pack", fail)
+                patch.setattr(loading, "unpack", fail)
             for function in (save_full, load_full):
                 with pytest.raises(MemoryError):
                     function(path, state)
