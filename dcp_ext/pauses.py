@@ -5,6 +5,7 @@ They are not context managers: an interrupt can skip `__exit__`, which would lea
 
 import functools
 import gc
+import threading
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -16,12 +17,17 @@ T = TypeVar("T")
 
 def collector_paused(function: Callable[P, T]) -> Callable[P, T]:
     """Large metadata is millions of objects, and collecting garbage among them triples the time."""
-    return _paused(function, lambda: gc.isenabled(), lambda on: gc.enable() if on else gc.disable())
+    return _paused(function, _may_pause_collector, lambda on: gc.enable() if on else gc.disable())
 
 
 def autograd_paused(function: Callable[P, T]) -> Callable[P, T]:
     """Without autograd, a DTensor hands over its local tensor for next to nothing."""
     return _paused(function, torch.is_grad_enabled, torch.set_grad_enabled)
+
+
+def _may_pause_collector() -> bool:
+    """It is the whole process's, so a background save leaves it to the training loop."""
+    return threading.current_thread() is threading.main_thread() and gc.isenabled()
 
 
 def _paused(

@@ -281,9 +281,11 @@ def saved_key_of(index: MetadataIndex) -> str:
 # subclasses override those without calling `super`. So the checks go round whatever is there.
 
 
-def wrap_hooks(owner: object, wrappers: Mapping[str, Callable[..., Any]]) -> None:
+def wrap_hooks(owner: object, **wrappers: Callable[..., Any]) -> None:
     """Each wrapper is called with `owner`, the hook as it was, and the hook's arguments."""
-    vars(owner).update({name: _WrappedHook(owner, name, each) for name, each in wrappers.items()})
+    own = without_wrapped_hooks(vars(owner))
+    for name, wrapper in wrappers.items():
+        setattr(owner, name, _WrappedHook(owner, name, own.get(name), wrapper))
 
 
 def without_wrapped_hooks(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -296,8 +298,10 @@ def without_wrapped_hooks(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _WrappedHook:
-    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-        self.on_instance = vars(owner).get(name)
+    def __init__(
+        self, owner: object, name: str, on_instance: Any, wrapper: Callable[..., Any]
+    ) -> None:
+        self.on_instance = on_instance
         self._owner = weakref.ref(owner)  # A cycle would keep a planner's state dict alive.
         self._name, self._wrapper = name, wrapper
 

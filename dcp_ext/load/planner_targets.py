@@ -35,14 +35,15 @@ class PlannerTargets:
 
     def sink_for(self, item: StoredItem, url: str, reads: Sequence[ReadItem]) -> ItemSink:
         planner, traits = self._planner, self._traits
-        targets = [_Resolved(r, planner, traits) for r in reads if r.type == LoadItemType.TENSOR]
+        targets = [_Resolved(r, planner, traits) for r in reads if r.type is LoadItemType.TENSOR]
+        if item.layout and len(targets) == len(reads):
+            return ItemSink.of(item, url, Destination(targets))
         take_bytes = None
         if len(targets) < len(reads):
             take_bytes = functools.partial(self._load_bytes, item, url, reads)
         untransform = functools.partial(self._untransform, reads[0])
-        return ItemSink.of(
-            item, url, Destination(targets, take_bytes, untransform, traits.trust_pickle)
-        )
+        wanted = Destination(targets, take_bytes, untransform, traits.trust_pickle)
+        return ItemSink.of(item, url, wanted)
 
     def _load_bytes(
         self, item: StoredItem, url: str, reads: Sequence[ReadItem], content: bytes

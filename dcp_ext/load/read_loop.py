@@ -5,6 +5,7 @@
 
 import bisect
 import functools
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeAlias, TypeVar
@@ -20,6 +21,7 @@ _MOST_BLOCKS = 768
 _SLACK = BLOCK_SIZE // 8  # So little, such as an envelope, is not worth a group of its own.
 # A system call costs little, so local blocks are checked and decoded while still in the cache.
 _CACHE_SIZED = BLOCK_SIZE // 2
+_START, _STOP, _COST = map(operator.itemgetter, range(3))
 
 
 class BlockFile(Protocol):
@@ -38,9 +40,9 @@ class Sink:
 
     key = ""
 
-    def cost(self, block: Block) -> int:
-        """The memory that `block` may take on its way."""
-        return block.size
+    def reads_of(self, blocks: Iterable[Block], file: BlockFile) -> "list[BlockRead]":
+        """Each block with its cost, which bounds the memory that it takes on its way."""
+        return [(self, block, block.size) for block in blocks]
 
     def buffer_for(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
         """Where to read `block`, and whether that is its place in the target."""
@@ -118,10 +120,9 @@ class ReadQueue:
         if file is not self._file:
             self.flush()
             self._file = file
-        for block in blocks:
-            self._waiting.append((sink, block, cost := sink.cost(block)))
-            self._waiting_cost += cost
-        if self._waiting_cost > self._task_size + _SLACK:
+        self._waiting += (reads := sink.reads_of(blocks, file))
+        self._waiting_cost += sum(map(_COST, reads))
+        if self._waiting_cost > self._task_size + _SLACK or len(self._waiting) > 2 * _MOST_BLOCKS:
             self._submit(keep_last=True)
 
     def stream(
@@ -139,7 +140,7 @@ class ReadQueue:
             consume((stored for _, _, stored, _ in verified), worker)
 
         self.flush()
-        self.pipeline.submit(work, max(map(sink.cost, blocks), default=0))
+        self.pipeline.submit(work, max(map(_COST, sink.reads_of(blocks, file)), default=0))
 
     def then(self, callback: Callable[[], object]) -> None:
         """Calls `callback` on the calling thread once everything so far has been read."""
@@ -156,10 +157,10 @@ class ReadQueue:
 
         Blocks are checked and decoded in place, so two workers must never meet in one target.
         """
-        first = bisect.bisect_right(self._claimed, start, key=lambda claim: claim[1])
-        last = bisect.bisect_left(self._claimed, stop, key=lambda claim: claim[0])
+        first = bisect.bisect_right(self._claimed, start, key=_STOP)
+        last = bisect.bisect_left(self._claimed, stop, first, key=_START)
         overlapping = self._claimed[first:last]
-        if any(other != key for _, _, other in overlapping):
+        if overlapping and any(other != key for _, _, other in overlapping):
             self.flush()
             self.pipeline.drain()
             self._claimed = [(start, stop, key)]

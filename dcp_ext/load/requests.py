@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -20,12 +20,14 @@ from dcp_ext.format.catalog import Catalog, ItemAddress, address_of
 from dcp_ext.fs.directory import Directory
 from dcp_ext.load.data_file import ADVICE, DataFile
 from dcp_ext.load.read_loop import ReadQueue
-from dcp_ext.load.sinks import ItemSink
+from dcp_ext.load.sinks import ItemSink, MemorySink
 from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.routing import Piece
 from dcp_ext.planning.sources import Sources
+from dcp_ext.tensors.buffers import MiB
 
 _MOST_FILES_NAMED = 20
+_BATCH_SIZE = 64 * MiB
 
 
 class ReadRequest(msgspec.Struct):
@@ -92,44 +94,49 @@ class ReadRequests:
             pipeline.then(self.files[name].close)
         pipeline.drain()
 
+    @collector_paused
     def read(self, requests: Iterable[ReadRequest], queue: ReadQueue) -> None:
         """Reads located requests from storage, in file order."""
         ordered = sorted(requests, key=lambda request: address_of(request.location))
         for name, in_file in itertools.groupby(ordered, lambda each: each.location.relative_path):
             file = self.files[name]
-            for request in in_file:
-                assert request.item
-                sink = self.job.sink_for(request.item, file.url, request.reads)
-                sink.read(file, queue)
-                queue.then(functools.partial(self.commit, sink))
+            for sinks in self._batches_of_sinks(in_file, file):
+                for sink in sinks:
+                    sink.read(file, queue)
+                queue.then(functools.partial(self.commit, *sinks))
             queue.then(file.close)
         queue.flush()
+        queue.pipeline.drain()
 
-    def commit(self, sink: ItemSink, *, from_peer: bool = False) -> None:
-        sink.commit()
-        item = sink.item
-        reason = "from peer" if from_peer else self._reason_for(item.location)
-        stored = round(item.location.length * sink.stored_share)
-        self.note(item, sink.raw_size, stored, reason, sink.cast)
-        self.advance(item.location.length)
+    def commit(self, *sinks: ItemSink, from_peer: bool = False) -> None:
+        for sink in sinks:
+            sink.commit()
+            item = sink.item
+            stored = round(item.location.length * sink.stored_share)
+            self.note(item, sink.raw_size, stored, "from peer" if from_peer else None, sink.cast)
+            self.advance(item.location.length)
 
     def note(
         self,
         item: StoredItem,
         raw: int,
         stored: int,
-        reason: records.Reason,
+        reason: records.Reason | None,
         cast: str | None = None,
     ) -> None:
+        """For the audit log. Without a `reason`, this rank has read the item for itself."""
         file = item.location.relative_path
+        writer = (
+            self.files[file].counts.writer_rank if file in self.files else names.writer_of(file)
+        )
         self.job.operation.keys.append(
             records.Key(
                 key=item.key,
                 file=file,
-                writer_rank=self._writer_of(file),
+                writer_rank=writer,
                 raw_bytes=raw,
                 stored_bytes=stored,
-                reason=reason,
+                reason=reason or self._reason_for(writer),
                 cast=cast,
             )
         )
@@ -137,6 +144,23 @@ class ReadRequests:
     def close(self) -> None:
         for file in self.files.values():
             file.close()
+
+    def _batches_of_sinks(
+        self, requests: Iterable[ReadRequest], file: DataFile
+    ) -> Iterator[list[ItemSink]]:
+        """Python runs several times slower between copies of megabytes, which empty the caches.
+
+        So sinks are made and committed many at a time, unless one may hold a temporary tensor.
+        """
+        batch, size = [], 0
+        for request in requests:
+            assert request.item
+            batch.append(sink := self.job.sink_for(request.item, file.url, request.reads))
+            size += sink.raw_size
+            if size >= _BATCH_SIZE or not isinstance(sink, MemorySink):
+                yield batch
+                batch, size = [], 0
+        yield batch
 
     def _request(self, key: str, location: StorageInfo) -> ReadRequest:
         return self.by_address.setdefault(address_of(location), ReadRequest(key, location))
@@ -149,13 +173,9 @@ class ReadRequests:
         )
         request.item = file.item(request.key, request.location, task_size, in_part=in_part)
 
-    def _writer_of(self, name: str) -> int | None:
-        file = self.files.get(name)
-        return file.counts.writer_rank if file else names.writer_of(name)
-
-    def _reason_for(self, location: StorageInfo) -> records.Reason:
+    def _reason_for(self, writer: int | None) -> records.Reason:
         operation = self.job.operation
-        if self._writer_of(location.relative_path) == operation.rank:
+        if writer == operation.rank:
             return "own file"
         return "no own copy" if self.job.catalog.world_size == operation.world_size else "resharded"
 

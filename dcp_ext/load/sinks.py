@@ -3,9 +3,10 @@
 import functools
 import io
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import IO, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO
 
+import msgspec
 import torch
 
 from dcp_ext.engine.pipeline import Worker, caller_event
@@ -22,11 +23,11 @@ from dcp_ext.format.blocks import Block, StoredItem
 from dcp_ext.format.transform import read_up_to, stream_of
 from dcp_ext.format.values import load_item
 from dcp_ext.load.data_file import DataFile, NamingDamage
-from dcp_ext.load.read_loop import ReadQueue, Sink
+from dcp_ext.load.read_loop import BlockFile, BlockRead, ReadQueue, Sink
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes
 from dcp_ext.tensors.casts import check_cast, describe_cast, may_lose
-from dcp_ext.tensors.views import Layout, Window, address_range, is_dense
+from dcp_ext.tensors.views import Layout, Window, address_range, is_dense, memory_of
 
 
 class Target:
@@ -45,6 +46,14 @@ class Target:
         self.cast: str | None = None
         self._given, self._checks_casts = given, checks_casts
         self._temporary: torch.Tensor | None = None
+
+    def memory_for(self, layout: Layout) -> Bytes | None:
+        """The tensor's own, if all of the stored bytes belong there as they are."""
+        tensor = self.tensor
+        if tensor is None or tensor.dtype != layout.dtype or layout.order:
+            return None
+        is_whole = self.box.sizes == layout.shape and not any(self.box.offsets)
+        return memory_of(tensor) if is_whole else None
 
     def window(self, layout: Layout) -> Window:
         self._check_within(layout.shape)
@@ -84,7 +93,7 @@ class Target:
             raise CorruptCheckpointError(f"its shape, {list(shape)}, is not the metadata's")
 
 
-class Destination(NamedTuple):
+class Destination(msgspec.Struct, frozen=True):
     """What is wanted of one stored item: boxes of a tensor, or else a value's bytes."""
 
     targets: Sequence[Target] = ()
@@ -96,20 +105,29 @@ class Destination(NamedTuple):
 class ItemSink(Sink):
     """Created and committed on the calling thread, and filled by workers in between."""
 
+    raw_size, stored_share = 0, 1.0
+    _windows: Sequence[Window] = ()
+
     def __init__(self, item: StoredItem, url: str, destination: Destination) -> None:
-        self.item, self.key = item, item.key
-        self.raw_size, self.stored_share = 0, 1.0
-        self._url, self._destination, self._targets = url, destination, destination.targets
-        self._naming_damage = NamingDamage(item.key, url)
-        self._windows: list[Window] = []
+        self.item, self.key, self._url = item, item.key, url
+        self._destination, self._targets = destination, destination.targets
 
     @staticmethod
     def of(item: StoredItem, url: str, destination: Destination) -> "ItemSink":
-        return (StreamSink if item.layout is None else WindowSink)(item, url, destination)
+        if item.layout is None:
+            return StreamSink(item, url, destination)
+        if item.has_checksums and len(destination.targets) == 1 and not destination.take_bytes:
+            memory = destination.targets[0].memory_for(item.layout)
+            if memory is not None:
+                return MemorySink(item, url, destination, memory)
+        return WindowSink(item, url, destination)
 
     @property
     def cast(self) -> str | None:
-        return next(filter(None, (target.cast for target in self._targets)), None)
+        for target in self._targets:
+            if target.cast:
+                return target.cast
+        return None
 
     def claim_targets(self, queue: ReadQueue) -> None:
         for target in self._targets:
@@ -118,11 +136,22 @@ class ItemSink(Sink):
 
     def read(self, file: DataFile, queue: ReadQueue, blocks: list[Block] | None = None) -> None:
         """Queues `blocks`, by default all that the targets want."""
-        raise NotImplementedError
+        self.claim_targets(queue)
+        queue.read(file, self, self._wanted_blocks() if blocks is None else blocks)
+
+    def reads_of(self, blocks: Iterable[Block], file: BlockFile) -> list[BlockRead]:
+        return [(self, block, block.raw_size) for block in blocks]
 
     def commit(self) -> None:
         for target in self._targets:
             target.commit()
+
+    @property
+    def _naming_damage(self) -> NamingDamage:
+        return NamingDamage(self.key, self._url)
+
+    def _wanted_blocks(self) -> list[Block]:
+        return self.item.blocks
 
     def _bind(self, layout: Layout) -> None:
         if self._destination.take_bytes:
@@ -137,8 +166,44 @@ class ItemSink(Sink):
                 window.put(start, data)
 
 
+class MemorySink(ItemSink):
+    """The usual item: a whole tensor, for a like one on the host.
+
+    `WindowSink` would do, but with tensors of a megabyte its set-up slows a load by a third.
+    """
+
+    def __init__(self, item: StoredItem, url: str, destination: Destination, memory: Bytes) -> None:
+        super().__init__(item, url, destination)
+        self.raw_size, self._memory, self._is_framed = len(memory), memory, item.is_framed
+
+    def claim_targets(self, queue: ReadQueue) -> None:
+        [target] = self._targets
+        assert target.tensor is not None
+        queue.claim(target.key, start := target.tensor.data_ptr(), start + self.raw_size)
+
+    def reads_of(self, blocks: Iterable[Block], file: BlockFile) -> list[BlockRead]:
+        # From a local file, only one request's blocks need scratch memory, so tasks can be larger.
+        share = 2 if file.is_local else 1
+        return [(self, block, block.raw_size // share) for block in blocks]
+
+    def buffer_for(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
+        if block.start < 0 or self._is_framed:
+            return worker.arena.take(block.size), False
+        return self._memory[block.start : block.start + block.raw_size], True
+
+    def take(self, block: Block, stored: Bytes, worker: Worker, in_place: bool = False) -> None:
+        if in_place or block.start < 0:
+            return
+        place = self._memory[block.start : block.start + block.raw_size]
+        if self._is_framed:
+            with self._naming_damage:
+                worker.codec.decode(stored, place)
+        else:
+            place[:] = stored
+
+
 class WindowSink(ItemSink):
-    """A dense tensor's blocks. Each is read or decoded straight into its target if it can be."""
+    """A dense tensor's blocks, for targets that want part of it, another dtype or a device."""
 
     def __init__(self, item: StoredItem, url: str, destination: Destination) -> None:
         super().__init__(item, url, destination)
@@ -149,13 +214,6 @@ class WindowSink(ItemSink):
         self._tail = b""
         with self._naming_damage:
             self._bind(item.layout)
-
-    def read(self, file: DataFile, queue: ReadQueue, blocks: list[Block] | None = None) -> None:
-        self.claim_targets(queue)
-        queue.read(file, self, self._wanted_blocks() if blocks is None else blocks)
-
-    def cost(self, block: Block) -> int:
-        return block.raw_size
 
     def buffer_for(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
         if block.start < 0 or self._is_framed:
@@ -238,11 +296,12 @@ class StreamSink(ItemSink):
         else:
             queue.read(file, self, self.item.blocks)
 
-    def cost(self, block: Block) -> int:
+    def reads_of(self, blocks: Iterable[Block], file: BlockFile) -> list[BlockRead]:
         """A stream's dtype is not known before it is decoded, and most take four bytes or fewer."""
+        decoded = self.item.location.length if self._targets else 0
         if self.item.location.transform_descriptors:
-            return max(block.size, 4 * sum(target.box.volume for target in self._targets))
-        return self.item.location.length if self._targets else block.size
+            decoded = 4 * sum(target.box.volume for target in self._targets)
+        return [(self, block, max(block.size, decoded)) for block in blocks]
 
     def take(self, block: Block, stored: Bytes, worker: Worker, in_place: bool = False) -> None:
         """For an item of one block."""

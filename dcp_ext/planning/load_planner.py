@@ -71,7 +71,6 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         self._flattened: tuple[dict[str, Any], dict[str, KeyPath]] = {}, {}
         self._overrides = Overrides(self, LocalityLoadPlanner)
         self._load: LoadContext | None = None
-        self._checks: TargetChecks | None = None
 
     def set_up_planner(
         self,
@@ -81,8 +80,9 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
     ) -> None:
         self.__dict__ = without_wrapped_hooks(vars(self))
         self._overrides = Overrides(self, LocalityLoadPlanner)
-        self._load = self._checks = None
-        wrap_hooks(self, _CHECKED_HOOKS)
+        self._load = None
+        if self._overrides.any_of(*_PLAN_HOOKS):
+            wrap_hooks(self, finish_plan=LocalityLoadPlanner._finish_checked)
         with lean_flattening(self, has_sharded_tensor(state_dict)):
             super().set_up_planner(state_dict, metadata, is_coordinator)
 
@@ -146,29 +146,29 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         super().commit_tensor(read_item, tensor)
 
     def __getstate__(self) -> dict[str, Any]:
-        return without_wrapped_hooks(vars(self)) | {"_load": None, "_checks": None}
-
-    # These three go round the hooks, however a subclass has overridden them.
+        return without_wrapped_hooks(vars(self)) | {"_load": None}
 
     def _finish_checked(self, hook: Callable[[LoadPlan], LoadPlan], new_plan: LoadPlan) -> LoadPlan:
+        """Goes round `finish_plan` where a subclass may have made the items or changed them."""
         plan = hook(new_plan)
-        if self._overrides.any_of(*_PLAN_HOOKS) and not isinstance(self.metadata, PendingMetadata):
+        if not isinstance(self.metadata, PendingMetadata):
             context = self._context()
-            self._checks = self._checks_for(plan.items, context)
+            self._check_reads(self._checks_for(plan.items, context))
             if not context.reader_checks:
                 check_coverage(self.state_dict, plan.items, context.catalog, context.checkpoint)
         return plan
 
-    def _resolve_checked(
-        self, hook: Callable[[ReadItem], torch.Tensor], read_item: ReadItem
-    ) -> torch.Tensor:
-        target = hook(read_item)
-        return self._checks.resolve(read_item, target) if self._checks else target
+    def _check_reads(self, checks: TargetChecks) -> None:
+        """Puts the checks round the tensor hooks, however a subclass has overridden those."""
 
-    def _commit_checked(
-        self, hook: Callable[..., None], read_item: ReadItem, tensor: torch.Tensor
-    ) -> None:
-        hook(read_item, self._checks.commit(read_item, tensor) if self._checks else tensor)
+        def resolve(_: object, hook: Callable[..., Any], read_item: ReadItem) -> torch.Tensor:
+            return checks.resolve(read_item, hook(read_item))
+
+        def commit(_: object, hook: Callable[..., Any], read_item: ReadItem, tensor: Any) -> None:
+            hook(read_item, checks.commit(read_item, tensor))
+
+        if checks.are_needed:
+            wrap_hooks(self, resolve_tensor=resolve, commit_tensor=commit)
 
     def _context(self) -> LoadContext:
         assert self.metadata is not None, "set_up_planner comes first"
@@ -192,9 +192,10 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
             raise reads.mismatches.error(context.checkpoint, hint, context.file_problems())
         # If a subclass may yet change the items, the checks wait for the finished plan.
         if is_final := not self._overrides.any_of(*_PLAN_HOOKS):
-            self._checks = self._checks_for(items, context)
+            checks = self._checks_for(items, context)
             if not self._overrides.any_of(*_TENSOR_HOOKS):
-                items = self._checks.without_repeats(items)
+                items = checks.without_repeats(items)
+            self._check_reads(checks)
         top_level = set(map(str, self.original_state_dict))
         usage = key_usage(saved_keys, metadata, self.state_dict.keys(), top_level)
         return LocalityLoadPlan(items, key_usage=usage, may_keep_local=is_final)
@@ -239,13 +240,6 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
             return item
         index = redirected(item.storage_index, location, self._context().catalog.metadata)
         return dataclasses.replace(item, storage_index=index)
-
-
-_CHECKED_HOOKS: dict[str, Callable[..., Any]] = {
-    "finish_plan": LocalityLoadPlanner._finish_checked,
-    "resolve_tensor": LocalityLoadPlanner._resolve_checked,
-    "commit_tensor": LocalityLoadPlanner._commit_checked,
-}
 
 
 class PlannerTraits(NamedTuple):

@@ -41,6 +41,11 @@ class TargetChecks:
         self._seen: dict[str, list[_Seen]] = defaultdict(list)  # by winner
         self._count_reads(items)
 
+    @property
+    def are_needed(self) -> bool:
+        quantized = (getattr(value, "is_quantized", False) for value in self._state_dict.values())
+        return self._checks_casts or bool(self._winners) or any(quantized)
+
     def without_repeats(self, items: list[ReadItem]) -> list[ReadItem]:
         """Drops the reads of a key that was stored as the very bytes of its winner."""
         if not self._winners:

@@ -1,6 +1,6 @@
 """The parts of a tensor that this rank holds."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +11,10 @@ from torch.distributed.tensor import DTensor
 from dcp_ext.compat.internals import ShardedTensor, is_whole_tensor, layout_key, local_chunks
 from dcp_ext.errors import StateMismatchError, warn
 from dcp_ext.tensors.boxes import Box, box_of
-from dcp_ext.tensors.tree import leaves, members_if
+from dcp_ext.tensors.tree import KeyPath, all_members, leaves
 from dcp_ext.tensors.views import is_dense
+
+_NEVER_SHARDED = {torch.Tensor, torch.nn.Parameter, DTensor, int, float, str}  # and most of a state
 
 
 class LocalChunks:
@@ -37,7 +39,11 @@ class Shard(NamedTuple):
 
 def has_sharded_tensor(state_dict: Mapping[str, Any]) -> bool:
     """Outside tuples, which DCP pickles whole."""
-    members = members_if(lambda value: not isinstance(value, (torch.Tensor, tuple)))
+
+    def members(path: KeyPath, value: Any) -> Iterable[tuple[Any, Any]] | None:
+        inner = None if isinstance(value, tuple) else all_members(path, value)
+        return inner and [(key, each) for key, each in inner if type(each) not in _NEVER_SHARDED]
+
     return any(isinstance(value, ShardedTensor) for _, value in leaves(state_dict, members))
 
 

@@ -1,5 +1,6 @@
 """Keys whose values are one tensor, such as an embedding that is also the output layer."""
 
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar
 
@@ -16,15 +17,19 @@ Key = TypeVar("Key")
 @autograd_paused
 def find_ties(state_dict: Mapping[Key, Any]) -> dict[Key, Key]:
     """For each key that repeats an earlier one's tensor on this rank, the first such key."""
+    local_tensors = {}
+    for key, value in state_dict.items():
+        if layout_key(value):
+            local_tensors[key] = value.to_local()
+        elif isinstance(value, torch.Tensor) and is_whole_tensor(value):
+            local_tensors[key] = value
+    # Few tensors share an address, and only those are worth a closer look.
+    addresses = {key: each.data_ptr() for key, each in local_tensors.items() if is_dense(each)}
+    users = Counter(addresses.values())
     first: dict[Hashable, Key] = {}
     ties = {}
-    for key, value in state_dict.items():
-        if layout := layout_key(value):
-            memory = identity(value.to_local())
-        elif isinstance(value, torch.Tensor) and is_whole_tensor(value):
-            memory = identity(value)
-        else:
-            continue
+    for key in (key for key, address in addresses.items() if users[address] > 1):
+        memory, layout = identity(local_tensors[key]), layout_key(state_dict[key])
         if memory and (original := first.setdefault((memory, layout), key)) != key:
             ties[key] = original
     return ties
