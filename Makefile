@@ -20,6 +20,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 demo: $(READY)
 	OMP_NUM_THREADS=1 $(TORCHRUN) --nproc-per-node 2 -m benchmarks.demo

@@ -44,14 +44,20 @@ _SHARD_SHAPES = [(4, 4), (1, 4), (1, 4), (4, 4), (14, 4), (14, 4), (4, 14), (1,)
 class Clock:
     def __init__(self) -> None:
         self.seconds = -time.perf_counter()
+        self._is_stopped = False
 
     @contextmanager
     def stopped(self) -> Iterator[None]:
+        if self._is_stopped:
+            yield
+            return
         self.seconds += time.perf_counter()
+        self._is_stopped = True
         gc.disable()
         yield
         gc.freeze()  # The coordinator's collector would not see the other ranks' objects.
         gc.enable()
+        self._is_stopped = False
         self.seconds -= time.perf_counter()
 
 
@@ -105,9 +111,12 @@ class Simulation:
             return self._results
 
         state, writer = self.state(0), self._writer(path)
-        planner, write_data = self._planners[0](enable_plan_caching=True), writer.write_data
-        with coordinating([plans, results]) as clock:
-            writer.write_data = clock.stopped()(write_data)
+        planner, write_data = self._planners[0](enable_plan_caching=True), self._writer.write_data
+        # On the class, since a hook on the instance is an override, which takes a slower path.
+        with (
+            coordinating([plans, results]) as clock,
+            mock.patch.object(self._writer, "write_data", clock.stopped()(write_data)),
+        ):
             dcp.save(state, storage_writer=writer, planner=planner)
         return clock.seconds
 
@@ -132,8 +141,10 @@ class Simulation:
 
         nothing: Future[None] = Future()
         nothing.set_result(None)
-        reader.read_data = lambda *_: nothing
-        with coordinating([plans]) as clock:
+        with (
+            mock.patch.object(self._reader, "read_data", return_value=nothing),
+            coordinating([plans]) as clock,
+        ):
             dcp.load(state, storage_reader=reader, planner=planner)
         return clock.seconds
 

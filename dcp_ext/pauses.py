@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 
 def collector_paused(function: Callable[P, T]) -> Callable[P, T]:
-    """Large metadata is millions of objects, and collecting garbage among them triples the time."""
+    """For steps that make objects by the item, where collecting took a third of the time or more.
+
+    `benchmarks.scale` and `benchmarks --tiny` show whether a step is one of those.
+    """
     return _paused(function, _may_pause_collector, lambda on: gc.enable() if on else gc.disable())
 
 

@@ -12,7 +12,7 @@ from dcp_ext.compat.workarounds import attach
 from dcp_ext.distributed.job import job_size, this_node
 from dcp_ext.distributed.store import StoreChannel
 from dcp_ext.engine.discovery import Found
-from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, located, warn
 from dcp_ext.format import names
 from dcp_ext.format.catalog import Catalog
 from dcp_ext.fs.directory import Directory
@@ -146,7 +146,9 @@ class Dispatcher:
         try:
             routes, notice = router.route(self._items)
         except (CorruptCheckpointError, LocalityError) as error:
-            raise type(error)(f"Cannot load {self._views[0].url!r}: {error}.") from None
+            url = self._views[0].url
+            named = type(error)(f"Cannot load {url!r}: {error}.")
+            raise located(named, file=error.file and f"{url.rstrip('/')}/{error.file}") from None
         if notice:
             warn(notice)
         return routes

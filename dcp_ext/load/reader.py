@@ -168,7 +168,6 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
         )
         attach(metadata, self._context)
 
-    @collector_paused
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         assert self._found
         context, rank, items = self._current_context(), self.rank, plan.items

@@ -72,7 +72,6 @@ def reduce_load_plan(plan: object) -> tuple[Any, ...]:
     return _reduce(plan, ["items"], _pack_reads, _unpack_reads)
 
 
-@collector_paused
 def _reduce(
     plan: object, item_fields: Sequence[str], pack: Callable[[Any], Any], unpack: object
 ) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import ReadItem
 
 from dcp_ext.compat.internals import StorageInfo
-from dcp_ext.errors import CorruptCheckpointError, LocalityError, some_of
+from dcp_ext.errors import CorruptCheckpointError, LocalityError, located, some_of
 from dcp_ext.format import names
 from dcp_ext.format.catalog import (
     Catalog,
@@ -304,10 +304,11 @@ class Router:
         files = sorted(self._unreachable)
         seen = [file for file in files if any(view.may_see(file) for view in self._views)]
         if missing := sorted({*files} - {*seen}):
-            return CorruptCheckpointError(
+            error = CorruptCheckpointError(
                 f"no rank can see {some_of(missing)}. Restore the missing files, start ranks on "
                 "the nodes that hold them, or pass fallback="
             )
+            return located(error, file=missing[0])
         if self._locality == "off":
             return LocalityError(
                 f"ranks need {some_of(files)}, which only other ranks can see, and "

@@ -99,7 +99,6 @@ class LocalitySavePlanner(DefaultSavePlanner):
             super().set_up_planner(state_dict, storage_meta, is_coordinator)
         self._tree_spec = encode_tree_spec(state_dict, self.mappings) if self.mappings else None
 
-    @collector_paused
     def create_local_plan(self) -> SavePlan:
         with failures_reported(self._context.on_failure):
             plan = LocalityPlan.of(self._unshortened_local_plan())

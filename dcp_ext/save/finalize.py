@@ -26,7 +26,6 @@ from dcp_ext.format.catalog import is_alias, pack_copies
 from dcp_ext.format.index import LocationTable, Offset, Row, RowNumbers
 from dcp_ext.format.manifest import FileRecord, Manifest, RunStep, manifest_of, with_manifest
 from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata, encode_metadata
-from dcp_ext.pauses import collector_paused
 from dcp_ext.save.data_files import FileWriter
 
 
@@ -99,7 +98,6 @@ class FinalMetadata(NamedTuple):
     mirror_failure: CheckpointError | None
 
 
-@collector_paused
 def finalize_metadata(
     metadata: Metadata,
     results: Sequence[Sequence[WriteResult]],

@@ -1,1 +1,1 @@
-"""Long searches for faults. The suite runs each briefly; docs/guarantees.md has the commands."""
+"""Long searches for faults. The suite runs each briefly; CONTRIBUTING.md has the commands."""

@@ -132,8 +132,7 @@ class Trainer:
         assert step_in(state) >= self.overwritten, "an overwrite was lost"
 
     def calls_begun(self):
-        team = self.checkpoints._job.team
-        return team, team._calls
+        return self.checkpoints._job.team._calls
 
     def operation(self, name):
         def work():

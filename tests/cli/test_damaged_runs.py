@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from dcp_ext import Checkpointer
+from dcp_ext.tools.checkpoint import Checkpoint
 from tests.cli.support import run, run_json
 from tests.runs import run_of, state_at
 from tests.support import data_files, flip_bit, warns
@@ -70,3 +71,15 @@ def test_a_failed_save_is_no_damage(tmp_path):
         Checkpointer(tmp_path).save(1, {"bad": lambda: 0})
     assert [each["status"] for each in run_json("ls", tmp_path)["steps"]] == ["unfinished"]
     run("inspect", tmp_path / "checkpoint-1", code=2)
+
+
+def test_a_step_that_expires_while_it_is_listed_is_no_damage(tmp_path, monkeypatch):
+    checkpoints, created = run_of(tmp_path, [1], keep_last=1), Checkpoint.created
+
+    def after_the_next_save(checkpoint):
+        monkeypatch.undo()
+        checkpoints.save(2, state_at(2))
+        return created(checkpoint)
+
+    monkeypatch.setattr(Checkpoint, "created", after_the_next_save)
+    assert [each["status"] for each in run_json("ls", tmp_path)["steps"]] == ["committed"]

@@ -14,6 +14,7 @@ from dcp_ext import (
     Checkpointer,
     CheckpointError,
 )
+from dcp_ext.distributed import private_group
 from tests.ranks import run_ranks
 from tests.remote.servers import free_ports
 from tests.runs import own_state, run_of, state_at
@@ -75,6 +76,79 @@ def interrupted_on_one_rank(rank, root):
     dist.barrier(dist.new_group())  # The user's own groups still form.
     checkpoints.save(2, state_at(2))
     return str(caught.value), checkpoints.steps()
+
+
+def interrupt_once(owner, name):
+    original = getattr(owner, name)
+
+    def interrupted(*args, **kwargs):
+        setattr(owner, name, original)
+        raise KeyboardInterrupt
+
+    setattr(owner, name, interrupted)
+
+
+def interrupted_while_ranks_gather(rank, root, victim, moment, then):
+    checkpoints = run_of(root, [1])
+    if moment == "connecting":
+        checkpoints.close()
+    if rank == victim:
+        is_connecting = moment == "connecting"
+        interrupt_once(
+            *((private_group, "connected") if is_connecting else (dist, "gather_object"))
+        )
+        with pytest.raises(KeyboardInterrupt):
+            checkpoints.save(2, state_at(2))
+    elif then != "saves again":
+        with pytest.raises(CheckpointError, match=f"Rank {victim} was (interrupted|stopped)"):
+            checkpoints.save(2, state_at(2))
+    for step in {"saves again": [2, 3], "goes on": [3, 4], "closes": []}[then]:
+        checkpoints.save(step, state_at(step))
+    checkpoints.close()
+    return checkpoints.steps()
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize(
+    ("moment", "then", "steps"),
+    [
+        ("gathering", "saves again", [1, 2, 3]),
+        ("gathering", "goes on", [1, 3, 4]),
+        ("gathering", "closes", [1]),
+        ("connecting", "goes on", [1, 3, 4]),
+    ],
+)
+def test_an_interrupt_at_the_start_of_a_call_leaves_no_rank_behind(
+    tmp_path, victim, moment, then, steps
+):
+    assert (
+        run_ranks(3, interrupted_while_ranks_gather, tmp_path, victim, moment, then) == [steps] * 3
+    )
+
+
+def handler_is_refused_on_one_rank(rank, root):
+    """Rank 0's handler ran before the loop's save, and rank 1's inside it."""
+
+    class Signalled:
+        def state_dict(self):
+            with pytest.raises(CheckpointError, match="set a flag"):
+                checkpoints.save(2, state_at(2))
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    checkpoints = run_of(root, [1])
+    checkpoints.save(2, state_at(2) | ({"it": Signalled()} if rank else {}))
+    if rank == 0:
+        with pytest.raises(CheckpointError, match="Rank 1 was interrupted"):
+            checkpoints.save(2, state_at(2))
+    checkpoints.save(3, state_at(3))
+    return checkpoints.steps()
+
+
+def test_a_call_that_was_refused_on_one_rank_leaves_no_rank_behind(tmp_path):
+    assert run_ranks(2, handler_is_refused_on_one_rank, tmp_path) == [[1, 2, 3]] * 2
 
 
 def test_an_interrupt_on_one_rank_is_an_error_on_the_others_at_once(tmp_path):

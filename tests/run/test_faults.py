@@ -33,6 +33,7 @@ from dcp_ext import (
 )
 from dcp_ext.format import manifest
 from dcp_ext.fs.local import LocalDirectory
+from dcp_ext.run import run_files
 from dcp_ext.save.claim import Claim
 from dcp_ext.tensors.views import DTYPES
 from tests.ranks import run_ranks
@@ -147,6 +148,22 @@ def test_a_requeued_job_saves_the_step_that_the_old_one_is_writing(root, before,
     with our_warnings() as messages:
         assert (restored(root), folders(root)) == (2, ["checkpoint-2"])
     assert (old_job.info(2), messages) == ("old" if moment == "commit" else "new", [])
+
+
+def test_of_two_jobs_that_commit_one_step_the_info_stays_with_the_data(tmp_path, before):
+    """The first job has seen the second's record over its own data, when the second commits."""
+    begun, may_commit = threading.Event(), threading.Event()
+    second = threading.Thread(target=lambda: Checkpointer(tmp_path).save(2, state_at(2), info=2))
+
+    def let_the_second_begin():
+        before(CheckpointWriter, "storage_meta", lambda: begun.set() or may_commit.wait())
+        second.start()
+        begun.wait()
+        before(run_files, "encode", lambda: may_commit.set() or second.join())
+
+    before(Claim, "commit", let_the_second_begin)
+    Checkpointer(tmp_path).save(2, state_at(7), info=7)
+    assert (restored(tmp_path), Checkpointer(tmp_path).info(2)) == (2, 2)
 
 
 def test_a_save_that_a_later_step_has_overtaken_fails_and_leaves_nothing(root, before):
