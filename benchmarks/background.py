@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from benchmarks import states
-from benchmarks.measure import measure
+from benchmarks.measure import measure, with_spread
 from dcp_ext import CheckpointWriter, LocalitySavePlanner
 
 Start = Callable[[], Future[Any]]
@@ -106,15 +105,14 @@ def main() -> None:
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")  # for DCP's background process
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     copy, rounds = bare_copy(state, arguments.device), range(arguments.repeats + 1)
-    bare = statistics.median([measure(copy)[0].seconds for _ in rounds][1:])
-    print(f"{states.logical_size(state) / 1e9:.2f} GB; a bare copy takes {bare:.3f} s")
-    print(f"{'':24} stall s  x bare  saving s  training lost, s and share")
+    bare = with_spread([measure(copy)[0].seconds for _ in rounds][1:], 3)
+    print(f"{states.logical_size(state) / 1e9:.2f} GB; a bare copy takes {bare} s")
+    print(f"{'':24}", *(f"{each:>21}" for each in ("stall s", "saving s", "training lost s")))
     with tempfile.TemporaryDirectory(dir=arguments.dir) as path:
         for name, start in contenders(state, path, arguments.device).items():
             measured = [one_save(start) for _ in rounds][1:]
-            stall, duration, lost = map(statistics.median, zip(*measured, strict=True))
-            figures = f"{stall:7.3f} {stall / bare:7.2f} {duration:9.2f} {lost:14.2f}"
-            print(f"{name:24} {figures} {lost / duration:6.0%}")
+            columns = (with_spread(each, 3) for each in zip(*measured, strict=True))
+            print(f"{name:24}", *(f"{each:>21}" for each in columns))
     dist.destroy_process_group()
 
 

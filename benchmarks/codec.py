@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks import states
+from benchmarks.measure import with_spread
 from dcp_ext.format.codec import Codec
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Arena, Bytes, MiB
 
@@ -97,9 +97,9 @@ def main() -> None:
             rounds[name].append((sum(map(len, stored)), between - started, ended - between))
     print(f"{arguments.model}, {weights.dtype}: size, GB/s compressing and decompressing")
     for name, measured in rounds.items():
-        size, *seconds = map(statistics.median, zip(*measured[1:], strict=True))
-        rates = (f"{len(data) / each / 1e9:.2f}" for each in seconds)
-        print(f"{name:28}", f"{size / len(data):.4f}", *rates)
+        sizes, *seconds = zip(*measured[1:], strict=True)
+        rates = (with_spread([len(data) / each / 1e9 for each in of_step]) for of_step in seconds)
+        print(f"{name:28}", f"{sizes[0] / len(data):.4f}", *rates)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ import gc
 import mmap
 import os
 import re
+import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,3 +81,9 @@ def size_of(directory: Path) -> int:
 
 def _memory(field: str) -> int:
     return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def with_spread(values: Sequence[float], digits: int = 2) -> str:
+    """The median, and the lowest and the highest."""
+    low, median, high = min(values), statistics.median(values), max(values)
+    return f"{median:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"

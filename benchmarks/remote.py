@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks import remote_rank as rank
+from benchmarks.measure import with_spread
 from benchmarks.proxy import Proxy, Request, at_random
 from benchmarks.servers import BUCKET, Server, free_ports, s3_client, seaweedfs
 from benchmarks.states import DEFAULT_MODEL
@@ -96,8 +97,9 @@ class Bench:
             }
             for (who, step), taken in sorted(seconds.items(), key=lambda each: each[0][1]):
                 memory = max(run.cost.extra_memory for run in runs[who, step]) / (1 << 20)
+                spread = with_spread([run.cost.seconds for run in runs[who, step]])
                 print(
-                    f"{route:7}{step} {who:17}{taken:7.2f} s {self.job.needed / MB / taken:6.0f} "
+                    f"{route:7}{step} {who:17}{spread:>21} s {self.job.needed / MB / taken:6.0f} "
                     f"MB/s {seconds['stock', step] / taken:6.1f}x stock {memory:5.0f} MiB extra",
                     flush=True,
                 )

@@ -25,6 +25,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.futures import Future
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers the backend)
 
+from benchmarks.measure import with_spread
 from dcp_ext import CheckpointReader, CheckpointWriter, LocalityLoadPlanner, LocalitySavePlanner
 
 Messages = Callable[[list[bytes]], list[bytes]]  # the other ranks' next, given what they were sent
@@ -70,7 +71,7 @@ class Simulation:
             for number in range(tensors)
         }
         # Plans are cached by class, so each rank has its own.
-        self._planners = [type(f"{name}{ranks}.{n}", (planner,), {}) for n in range(ranks)]
+        self._planners = [type(f"{root.name}.{n}", (planner,), {}) for n in range(ranks)]
         self._results: list[bytes] = []
 
     def state(self, rank: int) -> dict[str, Any]:
@@ -181,19 +182,24 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[64, 256])
     parser.add_argument("--tensors", type=int, default=1000)
     parser.add_argument("--only", choices=CLASSES)
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--dir", default="/dev/shm")
     arguments = parser.parse_args()
     if min(arguments.ranks) < 2:
         parser.error("--ranks must be at least 2")
-    print("ranks          first save s  cached save s  load s  .metadata MB")
+    headings = ("first save s", "cached save s", "load s", ".metadata MB")
+    print(f"{'ranks':14}", *(f"{each:>21}" for each in headings))
     for ranks in arguments.ranks:
         dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
         for name in [arguments.only] if arguments.only else CLASSES:
-            with tempfile.TemporaryDirectory(dir=arguments.dir) as root:
-                job = Simulation(name, ranks, arguments.tensors, Path(root))
-                first, later, load = job.save(is_first=True), job.save(is_first=False), job.load()
-                size = Path(root, "first", ".metadata").stat().st_size / 1e6
-            print(f"{ranks:5} {name:8} {first:12.2f} {later:14.2f} {load:7.2f} {size:13.1f}")
+            rounds = []
+            for _ in range(arguments.repeats):
+                with tempfile.TemporaryDirectory(dir=arguments.dir) as root:
+                    job = Simulation(name, ranks, arguments.tensors, Path(root))
+                    rounds.append((job.save(is_first=True), job.save(is_first=False), job.load()))
+                    size = Path(root, "first", ".metadata").stat().st_size / 1e6
+            columns = (f"{with_spread(each):>21}" for each in zip(*rounds, strict=True))
+            print(f"{ranks:5} {name:8}", *columns, f"{size:21.1f}", flush=True)
         dist.destroy_process_group()
 
 

@@ -2,7 +2,7 @@
 
 The top byte of a float (sign and exponent) takes few values while the others are close to noise,
 so each byte position is stored as a plane of its own. Where only the top plane shrinks, and its
-values lie close together, `folding` and `nibbles` get about that size in less time.
+values lie close together, `folding.py` gets about that size in less time.
 """
 
 import struct

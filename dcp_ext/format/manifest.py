@@ -54,7 +54,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     directories: Count  # more than one on node-local disks
     files: list[FileRecord]
     block_size: Annotated[int, msgspec.Meta(gt=0, le=MAX_BLOCK_SIZE)] = BLOCK_SIZE
-    # See `copies.py`: the items that have copies, and each rank's table, which stays encoded.
+    # See `catalog.py`: the items that have copies, and each rank's table, which stays encoded.
     originals: list[tuple[Count, int, bool]] = []
     copies: dict[int, bytes] = {}
     run_step: RunStep | None = None

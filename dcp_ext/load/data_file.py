@@ -1,4 +1,4 @@
-"""Verified reads of one data file, which turn to the fallback for what is missing or damaged."""
+"""One data file in a load. It turns to the fallback for what is missing or damaged."""
 
 import threading
 from collections.abc import Callable, Sequence

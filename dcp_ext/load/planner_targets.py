@@ -1,4 +1,4 @@
-"""Turns what a load planner resolves into plain sinks. Only this calls the planner's hooks."""
+"""Turns what a load planner resolves into plain sinks."""
 
 import functools
 import io

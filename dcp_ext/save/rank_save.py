@@ -1,12 +1,11 @@
-"""The second copy of a save. Its failure is reported only after the first copy has committed."""
+"""One rank's part in one save: choosing file names, writing the files, and committing."""
 
 import functools
 import io
 import socket
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,7 +40,7 @@ from dcp_ext.save.data_files import (
     write_files,
 )
 from dcp_ext.save.finalize import FinalMetadata, Results, finalize_metadata, results_of
-from dcp_ext.tensors.buffers import Bytes
+from dcp_ext.save.mirror import Mirror
 
 _MOST_REWRITES = 4
 
@@ -66,53 +65,6 @@ class SaveAssignment(ScatteredData):
     def prefix(self) -> str:
         """As in stock's `storage_data`, for subclasses."""
         return f"__{self.rank}_"
-
-
-class Mirror:
-    """The second copy of a save. Its failure is reported only after the first has committed."""
-
-    def __init__(self, url: str, open_directory: Callable[[], Directory]) -> None:
-        self.url = url
-        self.failure: CheckpointError | None = None
-        with self.noting_failure():
-            self.directory = open_directory()
-            self.directory.prepare()
-
-    @contextmanager
-    def noting_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except StorageError as error:
-            self.failure = self.failure or error.with_traceback(None)
-
-    def beside(self, first: Appender, name: str, expected_size: int) -> Appender:
-        if not self.failure:
-            with self.noting_failure():
-                return _Tee(first, self.directory.create(name, expected_size), self)
-        return first
-
-
-class _Tee:
-    def __init__(self, first: Appender, second: Appender, mirror: Mirror) -> None:
-        self._first, self._second, self._mirror = first, second, mirror
-
-    def write(self, parts: Sequence[Bytes]) -> None:
-        self._first.write(parts)
-        if not self._mirror.failure:
-            with self._mirror.noting_failure():
-                self._second.write(parts)
-
-    def close(self) -> None:
-        self._first.close()
-        if not self._mirror.failure:
-            with self._mirror.noting_failure():
-                self._second.close()
-        if self._mirror.failure:
-            self._second.discard()
-
-    def discard(self) -> None:
-        self._first.discard()
-        self._second.discard()
 
 
 @dataclass(frozen=True, kw_only=True)

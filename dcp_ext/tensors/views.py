@@ -1,4 +1,4 @@
-"""The zip envelope that makes a tensor's raw bytes a stream which `torch.load` accepts."""
+"""A tensor's elements as row-major bytes, a range at a time, wherever the tensor lives."""
 
 import math
 from collections.abc import Callable, Hashable

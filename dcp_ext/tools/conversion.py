@@ -1,4 +1,4 @@
-"""Writes a checkpoint of any number of ranks from one process, one piece at a time."""
+"""`convert`: between checkpoints, safetensors and `.pt` files."""
 
 import copy
 import dataclasses
@@ -277,7 +277,7 @@ def write_checkpoint(
     compress: bool,
     advance: Callable[[int], None],
 ) -> None:
-    """Commits as a save does, so a checkpoint that is there survives any failure."""
+    """Writes any number of ranks' files, and commits as a save does, so an old one survives."""
     claim = Claim(directory, uuid.uuid4().hex)
     by_rank: dict[int, list[Output]] = defaultdict(list)
     for output in outputs:
