@@ -281,11 +281,30 @@ def saved_key_of(index: MetadataIndex) -> str:
 # subclasses override those without calling `super`. So the checks go round whatever is there.
 
 
+def follow_hook(kind: type, name: str, base: type, then: Callable[[Any], None]) -> None:
+    """If `kind` overrides that hook of `base`, has `then` called with the object after it."""
+    owner = next(each for each in kind.__mro__ if name in vars(each))
+    if owner is not kind and issubclass(owner, base):
+        return  # It is `base`'s own, or it is followed already.
+    hook = vars(owner)[name]
+
+    @functools.wraps(hook)
+    def followed(self: object, *args: Any, **kwargs: Any) -> Any:
+        result = hook(self, *args, **kwargs)
+        then(self)
+        return result
+
+    setattr(kind, name, followed)
+
+
 def wrap_hooks(owner: object, **wrappers: Callable[..., Any]) -> None:
-    """Each wrapper is called with `owner`, the hook as it was, and the hook's arguments."""
-    own = without_wrapped_hooks(vars(owner))
+    """Each wrapper is called with `owner`, the hook as it was, and the hook's arguments.
+
+    When one of these hooks calls another, that call is not wrapped.
+    """
+    own, running = without_wrapped_hooks(vars(owner)), list[str]()
     for name, wrapper in wrappers.items():
-        setattr(owner, name, _WrappedHook(owner, name, own.get(name), wrapper))
+        setattr(owner, name, _WrappedHook(owner, name, own.get(name), wrapper, running))
 
 
 def without_wrapped_hooks(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -299,18 +318,28 @@ def without_wrapped_hooks(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 class _WrappedHook:
     def __init__(
-        self, owner: object, name: str, on_instance: Any, wrapper: Callable[..., Any]
+        self,
+        owner: object,
+        name: str,
+        on_instance: Any,
+        wrapper: Callable[..., Any],
+        running: list[str],
     ) -> None:
         self.on_instance = on_instance
         self._owner = weakref.ref(owner)  # A cycle would keep a planner's state dict alive.
-        self._name, self._wrapper = name, wrapper
+        self._name, self._wrapper, self._running = name, wrapper, running
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner = self._owner()
         hook = self.on_instance or getattr(type(owner), self._name).__get__(owner)
-        if vars(owner).get(self._name) is not self:  # A user's hook has kept it from an old load.
+        is_current = vars(owner).get(self._name) is self  # A user's hook may have kept an old one.
+        if self._running or not is_current:
             return hook(*args, **kwargs)
-        return self._wrapper(owner, hook, *args, **kwargs)
+        self._running.append(self._name)
+        try:
+            return self._wrapper(owner, hook, *args, **kwargs)
+        finally:
+            self._running.clear()
 
 
 # 8. Stock's planners flatten nested ShardedTensors by rebuilding every container, which takes time,

@@ -15,6 +15,7 @@ from dcp_ext.compat.internals import set_element
 from dcp_ext.compat.overrides import Overrides
 from dcp_ext.compat.workarounds import (
     PendingMetadata,
+    follow_hook,
     lean_flattening,
     redirected,
     without_wrapped_hooks,
@@ -30,7 +31,7 @@ from dcp_ext.planning.plans import FailedPlan, LocalityLoadPlan, raise_if_failed
 from dcp_ext.planning.read_items import ReadPlanner, check_coverage, key_usage, warn_of_unread
 from dcp_ext.planning.renaming import Rename, check_rename, saved_keys_by_name, suggest_rename
 from dcp_ext.planning.routing import FileView
-from dcp_ext.planning.sources import Sources, choose_sources
+from dcp_ext.planning.sources import choose_sources
 from dcp_ext.planning.target_checks import TargetChecks
 from dcp_ext.tensors.shards import check_pickled_shards, has_sharded_tensor
 from dcp_ext.tensors.tree import KeyPath
@@ -72,22 +73,23 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         self._overrides = Overrides(self, LocalityLoadPlanner)
         self._load: LoadContext | None = None
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        follow_hook(cls, "set_up_planner", LocalityLoadPlanner, LocalityLoadPlanner._begin_load)
+
     def set_up_planner(
         self,
         state_dict: dict[str, Any],
         metadata: Metadata | None = None,
         is_coordinator: bool = False,
     ) -> None:
-        self.__dict__ = without_wrapped_hooks(vars(self))
-        self._overrides = Overrides(self, LocalityLoadPlanner)
-        self._load = None
-        if self._overrides.any_of(*_PLAN_HOOKS):
-            wrap_hooks(self, finish_plan=LocalityLoadPlanner._finish_checked)
         with lean_flattening(self, has_sharded_tensor(state_dict)):
             super().set_up_planner(state_dict, metadata, is_coordinator)
+        self._begin_load()
 
     @collector_paused
     def create_local_plan(self) -> LoadPlan:
+        self._begin_load()  # It may be for a second round, with other metadata.
         if isinstance(self.metadata, PendingMetadata):
             return LoadPlan([])  # CheckpointReader asks again when it has the metadata.
         context = self._context()
@@ -118,9 +120,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         ]
 
     def finish_plan(self, new_plan: LoadPlan) -> LoadPlan:
-        if isinstance(new_plan, LocalityLoadPlan) and new_plan.sources:
-            items = [self._redirected(item, new_plan.sources) for item in new_plan.items]
-            new_plan = dataclasses.replace(new_plan, items=items)
+        new_plan = self._redirected(new_plan, new_plan)
         if not self._targets.values:
             self._targets.rebuild()  # Otherwise it waits for the first value to arrive.
         return super().finish_plan(new_plan)
@@ -148,9 +148,16 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
     def __getstate__(self) -> dict[str, Any]:
         return without_wrapped_hooks(vars(self)) | {"_load": None}
 
+    def _begin_load(self) -> None:
+        """Forgets the last load's checks, and notes what is overridden now."""
+        self.__dict__ = without_wrapped_hooks(vars(self))
+        self._overrides, self._load = Overrides(self, LocalityLoadPlanner), None
+        if self._overrides.any_of(*_PLAN_HOOKS):
+            wrap_hooks(self, finish_plan=LocalityLoadPlanner._finish_checked)
+
     def _finish_checked(self, hook: Callable[[LoadPlan], LoadPlan], new_plan: LoadPlan) -> LoadPlan:
         """Goes round `finish_plan` where a subclass may have made the items or changed them."""
-        plan = hook(new_plan)
+        plan = self._redirected(hook(new_plan), new_plan)
         if not isinstance(self.metadata, PendingMetadata):
             context = self._context()
             self._check_reads(self._checks_for(plan.items, context))
@@ -235,11 +242,16 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         spare = [key for key in saved_keys if key not in self.state_dict]
         return f" Saved, but not asked for: {some_of(spare, 3)}." if spare else ""
 
-    def _redirected(self, item: ReadItem, sources: Sources) -> ReadItem:
-        if (location := sources.get(item.storage_index)) is None:
-            return item
-        index = redirected(item.storage_index, location, self._context().catalog.metadata)
-        return dataclasses.replace(item, storage_index=index)
+    def _redirected(self, plan: LoadPlan, scattered: LoadPlan) -> LoadPlan:
+        """Points stock's reader at this rank's own copies, unless that has been done."""
+        if not (isinstance(scattered, LocalityLoadPlan) and (sources := scattered.sources)):
+            return plan
+        metadata, items = self._context().catalog.metadata, list(plan.items)
+        for number, item in enumerate(items):
+            if location := sources.get(item.storage_index):
+                index = redirected(item.storage_index, location, metadata)
+                items[number] = dataclasses.replace(item, storage_index=index)
+        return dataclasses.replace(plan, items=items)
 
 
 class PlannerTraits(NamedTuple):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+from collections.abc import Callable
 from typing import Any, get_args
 
 import torch
@@ -15,8 +16,11 @@ from dcp_ext.compat.overrides import Overrides
 from dcp_ext.compat.workarounds import (
     ConcurrentSaveGuard,
     CopyIndex,
+    follow_hook,
     lean_flattening,
     plan_cache_of,
+    without_wrapped_hooks,
+    wrap_hooks,
 )
 from dcp_ext.distributed.job import job_size, this_node
 from dcp_ext.errors import UntrustedPickleError, failures_reported, some_of, warn
@@ -84,6 +88,10 @@ class LocalitySavePlanner(DefaultSavePlanner):
         self._overrides = Overrides(self, LocalitySavePlanner)
         self._guard = ConcurrentSaveGuard("planner")
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        follow_hook(cls, "set_up_planner", LocalitySavePlanner, LocalitySavePlanner._note_overrides)
+
     def set_up_planner(
         self,
         state_dict: dict[str, Any],
@@ -92,7 +100,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
     ) -> None:
         self._guard.take()
         self._context = SaveContext.of(storage_meta)
-        self._overrides = Overrides(self, LocalitySavePlanner)
+        self._note_overrides()
         if self._caches_plans:
             self._cached = CachedPlanning(plan_cache_of(self, PlanCache))
         with lean_flattening(self, has_sharded_tensor(state_dict)):
@@ -129,17 +137,9 @@ class LocalitySavePlanner(DefaultSavePlanner):
         plan = LocalityPlan.of(new_plan)
         if self._cached:
             plan = self._cached.restore(plan)
-        # File writers hand out a name prefix. Others, such as Hugging Face's, cannot hold copies.
-        if hasattr(plan.storage_data, "prefix"):
-            # Copies go first. Then their offsets agree on all ranks, and their tables compress.
-            plan = dataclasses.replace(plan, items=[*_copies(plan), *plan.items])
-        elif plan.own_values:
-            keys = [item.index.fqn for item in plan.own_values]
-            warn(
-                f"The values of {some_of(keys)} differ between ranks, and this storage writer "
-                "keeps only the lowest rank's."
-            )
-        return super().finish_plan(plan)
+        self._has_added_copies = True
+        items = [*_copies_to_write(plan), *plan.items]
+        return super().finish_plan(dataclasses.replace(plan, items=items))
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
         whole = super().resolve_data(
@@ -155,7 +155,20 @@ class LocalitySavePlanner(DefaultSavePlanner):
 
     def __getstate__(self) -> dict[str, Any]:
         """A process-type async save pickles the planner; an earlier save's state stays behind."""
-        return vars(self) | {"_cached": None, "_context": SaveContext()}
+        return without_wrapped_hooks(vars(self)) | {"_cached": None, "_context": SaveContext()}
+
+    def _note_overrides(self) -> None:
+        self.__dict__ = without_wrapped_hooks(vars(self))
+        self._overrides = Overrides(self, LocalitySavePlanner)
+        if self._overrides.any_of("finish_plan"):
+            wrap_hooks(self, finish_plan=LocalitySavePlanner._finish_with_copies)
+
+    def _finish_with_copies(self, hook: Callable[..., SavePlan], new_plan: SavePlan) -> SavePlan:
+        """A subclass that does not call `super` must not lose the ranks' own values."""
+        self._has_added_copies = False
+        plan = hook(new_plan)
+        copies = [] if self._has_added_copies else _copies_to_write(LocalityPlan.of(new_plan))
+        return dataclasses.replace(plan, items=[*copies, *plan.items]) if copies else plan
 
     def _unshortened_local_plan(self) -> SavePlan:
         inherited: Any = super().create_local_plan
@@ -294,7 +307,16 @@ def _untrusted_tensors(state_dict: dict[str, Any]) -> list[str]:
     return untrusted
 
 
-def _copies(plan: LocalityPlan) -> list[WriteItem]:
+def _copies_to_write(plan: LocalityPlan) -> list[WriteItem]:
+    """They go first in a plan. Then their offsets agree on all ranks, and their tables compress."""
+    # File writers hand out a name prefix. Others, such as Hugging Face's, cannot hold copies.
+    if not hasattr(plan.storage_data, "prefix"):
+        if keys := [item.index.fqn for item in plan.own_values]:
+            warn(
+                f"The values of {some_of(keys)} differ between ranks, and this storage writer "
+                "keeps only the lowest rank's."
+            )
+        return []
     aliased = [(item, replica_alias(item.index, plan.rank)) for item in plan.replicas]
     for item in plan.own_values:
         shape = item.tensor_data.size if item.tensor_data else None

@@ -19,6 +19,8 @@ from dcp_ext.tensors.casts import check_cast, may_lose
 from dcp_ext.tensors.fingerprints import fingerprint_tensors
 from dcp_ext.tensors.ties import find_ties, lies_in
 
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
 
 class TargetChecks:
     """Of keys that share a target, the last is the *winner*. The others are only compared with it.
@@ -43,8 +45,8 @@ class TargetChecks:
 
     @property
     def are_needed(self) -> bool:
-        quantized = (getattr(value, "is_quantized", False) for value in self._state_dict.values())
-        return self._checks_casts or bool(self._winners) or any(quantized)
+        plain = (each for each in self._state_dict.values() if type(each) in _PLAIN_TENSORS)
+        return self._checks_casts or bool(self._winners) or any(each.is_quantized for each in plain)
 
     def without_repeats(self, items: list[ReadItem]) -> list[ReadItem]:
         """Drops the reads of a key that was stored as the very bytes of its winner."""

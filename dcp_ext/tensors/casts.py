@@ -59,7 +59,8 @@ def check_cast(key: str, values: torch.Tensor, target: torch.dtype) -> None:
     for loss in _losses(values, target):
         error = StateMismatchError(
             f"{key!r} does not survive the cast from {cast}: {loss}. The state dict is now partly "
-            "loaded. Give the target the saved dtype, or pass allow_lossy_cast=True."
+            "loaded. Give the target the saved dtype, or pass allow_lossy_cast=True to "
+            "LocalityLoadPlanner, Checkpointer or load_full."
         )
         raise located(error, key=key)
 

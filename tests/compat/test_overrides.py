@@ -10,8 +10,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 
-from dcp_ext import CheckpointReader, LocalityLoadPlanner, StateMismatchError
+from dcp_ext import (
+    CheckpointReader,
+    CheckpointWriter,
+    LocalityLoadPlanner,
+    LocalitySavePlanner,
+    StateMismatchError,
+)
 from dcp_ext.compat.overrides import Overrides
+from tests.ranks import run_ranks
 from tests.support import fails_with, save, warns
 
 HOOKS = [
@@ -42,6 +49,9 @@ def instance_overriding(hook):
 class OnItsOwn(LocalityLoadPlanner):
     """Never calls `super`, and loads through temporary tensors, as DCP's docs show."""
 
+    def set_up_planner(self, state_dict, metadata=None, is_coordinator=False):
+        self.state_dict, self.metadata = state_dict, metadata
+
     def create_local_plan(self):
         return create_default_local_load_plan(self.state_dict, self.metadata)
 
@@ -53,6 +63,12 @@ class OnItsOwn(LocalityLoadPlanner):
 
     def commit_tensor(self, read_item, tensor):
         self.state_dict[read_item.dest_index.fqn].copy_(tensor)
+
+
+class SetsItselfUp(LocalityLoadPlanner):
+    def set_up_planner(self, state_dict, metadata=None, is_coordinator=False):
+        self.original_state_dict, self.state_dict, self.mappings = state_dict, state_dict, {}
+        self.metadata, self.is_coordinator = metadata, is_coordinator
 
 
 @pytest.fixture(params=[CheckpointReader, dcp.FileSystemReader])
@@ -85,6 +101,37 @@ def test_casts_and_ties_are_checked_for_a_subclass_that_never_calls_super(tmp_pa
     with warns("'a' and 'b' are one tensor"):
         load(dict.fromkeys("ab", torch.zeros(1)), OnItsOwn())
     assert load({"a": torch.zeros(1), "b": torch.zeros(1, dtype=torch.half)}, OnItsOwn())["b"] == 2
+
+
+def test_a_planner_that_sets_itself_up_keeps_no_check_from_its_last_load(tmp_path, load):
+    planner, tied = SetsItselfUp(), torch.zeros(1)
+    save({"a": torch.tensor([1.0]), "b": torch.tensor([1.0])}, tmp_path)
+    load({"a": tied, "b": tied}, planner)
+    save({"a": torch.tensor([5.0])}, tmp_path)
+    assert load({"a": tied}, planner)["a"] == 5
+
+
+def test_a_hook_that_resolves_a_tensor_itself_gets_the_target(tmp_path, load):
+    class Doubling(LocalityLoadPlanner):
+        def commit_tensor(self, read_item, tensor):
+            self.resolve_tensor(read_item).mul_(2)
+
+    save({"w": torch.ones(1)}, tmp_path)
+    assert load({"w": torch.zeros(1, dtype=torch.half)}, Doubling())["w"] == 2
+
+
+def own_values_without_super(rank, path):
+    saver, loader = (
+        type("Finishing", (base,), {"finish_plan": lambda self, plan: plan})()
+        for base in (LocalitySavePlanner, LocalityLoadPlanner)
+    )
+    dcp.save({"own": torch.tensor([rank])}, storage_writer=CheckpointWriter(path), planner=saver)
+    dcp.load(state := {"own": torch.tensor([9])}, checkpoint_id=path, planner=loader)
+    return state["own"].item()
+
+
+def test_each_rank_keeps_its_own_value_though_finish_plan_never_calls_super(tmp_path):
+    assert run_ranks(2, own_values_without_super, tmp_path) == [0, 1]
 
 
 def test_holes_are_found_in_a_plan_that_a_subclass_has_made(tmp_path, load):
