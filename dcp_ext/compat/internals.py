@@ -76,6 +76,13 @@ def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     backend._set_default_timeout(timeout)
 
 
+def own_client(store: Any) -> Any:
+    """One that blocks no other thread. A Store that was written in Python may have only one."""
+    with suppress(RuntimeError):
+        return store.clone()
+    return store
+
+
 def gloo_world(store: dist.Store, timeout: timedelta) -> dist.ProcessGroup:
     """A gloo group of all ranks, which collectives accept once it is passed to `register_world`.
 

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from dcp_ext.compat.internals import gloo_world, register_world, unregister
+from dcp_ext.compat.internals import gloo_world, own_client, register_world, unregister
 from dcp_ext.distributed.collective import (
     ContactLostError,
     RankGroup,
@@ -74,6 +74,7 @@ class PrivateRankGroup(RankGroup):
         self._calls = self._call = 0
         self._job_id = ""  # the same on all ranks, from their first call until they close
         self._notes: StoreChannel | None = None
+        self._open: list[dist.ProcessGroup] = []  # `group`, from the moment that it has connected
         self._is_in_step = False
         self._given_up: BaseException | None = None  # what the other ranks were told
 
@@ -124,8 +125,9 @@ class PrivateRankGroup(RankGroup):
         is_interrupt = not isinstance(error, Exception)
         told = stopped(self.rank, error) if is_interrupt else _shortened(portable(error))
         note = self._first_note(_Note(self._call, told, is_interrupt))
-        if self.group is not None:
-            hang_up(self.group)
+        groups, self._open = self._open, []
+        for group in groups:
+            hang_up(group)
         self._given_up = note.error if note else told
         self._notes.leave(self.size)
         if isinstance(error, ContactLostError) and note and str(note.error) != str(error):
@@ -183,7 +185,7 @@ class PrivateRankGroup(RankGroup):
             self.give_up(CheckpointError(f"Rank {self.rank} did not finish its last call."))
 
     def _disconnect(self) -> None:
-        group, self.group, self._is_in_step = self.group, None, False
+        group, self.group, self._open, self._is_in_step = self.group, None, [], False
         if group is not None:
             unregister(group)
 
@@ -209,14 +211,18 @@ class PrivateRankGroup(RankGroup):
                 raise pickle.loads(farewell.peek("cause"))
 
         nonce = (_invite if self.rank == 0 else _accept)(timeout, join, check_none_closed)
-        channel, notes = StoreChannel(nonce), self._notes
-        store = dist.PrefixStore("gloo", channel.store)
+        channel, notes, opened = StoreChannel(nonce), self._notes, self._open
+
+        def connect() -> dist.ProcessGroup:
+            # Gloo locks its Store's client while it waits, and it may be waiting in vain.
+            store = dist.PrefixStore("gloo", own_client(channel.store))
+            opened.append(group := gloo_world(store, timedelta(seconds=limit)))
+            if self._open is not opened:  # This rank has given up meanwhile.
+                hang_up(group)
+            return group
+
         with noticing_lost_contact():
-            self.group = connected(
-                lambda: gloo_world(store, timedelta(seconds=limit)),
-                limit,
-                is_hopeless=lambda: notes is not None and notes.has("note"),
-            )
+            self.group = connected(connect, limit, lambda: notes is not None and notes.has("note"))
         register_world(self.group)
         if os.environ.get("TORCH_GLOO_LAZY_INIT", "0") == "0":  # or it needs the addresses later
             channel.leave(self.size)

@@ -33,14 +33,18 @@ def test_the_private_group_has_the_jobs_timeout(tmp_path, seconds):
     )
 
 
-def one_rank_freezes(rank, root, port, frozen):
-    """Rank 0 hosts the Store, which freezes with it."""
+def restart_on_tcp_store(rank, port, seconds):
+    size, timeout = dist.get_world_size(), timedelta(seconds=seconds)
     dist.barrier()
     dist.destroy_process_group()
-    store = dist.TCPStore("127.0.0.1", port, 2, rank == 0)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=4)
-    )
+    store = dist.TCPStore("127.0.0.1", port, size, rank == 0)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    return store
+
+
+def one_rank_freezes(rank, root, port, frozen):
+    """Rank 0 hosts the Store, which freezes with it."""
+    store = restart_on_tcp_store(rank, port, seconds=4)
     checkpoints = run_of(root, [1])
     store.set(f"pid {rank}", str(os.getpid()))
     other = int(store.get(f"pid {1 - rank}"))
@@ -78,25 +82,28 @@ def interrupted_on_one_rank(rank, root):
     return str(caught.value), checkpoints.steps()
 
 
-def interrupt_once(owner, name):
+def interrupt_once(owner, name, *, is_after=False):
     original = getattr(owner, name)
 
     def interrupted(*args, **kwargs):
         setattr(owner, name, original)
+        if is_after:
+            original(*args, **kwargs)
         raise KeyboardInterrupt
 
     setattr(owner, name, interrupted)
 
 
-def interrupted_while_ranks_gather(rank, root, victim, moment, then):
+def interrupted_while_ranks_gather(rank, root, port, victim, moment, then):
+    restart_on_tcp_store(rank, port, seconds=600)
     checkpoints = run_of(root, [1])
-    if moment == "connecting":
+    if moment != "gathering":
         checkpoints.close()
     if rank == victim:
-        is_connecting = moment == "connecting"
-        interrupt_once(
-            *((private_group, "connected") if is_connecting else (dist, "gather_object"))
+        victim_call = (
+            (dist, "gather_object") if moment == "gathering" else (private_group, "connected")
         )
+        interrupt_once(*victim_call, is_after=moment == "connected")
         with pytest.raises(KeyboardInterrupt):
             checkpoints.save(2, state_at(2))
     elif then != "saves again":
@@ -116,14 +123,14 @@ def interrupted_while_ranks_gather(rank, root, victim, moment, then):
         ("gathering", "goes on", [1, 3, 4]),
         ("gathering", "closes", [1]),
         ("connecting", "goes on", [1, 3, 4]),
+        ("connected", "goes on", [1, 3, 4]),
     ],
 )
 def test_an_interrupt_at_the_start_of_a_call_leaves_no_rank_behind(
     tmp_path, victim, moment, then, steps
 ):
-    assert (
-        run_ranks(3, interrupted_while_ranks_gather, tmp_path, victim, moment, then) == [steps] * 3
-    )
+    arguments = tmp_path, *free_ports(1), victim, moment, then
+    assert run_ranks(3, interrupted_while_ranks_gather, *arguments) == [steps] * 3
 
 
 def handler_is_refused_on_one_rank(rank, root):
