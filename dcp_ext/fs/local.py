@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -179,30 +178,30 @@ def transfer_all(buffers: Sequence[Bytes], transfer: Callable[[list[Any], int], 
 
 
 class _LocalReader:
+    """Each read borrows an open file, so there is no lock for an interrupt to leave held."""
+
     def __init__(self, directory: LocalDirectory, name: str) -> None:
         self._path, self._failing = directory.path / name, directory._failing_as("read", name)
-        self._file: IO[bytes] | None = None  # It closes itself if an interrupt skips `close`.
-        self._readers = 0
-        self._lock = threading.Lock()
+        self._idle: list[IO[bytes]] = []
 
     def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
         with self._failing:
-            with self._lock:
-                if self._file is None:
-                    self._file = open(self._path, "rb", buffering=0)  # noqa: SIM115
-                file = self._file.fileno()
-                self._readers += 1
+            file = self._borrow() or open(self._path, "rb", buffering=0)  # noqa: SIM115
             try:
-                transfer_all(buffers, lambda views, done: os.preadv(file, views, offset + done))
+                descriptor = file.fileno()
+                transfer_all(buffers, lambda views, at: os.preadv(descriptor, views, offset + at))
             finally:
-                with self._lock:
-                    self._readers -= 1
+                self._idle.append(file)
 
     def close(self) -> None:
-        with self._lock:
-            if self._file is not None and not self._readers:
-                file, self._file = self._file, None
-                file.close()
+        while file := self._borrow():
+            file.close()
+
+    def _borrow(self) -> IO[bytes] | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
 
 
 class _LocalAppender:
