@@ -209,7 +209,8 @@ def _judge(
         return "unrecognised", None, "it is a link to something that does not exist"
     is_marked, is_aside = UNFINISHED in present or is_being_removed, run_files.is_aside_name(name)
     if RECORD not in present:
-        is_unused = names.METADATA not in present and (is_marked or not present)
+        is_empty = set(present) <= {names.WITHDRAWN}  # A job may leave that in a removed folder.
+        is_unused = names.METADATA not in present and (is_marked or is_empty)
         if not is_aside and (is_unused or is_being_removed):
             return "unfinished", None, ""
         return "unrecognised", None, f"it has no {RECORD}"

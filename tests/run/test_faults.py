@@ -166,6 +166,15 @@ def test_of_two_jobs_that_commit_one_step_the_info_stays_with_the_data(tmp_path,
     assert (restored(tmp_path), Checkpointer(tmp_path).info(2)) == (2, 2)
 
 
+def test_a_folder_that_was_removed_while_its_save_was_being_stopped_is_in_nobodys_way(tmp_path):
+    run_of(tmp_path, [1])
+    (tmp_path / "checkpoint-2").mkdir()
+    (tmp_path / "checkpoint-2" / ".withdrawn").touch()
+    assert restored(tmp_path) == 1
+    run_of(tmp_path, [2])
+    assert restored(tmp_path) == 2
+
+
 def test_a_save_that_a_later_step_has_overtaken_fails_and_leaves_nothing(root, before):
     slow_job = run_of(root, [1])
     before(Claim, "commit", lambda: run_of(root, [3]))
