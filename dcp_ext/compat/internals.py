@@ -20,12 +20,14 @@ from torch.distributed.checkpoint._fsspec_filesystem import FileSystem as Fsspec
 from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
-from torch.distributed.checkpoint.planner_helpers import _create_chunk_list as local_chunks
+from torch.distributed.checkpoint.planner_helpers import _create_chunk_list as stock_chunks
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict as load_plain_state
 from torch.distributed.checkpoint.state_dict_saver import _save_state_dict as save_plain_state
 from torch.distributed.distributed_c10d import _get_default_store as default_store
 from torch.distributed.distributed_c10d import _get_default_timeout, _world
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 # Names that other modules use as they are.
 __all__ = [
@@ -35,16 +37,16 @@ __all__ = [
     "ShardedTensor",
     "StorageInfo",
     "StreamTransformExtension",
+    "StridedShard",
     "default_store",
     "load_plain_state",
-    "local_chunks",
     "save_plain_state",
     "set_element",
+    "stock_chunks",
 ]
 
-# What makes a plain tensor a shard from torch 2.14 on.
-_SHARD_TAGS = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
-_HAS_SHARD_TAGS = torch.__version__ >= "2.14"
+# The attributes of torch 2.14's `CheckpointableTensor`, which declare a plain tensor a shard.
+SHARD_TAGS = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
 
 
 def background_process() -> Any:
@@ -112,24 +114,39 @@ def is_whole_tensor(tensor: torch.Tensor) -> bool:
     return not (
         isinstance(tensor, ShardedTensor)
         or hasattr(tensor, "__create_chunk_list__")
-        or _is_tagged(tensor)
+        or is_declared_shard(tensor)
     )
 
 
 def global_shape(tensor: Any) -> torch.Size:
-    return torch.Size(tensor.global_shape if _is_tagged(tensor) else tensor.size())
+    return torch.Size(tensor.global_shape if is_declared_shard(tensor) else tensor.size())
 
 
 def layout_key(tensor: object) -> Hashable | None:
     """Equal for DTensors whose local chunk is the same, which is slow to work out."""
     if type(tensor) is DTensor and type(tensor._local_tensor) is torch.Tensor:
         spec = tensor._spec
-        return id(spec.mesh), spec.placements, spec.shape
+        return id(spec.mesh), spec.placements, spec.shape, tensor._local_tensor.shape
     return None
 
 
-def _is_tagged(tensor: object) -> bool:
-    return _HAS_SHARD_TAGS and all(hasattr(tensor, tag) for tag in _SHARD_TAGS)
+def is_declared_shard(tensor: object) -> bool:
+    return hasattr(tensor, "global_shape") and all(hasattr(tensor, tag) for tag in SHARD_TAGS)
+
+
+def local_tensor(tensor: DTensor) -> torch.Tensor:
+    """As `to_local`, without autograd."""
+    return tensor._local_tensor
+
+
+def group_ranks(tensor: ShardedTensor) -> list[int]:
+    return dist.get_process_group_ranks(tensor._process_group)
+
+
+def unsaved_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Its own buffers that are not persistent."""
+    named = ((name, module._buffers.get(name)) for name in module._non_persistent_buffers_set)
+    return sorted((name, buffer) for name, buffer in named if buffer is not None)
 
 
 def weights_only_globals() -> dict[str, Any]:
@@ -150,8 +167,20 @@ def storage_class_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def shard_tags(tensor: torch.Tensor) -> dict[str, Any]:
-    return {tag: getattr(tensor, tag) for tag in _SHARD_TAGS if hasattr(tensor, tag)}
+def with_inner_tensors(
+    tensor: torch.Tensor, replace: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor | None:
+    """A wrapper subclass around other tensors. None if it does not tell which it wraps."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return None
+    wrapper: Any = tensor
+    names, context = wrapper.__tensor_flatten__()
+    inner = {name: getattr(wrapper, name) for name in names}
+    inner = {name: replace(each) if torch.is_tensor(each) else each for name, each in inner.items()}
+    like: torch.Tensor = wrapper.__tensor_unflatten__(
+        inner, context, wrapper.size(), wrapper.stride()
+    )
+    return like
 
 
 def with_local_tensors(

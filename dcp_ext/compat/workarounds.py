@@ -40,7 +40,8 @@ _OWN_COPY = " (own copy)"
 _ASYNC_SAVE_THREAD = "AsyncCheckpointExecutor"
 
 # 1. DCP never shows a planner the writer or the reader. All that passes from those to it is the
-# `StorageMeta` of a save and the `Metadata` of a load, so the context rides on these.
+# `StorageMeta` of a save and the `Metadata` of a load, so the context rides on these. Nor does a
+# planner see a `Stateful`, so what that has to say rides on its state dict.
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,11 @@ class _Attached:
         return collections.OrderedDict, ()  # A pickle gets something empty that readers allow.
 
 
-def attach(carrier: StorageMeta | Metadata, context: object) -> None:
+def attach(carrier: StorageMeta | Metadata | Mapping[Any, Any], context: object) -> None:
     setattr(carrier, _CONTEXT, _Attached(context))
 
 
-def attached(carrier: StorageMeta | Metadata | None, kind: type[T]) -> T | None:
+def attached(carrier: object, kind: type[T]) -> T | None:
     context = getattr(getattr(carrier, _CONTEXT, None), "context", None)
     return context if isinstance(context, kind) else None
 

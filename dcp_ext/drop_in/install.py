@@ -1,7 +1,10 @@
 """Makes code that takes no writer, reader or planner use ours."""
 
+import atexit
 import functools
 import inspect
+import multiprocessing
+import sys
 from abc import ABCMeta
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,6 +20,7 @@ from torch.distributed.checkpoint.filesystem import (
 
 from dcp_ext.compat.workarounds import funnels, storage_namespaces
 from dcp_ext.drop_in.options import Options
+from dcp_ext.errors import warn
 from dcp_ext.load.reader import CheckpointReader
 from dcp_ext.planning.load_planner import LocalityLoadPlanner
 from dcp_ext.planning.save_planner import LocalitySavePlanner
@@ -42,18 +46,39 @@ class Installation:
 
     def __init__(self, options: Options) -> None:
         self._options = options
+        self._has_caught = False
 
     def uninstall(self) -> None:
-        if self in _active:
+        was_active = self in _active
+        if was_active:
             _active.remove(self)
         if not _active:
             _patches.close()
+        if was_active:
+            self._warn_if_idle()
+
+    def _warn_if_idle(self) -> None:
+        if not self._has_caught:
+            warn(
+                "install() has ended without having seen a save or a load of DCP's in this "
+                "process. It cannot reach code that calls torch.save, such as Lightning's DDP "
+                "strategy or Hugging Face's Trainer. Use Checkpointer or save_full there."
+            )
 
     def __enter__(self) -> "Installation":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._has_caught |= failure is not None  # The save may have been still to come.
         self.uninstall()
+
+
+@atexit.register
+def _warn_at_exit() -> None:
+    """A spawned worker repeats its script's `install`, and is not expected to save."""
+    if multiprocessing.parent_process() is None and not hasattr(sys, "last_value"):
+        for installation in _active:
+            installation._warn_if_idle()
 
 
 def install(**options: Any) -> Installation:
@@ -132,6 +157,8 @@ def _substituting(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not _active:
             return function(*args, **kwargs)
+        for installation in _active:
+            installation._has_caught = True
         options, bound = _active[-1]._options, signature.bind(*args, **kwargs)
         given = bound.arguments
         # An async save would resolve this later: in another process, or after `uninstall`.

@@ -28,6 +28,8 @@ from dcp_ext.format.manifest import FileRecord, Manifest, manifest_of
 _ALIAS_START = "__dcp_ext__/"
 _ALIAS = re.compile(_ALIAS_START + r"(replica|own)/([0-9]{1,9})/(.*)", re.DOTALL)
 
+_OF_MESH = "@dcp_ext_mesh_"
+
 Shape: TypeAlias = tuple[int, ...] | None  # None for a value that is not a tensor
 # Copies hang on their original's file and offset, so that a subclass may rename keys.
 ItemAddress: TypeAlias = tuple[str, int]
@@ -129,6 +131,15 @@ class Catalog:
         ordered = dict.fromkeys([*(paths if isinstance(paths, dict) else ()), *entries])
         return [key for key in ordered if key in entries]
 
+    @functools.cached_property
+    def mesh_keys(self) -> dict[str, set[str]]:
+        """The keys under which meshes saved different tensors, and those of all but the lowest."""
+        keys: dict[str, set[str]] = {}
+        for key in self.metadata.state_dict_metadata:
+            if without_mesh(key) != key:
+                keys.setdefault(without_mesh(key), set()).add(key)
+        return keys
+
     def tensor_entry(self, key: str) -> TensorStorageMetadata | None:
         entry = self.metadata.state_dict_metadata.get(key)
         return entry if isinstance(entry, TensorStorageMetadata) else None
@@ -220,6 +231,13 @@ class Catalog:
         lowest = Copy(original, None if shape is None else tuple(shape))
         return {names.writer_of(original.relative_path) or 0: lowest, **self.copies_of(original)}
 
+    def value_for(self, key: str, rank: int) -> Copy:
+        """That of `rank` under a per-rank key, or else the lowest rank's."""
+        index = whole_index(self.metadata, key)
+        original, shape = self.location_of(index), self.shape_of(index)
+        lowest = Copy(original, None if shape is None else tuple(shape))
+        return self.copies_in_rank(rank).get(address_of(original), lowest)
+
     @functools.cached_property
     def _aliased(self) -> tuple[dict[int, dict[ItemAddress, Copy]], set[ItemAddress]]:
         """The copies that `storage_data` lists, and the originals whose values differ."""
@@ -263,6 +281,14 @@ def _by_rank(files: Iterable[str]) -> list[str]:
 def address_of(location: StorageInfo) -> ItemAddress:
     # An empty item shares its offset with the next one.
     return location.relative_path, location.offset if location.length else ~location.offset
+
+
+def mesh_key(key: str, lowest_rank: int) -> str:
+    return f"{key}{_OF_MESH}{lowest_rank}"
+
+
+def without_mesh(key: str) -> str:
+    return key.partition(_OF_MESH)[0] if isinstance(key, str) else key
 
 
 def replica_alias(index: MetadataIndex, rank: int) -> MetadataIndex:

@@ -3,22 +3,26 @@
 Flattening drops empty containers, turns keys into strings, and pools the keys of all ranks.
 """
 
+import base64
 import collections
 import pickle
 from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from torch.distributed.checkpoint.metadata import Metadata
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError
 from dcp_ext.format.pickles import MAX_NESTING, PROTOCOL, check_pickle, unpickle_metadata
-from dcp_ext.tensors.tree import KeyPath, all_members, dotted, fold
+from dcp_ext.format.values import load_pickle
+from dcp_ext.tensors.tree import KeyPath, all_members, dotted, fold, is_tensor
 
 # None for a value that is stored under one key; a list; or a mapping's kind and its members.
 TreeSpec: TypeAlias = "list[TreeSpec] | tuple[str, dict[Any, TreeSpec]] | None"
 
 KINDS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
 UNKNOWN_KEYS = "unknown keys"  # the kind of a mapping whose keys are known only as strings
+PICKLED = "pickled "  # begins the kind of one whose class and keys follow, in base64
 
 # Checkpointer's key for each rank. In tree specs it would make them all differ, and so add up.
 RNG_KEY_PREFIX = "dcp_ext_rng_"
@@ -41,7 +45,10 @@ def encode_tree_spec(state_dict: Mapping[Any, Any], flat_keys: Container[str]) -
         if isinstance(container, list):
             return list(specs.values())
         if not all(map(_is_plain, specs)):
-            return UNKNOWN_KEYS, {str(key): member for key, member in specs.items()}
+            kind = _pickled_kind(container) or UNKNOWN_KEYS
+            return kind, {str(key): member for key, member in specs.items()}
+        if isinstance(container, collections.defaultdict):
+            return _pickled_kind(container) or "dict", specs
         return (type(container).__name__ if type(container) in KINDS.values() else "dict"), specs
 
     shared = {k: value for k, value in state_dict.items() if not str(k).startswith(RNG_KEY_PREFIX)}
@@ -59,6 +66,28 @@ def spec_members(_: KeyPath, spec: TreeSpec) -> Iterable[tuple[Any, TreeSpec]] |
         return None if spec is None else enumerate(spec)
     _kind, members = spec
     return members.items()  # type: ignore[union-attr]
+
+
+def _pickled_kind(mapping: Mapping[Any, Any]) -> str | None:
+    """For keys or a `defaultdict` that a tree spec cannot hold: the mapping without its values."""
+    if any(map(is_tensor, mapping)):
+        return None
+    shell = dict.fromkeys(mapping)
+    shells = [shell]
+    if isinstance(mapping, collections.defaultdict):
+        shells.insert(0, collections.defaultdict(mapping.default_factory, shell))
+    for each in shells:
+        with suppress(Exception):
+            return PICKLED + base64.b64encode(pickle.dumps(each, 2)).decode()
+    return None
+
+
+def unpickled_kind(kind: str, *, trust_pickle: bool) -> dict[Any, None]:
+    data = base64.b64decode(kind.removeprefix(PICKLED))
+    shell = pickle.loads(data) if trust_pickle else load_pickle(data)
+    if not isinstance(shell, dict):
+        raise CorruptCheckpointError("a mapping's outline is no mapping")
+    return shell
 
 
 def _no_spec(_: KeyPath, value: object) -> TreeSpec:

@@ -42,6 +42,11 @@ def load_value(source: IO[bytes] | str, **options: Any) -> Any:
         return _load_with(_ValueUnpickler, source, options)
 
 
+def load_pickle(data: bytes) -> Any:
+    """As `load_value`, for a bare pickle."""
+    return _ValueUnpickler(io.BytesIO(data)).load()
+
+
 def load_item(key: str, stream: IO[bytes], *, trust_pickle: bool, **options: Any) -> Any:
     """A checkpoint's value, or a tensor that is stored as `torch.save` stores it."""
     if trust_pickle:

@@ -20,8 +20,10 @@ from dcp_ext.full_state.statefuls import (
     parameters_of,
 )
 from dcp_ext.planning.renaming import Rename, renamed, saved_keys_by_name, suggest_rename
+from dcp_ext.state.optimizer import is_optimizer_state
+from dcp_ext.state.stages import settings_of
 from dcp_ext.tensors.casts import describe_cast, is_possible
-from dcp_ext.tensors.shards import Shard, is_shardable, local_shards
+from dcp_ext.tensors.shards import Shard, declared_like, dense_shards, is_shardable
 from dcp_ext.tensors.ties import identity_of
 from dcp_ext.tensors.tree import (
     KeyPath,
@@ -154,11 +156,12 @@ class Matching:
                     state[each][name] = self._bind(tensor, value, inner)
                 else:
                     state[each][name] = self._whole(value, inner)
+        of_parameters = {str(each) for group in saved["param_groups"] for each in group["params"]}
         for key, value in saved["state"].items():
-            if not isinstance(value, Mapping):  # Some optimizers keep state of no parameter there.
+            if str(key) not in of_parameters:  # Some optimizers keep state of no parameter there.
                 state[key] = self._whole(value, (*path, "state", key))
         groups = [
-            {**group, **self._whole(_settings(saved_group), (*path, "param_groups"))}
+            {**group, **self._whole(settings_of(saved_group), (*path, "param_groups"))}
             for group, saved_group in zip(
                 target["param_groups"], saved["param_groups"], strict=True
             )
@@ -171,7 +174,7 @@ class Matching:
 
     def _bind(self, target: Any, saved: Any, path: KeyPath) -> Any:
         key = dotted(path)
-        shards, shape = local_shards(key, target), tuple(global_shape(target))
+        shards, shape = dense_shards(key, target), tuple(global_shape(target))
         if saved is ABSENT:
             self._unmatched[key] = shards
         elif not isinstance(saved, Saved):
@@ -217,13 +220,10 @@ def _share_no_key(target: Any, saved: Any) -> bool:
 
 def _new_state(parameter: torch.Tensor, name: str, saved: Saved) -> torch.Tensor | None:
     """Sharded like the parameter, if it has a value for each of the parameter's elements."""
-    if name in _MOMENTS or (name != "step" and saved.shape == parameter.shape):
-        return torch.empty_like(parameter, dtype=saved.dtype, requires_grad=False)
+    if name in _MOMENTS or (name != "step" and saved.shape == global_shape(parameter)):
+        state = torch.zeros_like(parameter, dtype=saved.dtype, requires_grad=False)
+        return declared_like(state, parameter)
     return None
-
-
-def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
 def _replace_content(target: dict[Any, Any], content: Mapping[Any, Any]) -> None:
@@ -259,15 +259,6 @@ class SavedKeys:
 
 def _is_branch(value: Any) -> bool:
     return isinstance(value, Mapping) or (holds(value) and not is_tensor(value))
-
-
-def is_optimizer_state(value: object) -> bool:
-    return (
-        isinstance(value, Mapping)
-        and isinstance(value.get("state"), Mapping)
-        and isinstance(groups := value.get("param_groups"), list)
-        and all(isinstance(group, Mapping) and "params" in group for group in groups)
-    )
 
 
 def pair_parameters(

@@ -1,8 +1,9 @@
 """`save_full`: rank 0 learns who holds what, and then asks for one shard at a time."""
 
 import functools
+import math
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,16 +12,17 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.stateful import Stateful
 
-from dcp_ext.compat.internals import global_shape, is_whole_tensor
+from dcp_ext.compat.internals import global_shape, is_declared_shard, is_whole_tensor
 from dcp_ext.distributed.collective import FirstFailure
+from dcp_ext.distributed.job import job_rank
 from dcp_ext.distributed.point_to_point import TensorChannel, message_ranges, pack, unpack
 from dcp_ext.errors import CheckpointError, StateMismatchError, some_of, warn
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.full_state.single_file import DEFAULT_SHARD_SIZE, SingleFile
 from dcp_ext.full_state.statefuls import StateDicts, without_notes
-from dcp_ext.tensors.boxes import Box
+from dcp_ext.tensors.boxes import Box, fill
 from dcp_ext.tensors.fingerprints import fingerprint_tensors
-from dcp_ext.tensors.shards import is_shardable, local_shards
+from dcp_ext.tensors.shards import Meshes, dense_shards, is_shardable
 from dcp_ext.tensors.ties import identity_of
 from dcp_ext.tensors.tree import (
     KeyPath,
@@ -87,7 +89,8 @@ class _Held(TensorStub):
     """What one rank has of a tensor. Tied tensors have the same shard numbers."""
 
     shards: dict[Box, int]
-    fingerprint: int | None  # of a tensor that is not sharded
+    mesh: int | None  # its lowest rank; a tensor that is not sharded is on a mesh of one
+    fingerprints: dict[Box, int]  # unless the mesh has all ranks
 
 
 class _Source(NamedTuple):
@@ -103,6 +106,7 @@ class Gathering:
         self._numbers: dict[object, int] = {}
         self._merged: dict[object, LazyTensor] = {}
         self._failure = FirstFailure()
+        self._meshes = Meshes()
         self.differing: list[str] = []  # the keys under which ranks have different values
 
     def describe(self, state: Any) -> Any:
@@ -155,30 +159,40 @@ class Gathering:
 
     def _describe(self, path: KeyPath, tensor: torch.Tensor) -> _Held:
         key = dotted(path)
-        shards = {}
-        for box, local in local_shards(key, tensor):
+        own, shards = dict(dense_shards(key, tensor)), {}
+        for box, local in own.items():
             shards[box] = self._numbers.setdefault(identity_of(local), len(self._shards))
             if shards[box] == len(self._shards):
                 self._shards.append(local)
-        is_compared = self._channel.size > 1 and is_whole_tensor(tensor)
-        fingerprint = fingerprint_tensors({key: tensor.detach()})[key] if is_compared else None
-        return _Held(tensor.dtype, tuple(global_shape(tensor)), shards, fingerprint)
+        mesh, ranks = self._meshes.of(tensor) or (None, self._channel.size)
+        if is_whole_tensor(tensor) or is_declared_shard(tensor):
+            mesh, ranks = job_rank() if is_whole_tensor(tensor) else None, 1
+        fingerprints = fingerprint_tensors(own) if ranks < self._channel.size else {}
+        return _Held(tensor.dtype, tuple(global_shape(tensor)), shards, mesh, fingerprints)
 
     def _merge_tensor(self, key: str, by_rank: dict[int, _Held]) -> LazyTensor:
-        lowest, first = next(iter(by_rank.items()))
-        if len({(held.dtype, held.shape, held.fingerprint) for held in by_rank.values()}) > 1:
-            if any(held.fingerprint is None for held in by_rank.values()):
-                raise StateMismatchError(f"The ranks' shards of {key!r} are of different tensors.")
+        by_mesh: dict[int | None, dict[int, _Held]] = {}
+        for rank, held in by_rank.items():
+            by_mesh.setdefault(held.mesh, {})[rank] = held
+        by_rank = next(iter(by_mesh.values()))
+        first = next(iter(by_rank.values()))
+        if len({_content(of_mesh.values()) for of_mesh in by_mesh.values()}) > 1:
             self.differing.append(key)
-            by_rank = {lowest: first}
+        if len({(held.dtype, held.shape) for held in by_rank.values()}) > 1:
+            raise StateMismatchError(f"The ranks' shards of {key!r} are of different tensors.")
         by_box: dict[Box, _Source] = {}
         for rank, held in by_rank.items():
             for box, number in held.shards.items():
-                by_box.setdefault(box, _Source(box, rank, number))
-        if sum(box.volume for box in by_box) * first.dtype.itemsize != first.size:
+                holder = by_rank[by_box.setdefault(box, _Source(box, rank, number)).rank]
+                if held.mesh is None and held.fingerprints.get(box) != holder.fingerprints.get(box):
+                    raise StateMismatchError(
+                        f"Two ranks declare the same shard of {key!r}, but its values differ."
+                    )
+        is_inside = all(box.lies_within(first.shape) for box in by_box)
+        if not (is_inside and fill(list(by_box), math.prod(first.shape))):
             raise StateMismatchError(
-                f"The ranks' shards of {key!r} do not make up one tensor. Every rank that holds a "
-                "part of it must take part in the call."
+                f"The ranks' shards of {key!r} do not make up one tensor: they overlap or leave "
+                "holes. Every rank that holds a part of it must take part in the call."
             )
         sources = tuple(by_box.values())
         lazy = LazyTensor(first.dtype, first.shape, functools.partial(self._fetch, first, sources))
@@ -205,6 +219,12 @@ class Gathering:
                 raise CheckpointError(f"Rank {rank} could not send its shard.")
             self._failure.raise_if_any()
         return whole
+
+
+def _content(of_mesh: Iterable[_Held]) -> Hashable:
+    return frozenset(
+        (held.dtype, held.shape, shard) for held in of_mesh for shard in held.fingerprints.items()
+    )
 
 
 def _is_held(value: object) -> bool:

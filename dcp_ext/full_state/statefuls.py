@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from dcp_ext.distributed.collective import FirstFailure
 from dcp_ext.state.model import ModelState
-from dcp_ext.state.train_state import NOTES, TrainState
+from dcp_ext.state.notes import NOTES
+from dcp_ext.state.train_state import TrainState, listed
 from dcp_ext.tensors.tree import KeyPath, fold, mapped, members_if, with_versions
 
 
@@ -72,10 +73,11 @@ def _state_dict(stateful: Stateful) -> Any:
         )
     state_dict = stateful.state_dict()
     if isinstance(stateful, TrainState):
-        if isinstance(state_dict.get("scheduler"), tuple):
-            [state_dict["scheduler"]] = state_dict["scheduler"]  # Only DCP needs it wrapped.
+        state_dict = dict(state_dict)
+        if isinstance(schedulers := state_dict.get("scheduler"), tuple) and len(schedulers) == 1:
+            [state_dict["scheduler"]] = schedulers  # Only DCP needs it wrapped.
         if "model" in state_dict:
-            versions = ModelState(stateful.model, trainable_only=False).versions()
+            versions = ModelState(listed(stateful.model)).versions()
             state_dict["model"] = with_versions(state_dict["model"], versions)
     return state_dict
 

@@ -14,7 +14,9 @@ from dcp_ext.load.sinks import Destination, ItemSink, Target, may_be_damage
 from dcp_ext.planning.contexts import LoadContext
 from dcp_ext.planning.load_planner import PlannerTraits
 from dcp_ext.planning.read_items import check_coverage
+from dcp_ext.planning.sources import AnyValue
 from dcp_ext.tensors.boxes import Box
+from dcp_ext.tensors.views import Layout
 
 
 class PlannerTargets:
@@ -38,9 +40,12 @@ class PlannerTargets:
         targets = [_Resolved(r, planner, traits) for r in reads if r.type is LoadItemType.TENSOR]
         if item.layout and len(targets) == len(reads):
             return ItemSink.of(item, url, Destination(targets))
-        take_bytes = None
-        if len(targets) < len(reads):
-            take_bytes = functools.partial(self._load_bytes, item, url, reads)
+        as_bytes = [read for read in reads if read.type is not LoadItemType.TENSOR]
+        load_bytes = functools.partial(self._load_bytes, item, url)
+        if item.layout and all(isinstance(read, AnyValue) for read in as_bytes):
+            new = (_New(read, item.layout, load_bytes) for read in as_bytes)
+            return ItemSink.of(item, url, Destination([*targets, *new]))
+        take_bytes = functools.partial(load_bytes, as_bytes) if as_bytes else None
         untransform = functools.partial(self._untransform, reads[0])
         wanted = Destination(targets, take_bytes, untransform, traits.trust_pickle)
         return ItemSink.of(item, url, wanted)
@@ -50,8 +55,7 @@ class PlannerTargets:
     ) -> None:
         try:
             for read in reads:
-                if read.type == LoadItemType.BYTE_IO:
-                    self._planner.load_bytes(read, io.BytesIO(content))
+                self._planner.load_bytes(read, io.BytesIO(content))
         except (CheckpointError, MemoryError) as error:
             located(error, file=url, key=item.key)
             raise
@@ -88,3 +92,18 @@ class _Resolved(Target):
                 f"but the planner asked for {list(read.lengths)}."
             )
         return tensor.detach() if tensor.requires_grad else tensor
+
+
+class _New(Target):
+    """A tensor of the stored form, which the planner gets as bytes, as from stock's reader."""
+
+    def __init__(
+        self, read: ReadItem, layout: Layout, load: Callable[[list[ReadItem], bytes], None]
+    ) -> None:
+        self._load = functools.partial(load, [read])
+        tensor = torch.empty(layout.shape, dtype=layout.dtype, device="cpu")
+        super().__init__(read.dest_index.fqn, Box((0,) * tensor.dim(), layout.shape), tensor)
+
+    def commit(self) -> None:
+        torch.save(self.tensor, stream := io.BytesIO())
+        self._load(stream.getvalue())

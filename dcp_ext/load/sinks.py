@@ -343,8 +343,9 @@ class StreamSink(ItemSink):
         self.raw_size = len(content)
         if not self.item.has_checksums:
             archive.check_crcs(content)
-        if not self._targets:
+        if self._destination.take_bytes:
             self._content = content
+        if not self._targets:
             return
         trusted = self._destination.trust_pickle
         tensor = load_item(self.key, io.BytesIO(content), trust_pickle=trusted, map_location="cpu")

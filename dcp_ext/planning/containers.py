@@ -10,13 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.metadata import STORAGE_TYPES, TensorStorageMetadata
 
-from dcp_ext.errors import some_of, warn
-from dcp_ext.format.tree_spec import KINDS, UNKNOWN_KEYS, TreeSpec, spec_members
-from dcp_ext.tensors.tree import KeyPath, all_members, dotted, leaves
-
-_ABSENT: Any = object()
+from dcp_ext.planning.saved_tree import Adapter, Choose, Form, Saved, SavedTrees, Wanted
+from dcp_ext.tensors.tree import KeyPath, all_members, children, dotted, leaves
 
 
 class Slot(NamedTuple):
@@ -33,6 +29,8 @@ class Targets:
     values: dict[str, Any]
     paths: dict[str, KeyPath]
     slots: dict[str, Slot] = field(default_factory=dict)
+    wanted: dict[str, Wanted] = field(default_factory=dict)
+    unwanted: list[str] = field(default_factory=list)  # prefixes of saved keys
     pending: list[Callable[[], None]] = field(default_factory=list)
 
     def rebuild(self) -> None:
@@ -40,67 +38,65 @@ class Targets:
             self.pending.pop()()
 
 
+def new_tensor(form: Form, _: Any) -> torch.Tensor:
+    """The `Choose` for a reader that may not be able to give a tensor as bytes."""
+    return torch.empty(form.shape, dtype=form.dtype, device="cpu")
+
+
 class Conformer:
-    """Walks a state dict beside the saved tree spec, and fills in `targets`."""
+    """Walks a state dict beside what was saved, and fills in `targets`.
+
+    With no `trees` it changes no container, and with no `choose` only as an `Adapter` asks.
+    """
 
     def __init__(
         self,
         targets: Targets,
-        tree_spec: Callable[[], TreeSpec],
-        entries: Mapping[str, STORAGE_TYPES],
+        trees: SavedTrees | None,
         renamed: Container[str],
+        choose: Choose | None,
     ) -> None:
-        self._targets = targets
-        self._tree_spec = tree_spec  # A state dict of tensors alone has no need of it.
-        self._entries = entries  # of the keys that keep their names
-        self._renamed = renamed  # the new names of the others
-        self._saved_members: dict[KeyPath, dict[str | int, TreeSpec]] = {}
+        self._targets, self._trees, self._choose = targets, trees, choose
+        self._renamed = renamed  # the new names of the keys that get one
+        self._adapted: set[KeyPath] = set()
 
     def conform(self, container: Any, path: KeyPath = ()) -> None:
-        for key, part, value in _members(container):
+        if adapter := Adapter.of(container):
+            self._adapt(adapter, container, path)
+        for key, value in children(container):
             if not isinstance(value, torch.Tensor):
-                self._visit(Slot(container, key), (*path, part))
+                self._visit(Slot(container, key), _below(path, container, key))
+
+    def _adapt(self, adapter: Adapter, container: Any, path: KeyPath) -> None:
+        self._targets.unwanted += (f"{dotted((*path, key))}." for key in adapter.unwanted)
+        self._targets.unwanted += [""] * adapter.reads_only_part
+        for inner, new in adapter.adapt(container, self._trees, path) if self._trees else ():
+            holder, at = container, path
+            for key in inner[:-1]:
+                holder, at = holder[key], _below(at, holder, key)
+            self._adapted.add(at := _below(at, holder, inner[-1]))
+            self._replace(Slot(holder, inner[-1]), at, new, keeps_container=False)
 
     def _visit(self, slot: Slot, path: KeyPath) -> None:
+        if path in self._adapted:
+            return
         value, name = slot.container[slot.key], dotted(path)
         is_leaf = name in self._targets.values
-        is_bound = any(
-            isinstance(leaf, torch.Tensor) or key in self._renamed
-            for key, leaf in self._leaves(value, path)
-        )
-        saved = _ABSENT if is_bound else self._saved_at(path)
-        lacks_target = value is None and isinstance(self._entries.get(name), TensorStorageMetadata)
-        is_data = _is_data(value, is_leaf, saved) or (lacks_target and saved is None)
-        if is_data and self._can_rebuild(slot, path, saved):
-            for old, _ in list(self._leaves(value, path)):
-                del self._targets.values[old], self._targets.paths[old]
-            self._rebuild(slot, path, saved)
+        saved = self._saved_for(value, path)
+        if saved and self._choose and _is_data(value, is_leaf, saved) and _can_rebuild(slot, saved):
+            self._replace(slot, path, saved.target(value, self._choose), keeps_container=True)
         elif is_leaf:
             self._targets.slots[name] = slot
         elif isinstance(value, Mapping | list):
             self.conform(value, path)
 
-    def _saved_at(self, path: KeyPath) -> Any:
-        if (parent := path[:-1]) not in self._saved_members:
-            saved = self._saved_at(parent) if parent else self._tree_spec()
-            members = () if saved is _ABSENT else _tree_spec_members(saved)
-            self._saved_members[parent] = {part: member for _, part, member in members}
-        return self._saved_members[parent].get(path[-1], _ABSENT)
-
-    def _can_rebuild(self, slot: Slot, path: KeyPath, saved: TreeSpec) -> bool:
-        stored = {dotted(at) for at, _ in leaves(saved, spec_members, path)}
-        wanted = (name for name, _ in self._leaves(slot.container[slot.key], path))
-        if isinstance(slot.container[slot.key], Mapping) and any(
-            name in self._entries and name not in stored for name in wanted
-        ):
-            return False  # It asks for what another rank saved.
-        entries = list(map(self._entries.get, stored))
-        tensors = [entry for entry in entries if isinstance(entry, TensorStorageMetadata)]
-        # Only the target can say how a tensor is sharded, and where an optimizer wants its state.
-        is_optimizer_state = slot.key == "state" and "param_groups" in slot.container
-        return None not in entries and not any(
-            is_optimizer_state or len(entry.chunks) > 1 for entry in tensors
+    def _saved_for(self, value: Any, path: KeyPath) -> Saved | None:
+        """None if `value` is bound to its form. So a state dict of tensors needs no tree spec."""
+        is_bound = Adapter.of(value) or any(
+            isinstance(leaf, torch.Tensor) or key in self._renamed
+            for key, leaf in self._leaves(value, path)
         )
+        return None if is_bound or not (self._trees and self._choose) else self._trees.at(path)
 
     def _leaves(self, value: Any, path: KeyPath) -> Iterator[tuple[str, Any]]:
         """The targets at or below `path`."""
@@ -112,78 +108,68 @@ class Conformer:
         named = ((dotted(at), leaf) for at, leaf in leaves(value, members, path))
         return ((name, leaf) for name, leaf in named if name in targets)
 
-    def _rebuild(self, slot: Slot, path: KeyPath, saved: TreeSpec) -> None:
-        old = slot.container[slot.key]
-        # The target's own container is kept if it can be, with its class and whoever refers to it.
-        kind = list if isinstance(saved, list) else MutableMapping
-        if saved is None or not isinstance(old, kind):
-            new = self._grow(slot, path, saved)
-            self._targets.pending.append(functools.partial(_assign, slot, new))
-            return
-        members = {
-            key: self._grow(Slot(old, key), (*path, part), member)
-            for key, part, member in _keyed(saved, path, like=old)
-        }
-        self._targets.pending.append(functools.partial(_refill, old, members))
+    def _replace(self, slot: Slot, path: KeyPath, new: Any, *, keeps_container: bool) -> None:
+        """The target's own container is kept with its class, and for whoever refers to it."""
+        targets, old = self._targets, None
+        if isinstance(slot.container, list) or slot.key in slot.container:
+            old = slot.container[slot.key]
+            for name, _ in list(self._leaves(old, path)):
+                del targets.values[name], targets.paths[name]
+        kind = list if isinstance(new, list) else MutableMapping
+        if keeps_container and not isinstance(new, Wanted) and isinstance(old, kind):
+            members = {
+                key: self._register(Slot(old, key), _below(path, new, key), member)
+                for key, member in children(new)
+            }
+            targets.pending.append(functools.partial(_refill, old, members))
+        else:
+            new = self._register(slot, path, new)
+            targets.pending.append(functools.partial(_assign, slot, new))
 
-    def _grow(self, slot: Slot, path: KeyPath, saved: TreeSpec) -> Any:
-        if saved is None:
-            name, value = dotted(path), None
-            if isinstance(entry := self._entries[name], TensorStorageMetadata):
-                value = torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
-            targets = self._targets
-            targets.values[name], targets.paths[name], targets.slots[name] = value, path, slot
-            return value
-        new: Any = [None] * len(saved) if isinstance(saved, list) else KINDS.get(saved[0], dict)()
-        for key, part, member in _keyed(saved, path, like={}):
-            new[key] = self._grow(Slot(new, key), (*path, part), member)
-        return new
+    def _register(self, slot: Slot, path: KeyPath, new: Any) -> Any:
+        """`new`, with each `Wanted` swapped for its value."""
+        if not isinstance(new, Wanted):
+            for key, member in list(children(new)):
+                new[key] = self._register(Slot(new, key), _below(path, new, key), member)
+            return new
+        targets, name = self._targets, dotted(path)
+        targets.values[name], targets.paths[name] = new.value, path
+        targets.slots[name], targets.wanted[name] = slot, new
+        return new.value
 
 
-def _is_data(value: Any, is_leaf: bool, saved: TreeSpec) -> bool:
+def _below(path: KeyPath, container: Any, key: Any) -> KeyPath:
+    return *path, key if isinstance(container, list) else str(key)
+
+
+def _is_data(value: Any, is_leaf: bool, saved: Saved) -> bool:
     """Whether the saved form replaces `value`'s. A dict of named entries selects what to load."""
-    if saved is _ABSENT or (is_leaf and saved is None):
-        return False
-    if is_leaf or saved is None:
+    if is_leaf and saved.is_leaf:
+        return value is None and saved.trees.catalog.tensor_entry(saved.key) is not None
+    if is_leaf or saved.is_leaf:
         return True
-    if isinstance(value, list) or isinstance(saved, list):
-        return not (
-            isinstance(value, list) and isinstance(saved, list) and len(value) == len(saved)
-        )
-    return isinstance(value, Mapping) and not (value and all(type(key) is str for key in value))
+    if isinstance(value, list) or saved.is_list:
+        return not (isinstance(value, list) and saved.is_list and len(value) == len(saved.parts))
+    return isinstance(value, Mapping) and not selects(value)
 
 
-def _members(container: Any) -> Iterator[tuple[Any, str | int, Any]]:
-    """Each member's key, its part of DCP's path, and its value."""
-    if isinstance(container, list):
-        return ((number, number, value) for number, value in enumerate(container))
-    return ((key, str(key), value) for key, value in container.items())
+def selects(value: Mapping[Any, Any]) -> bool:
+    return bool(value) and all(type(key) is str for key in value)
 
 
-def _tree_spec_members(tree_spec: TreeSpec) -> Iterator[tuple[Any, str | int, TreeSpec]]:
-    return _members(tree_spec[1] if isinstance(tree_spec, tuple) else tree_spec or [])
+def is_state_of_optimizer(container: Any, key: Any) -> bool:
+    return key == "state" and "param_groups" in container
 
 
-def _keyed(saved: TreeSpec, path: KeyPath, like: Any) -> Iterator[tuple[Any, str | int, TreeSpec]]:
-    """As `_tree_spec_members`. Keys that were saved as strings are matched with `like`'s."""
-    if not (isinstance(saved, tuple) and saved[0] == UNKNOWN_KEYS):
-        yield from _tree_spec_members(saved)
-        return
-    known = {str(key): key for key in like}
-    numbers = [text for text in saved[1] if text not in known and _is_number(text)]
-    if numbers and known and all(type(key) is int for key in like):
-        known |= {text: int(text) for text in numbers}
-    elif numbers:
-        warn(
-            f"{dotted(path)!r} gets the keys {some_of(numbers)} as strings. The checkpoint does "
-            "not say whether they were numbers."
-        )
-    for _, part, member in _tree_spec_members(saved):
-        yield known.get(str(part), part), part, member
-
-
-def _is_number(text: object) -> bool:
-    return isinstance(text, str) and text.removeprefix("-").isdecimal()
+def _can_rebuild(slot: Slot, saved: Saved) -> bool:
+    catalog = saved.trees.catalog
+    if saved.is_renamed or not saved.keys <= catalog.metadata.state_dict_metadata.keys():
+        return False
+    # Only the target can say how a tensor is sharded, and where an optimizer wants its state.
+    return not saved.lacks_part_of(slot.container[slot.key]) and not any(
+        is_state_of_optimizer(*slot) or len(entry.chunks) > 1
+        for entry in filter(None, map(catalog.tensor_entry, saved.keys))
+    )
 
 
 def _assign(slot: Slot, value: Any) -> None:

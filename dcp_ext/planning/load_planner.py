@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
-from dcp_ext.compat.internals import set_element
+from dcp_ext.compat.internals import is_declared_shard, set_element
 from dcp_ext.compat.overrides import Overrides
 from dcp_ext.compat.workarounds import (
     PendingMetadata,
@@ -21,19 +21,23 @@ from dcp_ext.compat.workarounds import (
     without_wrapped_hooks,
     wrap_hooks,
 )
+from dcp_ext.distributed.job import job_rank
 from dcp_ext.errors import StateMismatchError, failures_reported, some_of, warn
-from dcp_ext.format.tree_spec import TreeSpec, tree_spec_of
+from dcp_ext.format.catalog import without_mesh
+from dcp_ext.format.tree_spec import encoded_tree_spec
 from dcp_ext.format.values import load_item
 from dcp_ext.pauses import collector_paused
-from dcp_ext.planning.containers import Conformer, Targets
+from dcp_ext.planning.containers import Conformer, Targets, new_tensor
 from dcp_ext.planning.contexts import LoadContext
+from dcp_ext.planning.meshes import MeshChoice, warn_of_other_meshes
 from dcp_ext.planning.plans import FailedPlan, LocalityLoadPlan, raise_if_failed
 from dcp_ext.planning.read_items import ReadPlanner, check_coverage, key_usage, warn_of_unread
 from dcp_ext.planning.renaming import Rename, check_rename, saved_keys_by_name, suggest_rename
 from dcp_ext.planning.routing import FileView
+from dcp_ext.planning.saved_tree import SavedTrees, same_form
 from dcp_ext.planning.sources import choose_sources
 from dcp_ext.planning.target_checks import TargetChecks
-from dcp_ext.tensors.shards import check_pickled_shards, has_sharded_tensor
+from dcp_ext.tensors.shards import check_pickled_shards, has_sharded_tensor, packed_shard
 from dcp_ext.tensors.tree import KeyPath
 
 _TENSOR_HOOKS = ("resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
@@ -107,6 +111,8 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
             ours = [plan for plan in plans if isinstance(plan, LocalityLoadPlan)]
             if len(ours) == len(plans):
                 warn_of_unread([plan.key_usage for plan in ours], context.catalog.metadata)
+                reads = (read for plan in ours for read in plan.mesh_reads)
+                warn_of_other_meshes(reads, context.catalog.mesh_keys)
             if all(isinstance(plan.storage_data, FileView) for plan in plans):
                 return plans  # CheckpointReader does the routing.
             for plan in plans:
@@ -129,11 +135,18 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         key = read_item.dest_index.fqn
         loaded = load_item(key, value, trust_pickle=self._trust_pickle)
         check_pickled_shards(key, self.state_dict.get(key), loaded)
+        wanted = self._targets.wanted.get(key)
+        if wanted and wanted.device and isinstance(loaded, torch.Tensor):
+            loaded = loaded if loaded.device == wanted.device else loaded.to(wanted.device)
         self._targets.rebuild()
         if slot := self._targets.slots.get(key):
             slot.container[slot.key] = loaded
         else:
             set_element(self.original_state_dict, self.mappings.get(key, (key,)), loaded)
+
+    def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
+        shard = packed_shard(self.state_dict.get(index.fqn), index)
+        return super().lookup_tensor(index) if shard is None else shard
 
     def transform_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.shape == read_item.lengths and not self._overrides.any_of("transform_tensor"):
@@ -184,16 +197,26 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         return self._load
 
     def _plan(self, context: LoadContext) -> LocalityLoadPlan:
-        metadata = context.catalog.metadata
-        saved_keys = saved_keys_by_name(metadata.state_dict_metadata, self._rename)
-        self._conform(metadata, saved_keys, context.rank)
-        reads = ReadPlanner(context.catalog, self.allow_lossy_cast)
-        items = []
-        for key, target in self.state_dict.items():
-            if key in saved_keys:
-                items += reads.plan(key, saved_keys[key], target)
+        catalog, metadata = context.catalog, context.catalog.metadata
+        entries = metadata.state_dict_metadata
+        named = [k for k in entries if without_mesh(k) == k] if catalog.mesh_keys else entries
+        saved_keys = saved_keys_by_name(named, self._rename)
+        self._conform(context, saved_keys)
+        reads, meshes = ReadPlanner(catalog, self.allow_lossy_cast), MeshChoice(catalog)
+        targets, sources, items = self._targets, {}, []
+        for key in self.state_dict:
+            saved_key = targets.wanted[key].key if key in targets.wanted else saved_keys.get(key)
+            if saved_key is not None and saved_key in entries:
+                sources[key] = saved_key
             elif not self.allow_partial_load:
                 reads.mismatches.missing.append(key)
+        self._undeclare(sources, reads)
+        for key, saved_key in sources.items():
+            target = self.state_dict[key]
+            if key in targets.wanted and not isinstance(target, torch.Tensor):
+                items += reads.plan_any(key, saved_key, targets.wanted[key].rank)
+            else:
+                items += reads.plan(key, meshes.saved_key(saved_key, target), target)
         if reads.mismatches:
             hint = self._hint(saved_keys) if reads.mismatches.missing else ""
             raise reads.mismatches.error(context.checkpoint, hint, context.file_problems())
@@ -204,14 +227,28 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
                 items = checks.without_repeats(items)
             self._check_reads(checks)
         top_level = set(map(str, self.original_state_dict))
-        usage = key_usage(saved_keys, metadata, self.state_dict.keys(), top_level)
-        return LocalityLoadPlan(items, key_usage=usage, may_keep_local=is_final)
+        usage = key_usage(saved_keys, metadata, {*sources.values()}, top_level, targets.unwanted)
+        return LocalityLoadPlan(
+            items, key_usage=usage, mesh_reads=meshes.reads, may_keep_local=is_final
+        )
+
+    def _undeclare(self, sources: dict[str, str], reads: ReadPlanner) -> None:
+        """A job that has just declared its shards can still load what it saved before."""
+        targets = self.state_dict
+        declared = (key for key in sources if is_declared_shard(targets[key]))
+        if keys := [key for key in declared if reads.was_undeclared(sources[key], targets[key])]:
+            targets.update({key: targets[key].detach() for key in keys})
+            warn(
+                f"{some_of(keys)} are declared as shards, but were saved as whole tensors, so each "
+                "rank gets the one that it saved. Save again before you change the ranks."
+            )
 
     def _checks_for(self, items: Sequence[ReadItem], context: LoadContext) -> TargetChecks:
         checks_casts = not (self.allow_lossy_cast or context.reader_checks)
         return TargetChecks(self.state_dict, items, context.catalog, checks_casts=checks_casts)
 
-    def _conform(self, metadata: Metadata, saved_keys: dict[str, str], rank: int | None) -> None:
+    def _conform(self, context: LoadContext, saved_keys: dict[str, str]) -> None:
+        metadata = context.catalog.metadata
         if self.state_dict is not self._targets.values:  # A second round starts afresh.
             self._flattened = self.state_dict, self.mappings
         self.state_dict, self.mappings = self._flattened
@@ -225,16 +262,16 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
             return
         # A subclass that picks or places values itself knows nothing of new containers.
         hooks = ("set_up_planner", "load_bytes", *_PLAN_HOOKS, *_TENSOR_HOOKS)
-        may_rebuild = not self._overrides.any_of(*hooks)
-        entries = metadata.state_dict_metadata
-        if self._rename:
-            entries = {key: entries[key] for key, saved in saved_keys.items() if key == saved}
-        renamed = saved_keys.keys() - entries.keys()
-
-        def tree_spec() -> TreeSpec:
-            return tree_spec_of(metadata, rank) if may_rebuild else None
-
-        Conformer(self._targets, tree_spec, entries, renamed).conform(self.original_state_dict)
+        kept = {key for key, saved in saved_keys.items() if key == saved} if self._rename else None
+        trees, rank = None, job_rank() if context.rank is None else context.rank
+        if not self._overrides.any_of(*hooks):
+            trees = SavedTrees(context.catalog, rank, kept, trust_pickle=self._trust_pickle)
+        choose = same_form if context.reader_checks else new_tensor
+        # Stock's reader does not tell the rank, which matters if the ranks' containers differ.
+        is_certain = encoded_tree_spec(metadata, context.rank) != b""
+        renamed = set() if kept is None else saved_keys.keys() - kept
+        conformer = Conformer(self._targets, trees, renamed, choose if is_certain else None)
+        conformer.conform(self.original_state_dict)
 
     def _hint(self, saved_keys: dict[str, str]) -> str:
         if not self._rename and (rename := suggest_rename(self.state_dict.keys(), saved_keys)):

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan
 
 from dcp_ext.errors import CheckpointError
+from dcp_ext.planning.meshes import keys_by_mesh
 from dcp_ext.planning.plans import LocalityPlan
 from dcp_ext.planning.replicas import differing_keys
 
@@ -75,7 +76,8 @@ class CachedPlanning:
                 "enable_plan_caching off where one process saves in several groups."
             )
         facts = [plan.facts for plan in plans]
-        inputs = settings, differing_keys(facts), [(each.ties, each.tree_spec) for each in facts]
+        forms = [(each.ties, each.tree_spec) for each in facts]
+        inputs = settings, differing_keys(facts), keys_by_mesh(facts), forms
         last = known.get(plans[0].generation)
         if last and last.inputs == inputs and all(plan.generation == last.name for plan in plans):
             return [plan.emptied() for plan in plans], copy.copy(last.metadata)

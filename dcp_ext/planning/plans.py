@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, W
 
 from dcp_ext.errors import CheckpointError
 from dcp_ext.pauses import collector_paused
+from dcp_ext.planning.meshes import MeshRead
 from dcp_ext.planning.replicas import Facts
 from dcp_ext.planning.sources import Sources
 
@@ -45,6 +46,7 @@ class LocalityLoadPlan(LoadPlan):
     """Extra fields, which leave `planner_data` to subclasses."""
 
     key_usage: bytes = b""  # to the coordinator
+    mesh_reads: list[MeshRead] = field(default_factory=list)  # likewise
     may_keep_local: bool = False  # its planner will not look at the items again
     sources: Sources = field(default_factory=dict)  # from the coordinator, for stock's reader
 

@@ -14,14 +14,18 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
+from torch.distributed.tensor import DTensor
 
 from dcp_ext.compat.internals import global_shape, is_whole_tensor
+from dcp_ext.distributed.job import job_size
 from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.format.catalog import Catalog, whole_index
-from dcp_ext.planning.sources import WholeValue
+from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
+from dcp_ext.planning.meshes import MeshChoice
+from dcp_ext.planning.sources import AnyValue, WholeValue
 from dcp_ext.tensors.boxes import Box, box_of, fill
 from dcp_ext.tensors.casts import always_loses, describe_cast, is_possible
-from dcp_ext.tensors.shards import LocalChunks
+from dcp_ext.tensors.shards import LocalChunks, is_parameter, packing_of
 
 _ZERO = torch.Size([0])
 
@@ -35,6 +39,7 @@ class Mismatches:
 
     missing: list[str] = field(default_factory=list)
     holes: list[str] = field(default_factory=list)
+    misplaced: list[str] = field(default_factory=list)
     # These are keys with their details, ready to be shown.
     shapes: list[str] = field(default_factory=list)
     not_tensors: list[str] = field(default_factory=list)
@@ -70,6 +75,11 @@ class Mismatches:
                 f"The checkpoint holds only part of what this rank needs of {some_of(self.holes)}. "
                 "Some ranks did not take part in the save, or their files are not here."
             )
+        if self.misplaced:
+            yield (
+                f"Stock's planning would give {some_of(self.misplaced)} other elements than this "
+                "rank holds, or another mesh's. Plan the load with LocalityLoadPlanner."
+            )
 
 
 class _Overlap(NamedTuple):
@@ -87,6 +97,7 @@ class ReadPlanner:
 
     def __init__(self, catalog: Catalog, allow_lossy_cast: bool) -> None:
         self.mismatches = Mismatches()
+        self._catalog = catalog
         self._metadata, self._per_rank_keys = catalog.metadata, catalog.per_rank_keys
         self._allow_lossy_cast = allow_lossy_cast
         self._chunks = LocalChunks()
@@ -102,7 +113,7 @@ class ReadPlanner:
             return [ReadItem(LoadItemType.BYTE_IO, index, _ZERO, saved_index, _ZERO, _ZERO)]
         if not self._fits(key, target, entry):
             return []
-        chunks = self._chunks.of(target)
+        chunks = self._chunks.of(key, target)
         layouts = id(chunks), id(entry.chunks)
         if layouts not in self._overlaps:
             self._overlaps[layouts] = _overlaps(chunks, entry.chunks)
@@ -116,6 +127,27 @@ class ReadPlanner:
             kind = LoadItemType.TENSOR
             items.append(ReadItem(kind, index, offsets, saved_index, source_offsets, lengths))
         return items
+
+    def plan_any(self, key: str, saved_key: str, rank: int | None) -> list[ReadItem]:
+        """For a value in one item that has no target. `rank` asks for that rank's."""
+        entry, index = self._catalog.tensor_entry(saved_key), whole_index(self._metadata, saved_key)
+        is_per_rank = saved_key in self._per_rank_keys
+        if not (entry or is_per_rank):
+            return self.plan(key, saved_key, None)
+        borrowed = (saved_key, rank) if is_per_rank and rank is not None else None
+        if borrowed:
+            index = MetadataIndex(f"{saved_key} (of rank {rank})")
+        lengths = entry.size if entry else _ZERO
+        origin, kind = torch.Size([0] * len(lengths)), LoadItemType.BYTE_IO
+        return [AnyValue(kind, MetadataIndex(key), origin, index, origin, lengths, False, borrowed)]
+
+    def was_undeclared(self, saved_key: str, target: torch.Tensor) -> bool:
+        """Whether this declared shard was saved as a tensor of its own."""
+        entry = self._catalog.tensor_entry(saved_key)
+        if entry is None or entry.size == global_shape(target):
+            return False
+        is_like = entry.size == target.shape and self._catalog.world_size == job_size()
+        return is_like or saved_key in self._per_rank_keys
 
     def _fits(self, key: str, target: Any, entry: TensorStorageMetadata) -> bool:
         if not (isinstance(target, torch.Tensor) or hasattr(target, "__create_chunk_list__")):
@@ -170,7 +202,9 @@ def _whole_value(key: str, stored: MetadataIndex, target: Any) -> WholeValue:
         return WholeValue(LoadItemType.BYTE_IO, MetadataIndex(key), _ZERO, stored, _ZERO, _ZERO)
     origin = torch.Size([0] * target.dim())
     index = MetadataIndex(key, origin)
-    return WholeValue(LoadItemType.TENSOR, index, origin, stored, origin, target.size())
+    return WholeValue(
+        LoadItemType.TENSOR, index, origin, stored, origin, target.size(), is_parameter(target)
+    )
 
 
 def check_coverage(
@@ -188,28 +222,56 @@ def check_coverage(
         if (entry := catalog.tensor_entry(key))
         and isinstance(target, torch.Tensor)
         and not all(
-            fill(planned[key, chunk.offsets], chunk.sizes.numel()) for chunk in chunks.of(target)
+            fill(planned[key, each.offsets], each.sizes.numel()) for each in chunks.of(key, target)
         )
         # If all of it is stored, the planner has chosen to read less.
         and not fill(list(map(box_of, entry.chunks)), entry.size.numel())
     ]
-    if holes:
-        raise Mismatches(holes=holes).error(url)
+    read, meshes = {item.storage_index.fqn for item in items}, MeshChoice(catalog)
+    misplaced = [
+        key
+        for key, target in state_dict.items()
+        if (key in read and meshes.saved_key(key, target) not in read)
+        or _is_misplaced(key, target, planned)
+    ]
+    if holes or misplaced:
+        raise Mismatches(holes=holes, misplaced=misplaced).error(url)
+
+
+def _is_misplaced(key: str, target: Any, planned: Mapping[tuple[str, Any], list[Box]]) -> bool:
+    """Whether reads go beyond the shards of a tensor that holds several."""
+    packing = packing_of(key, target) if isinstance(target, DTensor) else None
+    return bool(packing) and not all(
+        read.lies_within(local.sizes)
+        for offsets, local in (packing or {}).items()
+        for read in planned.get((key, offsets), ())
+        if read.volume
+    )
 
 
 def key_usage(
-    names: Iterable[str], metadata: Metadata, read: Set[str], top_level: Set[str]
+    saved_keys: Mapping[str, str],
+    metadata: Metadata,
+    read: Set[str],
+    top_level: Set[str],
+    unwanted: Iterable[str],
 ) -> bytes:
-    """A byte for each saved key, given its name in the state dict.
+    """A byte for each saved key. `saved_keys` has them by their names in the state dict.
 
     To leave out a whole top-level entry is a choice, unless the checkpoint has only that level.
     """
     paths: Any = metadata.planner_data if isinstance(metadata.planner_data, Mapping) else {}
     is_flat = all(isinstance(path, tuple) and len(path) == 1 for path in paths.values())
-    prefixes = tuple(f"{key}." for key in top_level) if paths and not is_flat else ("",)
+    wanted = tuple(f"{key}." for key in top_level) if paths and not is_flat else ("",)
+    left_out = (RNG_KEY_PREFIX, *unwanted)
+    unread = {
+        key
+        for name, key in saved_keys.items()
+        if key not in read and name.startswith(wanted) and not f"{name}.".startswith(left_out)
+    }
     return bytes(
-        _READ if name in read else _UNREAD if name.startswith(prefixes) else _NOT_WANTED
-        for name in names
+        _READ if key in read else _UNREAD if key in unread else _NOT_WANTED
+        for key in metadata.state_dict_metadata
     )
 
 

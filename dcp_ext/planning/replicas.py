@@ -35,6 +35,11 @@ class Facts:
     untrusted_keys: tuple[str, ...] = ()
     ties: dict[str, str] = field(default_factory=dict)
     tree_spec: bytes | None = None
+    # Of shards that ranks outside their mesh may hold too: by key and offsets; the lowest rank.
+    shard_fingerprints: dict[str, dict[tuple[int, ...], int]] = field(default_factory=dict)
+    meshes: dict[str, int] = field(default_factory=dict)
+    parameters: frozenset[str] = frozenset()  # among the keys that have fingerprints
+    rank: int = 0  # in the job, as meshes count
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from dcp_ext.format.catalog import (
     address_of,
 )
 from dcp_ext.format.transform import FRAMED
-from dcp_ext.planning.sources import Sources, choose_sources
+from dcp_ext.planning.sources import Sources, choose_sources, is_per_rank
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
 
@@ -165,7 +165,7 @@ class Router:
         for rank, reads in enumerate(items):
             for read in reads:
                 index = read.storage_index
-                per_rank = index.fqn in self._catalog.per_rank_keys
+                per_rank = is_per_rank(read, self._catalog)
                 first = (
                     routes[rank].sources[index] if per_rank else self._catalog.location_of(index)
                 )

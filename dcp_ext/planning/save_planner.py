@@ -2,16 +2,17 @@
 
 import dataclasses
 import io
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, get_args
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 from torch.distributed.tensor import DTensor
 
-from dcp_ext.compat.internals import is_whole_tensor, layout_key
+from dcp_ext.compat.internals import is_declared_shard, is_whole_tensor, layout_key
 from dcp_ext.compat.overrides import Overrides
 from dcp_ext.compat.workarounds import (
     ConcurrentSaveGuard,
@@ -22,26 +23,34 @@ from dcp_ext.compat.workarounds import (
     without_wrapped_hooks,
     wrap_hooks,
 )
-from dcp_ext.distributed.job import job_size, this_node
+from dcp_ext.distributed.job import job_rank, job_size, this_node
 from dcp_ext.errors import UntrustedPickleError, failures_reported, some_of, warn
-from dcp_ext.format.catalog import own_alias, replica_alias
+from dcp_ext.format.catalog import own_alias, replica_alias, without_mesh
 from dcp_ext.format.tree_spec import attach_tree_specs, encode_tree_spec
 from dcp_ext.format.values import load_value
 from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.contexts import SaveContext
+from dcp_ext.planning.meshes import keys_by_mesh, warn_of_own_parameters
 from dcp_ext.planning.plan_cache import CachedPlanning, PlanCache
 from dcp_ext.planning.plans import LocalityPlan
-from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign, differing_keys
+from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign, differing_keys, planned_size
 from dcp_ext.planning.write_items import (
     common_ties,
     describe_writes,
     plan_writes,
     tied_items_of,
+    under_key,
     with_own_properties,
 )
 from dcp_ext.tensors.buffers import checksum_of
 from dcp_ext.tensors.fingerprints import fingerprint_tensors
-from dcp_ext.tensors.shards import has_sharded_tensor, warn_of_pickled_shards
+from dcp_ext.tensors.shards import (
+    Meshes,
+    has_sharded_tensor,
+    is_parameter,
+    packed_shard,
+    warn_of_pickled_shards,
+)
 from dcp_ext.tensors.ties import find_ties
 from dcp_ext.tensors.views import is_dense
 
@@ -125,6 +134,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
                     "refuses by default. To load them, pass it trust_pickle=True or allow the "
                     "classes with torch.serialization.add_safe_globals."
                 )
+            warn_of_own_parameters([plan.facts for plan in plans])
             create = super().create_global_plan
             if not self._cached:
                 return create(list(plans))
@@ -152,6 +162,12 @@ class LocalitySavePlanner(DefaultSavePlanner):
         assert write_item.tensor_data
         length = write_item.tensor_data.chunk.sizes[write_item.dim]
         return whole.detach().narrow(write_item.dim, write_item.start, length)
+
+    def lookup_object(self, index: MetadataIndex) -> Any:
+        if index.fqn not in self.state_dict:
+            index = MetadataIndex(without_mesh(index.fqn), index.offset, index.index)
+        shard = packed_shard(self.state_dict.get(index.fqn), index)
+        return super().lookup_object(index) if shard is None else shard
 
     def __getstate__(self) -> dict[str, Any]:
         """A process-type async save pickles the planner; an earlier save's state stays behind."""
@@ -188,6 +204,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
             for plan in reversed(plans):
                 metadata.planner_data.update(plan.planner_data or {})
             entries = metadata.state_dict_metadata  # They get the state dict's order.
+            metadata.planner_data |= {key: (key,) for key in entries if without_mesh(key) != key}
             in_order = {key: entries[key] for key in metadata.planner_data if key in entries}
             metadata.state_dict_metadata = in_order | entries
             attach_tree_specs(
@@ -198,10 +215,17 @@ class LocalitySavePlanner(DefaultSavePlanner):
     def _dedup_save_plans(self, all_plans: list[SavePlan]) -> list[SavePlan]:
         plans = [LocalityPlan.of(plan) for plan in all_plans]
         items, facts = [plan.items for plan in plans], [plan.facts for plan in plans]
+        by_mesh = keys_by_mesh(facts)
+        items = [
+            [under_key(i, own[i.index.fqn]) if i.index.fqn in own else i for i in of_rank]
+            if own
+            else of_rank
+            for of_rank, own in zip(items, by_mesh, strict=True)
+        ]
         # Under use_collectives=False, another rank may hold different values under the two keys.
         sees_all = len(plans) > 1 or job_size() == 1
         if ties := common_ties(items, [of_rank.ties for of_rank in facts]) if sees_all else {}:
-            differing = differing_keys(facts)
+            differing = differing_keys(facts).union(*by_mesh)
             ties = {key: original for key, original in ties.items() if key not in differing}
             items = [[item for item in of_rank if item.index.fqn not in ties] for of_rank in items]
         shares = assign(
@@ -246,16 +270,42 @@ class LocalitySavePlanner(DefaultSavePlanner):
         fingerprints.update(fingerprint_tensors(tensors))
         untrusted += _untrusted_tensors(self.state_dict)
         sharded = (key for key, value in self.state_dict.items() if layout_key(value))
-        sliceable = frozenset([*tensors, *sharded])
+        shard_fingerprints, meshes = self._shard_facts(items) if has_peers else ({}, {})
+        compared = [*fingerprints, *meshes] if has_peers else []
         return Facts(
             this_node(),
             fingerprints,
             object_sizes,
-            sliceable,
+            frozenset([*tensors, *sharded]),
             tuple(untrusted),
             ties={} if transforms_data(self) else find_ties(self.state_dict),
             tree_spec=self._tree_spec,
+            shard_fingerprints=shard_fingerprints,
+            meshes=meshes,
+            parameters=frozenset(key for key in compared if is_parameter(self.state_dict[key])),
+            rank=job_rank(),
         )
+
+    def _shard_facts(
+        self, items: list[WriteItem]
+    ) -> tuple[dict[str, dict[tuple[int, ...], int]], dict[str, int]]:
+        """A mesh of all ranks vouches for its replicas. Any other shard may have a namesake."""
+        known, ranks, meshes, shards = Meshes(), job_size(), {}, {}
+        for item in items:
+            key, value = item.index.fqn, self.state_dict.get(item.index.fqn)
+            mesh = known.of(value) if item.type == WriteItemType.SHARD else None
+            if mesh and mesh[1] < ranks:
+                meshes[key] = mesh[0]
+            if (key in meshes or is_declared_shard(value)) and planned_size(item):
+                shard = LocalitySavePlanner.lookup_object(self, item.index).detach()
+                shards[key, tuple(item.index.offset or ())] = shard
+        dense = {at: each for at, each in shards.items() if is_dense(each) and not each.is_meta}
+        found = fingerprint_tensors(dense)
+        fingerprints: dict[str, dict[tuple[int, ...], int]] = defaultdict(dict)
+        for (key, offsets), shard in shards.items():
+            fingerprint = found.get((key, offsets)) or checksum_of(_pickled(shard) or b"")
+            fingerprints[key][offsets] = fingerprint
+        return dict(fingerprints), meshes
 
 
 def transforms_data(planner: SavePlanner) -> bool:

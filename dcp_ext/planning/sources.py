@@ -17,6 +17,7 @@ from dcp_ext.format.catalog import (
     Shape,
     address_of,
 )
+from dcp_ext.tensors.shards import HOW_TO_DECLARE
 
 # Where one rank reads items. The others are where `Metadata.storage_data` says.
 Sources: TypeAlias = dict[MetadataIndex, StorageInfo]
@@ -25,6 +26,20 @@ Sources: TypeAlias = dict[MetadataIndex, StorageInfo]
 @dataclass(frozen=True)
 class WholeValue(ReadItem):
     """A read of a per-rank value, planned before it is known whose value it gets."""
+
+    is_parameter: bool = False
+
+
+@dataclass(frozen=True)
+class AnyValue(WholeValue):
+    """A read of an item that has no target. Even a tensor goes to the planner's `load_bytes`."""
+
+    borrowed: tuple[str, int] | None = None  # a per-rank key, and the rank whose value is wanted
+
+
+def is_per_rank(item: ReadItem, catalog: Catalog) -> bool:
+    is_borrowed = isinstance(item, AnyValue) and item.borrowed is not None
+    return is_borrowed or item.storage_index.fqn in catalog.per_rank_keys
 
 
 @dataclass
@@ -41,34 +56,48 @@ def choose_sources(items: Sequence[Sequence[ReadItem]], catalog: Catalog) -> Cho
         own = catalog.copies_in_rank(rank) if of_rank else {}
         for item in of_rank:
             index = item.storage_index
-            if index.fqn in catalog.per_rank_keys:
+            if isinstance(item, AnyValue) and item.borrowed:
+                sources[rank][index] = catalog.value_for(*item.borrowed).location
+            elif index.fqn in catalog.per_rank_keys:
                 per_rank[index.fqn].append((rank, item))
             elif own and (copy := own.get(address_of(catalog.location_of(index)))):
                 sources[rank][index] = copy.location
 
-    redistributed = []
+    redistributed: dict[str, bool] = {}  # whether each is a parameter
     for key, reads in per_rank.items():
         values = catalog.own_values(key)
         lowest = next(iter(values.values()))
         # Shards cut from different ranks' values would make a tensor that nobody saved.
         sharded = any(_is_shard(item, lowest) for _, item in reads)
         if sharded or {rank for rank, _ in reads} != values.keys():
-            redistributed.append(key)
+            redistributed[key] = any(getattr(item, "is_parameter", False) for _, item in reads)
         for rank, item in reads:
             value = lowest if sharded else values.get(rank, lowest)
-            if not _is_shard(item, lowest) and _shape(item) != value.shape:
+            must_fit = not (isinstance(item, AnyValue) or _is_shard(item, lowest))
+            if must_fit and _shape(item) != value.shape:
                 raise StateMismatchError(
                     f"Rank {rank} has {_describe(_shape(item))} under {key!r}, but the value "
                     f"saved for it is {_describe(value.shape)}."
                 )
             sources[rank][item.storage_index] = value.location
 
-    notice = (
+    return Choice(sources, _notice(redistributed))
+
+
+def _notice(redistributed: dict[str, bool]) -> str | None:
+    if parameters := [key for key, is_parameter in redistributed.items() if is_parameter]:
+        return (
+            f"The parameters {some_of(parameters)} were saved per rank, by other ranks than are "
+            "loading them, so some are lost or repeated: a rank that saved none gets the lowest "
+            f"saving rank's. {HOW_TO_DECLARE}"
+        )
+    if not redistributed:
+        return None
+    return (
         f"The values of {some_of(redistributed)} were saved per rank, by other ranks than are "
         "loading them. A rank without a value of its own, or with a sharded target, gets the "
-        "lowest saving rank's."
+        "lowest saving rank's. Checkpointer.states_by_rank gives every rank's."
     )
-    return Choice(sources, notice if redistributed else None)
 
 
 def _shape(item: ReadItem) -> Shape:
@@ -100,7 +129,7 @@ def split_local_reads(
     local_reads, rest, own_copies = LocalReads(), [], catalog.copies_in_rank(rank)
     for item in items:
         index = item.storage_index
-        if index.fqn in catalog.per_rank_keys:
+        if is_per_rank(item, catalog):
             rest.append(item)
             continue
         location = catalog.location_of(index)

@@ -57,7 +57,8 @@ class TargetChecks:
             if item.dest_index.fqn in self._groups:
                 at = self._catalog.metadata.storage_data.get(item.storage_index)
                 address = (at.relative_path, at.offset) if isinstance(at, StorageInfo) else object()
-                reads[item.dest_index.fqn].add((address, item.storage_offsets, item.dest_offsets))
+                place = item.dest_index.offset, item.dest_offsets
+                reads[item.dest_index.fqn].add((address, item.storage_offsets, place))
         repeats = {key for key, winner in self._winners.items() if reads[key] == reads[winner]}
         self._winners = {key: winner for key, winner in self._winners.items() if key not in repeats}
         items = [item for item in items if item.dest_index.fqn not in repeats]
@@ -112,7 +113,7 @@ class TargetChecks:
     def _compare(
         self, winner: str, read: ReadItem, values: torch.Tensor, target: torch.Tensor
     ) -> None:
-        box = tuple(read.dest_offsets), tuple(read.lengths)
+        box = read.dest_index.offset, tuple(read.dest_offsets), tuple(read.lengths)
         part = target if self._is_winners(read, target) else None
         self._seen[winner].append(_Seen(read.dest_index.fqn, box, _fingerprint(values), part))
         self._reads_left[winner] -= 1

@@ -12,13 +12,17 @@ from torch.distributed.checkpoint.metadata import (
     STORAGE_TYPES,
     BytesStorageMetadata,
     MetadataIndex,
+    TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.tensor import DTensor
 
-from dcp_ext.compat.internals import is_whole_tensor, layout_key
+from dcp_ext.compat.internals import global_shape, is_whole_tensor, layout_key, local_tensor
+from dcp_ext.distributed.job import job_size
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.tensors.boxes import box_of, fill, overlap
+from dcp_ext.tensors.shards import local_chunks, packing_of
 
 
 def plan_writes(state_dict: Mapping[str, Any]) -> list[WriteItem]:
@@ -33,11 +37,28 @@ def plan_writes(state_dict: Mapping[str, Any]) -> list[WriteItem]:
                 for like in known[form]
             ]
             continue
-        planned = create_default_local_save_plan({key: value}, False).items
+        planned = _items_of(key, value)
         if form:
             known[form] = planned
         items += planned
     return items
+
+
+def _items_of(key: str, value: Any) -> list[WriteItem]:
+    is_packed = packing_of(key, value) is not None
+    chunks = local_chunks(key, value) if is_packed or isinstance(value, DTensor) else []
+    if not is_packed:
+        return create_default_local_save_plan({key: value}, False).items
+    local = local_tensor(value) if isinstance(value, DTensor) else value
+    properties, size = TensorProperties.create_from_tensor(local), global_shape(value)
+    return [
+        WriteItem(
+            MetadataIndex(key, chunk.offsets),
+            WriteItemType.SHARD,
+            tensor_data=TensorWriteData(chunk, properties, size),
+        )
+        for chunk in chunks
+    ]
 
 
 def with_own_properties(item: WriteItem) -> WriteItem:
@@ -82,7 +103,7 @@ def describe_writes(items: Sequence[Sequence[WriteItem]]) -> dict[str, STORAGE_T
             f"Cannot save {some_of(dict.fromkeys(conflicts))}: the ranks' shards differ in the "
             "whole tensor's shape, or some rank's value is no shard."
         )
-    _share_and_check_chunks(entries, is_complete=len(items) > 1)
+    _share_and_check_chunks(entries, is_complete=len(items) > 1 or job_size() == 1)
     return entries
 
 
@@ -130,7 +151,7 @@ def tied_items_of(items: Sequence[WriteItem], ties: Mapping[str, str]) -> list[W
     if not (originals := set(ties.values())):
         return []
     return [
-        _under(item, key)
+        under_key(item, key)
         for item in items
         if item.index.fqn in originals
         for key, original in ties.items()
@@ -138,6 +159,6 @@ def tied_items_of(items: Sequence[WriteItem], ties: Mapping[str, str]) -> list[W
     ]
 
 
-def _under(item: WriteItem, key: str) -> WriteItem:
+def under_key(item: WriteItem, key: str) -> WriteItem:
     # A slice is cut from its `whole`, which holds the same values under the first key.
     return dataclasses.replace(item, index=MetadataIndex(key, item.index.offset))

@@ -1,5 +1,6 @@
 """A training run's checkpoints: numbered steps, resuming, retention and background saves."""
 
+import functools
 import json
 import operator
 from collections.abc import Callable, Mapping, MutableMapping
@@ -21,6 +22,7 @@ from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.run.background import LINE, Background
 from dcp_ext.run.job import Job
+from dcp_ext.run.loading import load_by_rank, restore_state
 from dcp_ext.run.restoring import Restoring
 from dcp_ext.run.retention import Retention
 from dcp_ext.run.run_files import MAX_INFO_SIZE, StepRecord
@@ -43,8 +45,8 @@ _REFUSED = {
 class Checkpointer:
     """Saves a run's steps to `root/checkpoint-{step}`, and resumes from the newest sound one.
 
-    All ranks call `save` and `restore` together. A rank may call the other methods alone. Errors
-    are ordinary exceptions, the same on every rank.
+    All ranks call `save`, `restore` and `states_by_rank` together. A rank may call the other
+    methods alone. Errors are ordinary exceptions, the same on every rank.
 
     Args:
         root: A local directory, the same path on each node's own disk, or an fsspec URL.
@@ -159,15 +161,39 @@ class Checkpointer:
             return None if step is None else _number(step)
 
         def restore() -> int | None:
-            earlier = self._meet(lambda: f"restore(step={wanted()}, rng={bool(rng)})", state)
-            self._background.forget()
-            if earlier:
-                raise earlier
-            restored = Restoring(self._job, state, rng).run(wanted())
+            self._meet_to_read(lambda: f"restore(step={wanted()}, rng={bool(rng)})", state)
+            load, without_rng = (functools.partial(restore_state, state, on) for on in (rng, False))
+            restored = Restoring(self._job, load, without_rng if rng else None).run(wanted())
+            if restored:
+                self._job.history.go_back_to(*restored)
             self._job.team.end_call()
-            return restored
+            return restored[0] if restored else None
 
         return self._call(restore)
+
+    def states_by_rank(self, step: SupportsIndex, key: str) -> dict[int, Any]:
+        """What each rank that saved `step` had under `key`, such as its data loader's state dict.
+
+        All ranks call it together, and each gets them all. Their tensors are whole, on the CPU.
+
+        Args:
+            key: A key of the saved state. Dots lead into its dicts, as in `"data.loader"`.
+        """
+
+        def describe() -> str:
+            if not isinstance(key, str):
+                raise TypeError(f"key must be a string, not {type(key).__name__}")
+            return f"states_by_rank({_number(step)}, {key!r})"
+
+        def read() -> dict[int, Any]:
+            self._meet_to_read(describe, {})
+            by_rank: dict[int, Any] = {}
+            load = functools.partial(load_by_rank, [(key,), tuple(key.split("."))], by_rank)
+            Restoring(self._job, load).run(_number(step))
+            self._job.team.end_call()
+            return by_rank
+
+        return self._call(read)
 
     def steps(self) -> list[int]:
         """The committed steps, oldest first."""
@@ -260,6 +286,12 @@ class Checkpointer:
             return main_failure(failures) if failures else None
 
         return self._job.begin_call(self._calls[0], arrive, combine)
+
+    def _meet_to_read(self, describe: Callable[[], str], state: object) -> None:
+        earlier = self._meet(describe, state)
+        self._background.forget()
+        if earlier:
+            raise earlier
 
     def _get_stager(self, in_process: bool) -> Stager:
         stager = self._stager or Stager(keeps_buffers=self._keeps_buffers or in_process)

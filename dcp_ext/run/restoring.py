@@ -1,16 +1,12 @@
 """The restoring of a run: which step, from which folders, and what if it is damaged."""
 
+import functools
 import time
-from collections.abc import Collection, MutableMapping
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import nn
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-
-from dcp_ext.compat.internals import load_plain_state
-from dcp_ext.distributed.collective import unwrapped
 from dcp_ext.distributed.store import STALL_FACTOR
 from dcp_ext.engine.discovery import committed_save_id, find_metadata
 from dcp_ext.errors import (
@@ -22,20 +18,13 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format import names
 from dcp_ext.format.manifest import RunStep
-from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.fs.directory import MissingFileError
 from dcp_ext.load.reader import DEFAULT_TIMEOUT, CheckpointReader
-from dcp_ext.planning.load_planner import LocalityLoadPlanner
-from dcp_ext.planning.renaming import renamed
 from dcp_ext.run import run_files
 from dcp_ext.run.job import Job, finished
+from dcp_ext.run.loading import OpenStep
 from dcp_ext.run.run_files import RECORD, StepRecord
 from dcp_ext.run.scan import Run
-from dcp_ext.state import rng, state_tree
-from dcp_ext.state.model import refuse_meta
-from dcp_ext.state.optimizer import SavedForms
-from dcp_ext.state.train_state import TrainState, load_target
-from dcp_ext.tensors.tree import KeyPath
 
 # What a load meets if its step expires or is replaced meanwhile.
 _MAY_BE_A_RACE = (CheckpointNotFoundError, CorruptCheckpointError, MissingFileError)
@@ -54,27 +43,28 @@ class _Saved(NamedTuple):
     save_id: str
     run_step: RunStep | None
     world_size: int | None
-    saved_forms: dict[KeyPath, SavedForms]  # of each TrainState's optimizer
 
 
 @dataclass(frozen=True)
 class Restoring:
-    job: Job
-    state: MutableMapping[str, Any]
-    with_rng: bool
+    """Finds a step and has `load` load it, or else `without_rng`, if that is given."""
 
-    def run(self, wanted: int | None) -> int | None:
-        job, history = self.job, self.job.history
+    job: Job
+    load: Callable[[OpenStep], None]
+    without_rng: Callable[[OpenStep], None] | None = None
+
+    def run(self, wanted: int | None) -> tuple[int, Run] | None:
+        """The step that was loaded, and the run as it was then."""
+        job = self.job
         damage: dict[int, CorruptCheckpointError] = {}
         while True:
             run, step, error = self._until_certain(wanted, damage)
             if step is not None and error is None:
-                history.go_back_to(step, run)
                 for skipped in filter(step.__lt__, damage):
                     warn(
                         f"Step {skipped} is damaged, so step {step} was restored. {damage[skipped]}"
                     )
-                return step
+                return step, run
             if step is not None and type(error) is CorruptCheckpointError:
                 damage[step] = error
             elif error:
@@ -85,12 +75,11 @@ class Restoring:
             return None
         newest = max(damage)
         # Replicas may stand in for all of a lost disk but its ranks' RNG state.
-        if self.with_rng and job.options.given.get("replicas", "once") != "once":
+        if self.without_rng and job.options.given.get("replicas", "once") != "once":
             with suppress(CorruptCheckpointError):
-                self._restore(newest, run, with_rng=False)
-                history.go_back_to(newest, run)
+                self._restore(newest, run, self.without_rng)
                 warn(f"Step {newest} was restored without its RNG state. {damage[newest]}")
-                return newest
+                return newest, run
         if wanted is not None:
             raise damage[newest]
         raise CorruptCheckpointError(
@@ -128,58 +117,26 @@ class Restoring:
             return _Attempt(run, None, error)
         try:
             if step is not None:
-                self._restore(step, run, with_rng=self.with_rng)
+                self._restore(step, run, self.load)
         except OverLimitError:
             raise
         except _MAY_BE_A_RACE as error:
             return _Attempt(run, step, error)
         return _Attempt(run, step, None)
 
-    def _restore(self, step: int, run: Run, *, with_rng: bool) -> None:
-        job, team = self.job, self.job.team
+    def _restore(self, step: int, run: Run, load: Callable[[OpenStep], None]) -> None:
+        job = self.job
         record = run.committed(step)
         if not record:
             raise job.history.absence(step, run)
         saved, from_mirror = self._identify(record, run)
-
-        def target_of(path: KeyPath, each: Any) -> Any:
-            forms = saved.saved_forms.get(path)
-            target = each.state_dict() if forms is None else load_target(each, forms)
-            if isinstance(each, TrainState | nn.Module):
-                refuse_meta(target.get("model", {}) if isinstance(each, TrainState) else target)
-            return target
-
-        reader = team.run(lambda: self._reader(record, run, saved.save_id, from_mirror))
-        target = team.run(lambda: state_tree.expanded(self.state, target_of))
-        world_size = saved.world_size or record.world_size
-        rng_key = rng.key_of(team.rank) if with_rng and team.rank < world_size else None
-        if rng_key:
-            target[rng_key] = None
-        planner, group = self._planner(), team.group
-        with state_tree.containers_kept_on_failure(target), unwrapped(team.rank):
-            load_plain_state(target, reader, group, no_dist=group is None, planner=planner)
-        team.run(lambda: state_tree.put_back(self.state, target))
-        # Last, because a data loader draws random numbers when it is restored.
-        team.run(lambda: rng.restore(target[rng_key]) if rng_key else None)
-        if with_rng and team.size > world_size:
-            warn(
-                f"Step {step} has RNG state for {world_size} of these {team.size} ranks. "
-                "The others keep the state that they had."
-            )
+        reader = functools.partial(self._reader, record, run, saved.save_id, from_mirror)
+        load(OpenStep(job, step, saved.world_size or record.world_size, reader))
         if saved.run_step and saved.run_step.record_id != record.id:
             warn(
                 f"The data of step {step} is of another save of that step than its {RECORD}, so "
                 "info() may be wrong. Two jobs saved it at once, or its files were copied in."
             )
-
-    def _planner(self) -> LocalityLoadPlanner:
-        options = self.job.options
-        if not (rename := options.given.get("rename")):
-            return options.make(LocalityLoadPlanner)
-        return options.make(
-            LocalityLoadPlanner,
-            rename=lambda key: key if key.startswith(RNG_KEY_PREFIX) else renamed(key, rename),
-        )
 
     def _identify(self, record: StepRecord, run: Run) -> tuple[_Saved, bool]:
         """Also says whether only the mirror has the step, since the root has another's files."""
@@ -194,14 +151,6 @@ class Restoring:
 
     def _read_metadata(self, record: StepRecord, run: Run, from_mirror: bool) -> _Saved:
         team = self.job.team
-        paths = [
-            path
-            for path, each in state_tree.statefuls(self.state)
-            if isinstance(each, TrainState) and each.optimizer is not None
-        ]
-        wanted = team.gather(lambda: paths, lambda all_paths: {p for of in all_paths for p in of})
-        if self.job.options.given.get("rename"):
-            wanted = set()
 
         def read() -> _Saved | CheckpointError:
             try:
@@ -213,7 +162,6 @@ class Restoring:
                 found.save_id,
                 manifest.run_step if manifest else None,
                 manifest.world_size if manifest else None,
-                {path: _forms_of(found.catalog.metadata, path) for path in wanted},
             )
 
         def any_of(results: list[_Saved | CheckpointError]) -> _Saved | CheckpointError:
@@ -228,16 +176,16 @@ class Restoring:
         return saved
 
     def _reader(
-        self, record: StepRecord, run: Run, save_id: str | None, from_mirror: bool
+        self, record: StepRecord, run: Run, save_id: str | None, from_mirror: bool, **options: Any
     ) -> CheckpointReader:
         location, in_mirror = self.job.location, self._path_in_mirror(record, run)
         if from_mirror:
-            return self.job.options.make(CheckpointReader, path=in_mirror)
+            return self.job.options.make(CheckpointReader, path=in_mirror, **options)
         name = run.name_of(record, in_mirror=False)
         if location.is_local() and self._is_stale(name, record, save_id):
             name = run.free_name(record.step, in_mirror=False)
         return self.job.options.make(
-            CheckpointReader, path=location.path_of(name), fallback=in_mirror
+            CheckpointReader, path=location.path_of(name), fallback=in_mirror, **options
         )
 
     def _is_stale(self, name: str, record: StepRecord, save_id: str | None) -> bool:
@@ -273,15 +221,3 @@ def _still_holds(attempt: _Attempt, run: Run, wanted: int | None) -> bool:
         return [folder for folder in run.folders if folder.step == attempt.step], later
 
     return view(attempt.run) == view(run)
-
-
-def _forms_of(metadata: Any, path: KeyPath) -> SavedForms:
-    prefix = (*map(str, path), "optimizer")
-    forms = {}
-    for key, saved_path in (metadata.planner_data or {}).items():
-        if saved_path[: len(prefix)] == prefix:
-            entry = metadata.state_dict_metadata[key]
-            is_tensor = isinstance(entry, TensorStorageMetadata)
-            form = (entry.size, entry.properties.dtype) if is_tensor else None
-            forms[saved_path[len(prefix) :]] = form
-    return forms

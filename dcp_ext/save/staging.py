@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
@@ -12,8 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from dcp_ext.compat.internals import ShardedTensor, shard_tags, with_local_tensors
+from dcp_ext.compat.internals import (
+    ShardedTensor,
+    is_declared_shard,
+    with_inner_tensors,
+    with_local_tensors,
+)
 from dcp_ext.pauses import autograd_paused
+from dcp_ext.tensors.shards import tags_of
 from dcp_ext.tensors.tree import KeyPath, fold, members_if
 from dcp_ext.tensors.views import copy_whole, identity, is_dense
 
@@ -101,22 +108,35 @@ class _Copier:
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, DTensor | ShardedTensor):
-            return with_local_tensors(tensor, self._tensor)
-        if tensor.is_meta:
+            staged = with_local_tensors(tensor, self._tensor)
+        elif tensor.is_meta:
             return tensor  # The writer refuses it, by name.
-        if not is_dense(tensor):
-            return tensor.detach().to("cpu", copy=True)
-        tags = shard_tags(tensor)
-        if (same := None if tags else identity(tensor)) in self._copies:
+        elif not is_dense(tensor):
+            staged = self._opaque(tensor)
+        else:
+            staged = self._dense(tensor, None if is_declared_shard(tensor) else identity(tensor))
+        vars(staged).update(tags_of(tensor))
+        return staged
+
+    def _dense(self, tensor: torch.Tensor, same: Hashable | None) -> torch.Tensor:
+        if same in self._copies:
             return self._copies[same]
         staged = self._buffer_like(tensor)
         copy_whole(tensor, staged)
-        vars(staged).update(tags)
         if same:
             self._copies[same] = staged
         if not tensor.is_cpu:
             self.devices.add(tensor.device)
         return staged
+
+    def _opaque(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A subclass's own `to` and `clone` may return its live memory, or not exist."""
+        if (like := with_inner_tensors(tensor, self._tensor)) is not None:
+            return like
+        torch.save(tensor.detach(), stream := io.BytesIO())
+        stream.seek(0)
+        loaded: torch.Tensor = torch.load(stream, map_location="cpu", weights_only=False)
+        return loaded
 
     def _buffer_like(self, tensor: torch.Tensor) -> torch.Tensor:
         shape, dtype, pinned = tensor.shape, tensor.dtype, not tensor.is_cpu

@@ -2,25 +2,19 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, KeysView, Mapping, Sequence, Set
+from itertools import chain
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from dcp_ext.compat.fsdp1 import fsdp1_hooks_muted
-from dcp_ext.compat.internals import ShardedTensor, local_chunks
+from dcp_ext.compat.internals import ShardedTensor
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.state.parameters import FlatSlice, flat_slices, plain_names
-from dcp_ext.tensors.buffers import MiB, as_bytes, checksum
-from dcp_ext.tensors.views import is_dense
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_AT_ONCE = 4 * MiB  # elements, each of which is widened to 8 bytes
-
-_Groups = tuple[dist.ProcessGroup, ...]
+from dcp_ext.tensors.shards import declared_like, mark_parameter
+from dcp_ext.tensors.ties import find_ties
 
 
 def refuse_meta(targets: Mapping[str, Any]) -> None:
@@ -38,136 +32,146 @@ def _is_meta(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_meta
 
 
+def state_dict_of(model: nn.Module) -> dict[str, Any]:
+    """With what `detach` drops: which tensors are parameters, and which are declared as shards."""
+    state_dict = model.state_dict()  # FSDP2 also puts its sharded parameters back.
+    live = dict(
+        chain(
+            model.named_parameters(remove_duplicate=False),
+            model.named_buffers(remove_duplicate=False),
+        )
+    )
+    if not state_dict.keys() >= live.keys():
+        plain = plain_names(model)
+        by_name = {plain(key): tensor for key, tensor in live.items()}
+        live = {key: by_name[name] for key in state_dict if (name := plain(key)) in by_name}
+    for key, tensor in live.items():
+        if isinstance(state_dict[key], torch.Tensor):
+            state_dict[key] = declared_like(state_dict[key], tensor)
+            if isinstance(tensor, nn.Parameter):
+                mark_parameter(state_dict[key])
+    return state_dict
+
+
+def is_extra_state(name: object) -> bool:
+    return str(name).rpartition(".")[2] == "_extra_state"
+
+
 class ModelState:
     """Made anew for each save and load, because FSDP swaps parameters as it pleases."""
 
-    def __init__(self, model: nn.Module, *, trainable_only: bool) -> None:
-        self._model = model
-        with fsdp1_hooks_muted(model):
-            self._raw = model.state_dict()  # FSDP2 also puts its sharded parameters back.
-        plain = plain_names(model)
-        self.slices = flat_slices(model)
-        self._sliced = {name: each for each in self.slices for name in each.names}
-        self._raw_keys = {
-            plain(key): key
-            for key in self._raw
-            if plain(key) not in self._sliced and key.rpartition(".")[2] != "_flat_param"
-        }
-        self._stored = [*self._sliced, *self._raw_keys]
-        self._base: list[str] = []
-        if trainable_only:
-            changing = self._changing()
-            self._base = [name for name in self._stored if name not in changing]
-            self._stored = [name for name in self._stored if name in changing]
+    def __init__(self, parts: Sequence[nn.Module]) -> None:
+        self.parts = parts
+        self.slices: list[FlatSlice] = []
+        self._raw: list[dict[str, Any]] = []
+        self._raw_keys: list[dict[str, str]] = []  # of each part, by plain name
+        self._values: dict[str, Any] = {}  # with a `FlatSlice` for each of FSDP1's parameters
+        for part in parts:
+            self._add(part)
 
-    def stored(self) -> dict[str, Any]:
+    @property
+    def names(self) -> KeysView[str]:
+        return self._values.keys()
+
+    def stored(self, names: Container[str]) -> dict[str, Any]:
         return {
-            name: each.whole(each.local) if (each := self._sliced.get(name)) else self._value(name)
-            for name in self._stored
+            name: value.whole(value.local) if isinstance(value, FlatSlice) else value
+            for name, value in self._values.items()
+            if name in names
         }
 
     def versions(self) -> dict[str, Any]:
         """What a module's `load_state_dict` looks for in a state dict's `_metadata`."""
-        plain = plain_names(self._model)
-        return {plain(path): each for path, each in getattr(self._raw, "_metadata", {}).items()}
+        return {
+            plain(path): each
+            for raw, plain in zip(self._raw, map(plain_names, self.parts), strict=True)
+            for path, each in getattr(raw, "_metadata", {}).items()
+        }
 
-    def base(self) -> dict[str, Any]:
-        """What `trainable_only` leaves out, with a `FlatSlice` for each of FSDP1's parameters."""
-        return {name: self._sliced.get(name) or self._value(name) for name in self._base}
+    def base(self, stored: Container[str]) -> dict[str, Any]:
+        """What `trainable_only` leaves out."""
+        return {name: value for name, value in self._values.items() if name not in stored}
+
+    def check(self, values: Mapping[str, Any], needed: Container[str]) -> None:
+        if missing := [name for name in self.names if name in needed and name not in values]:
+            raise StateMismatchError(f"The model's state lacks {some_of(missing)}.")
+        if unknown := values.keys() - self.names:
+            raise StateMismatchError(f"The model has no {some_of(sorted(unknown))}.")
+        refuse_meta({name: self._values[name] for name in values})
 
     def load(self, values: Mapping[str, Any]) -> None:
-        if missing := [name for name in self._stored if name not in values]:
-            raise StateMismatchError(f"The model's state lacks {some_of(missing)}.")
-        if unknown := values.keys() - self._sliced.keys() - self._raw_keys.keys():
-            raise StateMismatchError(f"The model has no {some_of(sorted(unknown))}.")
-        refuse_meta({name: self._value(name) for name in values if name in self._raw_keys})
-        raw = copy.copy(self._raw)  # for the modules' versions, which are in an attribute
-        raw.clear()
         for name, value in values.items():
-            if each := self._sliced.get(name):
+            if isinstance(each := self._values[name], FlatSlice):
                 each.copy_into(each.local, value)
-            else:
-                raw[self._raw_keys[name]] = value
         for each in self.slices:
             # After a forward pass with no backward pass, FSDP1 would reuse its gathered copy.
             for gathered in each.unit.gathered:
                 gathered.untyped_storage().resize_(0)
-        with fsdp1_hooks_muted(self._model):
-            try:
-                self._model.load_state_dict(raw, strict=False)
-            except RuntimeError as error:
-                raise StateMismatchError(str(error)) from error
+        for part, live, keys in zip(self.parts, self._raw, self._raw_keys, strict=True):
+            raw = copy.copy(live)  # for the modules' versions, which are in an attribute
+            raw.clear()
+            raw.update({keys[name]: value for name, value in values.items() if name in keys})
+            with fsdp1_hooks_muted(part):
+                try:
+                    part.load_state_dict(raw, strict=False)
+                except RuntimeError as error:
+                    raise StateMismatchError(str(error)) from error
 
-    def _value(self, name: str) -> Any:
-        return self._raw[self._raw_keys[name]]
+    def changing(self, trained: Set[str]) -> set[str]:
+        """Trainable parameters and their modules' buffers, running statistics, and extra state.
 
-    def _changing(self) -> set[str]:
-        """Trainable parameters and their modules' buffers, running statistics, and extra state."""
-        plain = plain_names(self._model)
-        trains = {name: each.handle.requires_grad for name, each in self._sliced.items()}
-        for key, parameter in self._model.named_parameters(remove_duplicate=False):
-            if plain(key) in self._raw_keys:
-                trains[plain(key)] = parameter.requires_grad
+        The `trained` names count as trainable. If no parameter is, nothing changes.
+        """
+        trains: dict[str, bool] = {}
+        for names, handle in self._parameters():
+            trains |= dict.fromkeys(names, handle.requires_grad or not trained.isdisjoint(names))
         owners = {name.rpartition(".")[0] for name, is_trained in trains.items() if is_trained}
         if not owners:
-            raise ValueError("trainable_only=True, but no parameter requires a gradient.")
+            return set()
         owners.update(
             plain(path)
-            for path, module in self._model.named_modules(remove_duplicate=False)
+            for part, plain in zip(self.parts, map(plain_names, self.parts), strict=True)
+            for path, module in part.named_modules(remove_duplicate=False)
             if getattr(module, "track_running_stats", False)
         )
         return {
             name
-            for name in self._stored
-            for owner, _, last in [name.rpartition(".")]
-            if trains.get(name, owner in owners or last == "_extra_state")
+            for name in self.names
+            if trains.get(name, name.rpartition(".")[0] in owners or is_extra_state(name))
         }
 
+    def _parameters(self) -> Iterator[tuple[list[str], nn.Parameter]]:
+        """Each with its names, of which a tied one has several."""
+        yield from ((each.names, each.handle) for each in self.slices)
+        names: dict[nn.Parameter, list[str]] = defaultdict(list)
+        for part, keys in zip(self.parts, self._raw_keys, strict=True):
+            plain = plain_names(part)
+            for key, parameter in part.named_parameters(remove_duplicate=False):
+                names[parameter] += [plain(key)] * (plain(key) in keys)
+        yield from ((each, parameter) for parameter, each in names.items())
 
-def fingerprint(base: Mapping[str, Any]) -> str:
-    """Collective over the ranks that share the weights."""
-    sums: dict[_Groups, int] = defaultdict(int)
-    total = 0
-    for name, value in base.items():
-        if not isinstance(value, torch.Tensor | FlatSlice):
-            continue
-        seed = checksum([as_bytes(f"{name}{list(value.shape)}".encode())])
-        groups, parts = _parts(value)
-        total += seed
-        sums[groups] += (seed | 1) * sum(_weighted_sum(part, row) for row, part in parts)
-    for groups, partial in sums.items():
-        for group in groups:
-            partials = [0] * group.size()
-            dist.all_gather_object(partials, partial, group)
-            partial = sum(partials)
-        total += partial
-    return f"{total % 2**64:016x}"
-
-
-def _parts(value: torch.Tensor | FlatSlice) -> tuple[_Groups, list[tuple[int, torch.Tensor]]]:
-    """The groups over which `value` is sharded, and this rank's parts with their first rows."""
-    if isinstance(value, FlatSlice):
-        parts = [(box.offsets[0], part) for box, part in value.boxes(value.local)]
-        return (value.unit.group,) if value.unit.group else (), parts
-    if not isinstance(value, DTensor):
-        return (), [(0, value)]
-    mesh = value.device_mesh
-    if mesh.get_coordinate() is None:
-        return (), []
-    sharded = [dim for dim, each in enumerate(value.placements) if not each.is_replicate()]
-    row = local_chunks(value)[0].offsets[0] if value.dim() else 0
-    return tuple(map(mesh.get_group, sharded)), [(row, value.to_local())]
+    def _add(self, part: nn.Module) -> None:
+        with fsdp1_hooks_muted(part):
+            raw = state_dict_of(part)
+        plain, slices = plain_names(part), flat_slices(part)
+        values: dict[str, Any] = {name: each for each in slices for name in each.names}
+        keys = {
+            name: key
+            for key in raw
+            if (name := plain(key)) not in values and key.rpartition(".")[2] != "_flat_param"
+        }
+        values |= {name: raw[key] for name, key in keys.items()}
+        shared = [name for name in values if name in self._values]
+        if clashes := [name for name in shared if not _is_one(values[name], self._values[name])]:
+            raise ValueError(
+                f"Two parts of the model have different values named {some_of(clashes)}. Each "
+                "part must keep the names that its layers have in the whole model."
+            )
+        self.slices += slices
+        self._raw.append(raw)
+        self._raw_keys.append(keys)
+        self._values |= values
 
 
-def _weighted_sum(part: torch.Tensor, first_row: int) -> int:
-    """Each row's sum of raw bits, times an odd number that depends on the row."""
-    if not is_dense(part) or part.is_meta or not part.numel():
-        return 0
-    part = torch.atleast_1d(part.detach())
-    part = torch.view_as_real(part.resolve_conj()) if part.is_complex() else part
-    bits = part.view(_INTEGERS[part.itemsize])
-    runs = bits.split(max(1, _AT_ONCE // bits[0].numel()))
-    rows = torch.cat([run.reshape(len(run), -1).sum(1, dtype=torch.int64) for run in runs])
-    numbers = torch.arange(first_row + 1, first_row + 1 + len(rows), device=part.device)
-    mixed = numbers * 0x2545F4914F6CDD1D
-    return int((rows * ((mixed ^ (mixed >> 29)) | 1)).sum())
+def _is_one(first: Any, second: Any) -> bool:
+    return first is second or bool(find_ties({0: first, 1: second}))

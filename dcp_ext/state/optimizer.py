@@ -1,241 +1,307 @@
-"""An optimizer's state by parameter name, in the form of torch's `get_optimizer_state_dict`.
-
-State that does not exist yet gets placeholders, so that a load has somewhere to go. Torch finds out
-what they look like by stepping the optimizer, which changes it. Here a second one steps a dummy.
-"""
+"""Optimizers' state by parameter name, in the form of torch's `get_optimizer_state_dict`."""
 
 import copy
-import inspect
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from dcp_ext.compat.internals import ShardedTensor, layout_key, set_element
-from dcp_ext.errors import StateMismatchError, logger, some_of
+from dcp_ext.compat.internals import global_shape, is_declared_shard, is_whole_tensor, layout_key
+from dcp_ext.errors import StateMismatchError, some_of, warn
+from dcp_ext.planning.saved_tree import Form
+from dcp_ext.state.model import ModelState
+from dcp_ext.state.notes import OptimizerNotes
 from dcp_ext.state.parameters import FlatSlice, flatten, local_like, plain_names, unflatten
-from dcp_ext.tensors.tree import leaves
+from dcp_ext.state.placeholders import PlaceholderOptimizerState, is_blank
+from dcp_ext.state.stages import OPAQUE, OTHERS, Match, match, optimizers_of, settings_of
+from dcp_ext.tensors.shards import declared_like
+from dcp_ext.tensors.tree import leaves, mapped
+from dcp_ext.tensors.views import is_dense
 
-# What a checkpoint has at each path: a tensor's shape and dtype, or None for any other value.
-SavedForms: TypeAlias = Mapping[tuple[Any, ...], tuple[torch.Size, torch.dtype] | None]
+
+def is_optimizer_state(value: object) -> bool:
+    return (
+        isinstance(value, Mapping)
+        and isinstance(value.get("state"), Mapping)
+        and isinstance(groups := value.get("param_groups"), list)
+        and all(isinstance(group, Mapping) and "params" in group for group in groups)
+    )
 
 
-class OptimizerState:
-    def __init__(self, optimizer: Optimizer, model: nn.Module, slices: Sequence[FlatSlice]) -> None:
-        self._optimizer = optimizer
-        self._slices: dict[torch.Tensor, list[FlatSlice]] = defaultdict(list)
-        for each in slices:
-            self._slices[each.handle].append(each)
-        plain = plain_names(model)
-        self._names: dict[torch.Tensor, list[str]] = {
-            parameter: [plain(key)] for key, parameter in model.named_parameters()
-        }
-        self._names |= {key: [each.name for each in of] for key, of in self._slices.items()}
-        modules = dict.fromkeys(plain(path) for path, _ in model.named_modules())
-        self._module_order = {path: position for position, path in enumerate(modules)}
-        handles = [each for group in optimizer.param_groups for each in group["params"]]
-        if strays := sum(each not in self._names for each in handles):
-            raise ValueError(
-                f"{strays} of the optimizer's {len(handles)} parameters are not the model's. "
-                "Create the optimizer after wrapping or sharding the model. If it trains several "
-                "modules, give TrainState a torch.nn.ModuleDict of them."
-            )
+class ParameterNames:
+    """What the optimizers' *handles* stand for. One of FSDP1's may be a run of many parameters."""
 
-    def stored(self) -> tuple[dict[str, Any], list[str]]:
-        """The state dict, and the names of the parameters whose state in it is a placeholder."""
-        packed, placeholders = (
-            self._optimizer.state_dict(),
-            PlaceholderOptimizerState(self._optimizer),
-        )
-        others = dict(packed["state"])
-        states, lazy, held = {}, [], []
-        for index, handle, group in self._handles(packed):
-            slices = self._slices.get(handle, [])
-            like = local_like(slices) if slices else handle
-            state = dict(others.pop(index, {}))
-            is_lazy = not state
-            if is_lazy and handle.requires_grad and like.numel():
-                state = placeholders.of(like, group)
-            held += [(each, state, is_lazy) for each in slices]
-            if state and not slices:
-                states[self._names[handle][0]] = state
-                lazy += self._names[handle] * is_lazy
-        flat_states, flat_lazy = unflatten(held)
-        groups = [
-            {**settings, "params": self._names_in(group)}
-            for settings, group in zip(packed["param_groups"], self._groups, strict=True)
-        ]
-        # Some optimizers keep state that belongs to no parameter.
-        return {"state": states | flat_states | others, "param_groups": groups}, lazy + flat_lazy
+    def __init__(self, model: ModelState) -> None:
+        self.slices: dict[torch.Tensor, list[FlatSlice]] = defaultdict(list)
+        for each in model.slices:
+            self.slices[each.handle].append(each)
+        self.of: dict[torch.Tensor, list[str]] = {}
+        self._module_order: dict[str, int] = {}
+        for part in model.parts:
+            plain = plain_names(part)
+            for key, parameter in part.named_parameters():
+                self.of.setdefault(parameter, [plain(key)])
+            for path, _ in part.named_modules():
+                self._module_order.setdefault(plain(path), len(self._module_order))
+        self.of |= {handle: [each.name for each in of] for handle, of in self.slices.items()}
 
-    def fit(self, target: dict[str, Any], saved: SavedForms) -> None:
-        """Gives `target` just the state that a checkpoint has, whatever the placeholders were."""
-        guessed, target["state"] = target["state"], {}
-        handles = {
-            name: handle
-            for group in self._groups
-            for handle in group["params"]
-            for name in self._names[handle]
-        }
-        for path, form in saved.items():
-            if path[0] == "state" and len(path) > 2 and path[1] in handles:
-                state = guessed.get(path[1], {})
-                guess = state.get(path[2]) if len(path) == 3 else None
-                if form and not isinstance(guess, torch.Tensor):
-                    guess = self._empty(path[1], handles[path[1]], *form)
-                set_element(target, path, guess if form else None)
-            elif path[0] == "state" and path[1] in guessed:
-                target["state"][path[1]] = guessed[path[1]]
-            elif path[0] == "param_groups" and len(path) == 3 and path[1] < len(self._groups):
-                empty = torch.zeros(form[0], dtype=form[1]) if form else None
-                target["param_groups"][path[1]].setdefault(path[2], empty)
+    def in_group(self, group: Mapping[str, Any]) -> list[str]:
+        names = [name for handle in group["params"] for name in self.of[handle]]
+        if len(names) > len(group["params"]):
+            # As in the unwrapped model, for files that know parameters only by their position.
+            names.sort(key=lambda name: self._module_order[name.rpartition(".")[0]])
+        return names
 
-    def load(self, values: Mapping[str, Any], lazy: Collection[str]) -> None:
-        self._check_groups(values["param_groups"])
-        # A placeholder that has got values was filled from a file that does not list them.
-        states = {k: v for k, v in values["state"].items() if k not in lazy or not is_blank(v)}
-        packed: dict[str, Any] = {"state": {}, "param_groups": []}
-        for settings, own in zip(
-            values["param_groups"], self._optimizer.state_dict()["param_groups"], strict=True
-        ):
-            positions = {key: own[key] for key in ("params", "param_names") if key in own}
-            packed["param_groups"].append({**settings, **positions})
-        for index, handle, _ in self._handles(packed):
-            found = {name: states.pop(name) for name in self._names[handle] if name in states}
-            if slices := self._slices.get(handle):
-                state = flatten(slices, found)
-            else:
-                state = next(iter(found.values()), {})
-            if state:
-                packed["state"][index] = state
+
+class Optimizers:
+    """Several have the state dict of one, so that it loads into any other number of them."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], model: ModelState) -> None:
+        self.names = ParameterNames(model)
+        self._each = [OptimizerState(optimizer, self.names) for optimizer in optimizers]
+        self.handles: dict[str, nn.Parameter] = {}
+        for each in self._each:
+            if shared := [name for name in each.handles if name in self.handles]:
+                raise ValueError(
+                    f"{some_of(shared)} are in two optimizers. Give each of those a TrainState."
+                )
+            self.handles |= each.handles
+
+    def stored(self) -> tuple[dict[str, Any], list[str], list[OptimizerNotes]]:
+        """The state dict, the parameters whose state in it is a placeholder, and the notes."""
+        stored: dict[str, Any] = {"state": {}, "param_groups": []}
+        lazy, rests, notes = [], [], []
+        for each in self._each:
+            states, own_lazy, rest = each.stored()
+            stored["state"] |= states
+            stored["param_groups"] += each.groups()
+            lazy += own_lazy
+            rests.append(rest)
+            notes.append(each.notes(rest))
+        if len(rests) == 1 and OPAQUE not in rests[0]:
+            stored["state"] |= rests[0].pop("state", {})
+            stored |= rests[0]
+        elif any(rests):
+            stored[OTHERS] = rests
+        return stored, lazy, notes
+
+    def match(self, stages: Sequence[Mapping[str, Any]]) -> list[Match]:
+        """Raises if the saved groups do not fit. It needs no state."""
+        saved = [optimizer for stage in stages for optimizer in optimizers_of(stage)]
+        matches = [match(each.names, saved, at) for at, each in enumerate(self._each)]
+        for each, found in zip(self._each, matches, strict=True):
+            each.check(found)
+        return matches
+
+    def packed(
+        self, states: Mapping[Any, Any], matches: Sequence[Match], lazy: Collection[str]
+    ) -> list[Any]:
+        """What each optimizer's `load_state_dict` is to get."""
         if indices := [key for key in states if isinstance(key, int)]:
             raise StateMismatchError(
                 f"The optimizer's state is keyed by position ({some_of(indices)}), not by name. "
                 "Load a file of that form with load_full."
             )
-        self._optimizer.load_state_dict({**packed, "state": packed["state"] | states})
+        # A placeholder that has got values was filled from a file that does not list them.
+        states = {k: v for k, v in states.items() if k not in lazy or not is_blank(v)}
+        packed = []
+        for at, (each, found) in enumerate(zip(self._each, matches, strict=True)):
+            rest = dict(found.main.rest)
+            if OPAQUE not in rest:
+                unnamed = rest.get("state", {}).items()
+                rest["state"] = {key: value for key, value in unnamed if key not in self.handles}
+            is_shared = any(found.main is other.main for other in matches[:at])
+            packed.append(each.packed(states, found, copy.deepcopy(rest) if is_shared else rest))
+        return packed
+
+    def load(self, packed: Sequence[Any]) -> None:
+        for each, state_dict in zip(self._each, packed, strict=True):
+            each.load(state_dict)
+
+    def new_state(self, name: str | None, form: Form) -> torch.Tensor | None:
+        """Sharded like the parameter of that name, or like all of that shape, if that is known."""
+        names = self.handles if name is None else [name]
+        likes = [like for each in names if (like := self._sharded(each, form.shape)) is not None]
+        if not likes or len({_layout(like) for like in likes}) > 1:
+            return None
+        if isinstance(like := likes[0], FlatSlice):
+            return like.whole(torch.zeros_like(like.local, dtype=form.dtype))
+        return declared_like(torch.zeros_like(like, dtype=form.dtype, requires_grad=False), like)
+
+    def _sharded(self, name: str, shape: tuple[int, ...]) -> FlatSlice | torch.Tensor | None:
+        handle = self.handles[name]
+        if slices := self.names.slices.get(handle):
+            return next((each for each in slices if (each.name, each.shape) == (name, shape)), None)
+        fits = shape and not is_whole_tensor(handle) and global_shape(handle) == shape
+        return handle if fits else None
+
+
+def _layout(like: FlatSlice | torch.Tensor) -> object:
+    if is_declared_shard(like):
+        return repr(vars(like).get("global_offsets")), like.shape
+    return layout_key(like) or id(like)
+
+
+class OptimizerState:
+    def __init__(self, optimizer: Optimizer, names: ParameterNames) -> None:
+        self._optimizer, self._names = optimizer, names
+        handles = [each for group in self._groups for each in group["params"]]
+        if strays := sum(each not in names.of for each in handles):
+            raise ValueError(
+                f"{strays} of the optimizer's {len(handles)} parameters are not the model's. "
+                "Create the optimizer after wrapping or sharding the model. If it trains several "
+                "modules, give TrainState a torch.nn.ModuleDict of them."
+            )
+        self.handles = {name: handle for handle in handles for name in names.of[handle]}
+        self.names = list(map(names.in_group, self._groups))
+        self._placeholders = PlaceholderOptimizerState(optimizer)
+        self._packed = optimizer.state_dict()
+        self._is_opaque = not self._has_torchs_form(self._packed)
+
+    def stored(self) -> tuple[dict[str, Any], list[str], dict[str, Any]]:
+        """The state by name, the names that have placeholders, and all else but the groups."""
+        if self._is_opaque:
+            self._warn_of_lost_sharding({}, self._packed)
+            return {}, [], {OPAQUE: self._packed}
+        others = dict(self._packed["state"])
+        states, lazy, held = {}, [], []
+        for index, handle, group in self._handles():
+            slices = self._names.slices.get(handle, [])
+            like = local_like(slices) if slices else handle
+            state = dict(others.pop(index, {}))
+            is_lazy = not state
+            if is_lazy and handle.requires_grad and like.numel():
+                state = self._placeholders.of(like, group)
+            held += [(each, state, is_lazy) for each in slices]
+            if state and not slices:
+                states[self._names.of[handle][0]] = _declared(state, handle)
+                lazy += self._names.of[handle] * is_lazy
+        rest = {k: v for k, v in self._packed.items() if k not in ("state", "param_groups")}
+        rest |= {"state": others} if others else {}  # It belongs to no parameter.
+        self._warn_of_lost_sharding(states, rest)
+        flat_states, flat_lazy = unflatten(held)
+        return states | flat_states, lazy + flat_lazy, rest
+
+    def groups(self) -> list[dict[str, Any]]:
+        groups = [{}] * len(self.names) if self._is_opaque else self._packed["param_groups"]
+        return [{**group, "params": names} for group, names in zip(groups, self.names, strict=True)]
+
+    def notes(self, rest: Mapping[str, Any]) -> OptimizerNotes:
+        notes = OptimizerNotes(len(self.names), type(self._optimizer).__name__)
+        shapes = {each.size() for _, each in leaves(rest) if torch.is_tensor(each) and each.dim()}
+        if self._is_opaque:
+            notes.form = "opaque"
+        elif shapes and any(handle.size() in shapes for handle in self.handles.values()):
+            notes.form = "mixed"
+        return notes
+
+    def check(self, found: Match) -> None:
+        saved, own = found.main.notes, type(self._optimizer).__name__
+        lacking = self._lacking(found) if saved.kind not in ("", own) else []
+        if lacking or (saved.kind and self._is_opaque != (saved.form == "opaque")):
+            detail = f", which has no {some_of(lacking)}" if lacking else ", in another form"
+            raise StateMismatchError(f"The optimizer is {own}, but {saved.kind} was saved{detail}.")
+
+    def packed(self, states: Mapping[str, Any], found: Match, rest: Mapping[str, Any]) -> Any:
+        if self._is_opaque:
+            if OPAQUE not in rest:
+                raise StateMismatchError("The optimizer's state dict was saved in another form.")
+            return rest[OPAQUE]
+        if not found.main.notes.kind and (lacking := self._lacking(found)):
+            warn(
+                f"The saved optimizer has no {some_of(lacking)}, so they keep their defaults. Make "
+                f"sure that it was {type(self._optimizer).__name__} too."
+            )
+        packed = {**self._packed, **rest, "param_groups": []}
+        for source, own in zip(found.sources, self._packed["param_groups"], strict=True):
+            positions = {key: own[key] for key in ("params", "param_names") if key in own}
+            packed["param_groups"].append({**(source.settings if source else own), **positions})
+        for index, handle, _ in self._handles():
+            named = {name: states[name] for name in self._names.of[handle] if name in states}
+            slices = self._names.slices.get(handle)
+            if state := flatten(slices, named) if slices else next(iter(named.values()), {}):
+                packed["state"][index] = state
+        return packed
+
+    def load(self, packed: Any) -> None:
+        before = list(map(settings_of, self._groups))
+        self._optimizer.load_state_dict(packed)
+        if self._is_opaque:
+            return
+        defaults = getattr(self._optimizer, "defaults", {})
+        for group, settings in zip(self._groups, before, strict=True):
+            # Torch's optimizers fill in a setting that is newer than the checkpoint. Not all do.
+            group.update({k: v for k, v in settings.items() if k in defaults and k not in group})
         self._undo_casts(packed)
 
     @property
     def _groups(self) -> list[dict[str, Any]]:
         return self._optimizer.param_groups
 
-    def _handles(self, packed: Mapping[str, Any]) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
+    def _has_torchs_form(self, packed: Any) -> bool:
+        if not is_optimizer_state(packed):
+            return False
+        groups = packed["param_groups"]
+        states = (packed["state"].get(index, {}) for group in groups for index in group["params"])
+        sizes = ([len(group["params"]) for group in each] for each in (groups, self._groups))
+        return next(sizes) == next(sizes) and all(isinstance(each, Mapping) for each in states)
+
+    def _handles(self) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
         """Each parameter's key in the optimizer's own state dict, the parameter and its group."""
-        for settings, group in zip(packed["param_groups"], self._groups, strict=True):
+        for settings, group in zip(self._packed["param_groups"], self._groups, strict=True):
             for index, handle in zip(settings["params"], group["params"], strict=True):
                 yield index, handle, group
 
-    def _names_in(self, group: Mapping[str, Any]) -> list[str]:
-        names = [name for handle in group["params"] for name in self._names[handle]]
-        if len(names) > len(group["params"]):
-            # As in the unwrapped model, for files that know parameters only by their position.
-            names.sort(key=lambda name: self._module_order[name.rpartition(".")[0]])
-        return names
+    def _lacking(self, found: Match) -> list[str]:
+        defaults = () if self._is_opaque else getattr(self._optimizer, "defaults", ())
+        saved = [source.settings for source in found.sources if source]
+        return [key for key in defaults if any(key not in settings for settings in saved)]
 
-    def _empty(self, name: str, handle: Any, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-        sliced = [each for each in self._slices.get(handle, []) if each.name == name]
-        if sliced and shape == sliced[0].shape:
-            return sliced[0].whole(torch.zeros_like(sliced[0].local, dtype=dtype))
-        if shape and shape == handle.shape and not sliced:
-            return torch.zeros_like(handle, dtype=dtype)
-        return torch.zeros(shape, dtype=dtype)
-
-    def _check_groups(self, saved: Sequence[Mapping[str, Any]]) -> None:
-        if len(saved) != len(self._groups):
-            raise StateMismatchError(
-                f"The optimizer has {len(self._groups)} parameter groups, and {len(saved)} were "
-                "saved."
-            )
-        homes = {name: n for n, group in enumerate(self._groups) for name in self._names_in(group)}
-        moved = [
-            name
-            for number, group in enumerate(saved)
-            for name in group["params"]
-            if homes.get(name, number) != number
-        ]
-        if moved:
-            raise StateMismatchError(
-                f"{some_of(moved)} were saved in other parameter groups than the optimizer has "
-                "them in, so they would get other parameters' settings."
+    def _warn_of_lost_sharding(self, states: Mapping[str, Any], rest: Any) -> None:
+        """A fresh optimizer gets a tensor's sharding from its parameter or from a placeholder."""
+        odd = []
+        for _, handle, group in () if self._is_opaque else self._handles():
+            if handle in self._names.slices or is_whole_tensor(handle):
+                continue
+            name = self._names.of[handle][0]
+            for path, value in leaves(states.get(name, {})):
+                if not torch.is_tensor(value) or value.size() == handle.size():
+                    continue
+                if is_declared_shard(handle):
+                    odd += [f"{path[0]} of {name}"] * (value.numel() > 1)
+                elif layout_key(value) and path[0] not in self._placeholders.of(handle, group):
+                    odd.append(f"{path[0]} of {name}")
+        for path, value in leaves(rest):
+            if layout := layout_key(value):
+                likes = {layout_key(p) for p in self.handles.values() if p.size() == value.size()}
+                odd += [".".join(map(str, path))] * (likes != {layout})
+        if odd:
+            warn(
+                f"The optimizer's {some_of(odd)} are sharded, but not like a parameter. Restore "
+                "them on the same ranks, and into an optimizer that has taken a step."
             )
 
     def _undo_casts(self, packed: Mapping[str, Any]) -> None:
         """Torch casts state to its parameter's dtype, which rounds fp32 moments of bf16 weights."""
-        for index, handle, _ in self._handles(packed):
+        for index, handle, _ in self._handles():
             live = self._optimizer.state.get(handle, {})
             for key, value in packed["state"].get(index, {}).items():
                 cast = live.get(key)
                 is_pair = isinstance(value, torch.Tensor) and isinstance(cast, torch.Tensor)
-                if is_pair and key != "step" and cast.dtype != value.dtype:
+                if is_pair and key != "step" and cast.dtype != value.dtype and _holds_bits(value):
                     live[key] = value.to(cast.device)
 
 
-class PlaceholderOptimizerState:
-    def __init__(self, optimizer: Optimizer) -> None:
-        # Accelerate's and Lightning's wrappers keep the real one in an attribute.
-        while inner := [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]:
-            optimizer = inner[0]
-        self._optimizer = optimizer
-        self._seen: dict[Hashable, dict[str, Any]] = {}
-
-    def of(self, parameter: torch.Tensor, group: dict[str, Any]) -> dict[str, Any]:
-        """What a step would give `parameter`, but all zeros. Empty if that is not known."""
-        kind = (
-            id(group),
-            parameter.shape,
-            parameter.dtype,
-            parameter.device,
-            layout_key(parameter),
-        )
-        if kind not in self._seen:
-            self._seen[kind] = self._after_a_step(parameter, group)
-            for tensor in _tensors_in(self._seen[kind]):
-                tensor.zero_()
-            return self._seen[kind]
-        return {key: _cloned(value) for key, value in self._seen[kind].items()}
-
-    def _after_a_step(self, parameter: torch.Tensor, group: dict[str, Any]) -> dict[str, Any]:
-        kind, device = type(self._optimizer), parameter.device
-        dummy = torch.zeros_like(parameter).requires_grad_()
-        dummy.grad = torch.zeros_like(parameter)
-        settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
-        accepted = inspect.signature(kind).parameters
-        defaults = {k: v for k, v in self._optimizer.defaults.items() if k in accepted}
-        devices = [] if device.type == "cpu" else [device]
-        try:
-            # Stochastic rounding draws random numbers.
-            with torch.random.fork_rng(devices, device_type=device.type):
-                groups = [{**copy.deepcopy(settings), "params": [dummy]}]
-                second = kind(groups, **copy.deepcopy(defaults))
-                second.step()
-        except Exception as error:
-            logger.debug("Cannot tell what state %s would create: %r", kind.__name__, error)
-            return {}
-        return dict(second.state[dummy])
+def _holds_bits(tensor: torch.Tensor) -> bool:
+    """The dtype of a low-bit subclass is only what it passes for."""
+    return bool(layout_key(tensor)) or is_dense(tensor)
 
 
-def _tensors_in(state: Any) -> list[torch.Tensor]:
-    return [value for _, value in leaves(state) if isinstance(value, torch.Tensor)]
-
-
-def is_blank(state: Mapping[str, Any]) -> bool:
-    """Whether nothing but zeros was loaded into a placeholder."""
-    # Scalars first: a step count settles it with no need to look further.
-    return not any(map(_has_values, sorted(_tensors_in(state), key=lambda each: len(each.size()))))
-
-
-def _has_values(tensor: torch.Tensor) -> bool:
-    if isinstance(tensor, ShardedTensor):
-        return any(shard.tensor.any() for shard in tensor.local_shards())
-    if isinstance(tensor, DTensor):
-        return bool(tensor.abs().sum().full_tensor())  # type: ignore[attr-defined]
-    return bool(tensor.any())
-
-
-def _cloned(value: Any) -> Any:
-    return value.clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+def _declared(state: dict[str, Any], parameter: torch.Tensor) -> dict[str, Any]:
+    if not is_declared_shard(parameter):
+        return state
+    declared: dict[str, Any] = mapped(state, lambda _, each: declared_like(each, parameter))
+    return declared

@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
 
+from dcp_ext.state.model import state_dict_of
+from dcp_ext.state.unsaved import warn_of_unset_buffers
 from dcp_ext.tensors.tree import KeyPath, Members, dotted, holds, leaves, members_if, value_at, walk
 
 
@@ -35,9 +38,7 @@ def _is_stateful(value: Any) -> bool:
     return hasattr(value, "load_state_dict") and isinstance(value, Stateful)  # the first is quick
 
 
-def expanded(
-    state: Mapping[Any, Any], state_of: Callable[[KeyPath, Any], Any] | None = None
-) -> dict[Any, Any]:
+def expanded(state: Mapping[Any, Any]) -> dict[Any, Any]:
     """With each Stateful's state dict in its place. Only the dicts that lead to one are copies."""
     plain = dict(state)
     for path, each in statefuls(state):
@@ -45,7 +46,7 @@ def expanded(
         for key in path[:-1]:
             holder[key] = dict(holder[key])
             holder = holder[key]
-        holder[path[-1]] = state_of(path, each) if state_of else each.state_dict()
+        holder[path[-1]] = state_dict_of(each) if isinstance(each, nn.Module) else each.state_dict()
     return plain
 
 
@@ -56,6 +57,8 @@ def put_back(state: MutableMapping[Any, Any], loaded: Mapping[Any, Any]) -> None
     for path, value in leaves(state, members):
         if _is_stateful(value):
             value.load_state_dict(value_at(loaded, path))
+            if isinstance(value, nn.Module):
+                warn_of_unset_buffers([value], {})
         else:
             value_at(state, path[:-1])[path[-1]] = value_at(loaded, path)
 

@@ -1,149 +1,211 @@
-"""A model, its optimizer and its scheduler as one `Stateful`."""
+"""A model, its optimizers and their schedulers as one `Stateful`."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
+import torch
 from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
-from dcp_ext.errors import CorruptCheckpointError, StateMismatchError, UnsupportedFormatError, warn
+from dcp_ext.errors import StateMismatchError, warn
 from dcp_ext.pauses import autograd_paused
-from dcp_ext.state.model import ModelState, fingerprint
-from dcp_ext.state.optimizer import OptimizerState, SavedForms
-
-NOTES = "dcp_ext"
-_NOTES_VERSION = 1
-
-
-class _Notes(msgspec.Struct):
-    version: int
-    lazy: list[str] = []  # parameters whose optimizer state is a placeholder
-    optimizer_entries: int = 0
-    base: str | None = None  # the fingerprint of what `trainable_only` left out
+from dcp_ext.state.model import ModelState
+from dcp_ext.state.notes import NOTES, Notes, count_entries
+from dcp_ext.state.optimizer import Optimizers
+from dcp_ext.state.stages import (
+    RESPLIT,
+    STAGES,
+    Match,
+    scheduler_state,
+    schedulers_of,
+    with_counters,
+)
+from dcp_ext.state.strides import restore_strides, unusual_strides
+from dcp_ext.state.targets import TrainStateTargets
+from dcp_ext.state.unsaved import buffer_fingerprints, fingerprint, warn_of_unset_buffers
 
 
 class TrainState(Stateful):
-    """The state of a plain, DDP, FSDP1, FSDP2 or tensor-parallel model, under its plain names.
+    """The state of a plain, DDP, FSDP1, FSDP2, tensor-parallel or pipelined model, by plain names.
 
     It restores into an optimizer that has not stepped yet, and `state_dict` changes nothing. All
     ranks call its methods together.
 
     Args:
-        scheduler: Anything with `state_dict` and `load_state_dict`.
-        trainable_only: Leave out the frozen weights, as for LoRA, and warn if they have changed
-            when the rest is restored.
+        model: A module, or a list of this rank's parts of one, which keep the whole's names.
+        optimizer: One, or a list of them with no parameter in common.
+        scheduler: Anything with `state_dict` and `load_state_dict`, or a list of such.
+        trainable_only: Leave out the weights that were never trained, as for LoRA, and warn if
+            they have changed when the rest is restored.
     """
 
     def __init__(
         self,
-        model: nn.Module,
-        optimizer: Optimizer | None = None,
+        model: nn.Module | Sequence[nn.Module],
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
         scheduler: Any = None,
         *,
         trainable_only: bool = False,
     ) -> None:
         expected = {
-            "model": (model, nn.Module, "a torch.nn.Module"),
-            "optimizer": (optimizer, Optimizer | None, "one torch.optim.Optimizer"),
-            "scheduler": (scheduler, Stateful | None, "an object with a state dict"),
+            "model": (listed(model) or [model], _is_module, "a torch.nn.Module"),
+            "optimizer": (listed(optimizer), _is_optimizer, "a torch.optim.Optimizer"),
+            "scheduler": (listed(scheduler), _is_stateful, "an object with a state dict"),
         }
-        for name, (value, kind, wanted) in expected.items():
-            if not isinstance(value, kind):
-                raise TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
-        self.model = model
-        self.optimizer = optimizer
+        for name, (values, is_right, wanted) in expected.items():
+            if wrong := [type(value).__name__ for value in values if not is_right(value)]:
+                raise TypeError(f"{name} must be {wanted} or a list of them, not {wrong[0]}")
+        self.model: Any = model
+        self.optimizer: Any = optimizer
         self.scheduler = scheduler
         self._trainable_only = trainable_only
         self._own_notes: str | None = None
+        # A layer that is frozen later is no longer what a new job will find in its base.
+        self._trained: set[str] = set()
+        groups = (group for each in listed(optimizer) for group in each.param_groups)
+        self._trainable_at_first = [p for each in groups for p in each["params"] if p.requires_grad]
 
+    @autograd_paused
     def state_dict(self) -> dict[str, Any]:
-        return self._state_dict(None)
+        model, optimizers = self._live()
+        notes = Notes(buffers=buffer_fingerprints(model.parts))
+        state: dict[str, Any] = {"model": {}}
+        if optimizers:
+            state["optimizer"], notes.lazy, notes.optimizers = optimizers.stored()
+            notes.optimizer_entries, notes.optimizer_leaves = count_entries(state["optimizer"])
+            for number, owner in enumerate(self._owners()):
+                if owner is not None:
+                    notes.optimizers[owner].schedulers.append(number)
+        stored = set(model.names)
+        if self._trainable_only:
+            stored = self._trained = model.changing(self._once_trained(state, notes, optimizers))
+            if not stored:
+                raise ValueError("trainable_only=True, but no parameter requires a gradient.")
+            notes.base = fingerprint(model.base(stored))
+        state["model"] = model.stored(stored)
+        if schedulers := listed(self.scheduler):
+            # DCP keeps a tuple whole. Of a dict it loads only the keys that the target has.
+            state["scheduler"] = tuple(each.state_dict() for each in schedulers)
+        notes.strides = unusual_strides(state, optimizers.handles if optimizers else {})
+        state[NOTES] = self._own_notes = notes.encoded()
+        return TrainStateTargets(model, self._needed(model), optimizers).on(state)
 
     @autograd_paused
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
         for key, part in parts.items():
-            if part is not None and key not in state_dict:
+            if listed(part) and key not in state_dict:
                 raise StateMismatchError(f"The state dict has no {key!r}.")
-        notes = _decoded(state_dict.get(NOTES))
+        stages = [state_dict, *state_dict.get(STAGES, ())]
+        notes = list(map(Notes.of, stages))
         # If not, the state came from a file without notes, and ours say nothing about it.
         are_loaded = state_dict.get(NOTES) is not self._own_notes
-        model = ModelState(self.model, trainable_only=self._trainable_only)
+        model, optimizers = self._live()
+        model.check(state_dict["model"], self._needed(model))
+        if optimizers and are_loaded and STAGES not in state_dict:
+            _check_complete(state_dict["optimizer"], notes[0])
+        if are_loaded and notes[0].strides is not None:
+            strides = {k: v for each in notes[::-1] for k, v in (each.strides or {}).items()}
+            restore_strides(state_dict, optimizers.handles if optimizers else {}, strides)
+        matches, packed = [], []
+        if optimizers:
+            matches, lazy = optimizers.match(stages), {name for n in notes for name in n.lazy}
+            packed = optimizers.packed(state_dict["optimizer"]["state"], matches, lazy)
+        schedulers = self._scheduler_states(state_dict, matches)
+
         model.load(state_dict["model"])
-        if self.optimizer is not None:
-            entries = _entries(state_dict["optimizer"])
-            if are_loaded and entries < notes.optimizer_entries:
-                raise StateMismatchError(
-                    f"Only {entries} of the {notes.optimizer_entries} saved entries of optimizer "
-                    "state were loaded. Give the optimizer the class, the options and the "
-                    "trainable parameters that it had."
+        if optimizers:
+            optimizers.load(packed)
+        for scheduler, saved in zip(listed(self.scheduler), schedulers, strict=True):
+            scheduler.load_state_dict(saved)
+
+        buffers = {k: v for each in notes[::-1] for k, v in each.buffers.items() if are_loaded}
+        warn_of_unset_buffers(model.parts, buffers)
+        if self._trainable_only and notes[0].base:
+            self._trained |= state_dict["model"].keys()
+            own = fingerprint(model.base(state_dict["model"]))
+            # A stage's fingerprint says nothing of another set of layers.
+            if own != notes[0].base and not state_dict.get(RESPLIT):
+                warn(
+                    "The trainable weights were saved on top of other base weights than this "
+                    "model has: the frozen values, their dtypes or their names differ."
                 )
-            optimizer = OptimizerState(self.optimizer, self.model, model.slices)
-            optimizer.load(state_dict["optimizer"], set(notes.lazy))
-        if self.scheduler is not None:
-            saved = state_dict["scheduler"]
-            saved = saved[0] if isinstance(saved, tuple) else saved
-            self.scheduler.load_state_dict(_with_counters(saved, self.scheduler.state_dict()))
-        if self._trainable_only and notes.base and notes.base != fingerprint(model.base()):
-            warn(
-                "The trainable weights were saved on top of other base weights than this model "
-                "has: the frozen values, their dtypes or their names differ."
-            )
 
-    @autograd_paused
-    def _state_dict(self, saved_optimizer: SavedForms | None) -> dict[str, Any]:
-        model = ModelState(self.model, trainable_only=self._trainable_only)
-        state: dict[str, Any] = {"model": model.stored()}
-        notes = _Notes(_NOTES_VERSION)
-        if self.optimizer is not None:
-            optimizer = OptimizerState(self.optimizer, self.model, model.slices)
-            state["optimizer"], notes.lazy = optimizer.stored()
-            notes.optimizer_entries = _entries(state["optimizer"])
-            if saved_optimizer:
-                optimizer.fit(state["optimizer"], saved_optimizer)
-        if self.scheduler is not None:
-            # DCP keeps a tuple whole. Of a dict it loads only the keys that the target has.
-            state["scheduler"] = (self.scheduler.state_dict(),)
-        if self._trainable_only and not saved_optimizer:
-            notes.base = fingerprint(model.base())
-        state[NOTES] = self._own_notes = msgspec.json.encode(notes).decode()
-        return state
+    def _live(self) -> tuple[ModelState, Optimizers | None]:
+        model, optimizers = ModelState(listed(self.model)), listed(self.optimizer)
+        return model, Optimizers(optimizers, model) if optimizers else None
 
+    def _needed(self, model: ModelState) -> set[str]:
+        return model.changing(set()) if self._trainable_only else set(model.names)
 
-def load_target(state: TrainState, saved_optimizer: SavedForms) -> dict[str, Any]:
-    """As `state.state_dict()`, for a load that knows what the checkpoint has of the optimizer."""
-    if type(state).state_dict is not TrainState.state_dict:
-        return state.state_dict()
-    return state._state_dict(saved_optimizer)
-
-
-def _with_counters(saved: Any, live: Any) -> Any:
-    """DCP's snapshots turn `MultiStepLR`'s Counter into a dict, which it cannot always use."""
-    if isinstance(live, Counter) and isinstance(saved, Mapping):
-        return Counter(saved)
-    if type(saved) is dict and isinstance(live, dict):
-        return {key: _with_counters(value, live.get(key)) for key, value in saved.items()}
-    if type(saved) is list and isinstance(live, list) and len(saved) == len(live):
-        return list(map(_with_counters, saved, live))
-    return saved
-
-
-def _entries(optimizer: Mapping[str, Any]) -> int:
-    parts = (*optimizer["state"].values(), *optimizer["param_groups"])
-    return sum(len(part) for part in parts if isinstance(part, Mapping))
-
-
-def _decoded(text: str | None) -> _Notes:
-    try:
-        notes = msgspec.json.decode(text, type=_Notes) if text else _Notes(_NOTES_VERSION)
-    except (msgspec.DecodeError, TypeError) as error:
-        raise CorruptCheckpointError(f"TrainState's {NOTES!r} is malformed: {error}.") from None
-    if notes.version != _NOTES_VERSION:
-        raise UnsupportedFormatError(
-            f"The TrainState has version {notes.version}, and this release reads version "
-            f"{_NOTES_VERSION}. Upgrade dcp_ext."
+    def _once_trained(
+        self, state: Mapping[str, Any], notes: Notes, optimizers: Optimizers | None
+    ) -> set[str]:
+        if not optimizers:
+            return self._trained
+        states, names = state["optimizer"]["state"], optimizers.names.of
+        return self._trained.union(
+            *(names.get(handle, ()) for handle in self._trainable_at_first),
+            (
+                name
+                for name in states.keys() & optimizers.handles.keys() - {*notes.lazy}
+                # Adagrad has state from the start, even for what is frozen.
+                if optimizers.handles[name].requires_grad or _has_stepped(states[name])
+            ),
         )
-    return notes
+
+    def _owners(self) -> list[int | None]:
+        """For each scheduler, the number of its optimizer."""
+        numbers = {id(each): number for number, each in enumerate(listed(self.optimizer))}
+        only = 0 if len(numbers) == 1 else None
+        optimizers = (getattr(each, "optimizer", None) for each in listed(self.scheduler))
+        return [numbers.get(id(optimizer), only) for optimizer in optimizers]
+
+    def _scheduler_states(self, state_dict: Mapping[str, Any], matches: list[Match]) -> list[Any]:
+        states, owners, in_order = [], self._owners(), schedulers_of(state_dict)
+        for number, (each, owner) in enumerate(zip(listed(self.scheduler), owners, strict=True)):
+            live, ordinal = each.state_dict(), owners[:number].count(owner)
+            if owner is not None and ordinal < len(matches[owner].main.schedulers):
+                saved = scheduler_state(matches[owner], ordinal, live)
+            elif number < len(in_order):
+                saved = in_order[number]
+            else:
+                raise StateMismatchError(
+                    f"There are {len(owners)} schedulers, and {len(in_order)} were saved."
+                )
+            states.append(with_counters(saved, live))
+        return states
+
+
+def listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _is_module(value: object) -> bool:
+    return isinstance(value, nn.Module)
+
+
+def _is_stateful(value: object) -> bool:
+    return isinstance(value, Stateful)
+
+
+def _is_optimizer(value: object) -> bool:
+    """Some wrappers are no subclass of `Optimizer`."""
+    return _is_stateful(value) and hasattr(value, "param_groups")
+
+
+def _has_stepped(state: Mapping[str, Any]) -> bool:
+    return bool(torch.as_tensor(state.get("step", 1)).any())
+
+
+def _check_complete(optimizer: Mapping[str, Any], notes: Notes) -> None:
+    """Stock's planner loads only what the placeholders foresaw."""
+    saved_counts = notes.optimizer_entries, notes.optimizer_leaves
+    for loaded, saved in zip(count_entries(optimizer), saved_counts, strict=True):
+        if loaded < saved:
+            raise StateMismatchError(
+                f"Only {loaded} of the {saved} saved entries of optimizer state were loaded. Load "
+                "with LocalityLoadPlanner and without rename, or give the optimizer the class, the "
+                "options and the trainable parameters that it had."
+            )

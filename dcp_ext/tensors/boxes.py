@@ -1,5 +1,6 @@
 """Arithmetic between boxes of a tensor and ranges of its row-major elements."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -90,3 +91,46 @@ def boxes_of_range(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]
 
 def box_of(chunk: ChunkStorageMetadata) -> Box:
     return Box(tuple(chunk.offsets), tuple(chunk.sizes))
+
+
+class Cut(NamedTuple):
+    """Chunks a dimension into `groups`, each of those into `parts`, and keeps each `part`."""
+
+    dim: int
+    parts: int
+    part: int
+    groups: int = 1
+
+
+def boxes_of_cuts(
+    shape: Sequence[int], cuts: Sequence[Cut]
+) -> Iterator[tuple[tuple[int, ...], Box]]:
+    """What is left after each cut in turn: each box's offsets, and its place among the rest."""
+    kept = [[range(size)] if size else [] for size in shape]
+    for dim, parts, part, groups in cuts:
+        whole = range(sum(map(len, kept[dim])))
+        wanted = [_chunk(_chunk(whole, groups, group), parts, part) for group in range(groups)]
+        kept[dim] = _selected(kept[dim], wanted)
+    for runs in itertools.product(*map(_with_positions, kept)):
+        local = Box(tuple(at for at, _ in runs), tuple(len(run) for _, run in runs))
+        yield tuple(run.start for _, run in runs), local
+
+
+def _chunk(whole: range, parts: int, part: int) -> range:
+    """As `torch.chunk` cuts, with empty chunks at the end."""
+    size = -(-len(whole) // parts)
+    return whole[part * size : (part + 1) * size]
+
+
+def _with_positions(runs: Sequence[range]) -> list[tuple[int, range]]:
+    return list(zip(itertools.accumulate(map(len, runs), initial=0), runs, strict=False))
+
+
+def _selected(runs: Sequence[range], wanted: Sequence[range]) -> list[range]:
+    """The elements at the `wanted` positions of the joined `runs`, in as few runs as can be."""
+    selected: list[range] = []
+    for positions, (at, run) in itertools.product(wanted, _with_positions(runs)):
+        if part := run[max(positions.start - at, 0) : max(positions.stop - at, 0)]:
+            follows = selected and selected[-1].stop == part.start
+            selected.append(range(selected.pop().start, part.stop) if follows else part)
+    return selected

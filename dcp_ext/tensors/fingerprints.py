@@ -1,10 +1,14 @@
 """Digests by which ranks learn whether their values under one key are the same."""
 
+from typing import TypeVar
+
 import torch
 import xxhash
 
 from dcp_ext.tensors.buffers import MiB, checksum, checksum_of
 from dcp_ext.tensors.views import copy_range, memory_of
+
+Key = TypeVar("Key")
 
 _SLAB_SIZE = 8 * MiB
 # Odd 64-bit constants, as signed integers: those of the SplitMix64 generator.
@@ -12,7 +16,7 @@ _STEP = 0x9E3779B97F4A7C15 - (1 << 64)
 _MIXES = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)))
 
 
-def fingerprint_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
+def fingerprint_tensors(tensors: dict[Key, torch.Tensor]) -> dict[Key, int]:
     """64 bits for each dense tensor, over its dtype, shape and raw bits in row-major order."""
     # Every kernel is queued before the first result is waited for.
     digests = {

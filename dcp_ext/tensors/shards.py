@@ -1,20 +1,149 @@
-"""The parts of a tensor that this rank holds."""
+"""The parts of a tensor that this rank holds, and where they lie in the whole."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+import functools
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.utils import find_tensor_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import Shard as EvenShard
 
-from dcp_ext.compat.internals import ShardedTensor, is_whole_tensor, layout_key, local_chunks
+from dcp_ext.compat.internals import (
+    SHARD_TAGS,
+    ShardedTensor,
+    StridedShard,
+    group_ranks,
+    is_declared_shard,
+    is_whole_tensor,
+    layout_key,
+    local_tensor,
+    stock_chunks,
+)
 from dcp_ext.errors import StateMismatchError, warn
-from dcp_ext.tensors.boxes import Box, box_of
+from dcp_ext.tensors.boxes import Box, Cut, box_of, boxes_of_cuts, overlap
 from dcp_ext.tensors.tree import KeyPath, all_members, leaves
 from dcp_ext.tensors.views import is_dense
 
 _NEVER_SHARDED = {torch.Tensor, torch.nn.Parameter, DTensor, int, float, str}  # and most of a state
+_PARAMETER_TAG = "dcp_ext_is_parameter"  # A state dict has detached parameters.
+
+# By its offsets in the whole tensor, the box of the local tensor that holds each shard.
+Packing: TypeAlias = Mapping[tuple[int, ...], Box]
+
+HOW_TO_DECLARE = (
+    "To load them on other ranks, give each a name of its own, or make them shards of one tensor: "
+    f"a DTensor, or a plain one with the attributes {', '.join(SHARD_TAGS)}."
+)
+
+
+def packing_of(key: str, tensor: object) -> Packing | None:
+    """For a local tensor that may hold several shards. DCP knows where all others lie."""
+    if isinstance(tensor, DTensor):
+        is_strided = any(isinstance(each, StridedShard) for each in tensor.placements)
+        return _strided_packing(tensor) if is_strided else None
+    if isinstance(tensor, torch.Tensor) and is_declared_shard(tensor):
+        return _declared_packing(key, tensor)
+    return None
+
+
+def _strided_packing(tensor: DTensor) -> Packing | None:
+    """DCP takes the local tensor for one box, which starts where its first element belongs."""
+    mesh, placements = tensor.device_mesh, list[Any](tensor.placements)
+    position = mesh.get_coordinate()
+    if position is None or hasattr(local_tensor(tensor), "__create_chunk_list__"):
+        return None
+    cuts = tuple(
+        Cut(each.dim % tensor.dim(), mesh.size(at), position[at], getattr(each, "split_factor", 1))
+        for at, each in enumerate(placements)
+        if isinstance(each, EvenShard | StridedShard)
+    )
+    return _packing_of_cuts(tuple(tensor.shape), cuts)
+
+
+@functools.lru_cache(maxsize=256)
+def _packing_of_cuts(shape: tuple[int, ...], cuts: tuple[Cut, ...]) -> Packing:
+    return dict(boxes_of_cuts(shape, cuts)) or _nothing_of(shape)
+
+
+def _declared_packing(key: str, tensor: Any) -> Packing:
+    def refuse(reason: str) -> StateMismatchError:
+        tags = ", ".join(f"{tag}={getattr(tensor, tag)!r}" for tag in SHARD_TAGS)
+        return StateMismatchError(
+            f"{key!r}, of shape {list(tensor.shape)}, is declared with {tags}. {reason}"
+        )
+
+    try:
+        shape = tuple(torch.Size(tensor.global_shape))
+        columns = tensor.global_offsets, tensor.local_offsets, tensor.local_sizes
+        rows = [[tuple(torch.Size(each)) for each in row] for row in zip(*columns, strict=True)]
+    except (TypeError, ValueError, RuntimeError):
+        raise refuse("The last three need one tuple of integers for each shard.") from None
+    pairs = [(Box(start, sizes), Box(at, sizes)) for start, at, sizes in rows]
+    if any(len(each) != tensor.dim() for each in (shape, *itertools.chain(*rows))):
+        raise refuse("Each tuple needs a number for each dimension.")
+    if min(itertools.chain(shape, *itertools.chain(*rows)), default=0) < 0 or not all(
+        box.lies_within(shape) and local.lies_within(tensor.shape) for box, local in pairs
+    ):
+        raise refuse("A shard lies outside the whole tensor or the local one.")
+    if any(map(overlap, zip(*pairs, strict=True))):
+        raise refuse("The shards overlap.")
+    return {box.offsets: local for box, local in pairs if box.volume} or _nothing_of(shape)
+
+
+def _nothing_of(shape: tuple[int, ...]) -> Packing:
+    """An empty shard, so that a save learns of the tensor even if no rank holds any of it."""
+    origin = (0,) * len(shape)
+    return {(*shape[:1], *origin[1:]): Box(origin, origin)} if shape else {}
+
+
+def local_chunks(key: str, tensor: Any) -> list[ChunkStorageMetadata]:
+    if not isinstance(tensor, DTensor):
+        packing = packing_of(key, tensor)
+        return stock_chunks(tensor) if packing is None else _chunks_of(packing)
+    if tensor.device_mesh.get_coordinate() is None:
+        return []
+    for each in tensor.placements:
+        if type(each) not in (Replicate, EvenShard, StridedShard):
+            raise StateMismatchError(
+                f"{key!r} has the placement {type(each).__name__}, which does not say which "
+                "elements a rank holds. Redistribute it to Shard or Replicate first."
+            )
+    packing, local = packing_of(key, tensor), local_tensor(tensor)
+    chunks = stock_chunks(tensor) if packing is None else _chunks_of(packing)
+    boxes = packing.values() if packing else [Box((0,) * tensor.dim(), c.sizes) for c in chunks]
+    if not hasattr(local, "__create_chunk_list__") and not all(
+        box.lies_within(local.shape) for box in boxes if box.volume
+    ):
+        raise StateMismatchError(
+            f"{key!r} has a local tensor of shape {list(local.shape)}, which is less than "
+            f"{list(tensor.placements)} gives this rank of {list(tensor.shape)}."
+        )
+    return chunks
+
+
+def _chunks_of(packing: Packing) -> list[ChunkStorageMetadata]:
+    return [
+        ChunkStorageMetadata(torch.Size(offsets), torch.Size(local.sizes))
+        for offsets, local in packing.items()
+    ]
+
+
+def packed_shard(tensor: Any, index: MetadataIndex) -> torch.Tensor | None:
+    """A view of the shard at `index`, if `tensor` has a packing."""
+    if (packing := packing_of(index.fqn, tensor)) is None:
+        return None
+    if (box := packing.get(tuple(index.offset or ()))) is None:
+        raise StateMismatchError(
+            f"This rank has no shard of {index.fqn!r} at {index.offset}. The planner must get its "
+            "items from create_local_plan of dcp_ext's planner."
+        )
+    local = (local_tensor(tensor) if isinstance(tensor, DTensor) else tensor).detach()
+    if box.sizes == local.shape:
+        return local
+    return box.of(local) if box.volume else torch.empty(box.sizes, dtype=local.dtype, device="cpu")
 
 
 class LocalChunks:
@@ -23,13 +152,52 @@ class LocalChunks:
     def __init__(self) -> None:
         self._by_layout: dict[Hashable, list[ChunkStorageMetadata]] = {}
 
-    def of(self, target: Any) -> list[ChunkStorageMetadata]:
+    def of(self, key: str, target: Any) -> list[ChunkStorageMetadata]:
         is_whole = isinstance(target, torch.Tensor) and is_whole_tensor(target)
         layout = target.shape if is_whole else layout_key(target) or id(target)
         if layout not in self._by_layout:
-            is_absent = isinstance(target, DTensor) and target.device_mesh.get_coordinate() is None
-            self._by_layout[layout] = [] if is_absent else local_chunks(target)
+            self._by_layout[layout] = local_chunks(key, target)
         return self._by_layout[layout]
+
+
+class Meshes:
+    """The ranks that make up one tensor between them: a mesh, or a ShardedTensor's group."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[int, int]] = {}
+
+    def of(self, tensor: object) -> tuple[int, int] | None:
+        """The lowest of those ranks, and their number. None if `tensor` does not say."""
+        if isinstance(tensor, DTensor):
+            if id(mesh := tensor.device_mesh) not in self._known:
+                self._known[id(mesh)] = int(mesh.mesh.min()), mesh.size()
+            return self._known[id(mesh)]
+        if isinstance(tensor, ShardedTensor):
+            return min(ranks := group_ranks(tensor)), len(ranks)
+        return None
+
+
+def tags_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """The attributes that a copy must keep."""
+    tags = {tag: getattr(tensor, tag) for tag in SHARD_TAGS} if is_declared_shard(tensor) else {}
+    return tags | {_PARAMETER_TAG: True} if is_parameter(tensor) else tags
+
+
+def declared_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """An alias of `tensor`, declared as the same shards as `like` if that has its shape."""
+    if not is_declared_shard(like) or not is_whole_tensor(tensor) or tensor.shape != like.shape:
+        return tensor
+    alias = tensor.detach()
+    vars(alias).update({tag: getattr(like, tag) for tag in SHARD_TAGS})
+    return alias
+
+
+def mark_parameter(tensor: torch.Tensor) -> None:
+    vars(tensor)[_PARAMETER_TAG] = True
+
+
+def is_parameter(value: object) -> bool:
+    return hasattr(value, _PARAMETER_TAG) or isinstance(value, torch.nn.Parameter)
 
 
 class Shard(NamedTuple):
@@ -52,20 +220,27 @@ def is_shardable(value: object) -> bool:
     return isinstance(value, torch.Tensor) and (not is_whole_tensor(value) or is_dense(value))
 
 
-def local_shards(key: str, tensor: torch.Tensor) -> list[Shard]:
-    """Those that are not empty."""
-    if isinstance(tensor, DTensor) and any(each.is_partial() for each in tensor.placements):
-        raise ValueError(f"{key!r} has a Partial placement. Redistribute it first.")
+def shards_of(
+    key: str, tensor: torch.Tensor, chunks: Sequence[ChunkStorageMetadata]
+) -> list[Shard]:
+    """Those of this rank's `chunks` that are not empty."""
     shards = []
-    for number, chunk in enumerate(LocalChunks().of(tensor)):
-        if not chunk.sizes.numel():
-            continue
-        local = find_tensor_shard(tensor, MetadataIndex(key, chunk.offsets, number))
+    for number, chunk in enumerate(chunks):
+        if chunk.sizes.numel():
+            index = MetadataIndex(key, chunk.offsets, number)
+            local = packed_shard(tensor, index)
+            local = find_tensor_shard(tensor, index) if local is None else local
+            shards.append(Shard(box_of(chunk), local.detach()))
+    return shards
+
+
+def dense_shards(key: str, tensor: torch.Tensor) -> list[Shard]:
+    shards = shards_of(key, tensor, local_chunks(key, tensor))
+    for box, local in shards:
         if local.is_meta:
             raise ValueError(f"{key!r} is on the meta device, where a tensor has no values.")
-        if not is_dense(local) or local.shape != chunk.sizes:
+        if not is_dense(local) or local.shape != box.sizes:
             raise ValueError(f"The shards of {key!r} are not plain dense tensors.")
-        shards.append(Shard(box_of(chunk), local.detach()))
     return shards
 
 

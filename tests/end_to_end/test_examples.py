@@ -1,5 +1,7 @@
 """Each example resumes exactly, and exchanges files with code that has no dcp_ext."""
 
+import contextlib
+import io
 import json
 import os
 import subprocess
@@ -197,3 +199,39 @@ def test_plain_torch_and_safetensors_open_what_the_examples_wrote(tmp_path):
     ]
     assert json.loads((exported / "config.json").read_text()) == {"width": common.WIDTH}
     assert not (tmp_path / "gan/checkpoint-5").exists()  # An export expires with its step.
+
+
+def by_name(built):
+    """This rank's weights, moments and learning rates, by layer or by expert."""
+    models, optimizers = (each if isinstance(each, list) else [each] for each in built[:2])
+    found = {}
+    for model, optimizer in zip(models, optimizers, strict=True):
+        for key, parameter in model.named_parameters():
+            values = {"weight": parameter, **optimizer.state[parameter]}
+            values["lr"] = optimizer.param_groups[0]["lr"]
+            if key not in ("up", "down"):
+                found[key] = bits(values)
+            for at, expert in enumerate(model.own) if key in ("up", "down") else ():
+                own = {k: v[at] if k not in ("step", "lr") else v for k, v in values.items()}
+                found[key, expert] = bits(own)
+    return found
+
+
+def run_by_name(rank, name, root, steps):
+    built = example(name).build()
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        example(name).train(*built, root, steps)
+    return output.getvalue().splitlines(), by_name(built)
+
+
+@pytest.mark.filterwarnings("ignore:Step 5 has RNG state")
+@pytest.mark.parametrize("name", ["pipeline", "experts"])
+def test_stages_and_experts_go_to_other_ranks_with_their_optimizer_state(tmp_path, name):
+    def job(ranks, root, steps):
+        results = run_ranks(ranks, run_by_name, name, tmp_path / root, steps)
+        return results[0][0], {key: each for _, own in results for key, each in own.items()}
+
+    (losses, after_10), (_, after_5) = job(2, "whole", 10), job(2, "stopped", 5)
+    assert len({line.partition("loss")[2] for line in losses}) == 10
+    assert job(4, "stopped", 5) == job(1, "stopped", 5) == ([], after_5)
+    assert job(2, "stopped", 10) == (losses[5:], after_10)

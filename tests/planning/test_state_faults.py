@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import math
+import pickle
 
 import pytest
 import torch
@@ -429,3 +430,18 @@ def test_what_a_subclass_picks_or_a_mixin_does_is_respected(tmp_path):
     state = {"head": torch.full((2,), 10.0)}
     dcp.load(state, storage_reader=CheckpointReader(tmp_path), planner=MixedIn())
     assert state["head"].tolist() == [11, 11]
+
+
+def test_metadata_that_also_holds_save_plans_loads_as_megatrons_does(tmp_path):
+    class KeepsPlans(dcp.DefaultSavePlanner):
+        def create_global_plan(self, all_plans):
+            plans, metadata = super().create_global_plan(all_plans)
+            self.kept = all_plans
+            return plans, metadata
+
+    state, planner = {"w": weights(10, 4), "extra": "text"}, KeepsPlans()
+    metadata = dcp.save(state, checkpoint_id=tmp_path, planner=planner)
+    metadata.all_local_plans = planner.kept
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+    load(target := blank(state), tmp_path)
+    assert bits(target) == bits(state)

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dcp_ext.tensors.boxes import Box, boxes_of_range, fill, overlap
+from dcp_ext.tensors.boxes import Box, Cut, boxes_of_cuts, boxes_of_range, fill, overlap
 
 shapes = st.lists(st.integers(1, 5), max_size=3).map(tuple)
 
@@ -92,3 +92,25 @@ def test_boxes_of_a_range_hold_exactly_its_elements_in_order():
         numbers = torch.arange(math.prod(shape)).view(shape)
         boxes = boxes_of_range(shape, start, stop)
         assert [n for box in boxes for n in box.of(numbers).flatten()] == list(range(start, stop))
+
+
+def chunk(tensor, parts, dim):
+    chunks = list(tensor.chunk(parts, dim))
+    return chunks + [tensor.narrow(dim, 0, 0)] * (parts - len(chunks))
+
+
+@given(st.data(), st.lists(st.integers(1, 13), min_size=1, max_size=3))
+def test_cuts_leave_what_chunking_leaves(data, shape):
+    whole = local = torch.arange(math.prod(shape)).view(shape)
+    cuts = []
+    for _ in range(data.draw(st.integers(0, 3))):
+        dim, parts = data.draw(st.integers(0, len(shape) - 1)), data.draw(st.integers(1, 3))
+        cuts.append(
+            cut := Cut(dim, parts, *(data.draw(st.integers(*r)) for r in [(0, parts - 1), (1, 3)]))
+        )
+        groups = chunk(local, cut.groups, dim)
+        local = torch.cat([chunk(group, parts, dim)[cut.part] for group in groups], dim)
+    boxes = dict(boxes_of_cuts(shape, cuts))
+    assert fill(list(boxes.values()), local.numel())
+    for offsets, box in boxes.items():
+        assert torch.equal(box.of(local), Box(offsets, box.sizes).of(whole))

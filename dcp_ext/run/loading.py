@@ -1,0 +1,112 @@
+"""The loading of a step that has been found: into a user's state, or as every rank saved it."""
+
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, Sampler
+
+from dcp_ext.compat.internals import load_plain_state
+from dcp_ext.distributed.collective import unwrapped
+from dcp_ext.errors import StateMismatchError, some_of, warn
+from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
+from dcp_ext.load.reader import CheckpointReader
+from dcp_ext.planning.load_planner import LocalityLoadPlanner
+from dcp_ext.planning.renaming import renamed
+from dcp_ext.planning.saved_tree import Adapter
+from dcp_ext.run.job import Job
+from dcp_ext.state import rng, state_tree
+from dcp_ext.state.model import refuse_meta
+from dcp_ext.state.targets import EveryRank, Preview, StatefulTargets, TrainStateTargets, held_by
+from dcp_ext.state.train_state import TrainState
+from dcp_ext.tensors.tree import KeyPath, dotted, leaves, members_if, value_at
+
+
+@dataclass(frozen=True)
+class OpenStep:
+    job: Job
+    number: int
+    world_size: int  # of the job that saved it
+    reader: Callable[..., CheckpointReader]
+
+    def load(self, target: dict[Any, Any], planner: LocalityLoadPlanner, **options: Any) -> None:
+        """`options` are the reader's."""
+        team = self.job.team
+        reader = team.run(lambda: self.reader(**options))
+        with state_tree.containers_kept_on_failure(target), unwrapped(team.rank):
+            load_plain_state(
+                target, reader, team.group, no_dist=team.group is None, planner=planner
+            )
+
+
+def restore_state(state: MutableMapping[str, Any], with_rng: bool, step: OpenStep) -> None:
+    team, statefuls = step.job.team, list(state_tree.statefuls(state))
+    target = team.run(lambda: _target_of(state, statefuls))
+    _check_optimizers(target, step)
+    rng_key = rng.key_of(team.rank) if with_rng and team.rank < step.world_size else None
+    if rng_key:
+        target[rng_key] = None
+    step.load(target, _planner(step.job))
+    team.run(lambda: state_tree.put_back(state, target))
+    # Last, because a data loader draws random numbers when it is restored.
+    team.run(lambda: rng.restore(target[rng_key]) if rng_key else None)
+    if with_rng and team.size > step.world_size:
+        warn(
+            f"Step {step.number} has RNG state for {step.world_size} of these {team.size} ranks. "
+            "The others keep the state that they had."
+        )
+    loaders = [dotted(path) for path, each in statefuls if _is_loader(each)]
+    if loaders and team.size != step.world_size:
+        warn(
+            f"The position of {some_of(loaders)} was saved on {step.world_size} ranks, so on these "
+            f"{team.size} it may skip or repeat samples. To work out a new one, leave it out of "
+            "the state, and read every rank's with Checkpointer.states_by_rank."
+        )
+
+
+def load_by_rank(paths: list[KeyPath], by_rank: dict[int, Any], step: OpenStep) -> None:
+    """Of `paths`, the first that any rank saved counts."""
+    target = EveryRank(paths).on({})
+    step.load(target, step.job.options.make(LocalityLoadPlanner, rename=None))
+    if not target:
+        raise StateMismatchError(f"No rank saved {dotted(paths[0])!r} in step {step.number}.")
+    by_rank.update(sorted(target.items()))
+
+
+def _target_of(state: Mapping[str, Any], statefuls: list[tuple[KeyPath, Any]]) -> dict[Any, Any]:
+    target = state_tree.expanded(state)
+    for path, each in statefuls:
+        if isinstance(each, TrainState):
+            refuse_meta(value_at(target, path).get("model", {}))
+        elif isinstance(each, nn.Module):
+            refuse_meta(value_at(target, path))
+    return StatefulTargets(statefuls).on(target)
+
+
+def _check_optimizers(target: dict[Any, Any], step: OpenStep) -> None:
+    """Whether their groups fit shows only in values, which are read before any tensor is."""
+    members = members_if(lambda each: each is target or (type(each) is dict))
+    adapters = ((path, Adapter.of(each)) for path, each in leaves(target, members))
+    preview = Preview(
+        [(path, of) for path, of in adapters if isinstance(of, TrainStateTargets) and of.optimizers]
+    )
+    job = step.job
+    if job.team.gather(lambda: bool(preview.states), any):
+        # The load itself reads these again, and is the one to be logged.
+        step.load(settings := preview.on({}), _planner(job), audit=None, progress=False)
+        job.team.run(lambda: preview.check(settings))
+
+
+def _planner(job: Job) -> LocalityLoadPlanner:
+    if not (rename := job.options.given.get("rename")):
+        return job.options.make(LocalityLoadPlanner)
+    return job.options.make(
+        LocalityLoadPlanner,
+        rename=lambda key: key if key.startswith(RNG_KEY_PREFIX) else renamed(key, rename),
+    )
+
+
+def _is_loader(stateful: object) -> bool:
+    kinds = DataLoader, Sampler, IterableDataset
+    return any(isinstance(each, kinds) for each in (stateful, *held_by(stateful)))

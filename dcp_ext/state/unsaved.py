@@ -1,0 +1,152 @@
+"""Checks on what a model needs but no checkpoint holds: frozen weights, non-persistent buffers."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from dcp_ext.compat.internals import (
+    global_shape,
+    is_declared_shard,
+    is_whole_tensor,
+    unsaved_buffers,
+)
+from dcp_ext.errors import some_of, warn
+from dcp_ext.state.parameters import FlatSlice, plain_names
+from dcp_ext.tensors.buffers import MiB, as_bytes, checksum
+from dcp_ext.tensors.shards import local_chunks, shards_of
+from dcp_ext.tensors.views import is_dense
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_AT_ONCE = 4 * MiB  # elements, each of which is widened to 8 bytes
+
+_Groups = tuple[dist.ProcessGroup, ...]
+
+
+def fingerprint(base: Mapping[str, Any]) -> str:
+    """The same under every sharding and device. Collective over the ranks that share a tensor."""
+    sums: dict[_Groups, int] = defaultdict(int)
+    total = 0
+    for name, value in base.items():
+        if not isinstance(value, torch.Tensor | FlatSlice):
+            continue
+        shape = value.shape if isinstance(value, FlatSlice) else global_shape(value)
+        seed = checksum([as_bytes(f"{name}{list(shape)}".encode())])
+        groups, parts = _parts(name, value)
+        total += seed
+        sums[groups] += (seed | 1) * sum(_weighted_sum(part, row) for row, part in parts)
+    for groups, partial in sums.items():
+        for group in groups:
+            partials = [0] * group.size()
+            dist.all_gather_object(partials, partial, group)
+            partial = sum(partials)
+        total += partial
+    return f"{total % 2**64:016x}"
+
+
+def _parts(
+    name: str, value: torch.Tensor | FlatSlice
+) -> tuple[_Groups, list[tuple[int, torch.Tensor]]]:
+    """The groups over which `value` is sharded, and this rank's parts with their first rows."""
+    if isinstance(value, FlatSlice):
+        parts = [(box.offsets[0], part) for box, part in value.boxes(value.local)]
+        return (value.unit.group,) if value.unit.group else (), parts
+    if not isinstance(value, DTensor):
+        return (), [] if is_declared_shard(value) else [(0, value)]  # It names no group.
+    mesh = value.device_mesh
+    if mesh.get_coordinate() is None:
+        return (), []
+    sharded = [dim for dim, each in enumerate(value.placements) if not each.is_replicate()]
+    shards = shards_of(name, value, local_chunks(name, value))
+    parts = [(box.offsets[0] if box.offsets else 0, part) for box, part in shards]
+    return tuple(map(mesh.get_group, sharded)), parts
+
+
+def _weighted_sum(part: torch.Tensor, first_row: int) -> int:
+    """Each row's sum of raw bits, times an odd number that depends on the row."""
+    if not is_dense(part) or part.is_meta or not part.numel():
+        return 0
+    part = torch.atleast_1d(part.detach())
+    part = torch.view_as_real(part.resolve_conj()) if part.is_complex() else part
+    bits = part.view(_INTEGERS[part.itemsize])
+    runs = bits.split(max(1, _AT_ONCE // bits[0].numel()))
+    rows = torch.cat([run.reshape(len(run), -1).sum(1, dtype=torch.int64) for run in runs])
+    numbers = torch.arange(first_row + 1, first_row + 1 + len(rows), device=part.device)
+    mixed = numbers * 0x2545F4914F6CDD1D
+    return int((rows * ((mixed ^ (mixed >> 29)) | 1)).sum())
+
+
+def buffer_fingerprints(parts: Sequence[nn.Module]) -> dict[str, str]:
+    """Of the non-persistent buffers, by name and form, since a cache may have another."""
+    return {
+        _labelled(name, buffer): fingerprint({name: buffer})
+        for name, buffer, *_ in _unsaved(parts)
+        if not buffer.is_meta
+    }
+
+
+def warn_of_unset_buffers(parts: Sequence[nn.Module], saved: Mapping[str, str]) -> None:
+    """`to_empty` leaves arbitrary memory in them. They stay, since a change may be meant."""
+    names = []
+    for name, buffer, key, lineage in _unsaved(parts):
+        if buffer.is_meta:
+            is_set = False
+        elif known := saved.get(_labelled(name, buffer)):
+            is_set = known == fingerprint({name: buffer})
+        else:
+            is_set = _is_as_initialised(key, lineage)
+        names += [] if is_set else [name]
+    if names:
+        warn(
+            f"The buffers {some_of(names)} are not persistent, so they were not loaded, and they "
+            "differ from what the model had when it was saved or built. If it was on the meta "
+            "device, compute them again after to_empty(). If you changed them, all is well."
+        )
+
+
+def _labelled(name: str, buffer: torch.Tensor) -> str:
+    return f"{name} {buffer.dtype} {list(buffer.shape)}"
+
+
+def _unsaved(
+    parts: Sequence[nn.Module],
+) -> Iterator[tuple[str, torch.Tensor, str, list[nn.Module]]]:
+    """Each buffer with its name, its key in its module, and the modules from the part to that."""
+    for part in parts:
+        modules = dict(part.named_modules())
+        found = [(at, *each) for at, module in modules.items() for each in unsaved_buffers(module)]
+        plain = plain_names(part) if found else str
+        for at, key, buffer in found:
+            if is_whole_tensor(buffer) and is_dense(buffer):
+                steps = at.split(".") if at else []
+                lineage = [modules[".".join(steps[:end])] for end in range(len(steps) + 1)]
+                yield plain(".".join([*steps, key])), buffer, key, lineage
+
+
+def _is_as_initialised(key: str, lineage: list[nn.Module]) -> bool:
+    """transformers' models compute their buffers in `_init_weights`. It is run on a stand-in."""
+    owner: Any = next((each for each in reversed(lineage) if hasattr(each, "_init_weights")), None)
+    if owner is None:
+        return True
+    module, twin = lineage[-1], object.__new__(type(lineage[-1]))
+    buffers = {name: each.to("cpu", copy=True) for name, each in unsaved_buffers(module)}
+    own = buffers[key].to(torch.complex128, copy=True)
+    vars(twin).update(
+        {name: each for name, each in vars(module).items() if not torch.is_tensor(each)},
+        _parameters={
+            name: nn.Parameter(torch.empty(each.size(), device="meta"))
+            for name, each in module.named_parameters(recurse=False)
+        },
+        _buffers=buffers,
+        _modules={},
+    )
+    with suppress(Exception), torch.random.fork_rng([]), torch.no_grad():
+        owner._init_weights(twin)
+    fresh = buffers[key].to("cpu", torch.complex128)
+    # The model may have been cast to fewer bits and back.
+    return fresh.shape != own.shape or torch.allclose(own, fresh, 0.01, 0, True)

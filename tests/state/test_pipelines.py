@@ -1,0 +1,171 @@
+"""Optimizer state and settings follow their parameters to any split of a pipeline."""
+
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+from dcp_ext import Checkpointer, StateMismatchError, TrainState
+from tests.ranks import run_ranks
+from tests.support import bits, load, save
+
+
+def part(layers, seed):
+    modules = OrderedDict()
+    for layer in layers:
+        torch.manual_seed(10 * seed + layer)
+        modules[f"layer{layer}"] = nn.Linear(4, 4, bias=layer != 3)
+    return nn.Sequential(modules)
+
+
+def optimizer_of(model, seed):
+    """Layer 3 has no bias, so a stage of that alone has one group fewer."""
+    weights, biases = ([p for p in model.parameters() if p.dim() == dim] for dim in (2, 1))
+    groups = [{"params": biases, "lr": 0.3 + seed}, {"params": weights, "lr": 0.1 + seed}]
+    return torch.optim.NAdam([group for group in groups if group["params"]])
+
+
+def stage(splits, seed, **options):
+    """With a part, an optimizer and a scheduler for each of `splits`."""
+    parts = [part(layers, seed) for layers in splits]
+    optimizers = [optimizer_of(each, seed) for each in parts]
+    schedulers = [
+        lr_scheduler.ChainedScheduler(
+            [lr_scheduler.LambdaLR(each, lambda step: 1 / (1 + step)), lr_scheduler.StepLR(each, 2)]
+        )
+        for each in optimizers
+    ]
+    lists = parts, optimizers, schedulers
+    return TrainState(*(each if len(each) > 1 else each[0] for each in lists), **options), lists
+
+
+def train(lists, steps):
+    """Layer 2 joins in late, so that it may still have no state."""
+    for step in steps:
+        for model, optimizer, scheduler in zip(*lists, strict=True):
+            for name, parameter in model.named_parameters():
+                is_used = parameter.requires_grad and (step > 3 or "layer2" not in name)
+                parameter.grad = (parameter.detach() + step).sin() if is_used else None
+            optimizer.step()
+            scheduler.step()
+
+
+def by_name(lists):
+    return {
+        name: bits({"weight": parameter, "lr": group["lr"], **optimizer.state.get(parameter, {})})
+        for model, optimizer, _ in zip(*lists, strict=True)
+        for name, parameter in model.named_parameters()
+        for group in optimizer.param_groups
+        if any(each is parameter for each in group["params"])
+    }
+
+
+def save_stages(rank, root, splits):
+    state, lists = stage(splits[rank], 0)
+    train(lists, range(3))
+    save({"net": state}, root / "classes")
+    with Checkpointer(root / "run") as checkpoints:
+        checkpoints.save(1, {"net": state}, background=True)
+
+
+def resume_stages(rank, root, splits):
+    results = []
+    for route in ("run", "classes"):
+        state, lists = stage(splits[rank], 1)
+        if route == "run":
+            with Checkpointer(root / route) as checkpoints:
+                checkpoints.restore({"net": state}, rng=False)
+        else:
+            load({"net": state}, root / route)
+        restored = by_name(lists)
+        train(lists, range(3, 6))
+        results.append((restored, by_name(lists)))
+    assert results[0] == results[1]
+    return results[0]
+
+
+TWO, UNEVEN = [[[0, 1]], [[2, 3]]], [[[0, 1, 2]], [[3]]]
+FOUR, ONE = [[[layer]] for layer in range(4)], [[[0, 1, 2, 3]]]
+INTERLEAVED, REPLICATED = [[[0], [2]], [[3], [1]]], [*TWO, *TWO]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("saved", "others"),
+    [
+        (TWO, [TWO, UNEVEN, FOUR, ONE, INTERLEAVED]),
+        (INTERLEAVED, [INTERLEAVED, TWO, ONE]),
+        (REPLICATED, [UNEVEN]),
+        (ONE, [FOUR]),
+    ],
+)
+def test_any_split_goes_on_as_the_whole_model_would(tmp_path, saved, others):
+    _, whole = stage(*ONE, 0)
+    train(whole, range(3))
+    expected = [by_name(whole)]
+    train(whole, range(3, 6))
+    expected.append(by_name(whole))
+    run_ranks(len(saved), save_stages, tmp_path, saved)
+    for splits in others:
+        results = run_ranks(len(splits), resume_stages, tmp_path, splits)
+        merged = [
+            {k: v for own in each for k, v in own.items()} for each in zip(*results, strict=True)
+        ]
+        assert merged == expected, splits
+
+
+def save_unlike_stages(rank, root):
+    state, lists = stage(TWO[rank], 0)
+    lists[1][0].param_groups[1]["betas"] = (0.5 + rank / 4, 0.9)
+    train(lists, range(2))
+    with Checkpointer(root) as checkpoints:
+        checkpoints.save(1, {"net": state})
+        state, lists = stage(UNEVEN[rank], 1)
+        before = by_name(lists)
+        with pytest.raises(StateMismatchError, match=r"'layer2\.weight'.* whose 'betas' differ"):
+            checkpoints.restore({"net": state})
+        assert by_name(lists) == before
+        state, lists = stage(TWO[1 - rank], 1)
+        checkpoints.restore({"net": state})
+    return lists[1][0].param_groups[1]["betas"][0]
+
+
+def test_settings_follow_their_layers_and_a_conflict_changes_nothing(tmp_path):
+    assert run_ranks(2, save_unlike_stages, tmp_path) == [0.75, 0.5]
+
+
+def adapters(splits, seed):
+    state, lists = stage(splits, 0, trainable_only=True)
+    for model in lists[0]:
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("layer1" in name or "layer3" in name)
+            parameter.data += seed * parameter.requires_grad
+    return TrainState(state.model, state.optimizer, trainable_only=True), lists
+
+
+def save_adapters(rank, root):
+    state, lists = adapters(TWO[rank], 0)
+    train(lists, range(2))
+    with Checkpointer(root) as checkpoints:
+        checkpoints.save(1, {"net": state})
+    return bits(lists[0][0].state_dict())
+
+
+def test_the_base_of_one_stage_is_not_compared_with_that_of_another(tmp_path):
+    first, second = run_ranks(2, save_adapters, tmp_path)
+    state, lists = adapters(*ONE, 1)
+    with Checkpointer(tmp_path) as checkpoints:
+        checkpoints.restore({"net": state})
+    assert bits(lists[0][0].state_dict()) == first | second
+
+
+def test_parts_and_optimizers_that_clash_are_refused_when_saving(tmp_path):
+    with pytest.raises(ValueError, match=r"different values named 'layer0\.weight'"):
+        TrainState([part([0], 0), part([0], 1)]).state_dict()
+    model = part([0], 0)
+    with pytest.raises(ValueError, match=r"'layer0\.bias'.* are in two optimizers"):
+        TrainState(model, [optimizer_of(model, 0), optimizer_of(model, 0)]).state_dict()
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module or a list of them"):
+        TrainState([])
