@@ -31,4 +31,6 @@ bench: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(PIN) --editable '.[dev]'
+# The tests need its checkpoint manager, and none of what its trainer depends on.
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python torchtitan==0.4.0 spmd_types==0.3.1
 	touch $@
