@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 MOST_UNSENT = 2
 _TAG, _UNUSED_TAG = 0xDC9, 0xDCA
+# Gloo can crash the process if its own timeout ends while a connection is being made.
+_SHORTEST_CONNECT = 5.0
 
 MESSAGE_SIZE = 8 * MiB
 
@@ -69,7 +71,8 @@ class Peers:
     ) -> "Peers":
         """A gloo group of `members` alone, which no other rank or thread knows of."""
         store = dist.PrefixStore(f"gloo {members[0]}", channel.store)
-        arguments = store, members.index(rank), len(members), timedelta(seconds=timeout)
+        limit = timedelta(seconds=max(timeout, _SHORTEST_CONNECT))
+        arguments = store, members.index(rank), len(members), limit
         group = connected(lambda: dist.ProcessGroupGloo(*arguments), 2 * timeout)
         return cls(group, members, timeout, is_private=True)  # type: ignore[arg-type]
 

@@ -192,7 +192,8 @@ def extreme_timeouts(rank, root):
     for timeout in (math.inf, 1e300, 10**400, 40 * 24 * 3600, 24 * 3600):
         assert loaded(state, root, timeout=timeout) == bits(state)
     with our_warnings() as messages:  # The ranks may or may not meet in no time.
-        assert loaded(state, root, timeout=1e-300) == bits(state)
+        for timeout in (1e-300, 0.001, 0.002, 0.004) * 5:
+            assert loaded(state, root, timeout=timeout) == bits(state)
     assert all("no exchange could be set up" in message for message in messages)
 
 

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from dcp_ext import CheckpointReader, CheckpointWriter, CorruptCheckpointError, install
 from dcp_ext.compat.workarounds import funnels
 from tests.ranks import run_ranks
-from tests.support import bits, blank, data_files, fails_with, flip_bit, loaded, sample_state
+from tests.support import bits, blank, data_files, fails_with, flip_bit, loaded, sample_state, warns
 
 
 def is_compressed(path):
@@ -157,8 +157,9 @@ def test_installations_nest_and_come_off_in_any_order(tmp_path):
     imported_meanwhile = dcp.FileSystemWriter
     assert type(pickle.loads(pickle.dumps(imported_meanwhile(tmp_path)))) is CheckpointWriter
     assert type(dcp.FileSystemReader(path=tmp_path)) is CheckpointReader
-    for _ in range(2):
+    with warns("without having seen a save or a load"):
         outer.uninstall()
+    outer.uninstall()
     dcp.save(sample_state(), checkpoint_id=tmp_path)
     assert is_compressed(tmp_path)
     inner.uninstall()
@@ -179,6 +180,25 @@ def test_bad_options_install_nothing(options, kind, match):
     with pytest.raises(kind, match=match):
         install(**options)
     assert dcp.FileSystemWriter is EarlyWriter
+
+
+def test_an_installation_that_only_torch_save_ran_under_warns(tmp_path):
+    with warns("cannot reach code that calls torch.save"), install():
+        torch.save(sample_state(), tmp_path / "all.pt")
+    with pytest.raises(ZeroDivisionError), install():  # A failure is cause enough.
+        raise ZeroDivisionError
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rest", "is_idle"), [("pass", True), ("dcp.save({'a': 1}, checkpoint_id='c')", False)]
+)
+def test_so_does_one_that_lasts_until_the_process_ends(tmp_path, rest, is_idle):
+    script = f"import dcp_ext, torch.distributed.checkpoint as dcp; dcp_ext.install(); {rest}"
+    ended = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True, text=True
+    )
+    assert ("install() has ended" in ended.stderr) == is_idle
 
 
 @pytest.mark.slow

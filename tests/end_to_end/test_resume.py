@@ -25,9 +25,13 @@ def first_job(rank, root, layouts):
             assert checkpoints.restore(training.state) is None
             checkpoints.save(0, training.state)
             assert [training.step() for _ in range(3)] == losses[:3], layout
-            checkpoints.save(3, training.state, background=True)
-            held = tensors_of(*get_state_dict(training.model, training.optimizer))
-            assert training.step() == losses[3], layout
+            with our_warnings() as messages:
+                checkpoints.save(3, training.state, background=True)
+                held = tensors_of(*get_state_dict(training.model, training.optimizer))
+                assert training.step() == losses[3], layout
+                checkpoints.wait()
+        drifted = ["different values on different ranks" in each for each in messages]
+        assert drifted == [True] * (layout == "plain" and rank == 0), layout
         expected[layout] = losses, held
     return expected
 

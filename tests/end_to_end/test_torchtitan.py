@@ -4,7 +4,6 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.distributed.checkpoint import HuggingFaceStorageReader

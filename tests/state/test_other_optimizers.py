@@ -22,7 +22,7 @@ SAMPLE = [
     "torchao.optim.AdamW4bit",
     "torchao.optim.AdamWFp8",
     "schedulefree.AdamWScheduleFree",
-    "schedulefree.ScheduleFreeWrapper",
+    "pytorch_optimizer.ScheduleFreeWrapper",
     *(f"pytorch_optimizer.{name}" for name in ("StableSPAM", "AggMo", "Lookahead", "SOAP", "SAM")),
     *(f"pytorch_optimizer.{name}" for name in ("MADGRAD", "Prodigy", "TRAC", "Kron")),
 ]
@@ -81,7 +81,8 @@ def resume_sharded(rank, root, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["torchao.optim.AdamW8bit", "pytorch_optimizer.SPAM", "pytorch_optimizer.AggMo"]
+    "name",
+    ["torchao.optim.AdamW8bit", "pytorch_optimizer.ScheduleFreeWrapper", "pytorch_optimizer.AggMo"],
 )
 def test_sharded_state_resumes_from_a_save_that_training_ran_beside(tmp_path, name):
     run_ranks(2, resume_sharded, tmp_path, name)
