@@ -133,7 +133,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         key = read_item.dest_index.fqn
-        loaded = load_item(key, value, trust_pickle=self._trust_pickle)
+        loaded = load_item(read_item.storage_index.fqn, value, trust_pickle=self._trust_pickle)
         check_pickled_shards(key, self.state_dict.get(key), loaded)
         wanted = self._targets.wanted.get(key)
         if wanted and wanted.device and isinstance(loaded, torch.Tensor):

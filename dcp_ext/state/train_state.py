@@ -50,7 +50,11 @@ class TrainState(Stateful):
     ) -> None:
         expected = {
             "model": (listed(model) or [model], _is_module, "a torch.nn.Module"),
-            "optimizer": (listed(optimizer), _is_optimizer, "a torch.optim.Optimizer"),
+            "optimizer": (
+                listed(optimizer),
+                _is_optimizer,
+                "a torch.optim.Optimizer with param_groups",
+            ),
             "scheduler": (listed(scheduler), _is_stateful, "an object with a state dict"),
         }
         for name, (values, is_right, wanted) in expected.items():

@@ -6,6 +6,7 @@ import random
 import sys
 import tempfile
 import warnings
+from collections import Counter, defaultdict
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import nn
 from dcp_ext import Checkpointer, TrainState, UntrustedPickleError
 from tests.support import bits
 
-STEPS, STOPS = 9, (0, 4)
+STEPS, STOP = 9, 4
 
 
 def all_optimizers():
@@ -26,7 +27,8 @@ def all_optimizers():
     found = {}
     for library in (torch.optim, torchao.optim, schedulefree, pytorch_optimizer):
         for name, kind in inspect.getmembers(library, inspect.isclass):
-            if hasattr(kind, "step") and hasattr(kind, "load_state_dict"):
+            is_scheduler = issubclass(kind, torch.optim.lr_scheduler.LRScheduler)
+            if hasattr(kind, "step") and hasattr(kind, "load_state_dict") and not is_scheduler:
                 found[f"{library.__name__}.{name}"] = lambda model, kind=kind: create(kind, model)
     return found
 
@@ -47,7 +49,8 @@ def create(kind, model):
     }
     if "Muon" in kind.__name__ or kind.__name__ in ("AdaGO", "SpectralSphere"):
         groups = [{"params": [each], "use_muon": each.dim() == 2} for each in weights]
-        needed["params"] = weights[::2] if kind.__module__.startswith("torch.") else groups
+        only_matrices = kind.__module__.startswith("torch.") or kind.__name__ == "SpectralSphere"
+        needed["params"] = weights[::2] if only_matrices else groups
     required = (name for name, each in parameters.items() if each.default is each.empty)
     return kind(**{name: needed[name] for name in required if name in needed})
 
@@ -74,6 +77,8 @@ class Job:
                 return loss
 
             closure()
+            for each in self.model.parameters() if name == "SparseAdam" else ():
+                each.grad = each.grad.to_sparse()
             needs_closure = any(part in name for part in ("LBFGS", "SAM", "Closure", "AliG"))
             self.optimizer.step(*[closure] * needs_closure)
         self.model.zero_grad()
@@ -125,23 +130,25 @@ def outcome(make, carry, stop):
 
 
 def main(wanted):
-    counts, failed = {}, []
+    counts, failed = defaultdict(Counter), []
     for name, make in all_optimizers().items():
         if wanted and name.rpartition(".")[2] not in wanted:
             continue
-        stops = [stop for stop in STOPS if outcome(make, by_torch, stop) is True]
-        ours = [outcome(make, by_checkpointer, stop) for stop in stops]
-        count = counts.setdefault(name.rpartition(".")[0], [0, 0, 0])
-        count[:] = count[0] + 1, count[1] + (STOPS[-1] in stops), count[2]
-        if any(each is not True for each in ours):
-            failed.append(name)
-            print("FAILED", name, dict(zip(stops, ours, strict=True)), flush=True)
-        elif STOPS[-1] in stops:
-            count[2] += 1
+        count = counts[name.rpartition(".")[0]]
+        count["classes"] += 1
+        if (reference := outcome(make, by_torch, STOP)) is not True:
+            print("not under torch.save:", name, reference, flush=True)
+            continue
+        count["resume under torch.save"] += 1
+        stops = [0, STOP] if outcome(make, by_torch, 0) is True else [STOP]
+        ours = {stop: outcome(make, by_checkpointer, stop) for stop in stops}
+        if all(each is True for each in ours.values()):
+            count["here too"] += 1
         else:
-            print("not under torch.save:", name, outcome(make, by_torch, STOPS[-1]), flush=True)
-    for library, (classes, under_torch, under_ours) in counts.items():
-        print(f"{library}: {classes} classes; {under_torch} resume with torch, {under_ours} here")
+            failed.append(name)
+            print("FAILED", name, ours, flush=True)
+    for library, count in counts.items():
+        print(f"{library}:", ", ".join(f"{number} {what}" for what, number in count.items()))
     return bool(failed)
 
 

@@ -10,7 +10,14 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from dcp_ext import Checkpointer, StateMismatchError, TrainState, load_full, save_full
+from dcp_ext import (
+    Checkpointer,
+    StateMismatchError,
+    TrainState,
+    UntrustedPickleError,
+    load_full,
+    save_full,
+)
 from tests.campaigns.optimizers import Job, all_optimizers, by_checkpointer, by_torch, resumes
 from tests.ranks import run_ranks
 from tests.support import bits, load, save, warns
@@ -181,3 +188,15 @@ def test_a_snapshot_of_quantized_weights_is_a_copy(tmp_path):
     assert torch.equal(target(torch.eye(64)), expected)
     saved.load_state_dict(snapshot)
     assert torch.equal(saved(torch.eye(64)), expected)
+
+
+@pytest.mark.filterwarnings("ignore:The values of .* hold classes")
+def test_a_setting_of_an_untrusted_class_is_named_by_its_saved_key(tmp_path):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD([{"params": model.parameters(), "colour": Colour.RED}])
+    with Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, state := {"net": TrainState(model, optimizer)})
+        with pytest.raises(
+            UntrustedPickleError, match=r"'net\.optimizer\.param_groups\.0\.colour'"
+        ):
+            checkpoints.restore(state)
