@@ -64,7 +64,9 @@ def convert(
         else:
             result = converter.to_checkpoint(target, compress=compress)
     if dropped := result.dropped_keys:
-        warn(f"Safetensors hold only tensors, so these were dropped: {some_of(dropped)}.")
+        is_tree = result.format == "pt"
+        cause = "The ranks' containers differ" if is_tree else "Safetensors hold only tensors"
+        warn(f"{cause}, so these were dropped: {some_of(dropped)}.")
     if per_rank := result.lowest_rank_only:
         warn(f"{some_of(per_rank)} were saved per rank. All but the lowest rank's were dropped.")
     if as_json:

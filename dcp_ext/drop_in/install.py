@@ -62,7 +62,7 @@ class Installation:
             warn(
                 "install() has ended without having seen a save or a load of DCP's in this "
                 "process. It cannot reach code that calls torch.save, such as Lightning's DDP "
-                "strategy or Hugging Face's Trainer. Use Checkpointer or save_full there."
+                "strategy or Hugging Face's Trainer. Checkpointer and save_full work without it."
             )
 
     def __enter__(self) -> "Installation":

@@ -56,8 +56,9 @@ def load_item(key: str, stream: IO[bytes], *, trust_pickle: bool, **options: Any
     except UntrustedPickleError as error:
         raise UntrustedPickleError(
             f"The value of {key!r} was not loaded: {error}, which could run code. If you trust "
-            "the checkpoint, pass trust_pickle=True to LocalityLoadPlanner, or allow the "
-            "class with torch.serialization.add_safe_globals."
+            "the checkpoint, pass trust_pickle=True to LocalityLoadPlanner or Checkpointer, or "
+            "--trust-pickle to a command, or allow the class with "
+            "torch.serialization.add_safe_globals."
         ) from None
 
 

@@ -73,9 +73,22 @@ class Target:
         if self._temporary is not None:
             if check := self._note_cast(self._temporary.dtype, tensor):
                 check(self._temporary)
-            tensor.copy_(self._temporary)
+            self._copy(self._temporary, tensor)
         elif not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)  # autograd saw no write
+
+    def _copy(self, stored: torch.Tensor, target: torch.Tensor) -> None:
+        try:
+            target.copy_(stored)
+        except Exception as error:
+            if is_out_of_memory(error) or (is_dense(stored) and is_dense(target)):
+                raise
+            mismatch = StateMismatchError(
+                f"{self.key!r} was saved as a {type(stored).__name__}, which its target, a "
+                f"{type(target).__name__}, does not take ({error}). The state dict is now partly "
+                "loaded. Quantize or wrap the target as the saved one was."
+            )
+            raise located(mismatch, key=self.key) from error
 
     def _note_cast(
         self, stored: torch.dtype, target: torch.Tensor

@@ -31,6 +31,7 @@ class Targets:
     slots: dict[str, Slot] = field(default_factory=dict)
     wanted: dict[str, Wanted] = field(default_factory=dict)
     unwanted: list[str] = field(default_factory=list)  # prefixes of saved keys
+    repeats: list[str] = field(default_factory=list)  # saved keys that count as read
     pending: list[Callable[[], None]] = field(default_factory=list)
 
     def rebuild(self) -> None:
@@ -68,14 +69,15 @@ class Conformer:
                 self._visit(Slot(container, key), _below(path, container, key))
 
     def _adapt(self, adapter: Adapter, container: Any, path: KeyPath) -> None:
-        self._targets.unwanted += (f"{dotted((*path, key))}." for key in adapter.unwanted)
-        self._targets.unwanted += [""] * adapter.reads_only_part
         for inner, new in adapter.adapt(container, self._trees, path) if self._trees else ():
             holder, at = container, path
             for key in inner[:-1]:
                 holder, at = holder[key], _below(at, holder, key)
             self._adapted.add(at := _below(at, holder, inner[-1]))
             self._replace(Slot(holder, inner[-1]), at, new, keeps_container=False)
+        self._targets.unwanted += (f"{dotted((*path, key))}." for key in adapter.unwanted)
+        self._targets.repeats += adapter.repeats
+        self._targets.unwanted += [""] * adapter.reads_only_part
 
     def _visit(self, slot: Slot, path: KeyPath) -> None:
         if path in self._adapted:
@@ -145,7 +147,7 @@ def _below(path: KeyPath, container: Any, key: Any) -> KeyPath:
 def _is_data(value: Any, is_leaf: bool, saved: Saved) -> bool:
     """Whether the saved form replaces `value`'s. A dict of named entries selects what to load."""
     if is_leaf and saved.is_leaf:
-        return value is None and saved.trees.catalog.tensor_entry(saved.key) is not None
+        return value is None and saved.has_tensor
     if is_leaf or saved.is_leaf:
         return True
     if isinstance(value, list) or saved.is_list:

@@ -227,7 +227,8 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
                 items = checks.without_repeats(items)
             self._check_reads(checks)
         top_level = set(map(str, self.original_state_dict))
-        usage = key_usage(saved_keys, metadata, {*sources.values()}, top_level, targets.unwanted)
+        read = {*sources.values(), *targets.repeats}
+        usage = key_usage(saved_keys, metadata, read, top_level, targets.unwanted)
         return LocalityLoadPlan(
             items, key_usage=usage, mesh_reads=meshes.reads, may_keep_local=is_final
         )

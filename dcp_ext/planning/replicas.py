@@ -131,6 +131,11 @@ def assign(
     return shares
 
 
+def may_be_sliced(size: int) -> bool:
+    """If not, a tensor of so many bytes has several chunks only because it was sharded."""
+    return size > _SMALLEST_SLICE
+
+
 def planned_size(item: WriteItem) -> int:
     """The bytes of a tensor item's chunk. A plan does not know the size of an object."""
     if item.tensor_data is None:

@@ -57,6 +57,7 @@ class Adapter:
     """Rides on a state dict, parts of which are to take the form that the checkpoint has."""
 
     unwanted: Collection[str] = ()  # members of the saved dict that it leaves out on purpose
+    repeats: Collection[str] = ()  # saved keys whose values `adapt` has asked for under others
     reads_only_part = False  # so no key is worth a warning for being unread
 
     def adapt(
@@ -116,10 +117,11 @@ class SavedTrees:
         if 0 in tensor.stride() and not tensor.is_contiguous():
             return False
         first = self._filled.setdefault(identity(tensor) or key, key)
-        return first == key or self._addresses(str(first)) == self._addresses(key)
+        return first == key or self.addresses(str(first)) == self.addresses(key)
 
-    def _addresses(self, key: str) -> list[Hashable]:
-        return [address_of(item.location) for item in self.catalog.originals_of(key)]
+    def addresses(self, key: str) -> Hashable:
+        """Tied keys have the same."""
+        return tuple(address_of(item.location) for item in self.catalog.originals_of(key))
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +148,13 @@ class Saved:
     @property
     def is_per_rank(self) -> bool:
         return self.key in self.trees.catalog.per_rank_keys
+
+    @property
+    def has_tensor(self) -> bool:
+        """The metadata's entry for a per-rank key is the lowest rank's, so this rank's is asked."""
+        catalog = self.trees.catalog
+        own = (catalog.value_for(key, self.rank) for key in self.keys & catalog.per_rank_keys)
+        return any(map(catalog.tensor_entry, self.keys)) or any(v.shape is not None for v in own)
 
     @property
     def is_renamed(self) -> bool:

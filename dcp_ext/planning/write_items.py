@@ -23,6 +23,7 @@ from dcp_ext.distributed.job import job_size
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.tensors.boxes import box_of, fill, overlap
 from dcp_ext.tensors.shards import local_chunks, packing_of
+from dcp_ext.tensors.views import is_dense
 
 
 def plan_writes(state_dict: Mapping[str, Any]) -> list[WriteItem]:
@@ -47,15 +48,20 @@ def plan_writes(state_dict: Mapping[str, Any]) -> list[WriteItem]:
 def _items_of(key: str, value: Any) -> list[WriteItem]:
     is_packed = packing_of(key, value) is not None
     chunks = local_chunks(key, value) if is_packed or isinstance(value, DTensor) else []
-    if not is_packed:
-        return create_default_local_save_plan({key: value}, False).items
     local = local_tensor(value) if isinstance(value, DTensor) else value
-    properties, size = TensorProperties.create_from_tensor(local), global_shape(value)
+    is_wrapper = torch.is_tensor(local) and is_whole_tensor(local) and not is_dense(local)
+    if not (is_packed or is_wrapper):
+        return create_default_local_save_plan({key: value}, False).items
+    if is_wrapper and local.is_nested:
+        raise TypeError(f"{key!r} is a nested tensor. Put it in a tuple, which is pickled whole.")
+    # Stock would ask a wrapper whether it is pinned, which not all can say.
+    properties = TensorProperties(local.dtype, local.layout, local.requires_grad)
+    size, kind = global_shape(value), WriteItemType.SHARD
+    if is_whole_tensor(value):
+        chunks, kind = local_chunks(key, value), WriteItemType.TENSOR
     return [
         WriteItem(
-            MetadataIndex(key, chunk.offsets),
-            WriteItemType.SHARD,
-            tensor_data=TensorWriteData(chunk, properties, size),
+            MetadataIndex(key, chunk.offsets), kind, None, TensorWriteData(chunk, properties, size)
         )
         for chunk in chunks
     ]

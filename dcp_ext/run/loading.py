@@ -18,7 +18,7 @@ from dcp_ext.planning.saved_tree import Adapter
 from dcp_ext.run.job import Job
 from dcp_ext.state import rng, state_tree
 from dcp_ext.state.model import refuse_meta
-from dcp_ext.state.targets import EveryRank, Preview, StatefulTargets, TrainStateTargets, held_by
+from dcp_ext.state.targets import EveryRank, Preview, StatefulTargets, TrainStateTargets
 from dcp_ext.state.train_state import TrainState
 from dcp_ext.tensors.tree import KeyPath, dotted, leaves, members_if, value_at
 
@@ -109,4 +109,4 @@ def _planner(job: Job) -> LocalityLoadPlanner:
 
 def _is_loader(stateful: object) -> bool:
     kinds = DataLoader, Sampler, IterableDataset
-    return any(isinstance(each, kinds) for each in (stateful, *held_by(stateful)))
+    return any(isinstance(each, kinds) for each in (stateful, *state_tree.held_by(stateful)))

@@ -117,17 +117,18 @@ class ModelState:
                 except RuntimeError as error:
                     raise StateMismatchError(str(error)) from error
 
-    def changing(self, trained: Set[str]) -> set[str]:
-        """Trainable parameters and their modules' buffers, running statistics, and extra state.
+    def trains(self, trained: Set[str]) -> dict[str, bool]:
+        """Whether each parameter is trainable. The `trained` names count as that."""
+        return {
+            name: handle.requires_grad or not trained.isdisjoint(names)
+            for names, handle in self._parameters()
+            for name in names
+        }
 
-        The `trained` names count as trainable. If no parameter is, nothing changes.
-        """
-        trains: dict[str, bool] = {}
-        for names, handle in self._parameters():
-            trains |= dict.fromkeys(names, handle.requires_grad or not trained.isdisjoint(names))
+    def changing(self, trained: Set[str]) -> set[str]:
+        """Trainable parameters and their modules' buffers, running statistics, and extra state."""
+        trains = self.trains(trained)
         owners = {name.rpartition(".")[0] for name, is_trained in trains.items() if is_trained}
-        if not owners:
-            return set()
         owners.update(
             plain(path)
             for part, plain in zip(self.parts, map(plain_names, self.parts), strict=True)

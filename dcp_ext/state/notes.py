@@ -18,6 +18,7 @@ class OptimizerNotes(msgspec.Struct):
     # Whether its state is by name, is in part by position, or is as its `state_dict` gave it.
     form: Literal["named", "mixed", "opaque"] = "named"
     schedulers: list[int] = []
+    shards: str = ""  # where the declared shards lay, if some state is bound to that
 
 
 class Notes(msgspec.Struct):
@@ -29,6 +30,7 @@ class Notes(msgspec.Struct):
     optimizers: list[OptimizerNotes] = []
     strides: dict[str, list[int]] | None = None
     buffers: dict[str, str] = {}
+    ties: dict[str, str] = {}  # from a parameter's other names to the one that has its state
 
     def encoded(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -9,16 +9,23 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from dcp_ext.compat.internals import global_shape, is_declared_shard, is_whole_tensor, layout_key
+from dcp_ext.compat.internals import (
+    SHARD_TAGS,
+    global_shape,
+    is_declared_shard,
+    is_whole_tensor,
+    layout_key,
+)
 from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.planning.saved_tree import Form
 from dcp_ext.state.model import ModelState
-from dcp_ext.state.notes import OptimizerNotes
+from dcp_ext.state.notes import Notes, OptimizerNotes
 from dcp_ext.state.parameters import FlatSlice, flatten, local_like, plain_names, unflatten
 from dcp_ext.state.placeholders import PlaceholderOptimizerState, is_blank
 from dcp_ext.state.stages import OPAQUE, OTHERS, Match, match, optimizers_of, settings_of
+from dcp_ext.tensors.buffers import as_bytes, checksum
 from dcp_ext.tensors.shards import declared_like
-from dcp_ext.tensors.tree import leaves, mapped
+from dcp_ext.tensors.tree import dotted, leaves, mapped
 from dcp_ext.tensors.views import is_dense
 
 
@@ -39,11 +46,14 @@ class ParameterNames:
         for each in model.slices:
             self.slices[each.handle].append(each)
         self.of: dict[torch.Tensor, list[str]] = {}
+        self.ties = {other: each.name for each in model.slices for other in each.names[1:]}
         self._module_order: dict[str, int] = {}
         for part in model.parts:
             plain = plain_names(part)
-            for key, parameter in part.named_parameters():
-                self.of.setdefault(parameter, [plain(key)])
+            for key, parameter in part.named_parameters(remove_duplicate=False):
+                [first] = self.of.setdefault(parameter, [name := plain(key)])
+                if name != first:
+                    self.ties.setdefault(name, first)
             for path, _ in part.named_modules():
                 self._module_order.setdefault(plain(path), len(self._module_order))
         self.of |= {handle: [each.name for each in of] for handle, of in self.slices.items()}
@@ -91,7 +101,12 @@ class Optimizers:
     def match(self, stages: Sequence[Mapping[str, Any]]) -> list[Match]:
         """Raises if the saved groups do not fit. It needs no state."""
         saved = [optimizer for stage in stages for optimizer in optimizers_of(stage)]
-        matches = [match(each.names, saved, at) for at, each in enumerate(self._each)]
+        known = {name for each in saved for name in each.names}
+        ties = {k: v for stage in stages for k, v in Notes.of(stage).ties.items() if k not in known}
+        matches = [
+            match([[ties.get(name, name) for name in group] for group in each.names], saved, at)
+            for at, each in enumerate(self._each)
+        ]
         for each, found in zip(self._each, matches, strict=True):
             each.check(found)
         return matches
@@ -160,6 +175,11 @@ class OptimizerState:
         self._placeholders = PlaceholderOptimizerState(optimizer)
         self._packed = optimizer.state_dict()
         self._is_opaque = not self._has_torchs_form(self._packed)
+        self._declared = {
+            name: [getattr(handle, tag) for tag in SHARD_TAGS]
+            for name, handle in self.handles.items()
+            if is_declared_shard(handle)
+        }
 
     def stored(self) -> tuple[dict[str, Any], list[str], dict[str, Any]]:
         """The state by name, the names that have placeholders, and all else but the groups."""
@@ -196,6 +216,12 @@ class OptimizerState:
             notes.form = "opaque"
         elif shapes and any(handle.size() in shapes for handle in self.handles.values()):
             notes.form = "mixed"
+        if bound := self._declared and self._bound_to_shards(rest):
+            notes.shards = self._shards()
+            warn(
+                f"The optimizer's {some_of(bound)} cannot follow the parameters' declared shards. "
+                "They will load only where each rank declares the shards that it has now."
+            )
         return notes
 
     def check(self, found: Match) -> None:
@@ -204,6 +230,12 @@ class OptimizerState:
         if lacking or (saved.kind and self._is_opaque != (saved.form == "opaque")):
             detail = f", which has no {some_of(lacking)}" if lacking else ", in another form"
             raise StateMismatchError(f"The optimizer is {own}, but {saved.kind} was saved{detail}.")
+        bound = (source.optimizer.notes.shards for source in found.sources if source)
+        if any(each and each != self._shards() for each in bound):
+            raise StateMismatchError(
+                f"{saved.kind} saved state that belongs to the shards which a rank had declared, "
+                "and this rank declares others. Restore it with those, or leave out the optimizer."
+            )
 
     def packed(self, states: Mapping[str, Any], found: Match, rest: Mapping[str, Any]) -> Any:
         if self._is_opaque:
@@ -260,19 +292,35 @@ class OptimizerState:
         saved = [source.settings for source in found.sources if source]
         return [key for key in defaults if any(key not in settings for settings in saved)]
 
+    def _shards(self) -> str:
+        """A checksum of the declarations, whether they are tuples, lists or sizes."""
+        numbers = [
+            int(each) for _, each in leaves([self._declared[k] for k in sorted(self._declared)])
+        ]
+        return f"{checksum([as_bytes(repr(numbers).encode())]):016x}"
+
+    def _bound_to_shards(self, rest: Mapping[str, Any]) -> list[str]:
+        """The state that may describe a declared shard, but is not known to lie as that does."""
+        names = [dotted(path) for path, value in leaves(rest.get(OPAQUE, rest)) if _is_array(value)]
+        for index, handle, _ in () if self._is_opaque else self._handles():
+            state = self._packed["state"].get(index, {}) if is_declared_shard(handle) else {}
+            odd = (
+                at for at, each in leaves(state) if _is_array(each) and each.shape != handle.shape
+            )
+            names += (f"{path[0]} of {self._names.of[handle][0]}" for path in odd)
+        return list(dict.fromkeys(names))
+
     def _warn_of_lost_sharding(self, states: Mapping[str, Any], rest: Any) -> None:
         """A fresh optimizer gets a tensor's sharding from its parameter or from a placeholder."""
         odd = []
         for _, handle, group in () if self._is_opaque else self._handles():
-            if handle in self._names.slices or is_whole_tensor(handle):
+            if handle in self._names.slices or is_whole_tensor(handle) or is_declared_shard(handle):
                 continue
             name = self._names.of[handle][0]
             for path, value in leaves(states.get(name, {})):
                 if not torch.is_tensor(value) or value.size() == handle.size():
                     continue
-                if is_declared_shard(handle):
-                    odd += [f"{path[0]} of {name}"] * (value.numel() > 1)
-                elif layout_key(value) and path[0] not in self._placeholders.of(handle, group):
+                if layout_key(value) and path[0] not in self._placeholders.of(handle, group):
                     odd.append(f"{path[0]} of {name}")
         for path, value in leaves(rest):
             if layout := layout_key(value):
@@ -280,8 +328,8 @@ class OptimizerState:
                 odd += [".".join(map(str, path))] * (likes != {layout})
         if odd:
             warn(
-                f"The optimizer's {some_of(odd)} are sharded, but not like a parameter. Restore "
-                "them on the same ranks, and into an optimizer that has taken a step."
+                f"The optimizer's {some_of(dict.fromkeys(odd))} are sharded, but not like a "
+                "parameter. Restore them on the same ranks, into an optimizer that has stepped."
             )
 
     def _undo_casts(self, packed: Mapping[str, Any]) -> None:
@@ -293,6 +341,10 @@ class OptimizerState:
                 is_pair = isinstance(value, torch.Tensor) and isinstance(cast, torch.Tensor)
                 if is_pair and key != "step" and cast.dtype != value.dtype and _holds_bits(value):
                     live[key] = value.to(cast.device)
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() > 1
 
 
 def _holds_bits(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dcp_ext.errors import StateMismatchError, some_of
+from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.state.notes import Notes, OptimizerNotes
 from dcp_ext.tensors.tree import leaves
 
@@ -66,6 +66,8 @@ def schedulers_of(stage: Mapping[str, Any]) -> tuple[Any, ...]:
 
 
 def optimizers_of(stage: Mapping[str, Any]) -> list[SavedOptimizer]:
+    if "optimizer" not in stage:
+        return []
     saved, schedulers = stage["optimizer"], schedulers_of(stage)
     groups = list(saved["param_groups"])
     notes = Notes.of(stage).optimizers
@@ -191,6 +193,18 @@ def _member(container: Any, key: Any) -> Any:
     if isinstance(container, list):
         return container[key] if isinstance(key, int) and key < len(container) else None
     return container.get(key) if isinstance(container, Mapping) else None
+
+
+def warn_of_other_scheduler(scheduler: object, saved: Any, live: Any) -> None:
+    """Another version of a class has more keys or fewer. Another class has both."""
+    if isinstance(saved, Mapping) and isinstance(live, Mapping):
+        lacking, spare = live.keys() - saved.keys(), saved.keys() - live.keys()
+        if lacking and spare:
+            warn(
+                f"{type(scheduler).__name__} gets the state of another kind of scheduler, which "
+                f"has {some_of(sorted(spare))} and no {some_of(sorted(lacking))}. For a new "
+                "schedule, restore without the scheduler."
+            )
 
 
 def with_counters(saved: Any, live: Any) -> Any:

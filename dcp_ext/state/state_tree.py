@@ -2,14 +2,31 @@
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
+from torch.optim import Optimizer
 
+from dcp_ext.compat.internals import is_declared_shard
+from dcp_ext.planning.saved_tree import Adapter
 from dcp_ext.state.model import state_dict_of
 from dcp_ext.state.unsaved import warn_of_unset_buffers
-from dcp_ext.tensors.tree import KeyPath, Members, dotted, holds, leaves, members_if, value_at, walk
+from dcp_ext.tensors.shards import declare
+from dcp_ext.tensors.tree import (
+    KeyPath,
+    Members,
+    children,
+    dotted,
+    holds,
+    leaves,
+    members_if,
+    value_at,
+    walk,
+)
+from dcp_ext.tensors.views import identity
 
 
 def statefuls(state: Mapping[Any, Any]) -> Iterator[tuple[KeyPath, Any]]:
@@ -46,8 +63,39 @@ def expanded(state: Mapping[Any, Any]) -> dict[Any, Any]:
         for key in path[:-1]:
             holder[key] = dict(holder[key])
             holder = holder[key]
-        holder[path[-1]] = state_dict_of(each) if isinstance(each, nn.Module) else each.state_dict()
+        holder[path[-1]] = _state_dict(each)
     return plain
+
+
+def held_by(stateful: object) -> Iterator[Any]:
+    """Its attributes, and the first members of those that are containers."""
+    for value in getattr(stateful, "__dict__", {}).values():
+        yield value
+        yield from (each for _, (_, each) in zip(range(64), children(value), strict=False))
+
+
+def _state_dict(stateful: Any) -> Any:
+    """With the declarations of shards, which a module's or an optimizer's `state_dict` drops."""
+    if isinstance(stateful, nn.Module):
+        return state_dict_of(stateful)
+    state_dict = stateful.state_dict()
+    owners = () if Adapter.of(state_dict) else (stateful, *held_by(stateful))
+    declared = {identity(tensor): like for each in owners for tensor, like in _declarations(each)}
+    for _, value in leaves(state_dict) if declared else ():
+        if torch.is_tensor(value) and (memory := identity(value)) and memory in declared:
+            declare(value, declared[memory])
+    return state_dict
+
+
+def _declarations(owner: object) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Its tensors that lie as a declared shard does, each with that shard."""
+    if isinstance(owner, nn.Module):
+        shards = filter(is_declared_shard, chain(owner.parameters(), owner.buffers()))
+        yield from ((each, each) for each in shards)
+    elif isinstance(owner, Optimizer):
+        for shard in filter(is_declared_shard, getattr(owner, "state", ())):
+            tensors = (each for _, each in leaves(owner.state[shard]) if torch.is_tensor(each))
+            yield from ((each, shard) for each in tensors if each.shape == shard.shape)
 
 
 def put_back(state: MutableMapping[Any, Any], loaded: Mapping[Any, Any]) -> None:

@@ -1,7 +1,7 @@
 """Gives the targets of a load the form that was saved, which a fresh object cannot foresee."""
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,15 +9,18 @@ import torch
 from torch import nn
 
 from dcp_ext.compat.internals import global_shape, is_whole_tensor
-from dcp_ext.errors import StateMismatchError, some_of
+from dcp_ext.distributed.job import job_size
+from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.planning.containers import is_state_of_optimizer, selects
-from dcp_ext.planning.saved_tree import Adapter, Form, Saved, SavedTrees, same_form
+from dcp_ext.planning.replicas import may_be_sliced
+from dcp_ext.planning.saved_tree import Adapter, Choose, Form, Saved, SavedTrees, same_form
 from dcp_ext.state.model import ModelState, is_extra_state
 from dcp_ext.state.notes import NOTES
 from dcp_ext.state.optimizer import Optimizers, is_optimizer_state
 from dcp_ext.state.stages import RESPLIT, STAGES
+from dcp_ext.state.state_tree import held_by
 from dcp_ext.tensors.shards import is_parameter
-from dcp_ext.tensors.tree import KeyPath, children, holds, value_at, versions_of
+from dcp_ext.tensors.tree import KeyPath, children, holds, leaves, value_at, versions_of
 from dcp_ext.tensors.views import identity
 
 Replacements = Iterator[tuple[KeyPath, Any]]
@@ -36,7 +39,7 @@ class TrainStateTargets(Adapter):
             return
         yield from self._model_targets(container["model"], stages)
         has_optimizer = self.optimizers and is_optimizer_state(container.get("optimizer"))
-        if has_optimizer and not all(stage.get("optimizer", "param_groups") for stage in stages):
+        if has_optimizer and not _has_optimizer(stages[0]):
             return  # The load names what is missing.
         borrow = _is_split(stages)
         first, *others = (self._stage_target(container, each, stages, borrow) for each in stages)
@@ -59,6 +62,8 @@ class TrainStateTargets(Adapter):
             if not unseen:
                 break
         stages = stages or list(filter(None, [first]))
+        if self.optimizers:  # A frozen stage may have had none.
+            stages.sort(key=_has_optimizer, reverse=True)
         return [] if any(stage.is_renamed for stage in stages) else stages
 
     def _model_targets(self, live: Mapping[str, Any], stages: Sequence[Saved]) -> Replacements:
@@ -66,7 +71,7 @@ class TrainStateTargets(Adapter):
         if len(self._needed) == len(self._model.names):
             for name, like in live.items():
                 if name in saved and (is_extra_state(name) or not torch.is_tensor(like)):
-                    yield ("model", name), saved[name].target(like)
+                    yield ("model", name), _unsharded(saved[name], like)
             return
         # Under `trainable_only`, the checkpoint says which of the frozen layers were once trained.
         if all(name in saved for name in live if name in self._needed):
@@ -108,17 +113,22 @@ class TrainStateTargets(Adapter):
 
     def _states(self, live: Mapping[str, Any], stages: Sequence[Saved]) -> dict[str, Any]:
         assert self.optimizers
-        handles, targets, dropped = self.optimizers.handles, {}, []
-        for stage in stages:
-            for name, saved in _states_in(stage, live):
-                if name in handles and name not in targets:
-                    parameter = stage.get("model", name)
-                    form = parameter and parameter.form()
-                    is_cast = bool(form and form.dtype != handles[name].dtype)
-                    choose = functools.partial(self._choose, name, is_cast)
-                    targets[name] = saved.target(live.get(name), choose)
-                elif name not in handles and name in self._model.names:
-                    dropped.append(name)
+        handles, ties, targets = self.optimizers.handles, self.optimizers.names.ties, {}
+        found = {name: (s, saved) for s in stages[::-1] for name, saved in _states_in(s, live)}
+        if lacking := handles.keys() - found.keys():
+            found |= {name: found[first] for name, first in _tied(lacking, found, stages)}
+        for name in handles:
+            if source := found.get(name):
+                stage, saved = source
+                parameter = stage.get("model", name)
+                form = parameter and parameter.form()
+                is_cast = bool(form and form.dtype != handles[name].dtype)
+                choose = functools.partial(self._choose, name, is_cast)
+                targets[name] = saved.target(live.get(name), choose)
+        spare = [name for name in found if name in self._model.names and name not in handles]
+        # Stages that were apart each had a copy of a tied parameter, and of its state.
+        self.repeats = [key for name in spare for key in found[name][1].keys]
+        dropped = [name for name in spare if ties.get(name) not in targets]
         if dropped:
             raise StateMismatchError(
                 f"There are saved entries of optimizer state for {some_of(dropped)}, which are in "
@@ -154,9 +164,40 @@ def _must_fit(_: Form, like: Any) -> Any:
     return like if torch.is_tensor(like) else None
 
 
+def _has_optimizer(stage: Saved) -> bool:
+    return stage.get("optimizer", "param_groups") is not None
+
+
+def _unsharded(saved: Saved, like: Any, choose: Choose = same_form) -> Any:
+    """As `saved.target`, with a warning if it takes whole what is known to have been sharded."""
+    target, keys = saved.target(like, choose), []
+    for _, wanted in leaves(target) if job_size() > 1 else ():
+        entry, new = saved.trees.catalog.tensor_entry(wanted.key), wanted.value
+        if entry and len(entry.chunks) > 1 and is_whole_tensor(new):
+            keys += [] if may_be_sliced(new.nbytes) else [wanted.key]
+    if keys:
+        warn(
+            f"Tensors such as {some_of(keys)} were saved in shards, but each rank gets them whole. "
+            "For shards, let the object create its tensors before you restore it."
+        )
+    return target
+
+
 def _names_in(stage: Saved) -> dict[Any, Saved]:
     model = stage.get("model")
     return model.parts if model else {}
+
+
+def _tied(
+    names: Set[str], with_state: Container[str], stages: Sequence[Saved]
+) -> Iterator[tuple[str, str]]:
+    """A tied parameter's state is under only one of its names. Pairs each other with that one."""
+    for stage in stages:
+        saved, addresses = _names_in(stage), stage.trees.addresses
+        firsts = {addresses(each.key): name for name, each in saved.items() if name in with_state}
+        for name in names & saved.keys():
+            if first := firsts.get(addresses(saved[name].key)):
+                yield name, first
 
 
 def _states_in(stage: Saved, like: Any) -> list[tuple[Any, Saved]]:
@@ -182,8 +223,7 @@ class Preview(Adapter):
     def adapt(self, container: Mapping[Any, Any], trees: SavedTrees, path: KeyPath) -> Replacements:
         for number, (at, targets) in enumerate(self.states):
             stages = targets.stages(trees, at)
-            groups = [stage.get("optimizer", "param_groups") for stage in stages]
-            if stages and all(groups):
+            if stages := list(filter(_has_optimizer, stages)):
                 yield (number,), list(map(self._target, stages))
 
     @staticmethod
@@ -223,7 +263,7 @@ class StatefulTargets(Adapter):
     def _extra_state(self, target: Any, saved: Saved, path: KeyPath) -> Replacements:
         for name, like in children(target):
             if is_extra_state(name) and (member := saved.get(name)) and not member.is_renamed:
-                yield (*path, name), member.target(like)
+                yield (*path, name), _unsharded(member, like)
 
     def _resized(self, target: Any, saved: Saved, path: KeyPath) -> Replacements:
         if Adapter.of(target):
@@ -231,7 +271,7 @@ class StatefulTargets(Adapter):
         if versions_of(target) is not None:
             yield from self._extra_state(target, saved, path)
         elif self._takes_saved_form(target, saved):
-            yield path, saved.target(target, _keep_dtype)
+            yield path, _unsharded(saved, target, _keep_precision)
         elif isinstance(target, Mapping | list):
             for key, member in children(target):
                 if (inner := saved.get(key)) and not is_state_of_optimizer(target, key):
@@ -246,8 +286,9 @@ class StatefulTargets(Adapter):
         if saved.is_renamed or holds(target, self._is_fixed):
             return False
         if torch.is_tensor(target):
-            return (form := saved.form()) is None or form.shape != target.shape
-        return holds(target) or any(map(saved.trees.catalog.tensor_entry, saved.keys))
+            fits = (form := saved.form()) and _keep_precision(form, target) is target
+            return not (fits and saved.trees.may_fill(target, saved.key))
+        return holds(target) or saved.has_tensor
 
     def _is_fixed(self, value: Any) -> bool:
         if not torch.is_tensor(value):
@@ -255,15 +296,11 @@ class StatefulTargets(Adapter):
         return not is_whole_tensor(value) or is_parameter(value) or identity(value) in self._fixed
 
 
-def _keep_dtype(form: Form, like: Any) -> torch.Tensor | torch.device | None:
-    return like if torch.is_tensor(like) and like.shape == form.shape else same_form(form, like)
-
-
-def held_by(stateful: object) -> Iterator[Any]:
-    """Its attributes, and the first members of those that are containers."""
-    for value in getattr(stateful, "__dict__", {}).values():
-        yield value
-        yield from (each for _, (_, each) in zip(range(64), children(value), strict=False))
+def _keep_precision(form: Form, like: Any) -> torch.Tensor | torch.device | None:
+    """Floats are cast to the precision that the object has chosen. All else is as it was saved."""
+    is_like = torch.is_tensor(like) and like.shape == form.shape and like.numel()
+    is_cast = is_like and like.is_floating_point() and form.dtype.is_floating_point
+    return like if is_cast else same_form(form, like)
 
 
 @dataclass

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
+from dcp_ext.distributed.job import job_size
 from dcp_ext.errors import StateMismatchError, warn
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.state.model import ModelState
@@ -19,6 +20,7 @@ from dcp_ext.state.stages import (
     Match,
     scheduler_state,
     schedulers_of,
+    warn_of_other_scheduler,
     with_counters,
 )
 from dcp_ext.state.strides import restore_strides, unusual_strides
@@ -77,15 +79,21 @@ class TrainState(Stateful):
         state: dict[str, Any] = {"model": {}}
         if optimizers:
             state["optimizer"], notes.lazy, notes.optimizers = optimizers.stored()
+            notes.ties = optimizers.names.ties
             notes.optimizer_entries, notes.optimizer_leaves = count_entries(state["optimizer"])
             for number, owner in enumerate(self._owners()):
                 if owner is not None:
                     notes.optimizers[owner].schedulers.append(number)
         stored = set(model.names)
         if self._trainable_only:
-            stored = self._trained = model.changing(self._once_trained(state, notes, optimizers))
-            if not stored:
-                raise ValueError("trainable_only=True, but no parameter requires a gradient.")
+            trained = self._once_trained(state, notes, optimizers)
+            is_stage = isinstance(self.model, list | tuple) and job_size() > 1
+            if not (is_stage or any(model.trains(trained).values())):
+                raise ValueError(
+                    "trainable_only=True, but no parameter requires a gradient. If this is a "
+                    "frozen stage of a pipeline, pass it in a list."
+                )
+            stored = self._trained = model.changing(trained)
             notes.base = fingerprint(model.base(stored))
         state["model"] = model.stored(stored)
         if schedulers := listed(self.scheduler):
@@ -115,6 +123,7 @@ class TrainState(Stateful):
         matches, packed = [], []
         if optimizers:
             matches, lazy = optimizers.match(stages), {name for n in notes for name in n.lazy}
+            lazy |= {other for n in notes for other, name in n.ties.items() if name in lazy}
             packed = optimizers.packed(state_dict["optimizer"]["state"], matches, lazy)
         schedulers = self._scheduler_states(state_dict, matches)
 
@@ -122,7 +131,13 @@ class TrainState(Stateful):
         if optimizers:
             optimizers.load(packed)
         for scheduler, saved in zip(listed(self.scheduler), schedulers, strict=True):
-            scheduler.load_state_dict(saved)
+            try:
+                scheduler.load_state_dict(saved)
+            except KeyError as error:
+                raise StateMismatchError(
+                    f"{type(scheduler).__name__} needs {error}, which the saved scheduler lacks. "
+                    "The model and the optimizer have been loaded."
+                ) from error
 
         buffers = {k: v for each in notes[::-1] for k, v in each.buffers.items() if are_loaded}
         warn_of_unset_buffers(model.parts, buffers)
@@ -178,7 +193,11 @@ class TrainState(Stateful):
                 raise StateMismatchError(
                     f"There are {len(owners)} schedulers, and {len(in_order)} were saved."
                 )
+            warn_of_other_scheduler(each, saved, live)
             states.append(with_counters(saved, live))
+        for number, found in enumerate(matches if states else ()):
+            if 0 < (own := owners.count(number)) < (stored := len(found.main.schedulers)):
+                warn(f"An optimizer was saved with {stored} schedulers, and has {own} now.")
         return states
 
 

@@ -187,9 +187,12 @@ def declared_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """An alias of `tensor`, declared as the same shards as `like` if that has its shape."""
     if not is_declared_shard(like) or not is_whole_tensor(tensor) or tensor.shape != like.shape:
         return tensor
-    alias = tensor.detach()
-    vars(alias).update({tag: getattr(like, tag) for tag in SHARD_TAGS})
+    declare(alias := tensor.detach(), like)
     return alias
+
+
+def declare(tensor: torch.Tensor, like: torch.Tensor) -> None:
+    vars(tensor).update({tag: getattr(like, tag) for tag in SHARD_TAGS})
 
 
 def mark_parameter(tensor: torch.Tensor) -> None:

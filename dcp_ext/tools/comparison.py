@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 import torch
 
-from dcp_ext.errors import UntrustedPickleError
+from dcp_ext.errors import StateMismatchError, UntrustedPickleError
 from dcp_ext.tensors.tree import TensorStub
 from dcp_ext.tensors.views import DTYPE_NAMES, bytes_of, is_dense
-from dcp_ext.tools.contents import Contents, LazyObject, Value
+from dcp_ext.tools.contents import ChunkedTensor, Contents, LazyObject, Value
 from dcp_ext.tools.keys import Selection, key_of
 from dcp_ext.tools.verification import Progress
 
@@ -94,9 +94,9 @@ def _compare_lazy(key: str, a: Value, b: Value, tolerance: Tolerance) -> Differe
         return Difference(key=key, kind="shape", a=_shown(a), b=_shown(b))
     try:
         ours, theirs = a.read(), b.read()
-    except UntrustedPickleError:
-        stored = [each.stored() if isinstance(each, LazyObject) else None for each in (a, b)]
-        if all(isinstance(each, bytes) for each in stored) and stored[0] == stored[1]:
+    except (UntrustedPickleError, StateMismatchError):  # Some subclasses have no dense form.
+        stored = [e.stored() if isinstance(e, LazyObject | ChunkedTensor) else None for e in (a, b)]
+        if _are_equal(*stored):
             return None
         return Difference(key=key, kind="values", a="a pickle", b="another pickle")
     if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):

@@ -137,6 +137,13 @@ class LazyObject:
     size: int = 0
 
 
+@dataclass(frozen=True, eq=False)
+class ChunkedTensor(LazyTensor):
+    """A checkpoint's. Only its chunks tell whether it is of a subclass, and so is pickled."""
+
+    stored: Callable[[], list[torch.Tensor | bytes]]
+
+
 Value: TypeAlias = LazyTensor | LazyObject
 
 
@@ -216,7 +223,12 @@ class _CheckpointValues:
         if first and not is_dense and len(entry.chunks) == 1:
             return self._object(first)
         stub = TensorStub(dtype, tuple(entry.size))
-        lazy = LazyTensor(dtype, stub.shape, functools.partial(self._assemble, key, stub))
+        lazy = ChunkedTensor(
+            dtype,
+            stub.shape,
+            functools.partial(self._assemble, key, stub),
+            lambda: list(map(self._reader.read, self._checkpoint.catalog.originals_of(key))),
+        )
         if first is None:
             return lazy
         other, its_lazy = self._by_address.setdefault(address_of(first.location), (key, lazy))

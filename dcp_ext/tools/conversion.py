@@ -137,6 +137,8 @@ class Converter:
             }
             if not typed_paths:
                 raise ValueError("A safetensors file holds only tensors, and none was chosen.")
+        elif isinstance(self._source, Checkpoint):
+            typed_paths = _in_one_tree(typed_paths, self._source)
         distinct = {values[key] for key in typed_paths}
         with self._progress(sum(value.size for value in distinct)) as advance:
             ready = {value: _counted(value, advance) for value in distinct}
@@ -243,6 +245,24 @@ class Converter:
             index = MetadataIndex(name, [0] * len(value.shape))
             return Output(index, 0, value, value.size, value.read)
         return Output(MetadataIndex(name), 0, value, value.size, value.stored)
+
+
+def _in_one_tree(typed_paths: Mapping[str, TypedPath], source: Checkpoint) -> dict[str, TypedPath]:
+    """Where one rank saved a value and another a container, the lower rank's stays."""
+
+    def rank_of(key: str) -> int:
+        return min(piece.rank for piece in source.catalog.items_of(key))
+
+    by_path = {_dcp_path(at): key for key, at in typed_paths.items()}
+    inner = defaultdict(list)
+    for path, key in by_path.items():
+        for outer in filter(None, (by_path.get(path[:end]) for end in range(len(path)))):
+            inner[outer].append(key)
+    dropped: set[str] = set()
+    for outer, keys in inner.items():
+        if (own := rank_of(outer)) != (lowest := min(map(rank_of, keys))):
+            dropped.update(keys if own < lowest else [outer])
+    return {key: at for key, at in typed_paths.items() if key not in dropped}
 
 
 def _counted(value: Value, advance: Callable[[int], None]) -> Any:

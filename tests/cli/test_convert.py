@@ -234,3 +234,14 @@ def test_options_that_cannot_be_meant_are_refused(tmp_path):
     ]:
         assert message in cannot_run("convert", source, tmp_path / arguments[0], *arguments[1:])
     assert os.listdir(tmp_path) == ["a.pt"]
+
+
+def save_ragged_lists(rank, path):
+    save({"a": [torch.ones(1)] * rank, "b": [torch.ones(1)] * (1 - rank)}, path)
+
+
+def test_a_file_gets_the_lowest_ranks_form_of_a_container(tmp_path):
+    run_ranks(2, save_ragged_lists, tmp_path / "in")
+    with warns("containers differ, so these were dropped: 'b', 'a.0'|dropped: 'a.0', 'b'"):
+        run("convert", tmp_path / "in", tmp_path / "out.pt")
+    assert repr(torch.load(tmp_path / "out.pt")) == repr({"a": [], "b": [torch.ones(1)]})

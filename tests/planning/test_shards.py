@@ -36,6 +36,7 @@ from tests.support import (
     our_warnings,
     save,
     stored_size,
+    warns,
     weights,
 )
 
@@ -250,6 +251,50 @@ def test_each_ranks_own_experts_are_warned_of_until_they_are_declared(tmp_path):
         assert "The parameters 'experts.0.weight'" in message
         assert "global_shape, global_offsets, local_offsets, local_sizes" in message
     assert [experts for _, experts in results] == [[[float(rank)] * 3] for rank in range(4)]
+
+
+class App:
+    """As in torch's tutorial, but with the plain state dicts, which have no declarations."""
+
+    def __init__(self, model, optimizer):
+        self.model, self.optimizer = model, optimizer
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+def swap_experts(rank, root):
+    def stepped(place, kind=torch.optim.Adam):
+        model = own_experts(place, 2, is_declared=True)
+        optimizer = kind(model.parameters())
+        model.experts.grad = model.experts.detach() + 1
+        optimizer.step()
+        return model, optimizer
+
+    for number, wrap in enumerate((App, lambda *both: dict(enumerate(both)))):
+        target = stepped(1 - rank)
+        target[1].step()
+        with Checkpointer(root / str(number)) as checkpoints:
+            checkpoints.save(1, {"x": wrap(*stepped(rank))}, background=True)
+            checkpoints.restore({"x": wrap(*target)})
+        assert bits(App(*target).state_dict()) == bits(App(*stepped(1 - rank)).state_dict())
+
+    def factored(place):
+        return {"x": TrainState(*stepped(place, torch.optim.Adafactor))}
+
+    with Checkpointer(root / "factored") as checkpoints, warns("'row_var of experts'.* cannot"):
+        checkpoints.save(1, factored(rank))
+        checkpoints.restore(factored(rank))
+        with pytest.raises(StateMismatchError, match="this rank declares others"):
+            checkpoints.restore(factored(1 - rank))
+
+
+def test_optimizer_state_follows_declared_shards_or_is_refused(tmp_path):
+    run_ranks(2, swap_experts, tmp_path)
 
 
 def meshes_of_four():

@@ -1,6 +1,8 @@
 """State that a fresh job cannot foresee, and what a model needs but no checkpoint holds."""
 
 import io
+import itertools
+import math
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.data import DistributedSampler
 
 from dcp_ext import Checkpointer, StateMismatchError, TrainState, load_full, save_full
@@ -257,3 +261,40 @@ def test_a_transformers_models_buffers_are_checked_without_anything_saved_of_the
     with warns(r"The buffers 'model\.rotary_emb\.inv_freq'"):
         carry({"net": saved}, {"net": fresh}, tmp_path / "run")
     assert bits(fresh.state_dict()) == bits(saved.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("saved", "fresh"),
+    [
+        (torch.empty(0, dtype=torch.int64), torch.empty(0)),
+        (torch.tensor(1.5), torch.tensor(0)),
+        ([torch.ones(2), torch.zeros(2)], [torch.empty(2)] * 2),
+    ],
+)
+def test_a_statefuls_stand_in_does_not_change_the_saved_value(tmp_path, saved, fresh):
+    carry({"x": Holder({"v": saved})}, {"x": (target := Holder({"v": fresh}))}, tmp_path)
+    assert repr(target.state["v"]) == repr(saved)
+
+
+def tensor_on_one_rank(rank, root):
+    for number, (other, holder) in enumerate(itertools.product((None, math.inf), range(2))):
+        own = torch.arange(3) if rank == holder else other
+        fresh = Holder({"v": other})
+        carry({"x": Holder({"v": own})}, {"x": fresh}, root / str(number))
+        assert repr(fresh.state["v"]) == repr(own)
+
+
+def test_a_value_may_be_a_tensor_on_only_some_ranks(tmp_path):
+    run_ranks(2, tensor_on_one_rank, tmp_path)
+
+
+def late_shards(rank, root):
+    average = distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (2,)), [Shard(0)])
+    fresh = Holder({"average": None})
+    with warns("'x.average' were saved in shards, but each rank gets them whole"):
+        carry({"x": Holder({"average": average})}, {"x": fresh}, root)
+    assert fresh.state["average"].tolist() == [0, 1, 2, 3]
+
+
+def test_shards_that_the_fresh_object_lacks_come_whole_with_a_warning(tmp_path):
+    run_ranks(2, late_shards, tmp_path)

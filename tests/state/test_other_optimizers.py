@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from dcp_ext import (
     Checkpointer,
+    CheckpointError,
     StateMismatchError,
     TrainState,
     UntrustedPickleError,
@@ -19,6 +20,7 @@ from dcp_ext import (
     save_full,
 )
 from tests.campaigns.optimizers import Job, all_optimizers, by_checkpointer, by_torch, resumes
+from tests.cli.support import run
 from tests.ranks import run_ranks
 from tests.support import bits, load, save, warns
 
@@ -200,3 +202,36 @@ def test_a_setting_of_an_untrusted_class_is_named_by_its_saved_key(tmp_path):
             UntrustedPickleError, match=r"'net\.optimizer\.param_groups\.0\.colour'"
         ):
             checkpoints.restore(state)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The values of .* hold classes")
+@pytest.mark.parametrize("config", ["Int8WeightOnlyConfig", "IntxWeightOnlyConfig"])
+def test_quantized_weights_load_only_into_their_like_and_equal_themselves(tmp_path, config):
+    from torchao import quantization
+
+    saved, target, plain = (nn.Sequential(nn.Linear(64, 64)) for _ in range(3))
+    for model in (saved, target):
+        quantization.quantize_(model, getattr(quantization, config)())
+    with Checkpointer(tmp_path, trust_pickle=True) as checkpoints:
+        checkpoints.save(1, {"net": saved}, background=True)
+        checkpoints.restore({"net": target})
+        with pytest.raises(StateMismatchError, match=r"'net\.0\.weight' was saved as a Int"):
+            checkpoints.restore({"net": plain})
+        nn.init.zeros_(plain[0].weight)
+        quantization.quantize_(plain, getattr(quantization, config)())
+        checkpoints.save(2, {"net": plain})
+        first, second = map(checkpoints.path, (1, 2))
+    assert torch.equal(target(torch.eye(64)), saved(torch.eye(64)))
+    for trust in ([], ["--trust-pickle"]):
+        run("diff", first, first, *trust)
+        run("diff", first, second, "--include=*.weight", *trust, code=1)
+
+
+def test_a_nested_tensor_is_refused_by_name(tmp_path):
+    ragged = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
+    with (
+        Checkpointer(tmp_path) as checkpoints,
+        pytest.raises(CheckpointError, match="'x' is a nested"),
+    ):
+        checkpoints.save(1, {"x": ragged})

@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 
 from dcp_ext import Checkpointer, StateMismatchError, TrainState
 from tests.ranks import run_ranks
-from tests.support import bits, load, save
+from tests.support import bits, load, our_warnings, save, warns
 
 
 def part(layers, seed):
@@ -169,3 +169,61 @@ def test_parts_and_optimizers_that_clash_are_refused_when_saving(tmp_path):
         TrainState(model, [optimizer_of(model, 0), optimizer_of(model, 0)]).state_dict()
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module or a list of them"):
         TrainState([])
+
+
+def odd_stage(layers, seed, oddity):
+    model = part(layers, seed)
+    if oddity == "tied" and 3 in layers:
+        model.layer3.weight = model.layer0.weight if 0 in layers else part([0], seed).layer0.weight
+    for layer in {0, 1} & {*layers} if oddity == "frozen" else ():
+        model.add_module(f"layer{layer}", getattr(part([layer], 0), f"layer{layer}"))
+        getattr(model, f"layer{layer}").requires_grad_(False)
+    trained = nn.ParameterList(p for p in model.parameters() if p.requires_grad)
+    optimizers = [optimizer_of(trained, seed)] if trained else []
+    state = TrainState([model], optimizers, trainable_only=oddity == "frozen")
+    for step in range(2 * (seed == 0)):
+        for each in model.parameters():
+            each.grad = (each.detach() + step).sin() if each.requires_grad else None
+        for optimizer in optimizers:
+            optimizer.step()
+    return state, (model, optimizers)
+
+
+def resplit(rank, root, oddity):
+    def contents(model, optimizers):
+        return bits(
+            {"model": model.state_dict(), "rest": [each.state_dict() for each in optimizers]}
+        )
+
+    splits = [[0, 3], [1, 2]], [[0, 1], [2, 3]], [[0, 1, 2], [3]], [[0, 1, 2, 3]] * 2
+    for number, saved in enumerate(splits):
+        with Checkpointer(root / str(number)) as checkpoints:
+            checkpoints.save(1, {"net": odd_stage(saved[rank], 0, oddity)[0]})
+            for split in splits:
+                state, objects = odd_stage(split[rank], 1, oddity)
+                with our_warnings() as messages:
+                    checkpoints.restore({"net": state})
+                # A stage can have the same trainable layers as before, and other frozen ones.
+                assert all(split != saved and "base weights" in each for each in messages)
+                _, expected = odd_stage(split[rank], 0, oddity)
+                assert contents(*objects) == contents(*expected), (saved, split)
+
+
+@pytest.mark.parametrize("oddity", ["tied", "frozen"])
+def test_tied_weights_and_wholly_frozen_stages_follow_any_split(tmp_path, oddity):
+    run_ranks(2, resplit, tmp_path, oddity)
+
+
+def test_other_schedulers_than_were_saved_are_named(tmp_path):
+    def state(*kinds):
+        optimizer = optimizer_of(model := part([0], 0), 0)
+        return {"net": TrainState(model, optimizer, [kind(optimizer, 2) for kind in kinds])}
+
+    steps, cosine = lr_scheduler.StepLR, lr_scheduler.CosineAnnealingLR
+    with Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, state(cosine, steps))
+        with warns("StepLR gets the state of another kind.*'T_max'", "saved with 2 schedulers"):
+            checkpoints.restore(state(steps))
+        other = state(lambda optimizer, _: lr_scheduler.LambdaLR(optimizer, lambda _: 1), steps)
+        with warns("another kind"), pytest.raises(StateMismatchError, match="needs 'lr_lambdas'"):
+            checkpoints.restore(other)

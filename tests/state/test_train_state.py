@@ -194,7 +194,7 @@ def test_parameters_in_other_groups_are_refused(tmp_path):
 
 def test_bad_arguments_are_named():
     model = Net(0)
-    with pytest.raises(TypeError, match=r"torch\.optim\.Optimizer or a list of them, not dict"):
+    with pytest.raises(TypeError, match="Optimizer with param_groups or a list of them, not dict"):
         TrainState(model, {"adam": torch.optim.Adam(model.parameters())})
     with pytest.raises(ValueError, match="7 of the optimizer's 7 parameters are not the model's"):
         TrainState(model, torch.optim.Adam(Net(1).parameters())).state_dict()
