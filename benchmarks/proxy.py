@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Literal, TypeAlias
 
@@ -26,6 +27,7 @@ TRANSIENT_FAULTS: list[Fault] = [429, 500, 503, "reset", "cut request", "cut ans
 class Request:
     method: str
     path: str
+    headers: Message
     fault: Fault | None = None
     sent: int = 0  # of the request's body
     received: int = 0  # of the answer's
@@ -87,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def _serve(self) -> None:
-        proxy, request = self.server, Request(self.command, self.path)
+        proxy, request = self.server, Request(self.command, self.path, self.headers)
         with proxy.lock:
             request.fault = proxy.fault(request)
             proxy.requests.append(request)

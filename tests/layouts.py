@@ -1,5 +1,7 @@
 """A small model under each parallel layout, trained for one step."""
 
+import functools
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -22,16 +24,31 @@ class Block(nn.Module):
         return x + self.down(self.up(self.norm(x)).relu())
 
 
+def cpu_mesh(*shape):
+    """With groups of its own if the default one has no backend for the CPU."""
+    names = ("dp", "tp")[-len(shape) :]
+    own = {} if dist.get_backend() == "gloo" else dict.fromkeys(names, "gloo")
+    return init_device_mesh("cpu", shape, mesh_dim_names=names, backend_override=own)
+
+
+@functools.cache
+def cpu_group():
+    """Of all ranks."""
+    return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+
 def parallel_model(layout, width, seed, depth=2):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Embedding(1003, width), *(Block(width) for _ in range(depth)))
     world = dist.get_world_size()
     if layout == "ddp":
-        return nn.parallel.DistributedDataParallel(model)
+        return nn.parallel.DistributedDataParallel(model, process_group=cpu_group())
     if layout == "fsdp1":
-        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+        return FullyShardedDataParallel(
+            model, cpu_group(), device_id=torch.device("cpu"), use_orig_params=True
+        )
     shape = (world,) if layout in ("fsdp2", "tp") else (2, world // 2)
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp")[-len(shape) :])
+    mesh = cpu_mesh(*shape)
     if "tp" in layout:
         for block in model[1:]:
             plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}

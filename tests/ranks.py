@@ -21,12 +21,21 @@ from tests.warning_guard import divert, pass_on
 
 _DEADLINE = 120
 
+# For the default group. The second has no backend for the CPU, as in a job that has only NCCL.
+BACKENDS = ["gloo", "cuda:gloo"]
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["pytest", "torch._dynamo", "tests.layouts", "tests.support"])
 
 
 def run_ranks(
-    world_size, function, *args, may_die=False, timeout=2 * _DEADLINE, deadline=_DEADLINE
+    world_size,
+    function,
+    *args,
+    may_die=False,
+    timeout=2 * _DEADLINE,
+    deadline=_DEADLINE,
+    backend="gloo",
 ):
     """Each rank's result of `function(rank, *args)`; with `may_die`, None for a killed rank.
 
@@ -37,7 +46,7 @@ def run_ranks(
         processes, pipes = [], []
         for rank in range(world_size):
             ours, theirs = _context.Pipe(duplex=False)
-            arguments = (theirs, rendezvous, rank, world_size, function, args, timeout)
+            arguments = (theirs, rendezvous, rank, world_size, function, args, timeout, backend)
             processes.append(_context.Process(target=_main, args=arguments))
             processes[-1].start()
             theirs.close()
@@ -65,13 +74,13 @@ def _collect(pipes, may_die, deadline):
     return [results[pipe] for pipe in pipes]
 
 
-def _main(pipe, rendezvous, rank, world_size, function, args, timeout):
+def _main(pipe, rendezvous, rank, world_size, function, args, timeout, backend):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
     torch.set_num_threads(1)
     _record_warnings(rendezvous, rank)
     try:
         dist.init_process_group(
-            "gloo",
+            backend,
             init_method=f"file://{rendezvous}/store",
             rank=rank,
             world_size=world_size,
@@ -122,3 +131,9 @@ def data_files_opened():
 
 def foreign(names, rank):
     return {name for name in names if not name.startswith(f"__{rank}_")}
+
+
+def sockets():
+    """How many this process holds."""
+    links = (os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
+    return sum("socket:" in link for link in links)

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
@@ -25,22 +24,25 @@ def plain_model(seed, width=12):
 
 def fsdp1(model, **options):
     policy = ModuleWrapPolicy([layouts.Block])
+    group = None if "device_mesh" in options else layouts.cpu_group()
     return FullyShardedDataParallel(
-        model, device_id=torch.device("cpu"), auto_wrap_policy=policy, **options
+        model, group, device_id=torch.device("cpu"), auto_wrap_policy=policy, **options
     )
 
 
 def model_of(layout, seed):
     if layout == "ddp":
         # Otherwise DDP sums gradients in another order in its first step, and so after a resume.
-        return nn.parallel.DistributedDataParallel(plain_model(seed), find_unused_parameters=True)
+        return nn.parallel.DistributedDataParallel(
+            plain_model(seed), process_group=layouts.cpu_group(), find_unused_parameters=True
+        )
     if layout in layouts.LAYOUTS:
         return layouts.parallel_model(layout, 12, seed)
     model = plain_model(seed)
     if layout == "fsdp1-flat":
         return fsdp1(model)
     if layout == "fsdp1-hybrid":
-        mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2))
+        mesh = layouts.cpu_mesh(2, dist.get_world_size() // 2)
         strategy = ShardingStrategy.HYBRID_SHARD
         return fsdp1(model, device_mesh=mesh, sharding_strategy=strategy, use_orig_params=True)
     if layout == "fsdp1-unsharded":
@@ -97,7 +99,7 @@ def whole(value):
         return value.clone() if isinstance(value, torch.Tensor) else value
     everyone = [None] * dist.get_world_size()
     own = [(shard.metadata.shard_offsets, shard.tensor.clone()) for shard in value.local_shards()]
-    dist.all_gather_object(everyone, own)
+    dist.all_gather_object(everyone, own, layouts.cpu_group())
     result = torch.full(value.size(), torch.nan, dtype=value.dtype)
     for offsets, part in (shard for of_rank in everyone for shard in of_rank):
         result[tuple(slice(at, at + n) for at, n in zip(offsets, part.shape, strict=True))] = part

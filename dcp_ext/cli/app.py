@@ -7,6 +7,7 @@ import typer
 from dcp_ext.cli.audit import audit
 from dcp_ext.cli.convert import convert
 from dcp_ext.cli.diff import diff
+from dcp_ext.cli.doctor import doctor
 from dcp_ext.cli.inspect import inspect
 from dcp_ext.cli.ls import ls
 from dcp_ext.cli.plan import plan
@@ -14,7 +15,7 @@ from dcp_ext.cli.verify import verify
 from dcp_ext.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (ls, inspect, verify, diff, convert, plan, audit):
+for command in (ls, inspect, verify, diff, convert, plan, audit, doctor):
     app.command()(command)
 
 
@@ -25,7 +26,8 @@ def _print_version(is_given: bool) -> None:
 
 
 @app.callback(
-    epilog="Exits with 0 if all is fine, 1 on damage or a difference, 2 if it cannot run."
+    epilog="Exits with 0 if all is fine, 1 on damage, a difference or a failed check, and 2 if it "
+    "cannot run."
 )
 def _options(
     version: Annotated[

@@ -5,14 +5,18 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed._shard.sharded_tensor import (
-    Shard,
-    ShardedTensor,
-    ShardedTensorMetadata,
-    ShardMetadata,
-    TensorProperties,
-)
-from torch.distributed.fsdp import FullyShardedDataParallel
+
+from dcp_ext.compat.torch_version import importing_private_names, uses_private_names
+
+with importing_private_names():
+    from torch.distributed._shard.sharded_tensor import (
+        Shard,
+        ShardedTensor,
+        ShardedTensorMetadata,
+        ShardMetadata,
+        TensorProperties,
+    )
+    from torch.distributed.fsdp import FullyShardedDataParallel
 
 
 class FlatUnit(NamedTuple):
@@ -27,7 +31,12 @@ class FlatUnit(NamedTuple):
     is_tensor_parallel: bool
 
 
-def flat_units(model: torch.nn.Module) -> Iterator[FlatUnit]:
+@uses_private_names
+def flat_units(model: torch.nn.Module) -> list[FlatUnit]:
+    return list(_flat_units(model))
+
+
+def _flat_units(model: torch.nn.Module) -> Iterator[FlatUnit]:
     for path, module in model.named_modules():
         if not isinstance(module, FullyShardedDataParallel) or not (handle := module._handle):
             continue
@@ -77,6 +86,7 @@ def _is_fsdp1s(hook: object) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
 
 
+@uses_private_names
 def sharded_tensor(
     shape: torch.Size,
     boxes: list[tuple[int, tuple[int, ...], tuple[int, ...]]],

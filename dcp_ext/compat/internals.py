@@ -1,6 +1,8 @@
-"""Torch's private names, and the functions that need them. Checked against torch 2.11 to 2.14."""
+"""Torch's private names, and the functions that need them."""
 
 import copy
+import importlib
+import os
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from datetime import timedelta
@@ -8,32 +10,36 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import _weights_only_unpickler
-from torch.distributed._shard.sharded_tensor import (
-    ShardedTensor,
-)
-from torch.distributed.checkpoint import (
-    _async_process_executor,
-)
-from torch.distributed.checkpoint._extension import ExtensionRegistry, StreamTransformExtension
-from torch.distributed.checkpoint._fsspec_filesystem import FileSystem as FsspecAdapter
-from torch.distributed.checkpoint._traverse import set_element
-from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
-from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
-from torch.distributed.checkpoint.planner_helpers import _create_chunk_list as stock_chunks
-from torch.distributed.checkpoint.state_dict_loader import _load_state_dict as load_plain_state
-from torch.distributed.checkpoint.state_dict_saver import _save_state_dict as save_plain_state
-from torch.distributed.distributed_c10d import _get_default_store as default_store
-from torch.distributed.distributed_c10d import _get_default_timeout, _world
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from dcp_ext.compat.torch_version import (
+    importing_private_names,
+    uses_private_names,
+    warn_if_untested,
+)
+
+warn_if_untested()
+
+# What every save or load needs. The rest is imported where it is used.
+with importing_private_names():
+    from torch import _weights_only_unpickler
+    from torch.distributed._shard.sharded_tensor import ShardedTensor
+    from torch.distributed.checkpoint._extension import ExtensionRegistry, StreamTransformExtension
+    from torch.distributed.checkpoint._traverse import set_element
+    from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
+    from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
+    from torch.distributed.checkpoint.planner_helpers import _create_chunk_list as stock_chunks
+    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict as load_plain_state
+    from torch.distributed.checkpoint.state_dict_saver import _save_state_dict as save_plain_state
+    from torch.distributed.distributed_c10d import _get_default_store as default_store
+    from torch.distributed.distributed_c10d import _get_default_timeout, _world
+    from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+    from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 # Names that other modules use as they are.
 __all__ = [
     "CURRENT_DCP_VERSION",
     "ExtensionRegistry",
-    "FsspecAdapter",
     "ShardedTensor",
     "StorageInfo",
     "StreamTransformExtension",
@@ -49,12 +55,27 @@ __all__ = [
 SHARD_TAGS = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
 
 
+@uses_private_names
 def background_process() -> Any:
     """The `multiprocessing.Process` of async saves of the process type, once there is one."""
-    running = _async_process_executor._CHECKPOINT_PROCESS
-    return running and running._save_process
+    from torch.distributed.checkpoint._async_process_executor import _CHECKPOINT_PROCESS
+
+    return _CHECKPOINT_PROCESS and _CHECKPOINT_PROCESS._save_process
 
 
+@uses_private_names
+def fsspec_adapter(fs: Any) -> Any:
+    """What stock's fsspec writer and reader have in `self.fs`."""
+    package = "torch.distributed.checkpoint"
+    try:
+        adapter = importlib.import_module(f"{package}.fsspec_filesystem")._FileSystem()
+    except ModuleNotFoundError:  # an older torch
+        adapter = importlib.import_module(f"{package}._fsspec_filesystem").FileSystem()
+    adapter.fs = fs
+    return adapter
+
+
+@uses_private_names
 def has_cpu_backend(group: torch.distributed.ProcessGroup) -> bool:
     return torch.device("cpu") in group._device_types
 
@@ -68,10 +89,12 @@ def chosen_timeout(group: dist.ProcessGroup) -> timedelta | None:
     return None
 
 
+@uses_private_names
 def all_groups() -> list[dist.ProcessGroup]:
     return list(_world.pg_group_ranks)
 
 
+@uses_private_names
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     """For a gloo group."""
     backend: Any = group._get_backend(torch.device("cpu"))
@@ -85,25 +108,39 @@ def own_client(store: Any) -> Any:
     return store
 
 
-def gloo_world(store: dist.Store, timeout: timedelta) -> dist.ProcessGroup:
-    """A gloo group of all ranks, which collectives accept once it is passed to `register_world`.
+@uses_private_names
+def lazy_gloo_group(
+    store: dist.Store, rank: int, size: int, timeout: timedelta
+) -> dist.ProcessGroup:
+    """One that connects two ranks when they first talk. Collectives need `register_world` too.
 
-    `new_group` names a group by counting calls, so one that is interrupted on some rank would keep
-    every later group from connecting, the user's too.
+    `new_group` would connect every pair, and inherit the default group's `device_id`. It also names
+    a group by counting calls, so a restarted job would find the last one's addresses, and a call
+    that is interrupted on some rank would keep every later group from connecting.
     """
-    rank, size, gloo = dist.get_rank(), dist.get_world_size(), dist.ProcessGroup.BackendType.GLOO
+    gloo: Any = dist.ProcessGroupGloo
+    options, kind = gloo._Options(), dist.ProcessGroup.BackendType.GLOO
+    # With several, gloo would take turns, and leave most of the sockets to be made later.
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    options._timeout = timeout
+    options._devices = [
+        gloo.create_device(interface=interface, lazy_init=True)
+        if interface
+        else gloo.create_default_device(lazy_init=True)
+    ]
     group: Any = dist.ProcessGroup(store, rank, size)
-    group._set_default_backend(gloo)
-    backend = dist.ProcessGroupGloo(store, rank, size, timeout)
-    group._register_backend(torch.device("cpu"), gloo, backend)
+    group._set_default_backend(kind)
+    group._register_backend(torch.device("cpu"), kind, gloo(store, rank, size, options))
     return group  # type: ignore[no-any-return]
 
 
+@uses_private_names
 def register_world(group: dist.ProcessGroup) -> None:
     _world.pg_map[group] = (dist.Backend.GLOO, group.get_group_store())
     _world.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}
 
 
+@uses_private_names
 def unregister(group: dist.ProcessGroup) -> None:
     _world.pg_map.pop(group, None)
     _world.pg_group_ranks.pop(group, None)
@@ -122,6 +159,7 @@ def global_shape(tensor: Any) -> torch.Size:
     return torch.Size(tensor.global_shape if is_declared_shard(tensor) else tensor.size())
 
 
+@uses_private_names
 def layout_key(tensor: object) -> Hashable | None:
     """Equal for DTensors whose local chunk is the same, which is slow to work out."""
     if type(tensor) is DTensor and type(tensor._local_tensor) is torch.Tensor:
@@ -134,37 +172,51 @@ def is_declared_shard(tensor: object) -> bool:
     return hasattr(tensor, "global_shape") and all(hasattr(tensor, tag) for tag in SHARD_TAGS)
 
 
+@uses_private_names
 def local_tensor(tensor: DTensor) -> torch.Tensor:
     """As `to_local`, without autograd."""
     return tensor._local_tensor
 
 
+@uses_private_names
 def group_ranks(tensor: ShardedTensor) -> list[int]:
+    if isinstance(tensor, _ShardedCopy):
+        return tensor.ranks
     return dist.get_process_group_ranks(tensor._process_group)
 
 
+@uses_private_names
 def unsaved_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     """Its own buffers that are not persistent."""
     named = ((name, module._buffers.get(name)) for name in module._non_persistent_buffers_set)
     return sorted((name, buffer) for name, buffer in named if buffer is not None)
 
 
+@uses_private_names
 def weights_only_globals() -> dict[str, Any]:
     """What `torch.load(weights_only=True)` lets a pickle name, by dotted name."""
     allowed: dict[str, Any] = _weights_only_unpickler._get_allowed_globals()
     return allowed
 
 
+@uses_private_names
 def user_safe_globals() -> dict[str, Any]:
     """What the user added with `torch.serialization.add_safe_globals`, by dotted name."""
     allowed: dict[str, Any] = _weights_only_unpickler._get_user_allowed_globals()
     return allowed
 
 
+@uses_private_names
 def storage_class_dtype(name: str) -> torch.dtype:
     """The dtype of a storage class such as `FloatStorage`; KeyError for any other name."""
     dtype: torch.dtype = torch.storage._storage_type_to_dtype_map()[name]
     return dtype
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """Those that `with_inner_tensors` replaces."""
+    names = tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else ()
+    return [each for name in names if torch.is_tensor(each := getattr(tensor, name))]
 
 
 def with_inner_tensors(
@@ -192,6 +244,21 @@ def with_local_tensors(
     shards = [copy.copy(shard) for shard in tensor.local_shards()]
     for shard in shards:
         shard.tensor = replace(shard.tensor)
-    like = torch.Tensor._make_wrapper_subclass(type(tensor), tensor.size(), dtype=tensor.dtype)
-    vars(like).update(vars(tensor), _local_shards=shards)
+    fields = vars(tensor) | {"_local_shards": shards, "ranks": group_ranks(tensor)}
+    return _sharded_copy(tensor.size(), tensor.dtype, fields)
+
+
+class _ShardedCopy(ShardedTensor):
+    """Unpickles in DCP's background process, which lacks the group if that is not all ranks."""
+
+    ranks: list[int]
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _sharded_copy, (self.size(), self.dtype, vars(self) | {"_process_group": None})
+
+
+@uses_private_names
+def _sharded_copy(size: torch.Size, dtype: torch.dtype, fields: dict[str, Any]) -> torch.Tensor:
+    like = torch.Tensor._make_wrapper_subclass(_ShardedCopy, size, dtype=dtype)
+    vars(like).update(fields)
     return like

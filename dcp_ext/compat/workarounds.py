@@ -17,26 +17,19 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 import torch
-from torch.distributed.checkpoint import (
-    _storage_utils,
-    format_utils,
-    state_dict_loader,
-    state_dict_saver,
-)
-from torch.distributed.checkpoint._async_process_executor import (
-    _ProcessBasedAsyncCheckpointExecutor,
-)
-from torch.distributed.checkpoint._async_thread_executor import _ThreadBasedAsyncCheckpointExecutor
+from torch.distributed.checkpoint import format_utils, state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
 
-from dcp_ext.compat.internals import StorageInfo
+from dcp_ext.compat.internals import StorageInfo, load_plain_state
+from dcp_ext.compat.torch_version import unsupported, uses_private_names
 from dcp_ext.errors import CheckpointError
 
 T = TypeVar("T")
 
 _CONTEXT = "_dcp_ext_context"
 _OWN_COPY = " (own copy)"
+_PLANNING_STEP = "local_step"
 _ASYNC_SAVE_THREAD = "AsyncCheckpointExecutor"
 
 # 1. DCP never shows a planner the writer or the reader. All that passes from those to it is the
@@ -71,13 +64,21 @@ def detach(carrier: StorageMeta | Metadata) -> None:
 
 def called_by_dcp_load() -> bool:
     """Whether the caller runs inside the planning step of one of DCP's load functions."""
+    _check_planning_step()
     frame = inspect.currentframe()
     while frame:
         module = frame.f_globals.get("__name__")
         if module == "torch.distributed.checkpoint.state_dict_loader":
-            return frame.f_code.co_name == "local_step"
+            return frame.f_code.co_name == _PLANNING_STEP
         frame = frame.f_back
     return False
+
+
+@functools.cache
+def _check_planning_step() -> None:
+    inner = inspect.unwrap(load_plain_state).__code__.co_consts
+    if _PLANNING_STEP not in (each.co_name for each in inner if inspect.iscode(each)):
+        raise unsupported(f"DCP's load has no step {_PLANNING_STEP!r}")
 
 
 class PendingMetadata(Metadata):
@@ -213,6 +214,8 @@ class ConcurrentSaveGuard:
 
     def wait(self) -> None:
         thread = threading.current_thread()
+        if thread is not threading.main_thread():
+            _check_async_thread_name()
         if thread is self._async_save:
             return
         with self._queueing:
@@ -236,6 +239,16 @@ class ConcurrentSaveGuard:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ConcurrentSaveGuard, (self._shared,)
+
+
+@functools.cache
+@uses_private_names
+def _check_async_thread_name() -> None:
+    from torch.distributed.checkpoint import _async_thread_executor
+
+    executor = _async_thread_executor._ThreadBasedAsyncCheckpointExecutor()._executor
+    if not str(executor._thread_name_prefix).startswith(_ASYNC_SAVE_THREAD):
+        raise unsupported(f"the threads of async saves are not named {_ASYNC_SAVE_THREAD!r}")
 
 
 # 6. Stock's writer files each result under its item's index, and its reader looks each read up by
@@ -363,14 +376,25 @@ def lean_flattening(
 # 9. Frameworks take no writer, reader or planner, so `install` patches where DCP looks them up.
 
 
+@uses_private_names
 def storage_namespaces() -> list[Any]:
     """The modules in which DCP and its users look up `FileSystemWriter` and `FileSystemReader`."""
+    from torch.distributed.checkpoint import _storage_utils
+
     return [torch.distributed.checkpoint, _storage_utils, format_utils]
 
 
+@uses_private_names
 def funnels() -> list[tuple[Any, str]]:
     """Where DCP looks up the functions that get every save's and load's storage and planner."""
-    return [
+    from torch.distributed.checkpoint._async_process_executor import (
+        _ProcessBasedAsyncCheckpointExecutor,
+    )
+    from torch.distributed.checkpoint._async_thread_executor import (
+        _ThreadBasedAsyncCheckpointExecutor,
+    )
+
+    found: list[tuple[Any, str]] = [
         (state_dict_saver, "_save_state_dict"),
         (state_dict_loader, "_load_state_dict"),
         (format_utils, "_save_state_dict"),
@@ -378,3 +402,6 @@ def funnels() -> list[tuple[Any, str]]:
         (_ThreadBasedAsyncCheckpointExecutor, "execute_save"),
         (_ProcessBasedAsyncCheckpointExecutor, "execute_save"),
     ]
+    for owner, name in found:
+        getattr(owner, name)  # fails before anything is patched
+    return found

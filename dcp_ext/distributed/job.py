@@ -8,6 +8,7 @@ import torch.distributed as dist
 from dcp_ext.compat.internals import all_groups, chosen_timeout
 
 _DEFAULT_TIMEOUT = 30 * 60.0
+NO_STORE = "a job on the MPI backend has no Store for its ranks to meet in"
 LONGEST_WAIT = 20 * 24 * 3600.0  # gloo and the Store count milliseconds in 32 bits
 
 
@@ -17,6 +18,11 @@ def job_size() -> int:
 
 def job_rank() -> int:
     return dist.get_rank() if job_size() > 1 else 0
+
+
+def has_store() -> bool:
+    """MPI needs none, so torch makes a dummy on which every call fails."""
+    return job_size() == 1 or dist.get_backend() != dist.Backend.MPI
 
 
 def job_timeout() -> float:

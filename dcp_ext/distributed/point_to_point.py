@@ -2,79 +2,44 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from dcp_ext.compat.internals import has_cpu_backend
 from dcp_ext.distributed.collective import RankGroup
-from dcp_ext.distributed.store import STALL_FACTOR, StoreChannel, wait_until
+from dcp_ext.distributed.job import job_size
+from dcp_ext.distributed.private_group import PrivateRankGroup
+from dcp_ext.distributed.store import STALL_FACTOR
 from dcp_ext.errors import CheckpointError
 from dcp_ext.tensors.buffers import Bytes, MiB, empty_bytes
 from dcp_ext.tensors.views import bytes_of, copy_range
-from dcp_ext.threads import in_background
-
-T = TypeVar("T")
 
 MOST_UNSENT = 2
-_TAG, _UNUSED_TAG = 0xDC9, 0xDCA
-# Gloo can crash the process if its own timeout ends while a connection is being made.
-_SHORTEST_CONNECT = 5.0
-
 MESSAGE_SIZE = 8 * MiB
+_TAG = 0xDC9
 
 
 class PeerLostError(CheckpointError):
     """The exchange cannot go on."""
 
 
-def hang_up(group: dist.ProcessGroup) -> None:
-    """Fails the ranks that wait for this one. A timeout makes gloo close its connections."""
-    for rank in range(group.size()):
-        with suppress(RuntimeError):
-            if rank != group.rank():
-                nothing = torch.empty(1, device="cpu")
-                group.recv([nothing], rank, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-
-
-def connected(
-    connect: Callable[[], T], timeout: float, is_hopeless: Callable[[], bool] = lambda: False
-) -> T:
-    """On a thread, since gloo waits several times its timeout, and forever for a frozen Store."""
-    call = in_background(connect, "connect")
-    wait_until(lambda: call.done.is_set or is_hopeless(), timeout, call.done)
-    if not call.done.is_set:
-        raise RuntimeError(f"gloo did not connect within {timeout:g} s")
-    return call.result()
+def _device_for(group: dist.ProcessGroup) -> torch.device | None:
+    on_host = has_cpu_backend(group)
+    return torch.device("cpu") if on_host else torch.accelerator.current_accelerator()
 
 
 class Peers:
     """Ranks are numbered as in the load. Messages between two ranks keep their order."""
 
-    def __init__(
-        self, group: dist.ProcessGroup, members: Sequence[int], timeout: float, *, is_private: bool
-    ) -> None:
-        self._group = group
+    def __init__(self, group: dist.ProcessGroup, members: Sequence[int], timeout: float) -> None:
+        self._group, self._device = group, _device_for(group)
         self._position = {rank: position for position, rank in enumerate(members)}
-        self._is_private = is_private
         self._stall = timedelta(seconds=timeout * STALL_FACTOR)
-        on_host = is_private or has_cpu_backend(group)
-        self._device = torch.device("cpu") if on_host else torch.accelerator.current_accelerator()
         self._unsent: deque[list[tuple[int, dist.Work]]] = deque()
-
-    @classmethod
-    def private(
-        cls, channel: StoreChannel, rank: int, members: Sequence[int], timeout: float
-    ) -> "Peers":
-        """A gloo group of `members` alone, which no other rank or thread knows of."""
-        store = dist.PrefixStore(f"gloo {members[0]}", channel.store)
-        limit = timedelta(seconds=max(timeout, _SHORTEST_CONNECT))
-        arguments = store, members.index(rank), len(members), limit
-        group = connected(lambda: dist.ProcessGroupGloo(*arguments), 2 * timeout)
-        return cls(group, members, timeout, is_private=True)  # type: ignore[arg-type]
 
     def send(self, ranks: Sequence[int], header: Bytes, data: Bytes) -> None:
         """Returns before the message has left, so the buffers must not change."""
@@ -99,10 +64,6 @@ class Peers:
             for rank, work in self._unsent.popleft():
                 with self._talking_to(rank):
                     work.wait(self._stall)
-
-    def hang_up(self) -> None:
-        if self._is_private:
-            hang_up(self._group)
 
     def _receive(self, rank: int, size: int) -> Bytes:
         buffer = empty_bytes(size)
@@ -135,18 +96,16 @@ class TensorChannel(RankGroup):
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         super().__init__(group)
-        device: torch.device | None = torch.device("cpu")
-        if self.size > 1 and not has_cpu_backend(group or dist.group.WORLD):  # type: ignore[arg-type]
-            device = torch.accelerator.current_accelerator()
+        device = _device_for(group or dist.group.WORLD) if self.size > 1 else "cpu"  # type: ignore[arg-type]
         with self.together():
             self.message = torch.empty(MESSAGE_SIZE, dtype=torch.uint8, device=device)
             self._signal = torch.empty(1, dtype=torch.int64, device=device)
 
     def send(self, data: torch.Tensor, rank: int) -> None:
-        dist.send(data, group=self.group, group_dst=rank)
+        self._transfer(dist.isend, data, rank)
 
     def receive(self, data: torch.Tensor, rank: int) -> None:
-        dist.recv(data, group=self.group, group_src=rank)
+        self._transfer(dist.irecv, data, rank)
 
     def broadcast(self, data: torch.Tensor) -> None:
         if self.size > 1:
@@ -163,6 +122,34 @@ class TensorChannel(RankGroup):
         """Rank 0's number, on every rank."""
         self.broadcast(self._signal.fill_(number))
         return int(self._signal)
+
+    def _transfer(self, way: Callable[..., Any], data: torch.Tensor, rank: int) -> None:
+        """Outside a batch, NCCL would make a communicator for each pair of ranks."""
+        operation = dist.P2POp(way, data, group=self.group, group_peer=rank)
+        for work in dist.batch_isend_irecv([operation]):
+            work.wait()
+
+
+@contextmanager
+def tensor_channel(group: dist.ProcessGroup | None, call: str) -> Iterator[TensorChannel]:
+    """On `group`, or else on all ranks, by a private group if the default one is only for devices.
+
+    The data is on the host at one end, and NCCL's watchdog ends a job that waits for slow storage.
+    """
+    if group is not None or job_size() == 1 or has_cpu_backend(dist.group.WORLD):  # type: ignore[arg-type]
+        yield TensorChannel(group)
+        return
+    team = PrivateRankGroup()
+    try:
+        team.begin_call(team.count_call(), lambda: (call, None), len)
+        yield TensorChannel(team.group)
+        team.end_call()
+    except BaseException as error:
+        if (cause := team.give_up(error)) is not error:
+            raise cause from error
+        raise
+    finally:
+        team.close()
 
 
 def message_ranges(size: int) -> Iterator[tuple[int, int]]:

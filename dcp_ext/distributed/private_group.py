@@ -7,30 +7,31 @@ the note's error, and their next call connects anew.
 While the ranks are still gathering for a call, an interrupted one may come back, as when a handler
 saves. So there the others wait for its next call. If that is another one, the ranks' counts of
 their calls say who is behind: those ranks fail, and the rest wait for them to catch up.
+
+The user's own group, or the default one where gloo cannot connect, may stand in. No rank can hang
+up on those, so there a rank that was interrupted costs the others that group's timeout.
 """
 
-import os
 import pickle
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 
-from dcp_ext.compat.internals import gloo_world, own_client, register_world, unregister
+from dcp_ext.compat.internals import has_cpu_backend, register_world, unregister
 from dcp_ext.distributed.collective import (
     ContactLostError,
     RankGroup,
-    noticing_lost_contact,
     stopped,
 )
-from dcp_ext.distributed.job import job_size, job_timeout
-from dcp_ext.distributed.point_to_point import connected, hang_up
-from dcp_ext.distributed.store import StoreChannel, wait_until
-from dcp_ext.errors import CheckpointError, portable
+from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT, Connection, collective_neighbours
+from dcp_ext.distributed.job import NO_STORE, has_store, job_size, job_timeout
+from dcp_ext.distributed.store import NotConnectedError, StoreChannel, wait_until
+from dcp_ext.errors import CheckpointError, portable, warn
 
 _Own = TypeVar("_Own")
 _Shared = TypeVar("_Shared")
@@ -64,17 +65,22 @@ class _Start(NamedTuple):
 class PrivateRankGroup(RankGroup):
     """A call is counted, begins with `begin_call`, and ends with `end_call` or `give_up`.
 
-    `group` is another one after each failure.
+    `group` is another one after each failure, unless it is the `given` one.
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self, given: dist.ProcessGroup | None = None, connect_timeout: float = DEFAULT_TIMEOUT
+    ) -> None:
         super().__init__(None)
+        self.given, self._connect_timeout = given, connect_timeout
+        self.unconnected: str | None = None  # why the default group stands in
+        self._has_warned = False
         self.connections = 0
         self._world: dist.ProcessGroup | None = None
         self._calls = self._call = 0
         self._job_id = ""  # the same on all ranks, from their first call until they close
         self._notes: StoreChannel | None = None
-        self._open: list[dist.ProcessGroup] = []  # `group`, from the moment that it has connected
+        self._connection: Connection | None = None
         self._is_in_step = False
         self._given_up: BaseException | None = None  # what the other ranks were told
 
@@ -117,6 +123,26 @@ class PrivateRankGroup(RankGroup):
     def end_call(self) -> None:
         self._is_in_step = True
 
+    def for_another_thread(self, work: Callable[[], None]) -> Callable[[], None]:
+        """`work`, fit to run beside training."""
+        if self.size == 1 or self.group is None:
+            return work
+        if self.group is self._world:
+            raise CheckpointError(
+                "A background save needs a group that training does not use, but "
+                f"{self.unconnected or 'coordination_group is the default group'}. Pass "
+                "coordination_group=dist.new_group(), or save with background=False."
+            )
+        if has_cpu_backend(self.group):
+            return work
+        device = torch.accelerator.current_device_index()
+
+        def on_device() -> None:
+            torch.accelerator.set_device_index(device)  # A new thread starts on device 0.
+            work()
+
+        return on_device
+
     def give_up(self, error: BaseException) -> BaseException:
         """Returns what to raise: `error`, or the other rank's that has caused it."""
         if self.size == 1 or self._given_up or not self._notes:
@@ -125,9 +151,8 @@ class PrivateRankGroup(RankGroup):
         is_interrupt = not isinstance(error, Exception)
         told = stopped(self.rank, error) if is_interrupt else _shortened(portable(error))
         note = self._first_note(_Note(self._call, told, is_interrupt))
-        groups, self._open = self._open, []
-        for group in groups:
-            hang_up(group)
+        if self._connection:
+            self._connection.hang_up()
         self._given_up = note.error if note else told
         self._notes.leave(self.size)
         if isinstance(error, ContactLostError) and note and str(note.error) != str(error):
@@ -185,9 +210,12 @@ class PrivateRankGroup(RankGroup):
             self.give_up(CheckpointError(f"Rank {self.rank} did not finish its last call."))
 
     def _disconnect(self) -> None:
-        group, self.group, self._open, self._is_in_step = self.group, None, [], False
-        if group is not None:
+        group, connection = self.group, self._connection
+        self.group, self._connection, self._is_in_step = None, None, False
+        if connection and group is not None:
             unregister(group)
+        if self._notes and self._is_same_job():
+            self._notes.leave(self.size)
 
     def _connect(self, timeout: float) -> None:
         if self.size == 1 and self.group is not None and self._is_same_job():
@@ -196,14 +224,25 @@ class PrivateRankGroup(RankGroup):
         if not self._is_same_job():
             self._job_id = ""
         super().__init__(None)
-        self._world, self._notes = _current_world(), None
+        self._world, self._notes, self.unconnected = _current_world(), None, None
         self.connections += 1
         if self._world is None:
             return
-        limit, farewell = job_timeout(), self._farewell()
+        if has_store():
+            self._meet(timeout)
+        if self.given is not None:
+            self.group = self.given
+        elif self._notes:
+            self._open_own_group(self._notes)
+        else:
+            self._fall_back(NO_STORE)
+
+    def _meet(self, timeout: float) -> None:
+        """Under a fresh nonce, since a restarted job finds the last one's keys in the Store."""
+        farewell = self._farewell()
 
         def join(nonce: str) -> None:
-            self._notes = StoreChannel(f"notes-{nonce}", min(limit, _NOTE_TIMEOUT))
+            self._notes = StoreChannel(f"notes-{nonce}", min(job_timeout(), _NOTE_TIMEOUT))
             self._given_up = None
 
         def check_none_closed() -> None:
@@ -211,21 +250,34 @@ class PrivateRankGroup(RankGroup):
                 raise pickle.loads(farewell.peek("cause"))
 
         nonce = (_invite if self.rank == 0 else _accept)(timeout, join, check_none_closed)
-        channel, notes, opened = StoreChannel(nonce), self._notes, self._open
+        StoreChannel(nonce).leave(self.size)
 
-        def connect() -> dist.ProcessGroup:
-            # Gloo locks its Store's client while it waits, and it may be waiting in vain.
-            store = dist.PrefixStore("gloo", own_client(channel.store))
-            opened.append(group := gloo_world(store, timedelta(seconds=limit)))
-            if self._open is not opened:  # This rank has given up meanwhile.
-                hang_up(group)
-            return group
+    def _open_own_group(self, notes: StoreChannel) -> None:
+        neighbours, limit = collective_neighbours(self.rank, self.size), job_timeout()
+        connection = self._connection = Connection(self.rank, self.size, neighbours)
+        channel, timeout = StoreChannel(notes.name), min(self._connect_timeout, limit)
+        try:
+            connection.open(channel, "all", timeout, limit, lambda: notes.has("note"))
+        except NotConnectedError as reason:
+            if notes.has("note"):
+                raise ContactLostError("Another rank has stopped while connecting.") from None
+            self._connection = None
+            self._fall_back(str(reason))
+        else:
+            self.group = connection.group
+            register_world(self.group)
 
-        with noticing_lost_contact():
-            self.group = connected(connect, limit, lambda: notes is not None and notes.has("note"))
-        register_world(self.group)
-        if os.environ.get("TORCH_GLOO_LAZY_INIT", "0") == "0":  # or it needs the addresses later
-            channel.leave(self.size)
+    def _fall_back(self, reason: str) -> None:
+        self.group, self.unconnected = self._world, reason
+        try:
+            self.run(lambda: None)
+        except Exception as error:
+            raise NotConnectedError(
+                f"The ranks cannot work together: {reason}. The default group failed too: {error}"
+            ) from error
+        told = f"dcp_ext uses the default process group, and passes no data on, because {reason}."
+        had_warned, self._has_warned = self._has_warned, True
+        self.decide(lambda: None if had_warned else warn(told))
 
 
 def _current_world() -> dist.ProcessGroup | None:
@@ -292,6 +344,6 @@ def _accept(timeout: float, join: Callable[[str], None], check: Callable[[], Non
 
 def _not_all_came() -> ContactLostError:
     return ContactLostError(
-        f"Not all ranks called Checkpointer within {job_timeout():g} s. All must call save and "
-        "restore together. The timeout is that of init_process_group."
+        f"Not all ranks came within {job_timeout():g} s. All must save and restore "
+        "together. The timeout is that of init_process_group."
     )

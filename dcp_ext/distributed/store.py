@@ -48,8 +48,11 @@ def wait_until(condition: Callable[[], bool], timeout: float, stop: Flag | None 
 class StoreChannel:
     """Raises `CheckpointError` if the Store fails, or is silent for `store_timeout` seconds."""
 
-    def __init__(self, name: str, store_timeout: float | None = None) -> None:
-        self.store = dist.PrefixStore(f"dcp_ext/{name}", default_store())
+    def __init__(
+        self, name: str, store_timeout: float | None = None, store: dist.Store | None = None
+    ) -> None:
+        self.name = name
+        self.store = dist.PrefixStore(f"dcp_ext/{name}", store or default_store())
         self._store_timeout = store_timeout or job_timeout()
         self._is_silent = self._has_left = False
 
@@ -94,18 +97,25 @@ class StoreChannel:
                 self.put_first(_ABORTED, text.encode(errors="backslashreplace"))
 
     def vote(
-        self, name: str, members: int, timeout: float, objection: CheckpointError | None = None
+        self,
+        name: str,
+        members: int,
+        timeout: float,
+        objection: CheckpointError | None = None,
+        is_hopeless: Callable[[], bool] = lambda: False,
     ) -> None:
         """Ends the same for all members: it raises the first objection, unless all came in time."""
-        verdict = f"{name}/verdict"
-        if objection is None:
-            is_last = self.count(name, 1) == members
-            if not (is_last or wait_until(lambda: self.has(verdict), timeout)):
+        if objection is None and self.count(name, 1) < members:
+            wait_until(lambda: self.is_decided(name) or is_hopeless(), timeout)
+            if (came := self.count(name)) < members:
                 objection = NotConnectedError(
-                    f"only {self.count(name)} of {members} ranks came within {timeout:g} s"
+                    f"only {came} of {members} ranks came within {timeout:g} s"
                 )
-        if first := pickle.loads(self.put_first(verdict, pickle.dumps(objection))):
+        if first := pickle.loads(self.put_first(f"{name}/verdict", pickle.dumps(objection))):
             raise first
+
+    def is_decided(self, vote: str) -> bool:
+        return self.has(f"{vote}/verdict")
 
     def wait_to_be_last(self, members: int, timeout: float) -> None:
         wait_until(lambda: self.count(_LEFT) >= members - 1, timeout)

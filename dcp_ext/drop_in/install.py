@@ -93,10 +93,11 @@ def install(**options: Any) -> Installation:
     """
     installation = Installation(Options("install", options, _REFUSED, "."))
     if not _active:
-        for module in storage_namespaces():
+        modules, functions = storage_namespaces(), funnels()
+        for module in modules:
             _patch(module, "FileSystemWriter", _Writer)
             _patch(module, "FileSystemReader", _Reader)
-        for owner, name in funnels():
+        for owner, name in functions:
             _patch(owner, name, _substituting(getattr(owner, name)))
     _active.append(installation)
     return installation

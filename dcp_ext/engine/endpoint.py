@@ -9,7 +9,7 @@ import torch
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemBase
 
 from dcp_ext.audit.operation import Operation
-from dcp_ext.compat.internals import FsspecAdapter
+from dcp_ext.compat.internals import fsspec_adapter
 from dcp_ext.fs.locations import Locations, PathLike, normalise, shown
 from dcp_ext.fs.remote.services import filesystem_classes
 
@@ -58,7 +58,7 @@ class Endpoint:
         return self._operation
 
 
-def _stock_filesystem(url: PathLike, options: Mapping[str, Any]) -> FileSystemBase:
+def _stock_filesystem(url: PathLike, options: Mapping[str, Any]) -> Any:
     """What subclasses of the stock classes expect to find in `self.fs`."""
     if not isinstance(url, str):
         return FileSystem()
@@ -66,13 +66,14 @@ def _stock_filesystem(url: PathLike, options: Mapping[str, Any]) -> FileSystemBa
     return _OnDemand(url, options)
 
 
-class _OnDemand(FsspecAdapter):
+@FileSystemBase.register
+class _OnDemand:
     """Holds no connection unless a subclass uses it, so it can be pickled and forked."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, options
 
     def __getattr__(self, name: str) -> Any:
-        if name != "fs":
+        if name.startswith("_"):
             raise AttributeError(name)
-        return fsspec.url_to_fs(self._url, **self._options)[0]
+        return getattr(fsspec_adapter(fsspec.url_to_fs(self._url, **self._options)[0]), name)

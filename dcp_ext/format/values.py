@@ -49,6 +49,7 @@ def load_pickle(data: bytes) -> Any:
 
 def load_item(key: str, stream: IO[bytes], *, trust_pickle: bool, **options: Any) -> Any:
     """A checkpoint's value, or a tensor that is stored as `torch.save` stores it."""
+    options = {"map_location": _OwnDevice()} | options
     if trust_pickle:
         return torch.load(stream, weights_only=False, **options)
     try:
@@ -60,6 +61,20 @@ def load_item(key: str, stream: IO[bytes], *, trust_pickle: bool, **options: Any
             "--trust-pickle to a command, or allow the class with "
             "torch.serialization.add_safe_globals."
         ) from None
+
+
+class _OwnDevice(dict[Any, Any]):
+    """What was on a device goes to this rank's, or to the host if that has none.
+
+    It is a dict, because torch takes no function as the `map_location` of a tensor subclass.
+    """
+
+    def get(self, location: Any, default: Any = None) -> Any:
+        if (kind := str(location).partition(":")[0]) in ("cpu", "meta"):
+            return location
+        own = torch.accelerator.current_accelerator(check_available=True)
+        is_here = own is not None and own.type == kind
+        return f"{kind}:{torch.accelerator.current_device_index()}" if is_here else "cpu"
 
 
 def _refuse_torchscript(source: IO[bytes] | str) -> None:

@@ -118,6 +118,9 @@ class Directory(ABC):
     def mark(self, name: str) -> bool:
         """Creates an empty file. In a local directory, only the first to try gets True."""
 
+    def check_can_publish(self, spare_name: Callable[[], str]) -> None:  # noqa: B027
+        """Fails now if `publish` would at its end. It may briefly create files of spare names."""
+
     def replace(self, name: str, data: bytes) -> None:
         """Readers, and a crash, find the old content or the new, whole."""
         file = self.publish(name, len(data))

@@ -21,6 +21,8 @@ from dcp_ext.fs.huge_pages import HugePages
 from dcp_ext.tensors.buffers import Bytes
 
 _IOV_MAX = 1024
+# How mounts of buckets refuse a rename. EMFILE is gcsfuse's, for a folder.
+_NO_RENAME = (errno.EMFILE, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV)
 
 
 class LocalDirectory(Directory):
@@ -83,14 +85,36 @@ class LocalDirectory(Directory):
 
     def mark(self, name: str) -> bool:
         with self._failing_as("create", name), suppress(FileExistsError):
-            open(self.path / name, "xb", buffering=0).close()
-            return True
+            try:
+                open(self.path / name, "xb", buffering=0).close()
+                return True
+            except OSError as error:  # On gcsfuse, the loser of a race gets ESTALE as it closes.
+                if error.errno != errno.ESTALE or name not in os.listdir(self.path):
+                    raise
         return False
 
-    def rename(self, name: str, new_name: str) -> None:
-        with self._failing_as("rename", name):
-            (self.path / name).rename(self.path / new_name)
-        self.sync()
+    def check_can_publish(self, spare_name: Callable[[], str]) -> None:
+        first, second = spare_name(), spare_name()
+        try:
+            self.mark(first)
+            with suppress(MissingFileError):  # Another job has tidied up.
+                if not self._renamed(first, second):
+                    mount = next(filter(os.path.ismount, (self.path, *self.path.parents)))
+                    url = f"s3://BUCKET/{self.path.relative_to(mount)}"
+                    raise StorageError(
+                        f"Cannot save to {self.url!r}: the filesystem at {str(mount)!r} cannot "
+                        "rename a file, which a commit needs. If it is a mounted bucket, as with "
+                        f"mountpoint-s3, use the bucket's URL, such as {url!r}."
+                    )
+        finally:
+            for name in (second, first):
+                with suppress(StorageError):
+                    self.remove(name)
+
+    def move_if_possible(self, name: str, new_name: str) -> bool:
+        if has_moved := self._renamed(name, new_name):
+            self.sync()
+        return has_moved
 
     def remove(self, name: str) -> None:
         with self._failing_as("remove", name), suppress(FileNotFoundError):
@@ -117,6 +141,16 @@ class LocalDirectory(Directory):
 
     def _failing_as(self, action: str, name: str = "") -> "_FailingAs":
         return _FailingAs(action, self.url_of(name) if name else self.url)
+
+    def _renamed(self, name: str, new_name: str) -> bool:
+        with self._failing_as("rename", name):
+            try:
+                os.rename(self.path / name, self.path / new_name)
+            except OSError as error:
+                if error.errno in _NO_RENAME:
+                    return False
+                raise
+        return True
 
     def _stat(self, name: str) -> os.stat_result | None:
         with self._failing_as("look up", name), suppress(FileNotFoundError):

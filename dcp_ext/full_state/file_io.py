@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 from dcp_ext.errors import CheckpointNotFoundError
-from dcp_ext.fs.directory import Directory
+from dcp_ext.fs.directory import Directory, temporary_name
 from dcp_ext.tensors.buffers import Bytes, MiB
 
 STEP = 32 * MiB  # A remote directory copies what one call reads or writes.
@@ -14,6 +14,7 @@ STEP = 32 * MiB  # A remote directory copies what one call reads or writes.
 def published(directory: Directory, name: str, size: int) -> Iterator[Callable[[Bytes], None]]:
     """Yields a function that appends. The file appears only if the body succeeds."""
     directory.prepare()
+    directory.check_can_publish(lambda: temporary_name(name))
     file = directory.publish(name, size)
 
     def append(data: Bytes) -> None:

@@ -9,7 +9,13 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.stateful import Stateful
 
 from dcp_ext.distributed.collective import FirstFailure
-from dcp_ext.distributed.point_to_point import TensorChannel, message_ranges, pack, unpack
+from dcp_ext.distributed.point_to_point import (
+    TensorChannel,
+    message_ranges,
+    pack,
+    tensor_channel,
+    unpack,
+)
 from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.fs.locations import PathLike, shown
 from dcp_ext.full_state.matching import KeyedShard, Matching, Saved
@@ -53,33 +59,35 @@ def load_full(
         storage_options: Passed to fsspec.
         process_group: The ranks that take part; by default, all.
     """
-    channel = TensorChannel(process_group)
-    scattering = Scattering(channel, allow_lossy_cast=allow_lossy_cast)
-    tree, saved = channel.share(
-        lambda: scattering.describe(
-            SingleFile(path, storage_options).read(trust_pickle=trust_pickle)
-        )
-    )
-    with channel.together():
-        check_rename(rename)
-        matching = Matching(state, tree, rename)
-        if strict and (missing := matching.missing_keys()):
-            raise StateMismatchError(
-                f"{str(shown(path))!r} lacks {some_of(missing)}. {matching.advice()}"
+    with tensor_channel(process_group, "load_full") as channel:
+        scattering = Scattering(channel, allow_lossy_cast=allow_lossy_cast)
+        tree, saved = channel.share(
+            lambda: scattering.describe(
+                SingleFile(path, storage_options).read(trust_pickle=trust_pickle)
             )
-    wants = channel.collect(lambda: Wants.of(matching.targets))
-    with channel.together():
-        scattering.run(saved, matching.targets, wants)
-    with channel.together():
-        failure = FirstFailure()
-        for step in matching.steps:
-            with failure.deferring():  # The next may be a collective.
-                step()
-        failure.raise_if_any()
-        if strict and (unread := scattering.unread_keys()):
-            warn(f"{str(shown(path))!r} has tensors that were not loaded: {some_of(unread)}.")
-        for keys in scattering.conflicts():
-            warn(f"{keys} were saved with different values, but are tied here. The last one won.")
+        )
+        with channel.together():
+            check_rename(rename)
+            matching = Matching(state, tree, rename)
+            if strict and (missing := matching.missing_keys()):
+                raise StateMismatchError(
+                    f"{str(shown(path))!r} lacks {some_of(missing)}. {matching.advice()}"
+                )
+        wants = channel.collect(lambda: Wants.of(matching.targets))
+        with channel.together():
+            scattering.run(saved, matching.targets, wants)
+        with channel.together():
+            failure = FirstFailure()
+            for step in matching.steps:
+                with failure.deferring():  # The next may be a collective.
+                    step()
+            failure.raise_if_any()
+            if strict and (unread := scattering.unread_keys()):
+                warn(f"{str(shown(path))!r} has tensors that were not loaded: {some_of(unread)}.")
+            for keys in scattering.conflicts():
+                warn(
+                    f"{keys} were saved with different values, but are tied here. The last one won."
+                )
 
 
 @dataclass

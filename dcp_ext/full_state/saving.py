@@ -15,7 +15,13 @@ from torch.distributed.checkpoint.stateful import Stateful
 from dcp_ext.compat.internals import global_shape, is_declared_shard, is_whole_tensor
 from dcp_ext.distributed.collective import FirstFailure
 from dcp_ext.distributed.job import job_rank
-from dcp_ext.distributed.point_to_point import TensorChannel, message_ranges, pack, unpack
+from dcp_ext.distributed.point_to_point import (
+    TensorChannel,
+    message_ranges,
+    pack,
+    tensor_channel,
+    unpack,
+)
 from dcp_ext.errors import CheckpointError, StateMismatchError, some_of, warn
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.full_state.single_file import DEFAULT_SHARD_SIZE, SingleFile
@@ -64,24 +70,24 @@ def save_full(
         storage_options: Passed to fsspec.
         process_group: The ranks that take part; by default, all.
     """
-    channel = TensorChannel(process_group)
-    gathering = Gathering(channel)
-    parts = channel.collect(lambda: gathering.describe(StateDicts(state).expanded))
-    with channel.together():
-        if channel.rank:
-            gathering.serve()
-            return
-        with gathering.served():
-            if not isinstance(max_shard_size, int) or max_shard_size < 1:
-                raise ValueError(f"max_shard_size is a number of bytes, not {max_shard_size!r}")
-            tree = gathering.merge(dict(enumerate(parts)))
-            if gathering.differing:
-                warn(
-                    f"The values of {some_of(gathering.differing)} differ between ranks, and one "
-                    "file keeps only the lowest rank's."
-                )
-            file = SingleFile(path, storage_options)
-            file.write(tree if file.kind == "pt" else without_notes(tree), max_shard_size)
+    with tensor_channel(process_group, "save_full") as channel:
+        gathering = Gathering(channel)
+        parts = channel.collect(lambda: gathering.describe(StateDicts(state).expanded))
+        with channel.together():
+            if channel.rank:
+                gathering.serve()
+                return
+            with gathering.served():
+                if not isinstance(max_shard_size, int) or max_shard_size < 1:
+                    raise ValueError(f"max_shard_size is a number of bytes, not {max_shard_size!r}")
+                tree = gathering.merge(dict(enumerate(parts)))
+                if gathering.differing:
+                    warn(
+                        f"The values of {some_of(gathering.differing)} differ between ranks, and "
+                        "one file keeps only the lowest rank's."
+                    )
+                file = SingleFile(path, storage_options)
+                file.write(tree if file.kind == "pt" else without_notes(tree), max_shard_size)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
 from dcp_ext.compat.workarounds import attach
-from dcp_ext.distributed.job import job_size, this_node
+from dcp_ext.distributed.job import NO_STORE, has_store, job_size, this_node
 from dcp_ext.distributed.store import StoreChannel
 from dcp_ext.engine.discovery import Found
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, located, warn
@@ -111,10 +111,11 @@ class Dispatcher:
                     raise_if_failed(plan)
             if not lagging:
                 routes = self._routes(catalog)
-            elif self._locality == "off":
+            elif self._locality == "off" or not has_store():
+                hindrance = "locality='off' forbids fetching it from another rank"
                 raise LocalityError(
-                    f"Rank {min(lagging)} lacks this save's metadata, and locality='off' forbids "
-                    f"fetching it from another rank. {views[min(lagging)].absence or ''}"
+                    f"Rank {min(lagging)} lacks this save's metadata, and "
+                    f"{hindrance if has_store() else NO_STORE}. {views[min(lagging)].absence or ''}"
                 )
             else:
                 warn_of_other_paths(views)

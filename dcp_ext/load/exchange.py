@@ -184,16 +184,14 @@ class Exchange:
 
     def _relay(self, transfer: Transfer) -> Iterator[tuple[Message, Bytes]]:
         """Each message of `transfer`, once it is on its way to this rank's children."""
-        tree = (transfer.source, *transfer.receivers)
-        position = tree.index(self._rank)
-        children = tree[2 * position + 1 : 2 * position + 3]
+        parent, children = transfer.place_of(self._rank)
         while True:
             self._keep_reading_ahead()
-            if position == 0:
+            if parent is None:
                 message, data = self._next_own_message()
                 header = message.encode()
             else:
-                header, data = self._peers.receive(tree[(position - 1) // 2])
+                header, data = self._peers.receive(parent)
                 message = Message.decode(header)
                 self._requests.job.operation.peer_bytes += len(data)
             self._peers.send(children, header, data)

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.planner import ReadItem
 
 from dcp_ext.audit.operation import progress_bar
+from dcp_ext.distributed.gloo import Connection
+from dcp_ext.distributed.job import NO_STORE, has_store
 from dcp_ext.distributed.point_to_point import Peers
 from dcp_ext.distributed.store import NotConnectedError, StoreChannel
 from dcp_ext.engine.pipeline import Pipeline
@@ -33,12 +35,14 @@ class LoadOptions:
     thread_count: int | None
     memory_limit: int
     progress: bool
+    unconnected: str | None = None  # why gloo cannot connect, if the caller knows and has warned
 
 
 @contextmanager
 def channel_of(assignment: LoadAssignment, options: LoadOptions) -> Iterator[StoreChannel | None]:
     """None if the ranks do not talk. Otherwise those that wait hear of this rank's failure."""
-    if assignment.world_size == 1 or not assignment.is_shared or options.locality == "off":
+    is_alone = assignment.world_size == 1 or not assignment.is_shared
+    if is_alone or options.locality == "off" or not has_store():
         yield None
         return
     channel = StoreChannel(assignment.load_id)
@@ -64,7 +68,7 @@ class Load:
     ) -> None:
         self._job, self._assignment = job, assignment
         self._options, self._channel = options, channel
-        self._waiting_peers: Peers | None = None  # until this rank has kept to its schedule
+        self._connection: Connection | None = None  # until this rank has kept to its schedule
 
     def run(self, items: Sequence[ReadItem], route: Route | None, local_reads: LocalReads) -> None:
         route = route or self._route_alone(items)
@@ -77,8 +81,8 @@ class Load:
             with progress_bar("Loading", total, shown=shown) as requests.advance, pipeline:
                 self._load(route, requests, pipeline)
         finally:
-            if self._waiting_peers:
-                self._waiting_peers.hang_up()
+            if self._connection:
+                self._connection.hang_up()
             pipeline.stop()
             requests.close()
         self._job.operation.end_phase("read")
@@ -96,8 +100,9 @@ class Load:
         peers = None
         try:
             # No rank touches a tensor before all have checked their files, or `timeout` has passed.
-            self._vote(_READY, self._assignment.world_size)
-            peers = self._meet(route.members) if route.members else None
+            if self._channel:
+                self._channel.vote(_READY, self._assignment.world_size, self._options.timeout)
+            peers = self._meet(route) if route.members else None
         except NotConnectedError as reason:
             if route.members:
                 direct = wanted
@@ -107,7 +112,7 @@ class Load:
         queue = ReadQueue(pipeline)
         if peers:
             failure = Exchange(rank, route.transfers, peers, requests, queue).run()
-            self._waiting_peers = None
+            self._connection = None
             if failure:
                 raise failure
             queue.flush()
@@ -115,20 +120,18 @@ class Load:
             operation.end_phase("exchange")
         requests.read(direct, queue)
 
-    def _vote(self, name: str, members: int, objection: CheckpointError | None = None) -> None:
-        if self._channel:
-            self._channel.vote(name, members, self._options.timeout, objection)
-
-    def _meet(self, members: Sequence[int]) -> Peers:
-        """A connection to all `members`. Otherwise they all get the same `NotConnectedError`."""
-        objection = None
-        try:
-            peers = self._waiting_peers = self._connect(members)
-        except RuntimeError as error:
-            rank = self._assignment.rank
-            objection = NotConnectedError(f"rank {rank} could not connect: {error}")
-        self._vote(f"connected {members[0]}", len(members), objection)
-        return peers
+    def _meet(self, route: Route) -> Peers:
+        """A connection to the route's members. Otherwise all get the same `NotConnectedError`."""
+        rank, members, timeout = self._assignment.rank, route.members, self._options.timeout
+        if (group := self._options.process_group) is not None:
+            return Peers(group, range(self._assignment.world_size), timeout)
+        if self._options.unconnected or not self._channel:
+            raise NotConnectedError(self._options.unconnected or NO_STORE)
+        position = {member: at for at, member in enumerate(members)}
+        neighbours = [position[each] for each in route.neighbours_of(rank)]
+        self._connection = Connection(position[rank], len(members), neighbours)
+        self._connection.open(self._channel, str(members[0]), timeout, timeout)
+        return Peers(self._connection.group, members, timeout)
 
     def _do_without_peers(
         self,
@@ -144,9 +147,11 @@ class Load:
         except CorruptCheckpointError as error:
             raise LocalityError(
                 f"This rank cannot read all that it needs, and no exchange could be set up: "
-                f"{reason}. The checkpoint may well be sound; try a longer timeout."
+                f"{reason}. The checkpoint may well be sound. If ranks were late, try a longer "
+                "timeout."
             ) from error
-        if not self._channel or self._channel.count("warned", 1) == 1:
+        is_first = self._channel.count("warned", 1) == 1 if self._channel else True
+        if is_first and not self._options.unconnected:
             warn(f"Each rank reads for itself, because no exchange could be set up: {reason}.")
 
     def _check_group(self) -> None:
@@ -157,13 +162,6 @@ class Load:
                 f"process_group must have the ranks of the load. This is rank {rank} of {size} "
                 f"there, and rank {group.rank()} of {group.size()} in process_group."
             )
-
-    def _connect(self, members: Sequence[int]) -> Peers:
-        channel, timeout = self._channel, self._options.timeout
-        assert channel
-        if (group := self._options.process_group) is None:
-            return Peers.private(channel, self._assignment.rank, members, timeout)
-        return Peers(group, range(self._assignment.world_size), timeout, is_private=False)
 
     def _route_alone(self, items: Sequence[ReadItem]) -> Route:
         by_rank = [*[()] * self._assignment.rank, items]

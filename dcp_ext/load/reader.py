@@ -24,6 +24,7 @@ from dcp_ext.compat.workarounds import (
     called_by_dcp_load,
     detach,
 )
+from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
 from dcp_ext.distributed.job import LONGEST_WAIT, job_rank, job_size, job_timeout
 from dcp_ext.distributed.store import STALL_FACTOR
 from dcp_ext.engine.discovery import READ_BY_SUBCLASS, Found, find_metadata, is_replaced
@@ -58,8 +59,6 @@ from dcp_ext.planning.plans import LocalityLoadPlan
 from dcp_ext.planning.routing import Locality
 from dcp_ext.planning.save_choice import RankView
 from dcp_ext.planning.sources import LocalReads, split_local_reads
-
-DEFAULT_TIMEOUT = 30.0
 
 _PLAN_HOOKS = ("prepare_local_plan", "prepare_global_plan", "read_data")
 

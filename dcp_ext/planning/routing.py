@@ -57,6 +57,25 @@ class Transfer(NamedTuple):
     def receivers(self) -> list[int]:
         return [rank for rank in self.party if rank != self.source]
 
+    def place_of(self, rank: int) -> tuple[int | None, list[int]]:
+        """The parent and the children of `rank` in the tree down which the pieces travel.
+
+        The member at position i only ever sends to those at 2i and 2i + 1, counted round. So all
+        trees of one party, whatever their source, need four sockets on each rank.
+        """
+        members = sorted({self.source, *self.party})
+        size, root, own = len(members), members.index(self.source), members.index(rank)
+
+        def parent_of(position: int) -> int | None:
+            depth = 0
+            while (offset := (position - (root << depth)) % size) >= 1 << depth:
+                depth += 1
+            return ((root << depth - 1) + offset // 2) % size if depth else None
+
+        parent, candidates = parent_of(own), (2 * own % size, (2 * own + 1) % size)
+        children = [members[each] for each in candidates if parent_of(each) == own]
+        return None if parent is None else members[parent], children
+
 
 def in_common_order(pieces_by_link: Mapping[Link, list[Piece]]) -> list[Transfer]:
     """Batches the pieces and interleaves the sources, so that they all read at once."""
@@ -75,7 +94,7 @@ def in_common_order(pieces_by_link: Mapping[Link, list[Piece]]) -> list[Transfer
 
 
 def connected_ranks(links: Iterable[Link]) -> list[tuple[int, ...]]:
-    """The sets of ranks that need a common group. Gloo connects every pair within one."""
+    """The sets of ranks that need a common group."""
     sets: dict[int, frozenset[int]] = {}
     for source, party in links:
         ranks = {source, *party}
@@ -112,6 +131,12 @@ class Route:
     sources: Sources
     transfers: list[Transfer] = field(default_factory=list)
     members: tuple[int, ...] = ()  # the ranks that its transfers connect it to, and itself
+
+    def neighbours_of(self, rank: int) -> set[int]:
+        """Those that `rank`, whose route this is, sends to or receives from."""
+        links = {(each.source, id(each.party)): each for each in self.transfers}
+        places = [transfer.place_of(rank) for transfer in links.values()]
+        return {each for parent, rest in places for each in (parent, *rest) if each is not None}
 
 
 @dataclass

@@ -333,7 +333,7 @@ def _pickled(value: Any) -> bytes | None:
 
 def _loads_safely(pickled: bytes) -> bool:
     try:
-        load_value(io.BytesIO(pickled))
+        load_value(io.BytesIO(pickled), map_location="cpu")
     except UntrustedPickleError:
         return False
     return True

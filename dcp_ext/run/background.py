@@ -19,7 +19,8 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from dcp_ext.compat.internals import background_process
 from dcp_ext.errors import CheckpointError
-from dcp_ext.save.staging import Stager, part_of_slab
+from dcp_ext.save.slab import Slab, tensor_at
+from dcp_ext.tensors.views import is_dense
 from dcp_ext.threads import Call, Flag
 
 LINE: list[Flag] = []  # the saves that wait for the process, which is the whole program's
@@ -108,14 +109,16 @@ os.register_at_fork(after_in_child=_unheard.clear)  # A data loader's worker has
 class SharedSnapshot(BlockingAsyncStager):
     """Arrives in the process as the snapshot, at the cost of one file descriptor."""
 
-    def __init__(self, snapshot: dict[str, Any], stager: Stager) -> None:
-        self._slab, tensors = stager.share()
-        start = self._slab.data_ptr()
-        parts = {id(t): (t.data_ptr() - start, t.dtype, t.shape, vars(t)) for t in tensors}
+    def __init__(self, snapshot: dict[str, Any], slab: Slab) -> None:
+        self._slab, start = slab.memory, slab.memory.data_ptr()
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, value: object) -> object:
-                return parts.get(id(value))
+                if type(value) is torch.Tensor and is_dense(value):
+                    offset = value.data_ptr() - start
+                    if 0 <= offset < slab.size and value.is_contiguous():
+                        return offset, value.dtype, value.shape, vars(value)
+                return None
 
         Pickler(stream := io.BytesIO()).dump(snapshot)
         self._pickled = stream.getvalue()
@@ -131,7 +134,7 @@ def _unpack(slab: torch.Tensor, pickled: bytes) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, part: Any) -> torch.Tensor:
             offset, dtype, shape, attributes = part
-            tensor = part_of_slab(slab, offset, dtype, shape)
+            tensor = tensor_at(slab.numpy(), offset, dtype, shape)
             vars(tensor).update(attributes)
             return tensor
 

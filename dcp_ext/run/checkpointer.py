@@ -7,7 +7,11 @@ from collections.abc import Callable, Mapping, MutableMapping
 from types import TracebackType
 from typing import Any, Literal, SupportsIndex, TypeVar
 
+import torch.distributed as dist
+
+from dcp_ext.compat.internals import has_cpu_backend
 from dcp_ext.distributed.collective import main_failure
+from dcp_ext.distributed.job import job_size
 from dcp_ext.drop_in.options import Options
 from dcp_ext.errors import (
     AccessDeniedError,
@@ -28,6 +32,7 @@ from dcp_ext.run.retention import Retention
 from dcp_ext.run.run_files import MAX_INFO_SIZE, StepRecord
 from dcp_ext.run.saving import Saving
 from dcp_ext.run.scan import Run, RunLocation, merged
+from dcp_ext.save.slab import Slab
 from dcp_ext.save.staging import Stager
 from dcp_ext.state import rng as generators
 from dcp_ext.state import state_tree
@@ -54,6 +59,8 @@ class Checkpointer:
         keep_every: Also keep the steps that are multiples of this.
         background_type: Whether background saves are written by a `"thread"`, or by DCP's
             `"process"`, which does not compete with training for the interpreter.
+        coordination_group: A group of all ranks that training does not use, in place of the
+            private gloo group.
         options: Of `CheckpointWriter`, `CheckpointReader` and the two planners. `mirror` is a
             second root, which restores fall back on.
     """
@@ -65,6 +72,7 @@ class Checkpointer:
         keep_last: int | None = None,
         keep_every: int | None = None,
         background_type: Literal["thread", "process"] = "thread",
+        coordination_group: dist.ProcessGroup | None = None,
         **options: Any,
     ) -> None:
         if background_type not in ("thread", "process"):
@@ -72,12 +80,13 @@ class Checkpointer:
                 f"background_type must be 'thread' or 'process', not {background_type!r}"
             )
         self._in_process = background_type == "process"
+        if coordination_group is not None:
+            _check_group(coordination_group, needs_cpu=self._in_process)
         self._retention = Retention(keep_last, keep_every)
         self._location = RunLocation(root, options)
         self._keeps_buffers = options.get("cache_staged_state_dict", True)
-        self._job = Job(
-            self._location, Options("Checkpointer", options, _REFUSED, self._location.root)
-        )
+        checked = Options("Checkpointer", options, _REFUSED, self._location.root)
+        self._job = Job(self._location, checked, coordination_group)
         self._background = Background()
         self._stager: Stager | None = None
         self._calls: list[int] = []  # Their numbers. The first is the one under way.
@@ -103,11 +112,10 @@ class Checkpointer:
         def collect() -> tuple[Saving, dict[str, Any]]:
             plain = state_tree.expanded(state)
             plain[generators.key_of(job.team.rank)] = generators.capture()
-            in_process = self._in_process and job.team.group is not None
-            stager = self._get_stager(in_process) if background else None
-            shared_by = stager if in_process else None
-            saving = Saving(job, self._retention, _number(step), _as_json(info), shared_by)
-            return saving, stager.snapshot(plain) if stager else plain
+            number, as_json, slab = _number(step), _as_json(info), None
+            if background:
+                plain, slab = self._snapshot(plain)
+            return Saving(job, self._retention, number, as_json, slab), plain
 
         def save() -> BaseException | None:
             earlier = self._meet(
@@ -123,10 +131,10 @@ class Checkpointer:
                 job.team.end_call()
 
             if background:
-                self._background.start(
-                    lambda: self._telling_ranks(write, in_background=True),
-                    LINE if saving.shared_by else None,
+                work = job.team.for_another_thread(
+                    lambda: self._telling_ranks(write, in_background=True)
                 )
+                self._background.start(work, LINE if saving.slab else None)
             else:
                 write()
             return earlier
@@ -293,10 +301,12 @@ class Checkpointer:
         if earlier:
             raise earlier
 
-    def _get_stager(self, in_process: bool) -> Stager:
-        stager = self._stager or Stager(keeps_buffers=self._keeps_buffers or in_process)
+    def _snapshot(self, state: dict[str, Any]) -> tuple[dict[str, Any], Slab | None]:
+        """With its slab, if the background process is to get that."""
+        is_shared = self._in_process and self._job.team.group is not None
+        stager = self._stager or Stager(keeps_buffers=True, is_shared=is_shared)
         self._stager = stager if self._keeps_buffers else None
-        return stager
+        return stager.snapshot(state), stager.slab if is_shared else None
 
     def _look(self, step: int | None) -> Run:
         """At `step`, or at all. If there are none, it makes sure that nothing was changing."""
@@ -325,6 +335,14 @@ def _number(step: SupportsIndex) -> int:
     if not 0 <= (number := operator.index(step)) < 2**63:
         raise ValueError(f"step must be from 0 to 2**63 - 1, not {number}")
     return number
+
+
+def _check_group(group: object, *, needs_cpu: bool) -> None:
+    is_group = isinstance(group, dist.ProcessGroup)
+    if not is_group or dist.get_process_group_ranks(group) != list(range(job_size())):  # type: ignore[arg-type]
+        raise ValueError("coordination_group must be a process group of all ranks, in their order.")
+    if needs_cpu and not has_cpu_backend(group):  # type: ignore[arg-type]
+        raise ValueError("background_type='process' needs a coordination_group with gloo.")
 
 
 def _check_state(state: object) -> None:

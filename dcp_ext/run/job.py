@@ -4,6 +4,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+import torch.distributed as dist
+
+from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
 from dcp_ext.distributed.private_group import PrivateRankGroup
 from dcp_ext.drop_in.options import Options
 from dcp_ext.errors import (
@@ -22,9 +25,12 @@ _Shared = TypeVar("_Shared")
 
 
 class Job:
-    def __init__(self, location: RunLocation, options: Options) -> None:
+    def __init__(
+        self, location: RunLocation, options: Options, group: dist.ProcessGroup | None
+    ) -> None:
         self.location, self.options = location, options
-        self.team = PrivateRankGroup()
+        self.timeout: float = options.given.get("timeout", DEFAULT_TIMEOUT)
+        self.team = PrivateRankGroup(group, self.timeout)
         self.leaders = DirectoryLeaders(self.team, location)
         self.history = History(location.url)
         self.on_other_nodes = Run()  # for a rank that looks at the run alone

@@ -42,6 +42,7 @@ class DirectoryLeaders:
         self._scans: list[Scan] = []  # of the directories that this rank keeps
         self._rollbacks: tuple[Rollback, ...] = ()
         self._mirror_failure: StorageError | None = None
+        self._cannot_move: set[bool] = set()  # folders, by whether they are in the mirror
         # Folders that no save changes, so that a save need not look into them again.
         self._inert: dict[bool, dict[str, Folder]] = {False: {}, True: {}}
 
@@ -64,7 +65,9 @@ class DirectoryLeaders:
             self._is_leader = self._elect()
         survey = self._survey(self._is_leader, wanted, below=step)
         self._each(self._catch_up)
-        moved = any(self._location.is_local(in_mirror=f.in_mirror) for f in _misplaced(survey.run))
+        moved = False
+        if any(self._location.is_local(in_mirror=f.in_mirror) for f in _misplaced(survey.run)):
+            moved = self._each(self._move_aside, any)
         return self._survey(self._is_leader, wanted, below=step) if moved else survey
 
     def survey_again(self, step: int) -> Run:
@@ -87,6 +90,7 @@ class DirectoryLeaders:
         )
         self._rollbacks += (rollback,)
         self._each(self._catch_up)
+        self._each(self._move_aside)
 
     def revoke(self, steps: Collection[int]) -> None:
         """Stops the unfinished saves of `steps`, and frees their space. Their folders stay."""
@@ -147,14 +151,22 @@ class DirectoryLeaders:
 
     def _elect(self) -> bool:
         team = self._team
-        if not self._location.is_local() or team.size == 1:
+        if not self._location.is_local():
             return team.rank == 0
         root = self._location.open()
-        probe = run_files.probe_name(team.decide(lambda: uuid.uuid4().hex))
+
+        def stand_first() -> str:
+            """So ranks that share a mount never race, which a mounted bucket could not decide."""
+            root.prepare()
+            root.check_can_publish(_new_probe)
+            root.mark(probe := _new_probe())
+            return probe
+
+        probe = team.decide(stand_first)
 
         def stand() -> bool:
             root.prepare()
-            return root.mark(probe)
+            return team.rank == 0 or (root.size(probe) is None and root.mark(probe))
 
         def tidy() -> None:
             now = root.modified(probe) or 0
@@ -214,17 +226,27 @@ class DirectoryLeaders:
                 yield folder, scan.root.child(folder.name)
 
     def _catch_up(self, scan: Scan) -> None:
-        """Records the rollbacks that the directory lacks, and moves their folders if it can."""
+        """Records the rollbacks that the directory lacks."""
         directory = scan.root
         for rollback in self._rollbacks:
             if rollback not in scan.rollbacks:
                 directory.prepare()
                 directory.replace(rollback.name, run_files.encode(rollback))
-        if isinstance(directory, LocalDirectory):
-            for folder in _misplaced(self._judged(scan)):
-                tag = folder.id if folder.record else uuid.uuid4().hex
-                with suppress(MissingFileError):  # Another job has moved it.
-                    directory.rename(folder.name, run_files.aside_name(folder.step, tag))
+
+    def _move_aside(self, scan: Scan) -> bool:
+        """Whether any folder has moved. Where none can, they stay, as they do behind a URL."""
+        directory, has_moved = scan.root, False
+        if not isinstance(directory, LocalDirectory) or scan.in_mirror in self._cannot_move:
+            return False
+        for folder in _misplaced(self._judged(scan)):
+            tag = folder.id if folder.record else uuid.uuid4().hex
+            name = run_files.aside_name(folder.step, tag)
+            with suppress(MissingFileError):  # Another job has moved it.
+                if not directory.move_if_possible(folder.name, name):
+                    self._cannot_move.add(scan.in_mirror)
+                    break
+            has_moved = True
+        return has_moved
 
     def _reachable(self) -> list[Scan]:
         return [scan for scan in self._scans if not (scan.in_mirror and self._mirror_failure)]
@@ -250,6 +272,10 @@ class DirectoryLeaders:
             if not in_mirror:
                 raise
             self._mirror_failure = error
+
+
+def _new_probe() -> str:
+    return run_files.probe_name(uuid.uuid4().hex)
 
 
 def _folder(scan: Scan, names: Names) -> Directory:

@@ -1,13 +1,13 @@
 """The loading of a step that has been found: into a user's state, or as every rank saved it."""
 
 from collections.abc import Callable, Mapping, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from dcp_ext.compat.internals import load_plain_state
+from dcp_ext.compat.internals import has_cpu_backend, load_plain_state
 from dcp_ext.distributed.collective import unwrapped
 from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
@@ -33,7 +33,10 @@ class OpenStep:
     def load(self, target: dict[Any, Any], planner: LocalityLoadPlanner, **options: Any) -> None:
         """`options` are the reader's."""
         team = self.job.team
+        if team.given is not None and has_cpu_backend(team.given):
+            options["process_group"] = self.job.options.given.get("process_group") or team.given
         reader = team.run(lambda: self.reader(**options))
+        reader._options = replace(reader._options, unconnected=team.unconnected)
         with state_tree.containers_kept_on_failure(target), unwrapped(team.rank):
             load_plain_state(
                 target, reader, team.group, no_dist=team.group is None, planner=planner

@@ -19,7 +19,7 @@ from dcp_ext.errors import (
 from dcp_ext.format import names
 from dcp_ext.format.manifest import RunStep
 from dcp_ext.fs.directory import MissingFileError
-from dcp_ext.load.reader import DEFAULT_TIMEOUT, CheckpointReader
+from dcp_ext.load.reader import CheckpointReader
 from dcp_ext.run import run_files
 from dcp_ext.run.job import Job, finished
 from dcp_ext.run.loading import OpenStep
@@ -92,7 +92,7 @@ class Restoring:
         Another job may be saving and removing steps, and no listing is atomic. A passing failure
         must not cost a step either.
         """
-        time_limit = STALL_FACTOR * self.job.options.given.get("timeout", DEFAULT_TIMEOUT)
+        time_limit = STALL_FACTOR * self.job.timeout
         started, failed = time.monotonic(), list[_Attempt]()
         while True:
             run = self.job.survey_to_read(lambda run: _to_examine(run, wanted, damaged))

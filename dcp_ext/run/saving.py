@@ -24,7 +24,7 @@ from dcp_ext.run.run_files import StepRecord
 from dcp_ext.run.scan import Run
 from dcp_ext.run.step_folder import Doomed
 from dcp_ext.save.rank_save import SaveOptions
-from dcp_ext.save.staging import Stager
+from dcp_ext.save.slab import Slab
 from dcp_ext.save.writer import CheckpointWriter
 
 _COMMITTED_EXAMINED = 3  # Unfinished saves are found on the way down to them.
@@ -55,7 +55,7 @@ class Saving:
     retention: Retention
     step: int
     info: Any
-    shared_by: Stager | None  # set if DCP's background process is to write its snapshot
+    slab: Slab | None  # the snapshot's, if DCP's background process is to write that
 
     def run(self, state: dict[str, Any]) -> None:
         job, leaders, step = self.job, self.job.leaders, self.step
@@ -152,7 +152,7 @@ class Saving:
             mirror = location.path_of(names[True], in_mirror=True) if has_mirror else None
             writer = options.make(_StepWriter, path=location.path_of(names[False]), mirror=mirror)
             writer.run_step, writer.may_number_from_zero = RunStep(self.step, record.id), from_zero
-            shared = SharedSnapshot(state, self.shared_by) if self.shared_by else None
+            shared = SharedSnapshot(state, self.slab) if self.slab else None
             writer.process_timeout = job_timeout() if shared else None
             return writer, options.make(LocalitySavePlanner), shared
 

@@ -43,7 +43,7 @@ class Claim:
 
     def is_first_here(self) -> bool:
         """Only a rank that cannot see the coordinator's marker can create it."""
-        return self.directory.mark(self._marker)
+        return not self.has_marker() and self.directory.mark(self._marker)
 
     def has_marker(self) -> bool:
         return self.directory.size(self._marker) is not None

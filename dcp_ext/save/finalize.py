@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, overload
 
 import numpy as np
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
@@ -108,6 +108,10 @@ def finalize_metadata(
     run_step: RunStep | None = None,
 ) -> FinalMetadata:
     """Completes `metadata`, once it is sure that every planned item was written."""
+    for entry in metadata.state_dict_metadata.values():
+        # That describes the snapshot, and loaders would ask for pinned memory on a device.
+        if isinstance(entry, TensorStorageMetadata):
+            entry.properties.pin_memory = False
     if odd := [key for key in metadata.state_dict_metadata if not isinstance(key, str)]:
         raise CheckpointError(f"Without flattening, keys must be strings, unlike {some_of(odd)}.")
     manifest = Manifest(

@@ -3,6 +3,7 @@
 import functools
 import io
 import socket
+import uuid
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from dcp_ext.audit import records
 from dcp_ext.audit.operation import Operation, progress_bar
 from dcp_ext.compat.workarounds import ScatteredData, note_scattered, take_scattered
-from dcp_ext.distributed.job import job_size
+from dcp_ext.distributed.job import NO_STORE, has_store, job_size
 from dcp_ext.engine.pipeline import Pipeline
 from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError
 from dcp_ext.format import names
@@ -245,6 +246,13 @@ class Save:
             self._claim(directory).from_zero = not (assignment.replaces_files or self._is_occupied)
         if self._directory.is_local and self._has_peers(assignment) and not self._others:
             claim, is_coordinator = self._claim(self._directory), self._options.is_coordinator
+            if not has_store():
+                if claim.has_marker():
+                    return
+                raise CheckpointError(
+                    f"The ranks do not share {self._directory.url!r}, and {NO_STORE}. Use shared "
+                    "storage, or another backend for the default group."
+                )
             self._others = OtherDirectories(
                 claim, assignment.rank, assignment.world_size, is_coordinator=is_coordinator
             )
@@ -255,6 +263,8 @@ class Save:
 
     def _claim_directory(self, directory: Directory) -> bool:
         """Whether `directory` has files whose names this save must avoid."""
+        if not self._options.uncoordinated_rank:
+            directory.check_can_publish(lambda: names.marker(uuid.uuid4().hex))
         if self._options.uncoordinated_rank is not None:
             return claim_uncoordinated(directory, self._options.uncoordinated_rank)
         try:

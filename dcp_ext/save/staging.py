@@ -3,105 +3,103 @@
 import copy
 import functools
 import io
-import weakref
-from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from dcp_ext.compat.internals import (
     ShardedTensor,
+    inner_tensors,
     is_declared_shard,
+    local_tensor,
     with_inner_tensors,
     with_local_tensors,
 )
 from dcp_ext.pauses import autograd_paused
+from dcp_ext.save.slab import Slab, can_pin, tensor_at
+from dcp_ext.tensors.buffers import CACHE_LINE, Bytes
 from dcp_ext.tensors.shards import tags_of
-from dcp_ext.tensors.tree import KeyPath, fold, members_if
+from dcp_ext.tensors.tree import KeyPath, fold, leaves, members_if
 from dcp_ext.tensors.views import copy_whole, identity, is_dense
 
-_ALIGNMENT = 64
+_MOST_WASTE = 1.05
 _IMMUTABLE = (str, bytes, int, float, bool, type(None))
 
-
-class _Buffer(NamedTuple):
-    memory: torch.Tensor
-    user: "weakref.ref[torch.Tensor]"  # the snapshot's alias of it
+_members = members_if(lambda each: type(each) in (list, tuple) or isinstance(each, Mapping))
 
 
 class Stager:
-    """Device tensors go to pinned memory, which torch's allocator keeps from save to save.
+    """Takes snapshots into a slab, which is pinned if any tensor is on a CUDA device.
 
-    With `keeps_buffers`, so does this object, which spares host tensors their page faults. A
-    buffer is used again only once nothing refers to the snapshot that it belongs to.
+    With `keeps_buffers`, a slab is used again once nothing refers to its last snapshot. With
+    `is_shared`, it is in shared memory.
     """
 
-    def __init__(self, *, keeps_buffers: bool) -> None:
-        self._keeps_buffers = keeps_buffers
-        self._buffers: list[_Buffer] = []
-        self._slab = torch.empty(0, dtype=torch.uint8, device="cpu")
+    def __init__(self, *, keeps_buffers: bool, is_shared: bool = False) -> None:
+        self._keeps_buffers, self._is_shared = keeps_buffers, is_shared
+        self.slab: Slab | None = None
 
     @autograd_paused
     def snapshot(self, state: Any) -> Any:
-        free = [buffer.memory for buffer in self._buffers if buffer.user() is None]
-        self._buffers = []
-        copier = _Copier(free)
-        del free
-        snapshot = copier.copy(state)
-        for device in copier.devices:
-            torch.accelerator.current_stream(device).synchronize()
-        if self._keeps_buffers:
-            self._buffers = copier.buffers
-        return snapshot
+        dense = [part for _, value in leaves(state, _members) for part in _dense_parts(value)]
+        distinct = {_identity(tensor) or at: tensor for at, tensor in enumerate(dense)}
+        devices = {tensor.device for tensor in dense if not tensor.is_cpu}
+        size = max(sum(map(_padded, distinct.values())), CACHE_LINE)
+        slab = self._slab_for(size, min(filter(can_pin, devices), key=str, default=None))
+        try:
+            return fold(state, _Copier(slab.lend()).leaf, _like, _members)
+        finally:
+            for device in devices:
+                torch.accelerator.current_stream(device).synchronize()
 
-    def share(self) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """Moves the latest snapshot into one slab of shared memory, and gives that and its tensors.
-
-        torch would share each tensor by a file descriptor of its own. Needs `keeps_buffers`.
-        """
-        pairs = [(each.memory, each.user()) for each in self._buffers if each.memory.numel()]
-        live = [(memory, alias) for memory, alias in pairs if alias is not None]
-        start = self._slab.data_ptr()
-        if not all(0 <= memory.data_ptr() - start < len(self._slab) for memory, _ in live):
-            sizes = [-(-memory.nbytes // _ALIGNMENT) * _ALIGNMENT for memory, _ in live]
-            slab = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu").share_memory_()
-            for (memory, alias), offset in zip(live, accumulate([0, *sizes]), strict=False):
-                moved = part_of_slab(slab, offset, memory.dtype, memory.shape).copy_(memory)
-                memory.data = alias.data = moved
-            self._slab = slab
-        return self._slab, [alias for _, alias in live]
+    def close(self) -> None:
+        self.slab = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(Stager, keeps_buffers=self._keeps_buffers), ()
 
+    def _slab_for(self, size: int, pinned_for: torch.device | None) -> Slab:
+        slab, self.slab = self.slab, None
+        fits = slab is not None and size <= slab.size <= size * _MOST_WASTE
+        if not (slab and fits and slab.kind == (self._is_shared, pinned_for) and not slab.is_lent):
+            del slab  # so that the two are not held at once
+            slab = Slab(size, is_shared=self._is_shared, pinned_for=pinned_for)
+        self.slab = slab if self._keeps_buffers else None
+        return slab
 
-def part_of_slab(
-    slab: torch.Tensor, offset: int, dtype: torch.dtype, shape: torch.Size
-) -> torch.Tensor:
-    """It has a storage of its own, or `torch.save` would take the whole slab along."""
-    data = slab.numpy()[offset : offset + shape.numel() * dtype.itemsize]
-    return torch.from_numpy(data).view(dtype).view(shape)
+
+def _dense_parts(value: Any) -> Iterator[torch.Tensor]:
+    """The tensors that `_Copier` will put into the slab."""
+    if isinstance(value, DTensor):
+        yield from _dense_parts(local_tensor(value))
+    elif isinstance(value, ShardedTensor):
+        for shard in value.local_shards():
+            yield from _dense_parts(shard.tensor)
+    elif isinstance(value, torch.Tensor) and not value.is_meta:
+        if is_dense(value):
+            yield value
+        else:
+            for inner in inner_tensors(value):
+                yield from _dense_parts(inner)
+
+
+def _identity(tensor: torch.Tensor) -> Hashable | None:
+    return None if is_declared_shard(tensor) else identity(tensor)
+
+
+def _padded(tensor: torch.Tensor) -> int:
+    return tensor.nbytes + -tensor.nbytes % CACHE_LINE
 
 
 class _Copier:
-    def __init__(self, free: list[torch.Tensor]) -> None:
-        self.buffers: list[_Buffer] = []
-        self.devices: set[torch.device] = set()
-        self._free: dict[Hashable, list[torch.Tensor]] = defaultdict(list)
+    def __init__(self, memory: Bytes) -> None:
+        self._memory, self._used = memory, 0
         self._copies: dict[Hashable, torch.Tensor] = {}  # so that tied tensors stay tied
-        for memory in free:
-            # DCP's background process takes a buffer over into shared memory, which is not pinned.
-            self._free[memory.shape, memory.dtype, memory.is_pinned()].append(memory)
 
-    def copy(self, state: Any) -> Any:
-        members = members_if(lambda each: type(each) in (list, tuple) or isinstance(each, Mapping))
-        return fold(state, self._leaf, _like, members)
-
-    def _leaf(self, _: KeyPath, value: Any) -> Any:
+    def leaf(self, _: KeyPath, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
         return value if type(value) in _IMMUTABLE else copy.deepcopy(value)
@@ -111,22 +109,19 @@ class _Copier:
             staged = with_local_tensors(tensor, self._tensor)
         elif tensor.is_meta:
             return tensor  # The writer refuses it, by name.
-        elif not is_dense(tensor):
-            staged = self._opaque(tensor)
         else:
-            staged = self._dense(tensor, None if is_declared_shard(tensor) else identity(tensor))
+            staged = self._dense(tensor) if is_dense(tensor) else self._opaque(tensor)
         vars(staged).update(tags_of(tensor))
         return staged
 
-    def _dense(self, tensor: torch.Tensor, same: Hashable | None) -> torch.Tensor:
-        if same in self._copies:
+    def _dense(self, tensor: torch.Tensor) -> torch.Tensor:
+        if (same := _identity(tensor)) in self._copies:
             return self._copies[same]
-        staged = self._buffer_like(tensor)
+        staged = tensor_at(self._memory, self._used, tensor.dtype, tensor.shape)
+        self._used += _padded(tensor)
         copy_whole(tensor, staged)
         if same:
             self._copies[same] = staged
-        if not tensor.is_cpu:
-            self.devices.add(tensor.device)
         return staged
 
     def _opaque(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -137,17 +132,6 @@ class _Copier:
         stream.seek(0)
         loaded: torch.Tensor = torch.load(stream, map_location="cpu", weights_only=False)
         return loaded
-
-    def _buffer_like(self, tensor: torch.Tensor) -> torch.Tensor:
-        shape, dtype, pinned = tensor.shape, tensor.dtype, not tensor.is_cpu
-        if free := self._free.get((shape, dtype, pinned)):
-            memory = free.pop()
-        else:
-            with torch.inference_mode(False):
-                memory = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
-        alias = memory.detach()
-        self.buffers.append(_Buffer(memory, weakref.ref(alias)))
-        return alias
 
 
 def _like(original: Any, members: dict[Any, Any]) -> Any:

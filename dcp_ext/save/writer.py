@@ -101,6 +101,10 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         snapshot: dict[str, Any] = self._stager.snapshot(state_dict)
         return snapshot
 
+    def close(self) -> None:
+        """Frees the memory that `cache_staged_state_dict` keeps."""
+        self._stager.close()
+
     def reset(self, checkpoint_id: PathLike | None = None) -> None:
         self._guard.wait()
         super().reset(checkpoint_id)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from dcp_ext.planning.saved_tree import Form
 from dcp_ext.state.model import ModelState
 from dcp_ext.state.notes import Notes, OptimizerNotes
 from dcp_ext.state.parameters import FlatSlice, flatten, local_like, plain_names, unflatten
-from dcp_ext.state.placeholders import PlaceholderOptimizerState, is_blank
+from dcp_ext.state.placeholders import PlaceholderOptimizerState
 from dcp_ext.state.stages import OPAQUE, OTHERS, Match, match, optimizers_of, settings_of
 from dcp_ext.tensors.buffers import as_bytes, checksum
 from dcp_ext.tensors.shards import declared_like
@@ -111,17 +111,13 @@ class Optimizers:
             each.check(found)
         return matches
 
-    def packed(
-        self, states: Mapping[Any, Any], matches: Sequence[Match], lazy: Collection[str]
-    ) -> list[Any]:
+    def packed(self, states: Mapping[Any, Any], matches: Sequence[Match]) -> list[Any]:
         """What each optimizer's `load_state_dict` is to get."""
         if indices := [key for key in states if isinstance(key, int)]:
             raise StateMismatchError(
                 f"The optimizer's state is keyed by position ({some_of(indices)}), not by name. "
                 "Load a file of that form with load_full."
             )
-        # A placeholder that has got values was filled from a file that does not list them.
-        states = {k: v for k, v in states.items() if k not in lazy or not is_blank(v)}
         packed = []
         for at, (each, found) in enumerate(zip(self._each, matches, strict=True)):
             rest = dict(found.main.rest)

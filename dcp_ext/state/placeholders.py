@@ -92,7 +92,12 @@ def _has_values(tensor: torch.Tensor) -> bool:
     if isinstance(tensor, ShardedTensor):
         return any(shard.tensor.any() for shard in tensor.local_shards())
     if isinstance(tensor, DTensor):
-        return bool(tensor.abs().sum().full_tensor())  # type: ignore[attr-defined]
+        mesh = tensor.device_mesh
+        # With CPU offload the shard is on the host, for which the mesh may have no backend.
+        found = local_tensor(tensor).any().to(mesh.device_type, torch.int32)
+        for group in mesh.get_all_groups():
+            torch.distributed.all_reduce(found, group=group)
+        return bool(found)
     return bool(tensor.any())
 
 

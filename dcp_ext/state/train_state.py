@@ -14,6 +14,7 @@ from dcp_ext.pauses import autograd_paused
 from dcp_ext.state.model import ModelState
 from dcp_ext.state.notes import NOTES, Notes, count_entries
 from dcp_ext.state.optimizer import Optimizers
+from dcp_ext.state.placeholders import is_blank
 from dcp_ext.state.stages import (
     RESPLIT,
     STAGES,
@@ -124,7 +125,14 @@ class TrainState(Stateful):
         if optimizers:
             matches, lazy = optimizers.match(stages), {name for n in notes for name in n.lazy}
             lazy |= {other for n in notes for other, name in n.ties.items() if name in lazy}
-            packed = optimizers.packed(state_dict["optimizer"]["state"], matches, lazy)
+            # A file without notes, or a stage that shares the parameter, may have filled one.
+            is_certain = are_loaded and len(stages) == 1
+            states = {
+                name: state
+                for name, state in state_dict["optimizer"]["state"].items()
+                if name not in lazy or not (is_certain or is_blank(state))
+            }
+            packed = optimizers.packed(states, matches)
         schedulers = self._scheduler_states(state_dict, matches)
 
         model.load(state_dict["model"])

@@ -11,7 +11,7 @@ Bytes: TypeAlias = npt.NDArray[np.uint8]
 
 MiB = 1 << 20
 BLOCK_SIZE = MiB
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _WORTH_THE_GIL = 64 * 1024  # Less is hashed faster than another thread hands the lock back.
 
 
@@ -23,9 +23,9 @@ def empty_bytes(size: int) -> Bytes:
     return np.empty(size, np.uint8)
 
 
-def _aligned_bytes(size: int) -> Bytes:
-    space = empty_bytes(size + _CACHE_LINE)
-    return space[-space.ctypes.data % _CACHE_LINE :][:size]
+def aligned_bytes(size: int) -> Bytes:
+    space = empty_bytes(size + CACHE_LINE)
+    return space[-space.ctypes.data % CACHE_LINE :][:size]
 
 
 def checksum(parts: Sequence[Bytes]) -> int:
@@ -46,7 +46,7 @@ def checksum_of(data: bytes) -> int:
 class Arena:
     """Hands out slices of one buffer, because faulting in new pages costs more than a copy."""
 
-    def __init__(self, size: int, allocate: Callable[[int], Bytes] = _aligned_bytes) -> None:
+    def __init__(self, size: int, allocate: Callable[[int], Bytes] = aligned_bytes) -> None:
         self._size = size
         self._allocate = allocate
         self._buffer: Bytes | None = None
@@ -61,7 +61,7 @@ class Arena:
             return self._overflow[-1]
         if self._buffer is None:
             self._buffer = self._allocate(self._size)
-        self._used += size + -size % _CACHE_LINE
+        self._used += size + -size % CACHE_LINE
         return self._buffer[start : start + size]
 
     def reset(self) -> None:

@@ -14,7 +14,7 @@ from dcp_ext import (
     Checkpointer,
     CheckpointError,
 )
-from dcp_ext.distributed import private_group
+from dcp_ext.distributed.gloo import Connection
 from tests.ranks import run_ranks
 from tests.remote.servers import free_ports
 from tests.runs import own_state, run_of, state_at
@@ -100,9 +100,7 @@ def interrupted_while_ranks_gather(rank, root, port, victim, moment, then):
     if moment != "gathering":
         checkpoints.close()
     if rank == victim:
-        victim_call = (
-            (dist, "gather_object") if moment == "gathering" else (private_group, "connected")
-        )
+        victim_call = (dist, "gather_object") if moment == "gathering" else (Connection, "open")
         interrupt_once(*victim_call, is_after=moment == "connected")
         with pytest.raises(KeyboardInterrupt):
             checkpoints.save(2, state_at(2))

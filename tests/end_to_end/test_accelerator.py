@@ -1,62 +1,106 @@
-"""Round trips on real hardware. `test_device_path.py` runs the same pipeline without any."""
+"""Round trips on real hardware, for `make test-gpu`.
+
+Without an accelerator the same code runs on the host, which keeps the tests themselves sound.
+`test_device_path.py` checks the order of the device's copies without any hardware.
+"""
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from dcp_ext import CheckpointReader, CheckpointWriter, LocalityLoadPlanner, LocalitySavePlanner
+from dcp_ext import Checkpointer, CheckpointWriter, TrainState, load_full, save_full
+from tests.layouts import Block
 from tests.ranks import run_ranks
-from tests.support import MiB, bits, blank, loaded, save, weights
+from tests.support import MiB, bits, blank, load, loaded, save, weights
 
-pytestmark = pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+NATIVE = dist.get_default_backend_for_device(DEVICE)
+
+# One rank on NCCL, and two that share a device, which only gloo allows.
+in_both_jobs = pytest.mark.parametrize(("ranks", "backend"), [(1, NATIVE), (2, "gloo")])
 
 
-def on_device(rank):
-    device = torch.accelerator.current_accelerator()
+def whole_mesh():
+    if DEVICE.type != "cpu":
+        torch.accelerator.set_device_index(0)
+    return dist.DeviceMesh.from_group(dist.group.WORLD, DEVICE.type)
+
+
+def on_device(rank=0):
     return {
-        "replicated": weights(3 * MiB, dtype=torch.bfloat16).to(device),
-        "strided": weights(900, 700).to(device).t(),
-        "per rank": weights(9, seed=rank).to(device),
-        "one element": weights(1, 4).to(device)[:, 0],
+        "replicated": weights(3 * MiB, dtype=torch.bfloat16).to(DEVICE),
+        "strided": weights(900, 700).to(DEVICE).t(),
+        f"of rank {rank}": weights(9, seed=rank).to(DEVICE),
+        "one element": weights(1, 4).to(DEVICE)[:, 0],
     }
 
 
-def sharing_one_device(rank, path, compression):
-    torch.accelerator.set_device_index(0)
-    state = on_device(rank)
-    mesh = init_device_mesh(state["strided"].device.type, (2,), backend_override={0: "gloo"})
-    local = weights(1500, 1000, seed=rank).to(state["strided"].device)
+def round_trips(rank, path):
+    mesh, state = whole_mesh(), on_device(rank)
+    local = weights(1500, 1000, seed=rank).to(DEVICE)
     state["sharded"] = DTensor.from_local(local, mesh, [Shard(0)])
-    save(state, path, compression=compression)
-    assert loaded(state, path) == bits(state)
+    for compression in (None, "zstd"):
+        save(state, path, compression=compression)
+        assert loaded(state, path) == bits(state)
+    for group in (None, dist.group.WORLD):
+        save_full(path / "full.pt", state, process_group=group)
+        load_full(path / "full.pt", target := blank(state), strict=False, process_group=group)
+        assert bits(target) == bits(state)
 
 
-@pytest.mark.parametrize("compression", [None, "zstd"])
-def test_two_gloo_ranks_on_one_device(tmp_path, compression):
-    run_ranks(2, sharing_one_device, tmp_path, compression)
+@in_both_jobs
+def test_plain_compressed_and_full_state(tmp_path, ranks, backend):
+    run_ranks(ranks, round_trips, tmp_path, backend=backend)
 
 
-def over_the_devices_backend(rank, path):
-    state = on_device(rank)
-    group = dist.new_group(backend=dist.get_default_backend_for_device(state["strided"].device))
-    writer, target = CheckpointWriter(path, compression="zstd"), blank(state)
-    dcp.save(state, storage_writer=writer, planner=LocalitySavePlanner(), process_group=group)
-    reader = CheckpointReader(path, process_group=group)
-    dcp.load(target, storage_reader=reader, planner=LocalityLoadPlanner(), process_group=group)
-    assert bits(target) == bits(state)
+def resumes(rank, root, kind, offloads):
+    mesh = whole_mesh()
+
+    def fresh(seed):
+        torch.manual_seed(seed)
+        policy = CPUOffloadPolicy(DEVICE.type != "cpu") if offloads else OffloadPolicy()
+        model = fully_shard(Block(64), mesh=mesh, offload_policy=policy)
+        return TrainState(model, torch.optim.AdamW(model.parameters()))
+
+    def train(state):
+        """Without a forward pass, for which gloo lacks collectives on a device."""
+        for parameter in state.model.parameters():
+            parameter.grad = parameter.detach() * torch.rand((), device=DEVICE).item()
+        state.optimizer.step()
+        return bits(state.model.state_dict())
+
+    state, expected = fresh(0), []
+    with Checkpointer(root, background_type=kind) as checkpoints:
+        for step in (0, 1):  # At first the optimizer has no state.
+            checkpoints.save(step, {"net": state}, background=True)
+            expected.append(train(state))
+        for step in (0, 1):
+            checkpoints.restore({"net": (resumed := fresh(1))}, step)
+            assert train(resumed) == expected[step]
 
 
-def test_one_rank_on_the_devices_own_backend(tmp_path):
-    run_ranks(1, over_the_devices_backend, tmp_path)
+@in_both_jobs
+@pytest.mark.parametrize(("kind", "offloads"), [("thread", True), ("process", False)])
+def test_fsdp_resumes_with_the_devices_random_numbers(tmp_path, ranks, backend, kind, offloads):
+    run_ranks(ranks, resumes, tmp_path, kind, offloads, backend=backend)
 
 
-def test_a_snapshot_is_pinned_and_complete_when_stage_returns(tmp_path):
-    state = on_device(0)
-    expected, snapshot = bits(state), CheckpointWriter(tmp_path).stage(state)
+def test_a_snapshot_is_complete_when_stage_returns_and_pinned_on_cuda(tmp_path):
+    state, writer = on_device(), CheckpointWriter(tmp_path)
+    expected, snapshot = bits(state), writer.stage(state)
     for value in state.values():
         value.zero_()
-    assert all(value.is_pinned() for value in snapshot.values())
+    assert {value.is_pinned() for value in snapshot.values()} == {DEVICE.type == "cuda"}
     assert bits(snapshot) == expected
+    dcp.save(snapshot, storage_writer=writer)
+    entries = dcp.FileSystemReader(tmp_path).read_metadata().state_dict_metadata.values()
+    assert not any(entry.properties.pin_memory for entry in entries)
+
+
+def test_a_tensor_inside_a_value_comes_back_on_the_device(tmp_path):
+    save({"rates": (rate := torch.tensor(0.5, device=DEVICE),)}, tmp_path)
+    load(state := {"rates": None}, tmp_path)
+    assert (state["rates"][0].device, state["rates"][0].item()) == (rate.device, 0.5)

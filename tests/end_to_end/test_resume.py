@@ -2,15 +2,22 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from dcp_ext import Checkpointer
-from tests.ranks import run_ranks
+from tests.layouts import cpu_group
+from tests.ranks import BACKENDS, run_ranks
 from tests.support import bits, our_warnings, warns
 from tests.training import LAYOUTS, Training, whole
 
 
-def tensors_of(model, optimizer):
+def tensors_of(training):
+    """As torch sees them. For FSDP1 it needs a default group that serves the CPU."""
+    default = dist.group.WORLD
+    dist.group.WORLD = cpu_group() or default
+    model, optimizer = get_state_dict(training.model, training.optimizer)
+    dist.group.WORLD = default
     return bits(whole({"model": model, "optimizer": optimizer["state"]}))
 
 
@@ -27,7 +34,7 @@ def first_job(rank, root, layouts):
             assert [training.step() for _ in range(3)] == losses[:3], layout
             with our_warnings() as messages:
                 checkpoints.save(3, training.state, background=True)
-                held = tensors_of(*get_state_dict(training.model, training.optimizer))
+                held = tensors_of(training)
                 assert training.step() == losses[3], layout
                 checkpoints.wait()
         drifted = ["different values on different ranks" in each for each in messages]
@@ -55,14 +62,19 @@ def resumed_tensors(rank, root, pairs):
         with Checkpointer(root / saved) as checkpoints:
             assert checkpoints.restore(training.state) == 3
         assert training.scheduler.last_epoch == 3
-        found.append(tensors_of(*get_state_dict(training.model, training.optimizer)))
+        found.append(tensors_of(training))
     return found
 
 
+@pytest.fixture(scope="module", params=BACKENDS)
+def backend(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def stopped(tmp_path_factory):
+def stopped(tmp_path_factory, backend):
     root = tmp_path_factory.mktemp("runs")
-    return root, run_ranks(4, first_job, root, LAYOUTS)
+    return root, run_ranks(4, first_job, root, LAYOUTS, backend=backend)
 
 
 def second_job(rank, root):
@@ -70,8 +82,8 @@ def second_job(rank, root):
 
 
 @pytest.fixture(scope="module")
-def resumed(stopped):
-    return run_ranks(4, second_job, stopped[0])
+def resumed(stopped, backend):
+    return run_ranks(4, second_job, stopped[0], backend=backend)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -81,13 +93,13 @@ def test_a_resumed_run_has_the_same_losses_bit_for_bit(stopped, resumed, layout)
         assert losses[layout] == {3: unbroken[3:], 0: unbroken}
 
 
-def test_another_world_size_or_layout_gets_the_same_full_tensors(stopped):
+def test_another_world_size_or_layout_gets_the_same_full_tensors(stopped, backend):
     root, expected = stopped
     layouts = [layout for layout in LAYOUTS if layout != "plain"]  # whose ranks drift apart
     pairs = [(layout, layout) for layout in layouts]
     pairs += zip(layouts, [*layouts[1:], "plain"], strict=True)
     with warns("'data.position' were saved per rank"):
-        results = run_ranks(2, resumed_tensors, root, pairs)
+        results = run_ranks(2, resumed_tensors, root, pairs, backend=backend)
     for found in results:
         for (saved, layout), tensors in zip(pairs, found, strict=True):
             assert tensors == expected[0][saved][1], (saved, layout)
@@ -103,5 +115,5 @@ def streams_after_growing(rank, root):
     return torch.rand(()).item()
 
 
-def test_a_rank_that_saved_no_rng_state_does_not_get_anothers(stopped):
-    assert len(set(run_ranks(5, streams_after_growing, stopped[0]))) == 5
+def test_a_rank_that_saved_no_rng_state_does_not_get_anothers(stopped, backend):
+    assert len(set(run_ranks(5, streams_after_growing, stopped[0], backend=backend))) == 5

@@ -33,38 +33,70 @@ def namespaces():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
-def run_job(namespaces, root, order, action):
-    """The ranks' load reports, with two ranks on each host and the hosts in `order`."""
+def torchrun(namespaces, root, order, *arguments, interface="eth0"):
+    """With two ranks on each host, and the hosts in `order`. Their names resolve to loopback."""
     environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "eth0",
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": str(Path(__file__).parents[2]),
     }
+    environment.pop("GLOO_SOCKET_IFNAME", None)
+    if interface:
+        environment["GLOO_SOCKET_IFNAME"] = interface
     launchers = []
     for number, host in enumerate(order):
         (root / host).mkdir(exist_ok=True)
         command = [
-            *(
-                "ip",
-                "netns",
-                "exec",
-                namespaces[host],
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-            ),
+            *("ip", "netns", "exec", namespaces[host]),
+            *("unshare", "--uts", "sh", "-c", 'hostname localhost && exec "$@"', "-"),
+            *(sys.executable, "-m", "torch.distributed.run"),
             *("--nnodes=2", "--nproc-per-node=2", f"--node-rank={number}"),
             *(f"--master-addr={ADDRESSES[order[0]]}", f"--local-addr={ADDRESSES[host]}"),
-            *("-m", "tests.end_to_end.two_hosts_job", action, str(root / "mirror")),
+            *("-m", *map(str, arguments)),
         ]
-        launchers.append(subprocess.Popen(command, cwd=root / host, env=environment))
+        options = {"cwd": root / host, "env": environment, "stdout": subprocess.PIPE}
+        launchers.append(subprocess.Popen(command, **options))
     try:
-        assert [launcher.wait(timeout=240) for launcher in launchers] == [0, 0]
+        outputs = [launcher.communicate(timeout=240)[0] for launcher in launchers]
     finally:
         for launcher in launchers:
             launcher.terminate()
+    return [launcher.returncode for launcher in launchers], outputs[0]
+
+
+def run_job(namespaces, root, order, action):
+    """What each rank reports."""
+    arguments = "tests.end_to_end.two_hosts_job", action, root / "mirror"
+    assert torchrun(namespaces, root, order, *arguments)[0] == [0, 0]
     files = [root / order[rank // 2] / f"rank-{rank}.json" for rank in range(4)]
     return [json.loads(file.read_text()) for file in files]
+
+
+def test_a_restore_goes_on_where_gloo_cannot_connect(namespaces, tmp_path):
+    [message], *others = run_job(namespaces, tmp_path, "ab", "restore without gloo")
+    assert "GLOO_SOCKET_IFNAME" in message
+    assert others == [[]] * 3
+
+
+def test_the_doctor_finds_the_unreachable_name_and_the_separate_disks(namespaces, tmp_path):
+    def examine(interface):
+        doctor = "dcp_ext", "doctor", "disk", "--json"
+        codes, output = torchrun(namespaces, tmp_path, "ab", *doctor, interface=interface)
+        assert os.listdir(tmp_path / "a") == os.listdir(tmp_path / "b") == []
+        return codes, json.loads(output)["checks"]
+
+    codes, checks = examine(None)
+    assert (codes, checks["gloo"]["status"], checks["plain"]["status"]) == (
+        [1, 1],
+        "failed",
+        "skipped",
+    )
+    assert "GLOO_SOCKET_IFNAME" in checks["gloo"]["detail"]
+    assert "resolves to 127.0.0.1" in checks["gloo"]["advice"]
+    assert "eth0" in checks["gloo"]["advice"]
+
+    codes, checks = examine("eth0")
+    assert checks.pop("directory")["figures"] == {"sharing": [[0, 1], [2, 3]]}
+    assert (codes, {check["status"] for check in checks.values()}) == ([0, 0], {"ok"})
 
 
 def test_same_placement_swapped_hosts_and_a_wiped_disk(namespaces, tmp_path):

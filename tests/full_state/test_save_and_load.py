@@ -1,5 +1,6 @@
 """`save_full` and `load_full` on real ranks, against files that plain torch writes and reads."""
 
+import functools
 import os
 import resource
 
@@ -13,7 +14,6 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
@@ -27,11 +27,17 @@ from dcp_ext import (
     save_full,
 )
 from dcp_ext.full_state import loading, saving
-from tests.layouts import LAYOUTS, Block, parallel_model, state_of, trained
-from tests.ranks import run_ranks
+from tests import ranks
+from tests.layouts import LAYOUTS, Block, cpu_group, cpu_mesh, parallel_model, state_of, trained
 from tests.support import MiB, bits, our_warnings, warns, weights
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(params=["gloo", pytest.param("cuda:gloo", marks=pytest.mark.slow)])
+def run_ranks(request):
+    """Also in a job whose default group has no backend for the CPU."""
+    return functools.partial(ranks.run_ranks, backend=request.param)
 
 
 def plain_trained(seed=0):
@@ -65,7 +71,7 @@ def _round_trip(rank, layout, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_goes_to_an_ordinary_file_and_back(tmp_path, layout):
+def test_every_layout_goes_to_an_ordinary_file_and_back(run_ranks, tmp_path, layout):
     run_ranks(4 if layout in ("hsdp", "fsdp2+tp") else 2, _round_trip, layout, tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["all.pt", "model.safetensors"]
     saved = torch.load(tmp_path / "all.pt", weights_only=True)
@@ -97,7 +103,7 @@ def _resume_from_plain_files(rank, layout, folder, keyed_by):
 @pytest.mark.slow
 @pytest.mark.parametrize("keyed_by", ["index", "name"])
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp2", "tp", "ddp"])
-def test_plain_torch_files_load_into_a_fresh_optimizer(tmp_path, layout, keyed_by):
+def test_plain_torch_files_load_into_a_fresh_optimizer(run_ranks, tmp_path, layout, keyed_by):
     model, optimizer = plain_trained()
     expected = state_of(model, optimizer)
     torch.save({"epoch": 3, "model": model.state_dict()}, tmp_path / "epoch_3_model.pth")
@@ -113,9 +119,9 @@ def train_state(layout, seed):
     model[3].weight = model[0].weight
     if layout == "fsdp1":
         policy, cpu = ModuleWrapPolicy([Block]), torch.device("cpu")
-        model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=cpu)
+        model = FullyShardedDataParallel(model, cpu_group(), auto_wrap_policy=policy, device_id=cpu)
     elif layout == "fsdp2":
-        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        fully_shard(model, mesh=cpu_mesh(2))
     optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
     return TrainState(model, optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3]))
 
@@ -141,7 +147,7 @@ def _train_state_resumes(rank, layout, folder):
 
 
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
-def test_a_train_state_resumes_from_a_plain_file_and_from_its_own(tmp_path, layout):
+def test_a_train_state_resumes_from_a_plain_file_and_from_its_own(run_ranks, tmp_path, layout):
     plain = train_state("plain", 0)
     losses(plain, 2)
     parts = ("model", "optimizer", "scheduler")
@@ -289,7 +295,7 @@ def test_tied_targets_that_get_different_values_are_warned_of(tmp_path):
 
 
 def _awkward_shards(rank, folder):
-    mesh = init_device_mesh("cpu", (3,))
+    mesh = cpu_mesh(3)
     whole = {
         "few rows": weights(2, 5),
         "columns": weights(2200, 2050),  # more than one parcel
@@ -313,20 +319,20 @@ def _awkward_shards(rank, folder):
     assert bits(target) == bits(spread(torch.Tensor.double) | stage)
 
 
-def test_uneven_shards_pipeline_stages_and_per_rank_values(tmp_path):
+def test_uneven_shards_pipeline_stages_and_per_rank_values(run_ranks, tmp_path):
     with warns("not loaded: 'seen'"):
         run_ranks(3, _awkward_shards, tmp_path)
 
 
 def _in_a_subgroup(rank, folder):
-    group = dist.new_group([1, 2])
+    group = dist.new_group([1, 2], backend="gloo")
     if rank:
         save_full(folder / "a.pt", {rank: weights(2, seed=rank)}, process_group=group)
         load_full(folder / "a.pt", state := {}, process_group=group)
         assert bits(state) == bits({1: weights(2, seed=1), 2: weights(2, seed=2)})
 
 
-def test_a_process_group_need_not_hold_rank_0(tmp_path):
+def test_a_process_group_need_not_hold_rank_0(run_ranks, tmp_path):
     run_ranks(3, _in_a_subgroup, tmp_path)
 
 
@@ -345,7 +351,7 @@ class Moody:
 
 
 def _failures(rank, folder):
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = cpu_mesh(2)
     path = folder / "a.safetensors"
     state = {key: distribute_tensor(weights(600, 1024), mesh, [Shard(0)]) for key in "abc"}
     save_full(path, state)
@@ -388,7 +394,7 @@ def _failures(rank, folder):
     load_full(path, state)
 
 
-def test_a_failure_on_one_rank_is_raised_on_all_and_keeps_the_old_file(tmp_path):
+def test_a_failure_on_one_rank_is_raised_on_all_and_keeps_the_old_file(run_ranks, tmp_path):
     run_ranks(2, _failures, tmp_path)
 
 
@@ -397,7 +403,7 @@ def _peak_growth(rank, folder):
         with open("/proc/self/status") as status:
             return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field))
 
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = cpu_mesh(2)
     state = {n: DTensor.from_local(torch.ones(5120, 1024), mesh, [Shard(0)]) for n in range(8)}
     with open("/proc/self/clear_refs", "w") as peak:
         peak.write("5")
@@ -408,7 +414,7 @@ def _peak_growth(rank, folder):
 
 
 @pytest.mark.slow
-def test_rank_0_holds_one_full_tensor_at_a_time_and_the_others_none(tmp_path):
+def test_rank_0_holds_one_full_tensor_at_a_time_and_the_others_none(run_ranks, tmp_path):
     first, second = run_ranks(2, _peak_growth, tmp_path)  # of 8 tensors of 40 MiB
     assert first < 70 * MiB
     assert second < 30 * MiB
@@ -421,7 +427,7 @@ def _export(rank, source, folder):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     for module in (*model.model.layers, model):
-        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+        fully_shard(module, mesh=cpu_mesh(2))
     model.to_empty(device="cpu")
     with warns("'model.rotary_emb.inv_freq'.* not persistent"):
         load_full(source, model)  # The file has no lm_head, which is tied.
@@ -433,7 +439,7 @@ def _export(rank, source, folder):
 
 
 @pytest.mark.slow
-def test_the_export_of_a_real_model_opens_in_transformers_with_equal_logits(tmp_path):
+def test_the_export_of_a_real_model_opens_in_transformers_with_equal_logits(run_ranks, tmp_path):
     from huggingface_hub import hf_hub_download
     from transformers import AutoModelForCausalLM
 

@@ -96,7 +96,7 @@ def count_sends(rank, path):
 
 
 def test_fan_out_is_a_tree(tmp_path):
-    assert run_ranks(6, count_sends, tmp_path) == [[1, 2], [3, 4], [5], [], [], []]
+    assert run_ranks(6, count_sends, tmp_path) == [[1], [2, 3], [4, 5], [], [], []]
 
 
 class FailsLate(LocalityLoadPlanner):

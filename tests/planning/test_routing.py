@@ -19,7 +19,7 @@ from dcp_ext import CorruptCheckpointError, LocalityError
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.format.catalog import Catalog, replica_alias
 from dcp_ext.format.manifest import FileRecord, Manifest, with_manifest
-from dcp_ext.planning.routing import FileView, Router, connected_ranks
+from dcp_ext.planning.routing import FileView, Route, Router, Transfer, connected_ranks
 
 ROWS, COLUMNS = 12, 16
 ALL = (0, ROWS)
@@ -164,3 +164,18 @@ def test_data_that_cannot_arrive_is_refused_with_the_cause(views, locality, erro
 def test_ranks_that_exchange_nothing_share_no_group():
     links = [(0, (0, 2)), (1, (1, 3)), (4, (2,)), (2, (0, 2))]
     assert sorted(connected_ranks(links)) == [(0, 2, 4), (1, 3)]
+
+
+@pytest.mark.parametrize("size", [2, 3, 5, 16, 17, 100])
+def test_every_sources_tree_is_shallow_and_all_together_need_four_neighbours(size):
+    party = tuple(range(3, 3 + 2 * size, 2))
+    transfers = [Transfer(source, party, []) for source in party]
+    for transfer in transfers:
+        level, reached = [transfer.source], [transfer.source]
+        assert transfer.place_of(transfer.source)[0] is None
+        for _ in range((size - 1).bit_length()):
+            edges = [(rank, child) for rank in level for child in transfer.place_of(rank)[1]]
+            assert all(transfer.place_of(child)[0] == rank for rank, child in edges)
+            reached += (level := [child for _, child in edges])
+        assert sorted(reached) == list(party)
+    assert max(len(Route({}, transfers).neighbours_of(rank)) for rank in party) <= 4

@@ -110,7 +110,8 @@ def test_a_crash_in_retention_leaves_whole_steps_and_the_next_pass_finishes(tmp_
         for mirror in options.values():
             whole_steps(mirror)
         run_of(root, [4], keep_last=1, **options)
-        assert folders(root) == ["checkpoint-4", "notes"]
+        # An empty probe goes only once it is a day old.
+        assert [name for name in folders(root) if "probe" not in name] == ["checkpoint-4", "notes"]
         assert all(folders(mirror) == ["checkpoint-4"] for mirror in options.values())
         if not fuse.has_blown:
             break

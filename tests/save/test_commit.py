@@ -69,6 +69,7 @@ def test_data_is_durable_before_the_commit_and_removed_after_it(tmp_path, monkey
     watch("unlink", str)
     save(sample_state(1), tmp_path)
     assert calls == [
+        ("unlink", "other"),  # the file that has shown that renaming works
         ("writev", ".distcp"),
         ("fsync", ".distcp"),
         ("fsync", "other"),

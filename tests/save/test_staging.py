@@ -9,10 +9,11 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from dcp_ext import CheckpointWriter, LocalitySavePlanner
+from dcp_ext import Checkpointer, CheckpointWriter, LocalitySavePlanner
+from dcp_ext.save.staging import Stager
 from tests.layouts import trained_state
 from tests.ranks import run_ranks
-from tests.support import MiB, bits, load, loaded, local_parts, stored_size, weights
+from tests.support import MiB, bits, load, loaded, local_parts, stored_size, warns, weights
 
 
 def test_a_snapshot_shares_nothing_and_keeps_ties_and_classes(tmp_path):
@@ -50,10 +51,80 @@ def test_a_buffer_is_used_again_only_when_its_snapshot_is_gone(tmp_path):
     first = writer.stage({"w": weights(9, seed=1)})
     second = writer.stage({"w": weights(9, seed=2)})
     assert torch.equal(first["w"], weights(9, seed=1))
-    address = second.pop("w").data_ptr()
-    third = writer.stage({"other shape": weights(5), "w": weights(9, seed=3)})
-    assert third["w"].data_ptr() == address
-    assert bits(third) == bits({"other shape": weights(5), "w": weights(9, seed=3)})
+    view = second.pop("w")[1:].detach()
+    third = writer.stage({"w": weights(9, seed=3)})
+    assert torch.equal(view, weights(9, seed=2)[1:])
+    address = third.pop("w").data_ptr()
+    fourth = writer.stage({"other shape": weights(2, 4)})
+    assert fourth["other shape"].data_ptr() == address
+    assert bits(fourth) == bits({"other shape": weights(2, 4)})
+
+
+class Cuda:
+    """Keeps the books that CUDA would, of the ranges that are pinned."""
+
+    def __init__(self):
+        self.pinned, self.calls, self.failure = {}, 0, 0
+
+    def cudaHostRegister(self, address, size, flags):
+        self.calls += 1
+        if not self.failure:
+            self.pinned[address] = size
+        return self.failure
+
+    def cudaHostUnregister(self, address):
+        del self.pinned[address]
+        return 0
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Host tensors pass for a device's."""
+    runtime, slab_for = Cuda(), Stager._slab_for
+    monkeypatch.setattr(
+        Stager, "_slab_for", lambda self, size, _: slab_for(self, size, torch.device("cuda", 0))
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    return runtime
+
+
+def awkward_sizes():
+    """Each is just over a power of two."""
+    return {str(power): weights(2**power + 1) for power in range(8, 20)}
+
+
+def test_one_slab_of_the_states_size_is_pinned_once_and_freed_by_close(tmp_path, cuda):
+    state = awkward_sizes()
+    size = sum(tensor.nbytes for tensor in state.values())
+    gc.disable()
+    try:
+        with Checkpointer(tmp_path) as checkpoints:
+            for step in (1, 2, 3):
+                checkpoints.save(step, state, background=True)
+            [pinned] = cuda.pinned.values()
+    finally:
+        left = dict(cuda.pinned)
+        gc.enable()
+    assert size <= pinned <= 1.05 * size
+    assert (cuda.calls, left) == (1, {})
+
+
+def test_a_writer_pins_no_more_than_the_latest_state_and_nothing_once_closed(tmp_path, cuda):
+    writer = CheckpointWriter(tmp_path, cache_staged_state_dict=True)
+    writer.stage(awkward_sizes())
+    snapshot = writer.stage({"w": weights(1024)})
+    assert cuda.pinned == {snapshot["w"].data_ptr(): 4096}
+    writer.close()
+    assert cuda.pinned
+    del snapshot
+    assert not cuda.pinned
+
+
+def test_a_snapshot_that_cannot_be_pinned_is_taken_all_the_same(tmp_path, cuda):
+    cuda.failure = 2
+    with warns("could not be pinned"):
+        assert bits(CheckpointWriter(tmp_path).stage(awkward_sizes())) == bits(awkward_sizes())
 
 
 def resources():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from dcp_ext.errors import AccessDeniedError, StorageError
+from dcp_ext.errors import AccessDeniedError, StorageError, warn
 from dcp_ext.fs.directory import Appender, Directory, MissingFileError, Renaming, temporary_name
 from dcp_ext.fs.remote.download import Download, RemoteReader, Whole
 from dcp_ext.fs.remote.retries import Retrier, Tally
@@ -34,6 +34,7 @@ class RemoteDirectory(Directory):
         self.service, self._root = self.retrier.run(
             f"open {self.url!r}", lambda: open_service(url, options)
         )
+        self.retrier.renew = self.service.renew
 
     def child(self, name: str) -> "RemoteDirectory":
         child = copy.copy(self)
@@ -81,6 +82,13 @@ class RemoteDirectory(Directory):
         temporary = temporary_name(name)
         rename = functools.partial(self._rename, temporary, name)
         return Renaming(self.create(temporary, expected_size), rename)
+
+    def check_can_publish(self, spare_name: Callable[[], str]) -> None:
+        if self.url.startswith("hf://") and not self.url.startswith("hf://buckets/"):
+            warn(
+                "A Hugging Face repository makes a commit of every file that a save writes or "
+                "removes, and the Hub limits commits per hour. Save elsewhere, then upload."
+            )
 
     def mark(self, name: str) -> bool:
         self._ask("create", name, lambda path: self.service.put(path, memoryview(b"")))

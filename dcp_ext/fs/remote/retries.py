@@ -2,10 +2,12 @@
 
 import errno
 import itertools
+import math
 import random
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
@@ -39,6 +41,10 @@ _slow_attempts = ContextVar("dcp_ext_slow_attempts", default=0)
 
 class TransientError(StorageError):
     """The same request may well succeed in a moment."""
+
+
+class TokenRefreshError(TransientError, AccessDeniedError):
+    """It counts as a denial only if it lasts."""
 
 
 class BrokenUploadError(StorageError):
@@ -93,8 +99,9 @@ _BY_CLASS: dict[str, type[StorageError]] = {
     # azure-core
     "ClientAuthenticationError": AccessDeniedError,
     **dict.fromkeys(("ServiceRequestError", "ServiceResponseError"), TransientError),
-    # google-auth
-    "RefreshError": AccessDeniedError,
+    # google-auth, and gcsfs's wrapper for credentials that can never be refreshed
+    "RefreshError": TokenRefreshError,
+    "NonRetryableError": AccessDeniedError,
     "TransportError": TransientError,
     # asyncssh
     **dict.fromkeys(("SFTPNoSuchFile", "SFTPNoSuchPath"), MissingFileError),
@@ -157,6 +164,7 @@ class Limits:
     stall: float = 20.0  # without a byte moving
     longest_stall: float = 80.0
     opaque_call: float = 600.0  # for a call whose progress cannot be seen
+    renewal: float = 60.0  # between two new clients for one operation
 
 
 LIMITS = Limits()
@@ -192,6 +200,8 @@ class Retrier:
     def __init__(self, tally: Tally, scrub: Callable[[str], str]) -> None:
         self._tally, self._scrub = tally, scrub
         self._in_outage = False
+        self.renew: Callable[[], bool] = lambda: False  # the service's
+        self._renewed_at, self._renewing = -math.inf, threading.RLock()
 
     def run(
         self,
@@ -204,7 +214,7 @@ class Retrier:
         """The result of `request`, or a `StorageError` that begins "Cannot `what`"."""
         started = time.monotonic()
         attempts = LIMITS.attempts_in_outage if self._in_outage else LIMITS.attempts
-        slow_attempts = 0
+        slow_attempts, may_renew = 0, repeatable
         for attempt in itertools.count(1):
             _slow_attempts.set(slow_attempts)
             began = time.monotonic()
@@ -216,6 +226,10 @@ class Retrier:
                 self._in_outage = False
                 return result
             # Raised out here, so that the client's exception, which may hold secrets, is not kept.
+            if isinstance(failure, AccessDeniedError) and may_renew:
+                may_renew = False
+                if self._has_new_client(since=began):
+                    continue
             if not isinstance(failure, TransientError):
                 raise failure
             if not repeatable:
@@ -227,7 +241,8 @@ class Retrier:
                 break
             if not self.pause(attempt, failure, called_off):
                 break
-        raise StorageError(f"{failure} (given up after attempt {attempt} and {seconds:.0f} s)")
+        kind = AccessDeniedError if isinstance(failure, AccessDeniedError) else StorageError
+        raise kind(f"{failure} (given up after attempt {attempt} and {seconds:.0f} s)")
 
     def pause(self, attempt: int, failure: StorageError, called_off: Flag | None = None) -> bool:
         """Waits before the next attempt, and counts it. False if it was called off meanwhile."""
@@ -237,6 +252,13 @@ class Retrier:
         logger.info("Trying again after attempt %d. %s", attempt, failure)
         self._tally.add()
         return True
+
+    def _has_new_client(self, since: float) -> bool:
+        """A client keeps the credentials that it found, or their absence, but they get rotated."""
+        with self._renewing, suppress(Exception):  # The denial says more than a second failure.
+            if time.monotonic() - self._renewed_at > LIMITS.renewal and self.renew():
+                self._renewed_at = time.monotonic()
+        return self._renewed_at > since
 
     def _translate(self, what: str, error: Exception) -> CheckpointError:
         if isinstance(error, CheckpointError):

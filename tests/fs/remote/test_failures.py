@@ -231,7 +231,7 @@ def test_lasting_failures_are_distinct_and_not_retried(place):
         for operation in (save, load):
             with fails_with(AccessDeniedError, "403|Forbidden"):
                 operation(state, seen.url, **seen.keywords)
-            assert len(proxy.take()) <= 2
+            assert len(proxy.take()) <= 4  # once more, with a new client
 
 
 @pytest.mark.parametrize("place", ["s3", "azure", "sftp"], indirect=True)

@@ -77,6 +77,10 @@ class Service(ABC):
     @abstractmethod
     def remove(self, path: str) -> None: ...
 
+    def renew(self) -> bool:
+        """Takes a new client, which looks for credentials again. False if there is no point."""
+        return False
+
     def modified(self, path: str) -> float | None:
         return self.status(path).modified
 

@@ -30,7 +30,12 @@ class GcsService(Service):
     sends_in_order = True
 
     def __init__(self, filesystem: Any, options: dict[str, Any]) -> None:
-        self._fs = filesystem(**options)
+        self._filesystem, self._options = filesystem, options
+        self.renew()
+
+    def renew(self) -> bool:
+        self._fs = self._filesystem(**self._options)
+        return True
 
     @staticmethod
     def root_of(filesystem: Any, origin: str, path: str) -> str:

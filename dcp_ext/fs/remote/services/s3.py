@@ -20,8 +20,18 @@ class S3Service(Service):
         config: dict[str, Any] = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 128}
         config["read_timeout"] = LIMITS.longest_stall
         config |= options.get("config_kwargs") or {}
-        self.fs = filesystem(**options | {"config_kwargs": config})
-        self.fs.retries = 1
+        self._filesystem, self._options = filesystem, options | {"config_kwargs": config}
+        self.renew()
+
+    def renew(self) -> bool:
+        fs = self._filesystem(**self._options)
+        fs.retries = 1
+        # s3fs adds these in its own methods, and not to every call.
+        given = fs.s3_additional_kwargs
+        acl = {"ACL": given["acl"]} if given.get("acl") else {}
+        fs.s3_additional_kwargs = fs.req_kw | acl | given
+        self.fs = fs
+        return True
 
     @staticmethod
     def root_of(filesystem: Any, origin: str, path: str) -> str:
@@ -153,8 +163,15 @@ class _Multipart(Multipart):
     async def _abort_unknown(self) -> None:
         """An attempt whose answer was lost may have begun an upload."""
         key = self._service.fs.split_path(self._path)[1]
+        page = {"Prefix": key[: key.rfind("/") + 1]}  # S3 Express takes only a folder.
         with suppress(PermissionError):
-            listed = await self._call("list_multipart_uploads", Prefix=key)
-            for upload in listed.get("Uploads", ()):
-                if upload["Key"] == key:
-                    await self._abort(upload["UploadId"])
+            while True:
+                listed = await self._call("list_multipart_uploads", **page)
+                alive()
+                for upload in listed.get("Uploads", ()):
+                    if upload["Key"] == key:
+                        await self._abort(upload["UploadId"])
+                if not listed.get("IsTruncated"):
+                    return
+                markers = ("KeyMarker", "UploadIdMarker")
+                page |= {name: listed[f"Next{name}"] for name in markers if f"Next{name}" in listed}

@@ -1,0 +1,48 @@
+"""`dcp-ext doctor`."""
+
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from dcp_ext.cli import terminal
+from dcp_ext.cli.terminal import say, styled
+from dcp_ext.errors import CheckpointError
+
+_COLOURS = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
+
+
+@terminal.command
+def doctor(
+    path: Annotated[
+        str, typer.Argument(metavar="PATH_OR_URL", help="Where the checkpoints are to go.")
+    ],
+    as_json: terminal.JsonFlag = False,
+    storage_option: terminal.StorageOptions = None,
+) -> None:
+    """Check that checkpoints work here. On a cluster: torchrun ... -m dcp_ext doctor PATH."""
+    import torch.distributed as dist
+
+    from dcp_ext.tools.doctor.checks import Doctor
+    from dcp_ext.tools.doctor.ranks import Ranks
+
+    options, ranks, findings = terminal.parse_storage_options(storage_option), Ranks(), {}
+    for name, finding in Doctor(ranks, path, options).examine():
+        findings[name] = finding
+        if ranks.rank == 0 and not as_json:
+            status = styled(f"{finding.status:8}", _COLOURS[finding.status])
+            say(status, styled(f"{name:15}", "bold"), finding.detail)
+            if finding.advice:
+                say(" " * 23, finding.advice)
+    is_healthy = all(finding.status != "failed" for finding in findings.values())
+    if ranks.rank == 0 and as_json:
+        terminal.print_json(
+            {"version": 1, "healthy": is_healthy, "ranks": ranks.size, "checks": findings}
+        )
+        sys.stdout.flush()
+    with suppress(CheckpointError):  # torchrun ends every rank as soon as one has failed.
+        ranks.each(lambda: None)
+    if not is_healthy:
+        raise typer.Exit(terminal.FOUND)
+    dist.destroy_process_group()

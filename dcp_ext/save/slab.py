@@ -1,0 +1,82 @@
+"""One piece of host memory for all tensors of a snapshot.
+
+Torch's pinned allocator would round each tensor up to a power of two, and never give it back. And
+torch would share each tensor with another process by a file descriptor of its own.
+"""
+
+import mmap
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from dcp_ext.errors import warn
+from dcp_ext.tensors.buffers import Bytes, aligned_bytes
+from dcp_ext.threads import in_background
+
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
+
+
+class Slab:
+    """It is freed with the last array or tensor that was made from it."""
+
+    def __init__(self, size: int, *, is_shared: bool, pinned_for: torch.device | None) -> None:
+        self.size, self.kind = size, (is_shared, pinned_for)
+        if is_shared:
+            self.memory = torch.empty(size, dtype=torch.uint8, device="cpu").share_memory_()
+        elif pinned_for:  # A shared mapping, since a fork would copy a private one that is pinned.
+            self.memory = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+        else:
+            self.memory = torch.from_numpy(aligned_bytes(size))
+        self.__array_interface__: dict[str, Any] = self.memory.numpy().__array_interface__
+        self._lent: weakref.ref[Bytes] | None = None
+        self.is_pinned = pinned_for is not None and _pin(self.memory, pinned_for)
+        if pinned_for and self.is_pinned:
+            weakref.finalize(self, _unpin, self.memory, pinned_for, os.getpid()).atexit = False
+
+    @property
+    def is_lent(self) -> bool:
+        return self._lent is not None and self._lent() is not None
+
+    def lend(self) -> Bytes:
+        """Until nothing refers to the result, or to any part of it."""
+        self._lent = weakref.ref(lent := np.asarray(self))
+        return lent
+
+
+def tensor_at(memory: Bytes, offset: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    """It has a storage of its own, or `torch.save` would take the whole slab along."""
+    if not shape.numel():
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    data = memory[offset : offset + shape.numel() * dtype.itemsize]
+    return torch.from_numpy(data).view(dtype).view(shape).detach()
+
+
+def can_pin(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _pin(memory: torch.Tensor, device: torch.device) -> bool:
+    if code := _call_cuda(device, "cudaHostRegister", memory.data_ptr(), len(memory), _PORTABLE):
+        warn(
+            f"A snapshot of {len(memory)} bytes could not be pinned (CUDA error {code}), so "
+            "training waits longer for it. `dcp-ext doctor` shows the limits."
+        )
+    return not code
+
+
+def _unpin(memory: torch.Tensor, device: torch.device, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child must not use CUDA.
+        _call_cuda(device, "cudaHostUnregister", memory.data_ptr())
+
+
+def _call_cuda(device: torch.device, name: str, *arguments: int) -> int:
+    """On a thread, since CUDA would report a failure again at its thread's next kernel."""
+
+    def call() -> int:
+        torch.cuda.set_device(device)
+        return int(getattr(torch.cuda.cudart(), name)(*arguments))
+
+    return in_background(call, "pin").result()

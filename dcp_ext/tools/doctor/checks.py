@@ -1,0 +1,327 @@
+"""The doctor's checks, in their order. Every rank runs them all, and gets the same findings."""
+
+import functools
+import os
+import platform
+import resource
+import shutil
+import socket
+import uuid
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from datetime import timedelta
+from itertools import groupby
+from typing import Any, Literal
+
+import fsspec
+import msgspec
+import torch
+import torch.distributed as dist
+
+from dcp_ext.compat.torch_version import NEWEST_TESTED, is_tested
+from dcp_ext.distributed.gloo import Connection, collective_neighbours
+from dcp_ext.errors import CheckpointError
+from dcp_ext.fs.directory import Directory, temporary_name
+from dcp_ext.fs.local import LocalDirectory
+from dcp_ext.fs.locations import Locations, normalise, shown
+from dcp_ext.fs.secrets import scrub
+from dcp_ext.save.slab import Slab, can_pin
+from dcp_ext.tensors.buffers import MiB, empty_bytes
+from dcp_ext.tools.doctor.ranks import Ranks, StepFailedError
+from dcp_ext.tools.doctor.round_trips import RoundTrips
+from dcp_ext.tools.text import counted, human_size
+from dcp_ext.version import __version__
+
+_TIME_FOR_CHECKS, _TIME_TO_TIDY, _TIME_TO_CONNECT = 40.0, 10.0, 10.0
+_TIMED_SIZES = (4 * MiB, 32 * MiB, 256 * MiB)  # on each rank, for as long as they are quick
+_SPARE_DESCRIPTORS = 512
+_PINNED_SIZE = 256 * MiB
+
+_REPORT_IT = "If the checks above are fine, report this with the output of --json."
+
+
+class Finding(msgspec.Struct):
+    status: Literal["ok", "warning", "failed", "skipped"]
+    detail: str
+    advice: str = ""
+    figures: dict[str, Any] = {}
+
+
+class Doctor:
+    def __init__(self, ranks: Ranks, path: str, storage_options: Mapping[str, Any]) -> None:
+        self._ranks, self._path, self._options = ranks, normalise(path), storage_options
+        nonce = ranks.channel.put_first("nonce", uuid.uuid4().hex.encode())
+        self._name = f"dcp-ext-doctor-{nonce.decode()}"
+        self._scratch: Directory | None = None
+        self._created: list[LocalDirectory] = []  # what `path` lacked, from the inside out
+        self._is_leader = True  # of the ranks that share its directory
+
+    def examine(self) -> Iterator[tuple[str, Finding]]:
+        ranks, passed = self._ranks, set[str]()
+        trips = RoundTrips(
+            f"{str(self._path).rstrip('/')}/{self._name}", self._options, ranks.device
+        )
+        kinds = trips.plain, trips.compressed, trips.background, trips.resharded, trips.full_state
+        both = ("process group", "storage")
+        checks: list[tuple[str, Callable[[], Finding], tuple[str, ...], str]] = [
+            ("versions", self._versions, (), _REPORT_IT),
+            ("descriptors", self._descriptors, (), _REPORT_IT),
+            ("memory", self._memory, (), "Raise the memory limits of the job or its container."),
+            ("gloo", self._gloo, (), _REPORT_IT),
+            (
+                "process group",
+                self._process_group,
+                ("gloo",),
+                "Training would fail too. For NCCL, set NCCL_DEBUG=INFO and NCCL_SOCKET_IFNAME.",
+            ),
+            (
+                "directory",
+                self._directory,
+                (),
+                "Check the path and its permissions, or for a URL its endpoint and credentials.",
+            ),
+            (
+                "storage",
+                self._storage,
+                ("directory",),
+                "A save must create, rename or replace, list, read and remove files there.",
+            ),
+            *(
+                (kind.__name__.replace("_", " "), self._round_trip(kind), both, _REPORT_IT)
+                for kind in kinds
+            ),
+            (
+                "rates",
+                lambda: self._rates(trips),
+                ("plain",),
+                "Check the free space and the quota.",
+            ),
+        ]
+        ranks.allow(_TIME_FOR_CHECKS)
+        try:
+            for name, check, needs, advice in checks:
+                if lacking := [each for each in needs if each not in passed]:
+                    finding = Finding("skipped", f"It needs the check {lacking[0]!r} to pass.")
+                elif ranks.is_out_of_time:
+                    finding = Finding(
+                        "failed", "No time was left for it.", "Fix what is slow above."
+                    )
+                else:
+                    finding = self._attempt(check, advice)
+                if finding.status in ("ok", "warning"):
+                    passed.add(name)
+                yield name, finding
+        except BaseException:
+            with suppress(CheckpointError):  # The other ranks may be gone.
+                self._remove_scratch()
+            raise
+        ranks.allow(_TIME_TO_TIDY)
+        advice = f"Remove {self._name!r} from {str(shown(self._path))!r}, if it is there."
+        if "directory" in passed or isinstance(self._scratch, LocalDirectory):
+            yield "clean-up", self._attempt(self._clean_up, advice)
+
+    def _attempt(self, check: Callable[[], Finding], advice: str) -> Finding:
+        try:
+            return check()
+        except StepFailedError as error:
+            return Finding("failed", scrub(str(error), str(self._path), self._options), advice)
+
+    def _versions(self) -> Finding:
+        def look() -> dict[str, str]:
+            packages = {"dcp_ext": __version__, "torch": str(torch.__version__)}
+            return packages | {"fsspec": fsspec.__version__, "Python": platform.python_version()}
+
+        first, *others = self._ranks.each(look)
+        detail = ", ".join(map(" ".join, first.items()))
+        if odd := [rank for rank, found in enumerate(others, 1) if found != first]:
+            theirs = ", ".join(map(" ".join, others[odd[0] - 1].items()))
+            detail += f"; but rank {odd[0]} has {theirs}"
+            return Finding("failed", detail, "Install the same versions on every node.", first)
+        if not is_tested():
+            advice = f"dcp_ext was tested up to torch {NEWEST_TESTED}. Mind the round trips below."
+            return Finding("warning", detail, advice, first)
+        return Finding("ok", detail, figures=first)
+
+    def _descriptors(self) -> Finding:
+        limit = min(self._ranks.each(lambda: resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
+        detail, figures = f"A rank may open {limit:,} files and sockets.", {"limit": limit}
+        # Rank 0 has a socket to every rank.
+        if limit < (needed := self._ranks.size + _SPARE_DESCRIPTORS):
+            return Finding("warning", detail, f"Raise `ulimit -n` to {needed} or more.", figures)
+        return Finding("ok", detail, figures=figures)
+
+    def _memory(self) -> Finding:
+        device = self._ranks.device
+
+        def look() -> tuple[float, int, bool]:
+            lockable = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+            pins = False
+            if can_pin(device):
+                with warnings.catch_warnings(record=True):
+                    pins = Slab(_PINNED_SIZE, is_shared=False, pinned_for=device).is_pinned
+            return (
+                float("inf") if lockable < 0 else lockable,
+                shutil.disk_usage("/dev/shm").free,
+                pins,
+            )
+
+        lockable, shared, pins = map(min, zip(*self._ranks.each(look), strict=True))
+        figures = {"lockable_bytes": lockable, "free_shared_bytes": shared, "pins": pins}
+        detail = (
+            f"`ulimit -l` is {'unlimited' if lockable == float('inf') else human_size(lockable)}. "
+            f"/dev/shm has {human_size(shared)} free, for background_type='process'. "
+        )
+        if not can_pin(device):
+            return Finding("ok", f"{detail}No CUDA device, so nothing is pinned.", figures=figures)
+        detail += f"{human_size(_PINNED_SIZE)} could {'' if pins else 'not '}be pinned."
+        advice = "" if pins else "Background saves will stall longer. Set `ulimit -l unlimited`."
+        return Finding("ok" if pins else "warning", detail, advice, figures)
+
+    def _gloo(self) -> Finding:
+        ranks = self._ranks
+        if ranks.size == 1:
+            return Finding("ok", "There is one rank. Run it under torchrun to check the network.")
+        connection = Connection(
+            ranks.rank, ranks.size, collective_neighbours(ranks.rank, ranks.size)
+        )
+        connect = functools.partial(connection.open, ranks.channel, "all", _TIME_TO_CONNECT)
+        try:
+            ranks.each(lambda: connect(group_timeout=_TIME_FOR_CHECKS))
+        except StepFailedError as error:
+            hosts = list(dict.fromkeys(ranks.each(_network)))
+            advice = (
+                f"{' '.join(hosts[:4])} Until then, background saves fail and loads are slower."
+            )
+            return Finding("failed", f"{error}.", advice, {"hosts": hosts})
+        return Finding("ok", f"{ranks.size} ranks connect.")
+
+    def _process_group(self) -> Finding:
+        ranks = self._ranks
+        # NCCL refuses two ranks on one device.
+        is_native = all(ranks.each(lambda: ranks.has_own_device))
+        backend = dist.get_default_backend_for_device(ranks.device) if is_native else "gloo"
+
+        def add_up() -> None:
+            store, timeout = dist.PrefixStore("default", ranks.store), timedelta(minutes=2)
+            dist.init_process_group(backend, None, timeout, ranks.size, ranks.rank, store)
+            dist.all_reduce(total := torch.ones(1, device=ranks.device))
+            if total.item() != ranks.size:
+                raise CheckpointError(f"An all-reduce of ones gave {total.item()}.")
+
+        ranks.each(add_up)
+        detail = f"{backend} works on {counted(ranks.size, 'rank')}, on {ranks.device.type}."
+        return Finding("ok", detail, figures={"backend": backend, "device": ranks.device.type})
+
+    def _directory(self) -> Finding:
+        ranks = self._ranks
+
+        def open_scratch() -> None:
+            parent = Locations(self._options, None, None).open(self._path, self._path)
+            if isinstance(parent, LocalDirectory):
+                lineage = (parent.path, *parent.path.parents)
+                self._created = [LocalDirectory(path) for path in lineage if not path.exists()]
+            self._scratch = parent.child(self._name)
+
+        def sign() -> None:
+            self._folder().prepare()
+            self._folder().mark(str(ranks.rank))
+
+        for step in (open_scratch, sign):
+            ranks.each(step)
+        sharing: dict[int, list[int]] = defaultdict(list)
+        for rank, lowest in enumerate(ranks.each(lambda: min(map(int, self._folder().names())))):
+            sharing[lowest].append(rank)
+        self._is_leader, groups = ranks.rank in sharing, list(sharing.values())
+        if len(groups) == 1:
+            return Finding("ok", "All ranks share it.", figures={"sharing": groups})
+        listed = "; ".join(map(_spans, groups[:8])) + ("; ..." if len(groups) > 8 else "")
+        detail = f"It is {len(groups)} directories, of the ranks {listed}."
+        advice = "A lost node takes its files with it. Pass mirror=, or use shared storage."
+        return Finding("warning", detail, advice, {"sharing": groups})
+
+    def _storage(self) -> Finding:
+        found = self._ranks.each(lambda: _abilities(self._folder()) if self._is_leader else {})
+        abilities = {name: all(each.get(name, True) for each in found) for name in found[0]}
+        detail = "; ".join(f"{name}: {'yes' if has else 'no'}" for name, has in abilities.items())
+        if abilities["file times"]:
+            return Finding("ok", detail, figures=abilities)
+        advice = "What a crashed save leaves behind may have to be removed by hand."
+        return Finding("warning", detail, advice, abilities)
+
+    def _round_trip(self, run: Callable[[], None]) -> Callable[[], Finding]:
+        def check() -> Finding:
+            self._ranks.each(run)
+            return Finding("ok", "Saved, and loaded back bit for bit.")
+
+        return check
+
+    def _rates(self, trips: RoundTrips) -> Finding:
+        for size in _TIMED_SIZES:
+            times = self._ranks.each(functools.partial(trips.timed, size))
+            saving, loading = map(max, zip(*times, strict=True))
+            if saving + loading > 0.75:
+                break
+        total = size * self._ranks.size
+        write, read = total / saving, total / loading
+        detail = (
+            f"Wrote {human_size(total)} at {human_size(write)}/s, and read it at "
+            f"{human_size(read)}/s, over all ranks."
+        )
+        rates = {"bytes": total, "write_bytes_per_second": write, "read_bytes_per_second": read}
+        return Finding("ok", detail, figures=rates)
+
+    def _clean_up(self) -> Finding:
+        self._ranks.each(lambda: self._remove_scratch() if self._is_leader else None)
+        return Finding("ok", "All that the doctor wrote is removed.")
+
+    def _remove_scratch(self) -> None:
+        if self._scratch:
+            self._scratch.remove_tree()
+        for directory in self._created:
+            directory.remove_if_empty()
+
+    def _folder(self) -> Directory:
+        assert self._scratch
+        return self._scratch
+
+
+def _abilities(folder: Directory) -> dict[str, bool]:
+    """Raises if one is lacking that a save needs."""
+    folder.check_can_publish(lambda: temporary_name("file"))
+    for content in (b"old", b"replaced"):
+        folder.replace("file", content)
+    with closing(folder.reader("file")) as reader:
+        reader.read_into(2, [part := empty_bytes(5)])
+    if bytes(part) != b"place":
+        raise CheckpointError("A file that was replaced did not have its new content.")
+    abilities = {
+        "replacing": True,
+        "ranges": True,
+        "file times": folder.modified("file") is not None,
+    }
+    folder.remove("file")
+    if isinstance(folder, LocalDirectory):
+        (inner := folder.child("folder")).prepare()
+        abilities["exclusive create"] = inner.mark("file") and not inner.mark("file")
+        abilities["folder rename"] = folder.move_if_possible("folder", "moved")
+    return abilities
+
+
+def _network() -> str:
+    """Gloo takes the address of the host's name, unless it is told an interface."""
+    host, interfaces = socket.gethostname(), ", ".join(name for _, name in socket.if_nameindex())
+    if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return f"{host} has the interfaces {interfaces}, and GLOO_SOCKET_IFNAME is {chosen!r}."
+    address = "nothing"
+    with suppress(OSError):
+        address = socket.gethostbyname(host)
+    return f"The name {host} resolves to {address}, and it has the interfaces {interfaces}."
+
+
+def _spans(ranks: Iterable[int]) -> str:
+    runs = [
+        [rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda p: p[1] - p[0])
+    ]
+    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
