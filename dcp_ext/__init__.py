@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from dcp_ext.run.checkpointer import Checkpointer
     from dcp_ext.save.writer import CheckpointWriter
     from dcp_ext.state.train_state import TrainState
+    from dcp_ext.tools.mapping import open_checkpoint
 
 __all__ = [
     "AccessDeniedError",
@@ -64,6 +65,7 @@ __all__ = [
     "extension_registry",
     "install",
     "load_full",
+    "open_checkpoint",
     "save_full",
 ]
 
@@ -78,6 +80,7 @@ _NEEDING_TORCH = {
     "extension_registry": "dcp_ext.format.transform",
     "install": "dcp_ext.drop_in.install",
     "load_full": "dcp_ext.full_state.loading",
+    "open_checkpoint": "dcp_ext.tools.mapping",
     "save_full": "dcp_ext.full_state.saving",
 }
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from enum import Enum
 from typing import Annotated
 
 import typer
@@ -13,6 +14,14 @@ from dcp_ext.errors import some_of, warn
 from dcp_ext.tools.text import counted, human_size
 
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+class _Format(str, Enum):
+    hf = "hf"
+
+
+class _Float(str, Enum):
+    bfloat16, float16, float32, float64 = "bfloat16", "float16", "float32", "float64"
 
 
 @terminal.command
@@ -27,6 +36,10 @@ def convert(
     compress: Annotated[
         bool, typer.Option("--compress", help="Compress the checkpoint, which stock cannot read.")
     ] = False,
+    to_format: Annotated[
+        _Format | None, typer.Option("--format", help="Make DST a Hugging Face model directory.")
+    ] = None,
+    dtype: Annotated[_Float | None, typer.Option(help="Cast floats to this.")] = None,
     include: Include = None,
     exclude: Exclude = None,
     strip_prefix: StripPrefix = None,
@@ -41,24 +54,30 @@ def convert(
     as_json: terminal.JsonFlag = False,
     storage_option: terminal.StorageOptions = None,
 ) -> None:
-    """Convert between compressed and stock checkpoints, safetensors and .pt files."""
+    """Convert between compressed and stock checkpoints, models, safetensors and .pt files."""
     from dcp_ext.full_state.single_file import DEFAULT_SHARD_SIZE, SingleFile, kind_of
+    from dcp_ext.tensors.views import DTYPES
     from dcp_ext.tools.contents import open_source
     from dcp_ext.tools.conversion import Converter, open_destination
     from dcp_ext.tools.keys import Selection
 
-    if compress and kind_of(destination):
-        raise ValueError("--compress is for checkpoints, and DST is a single file.")
-    if max_shard_size and kind_of(destination) != "safetensors":
-        raise ValueError("--max-shard-size is for a DST that ends in .safetensors.")
+    if to_format and kind_of(destination):
+        raise ValueError("--format hf writes a directory, and DST has a file's suffix.")
+    if compress and (to_format or kind_of(destination)):
+        raise ValueError("--compress is for checkpoints, and DST is a single file or a model.")
+    if max_shard_size and not (to_format or kind_of(destination) == "safetensors"):
+        raise ValueError("--max-shard-size is for --format hf, or a DST that ends in .safetensors.")
     shard_size = _parse_size(max_shard_size) if max_shard_size else DEFAULT_SHARD_SIZE
     options = terminal.parse_storage_options(storage_option)
     selection = Selection(include or (), exclude or (), strip_prefix or ())
     progress = functools.partial(terminal.progress, "Converting")
     with damage_as_finding():
         source = open_source(sources, options)
-        target = open_destination(destination, source, options, overwrite=overwrite)
-        converter = Converter(source, selection, progress, trust_pickle=trust_pickle)
+        target = open_destination(
+            destination, source, options, as_model=bool(to_format), overwrite=overwrite
+        )
+        cast = DTYPES[dtype.value] if dtype else None
+        converter = Converter(source, selection, progress, dtype=cast, trust_pickle=trust_pickle)
         if isinstance(target, SingleFile):
             result = converter.to_file(target, shard_size)
         else:
@@ -74,6 +93,7 @@ def convert(
     else:
         size = human_size(result.stored_bytes)
         kind = "checkpoint" if result.format == "dcp_ext" else f"{result.format} file"
+        kind = "model directory" if to_format else kind
         say(f"Wrote {counted(result.keys, 'key')}, {size}, to the {kind} {result.path}")
 
 

@@ -28,10 +28,10 @@ def verify(
     from dcp_ext.tools.contents import single_file_among
 
     options = terminal.parse_storage_options(storage_option)
+    progress = functools.partial(terminal.progress, "Verifying")
     if file := single_file_among(paths, options):
-        result = verification.verify_file(file, trust_pickle=trust_pickle)
+        result = verification.verify_file(file, progress, trust_pickle=trust_pickle)
     else:
-        progress = functools.partial(terminal.progress, "Verifying")
         result = verification.verify(open_directories(paths, options), progress)
     if as_json:
         terminal.print_json(result)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.distributed.checkpoint import format_utils, state_dict_loader, state_dict_saver
@@ -82,28 +82,39 @@ def _check_planning_step() -> None:
 
 
 class PendingMetadata(Metadata):
-    """What a rank plans with if it found none, until another rank hands over the real one.
+    """What a rank plans with if it has none, until another rank hands over the real one.
 
-    `LocalityLoadPlanner` waits for that. Any other use calls `fail`.
+    `LocalityLoadPlanner` waits for that. Any other use calls `resolve`.
     """
 
-    def __init__(self, fail: Callable[[], NoReturn]) -> None:
-        unavailable: Any = _Unavailable(fail)
-        super().__init__(unavailable, unavailable, unavailable)
+    def __init__(self, fetch: Callable[[], Metadata]) -> None:
+        self._fetch = fetch
+        names = ("state_dict_metadata", "planner_data", "storage_data")
+        super().__init__(*(_Fetching(self, name) for name in names))  # type: ignore[arg-type]
+
+    def resolve(self) -> None:
+        """Turns into what `fetch` gives, since DCP has passed this object around already."""
+        self.__dict__, self.__class__ = vars(self._fetch()), Metadata  # type: ignore[assignment]
 
 
-class _Unavailable(Mapping[Any, Any]):
-    def __init__(self, fail: Callable[[], NoReturn]) -> None:
-        self._fail = fail
+class _Fetching(Mapping[Any, Any]):
+    def __init__(self, metadata: Metadata, name: str) -> None:
+        self._metadata, self._name = metadata, name
 
     def __getitem__(self, key: object) -> Any:
-        self._fail()
+        return self._real()[key]
 
     def __iter__(self) -> Iterator[Any]:
-        self._fail()
+        return iter(self._real())
 
     def __len__(self) -> int:
-        self._fail()
+        return len(self._real())
+
+    def _real(self) -> Mapping[Any, Any]:
+        if isinstance(self._metadata, PendingMetadata):
+            self._metadata.resolve()
+        real: Mapping[Any, Any] = getattr(self._metadata, self._name)
+        return real
 
 
 class DefersMetadataFailure:

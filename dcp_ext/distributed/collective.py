@@ -71,6 +71,19 @@ class RankGroup:
         """Rank 0's result of `step`."""
         return self.gather(lambda: None, lambda _: step())
 
+    def deal(
+        self, step: Callable[[], _Own], combine: Callable[[list[_Own]], list[_Shared]]
+    ) -> _Shared:
+        """As `gather`, but each rank gets only its own of the results that `combine` gives."""
+        hands: list[bytes] = []
+        self.gather(step, lambda all_: hands.extend(map(pickle.dumps, combine(all_))))
+        own = hands[:1] or [b""]
+        if self.size > 1:
+            with noticing_lost_contact():
+                dist.scatter_object_list(own, hands or None, group=self.group, group_src=0)
+        dealt: _Shared = pickle.loads(own[0])
+        return dealt
+
     def share(self, step: Callable[[], _Shared]) -> _Shared:
         """`decide`, for a result with users' classes, which some rank may fail to unpickle."""
         if self.size == 1:

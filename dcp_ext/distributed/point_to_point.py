@@ -159,13 +159,13 @@ def message_ranges(size: int) -> Iterator[tuple[int, int]]:
 
 def pack(tensor: torch.Tensor, start: int, message: torch.Tensor) -> None:
     copy_range(tensor, start, message)
-    _await_copies(message if tensor.is_cpu else tensor)
+    await_copies(message if tensor.is_cpu else tensor)
 
 
 def unpack(message: torch.Tensor) -> Bytes:
     return bytes_of(message.cpu())
 
 
-def _await_copies(tensor: torch.Tensor) -> None:
+def await_copies(tensor: torch.Tensor) -> None:
     if not tensor.is_cpu:
         torch.accelerator.current_stream(tensor.device).synchronize()

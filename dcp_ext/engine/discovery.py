@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
+from dcp_ext.engine.safetensors_catalog import read_safetensors
 from dcp_ext.errors import (
     AccessDeniedError,
     CheckpointError,
@@ -19,6 +20,7 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format import names
 from dcp_ext.format.catalog import Catalog, ItemAddress, address_of
+from dcp_ext.format.manifest import headers_of
 from dcp_ext.format.merge import merge_rank_metadata
 from dcp_ext.format.metadata import (
     MAX_METADATA_SIZE,
@@ -46,26 +48,40 @@ class Found:
     from_fallback: bool = False
 
 
-def find_metadata(directory: Directory, fallback: Directory | None) -> Found:
+def find_safetensors(directory: Directory, name: str) -> Found:
+    catalog = read_safetensors(directory, name)
+    headers = headers_of(catalog.metadata)
+    assert headers
+    return Found(catalog, headers.digest)
+
+
+def find_metadata(
+    directory: Directory,
+    fallback: Directory | None,
+    of_model: Callable[[Directory, str], Found] = find_safetensors,
+) -> Found:
+    """`of_model` opens the weights, if it is a model directory."""
     try:
-        return _find(directory)
+        return _find(directory, of_model)
     except CheckpointError as error:
         located(error, checkpoint=directory.url)
         may_help = CheckpointNotFoundError, CorruptCheckpointError, StorageError
         if fallback is None or not isinstance(error, may_help):
             raise
         try:
-            found = _find(fallback)
+            found = _find(fallback, find_safetensors)
         except CheckpointError as second:
             raise with_fallback(error, second) from None
         return replace(found, from_fallback=True)
 
 
-def _find(directory: Directory) -> Found:
+def _find(directory: Directory, of_model: Callable[[Directory, str], Found]) -> Found:
     try:
         found = _read(directory, names.METADATA)
     except MissingFileError:
         present = directory.names()
+        if names.is_model_directory(present):
+            return of_model(directory, names.MODEL)
         if not (parts := _read_parts(directory, present)):
             raise _absence(directory, present) from None
         return _merged(directory, parts)
@@ -157,6 +173,8 @@ def committed_save_id(directory: Directory) -> str | None:
 
 def is_replaced(directory: Directory, found: Found) -> bool:
     """Whether `.metadata` has changed or gone since it was found there."""
+    if found.catalog.raw_files:
+        return False
     if not (found.uncoordinated_ranks or found.from_fallback or found.save_id == READ_BY_SUBCLASS):
         with suppress(CheckpointError):
             return committed_save_id(directory) != found.save_id

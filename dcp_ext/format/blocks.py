@@ -39,6 +39,14 @@ class ItemRecord(msgspec.Struct, array_like=True, gc=False):
         return sum([block.stored_size for block in self.blocks])
 
 
+class RawFile(msgspec.Struct):
+    """A safetensors file: tensors' bytes without envelopes, as its header describes them."""
+
+    size: int
+    tensors: dict[int, tuple[Layout, list[int] | None]]  # by offset, with their blocks' checksums
+    has_checksums: bool
+
+
 class _Footer(msgspec.Struct):
     items: list[ItemRecord]
 
@@ -68,6 +76,14 @@ class Block(msgspec.Struct, array_like=True, frozen=True, gc=False):
         """Every block is verified here, whether it comes from a file or from another rank."""
         return self.checksum is None or checksum([stored]) == self.checksum
 
+    def trimmed(self, start: int, stop: int) -> "Block":
+        """To those of the tensor's bytes, unless a checksum needs all of it."""
+        if self.checksum is not None:
+            return self
+        start, stop = max(start, self.start), min(stop, self.start + self.size)
+        size = stop - start
+        return Block(self.number, self.offset + start - self.start, size, start, size, None)
+
 
 class StoredItem(msgspec.Struct, frozen=True):
     """With a `layout`, an envelope block, a tensor's blocks and another envelope block. Without
@@ -78,6 +94,7 @@ class StoredItem(msgspec.Struct, frozen=True):
     layout: Layout | None
     blocks: list[Block]
     has_checksums: bool
+    has_crc: bool = False  # as stock's archives do, over a whole record
 
     @property
     def is_framed(self) -> bool:
@@ -101,9 +118,8 @@ class StoredItem(msgspec.Struct, frozen=True):
             return self.blocks
         itemsize = self.layout.dtype.itemsize
         start, stop = elements.start * itemsize, elements.stop * itemsize
-        return self.with_envelope(
-            [b for b in self.blocks[1:-1] if b.start < stop and start < b.start + b.raw_size]
-        )
+        data = [b for b in self.blocks[1:-1] if b.start < stop and start < b.start + b.raw_size]
+        return self.with_envelope([block.trimmed(start, stop) for block in data])
 
 
 def from_record(key: str, location: StorageInfo, record: ItemRecord | None) -> StoredItem:
@@ -146,17 +162,29 @@ def stock_stream(key: str, location: StorageInfo, block_size: int) -> StoredItem
         for number, offset in enumerate(offsets)
         for size in [min(block_size, offsets.stop - offset)]
     ]
-    return StoredItem(key, location, None, blocks, has_checksums=False)
+    return StoredItem(key, location, None, blocks, has_checksums=False, has_crc=True)
 
 
 def stock_tensor(key: str, location: StorageInfo, layout: Layout, data_at: int) -> StoredItem:
     tail_size = location.length - data_at - layout.size
     if not 0 < tail_size <= BLOCK_SIZE:
         raise CorruptCheckpointError("the tensor's size disagrees with its archive's")
-    first = location.offset + data_at
+    blocks = _tensor_blocks(location, layout, data_at, None)
+    return StoredItem(key, location, layout, blocks, has_checksums=False, has_crc=True)
+
+
+def raw_tensor(key: str, location: StorageInfo, file: RawFile) -> StoredItem:
+    layout, checksums = file.tensors[location.offset]
+    blocks = _tensor_blocks(location, layout, 0, checksums)
+    return StoredItem(key, location, layout, blocks, file.has_checksums)
+
+
+def _tensor_blocks(
+    location: StorageInfo, layout: Layout, data_at: int, checksums: list[int] | None
+) -> list[Block]:
+    first, tail_size = location.offset + data_at, location.length - data_at - layout.size
     blocks = [Block(0, location.offset, data_at, -1, data_at, None)]
-    for start in range(0, layout.size, BLOCK_SIZE):
-        size = min(BLOCK_SIZE, layout.size - start)
-        blocks.append(Block(len(blocks), first + start, size, start, size, None))
-    blocks.append(Block(len(blocks), first + layout.size, tail_size, -1, tail_size, None))
-    return StoredItem(key, location, layout, blocks, has_checksums=False)
+    for number, start in enumerate(range(0, layout.size, BLOCK_SIZE)):
+        size, known = min(BLOCK_SIZE, layout.size - start), checksums[number] if checksums else None
+        blocks.append(Block(number + 1, first + start, size, start, size, known))
+    return [*blocks, Block(len(blocks), first + layout.size, tail_size, -1, tail_size, None)]

@@ -21,9 +21,9 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Tenso
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format import names
-from dcp_ext.format.blocks import Count
+from dcp_ext.format.blocks import Count, RawFile
 from dcp_ext.format.index import Row, count_items, table_of
-from dcp_ext.format.manifest import FileRecord, Manifest, manifest_of
+from dcp_ext.format.manifest import FileRecord, Manifest, headers_of, manifest_of
 
 _ALIAS_START = "__dcp_ext__/"
 _ALIAS = re.compile(_ALIAS_START + r"(replica|own)/([0-9]{1,9})/(.*)", re.DOTALL)
@@ -82,6 +82,15 @@ class Catalog:
     def records(self) -> dict[str, FileRecord]:
         """The files that have a block table, which stock's do not."""
         return {file.name: file for file in self.manifest.files} if self.manifest else {}
+
+    @property
+    def raw_files(self) -> dict[str, RawFile]:
+        """Safetensors files, whose headers the metadata was made from."""
+        headers = headers_of(self.metadata)
+        return headers.files if headers else {}
+
+    def record_of(self, name: str) -> FileRecord | RawFile | None:
+        return self.records.get(name) or self.raw_files.get(name)
 
     @functools.cached_property
     def file_names(self) -> set[str]:

@@ -13,7 +13,7 @@ from dcp_ext.errors import (
     OverLimitError,
     UnsupportedFormatError,
 )
-from dcp_ext.format.blocks import Count
+from dcp_ext.format.blocks import Count, RawFile
 from dcp_ext.format.codec import MAX_BLOCK_SIZE
 from dcp_ext.format.names import check_file_names
 from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
@@ -21,6 +21,7 @@ from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
 FORMAT_VERSION = 1
 
 _ATTRIBUTE = "dcp_ext"
+_HEADERS = "dcp_ext_headers"
 _MAX_SIZE = 1024 * MiB  # of the manifest, of the index, and of a footer
 
 
@@ -60,6 +61,24 @@ class Manifest(msgspec.Struct, kw_only=True):
     run_step: RunStep | None = None
 
 
+class Headers(msgspec.Struct):
+    """In a manifest's place, on metadata that was made from safetensors. It is never stored."""
+
+    files: dict[str, RawFile]
+    digest: str  # of the headers
+    identity: object  # of the index, or of the one file, where they were read
+
+
+def with_headers(metadata: Metadata, headers: Headers) -> Metadata:
+    setattr(metadata, _HEADERS, headers)
+    return metadata
+
+
+def headers_of(metadata: Metadata) -> Headers | None:
+    headers = getattr(metadata, _HEADERS, None)
+    return headers if isinstance(headers, Headers) else None
+
+
 def with_manifest(metadata: Metadata, manifest: Manifest) -> Metadata:
     # A copy, because stock's plan cache hands the same object to later saves and their writers.
     metadata = copy.copy(metadata)
@@ -70,8 +89,8 @@ def with_manifest(metadata: Metadata, manifest: Manifest) -> Metadata:
 
 def inherit_manifest(metadata: Metadata, origin: Metadata) -> None:
     """`dataclasses.replace` drops the attribute, and the checksums must not go with it."""
-    if has_manifest(origin):
-        setattr(metadata, _ATTRIBUTE, getattr(origin, _ATTRIBUTE))
+    for name in {_ATTRIBUTE, _HEADERS} & vars(origin).keys():
+        setattr(metadata, name, getattr(origin, name))
 
 
 def has_manifest(metadata: Metadata) -> bool:

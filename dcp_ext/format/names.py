@@ -1,14 +1,17 @@
-"""The names of a checkpoint's files, which are stock DCP's."""
+"""The names of a checkpoint's files, which are stock DCP's, and of a model directory's."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from dcp_ext.errors import CorruptCheckpointError
 
 METADATA = ".metadata"
 # Left by a save that numbered its files from 0 and was withdrawn. Some rank may still be writing.
 WITHDRAWN = ".withdrawn"
+MODEL = "model.safetensors"
+INDEX_SUFFIX = ".index.json"
 
+_OF_A_RUN = re.compile(r"checkpoint\.(json|unfinished|removing-.*)|rollback-[0-9a-f]{32}\.json")
 _DATA_FILE = re.compile(r"__([0-9]+)_([0-9]+)\.distcp")
 _RANK_METADATA = re.compile(r"__([0-9]+)\.metadata")
 _TEMPORARY = re.compile(r"(__[0-9]+)?\.metadata\.[0-9a-f]{32}\.tmp")
@@ -71,6 +74,20 @@ def is_metadata(name: str) -> bool:
 
 def is_written_before_commit(name: str) -> bool:
     return writer_of(name) is not None or is_marker(name) or is_intent(name) or name == WITHDRAWN
+
+
+def is_dcps(name: str) -> bool:
+    """Whether the file is a checkpoint's or a run's."""
+    return is_metadata(name) or is_written_before_commit(name) or bool(_OF_A_RUN.fullmatch(name))
+
+
+def is_model_directory(present: Collection[str]) -> bool:
+    has_weights = MODEL in present or MODEL + INDEX_SUFFIX in present
+    return has_weights and not any(map(is_dcps, present))
+
+
+def is_safetensors(name: str) -> bool:
+    return name.lower().removesuffix(INDEX_SUFFIX).endswith(".safetensors")
 
 
 def stays_inside(name: object) -> bool:

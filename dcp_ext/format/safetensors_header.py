@@ -1,13 +1,15 @@
 """The header of a safetensors file.
 
 The library writes only from tensors that are all in memory, and reads only local files. So it
-names the dtypes, and the header is built and checked here.
+names the dtypes, and the header is built and checked here. Ours has checksums in a note that other
+readers ignore; see docs/format.md.
 """
 
 import functools
 import json
+import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ import torch
 
 from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
 from dcp_ext.format.blocks import Count
+from dcp_ext.tensors.buffers import BLOCK_SIZE, checksum_of
 from dcp_ext.tensors.tree import TensorStub
 from dcp_ext.tensors.views import DTYPES
 
@@ -25,6 +28,10 @@ LARGEST_HEADER = 100_000_000  # the library's limit
 
 _NOTES = "__metadata__"
 _FORMAT_NOTE = {"format": "pt"}  # by which transformers knows torch's layout
+_CHECKSUMS = "dcp_ext_checksums"
+# A program that rewrites the file may keep the note and change the tensors. It drops the space.
+_SIGNATURE = f'"{_CHECKSUMS}" :"'.encode()
+_DIGITS = 16  # of a checksum
 
 
 class _Entry(msgspec.Struct):
@@ -41,6 +48,11 @@ class _Code(NamedTuple):
 class Header(NamedTuple):
     tensors: dict[str, tuple[TensorStub, int]]  # each with its offset in the data
     ties: dict[str, str]  # from a key that was left out to the one that may hold its tensor
+    checksums: list[int] | None  # of each tensor's blocks, in the order of the data
+
+
+def block_count(size: int) -> int:
+    return math.ceil(size / BLOCK_SIZE)
 
 
 @functools.cache
@@ -57,32 +69,53 @@ def _codes() -> dict[torch.dtype, _Code]:
 
 
 def can_hold(key: str, value: object) -> bool:
-    if not isinstance(value, TensorStub) or value.dtype not in _codes() or key == _NOTES:
+    if (
+        not isinstance(value, TensorStub)
+        or value.dtype not in _codes()
+        or key in (_NOTES, _CHECKSUMS)
+    ):
         return False
     return bool(value.shape) or _codes()[value.dtype].packing == 1
 
 
-def encode_header(tensors: Mapping[str, TensorStub], ties: Mapping[str, str]) -> bytes:
-    """For data that follows in the order of `tensors`. Ties are noted as `save_model` does."""
-    entries: dict[str, object] = {_NOTES: {**ties, **_FORMAT_NOTE}}
+def encode_header(
+    tensors: Mapping[str, TensorStub], ties: Mapping[str, str], checksums: Sequence[int]
+) -> bytes:
+    """For data that follows in the order of `tensors`. Ties are noted as `save_model` does.
+
+    Its length does not depend on the values of `checksums`.
+    """
+    note = "".join(f"{each:016x}" for each in (0, *checksums))
+    entries: dict[str, object] = {_NOTES: {_CHECKSUMS: note, **ties, **_FORMAT_NOTE}}
     offset = 0
     for key, tensor in tensors.items():
         name, packing = _codes()[tensor.dtype]
         shape = (*tensor.shape[:-1], *(size * packing for size in tensor.shape[-1:]))
         entries[key] = _Entry(name, shape, (offset, offset + tensor.size))
         offset += tensor.size
-    text = msgspec.json.encode(entries)
+    text = msgspec.json.encode(entries).replace(_SIGNATURE.replace(b" ", b""), _SIGNATURE, 1)
     text += b" " * (-len(text) % LENGTH.size)
     if len(text) > LARGEST_HEADER:
         raise ValueError("There are too many keys for one safetensors file. Use smaller shards.")
-    return LENGTH.pack(len(text)) + text
+    return LENGTH.pack(len(text)) + _sealed(text)
+
+
+def _sealed(text: bytes) -> bytes:
+    """The note begins with the checksum of the rest of the header."""
+    head, signature, note = text.partition(_SIGNATURE)
+    rest = note[_DIGITS:]
+    return b"%s%s%016x%s" % (head, signature, checksum_of(head + rest), rest)
 
 
 def decode_header(text: bytes, data_size: int) -> Header:
+    if (is_ours := _SIGNATURE in text) and _sealed(text) != text:
+        raise CorruptCheckpointError("its header fails its checksum")
     try:
         fields = msgspec.json.decode(text, type=dict[str, object])
         notes = msgspec.convert(fields.pop(_NOTES, None) or {}, dict[str, str])
         entries = msgspec.convert(fields, dict[str, _Entry])
+        note = notes.pop(_CHECKSUMS, "")[_DIGITS:] if is_ours else ""
+        checksums = [int(note[at : at + _DIGITS], 16) for at in range(0, len(note), _DIGITS)]
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise CorruptCheckpointError(f"its header is malformed ({error})") from None
     dtypes = {code.name: (dtype, code.packing) for dtype, code in _codes().items()}
@@ -99,5 +132,7 @@ def decode_header(text: bytes, data_size: int) -> Header:
         end += stub.size
     if end != data_size:
         raise CorruptCheckpointError(f"it has {data_size} bytes of data, and not {end}")
+    if is_ours and len(checksums) != sum(block_count(stub.size) for stub, _ in tensors.values()):
+        raise CorruptCheckpointError("its checksums do not fit its tensors")
     ties = {key: kept for key, kept in notes.items() if key not in _FORMAT_NOTE}
-    return Header({key: tensors[key] for key in entries}, ties)
+    return Header({key: tensors[key] for key in entries}, ties, checksums if is_ours else None)

@@ -3,6 +3,7 @@
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StorageError, located
@@ -90,6 +91,14 @@ class Directory(ABC):
         """What the directory holds now. Nothing, if it does not exist."""
 
     @abstractmethod
+    def file_names(self) -> list[str]:
+        """Those of `names` that are not directories."""
+
+    @abstractmethod
+    def identity(self, name: str) -> object:
+        """Equal on two hosts only for the very same file. None if the storage cannot tell."""
+
+    @abstractmethod
     def is_link(self) -> bool: ...
 
     @abstractmethod
@@ -117,6 +126,12 @@ class Directory(ABC):
     @abstractmethod
     def mark(self, name: str) -> bool:
         """Creates an empty file. In a local directory, only the first to try gets True."""
+
+    def has_directory(self, name: str) -> bool:
+        """One with something in it. Some frameworks give a directory a file's suffix."""
+        with suppress(StorageError):
+            return bool({*self.child(name).names()} - {name})
+        return False
 
     def check_can_publish(self, spare_name: Callable[[], str]) -> None:  # noqa: B027
         """Fails now if `publish` would at its end. It may briefly create files of spare names."""

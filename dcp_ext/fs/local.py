@@ -48,6 +48,14 @@ class LocalDirectory(Directory):
             return os.listdir(self.path)
         return []
 
+    def file_names(self) -> list[str]:
+        return [name for name in self.names() if not (self.path / name).is_dir()]
+
+    def identity(self, name: str) -> object:
+        """No copy can keep the change time. The device's number differs between NFS clients."""
+        status = self._stat(name)
+        return status and (*_identity(status), status.st_ctime_ns, status.st_size)
+
     def is_link(self) -> bool:
         return os.path.islink(self.path)
 
@@ -75,13 +83,15 @@ class LocalDirectory(Directory):
 
     def publish(self, name: str, expected_size: int) -> Appender:
         temporary = temporary_name(name)
+        return Renaming(self.create(temporary, expected_size), lambda: self.move(temporary, name))
 
-        def rename() -> None:
-            with self._failing_as("replace", name):
-                os.replace(self.path / temporary, self.path / name)
-            self.sync()
+    def move(self, temporary: str, name: str) -> None:
+        with self._failing_as("replace", name):
+            os.replace(self.path / temporary, self.path / name)
+        self.sync()
 
-        return Renaming(self.create(temporary, expected_size), rename)
+    def patcher(self, name: str) -> "Patcher":
+        return Patcher(self, name)
 
     def mark(self, name: str) -> bool:
         with self._failing_as("create", name), suppress(FileExistsError):
@@ -269,6 +279,30 @@ class _LocalAppender:
         with suppress(OSError):
             if self._closed_as in (None, _identity(os.stat(self._directory.path / self._name))):
                 self._directory.remove(self._name)
+
+
+class Patcher:
+    """Writes ranges of a file that exists, and that others may write other ranges of."""
+
+    def __init__(self, directory: LocalDirectory, name: str) -> None:
+        self._failing = directory._failing_as("write", name)
+        with self._failing:
+            # Write-only, or an NFS client would read whole pages and write them back.
+            self._file = open(directory.path / name, "wb", 0, opener=_only_to_write)  # noqa: SIM115
+
+    def write_at(self, offset: int, data: Bytes) -> None:
+        with self._failing:
+            transfer_all(
+                [data], lambda views, at: os.pwritev(self._file.fileno(), views, offset + at)
+            )
+
+    def close(self) -> None:
+        with self._failing, self._file:
+            os.fsync(self._file.fileno())
+
+
+def _only_to_write(path: str, _: int) -> int:
+    return os.open(path, os.O_WRONLY)
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:

@@ -47,6 +47,17 @@ def split_query(url: str) -> tuple[str, str]:
     return address, mark + query
 
 
+def split_name(path: PathLike) -> tuple[Path | str, str]:
+    """The directory that `path` is in, and its name there."""
+    path = normalise(path)
+    if isinstance(path, Path):
+        return path.parent, path.name
+    address, query = split_query(path)
+    service, _, rest = address.partition("://")
+    parent, slash, name = rest.rpartition("/")
+    return f"{service}://{parent or slash}{query}", name
+
+
 def is_http(path: Path | str) -> bool:
     return isinstance(path, str) and path.lower().startswith(("http://", "https://"))
 

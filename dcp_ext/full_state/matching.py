@@ -23,6 +23,7 @@ from dcp_ext.planning.renaming import Rename, renamed, saved_keys_by_name, sugge
 from dcp_ext.state.optimizer import is_optimizer_state
 from dcp_ext.state.stages import settings_of
 from dcp_ext.tensors.casts import describe_cast, is_possible
+from dcp_ext.tensors.pieces import Piece, reoriented
 from dcp_ext.tensors.shards import Shard, declared_like, dense_shards, is_shardable
 from dcp_ext.tensors.ties import identity_of
 from dcp_ext.tensors.tree import (
@@ -50,6 +51,14 @@ class Saved(TensorStub):
     """A tensor of the file, as all ranks know it."""
 
     number: int
+    key: str  # the first, if it has several
+
+
+@dataclass(frozen=True, eq=False)
+class Converted(TensorStub):
+    """A tensor of the model that the file holds in another layout."""
+
+    pieces: list[tuple[Saved, Piece]]
 
 
 class KeyedShard(NamedTuple):
@@ -59,13 +68,13 @@ class KeyedShard(NamedTuple):
 
 class Matching:
     def __init__(self, state: Any, saved: Tree, rename: Rename | None) -> None:
-        self.targets: dict[int, list[KeyedShard]] = defaultdict(
-            list
-        )  # by the saved tensor's number
+        # By the saved tensor's number.
+        self.targets: dict[int, list[KeyedShard]] = defaultdict(list)
         self.steps: list[Callable[[], object]] = []  # to run once the tensors have arrived
         self._state_dicts = StateDicts(state)
         self._saved = SavedKeys(saved, rename)
         self._bound: list[str] = []
+        self._filled: list[Shard] = []
         self._new_tensors: dict[int, torch.Tensor] = {}
         self._unmatched: dict[str, list[Shard] | None] = {}
         if is_stateful(state):
@@ -77,7 +86,7 @@ class Matching:
 
     def missing_keys(self) -> list[str]:
         """A tensor that is tied to a loaded one is not missing: files keep only one of them."""
-        loaded = {identity_of(t.shard.tensor) for each in self.targets.values() for t in each}
+        loaded = {identity_of(shard.tensor) for shard in self._filled}
         return [
             key
             for key, shards in self._unmatched.items()
@@ -177,7 +186,7 @@ class Matching:
         shards, shape = dense_shards(key, target), tuple(global_shape(target))
         if saved is ABSENT:
             self._unmatched[key] = shards
-        elif not isinstance(saved, Saved):
+        elif not isinstance(saved, Saved | Converted):
             raise StateMismatchError(
                 f"{key!r} is a dense tensor, but it was saved as a {type(saved).__name__}."
             )
@@ -191,7 +200,12 @@ class Matching:
             raise StateMismatchError(f"{key!r} needs a cast from {cast}, which torch cannot do.")
         else:
             self._bound.append(key)
-            self.targets[saved.number] += (KeyedShard(key, shard) for shard in shards)
+            if isinstance(saved, Saved):
+                self.targets[saved.number] += (KeyedShard(key, shard) for shard in shards)
+            for source, piece in saved.pieces if isinstance(saved, Converted) else ():
+                parts = (_as_saved(shard, piece.reversed()) for shard in shards)
+                self.targets[source.number] += (KeyedShard(key, part) for part in parts if part)
+            self._filled += shards
         return target
 
     def _whole(self, saved: Any, path: KeyPath) -> Any:
@@ -203,6 +217,15 @@ class Matching:
             return self._new_tensors[each.number]
 
         return mapped(saved, new_tensor, is_saved, path)
+
+
+def _as_saved(shard: Shard, piece: Piece) -> Shard | None:
+    """A view of the part of `shard` that lies in the source of `piece`, as a shard of the other."""
+    if (part := piece.from_within(shard.box)) is None:
+        return None
+    return Shard(
+        part.box, reoriented(part.source.relative_to(shard.box).of(shard.tensor), part.dims)
+    )
 
 
 def is_saved(value: object) -> bool:

@@ -1,149 +1,124 @@
-"""One safetensors file, or Hugging Face's index and shards, streamed a tensor at a time.
-
-Where both exist, the single file counts, as it does for transformers.
-"""
+"""One safetensors file, or Hugging Face's index and shards: their names, and their commit."""
 
 import functools
 import json
 import re
 import secrets
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
 
-import msgspec
-import torch
-
-from dcp_ext.errors import (
-    CheckpointNotFoundError,
-    CorruptCheckpointError,
-    StorageError,
-    UnsupportedFormatError,
-    logger,
-    some_of,
-)
-from dcp_ext.format.names import stays_inside
-from dcp_ext.format.safetensors_header import (
-    LARGEST_HEADER,
-    LENGTH,
-    can_hold,
-    decode_header,
-    encode_header,
-)
-from dcp_ext.fs.directory import Directory, MissingFileError
-from dcp_ext.full_state.file_io import published, read_into, size_of
-from dcp_ext.tensors.buffers import as_bytes, empty_bytes
-from dcp_ext.tensors.tree import LazyTensor, TensorStub, Tree, flattened
-from dcp_ext.tensors.views import bytes_of
-
-INDEX_SUFFIX = ".index.json"
-
-
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+from dcp_ext.engine.safetensors_catalog import entry_of, read_index
+from dcp_ext.errors import CorruptCheckpointError, StorageError, logger, some_of
+from dcp_ext.format.catalog import Catalog
+from dcp_ext.format.names import INDEX_SUFFIX
+from dcp_ext.format.safetensors_header import can_hold
+from dcp_ext.fs.directory import Directory, temporary_name
+from dcp_ext.full_state.export import PlannedFile
+from dcp_ext.full_state.export_plan import Distributed
+from dcp_ext.load.item_reader import ItemReader
+from dcp_ext.tensors.tree import SliceableTensor
 
 
 def files_of(directory: Directory, name: str) -> list[str]:
-    if directory.size(name) is not None:
-        return [name]
-    return [name + INDEX_SUFFIX, *_indexed_shards(directory, name)]
+    entry = entry_of(directory, name)
+    return [name] if entry == name else [entry, *_indexed_shards(directory, name)]
 
 
-def read(directory: Directory, name: str) -> dict[str, LazyTensor]:
-    index = None if directory.size(name) is not None else _read_index(directory, name)
-    if index is None:
-        tensors, ties = _read_shard(directory, name)
-    else:
-        tensors, ties = {}, {}
-        for shard in dict.fromkeys(index.values()):
-            try:
-                in_shard, its_ties = _read_shard(directory, shard)
-            except CheckpointNotFoundError:
-                raise CorruptCheckpointError(f"{directory.url_of(shard)!r} is missing.") from None
-            tensors |= {key: value for key, value in in_shard.items() if index.get(key) == shard}
-            ties |= its_ties
-        if lost := [key for key in index if key not in tensors]:
-            raise CorruptCheckpointError(
-                f"{directory.url_of(name + INDEX_SUFFIX)!r} lists {some_of(lost)}, which its "
-                "shards do not hold."
-            )
-    return tensors | {
-        key: tensors[kept] for key, kept in ties.items() if kept in tensors and key not in tensors
-    }
+def tensors_of(catalog: Catalog, reader: ItemReader) -> dict[str, SliceableTensor]:
+    """Tied keys have one object."""
+    known: dict[object, SliceableTensor] = {}
+    tensors = {}
+    for key in catalog.keys:
+        [item], entry = catalog.originals_of(key), catalog.tensor_entry(key)
+        assert entry
+        read = functools.partial(reader.assemble, key)
+        lazy = SliceableTensor(entry.properties.dtype, tuple(entry.size), read, read)
+        place = (item.location.relative_path, item.location.offset) if lazy.size else key
+        tensors[key] = known.setdefault(place, lazy)
+    return tensors
 
 
-def _read_index(directory: Directory, name: str) -> dict[str, str] | None:
-    name += INDEX_SUFFIX
-    try:
-        index = msgspec.json.decode(directory.read(name, LARGEST_HEADER), type=_Index).weight_map
-        if not all(map(stays_inside, index.values())):
-            raise ValueError("it points outside its directory")
-    except MissingFileError:
-        return None
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise CorruptCheckpointError(f"{directory.url_of(name)!r} is malformed: {error}.") from None
-    return index
-
-
-def _indexed_shards(directory: Directory, name: str) -> list[str]:
-    with suppress(CorruptCheckpointError):
-        return sorted({*(_read_index(directory, name) or {}).values()})
-    return []
-
-
-def _read_shard(directory: Directory, name: str) -> tuple[dict[str, LazyTensor], dict[str, str]]:
-    size = size_of(directory, name)
-
-    def part(offset: int, length: int) -> bytes:
-        if length > LARGEST_HEADER or offset + length > size:
-            raise CorruptCheckpointError("it is cut short, or it is not a safetensors file")
-        read_into(directory, name, offset, buffer := empty_bytes(length))
-        return buffer.tobytes()
-
-    def fetch(stub: TensorStub, offset: int) -> torch.Tensor:
-        read_into(directory, name, data_at + offset, bytes_of(tensor := stub.empty()))
-        return tensor
-
-    try:
-        [length] = LENGTH.unpack(part(0, LENGTH.size))
-        data_at = LENGTH.size + length
-        header = decode_header(part(LENGTH.size, length), size - data_at)
-    except (CorruptCheckpointError, UnsupportedFormatError) as error:
-        raise type(error)(f"Cannot use {directory.url_of(name)!r}: {error}.") from None
-    return {
-        key: LazyTensor(stub.dtype, stub.shape, functools.partial(fetch, stub, offset))
-        for key, (stub, offset) in header.tensors.items()
-    }, header.ties
-
-
-def write(directory: Directory, name: str, tree: Tree, max_shard_size: int) -> None:
-    flat = flattened(tree)
-    if unfit := [key for key, value in flat.items() if not can_hold(key, value)]:
+def check_can_hold(tensors: Mapping[str, Any]) -> None:
+    if unfit := [key for key, value in tensors.items() if not can_hold(key, value)]:
         raise ValueError(
             f"A safetensors file holds only dense tensors of common dtypes, and {some_of(unfit)} "
             "are something else. Leave them out, or save to a .pt file."
         )
-    first_keys = {tensor: key for key, tensor in reversed(flat.items())}
-    ties = {key: first_keys[tensor] for key, tensor in flat.items() if first_keys[tensor] != key}
-    shards = _partition({key: flat[key] for key in flat if key not in ties}, max_shard_size)
-    # An index may name any file. Only those named as shards are taken to be its own.
-    stem = name.rpartition(".")[0]
-    is_shard = re.compile(rf"{re.escape(stem)}-\d+-of-\d+(-[0-9a-f]+)?\.safetensors").fullmatch
-    replaced = list(filter(is_shard, _indexed_shards(directory, name)))
-    if len(shards) == 1:
-        _write_shard(directory, name, shards[0], ties)
-        replaced.insert(0, name + INDEX_SUFFIX)
-    else:
-        _write_indexed(directory, name, shards, ties, replaced)
-        directory.remove(name)  # the commit, if there was a single file
-    try:
-        for old in replaced:
-            directory.remove(old)
-    except StorageError as error:
-        logger.warning("The file is written, but an old shard was left behind. %s", error)
 
 
-def _partition(tensors: dict[str, LazyTensor], limit: int) -> list[dict[str, LazyTensor]]:
-    shards: list[dict[str, LazyTensor]] = [{}]
+class Replacement:
+    """The files that are to replace `name`. Until `commit`, a reader finds the old ones.
+
+    The commit is the appearance of the one new file; or that of the new index; or, if there was a
+    single file, its removal.
+    """
+
+    def __init__(
+        self, directory: Directory, name: str, tensors: Mapping[str, Distributed], limit: int
+    ) -> None:
+        self._directory, self._name = directory, name
+        first_keys = {tensor: key for key, tensor in [*tensors.items()][::-1]}
+        ties = {key: first_keys[each] for key, each in tensors.items() if first_keys[each] != key}
+        shards = _partition({key: each for key, each in tensors.items() if key not in ties}, limit)
+        directory.prepare()
+        directory.check_can_publish(lambda: temporary_name(name))
+        # An index may name any file. Only those named as shards are taken to be its own.
+        stem = name.rpartition(".")[0]
+        is_shard = re.compile(rf"{re.escape(stem)}-\d+-of-\d+(-[0-9a-f]+)?\.safetensors").fullmatch
+        self._replaced = list(filter(is_shard, _indexed_shards(directory, name)))
+        names = [name]
+        if len(shards) > 1:
+            stems = [f"{stem}-{n:05}-of-{len(shards):05}" for n in range(1, len(shards) + 1)]
+            # The old index must find its own shards until the new one replaces it.
+            taken = {*self._replaced, *directory.names()}
+            is_taken = any(f"{each}.safetensors" in taken for each in stems)
+            tag = f"-{secrets.token_hex(4)}" if is_taken else ""
+            names = [f"{each}{tag}.safetensors" for each in stems]
+        self.files = {
+            file: PlannedFile(
+                # Widest elements first, which keeps every tensor aligned without gaps.
+                dict(sorted(shard.items(), key=lambda item: -item[1].dtype.itemsize)),
+                {key: kept for key, kept in ties.items() if kept in shard},
+            )
+            for file, shard in zip(names, shards, strict=True)
+        }
+        self._weight_map = {key: file for file, of in zip(names, shards, strict=True) for key in of}
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with suppress(StorageError):
+                for file in self.files.keys() - {self._name}:
+                    self._directory.remove(file)
+            raise
+
+    def commit(self) -> None:
+        directory, index_name, obsolete = self._directory, self._name + INDEX_SUFFIX, self._replaced
+        if self._name in self.files:
+            obsolete = [index_name, *obsolete]
+        else:
+            total = sum(file.data_size for file in self.files.values())
+            index = {"metadata": {"total_size": total}, "weight_map": self._weight_map}
+            directory.replace(index_name, json.dumps(index, indent=2).encode())
+            directory.remove(self._name)
+        try:
+            for old in obsolete:
+                directory.remove(old)
+        except StorageError as error:
+            logger.warning("The file is written, but an old shard was left behind. %s", error)
+
+
+def _indexed_shards(directory: Directory, name: str) -> list[str]:
+    with suppress(CorruptCheckpointError):
+        return sorted({*(read_index(directory, name) or {}).values()})
+    return []
+
+
+def _partition(tensors: dict[str, Distributed], limit: int) -> list[dict[str, Distributed]]:
+    shards: list[dict[str, Distributed]] = [{}]
     size = 0
     for key, tensor in tensors.items():
         if shards[-1] and size + tensor.size > limit:
@@ -152,45 +127,3 @@ def _partition(tensors: dict[str, LazyTensor], limit: int) -> list[dict[str, Laz
         shards[-1][key] = tensor
         size += tensor.size
     return shards
-
-
-def _write_indexed(
-    directory: Directory,
-    name: str,
-    shards: list[dict[str, LazyTensor]],
-    ties: Mapping[str, str],
-    in_use: list[str],
-) -> None:
-    stem = name.rpartition(".")[0]
-    stems = [f"{stem}-{number:05}-of-{len(shards):05}" for number in range(1, len(shards) + 1)]
-    taken = {*in_use, *directory.names()}
-    # The old index must find its own shards until the new one replaces it.
-    tag = f"-{secrets.token_hex(4)}" if any(f"{s}.safetensors" in taken for s in stems) else ""
-    files = {f"{stem}{tag}.safetensors": shard for stem, shard in zip(stems, shards, strict=True)}
-    try:
-        for file, shard in files.items():
-            its_ties = {key: kept for key, kept in ties.items() if kept in shard}
-            _write_shard(directory, file, shard, its_ties)
-    except BaseException:
-        with suppress(StorageError):
-            for file in files:
-                directory.remove(file)
-        raise
-    index = {
-        "metadata": {"total_size": sum(each.size for shard in shards for each in shard.values())},
-        "weight_map": {key: file for file, shard in files.items() for key in shard},
-    }
-    directory.replace(name + INDEX_SUFFIX, json.dumps(index, indent=2).encode())
-
-
-def _write_shard(
-    directory: Directory, name: str, tensors: dict[str, LazyTensor], ties: Mapping[str, str]
-) -> None:
-    # Widest elements first, which keeps every tensor aligned without gaps.
-    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
-    header = encode_header(tensors, ties)
-    size = len(header) + sum(tensor.size for tensor in tensors.values())
-    with published(directory, name, size) as append:
-        append(as_bytes(header))
-        for tensor in tensors.values():
-            append(bytes_of(tensor.read()))

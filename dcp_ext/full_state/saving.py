@@ -1,246 +1,216 @@
-"""`save_full`: rank 0 learns who holds what, and then asks for one shard at a time."""
+"""`save_full`: a sharded state to whole tensors, in a file or in a model directory."""
 
+import dataclasses
 import functools
-import math
-import pickle
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.stateful import Stateful
 
-from dcp_ext.compat.internals import global_shape, is_declared_shard, is_whole_tensor
-from dcp_ext.distributed.collective import FirstFailure
-from dcp_ext.distributed.job import job_rank
-from dcp_ext.distributed.point_to_point import (
-    TensorChannel,
-    message_ranges,
-    pack,
-    tensor_channel,
-    unpack,
-)
-from dcp_ext.errors import CheckpointError, StateMismatchError, some_of, warn
+from dcp_ext.audit import records
+from dcp_ext.audit.operation import progress_bar
+from dcp_ext.compat.internals import global_shape
+from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT
+from dcp_ext.errors import some_of, warn
 from dcp_ext.fs.locations import PathLike
-from dcp_ext.full_state.single_file import DEFAULT_SHARD_SIZE, SingleFile
+from dcp_ext.full_state.calls import FullCall, full_call
+from dcp_ext.full_state.export import Export, cast_dtype, check_export_cast, check_export_dtype
+from dcp_ext.full_state.export_plan import Distributed, assembled
+from dcp_ext.full_state.gathering import Gathering
+from dcp_ext.full_state.safetensors_files import Replacement, check_can_hold
+from dcp_ext.full_state.single_file import DEFAULT_SHARD_SIZE
 from dcp_ext.full_state.statefuls import StateDicts, without_notes
-from dcp_ext.tensors.boxes import Box, fill
-from dcp_ext.tensors.fingerprints import fingerprint_tensors
-from dcp_ext.tensors.shards import Meshes, dense_shards, is_shardable
+from dcp_ext.full_state.transformers_model import TransformersModel
+from dcp_ext.tensors.boxes import Box
+from dcp_ext.tensors.fingerprints import summable_digest
+from dcp_ext.tensors.shards import dense_shards
 from dcp_ext.tensors.ties import identity_of
-from dcp_ext.tensors.tree import (
-    KeyPath,
-    LazyTensor,
-    TensorStub,
-    children,
-    dotted,
-    holds,
-    is_tensor,
-    mapped,
-    rebuilt,
-    versions_of,
-    with_versions,
-)
-from dcp_ext.tensors.views import Layout, Window
+from dcp_ext.tensors.tree import KeyPath, LazyTensor, dotted, flattened, leaves, mapped
 
-_DONE = -1
+_Digests = dict[str, dict[Box, int]]
 
 
 def save_full(
     path: PathLike,
     state: dict[Any, Any] | Stateful,
     *,
+    dtype: torch.dtype | None = None,
+    assets_from: PathLike | None = None,
     max_shard_size: int = DEFAULT_SHARD_SIZE,
     storage_options: Mapping[str, Any] | None = None,
     process_group: dist.ProcessGroup | None = None,
+    audit: PathLike | None = None,
+    memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    progress: bool = False,
 ) -> None:
-    """Writes `state`, with whole tensors, to a file that plain torch or safetensors opens.
+    """Writes `state`, with whole tensors, for plain torch, safetensors or transformers to open.
 
-    Call it on every rank. Rank 0 writes, atomically, and a failure is raised on all ranks.
+    Call it on every rank. It is atomic, and a failure is raised on all ranks. Only rank 0 needs to
+    reach `path`, and all ranks that do share the writing of safetensors.
 
     Args:
         path: A local path or an fsspec URL. A `.safetensors` file has dotted keys and only
             tensors. A `.pt`, `.pth` or `.bin` file is nested, and rank 0 holds all of it in memory.
+            Any other path is a Hugging Face model directory.
         state: A dict, or an object with `state_dict`, such as a model or a `TrainState`. It may
-            hold more of both.
+            hold more of both. In a directory, a transformers model gets its configs, and the keys
+            and layouts that `save_pretrained` would give it.
+        dtype: Cast floats to this.
+        assets_from: A model directory whose tokenizer and other such files are to be copied.
         max_shard_size: Past this many bytes, safetensors are split into Hugging Face's shards
             and index.
         storage_options: Passed to fsspec.
         process_group: The ranks that take part; by default, all.
+        audit: A directory or URL for the audit log, one file per rank.
+        memory_limit: The most extra bytes that writing safetensors takes on this rank.
+        progress: Show a progress bar on rank 0.
     """
-    with tensor_channel(process_group, "save_full") as channel:
-        gathering = Gathering(channel)
-        parts = channel.collect(lambda: gathering.describe(StateDicts(state).expanded))
-        with channel.together():
-            if channel.rank:
-                gathering.serve()
-                return
-            with gathering.served():
-                if not isinstance(max_shard_size, int) or max_shard_size < 1:
-                    raise ValueError(f"max_shard_size is a number of bytes, not {max_shard_size!r}")
-                tree = gathering.merge(dict(enumerate(parts)))
-                if gathering.differing:
-                    warn(
-                        f"The values of {some_of(gathering.differing)} differ between ranks, and "
-                        "one file keeps only the lowest rank's."
-                    )
-                file = SingleFile(path, storage_options)
-                file.write(tree if file.kind == "pt" else without_notes(tree), max_shard_size)
+    options = process_group, storage_options, audit, memory_limit, progress
+    with full_call("save", path, *options) as call:
+
+        def check() -> tuple[str, bool]:
+            if not isinstance(max_shard_size, int) or max_shard_size < 1:
+                raise ValueError(f"max_shard_size is a number of bytes, not {max_shard_size!r}")
+            check_export_dtype(dtype)
+            if assets_from is not None and not call.own_file.is_directory:
+                raise ValueError("assets_from is for a model directory, and path names a file.")
+            return call.own_file.kind, call.own_file.is_directory
+
+        kind, is_directory = call.channel.decide(check)
+        model = TransformersModel.of(state) if is_directory else None
+        gathering = Gathering(call.channel)
+
+        def describe() -> tuple[Any, _Digests]:
+            expanded = StateDicts(state).expanded
+            return gathering.describe(expanded), _digests(expanded, model.ties) if model else {}
+
+        def merged() -> Any:
+            tree = gathering.merge({rank: each for rank, (each, _) in enumerate(described)})
+            if gathering.differing:
+                warn(
+                    f"The values of {some_of(gathering.differing)} differ between ranks, and one "
+                    "file keeps only the lowest rank's."
+                )
+            return tree
+
+        def begin() -> None:
+            check_can_hold(tensors := flattened(without_notes(merged())))
+            beside = {} if assets_from is None else call.own_file.assets_of(assets_from, dtype)
+            if model:
+                tensors, configs = _for_transformers(
+                    model, tensors, dtype, [d for _, d in described]
+                )
+                beside |= configs
+            begun.append(call.own_file.begin(_cast(tensors, dtype, model), max_shard_size, beside))
+
+        described, begun = call.channel.collect(describe), list[Replacement]()
+        if kind == "pt":
+            with call.channel.together():
+                if call.channel.rank:
+                    gathering.serve()
+                else:
+                    with gathering.served():
+                        _write_torch_file(call, gathering, merged(), dtype)
+            return
+        call.channel.decide(begin)
+        call.operation.end_phase("plan")
+        export = Export(
+            call.channel,
+            call.file.directory if call.file else None,
+            gathering.shards.__getitem__,
+            memory_limit=memory_limit,
+            progress=progress,
+            operation=call.operation,
+        )
+        with begun[0].writing() if begun else nullcontext():
+            export.write(begun[0].files if begun else {})
+        call.operation.end_phase("write")
+        call.channel.decide(lambda: begun[0].commit())
+        call.operation.end_phase("commit")
 
 
-@dataclass(frozen=True, eq=False)
-class _Held(TensorStub):
-    """What one rank has of a tensor. Tied tensors have the same shard numbers."""
+def _write_torch_file(
+    call: FullCall, gathering: Gathering, tree: Any, dtype: torch.dtype | None
+) -> None:
+    file, known = call.own_file, dict[Distributed, LazyTensor]()
 
-    shards: dict[Box, int]
-    mesh: int | None  # its lowest rank; a tensor that is not sharded is on a mesh of one
-    fingerprints: dict[Box, int]  # unless the mesh has all ranks
+    def read(key: str, tensor: Distributed) -> torch.Tensor:
+        check_export_cast(key, whole := gathering.fetch(tensor), known[tensor].dtype)
+        size = known[tensor].size
+        call.operation.keys.append(
+            records.Key(key=key, file=file.name, writer_rank=0, raw_bytes=size, stored_bytes=size)
+        )
+        advance(tensor.size)
+        return whole.to(known[tensor].dtype)
 
+    def deferred(path: KeyPath, tensor: Distributed) -> LazyTensor:
+        fetch = functools.partial(read, dotted(path), tensor)
+        return known.setdefault(
+            tensor, LazyTensor(cast_dtype(tensor.dtype, dtype), tensor.shape, fetch)
+        )
 
-class _Source(NamedTuple):
-    box: Box
-    rank: int
-    number: int
-
-
-class Gathering:
-    def __init__(self, channel: TensorChannel) -> None:
-        self._channel = channel
-        self._shards: list[torch.Tensor] = []
-        self._numbers: dict[object, int] = {}
-        self._merged: dict[object, LazyTensor] = {}
-        self._failure = FirstFailure()
-        self._meshes = Meshes()
-        self.differing: list[str] = []  # the keys under which ranks have different values
-
-    def describe(self, state: Any) -> Any:
-        """This rank's state, without the values of its tensors."""
-        return mapped(state, self._describe, is_shardable)
-
-    def merge(self, by_rank: dict[int, Any], path: KeyPath = ()) -> Any:
-        """On rank 0: the whole state. Pipeline stages, for one, each bring keys of their own."""
-        values = list(by_rank.values())
-        first = values[0]
-        if all(isinstance(value, _Held) for value in values):
-            return self._merge_tensor(dotted(path), by_rank)
-        has_shards = any(holds(value, _is_held) for value in values)
-        if not has_shards and all(_is_same(first, value) for value in values[1:]):
-            return first
-        are_dicts = all(isinstance(value, Mapping) for value in values)
-        are_lists = all(isinstance(v, list | tuple) and len(v) == len(first) for v in values)
-        if not (are_dicts or (are_lists and has_shards)):
-            self.differing.append(dotted(path))
-            return self.merge(dict([next(iter(by_rank.items()))]), path)
-        by_key: dict[Any, dict[int, Any]] = {}
-        for rank, value in by_rank.items():
-            for key, child in children(value):
-                by_key.setdefault(key, {})[rank] = child
-        merged = {key: self.merge(each, (*path, key)) for key, each in by_key.items()}
-        if not are_dicts:
-            return rebuilt(first, merged)
-        versions = {at: each for value in values for at, each in (versions_of(value) or {}).items()}
-        return with_versions(merged, versions)
-
-    @contextmanager
-    def served(self) -> Iterator[None]:
-        """On rank 0: the merged tensors can be read in the body. The others `serve` meanwhile."""
-        try:
-            yield
-        finally:
-            for rank in range(1, self._channel.size):
-                self._channel.tell(_DONE, rank)
-
-    def serve(self) -> None:
-        channel = self._channel
-        while (number := channel.hear(0)) != _DONE:
-            shard = self._shards[number]
-            for start, length in message_ranges(shard.nbytes):
-                with self._failure.deferring():
-                    pack(shard, start, channel.message[:length])
-                channel.send(channel.message[:length], 0)
-            channel.tell(self._failure.error is None, 0)
-        self._failure.raise_if_any()
-
-    def _describe(self, path: KeyPath, tensor: torch.Tensor) -> _Held:
-        key = dotted(path)
-        own, shards = dict(dense_shards(key, tensor)), {}
-        for box, local in own.items():
-            shards[box] = self._numbers.setdefault(identity_of(local), len(self._shards))
-            if shards[box] == len(self._shards):
-                self._shards.append(local)
-        mesh, ranks = self._meshes.of(tensor) or (None, self._channel.size)
-        if is_whole_tensor(tensor) or is_declared_shard(tensor):
-            mesh, ranks = job_rank() if is_whole_tensor(tensor) else None, 1
-        fingerprints = fingerprint_tensors(own) if ranks < self._channel.size else {}
-        return _Held(tensor.dtype, tuple(global_shape(tensor)), shards, mesh, fingerprints)
-
-    def _merge_tensor(self, key: str, by_rank: dict[int, _Held]) -> LazyTensor:
-        by_mesh: dict[int | None, dict[int, _Held]] = {}
-        for rank, held in by_rank.items():
-            by_mesh.setdefault(held.mesh, {})[rank] = held
-        by_rank = next(iter(by_mesh.values()))
-        first = next(iter(by_rank.values()))
-        if len({_content(of_mesh.values()) for of_mesh in by_mesh.values()}) > 1:
-            self.differing.append(key)
-        if len({(held.dtype, held.shape) for held in by_rank.values()}) > 1:
-            raise StateMismatchError(f"The ranks' shards of {key!r} are of different tensors.")
-        by_box: dict[Box, _Source] = {}
-        for rank, held in by_rank.items():
-            for box, number in held.shards.items():
-                holder = by_rank[by_box.setdefault(box, _Source(box, rank, number)).rank]
-                if held.mesh is None and held.fingerprints.get(box) != holder.fingerprints.get(box):
-                    raise StateMismatchError(
-                        f"Two ranks declare the same shard of {key!r}, but its values differ."
-                    )
-        is_inside = all(box.lies_within(first.shape) for box in by_box)
-        if not (is_inside and fill(list(by_box), math.prod(first.shape))):
-            raise StateMismatchError(
-                f"The ranks' shards of {key!r} do not make up one tensor: they overlap or leave "
-                "holes. Every rank that holds a part of it must take part in the call."
-            )
-        sources = tuple(by_box.values())
-        lazy = LazyTensor(first.dtype, first.shape, functools.partial(self._fetch, first, sources))
-        return self._merged.setdefault(sources, lazy) if sources else lazy
-
-    def _fetch(self, stub: TensorStub, sources: tuple[_Source, ...]) -> torch.Tensor:
-        if len(sources) == 1 and sources[0].rank == 0:
-            return self._shards[sources[0].number].cpu()
-        channel, whole = self._channel, stub.empty()
-        for box, rank, number in sources:
-            origin = Box((0,) * len(box.sizes), box.sizes)
-            window = Window(box.of(whole), origin, Layout(stub.dtype, box.sizes))
-            if rank:
-                channel.tell(number, rank)
-            for start, length in message_ranges(box.volume * stub.dtype.itemsize):
-                message = channel.message[:length]
-                if rank:
-                    channel.receive(message, rank)
-                with self._failure.deferring():
-                    if not rank:
-                        pack(self._shards[number], start, message)
-                    window.put(start, unpack(message))
-            if rank and not channel.hear(rank):
-                raise CheckpointError(f"Rank {rank} could not send its shard.")
-            self._failure.raise_if_any()
-        return whole
+    total = sum(each.size for each in {v for _, v in leaves(tree) if isinstance(v, Distributed)})
+    with progress_bar("Saving", total, shown=call.progress) as advance:
+        file.write(mapped(tree, deferred, lambda each: isinstance(each, Distributed)), 0)
+    size = sum(key.stored_bytes for key in call.operation.keys)
+    call.operation.files.append(records.File(file=file.name, writer_rank=0, stored_bytes=size))
 
 
-def _content(of_mesh: Iterable[_Held]) -> Hashable:
-    return frozenset(
-        (held.dtype, held.shape, shard) for held in of_mesh for shard in held.fingerprints.items()
-    )
+def _cast(
+    tensors: Mapping[str, Distributed], dtype: torch.dtype | None, model: TransformersModel | None
+) -> dict[str, Distributed]:
+    """Tied tensors stay one object."""
+    cast = {
+        tensor: dataclasses.replace(tensor, dtype=cast_dtype(tensor.dtype, dtype))
+        for key, tensor in tensors.items()
+        if not (model and model.keeps_float32(key))
+    }
+    return {key: cast.get(tensor, tensor) for key, tensor in tensors.items()}
 
 
-def _is_held(value: object) -> bool:
-    return isinstance(value, _Held)
+def _digests(state: Mapping[str, Any], ties: Mapping[str, str]) -> _Digests:
+    """Of the weights that should be tied, where `to_empty` or parallelism has parted them."""
+    digests = {}
+    for pair in ties.items():
+        shards = {key: dense_shards(key, state[key]) for key in pair if key in state}
+        memories = {(*(identity_of(each.tensor) for each in of_key),) for of_key in shards.values()}
+        for key, of_key in shards.items() if len(shards) == 1 or len(memories) > 1 else ():
+            shape = global_shape(state[key])
+            digests[key] = {box: summable_digest(local, box, shape) for box, local in of_key}
+    return digests
 
 
-def _is_same(first: Any, second: Any) -> bool:
-    if holds(first, is_tensor):
-        return True  # Sparse and quantized tensors pickle with their addresses.
-    try:
-        return bool(first == second) or pickle.dumps(first) == pickle.dumps(second)
-    except (ValueError, RuntimeError):  # Arrays compare element by element.
-        return pickle.dumps(first) == pickle.dumps(second)
+def _for_transformers(
+    model: TransformersModel,
+    tensors: dict[str, Distributed],
+    dtype: torch.dtype | None,
+    digests: list[_Digests],
+) -> tuple[dict[str, Distributed], dict[str, bytes]]:
+    """The files' tensors, and the configs."""
+
+    def content(key: str) -> object:
+        each = tensors[key]
+        sums = [digests[part.holders[0][0]].get(key, {}).get(part.box) for part in each.parts]
+        return each if None in sums else (each.dtype, each.shape, sum(filter(None, sums)) % 2**64)
+
+    pairs = {key: kept for key, kept in model.ties.items() if key in tensors and kept in tensors}
+    if parted := [key for key, kept in pairs.items() if content(key) != content(kept)]:
+        warn(
+            f"The config ties {some_of(parted)} to other weights, but their values differ. Both "
+            "are saved, and the saved config does not tie them."
+        )
+    tensors |= {key: tensors[kept] for key, kept in pairs.items() if not parted}
+    # Of tied keys, the file keeps the first.
+    keys = sorted((key for key in tensors if not model.is_unsaved(key)), key=pairs.__contains__)
+    order = {key: at for at, key in enumerate(keys)}
+    in_files = model.to_files({key: tensors[key] for key in keys}).items()
+    known: dict[object, Distributed] = {}
+    converted = {}
+    for key, traced in sorted(in_files, key=lambda item: order[item[1].pieces[0].key]):
+        same = tuple((tensors[piece.key], *piece[1:]) for piece in traced.pieces)
+        converted[key] = known.setdefault(same, assembled(traced, tensors))
+    floats = (tensors[key].dtype for key in keys if tensors[key].dtype.is_floating_point)
+    return converted, model.configs(dtype or next(floats, None), is_tied=not parted)

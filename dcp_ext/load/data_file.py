@@ -12,9 +12,11 @@ from dcp_ext.format.archive import HEAD_SIZE, find_tensor
 from dcp_ext.format.blocks import (
     Block,
     ItemRecord,
+    RawFile,
     StoredItem,
     decode_footer,
     from_record,
+    raw_tensor,
     stock_stream,
     stock_tensor,
 )
@@ -39,7 +41,11 @@ class DataFile:
     """`open` comes first. After it, any thread may read."""
 
     def __init__(
-        self, name: str, record: FileRecord | None, directory: Directory, fallback: Directory | None
+        self,
+        name: str,
+        record: FileRecord | RawFile | None,
+        directory: Directory,
+        fallback: Directory | None,
     ) -> None:
         self.name = name
         self.counts = records.File(file=name, writer_rank=names.writer_of(name))
@@ -69,6 +75,8 @@ class DataFile:
 
     def item(self, key: str, location: StorageInfo, task_size: int, *, in_part: bool) -> StoredItem:
         with NamingDamage(key, self.url):
+            if isinstance(self._record, RawFile):
+                return raw_tensor(key, location, self._record)
             if self._record:
                 return from_record(key, location, self._items.get(location.offset))
             # Finding the tensor in a stock archive costs a request, which a small one is not worth.
@@ -130,7 +138,7 @@ class DataFile:
                 "another rank or save",
                 tier.url,
             )
-        if record:
+        if isinstance(record, FileRecord):
             footer = empty_bytes(record.footer_size)
             try:
                 for _ in range(2):  # The damage may have happened on the way.

@@ -38,7 +38,8 @@ def probe_files(
         files = _own_files_if_usual(directory, catalog, rank)
     return RankView(
         node=this_node(),
-        files=frozenset(directory.names()) if files is None else files,
+        # An index may name files in other folders, which a listing does not show.
+        files=frozenset([*directory.names(), *catalog.raw_files]) if files is None else files,
         listed=files is None,
         shared=not directory.is_local,
         has_fallback=has_fallback,

@@ -36,6 +36,7 @@ class MessageEntry(msgspec.Struct, array_like=True):
     piece: int
     layout: tuple[str, tuple[int, ...], tuple[int, ...] | None] | None
     has_checksums: bool
+    has_crc: bool
     is_whole: bool
     blocks: list[Block]
 
@@ -43,13 +44,16 @@ class MessageEntry(msgspec.Struct, array_like=True):
     def of(cls, piece: int, item: StoredItem, blocks: list[Block]) -> "MessageEntry":
         layout = item.layout
         described = (DTYPE_NAMES[layout.dtype], layout.shape, layout.order) if layout else None
-        return cls(piece, described, item.has_checksums, len(blocks) == len(item.blocks), blocks)
+        is_whole = len(blocks) == len(item.blocks)
+        return cls(piece, described, item.has_checksums, item.has_crc, is_whole, blocks)
 
     def item(self, piece: Piece) -> StoredItem:
         """What a receiver knows of the item. It lists blocks only if these are all of them."""
         layout = Layout(DTYPES[self.layout[0]], *self.layout[1:]) if self.layout else None
         blocks = self.blocks if self.is_whole else []
-        return StoredItem(piece.key, piece.location, layout, blocks, self.has_checksums)
+        return StoredItem(
+            piece.key, piece.location, layout, blocks, self.has_checksums, self.has_crc
+        )
 
 
 Delivery: TypeAlias = tuple[MessageEntry, list[tuple[Block, Bytes]]]
@@ -124,7 +128,7 @@ def read_message(
         fill_sinks(requests.files[name], reads, len(data), worker)
         requests.files[name].close()
     for entry, blocks in message.deliveries(data):
-        if not entry.has_checksums:  # Stock's blocks get one for the journey.
+        if not entry.has_checksums:  # Such blocks get one for the journey.
             entry.blocks = [
                 msgspec.structs.replace(block, checksum=checksum([buffer]))
                 for block, buffer in blocks

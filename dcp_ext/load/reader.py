@@ -25,11 +25,18 @@ from dcp_ext.compat.workarounds import (
     detach,
 )
 from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
-from dcp_ext.distributed.job import LONGEST_WAIT, job_rank, job_size, job_timeout
+from dcp_ext.distributed.job import LONGEST_WAIT, has_store, job_rank, job_size, job_timeout
 from dcp_ext.distributed.store import STALL_FACTOR
-from dcp_ext.engine.discovery import READ_BY_SUBCLASS, Found, find_metadata, is_replaced
+from dcp_ext.engine.discovery import (
+    READ_BY_SUBCLASS,
+    Found,
+    find_metadata,
+    find_safetensors,
+    is_replaced,
+)
 from dcp_ext.engine.endpoint import Endpoint
 from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT, check_limits
+from dcp_ext.engine.safetensors_catalog import entry_of
 from dcp_ext.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -39,10 +46,11 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format.catalog import Catalog
 from dcp_ext.format.index import LocationTable
-from dcp_ext.format.manifest import has_manifest, inherit_manifest
+from dcp_ext.format.manifest import has_manifest, headers_of, inherit_manifest
+from dcp_ext.format.names import INDEX_SUFFIX, is_safetensors
 from dcp_ext.format.transform import with_block_transform
 from dcp_ext.fs.directory import Directory, MissingFileError
-from dcp_ext.fs.locations import Locations, PathLike
+from dcp_ext.fs.locations import Locations, PathLike, split_name
 from dcp_ext.load.dispatch import (
     Dispatcher,
     LoadAssignment,
@@ -61,6 +69,10 @@ from dcp_ext.planning.save_choice import RankView
 from dcp_ext.planning.sources import LocalReads, split_local_reads
 
 _PLAN_HOOKS = ("prepare_local_plan", "prepare_global_plan", "read_data")
+_ALL_HOOKS = ("read_metadata", "set_up_storage_reader", *_PLAN_HOOKS)
+
+
+_LEFT_TO_COORDINATOR = CheckpointNotFoundError("The coordinator has found no model.")
 
 
 def _usable(timeout: float) -> float:
@@ -71,10 +83,12 @@ def _usable(timeout: float) -> float:
 class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
     """A `FileSystemReader` for any path or URL that verifies what it reads and keeps reads local.
 
-    It opens stock checkpoints too. A piece that several ranks need is read once and passed on.
+    It opens stock checkpoints and safetensors too. A piece that several ranks need is read once and
+    passed on.
 
     Args:
-        path: A local directory or an fsspec URL.
+        path: A local path or an fsspec URL, of a checkpoint, a safetensors file, its index, or a
+            Hugging Face model's directory.
         locality: `"prefer"` passes data between ranks where that saves reading. `"require"`
             raises rather than open another rank's file. `"off"` never communicates.
         storage_options: Passed to fsspec.
@@ -119,6 +133,8 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
             progress=progress,
         )
         self._found: Found | CheckpointError | None = None
+        self._is_file = False  # a safetensors file or its index
+        self._unread: str | None = None  # the safetensors whose headers this rank has not read
         self._overrides = Overrides(self, CheckpointReader)
         self._context: LoadContext | None = None
         self._dispatcher: Dispatcher | None = None
@@ -136,10 +152,12 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
         started, self._found = time.perf_counter(), None
         self._overrides = Overrides(self, CheckpointReader)
         try:
-            self._found = find_metadata(*self._directories())
+            self._found = self._find()
         finally:
             self._metadata_time = (started, time.perf_counter())
         metadata = self._found.catalog.metadata
+        if isinstance(metadata, PendingMetadata):
+            return metadata
         expects_dict = self._overrides.any_of("read_metadata") or not called_by_dcp_load()
         if isinstance(metadata.storage_data, LocationTable) and expects_dict:
             metadata.storage_data = metadata.storage_data.expanded()
@@ -150,6 +168,8 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
+        if is_coordinator and self._unread and isinstance(metadata, PendingMetadata):
+            metadata.resolve()
         super().set_up_storage_reader(metadata, is_coordinator, *args, **kwargs)
         self._overrides, self._dispatcher = Overrides(self, CheckpointReader), None
         catalog, (directory, fallback) = self._catalog_of(metadata), self._directories()
@@ -159,7 +179,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
         problems = functools.partial(problems_with_own_files, directory, catalog, self.rank or 0)
         self._context = LoadContext(
             catalog,
-            checkpoint=directory.url,
+            checkpoint=str(self.checkpoint_id) if self._is_file else directory.url,
             rank=self.rank,
             reader_checks=not self._overrides.any_of("read_data"),
             file_problems=list if fallback else problems,
@@ -169,10 +189,11 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         assert self._found
+        found = _LEFT_TO_COORDINATOR if self._unread else self._found
         context, rank, items = self._current_context(), self.rank, plan.items
         with failures_reported(context.on_failure):
             catalog, (directory, fallback) = context.catalog, self._directories()
-            view = probe_files(directory, self._found, catalog, rank, has_fallback=bool(fallback))
+            view = probe_files(directory, found, catalog, rank, has_fallback=bool(fallback))
             self._local_reads = LocalReads()
             may_keep_local = isinstance(plan, LocalityLoadPlan) and plan.may_keep_local
             if may_keep_local and rank is not None and not self._overrides.any_of(*_PLAN_HOOKS):
@@ -219,6 +240,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
                     assignment, channel, context, items, planner, dispatcher, stall_timeout
                 )
                 self.storage_data = context.catalog.metadata.storage_data
+                self._check_same_model(context.catalog)
             detach(context.catalog.metadata)  # They would keep each other alive.
             operation.end_phase("plan")
             targets = PlannerTargets(planner, self.transforms.transform_load_stream)
@@ -236,8 +258,50 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
 
     def _directories(self) -> tuple[Directory, Directory | None]:
         fallback = self._locations.second_tier
-        directory = self._locations.open(self.path, self.path)
+        path = split_name(self.path)[0] if self._is_file else self.path
+        directory = self._locations.open(path, self.path)
         return directory, None if fallback is None else self._locations.open(fallback, self.path)
+
+    def _find(self) -> Found:
+        parent, name = split_name(self.path)
+        self._unread, self._is_file = None, False
+        if is_safetensors(name):
+            directory = self._locations.open(parent, self.path)
+            if not directory.has_directory(name):
+                self._is_file = True
+                return self._open_model(directory, name.removesuffix(INDEX_SUFFIX))
+        return find_metadata(*self._directories(), self._open_model)
+
+    def _open_model(self, directory: Directory, name: str) -> Found:
+        """In DCP's load only the coordinator reads the headers, unless a planner needs them."""
+
+        def read() -> Metadata:
+            self._found, self._unread = find_safetensors(directory, name), None
+            self.storage_data = self._found.catalog.metadata.storage_data
+            return self._found.catalog.metadata
+
+        can_share = job_size() > 1 and has_store() and self._options.locality != "off"
+        if not (can_share and called_by_dcp_load()) or self._overrides.any_of(*_ALL_HOOKS):
+            return find_safetensors(directory, name)
+        self._unread = name
+        return Found(Catalog(PendingMetadata(read)), "")
+
+    def _check_same_model(self, catalog: Catalog) -> None:
+        """The coordinator's headers hold for this rank's files only if those are the same."""
+        (directory, _), name, headers = (
+            self._directories(),
+            self._unread,
+            headers_of(catalog.metadata),
+        )
+        if name is None:
+            return
+        identity = directory.identity(entry_of(directory, name))
+        if headers and identity is not None and identity == headers.identity:
+            return
+        if not headers or find_safetensors(directory, name).save_id != headers.digest:
+            raise CheckpointError(
+                f"{directory.url!r} holds another model on this rank than on the coordinator."
+            )
 
     @contextmanager
     def _unless_replaced(self) -> Iterator[None]:
@@ -256,8 +320,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
     def _catalog_of(self, metadata: Metadata) -> Catalog:
         """That which was found, unless a subclass has read or rebuilt the metadata itself."""
         if isinstance(metadata, PendingMetadata):
-            assert isinstance(self._found, CheckpointError)
-            if not self._may_defer(self._found):
+            if isinstance(self._found, CheckpointError) and not self._may_defer(self._found):
                 raise self._found
             return Catalog(metadata)
         if not isinstance(self._found, Found):

@@ -53,7 +53,6 @@ class ReadRequests:
         self.advance: Callable[[int], None] = lambda _: None
         self.by_address: dict[ItemAddress, ReadRequest] = {}
         self.files: dict[str, DataFile] = {}
-        self._records = job.catalog.records
         for read in reads:
             index = read.storage_index
             location = sources.get(index) or job.catalog.location_of(index)
@@ -76,7 +75,7 @@ class ReadRequests:
             by_file[request.location.relative_path].append(request)
         for name, in_file in by_file.items():
             if name not in self.files:
-                record = self._records.get(name)
+                record = self.job.catalog.record_of(name)
                 self.files[name] = DataFile(name, record, self.job.directory, self.job.fallback)
                 self.job.operation.files.append(self.files[name].counts)
                 end = max(request.location.offset + request.location.length for request in in_file)
@@ -87,7 +86,7 @@ class ReadRequests:
         task_size = pipeline.budget.task_size
         for name, in_file in by_file.items():
             for request in in_file:
-                if name in self._records:
+                if self.job.catalog.record_of(name):
                     self._find(request, task_size)
                 else:
                     pipeline.submit(functools.partial(self._find, request, task_size), 0)
@@ -167,7 +166,7 @@ class ReadRequests:
 
     def _find(self, request: ReadRequest, task_size: int, _: Worker | None = None) -> None:
         file = self.files[request.location.relative_path]
-        in_part = file.name not in self._records and any(
+        in_part = not self.job.catalog.record_of(file.name) and any(
             (shape := self.job.catalog.shape_of(read.storage_index)) and shape != read.lengths
             for read in request.reads
         )

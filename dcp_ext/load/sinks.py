@@ -129,7 +129,7 @@ class ItemSink(Sink):
     def of(item: StoredItem, url: str, destination: Destination) -> "ItemSink":
         if item.layout is None:
             return StreamSink(item, url, destination)
-        if item.has_checksums and len(destination.targets) == 1 and not destination.take_bytes:
+        if not item.has_crc and len(destination.targets) == 1 and not destination.take_bytes:
             memory = destination.targets[0].memory_for(item.layout)
             if memory is not None:
                 return MemorySink(item, url, destination, memory)
@@ -234,7 +234,7 @@ class WindowSink(ItemSink):
         return self._space_for(block, worker)
 
     def take(self, block: Block, stored: Bytes, worker: Worker, in_place: bool = False) -> None:
-        if not self.item.has_checksums:
+        if self.item.has_crc:
             self._note_for_crc(block, stored)
         if in_place or block.start < 0 or not self._wants(block):
             return
@@ -266,8 +266,10 @@ class WindowSink(ItemSink):
         if len(self._windows) == 1 and self.stored_share == 1:
             return item.blocks
         blocks = [block for block in item.blocks[1:-1] if self._wants(block)]
-        if not item.has_checksums:
-            blocks = list(map(self._trimmed, blocks))
+        if blocks and not item.has_checksums:
+            start = min(window.start for window in self._windows)
+            stop = max(window.stop for window in self._windows)
+            blocks = [block.trimmed(start, stop) for block in blocks]
         return item.with_envelope(blocks)
 
     def _wants(self, block: Block) -> bool:
@@ -277,11 +279,6 @@ class WindowSink(ItemSink):
     def _joins_on_device(self, block: Block) -> bool:
         stop = block.start + block.raw_size
         return len(self._windows) == 1 and self._windows[0].joins_planes(block.start, stop)
-
-    def _trimmed(self, block: Block) -> Block:
-        start = max(block.start, min(window.start for window in self._windows))
-        size = min(block.start + block.size, max(window.stop for window in self._windows)) - start
-        return Block(block.number, block.offset + start - block.start, size, start, size, None)
 
     def _space_for(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
         if len(self._windows) == 1:

@@ -289,7 +289,8 @@ class Router:
         entry = self._catalog.tensor_entry(item.index.fqn)
         shape = self._catalog.shape_of(item.index)
         transforms = list(location.transform_descriptors or ())
-        has_blocks = location.relative_path in self._catalog.records
+        raw = self._catalog.raw_files.get(location.relative_path)
+        has_blocks = raw.has_checksums if raw else location.relative_path in self._catalog.records
         if (
             not (entry and shape and shape.numel())
             or item.index.fqn in self._catalog.per_rank_keys
@@ -307,7 +308,8 @@ class Router:
         )
         bytes_each = location.length / shape.numel()
         # Stock keeps a tensor's strides, so only its reader learns which bytes hold which rows.
-        if not has_blocks and (reader is not None or any(len(who) > 1 for _, who in segments)):
+        is_shared = reader is not None or any(len(who) > 1 for _, who in segments)
+        if is_shared and not (has_blocks or raw):
             return [(None, location.length, ranks)]
         stride = step * max(1, int(TRANSFER_SIZE / bytes_each / step))
         return [

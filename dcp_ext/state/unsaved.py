@@ -105,7 +105,8 @@ def warn_of_unset_buffers(parts: Sequence[nn.Module], saved: Mapping[str, str]) 
         warn(
             f"The buffers {some_of(names)} are not persistent, so they were not loaded, and they "
             "differ from what the model had when it was saved or built. If it was on the meta "
-            "device, compute them again after to_empty(). If you changed them, all is well."
+            "device, compute them again after to_empty(), as load_full does for a model directory. "
+            "If you changed them, all is well."
         )
 
 
@@ -128,14 +129,29 @@ def _unsaved(
                 yield plain(".".join([*steps, key])), buffer, key, lineage
 
 
+def initialise_buffers(model: nn.Module) -> None:
+    """Computes a transformers model's non-persistent buffers, as `from_pretrained` does."""
+    for _, buffer, key, lineage in _unsaved([model]):
+        if (fresh := _as_initialised(key, lineage)) is not None and fresh.shape == buffer.shape:
+            with torch.inference_mode(buffer.is_inference()), torch.no_grad():
+                buffer.copy_(fresh)
+
+
 def _is_as_initialised(key: str, lineage: list[nn.Module]) -> bool:
+    if (fresh := _as_initialised(key, lineage)) is None:
+        return True
+    own = lineage[-1].get_buffer(key).to("cpu", torch.complex128)
+    # The model may have been cast to fewer bits and back.
+    return fresh.shape != own.shape or torch.allclose(own, fresh.to(own), 0.01, 0, True)
+
+
+def _as_initialised(key: str, lineage: list[nn.Module]) -> torch.Tensor | None:
     """transformers' models compute their buffers in `_init_weights`. It is run on a stand-in."""
     owner: Any = next((each for each in reversed(lineage) if hasattr(each, "_init_weights")), None)
-    if owner is None:
-        return True
     module, twin = lineage[-1], object.__new__(type(lineage[-1]))
+    if owner is None or any(each.is_meta for _, each in unsaved_buffers(module)):
+        return None
     buffers = {name: each.to("cpu", copy=True) for name, each in unsaved_buffers(module)}
-    own = buffers[key].to(torch.complex128, copy=True)
     vars(twin).update(
         {name: each for name, each in vars(module).items() if not torch.is_tensor(each)},
         _parameters={
@@ -147,6 +163,4 @@ def _is_as_initialised(key: str, lineage: list[nn.Module]) -> bool:
     )
     with suppress(Exception), torch.random.fork_rng([]), torch.no_grad():
         owner._init_weights(twin)
-    fresh = buffers[key].to("cpu", torch.complex128)
-    # The model may have been cast to fewer bits and back.
-    return fresh.shape != own.shape or torch.allclose(own, fresh, 0.01, 0, True)
+    return buffers[key]

@@ -53,16 +53,18 @@ def may_lose(source: torch.dtype, target: torch.dtype) -> bool:
 
 def check_cast(key: str, values: torch.Tensor, target: torch.dtype) -> None:
     """Raises if a cast to `target` would change a value, other than by rounding a float."""
-    if not may_lose(values.dtype, target):
-        return
-    cast = describe_cast(values.dtype, target)
-    for loss in _losses(values, target):
+    if loss := loss_of(values, target):
+        cast = describe_cast(values.dtype, target)
         error = StateMismatchError(
             f"{key!r} does not survive the cast from {cast}: {loss}. The state dict is now partly "
             "loaded. Give the target the saved dtype, or pass allow_lossy_cast=True to "
             "LocalityLoadPlanner, Checkpointer or load_full."
         )
         raise located(error, key=key)
+
+
+def loss_of(values: torch.Tensor, target: torch.dtype) -> str | None:
+    return next(_losses(values, target), None) if may_lose(values.dtype, target) else None
 
 
 def _losses(values: torch.Tensor, target: torch.dtype) -> Iterator[str]:

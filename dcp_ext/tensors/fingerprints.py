@@ -1,12 +1,14 @@
 """Digests by which ranks learn whether their values under one key are the same."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
 import xxhash
 
+from dcp_ext.tensors.boxes import Box, boxes_of_range
 from dcp_ext.tensors.buffers import MiB, checksum, checksum_of
-from dcp_ext.tensors.views import copy_range, memory_of
+from dcp_ext.tensors.views import INTEGER_OF_SIZE, copy_range, memory_of
 
 Key = TypeVar("Key")
 
@@ -50,11 +52,32 @@ def device_digest(tensor: torch.Tensor) -> torch.Tensor:
         words = slab.view(torch.int64)
         first = start // 8 + 1
         words += torch.arange(first, first + len(words), device=tensor.device) * _STEP
-        for shift, factor in _MIXES:
-            words ^= _logical_shift(words, shift)
-            words *= factor
-        total += (words ^ _logical_shift(words, 31)).sum()
+        total += _mixed(words).sum()
     return total
+
+
+def summable_digest(shard: torch.Tensor, box: Box, shape: Sequence[int]) -> int:
+    """Summed over a tensor's shards modulo 2**64, it is the same under every sharding."""
+    total = torch.zeros((), dtype=torch.int64, device=shard.device)
+    bits = torch.view_as_real(shard.resolve_conj()) if shard.is_complex() else shard[..., None]
+    for start in range(0, box.volume, _SLAB_SIZE // 8):
+        for part in boxes_of_range(box.sizes, start, min(start + _SLAB_SIZE // 8, box.volume)):
+            words = part.of(bits).view(INTEGER_OF_SIZE[bits.itemsize]).to(torch.int64, copy=True)
+            firsts = (*map(int.__add__, box.offsets, part.offsets), 0)
+            stride = 1
+            for dim, extent in reversed(list(enumerate((*shape, bits.shape[-1])))):
+                indices = torch.arange(words.shape[dim], device=shard.device) + firsts[dim]
+                words += (indices * stride * _STEP).view(-1, *[1] * (len(shape) - dim))
+                stride *= extent
+            total += _mixed(words).sum()
+    return int(total)
+
+
+def _mixed(words: torch.Tensor) -> torch.Tensor:
+    for shift, factor in _MIXES:
+        words ^= _logical_shift(words, shift)
+        words *= factor
+    return words ^ _logical_shift(words, 31)
 
 
 def _logical_shift(words: torch.Tensor, shift: int) -> torch.Tensor:

@@ -13,6 +13,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
+from dcp_ext.tensors.boxes import Box
+
 Tree: TypeAlias = Mapping[Any, Any]
 KeyPath: TypeAlias = tuple[Any, ...]
 # The keys and values in the container at a path. None makes it a leaf.
@@ -39,6 +41,11 @@ class TensorStub:
 @dataclass(frozen=True, eq=False)
 class LazyTensor(TensorStub):
     read: Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class SliceableTensor(LazyTensor):
+    read_box: Callable[[Box], torch.Tensor]  # fetches only the blocks that hold it
 
 
 def all_members(_: KeyPath, value: Any) -> Iterable[tuple[Any, Any]] | None:

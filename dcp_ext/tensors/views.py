@@ -17,7 +17,7 @@ DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Layout(NamedTuple):
@@ -92,7 +92,7 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     """An integer view, since torch has no copy kernel for some dtypes, such as fp4."""
     if tensor.is_conj() or tensor.is_neg():
         return tensor
-    return tensor.view(_INTEGER_OF_SIZE.get(tensor.itemsize, tensor.dtype))
+    return tensor.view(INTEGER_OF_SIZE.get(tensor.itemsize, tensor.dtype))
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:

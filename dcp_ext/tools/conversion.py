@@ -32,8 +32,10 @@ from dcp_ext.format.catalog import address_of, own_alias, replica_alias
 from dcp_ext.format.safetensors_header import can_hold
 from dcp_ext.format.tree_spec import attach_tree_specs, encode_tree_spec, encoded_tree_spec
 from dcp_ext.fs.directory import Directory
-from dcp_ext.fs.locations import PathLike
+from dcp_ext.fs.locations import Locations, PathLike
+from dcp_ext.full_state.export import cast_dtype, check_export_cast
 from dcp_ext.full_state.single_file import SingleFile
+from dcp_ext.load.item_reader import MEMORY_LIMIT, ItemReader
 from dcp_ext.run.run_files import RECORD, step_of
 from dcp_ext.save.claim import Claim, check_none_missing
 from dcp_ext.save.data_files import (
@@ -48,13 +50,10 @@ from dcp_ext.save.finalize import Results, Row, finalize_metadata
 from dcp_ext.tensors.tree import LazyTensor
 from dcp_ext.tools.checkpoint import Checkpoint, open_directories
 from dcp_ext.tools.contents import (
-    MEMORY_LIMIT,
     Contents,
-    ItemReader,
     Openable,
     Value,
     contents_of,
-    single_file_among,
 )
 from dcp_ext.tools.keys import Ending, Selection, TypedPath, endings_by_rank, key_of, nested
 from dcp_ext.tools.verification import Progress
@@ -82,9 +81,17 @@ class Conversion(msgspec.Struct, kw_only=True):
 
 
 def open_destination(
-    path: PathLike, source: Openable, options: Mapping[str, Any], *, overwrite: bool
+    path: PathLike,
+    source: Openable,
+    options: Mapping[str, Any],
+    *,
+    as_model: bool,
+    overwrite: bool,
 ) -> SingleFile | Directory:
-    destination = single_file_among([path], options) or open_directories([path], options)[0]
+    model = (
+        SingleFile(path, Locations(options, None, None), is_directory=True) if as_model else None
+    )
+    destination = model or SingleFile.named(path, options) or open_directories([path], options)[0]
     if _places(source) & _places(destination):
         raise ValueError(f"{destination.url!r} is the source. Convert to another path.")
     present = destination.sizes() if isinstance(destination, SingleFile) else destination.names()
@@ -106,6 +113,7 @@ def _places(subject: Openable | Directory) -> set[object]:
     """Its files or directories, by whichever path or link they were reached."""
     if isinstance(subject, SingleFile):
         pairs = [(subject.directory, name) for name in subject.sizes()]
+        pairs += [(subject.directory, "")] * subject.is_directory
     else:
         pairs = [(each, "") for each in getattr(subject, "directories", [subject])]
     urls = [(directory.url_of(name), directory.is_local) for directory, name in pairs]
@@ -117,8 +125,15 @@ def _places(subject: Openable | Directory) -> set[object]:
 
 class Converter:
     def __init__(
-        self, source: Openable, selection: Selection, progress: Progress, *, trust_pickle: bool
+        self,
+        source: Openable,
+        selection: Selection,
+        progress: Progress,
+        *,
+        dtype: torch.dtype | None,
+        trust_pickle: bool,
     ) -> None:
+        self._dtype = dtype
         self._source, self._selection, self._progress = source, selection, progress
         self._contents: Contents = contents_of(source, trust_pickle=trust_pickle)
         selection.check_against(list(self._contents.values))
@@ -141,13 +156,17 @@ class Converter:
             typed_paths = _in_one_tree(typed_paths, self._source)
         distinct = {values[key] for key in typed_paths}
         with self._progress(sum(value.size for value in distinct)) as advance:
-            ready = {value: _counted(value, advance) for value in distinct}
+            keys = {values[key]: key for key in reversed(typed_paths)}
+            ready = {each: _counted(self._cast(keys[each], each), advance) for each in distinct}
             members = [(typed_path, ready[values[key]]) for key, typed_path in typed_paths.items()]
             if file.kind == "pt":
                 tree = nested([*members, *self._chosen(self._contents.empty_mappings)])
             else:
                 tree = {key_of(typed_path): value for typed_path, value in members}
-            file.write(tree, max_shard_size)
+            source, assets = self._source, None
+            if file.is_directory and isinstance(source, SingleFile) and source.is_directory:
+                assets = file.assets_in(source.directory, self._dtype)
+            file.write(tree, max_shard_size, assets)
         return Conversion(
             path=file.url,
             format=file.kind,
@@ -167,7 +186,7 @@ class Converter:
             entries = {key: _entry_of(self._contents.values[key]) for key in typed_paths}
             outputs, world_size = list(map(self._output_of, typed_paths)), 1
         metadata = self._metadata(
-            {key_of(typed_paths[key]): entry for key, entry in entries.items()}
+            {key_of(typed_paths[key]): self._cast_entry(each) for key, each in entries.items()}
         )
         metadata.storage_meta = StorageMeta(checkpoint_id=directory.url)
         total = sum({(each.rank, each.origin): each.size for each in outputs}.values())
@@ -184,6 +203,25 @@ class Converter:
         return Conversion(
             path=directory.url, format="dcp_ext", keys=len(typed_paths), stored_bytes=size
         )
+
+    def _cast(self, key: str, value: Value) -> Value:
+        if not (self._dtype and isinstance(value, LazyTensor)):
+            return value
+        dtype = cast_dtype(value.dtype, self._dtype)
+        return LazyTensor(dtype, value.shape, functools.partial(self._read_cast, key, value.read))
+
+    def _cast_entry(self, entry: STORAGE_TYPES) -> STORAGE_TYPES:
+        if not (self._dtype and isinstance(entry, TensorStorageMetadata)):
+            return entry
+        dtype = cast_dtype(entry.properties.dtype, self._dtype)
+        properties = dataclasses.replace(entry.properties, dtype=dtype)
+        return TensorStorageMetadata(properties, entry.size, entry.chunks)
+
+    def _read_cast(self, key: str, read: Callable[[], Any]) -> Any:
+        if not isinstance(stored := read(), torch.Tensor):
+            return stored
+        check_export_cast(key, stored, dtype := cast_dtype(stored.dtype, self._dtype))
+        return stored.to(dtype)
 
     def _chosen(self, endings: list[Ending]) -> list[Ending]:
         wants, stripped = self._selection.wants, self._selection.stripped
@@ -225,7 +263,7 @@ class Converter:
         return metadata
 
     def _outputs_of(self, checkpoint: Checkpoint) -> Iterator[Output]:
-        reader = ItemReader(checkpoint)
+        reader = ItemReader(checkpoint.catalog, checkpoint.directories)
         for key, typed_path in self._typed_paths.items():
             name, value = key_of(typed_path), self._contents.values[key]
             for piece in checkpoint.catalog.items_of(key):
@@ -236,14 +274,16 @@ class Converter:
                     index = replica_alias(index, piece.rank)
                 if isinstance(value, LazyTensor) and piece.shape is not None:
                     size = math.prod(piece.shape) * value.dtype.itemsize
-                read = functools.partial(reader.read, piece)
+                read = functools.partial(
+                    self._read_cast, key, functools.partial(reader.read, piece)
+                )
                 yield Output(index, piece.rank, address_of(piece.location), size, read)
 
     def _output_of(self, key: str) -> Output:
         name, value = key_of(self._typed_paths[key]), self._contents.values[key]
         if isinstance(value, LazyTensor):
             index = MetadataIndex(name, [0] * len(value.shape))
-            return Output(index, 0, value, value.size, value.read)
+            return Output(index, 0, value, value.size, self._cast(key, value).read)
         return Output(MetadataIndex(name), 0, value, value.size, value.stored)
 
 

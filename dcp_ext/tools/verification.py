@@ -25,18 +25,18 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format import names
 from dcp_ext.format.archive import LOCAL_SIGNATURE
-from dcp_ext.format.blocks import Block, decode_footer, from_record
-from dcp_ext.format.catalog import ItemAddress, ItemCopy, address_of
+from dcp_ext.format.blocks import Block, RawFile, decode_footer, from_record, raw_tensor
+from dcp_ext.format.catalog import Catalog, ItemAddress, ItemCopy, address_of
 from dcp_ext.format.manifest import FileRecord, Manifest
 from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata
 from dcp_ext.format.transform import extension_registry
 from dcp_ext.fs.directory import Directory
 from dcp_ext.full_state.single_file import SingleFile
+from dcp_ext.load.item_reader import budget_for
 from dcp_ext.load.read_loop import ReadQueue, Sink
 from dcp_ext.run.run_files import RECORD
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum, empty_bytes
 from dcp_ext.tools.checkpoint import Checkpoint, check_record
-from dcp_ext.tools.contents import budget_for
 from dcp_ext.tools.text import counted
 
 # Given a total of bytes, opens a bar, and yields the function that moves it on.
@@ -66,19 +66,33 @@ class Verification(msgspec.Struct, kw_only=True):
         self.damage.append(damage)
 
 
-def verify_file(file: SingleFile, *, trust_pickle: bool) -> Verification:
+def verify_file(file: SingleFile, progress: Progress, *, trust_pickle: bool) -> Verification:
     sizes = file.sizes()
     result = Verification(paths=[file.url], files=len(sizes))
     try:
-        file.read(trust_pickle=trust_pickle)
+        if file.kind == "pt":
+            result.notes.append(
+                "A .pt file is checked by the CRCs of its records, where it has any."
+            )
+            file.read(trust_pickle=trust_pickle)
+            result.checked_bytes = sum(sizes.values())
+        else:
+            _check_safetensors(file, result, progress)
     except CorruptCheckpointError as error:
         result.add(Damage(file.url, str(error)))
-    if file.kind == "pt":
-        result.checked_bytes = sum(sizes.values()) * result.sound
-        result.notes.append("A .pt file is checked by the CRCs of its records, where it has any.")
-    else:
-        result.notes.append("Safetensors have no checksums: only headers and sizes were checked.")
     return result
+
+
+def _check_safetensors(file: SingleFile, result: Verification, progress: Progress) -> None:
+    catalog = file.catalog()
+    raw_files = {name: raw for name, raw in catalog.raw_files.items() if raw.has_checksums}
+    if len(raw_files) < len(catalog.raw_files):
+        result.notes.append(
+            "Safetensors that dcp_ext did not write have no checksums: only their headers and "
+            "sizes were checked."
+        )
+    found = [(file.directory, name, raw.size) for name, raw in raw_files.items()]
+    _run_checks(catalog, found, result, progress)
 
 
 def verify(directories: Sequence[Directory], progress: Progress) -> Verification:
@@ -146,15 +160,24 @@ def _check_files(checkpoint: Checkpoint, result: Verification, progress: Progres
     saved_in = checkpoint.catalog.directories
     if len({name for _, name, _ in found}) < len(checkpoint.catalog.by_file) and saved_in > 1:
         result.notes.append(f"It was saved in {saved_in} nodes' directories. Give all of them.")
+    _run_checks(checkpoint.catalog, found, result, progress)
+    result.files += len(found)
+
+
+def _run_checks(
+    catalog: Catalog,
+    found: Sequence[tuple[Directory, str, int]],
+    result: Verification,
+    progress: Progress,
+) -> None:
     checks = []
     with (
         progress(sum(size for _, _, size in found)) as advance,
-        Pipeline(budget_for(checkpoint.directories)) as pipeline,
+        Pipeline(budget_for([directory for directory, _, _ in found])) as pipeline,
     ):
         for directory, name, size in found:
-            checks.append(FileCheck(directory, name, checkpoint.catalog.by_file[name], advance))
-            checks[-1].submit(size, checkpoint.catalog.records.get(name), pipeline)
-    result.files += len(checks)
+            checks.append(FileCheck(directory, name, catalog.by_file[name], advance))
+            checks[-1].submit(size, catalog.record_of(name), pipeline)
     for check in checks:
         result.checked_bytes += check.checked_bytes
         for damage in sorted(check.damage, key=lambda each: each.offset or 0):
@@ -185,8 +208,10 @@ class FileCheck:
         for piece in pieces:
             self._pieces[address_of(piece.location)].append(piece)
 
-    def submit(self, size: int, record: FileRecord | None, pipeline: Pipeline) -> None:
-        if record:
+    def submit(self, size: int, record: FileRecord | RawFile | None, pipeline: Pipeline) -> None:
+        if isinstance(record, RawFile):
+            self._submit_tensors(record, pipeline)
+        elif record:
             self._submit_blocks(size, record, pipeline)
         else:
             self._submit_archives(size, pipeline)
@@ -248,6 +273,15 @@ class FileCheck:
         for item in records.values():  # also one that no key uses
             location = StorageInfo(record.name, item.offset, item.stored_size, record.transforms)
             queue.read(self, Sink(), from_record("", location, item).blocks)
+        queue.flush()
+
+    def _submit_tensors(self, file: RawFile, pipeline: Pipeline) -> None:
+        self._count(min(file.tensors, default=file.size))  # the header, which has been checked
+        queue = ReadQueue(pipeline)
+        for offset, (layout, _) in file.tensors.items():
+            queue.read(
+                self, Sink(), raw_tensor("", StorageInfo("", offset, layout.size), file).blocks
+            )
         queue.flush()
 
     def _submit_archives(self, size: int, pipeline: Pipeline) -> None:

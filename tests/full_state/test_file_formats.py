@@ -137,14 +137,14 @@ def test_an_overwrite_shows_the_old_state_or_the_new_at_every_step(
 
 def test_a_failed_overwrite_leaves_no_shard_behind(tmp_path, monkeypatch):
     save_full(path := tmp_path / "model.safetensors", generation(0), max_shard_size=200)
-    before, publish = sorted(os.listdir(tmp_path)), LocalDirectory.publish
+    before, move = sorted(os.listdir(tmp_path)), LocalDirectory.move
 
-    def fail_second(directory, name, size):
+    def fail_second(directory, temporary, name):
         if name.startswith("model-00002"):
             raise StorageError("full")
-        return publish(directory, name, size)
+        return move(directory, temporary, name)
 
-    monkeypatch.setattr(LocalDirectory, "publish", fail_second)
+    monkeypatch.setattr(LocalDirectory, "move", fail_second)
     with pytest.raises(StorageError):
         save_full(path, generation(10), max_shard_size=200)
     assert sorted(os.listdir(tmp_path)) == before

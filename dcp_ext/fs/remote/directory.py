@@ -47,6 +47,13 @@ class RemoteDirectory(Directory):
     def names(self) -> list[str]:
         return list(self._entries())
 
+    def file_names(self) -> list[str]:
+        return [name for name, is_directory in self._entries().items() if not is_directory]
+
+    def identity(self, name: str) -> object:
+        status = self._status(name)
+        return (self.url_of(name), *status) if status and status.version else None
+
     def is_link(self) -> bool:
         with suppress(MissingFileError):
             return self._ask("look up", "", self.service.is_link)

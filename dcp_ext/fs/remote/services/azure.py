@@ -47,7 +47,7 @@ class AzureService(Service):
     @blocking
     async def status(self, path: str) -> FileStatus:
         properties = await self.blob(path).get_blob_properties(**self.once)
-        return FileStatus(properties.size, properties.last_modified.timestamp())
+        return FileStatus(properties.size, properties.last_modified.timestamp(), properties.etag)
 
     @blocking
     async def download(self, path: str, sink: Download) -> None:

@@ -19,6 +19,7 @@ def split_url(url: str) -> tuple[str, str]:
 class FileStatus(NamedTuple):
     size: int
     modified: float | None
+    version: str | None = None  # changes whenever the content does
 
 
 class Part(NamedTuple):

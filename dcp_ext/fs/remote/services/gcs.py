@@ -91,7 +91,7 @@ class GcsService(Service):
             await check(answer)
             found = await answer.json()
         updated = datetime.fromisoformat(found["updated"].replace("Z", "+00:00"))
-        return FileStatus(int(found["size"]), updated.timestamp())
+        return FileStatus(int(found["size"]), updated.timestamp(), found.get("generation"))
 
     @blocking
     async def download(self, path: str, sink: Download) -> None:

@@ -22,6 +22,7 @@ T = TypeVar("T")
 _OBJECT_STORES = {"s3fs", "gcsfs", "adlfs"}
 # These share one connection or one file position among all calls.
 _SINGLE_THREADED = {f"fsspec.implementations.{name}" for name in ("ftp", "sftp", "tar", "zip")}
+_VERSION_FIELDS = ("ETag", "etag", "blob_id", "xet_hash")  # of s3fs, gcsfs, adlfs and the Hub
 _locks: "weakref.WeakKeyDictionary[Any, threading.Lock]" = weakref.WeakKeyDictionary()
 
 
@@ -61,7 +62,9 @@ class GenericService(Service):
         }
 
     def status(self, path: str) -> FileStatus:
-        return FileStatus(int(self._afresh(lambda: self.fs.info(path))["size"] or 0), None)
+        found = self._afresh(lambda: self.fs.info(path))
+        version = next(filter(None, map(found.get, _VERSION_FIELDS)), None)
+        return FileStatus(int(found["size"] or 0), None, version)
 
     def modified(self, path: str) -> float | None:
         with suppress(NotImplementedError):

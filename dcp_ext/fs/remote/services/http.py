@@ -42,6 +42,7 @@ class HttpService(Service):
             guesses = [names.METADATA]  # Index pages often leave out hidden files.
         else:
             guesses = [names.METADATA, names.data_file(0, 0)]
+            guesses += [names.MODEL, names.MODEL + names.INDEX_SUFFIX]
             for name in map(names.rank_metadata, range(_MOST_RANKS_PROBED)):
                 if not await self._exists(f"{path}/{name}"):
                     break
@@ -52,14 +53,14 @@ class HttpService(Service):
     async def status(self, path: str) -> FileStatus:
         async with self._request("HEAD", path) as answer:
             if answer.status == 200 and (size := answers.length_of(answer)) is not None:
-                return FileStatus(size, _modified(answer))
+                return FileStatus(size, _modified(answer), answer.headers.get("ETag"))
             if answer.status not in (200, 403, 405, 501):  # A signed URL may allow GET alone.
                 await answers.check(answer)
         async with self._request("GET", path, range(1)) as answer:
             if answer.status == 416:
                 return FileStatus(0, None)
             await answers.check(answer)
-            return FileStatus(await _size(answer), _modified(answer))
+            return FileStatus(await _size(answer), _modified(answer), answer.headers.get("ETag"))
 
     @blocking
     async def download(self, path: str, sink: Download) -> None:

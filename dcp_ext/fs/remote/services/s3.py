@@ -64,7 +64,9 @@ class S3Service(Service):
     async def status(self, path: str) -> FileStatus:
         head = await self.call("head_object", path)
         modified = head.get("LastModified")
-        return FileStatus(head["ContentLength"], modified.timestamp() if modified else None)
+        return FileStatus(
+            head["ContentLength"], modified.timestamp() if modified else None, head.get("ETag")
+        )
 
     @blocking
     async def download(self, path: str, sink: Download) -> None:

@@ -1,0 +1,361 @@
+"""Writes safetensors files from all ranks in one pass, and never holds a whole tensor.
+
+On a filesystem that allows it, the ranks write their ranges into the same files, and rank 0 adds
+the headers. Elsewhere a file is streamed by one rank. Its header then comes first, so the ranks go
+through the data once before, for the checksums alone.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from dcp_ext.audit import records
+from dcp_ext.audit.operation import Operation, progress_bar
+from dcp_ext.distributed.collective import FirstFailure
+from dcp_ext.distributed.point_to_point import MESSAGE_SIZE, TensorChannel, await_copies
+from dcp_ext.errors import CheckpointError, StorageError
+from dcp_ext.format.safetensors_header import block_count, encode_header
+from dcp_ext.fs.directory import Appender, Directory, temporary_name
+from dcp_ext.fs.local import LocalDirectory, Patcher
+from dcp_ext.fs.remote.directory import RemoteDirectory
+from dcp_ext.fs.remote.upload import Senders
+from dcp_ext.full_state.export_plan import Distributed, Part, Rounds, Span, plan_export
+from dcp_ext.pauses import autograd_paused
+from dcp_ext.tensors.boxes import Box, boxes_of_range
+from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, aligned_bytes, as_bytes, checksum
+from dcp_ext.tensors.casts import describe_cast, loss_of
+from dcp_ext.tensors.pieces import reoriented
+from dcp_ext.tensors.views import copy_whole, memory_of
+
+_Checksums: TypeAlias = dict[tuple[str, int], list[int]]  # of each span, by its file and offset
+
+
+@dataclass(frozen=True)
+class PlannedFile:
+    tensors: dict[str, Distributed]  # in the order of the data
+    ties: dict[str, str]
+
+    @property
+    def data_size(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+    def header(self, checksums: list[int] | None = None) -> bytes:
+        blank = [0] * sum(block_count(tensor.size) for tensor in self.tensors.values())
+        return encode_header(self.tensors, self.ties, checksums or blank)
+
+
+class _Writers(NamedTuple):
+    ranks: list[int]
+    share_files: bool
+
+
+class Export:
+    """`directory` is None on a rank that could not open it. `shard` gives this rank's by number."""
+
+    def __init__(
+        self,
+        channel: TensorChannel,
+        directory: Directory | None,
+        shard: Callable[[int], torch.Tensor],
+        *,
+        memory_limit: int,
+        progress: bool = False,
+        operation: Operation | None = None,
+    ) -> None:
+        self._channel, self._directory, self._shard = channel, directory, shard
+        self._shows_progress, self._operation = progress and channel.rank == 0, operation
+        self._span_size = min(MESSAGE_SIZE, memory_limit // 8 // BLOCK_SIZE * BLOCK_SIZE)
+        self._buffer = aligned_bytes(0)
+        if isinstance(directory, RemoteDirectory):
+            directory.senders = Senders(memory_limit // 2)
+
+    @autograd_paused
+    def write(self, files: Mapping[str, PlannedFile]) -> None:
+        """All ranks call it, and rank 0 has the `files`. Each of them appears only whole."""
+        channel = self._channel
+        writers = self._find_writers(next(iter(files), ""), channel.decide(lambda: len(files)))
+
+        def plan(_: object) -> list[Rounds]:
+            tensors = {name: file.tensors for name, file in files.items()}
+            return plan_export(
+                tensors, writers.ranks, channel.size, self._span_size, one_writer_each=is_streamed
+            )
+
+        is_streamed = not writers.share_files
+        rounds = channel.deal(lambda: None, plan)
+        if is_streamed:
+            self._stream(files, rounds, writers.ranks)
+        else:
+            self._patch(files, rounds)
+        if self._operation:
+            self._note(rounds, self._operation)
+
+    def _find_writers(self, name: str, file_count: int) -> _Writers:
+        """A rank shares the storage if it sees a file that rank 0 has just made there."""
+        channel, directory = self._channel, self._directory
+        is_local = channel.decide(lambda: isinstance(directory, LocalDirectory))
+        if channel.size == 1 or not (is_local or file_count > 1):
+            return _Writers([0], is_local)
+        probe, patchers = channel.decide(lambda: temporary_name(name)), list[Patcher]()
+
+        def can_write() -> bool:
+            with suppress(StorageError):
+                if directory and directory.is_local == is_local and directory.size(probe) == 0:
+                    if isinstance(directory, LocalDirectory):
+                        patchers.append(directory.patcher(probe))
+                    else:
+                        directory.mark(probe)
+                    return True
+            return False
+
+        def sign() -> bool:
+            """All have the file open. A mounted bucket keeps only one's version, or fails."""
+            with suppress(StorageError):
+                while patchers:
+                    with closing(patchers.pop()) as patcher:
+                        patcher.write_at(channel.rank, as_bytes(b"\1"))
+                return True
+            return False
+
+        def all_have_signed(signed: list[bool]) -> bool:
+            return all(signed) and self._own().read(probe).count(1) == len(ranks)
+
+        try:
+            channel.decide(lambda: self._own().mark(probe))
+            ranks = channel.gather(can_write, lambda able: [r for r, it in enumerate(able) if it])
+            return _Writers(ranks or [0], is_local and channel.gather(sign, all_have_signed))
+        finally:
+            sign()
+            if channel.rank == 0:
+                with suppress(StorageError):
+                    self._own().remove(probe)
+
+    def _patch(self, files: Mapping[str, PlannedFile], rounds: Rounds) -> None:
+        channel, patchers = self._channel, dict[str, Patcher]()
+        temporaries = {name: temporary_name(name) for name in files}
+
+        def create() -> dict[str, tuple[str, int]]:
+            for temporary in temporaries.values():
+                self._local().mark(temporary)
+            return {name: (temporaries[name], len(file.header())) for name, file in files.items()}
+
+        def put(span: Span, data: Bytes) -> None:
+            temporary, data_at = places[span.file]
+            if span.file not in patchers:
+                patchers[span.file] = self._local().patcher(temporary)
+            patchers[span.file].write_at(data_at + span.offset, data)
+
+        def sync() -> None:
+            with ExitStack() as stack:
+                while patchers:
+                    stack.callback(patchers.popitem()[1].close)
+
+        def finish(checksums: list[_Checksums]) -> None:
+            for name, header in _headers(files, checksums).items():
+                with closing(self._local().patcher(temporaries[name])) as patcher:
+                    patcher.write_at(0, as_bytes(header))
+                self._local().move(temporaries[name], name)
+                del temporaries[name]
+
+        try:
+            places = channel.decide(create)
+            own = self._pass(rounds, put, sync)
+            channel.gather(lambda: own, finish)
+        finally:
+            with suppress(StorageError):
+                sync()
+            for temporary in temporaries.values():
+                with suppress(StorageError):
+                    self._local().remove(temporary)
+
+    def _stream(self, files: Mapping[str, PlannedFile], rounds: Rounds, writers: list[int]) -> None:
+        channel, opened = self._channel, list[tuple[str, Appender]]()
+
+        def deal(checksums: list[_Checksums]) -> list[dict[str, tuple[bytes, int]]]:
+            hands: list[dict[str, tuple[bytes, int]]] = [{} for _ in checksums]
+            for at, (name, header) in enumerate(_headers(files, checksums).items()):
+                hands[writers[at % len(writers)]][name] = header, files[name].data_size
+            return hands
+
+        def turn_to(name: str | None) -> None:
+            if opened:
+                opened[0][1].close()
+                opened.clear()
+            if name is not None:
+                header, size = unwritten.pop(name)
+                opened.append((name, self._own().publish(name, len(header) + size)))
+                opened[0][1].write([as_bytes(header)])
+
+        def put(span: Span, data: Bytes) -> None:
+            if span.file in unwritten:
+                turn_to(span.file)
+            opened[0][1].write([data])
+
+        announced = self._pass(rounds, None)
+        unwritten = channel.deal(lambda: announced, deal)
+        try:
+            written = self._pass(rounds, put)
+            with channel.together():
+                if written != announced:
+                    raise CheckpointError("The tensors changed while they were being saved.")
+            with channel.together():
+                for name in (*unwritten, None):  # Files of empty tensors have no span.
+                    turn_to(name)
+        finally:
+            for _, file in opened:
+                file.discard()
+
+    def _pass(
+        self,
+        rounds: Rounds,
+        put: Callable[[Span, Bytes], None] | None,
+        end_round: Callable[[], None] = lambda: None,
+    ) -> _Checksums:
+        """A rank that fails keeps to the round, after which all raise."""
+        checksums: _Checksums = {}
+        total = sum(span.size for span in self._written(rounds))
+        with progress_bar("Saving", total, shown=self._shows_progress and bool(put)) as advance:
+            for spans in rounds:
+                with self._channel.together():
+                    failure = FirstFailure()
+                    for span in spans:
+                        if span.writer != self._channel.rank:
+                            self._send(span, failure)
+                        elif (data := self._collect(span, failure)) is not None:
+                            with failure.deferring():
+                                checksums[span.file, span.offset] = _checksums_of(data)
+                                put(span, data) if put else None
+                                advance(span.size)
+                    failure.raise_if_any()
+                    end_round()
+        return checksums
+
+    def _send(self, span: Span, failure: FirstFailure) -> None:
+        [part] = span.parts
+        if boxes := [box for box, _, _ in _regions(span, part)]:
+            message, places = self._message(span, boxes)
+            with failure.deferring():
+                for box, place in zip(boxes, places, strict=True):
+                    self._copy(span, part, box, place)
+            self._channel.send(message, span.writer)
+
+    def _collect(self, span: Span, failure: FirstFailure) -> Bytes | None:
+        """The span's bytes, or None once this rank has failed."""
+        with failure.deferring():
+            if not failure.error and (memory := self._own_memory(span)) is not None:
+                return memory
+            if len(self._buffer) < span.size:
+                self._buffer = aligned_bytes(span.size)
+        for part in span.parts:
+            regions, sender = list(_regions(span, part)), part.holders[0][0]
+            if regions and sender != span.writer:
+                message, arrived = self._message(span, [box for box, _, _ in regions])
+                self._channel.receive(message, sender)
+            with failure.deferring():
+                elements = torch.from_numpy(self._buffer[: span.size]).view(span.dtype)
+                for number, (box, outer, start) in enumerate([] if failure.error else regions):
+                    place = box.relative_to(outer).of(
+                        elements[start:][: outer.volume].view(outer.sizes)
+                    )
+                    if sender == span.writer:
+                        self._copy(span, part, box, place)
+                    else:
+                        copy_whole(arrived[number], place)
+                        await_copies(message)
+        return None if failure.error else self._buffer[: span.size]
+
+    def _own_memory(self, span: Span) -> Bytes | None:
+        """If the span's bytes lie in one of this rank's shards as they are."""
+        [part, *others], itemsize = span.parts, span.dtype.itemsize
+        reach = part.box.span(span.shape)
+        if others or part.holders[0][0] != span.writer or len(reach) != part.box.volume:
+            return None
+        view = self._view(part)
+        if view.dtype != span.dtype or (memory := memory_of(view)) is None:
+            return None
+        return memory[(span.elements.start - reach.start) * itemsize :][: span.size]
+
+    def _message(self, span: Span, boxes: list[Box]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """It holds the boxes one after the other."""
+        volumes = [box.volume for box in boxes]
+        message = self._channel.message[: sum(volumes) * span.dtype.itemsize]
+        runs = message.view(span.dtype).split(volumes)
+        return message, [run.view(box.sizes) for run, box in zip(runs, boxes, strict=True)]
+
+    def _view(self, part: Part) -> torch.Tensor:
+        return reoriented(part.local.of(self._shard(part.holders[0][1])), part.dims)
+
+    def _copy(self, span: Span, part: Part, box: Box, out: torch.Tensor) -> None:
+        values = box.relative_to(part.box).of(self._view(part))
+        check_export_cast(span.key, values, span.dtype)
+        copy_whole(values, out)
+        await_copies(out if values.is_cpu else values)
+
+    def _written(self, rounds: Rounds) -> Iterator[Span]:
+        return (span for spans in rounds for span in spans if span.writer == self._channel.rank)
+
+    def _note(self, rounds: Rounds, operation: Operation) -> None:
+        """For the audit log."""
+        rank, sizes = self._channel.rank, defaultdict[str, dict[str, int]](dict)
+        for span in self._written(rounds):
+            sizes[span.file][span.key] = sizes[span.file].get(span.key, 0) + span.size
+        for file, by_key in sizes.items():
+            operation.files.append(
+                records.File(file=file, writer_rank=rank, stored_bytes=sum(by_key.values()))
+            )
+            operation.keys += (
+                records.Key(key=key, file=file, writer_rank=rank, raw_bytes=size, stored_bytes=size)
+                for key, size in by_key.items()
+            )
+
+    def _own(self) -> Directory:
+        assert self._directory
+        return self._directory
+
+    def _local(self) -> LocalDirectory:
+        assert isinstance(self._directory, LocalDirectory)
+        return self._directory
+
+
+def check_export_dtype(dtype: object) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and _is_wide_float(dtype)):
+        raise ValueError(f"dtype must be a torch float of 16 bits or more, not {dtype!r}")
+
+
+def cast_dtype(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    return wanted if wanted and _is_wide_float(own) else own
+
+
+def _is_wide_float(dtype: torch.dtype) -> bool:
+    """Floats of one byte are quantized, and mean nothing without their scales."""
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def check_export_cast(key: str, values: torch.Tensor, dtype: torch.dtype) -> None:
+    if loss := loss_of(values, dtype):
+        cast = describe_cast(values.dtype, dtype)
+        raise ValueError(f"{key!r} does not survive the cast from {cast}: {loss}.")
+
+
+def _regions(span: Span, part: Part) -> Iterator[tuple[Box, Box, int]]:
+    """Each box that the two have in common, the run of the span that it is in, and its start."""
+    start = 0
+    for outer in boxes_of_range(span.shape, span.elements.start, span.elements.stop):
+        if common := outer.intersection(part.box):
+            yield common, outer, start
+        start += outer.volume
+
+
+def _checksums_of(data: Bytes) -> list[int]:
+    return [checksum([data[at : at + BLOCK_SIZE]]) for at in range(0, len(data), BLOCK_SIZE)]
+
+
+def _headers(files: Mapping[str, PlannedFile], by_rank: list[_Checksums]) -> dict[str, bytes]:
+    by_file: dict[str, list[int]] = defaultdict(list)
+    for (name, _), checksums in sorted(pair for of_rank in by_rank for pair in of_rank.items()):
+        by_file[name] += checksums
+    return {name: file.header(by_file[name]) for name, file in files.items()}

@@ -1,0 +1,134 @@
+"""Who writes each range of an export's files, and who sends it what. It does no I/O."""
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from dcp_ext.tensors.boxes import Box
+from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
+from dcp_ext.tensors.pieces import Dims, Traced
+from dcp_ext.tensors.tree import TensorStub
+
+# The ranks meet after each writer has written this much, so that none waits long for another.
+ROUND_SIZE = 64 * MiB
+
+
+class Part(NamedTuple):
+    """A `box` of a file's tensor, which is the box `local` of a shard, reoriented by `dims`."""
+
+    box: Box
+    holders: tuple[tuple[int, int], ...]  # ranks that have equal shards, each with its number there
+    local: Box
+    dims: Dims
+
+    @classmethod
+    def of_shard(cls, box: Box, *holders: tuple[int, int]) -> "Part":
+        return cls(box, holders, Box.whole(box.sizes), (*range(len(box.sizes)),))
+
+
+@dataclass(frozen=True, eq=False)
+class Distributed(TensorStub):
+    """A tensor whose parts lie on the ranks. Its dtype may differ from theirs."""
+
+    parts: tuple[Part, ...]
+
+
+def assembled(traced: Traced, sources: Mapping[str, Distributed]) -> Distributed:
+    """The parts of `sources` must be whole shards."""
+    parts = (
+        Part(found.box, part.holders, found.source.relative_to(part.box), found.dims)
+        for piece in traced.pieces
+        for part in sources[piece.key].parts
+        if (found := piece.from_within(part.box))
+    )
+    return Distributed(traced.dtype, tuple(traced.shape), tuple(parts))
+
+
+class Span(NamedTuple):
+    """Whole blocks of one tensor, which one rank puts together, checksums and writes."""
+
+    file: str
+    offset: int  # in the file's data
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    elements: range
+    writer: int
+    parts: list[Part]  # each with the one holder that provides it
+
+    @property
+    def size(self) -> int:
+        return len(self.elements) * self.dtype.itemsize
+
+
+Rounds: TypeAlias = list[list[Span]]
+
+
+def plan_export(
+    files: Mapping[str, Mapping[str, Distributed]],
+    writers: Sequence[int],
+    world_size: int,
+    span_size: int,
+    *,
+    one_writer_each: bool,
+) -> list[Rounds]:
+    """Each rank's spans, as writer or as sender. They have one common order, so none can deadlock.
+
+    With `one_writer_each`, a file's spans go to one of `writers`, in the order of the bytes.
+    """
+    written, turns, may_write = Counter[int](), itertools.count(), set(writers)
+    timeline: list[tuple[int, Span]] = []
+    for file, owner in zip(files, itertools.cycle(writers)):
+        offset = 0
+        for key, tensor in files[file].items():
+            for elements, parts in _cut(tensor, span_size):
+                turn, writer = next(turns), owner
+                if not one_writer_each:
+                    most = max(parts, key=lambda part: _share(part, tensor.shape, elements))
+                    writer = most.holders[turn % len(most.holders)][0]
+                    writer = writer if writer in may_write else writers[turn % len(writers)]
+                chosen = [_from_one_holder(part, writer, turn) for part in parts]
+                span = Span(file, offset, key, tensor.dtype, tensor.shape, elements, writer, chosen)
+                timeline.append((written[writer], span))
+                written[writer] += span.size
+                offset += span.size
+    count = -(-max(written.values(), default=0) // ROUND_SIZE)
+    plans: list[Rounds] = [[[] for _ in range(count)] for _ in range(world_size)]
+    for position, span in sorted(timeline, key=lambda each: each[0]):
+        plans[span.writer][position // ROUND_SIZE].append(span)
+        for part in span.parts:
+            if (sender := part.holders[0][0]) != span.writer:
+                plans[sender][position // ROUND_SIZE].append(span._replace(parts=[part]))
+    return plans
+
+
+def _cut(tensor: Distributed, span_size: int) -> Iterator[tuple[range, list[Part]]]:
+    """Also at the block in which each part begins, so that little of a shard has to travel."""
+    itemsize = tensor.dtype.itemsize
+    count, block = tensor.size // itemsize, BLOCK_SIZE // itemsize
+    reaches = [part.box.span(tensor.shape) for part in tensor.parts]
+    starts = {reach.start - reach.start % block for reach in reaches}
+    edges = [*sorted({*range(0, count, span_size // itemsize), *starts}), count]
+    touching: list[list[Part]] = [[] for _ in edges[1:]]
+    for part, reach in zip(tensor.parts, reaches, strict=True):
+        for at in range(
+            bisect.bisect(edges, reach.start) - 1, bisect.bisect_left(edges, reach.stop)
+        ):
+            touching[at].append(part)
+    return zip(itertools.starmap(range, itertools.pairwise(edges)), touching, strict=True)
+
+
+def _share(part: Part, shape: Sequence[int], elements: range) -> int:
+    reach = part.box.span(shape)
+    return min(reach.stop, elements.stop) - max(reach.start, elements.start)
+
+
+def _from_one_holder(part: Part, writer: int, turn: int) -> Part:
+    at = bisect.bisect_left(part.holders, (writer,))
+    is_writers = at < len(part.holders) and part.holders[at][0] == writer
+    return part._replace(holders=(part.holders[at if is_writers else turn % len(part.holders)],))
