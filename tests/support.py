@@ -1,8 +1,10 @@
 """Short ways to save, load and compare."""
 
 import contextlib
+import io
 import os
 import warnings
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -151,3 +153,11 @@ def bytes_read():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "preadv", counting)
         yield counts
+
+
+def torchscript_archive():
+    """What `torch.load` takes for one. Newer torch cannot write a real one."""
+    torch.save({}, stream := io.BytesIO())
+    with zipfile.ZipFile(stream, "a") as archive:
+        archive.writestr("archive/constants.pkl", b"")
+    return stream.getvalue()

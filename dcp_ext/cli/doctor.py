@@ -1,14 +1,17 @@
 """`dcp-ext doctor`."""
 
+import logging
+import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Annotated
 
 import typer
 
 from dcp_ext.cli import terminal
 from dcp_ext.cli.terminal import say, styled
-from dcp_ext.errors import CheckpointError
+from dcp_ext.errors import CheckpointError, logger
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
 
@@ -28,13 +31,14 @@ def doctor(
     from dcp_ext.tools.doctor.ranks import Ranks
 
     options, ranks, findings = terminal.parse_storage_options(storage_option), Ranks(), {}
-    for name, finding in Doctor(ranks, path, options).examine():
-        findings[name] = finding
-        if ranks.rank == 0 and not as_json:
-            status = styled(f"{finding.status:8}", _COLOURS[finding.status])
-            say(status, styled(f"{name:15}", "bold"), finding.detail)
-            if finding.advice:
-                say(" " * 23, finding.advice)
+    with _examining():
+        for name, finding in Doctor(ranks, path, options).examine():
+            findings[name] = finding
+            if ranks.rank == 0 and not as_json:
+                status = styled(f"{finding.status:8}", _COLOURS[finding.status])
+                say(status, styled(f"{name:15}", "bold"), finding.detail)
+                if finding.advice:
+                    say(" " * 23, finding.advice)
     is_healthy = all(finding.status != "failed" for finding in findings.values())
     if ranks.rank == 0 and as_json:
         terminal.print_json(
@@ -46,3 +50,15 @@ def doctor(
     if not is_healthy:
         raise typer.Exit(terminal.FOUND)
     dist.destroy_process_group()
+
+
+@contextmanager
+def _examining() -> Iterator[None]:
+    """Errors are findings, and are not logged too. SIGTERM ends it as Ctrl-C does, tidily."""
+    logger.addHandler(silence := logging.NullHandler())
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        logger.removeHandler(silence)

@@ -74,7 +74,7 @@ class PrivateRankGroup(RankGroup):
         super().__init__(None)
         self.given, self._connect_timeout = given, connect_timeout
         self.unconnected: str | None = None  # why the default group stands in
-        self._has_warned = False
+        self._has_warned, self._checked = False, 0
         self.connections = 0
         self._world: dist.ProcessGroup | None = None
         self._calls = self._call = 0
@@ -142,6 +142,12 @@ class PrivateRankGroup(RankGroup):
             work()
 
         return on_device
+
+    def check_gloo(self) -> None:
+        """For a `given` group, which shows nothing of whether new gloo groups can connect."""
+        if self.given is not None and self._notes and self._checked != self.connections:
+            self._open(Connection(*self._place()), self._notes)
+            self._checked = self.connections
 
     def give_up(self, error: BaseException) -> BaseException:
         """Returns what to raise: `error`, or the other rank's that has caused it."""
@@ -252,12 +258,17 @@ class PrivateRankGroup(RankGroup):
         nonce = (_invite if self.rank == 0 else _accept)(timeout, join, check_none_closed)
         StoreChannel(nonce).leave(self.size)
 
+    def _place(self) -> tuple[int, int, set[int]]:
+        return self.rank, self.size, collective_neighbours(self.rank, self.size)
+
+    def _open(self, connection: Connection, notes: StoreChannel) -> None:
+        channel, timeout = StoreChannel(notes.name), min(self._connect_timeout, job_timeout())
+        connection.open(channel, "all", timeout, job_timeout(), lambda: notes.has("note"))
+
     def _open_own_group(self, notes: StoreChannel) -> None:
-        neighbours, limit = collective_neighbours(self.rank, self.size), job_timeout()
-        connection = self._connection = Connection(self.rank, self.size, neighbours)
-        channel, timeout = StoreChannel(notes.name), min(self._connect_timeout, limit)
+        connection = self._connection = Connection(*self._place())
         try:
-            connection.open(channel, "all", timeout, limit, lambda: notes.has("note"))
+            self._open(connection, notes)
         except NotConnectedError as reason:
             if notes.has("note"):
                 raise ContactLostError("Another rank has stopped while connecting.") from None
@@ -275,7 +286,7 @@ class PrivateRankGroup(RankGroup):
             raise NotConnectedError(
                 f"The ranks cannot work together: {reason}. The default group failed too: {error}"
             ) from error
-        told = f"dcp_ext uses the default process group, and passes no data on, because {reason}."
+        told = f"dcp_ext uses the default process group instead of its own, because {reason}."
         had_warned, self._has_warned = self._has_warned, True
         self.decide(lambda: None if had_warned else warn(told))
 

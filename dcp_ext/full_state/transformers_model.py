@@ -109,7 +109,7 @@ class TransformersModel:
                     groups[name] = copy.deepcopy(by_pattern[pattern])
                 groups[name].add_tensor(name, key, pattern, traced)
         for name, converter in groups.items():
-            with _naming_the_rule("Load it with from_pretrained, and save that with save_full."):
+            with _naming_the_rule("Load it with from_pretrained, and save_full that to a file."):
                 converted = converter.convert(name, model=model, config=model.config)
             found |= {
                 key: each[0] if type(each) is list else each for key, each in converted.items()

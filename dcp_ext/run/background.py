@@ -27,8 +27,11 @@ LINE: list[Flag] = []  # the saves that wait for the process, which is the whole
 
 
 class Background:
-    def __init__(self) -> None:
+    """Those that have the same `group`, a user's, take turns on it."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self._call: Call[None] | None = None
+        self._group = group
 
     @property
     def is_running(self) -> bool:
@@ -65,6 +68,11 @@ class Background:
     def join(self) -> None:
         if call := self._call:
             call.join()
+
+    def await_turn(self) -> None:
+        sharing = [each for each in list(_unheard) if self._group and each._group is self._group]
+        for each in (self, *sharing):
+            each.join()
 
     def failure(self) -> Exception | None:
         """That of the last work, which has ended, until it is forgotten."""
@@ -110,35 +118,42 @@ class SharedSnapshot(BlockingAsyncStager):
     """Arrives in the process as the snapshot, at the cost of one file descriptor."""
 
     def __init__(self, snapshot: dict[str, Any], slab: Slab) -> None:
-        self._slab, start = slab.memory, slab.memory.data_ptr()
-
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, value: object) -> object:
-                if type(value) is torch.Tensor and is_dense(value):
-                    offset = value.data_ptr() - start
-                    if 0 <= offset < slab.size and value.is_contiguous():
-                        return offset, value.dtype, value.shape, vars(value)
-                return None
-
-        Pickler(stream := io.BytesIO()).dump(snapshot)
-        self._pickled = stream.getvalue()
+        _Pickler(stream := io.BytesIO(), slab.memory).dump(snapshot)
+        self._memory, self._pickled = slab.memory, stream.getvalue()
 
     def stage(self, state_dict: dict[str, Any]) -> Any:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, (self._slab, self._pickled)
+        return _unpack, (self._memory, self._pickled)
 
 
-def _unpack(slab: torch.Tensor, pickled: bytes) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, part: Any) -> torch.Tensor:
-            offset, dtype, shape, attributes = part
-            tensor = tensor_at(slab.numpy(), offset, dtype, shape)
-            vars(tensor).update(attributes)
-            return tensor
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, memory: torch.Tensor) -> None:
+        super().__init__(stream)
+        self._start, self._size = memory.data_ptr(), len(memory)
 
-    return Unpickler(io.BytesIO(pickled)).load()
+    def persistent_id(self, value: object) -> object:
+        if type(value) is torch.Tensor and is_dense(value) and value.is_contiguous():
+            offset = value.data_ptr() - self._start
+            if 0 <= offset < self._size:
+                return offset, value.dtype, value.shape, vars(value)
+        return None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, memory: torch.Tensor) -> None:
+        super().__init__(stream)
+        self._memory = memory.numpy()
+
+    def persistent_load(self, part: Any) -> torch.Tensor:
+        offset, dtype, shape, attributes = part
+        vars(tensor := tensor_at(self._memory, offset, dtype, shape)).update(attributes)
+        return tensor
+
+
+def _unpack(memory: torch.Tensor, pickled: bytes) -> Any:
+    return _Unpickler(io.BytesIO(pickled), memory).load()
 
 
 def save_in_process(

@@ -9,7 +9,7 @@ from typing import Any, Literal, SupportsIndex, TypeVar
 
 import torch.distributed as dist
 
-from dcp_ext.compat.internals import has_cpu_backend
+from dcp_ext.compat.internals import all_groups, has_cpu_backend
 from dcp_ext.distributed.collective import main_failure
 from dcp_ext.distributed.job import job_size
 from dcp_ext.drop_in.options import Options
@@ -87,7 +87,7 @@ class Checkpointer:
         self._keeps_buffers = options.get("cache_staged_state_dict", True)
         checked = Options("Checkpointer", options, _REFUSED, self._location.root)
         self._job = Job(self._location, checked, coordination_group)
-        self._background = Background()
+        self._background = Background(coordination_group)
         self._stager: Stager | None = None
         self._calls: list[int] = []  # Their numbers. The first is the one under way.
 
@@ -123,6 +123,8 @@ class Checkpointer:
             )
             if earlier:
                 logger.error("An earlier background save has failed: %s", earlier)
+            if background and self._in_process:
+                job.team.check_gloo()  # The processes connect by themselves, and would hang.
             saving, plain = job.team.run(collect)
             self._background.forget()
 
@@ -253,7 +255,7 @@ class Checkpointer:
     def _call(self, work: Callable[[], T]) -> T:
         """Runs a collective call. A signal handler may make one while this only waits."""
         call = self._job.team.count_call()
-        self._background.join()
+        self._background.await_turn()
         try:
             self._calls.append(call)
             if self._calls[0] != call:
@@ -338,9 +340,9 @@ def _number(step: SupportsIndex) -> int:
 
 
 def _check_group(group: object, *, needs_cpu: bool) -> None:
-    is_group = isinstance(group, dist.ProcessGroup)
+    is_group = group in all_groups()
     if not is_group or dist.get_process_group_ranks(group) != list(range(job_size())):  # type: ignore[arg-type]
-        raise ValueError("coordination_group must be a process group of all ranks, in their order.")
+        raise ValueError("coordination_group must be a live group of all ranks, in their order.")
     if needs_cpu and not has_cpu_backend(group):  # type: ignore[arg-type]
         raise ValueError("background_type='process' needs a coordination_group with gloo.")
 

@@ -9,6 +9,9 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.checkpoint import SavePlan, SavePlanner
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
 
 from dcp_ext.compat.internals import save_plain_state, set_timeout
 from dcp_ext.distributed.collective import unwrapped
@@ -25,6 +28,7 @@ from dcp_ext.run.scan import Run
 from dcp_ext.run.step_folder import Doomed
 from dcp_ext.save.rank_save import SaveOptions
 from dcp_ext.save.slab import Slab
+from dcp_ext.save.staging import release
 from dcp_ext.save.writer import CheckpointWriter
 
 _COMMITTED_EXAMINED = 3  # Unfinished saves are found on the way down to them.
@@ -38,6 +42,13 @@ class _StepWriter(CheckpointWriter):
     def abandon(self, error: BaseException) -> None:
         if self._save:
             self._save.abandon(error)
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        try:
+            return super().write_data(plan, planner)
+        finally:
+            if self.process_timeout:  # The process keeps each request until the next arrives.
+                release(getattr(planner, "state_dict", {}))
 
     def _save_options(self, is_coordinator: bool) -> SaveOptions:
         if self.process_timeout and (group := dist.group.WORLD) is not None:

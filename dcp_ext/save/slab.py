@@ -6,13 +6,14 @@ torch would share each tensor with another process by a file descriptor of its o
 
 import mmap
 import os
+import shutil
 import weakref
 from typing import Any
 
 import numpy as np
 import torch
 
-from dcp_ext.errors import warn
+from dcp_ext.errors import CheckpointError, warn
 from dcp_ext.tensors.buffers import Bytes, aligned_bytes
 from dcp_ext.threads import in_background
 
@@ -25,6 +26,11 @@ class Slab:
     def __init__(self, size: int, *, is_shared: bool, pinned_for: torch.device | None) -> None:
         self.size, self.kind = size, (is_shared, pinned_for)
         if is_shared:
+            if (free := shutil.disk_usage("/dev/shm").free) < size:
+                raise CheckpointError(
+                    f"A snapshot for the background process needs {size} bytes of /dev/shm, and "
+                    f"{free} are free. Enlarge it, or use background_type='thread'."
+                )
             self.memory = torch.empty(size, dtype=torch.uint8, device="cpu").share_memory_()
         elif pinned_for:  # A shared mapping, since a fork would copy a private one that is pinned.
             self.memory = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)

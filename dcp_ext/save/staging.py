@@ -71,6 +71,13 @@ class Stager:
         return slab
 
 
+def release(snapshot: Any) -> None:
+    """Empties its tensors, so that whoever still refers to them keeps no slab alive."""
+    for _, value in leaves(snapshot, _members):
+        for tensor in _dense_parts(value):
+            tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu")
+
+
 def _dense_parts(value: Any) -> Iterator[torch.Tensor]:
     """The tensors that `_Copier` will put into the slab."""
     if isinstance(value, DTensor):

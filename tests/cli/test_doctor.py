@@ -2,14 +2,17 @@
 
 import os
 import resource
+import signal
 import time
 
 import pytest
 import torch.distributed as dist
 
-from dcp_ext.tools.doctor import checks, round_trips
+from benchmarks.servers import free_ports
+from dcp_ext.tools.doctor import checks, ranks, round_trips
 from tests.cli.support import run, run_json
 from tests.clusters import mounts
+from tests.ranks import run_ranks
 
 TRIPS = ["plain", "compressed", "background", "resharded", "full state"]
 
@@ -57,6 +60,7 @@ def test_a_path_that_is_a_file_and_a_low_limit_come_with_advice(tmp_path, monkey
     monkeypatch.setattr(resource, "getrlimit", lambda _: (256, 256))
     found = run_json("doctor", tmp_path / "file", code=1)["checks"]
     assert (found["directory"]["status"], found["descriptors"]["status"]) == ("failed", "warning")
+    assert found["clean-up"]["status"] == "ok"
     assert "ulimit -n" in found["descriptors"]["advice"]
     assert all(check["advice"] for check in found.values() if check["status"] == "failed")
 
@@ -71,4 +75,31 @@ def test_a_check_that_hangs_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr(checks, "_abilities", lambda _: time.sleep(3))
     found = run_json("doctor", tmp_path, code=1)["checks"]
     assert "did not finish" in found["storage"]["detail"]
+    assert not os.listdir(tmp_path)
+
+
+def test_sigterm_leaves_nothing_behind(tmp_path, monkeypatch):
+    def interrupted(folder):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.3)
+        folder.replace("written late", b"")
+
+    monkeypatch.setattr(checks, "_abilities", interrupted)
+    run("doctor", tmp_path, code=143)
+    assert not os.listdir(tmp_path)
+
+
+def one_rank_goes_silent(rank, path, port):
+    dist.destroy_process_group()
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_PORT=str(port))
+    ranks._SLACK, checks._TIME_FOR_CHECKS = 1, 3
+    if rank:
+        checks.Doctor._storage = lambda _: os._exit(1)
+    return run_json("doctor", path, code=1)["checks"]["ranks"]
+
+
+@pytest.mark.slow
+def test_a_rank_that_dies_is_a_finding(tmp_path):
+    found, _ = run_ranks(2, one_rank_goes_silent, tmp_path, *free_ports(1), may_die=True)
+    assert (found["status"], found["detail"]) == ("failed", "Rank 1 has stopped answering.")
     assert not os.listdir(tmp_path)

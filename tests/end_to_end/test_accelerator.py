@@ -4,6 +4,8 @@ Without an accelerator the same code runs on the host, which keeps the tests the
 `test_device_path.py` checks the order of the device's copies without any hardware.
 """
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -45,9 +47,9 @@ def round_trips(rank, path):
     for compression in (None, "zstd"):
         save(state, path, compression=compression)
         assert loaded(state, path) == bits(state)
-    for group in (None, dist.group.WORLD):
-        save_full(path / "full.pt", state, process_group=group)
-        load_full(path / "full.pt", target := blank(state), strict=False, process_group=group)
+    for name, group in itertools.product(("full.pt", "model"), (None, dist.group.WORLD)):
+        save_full(path / name, state, process_group=group)
+        load_full(path / name, target := blank(state), strict=False, process_group=group)
         assert bits(target) == bits(state)
 
 
@@ -104,3 +106,17 @@ def test_a_tensor_inside_a_value_comes_back_on_the_device(tmp_path):
     save({"rates": (rate := torch.tensor(0.5, device=DEVICE),)}, tmp_path)
     load(state := {"rates": None}, tmp_path)
     assert (state["rates"][0].device, state["rates"][0].item()) == (rate.device, 0.5)
+
+
+@pytest.mark.skipif(DEVICE.type == "cpu", reason="needs an accelerator")
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_device_tensors_are_ordered_behind_the_callers_stream(tmp_path, compression):
+    expected = {"plain": weights(3000, 2000) + 20, "strided": weights(900, 700).t() + 20}
+    with torch.Stream(DEVICE):
+        state = {key: value.to(DEVICE) - 20 for key, value in expected.items()}
+        for value in state.values():
+            value += 20
+        save(state, tmp_path, compression=compression)
+        target = blank(state)
+        load(target, tmp_path)
+        assert bits(target) == bits(state) == bits(expected)

@@ -52,7 +52,6 @@ def enter(folder, environment):
     os.chdir(folder)
     sys.path.insert(0, str(folder))
     os.environ.update(environment)
-    torch.set_num_threads(1)
     warnings.simplefilter("always", CheckpointWarning)
     for descriptor, name in enumerate(("stdout.log", "stderr.log"), start=1):
         with open(name, "a") as log:
@@ -61,6 +60,7 @@ def enter(folder, environment):
 
 def serve_rank(folder, environment, pipe):
     enter(folder, environment)
+    torch.set_num_threads(1)  # Not before torchrun forks, which torch's thread pool cannot stand.
     while True:
         exec(pipe.recv(), vars(sys.modules["__main__"]))  # where pickle looks for its classes
         pipe.send("done")

@@ -92,7 +92,7 @@ def test_the_doctor_finds_the_unreachable_name_and_the_separate_disks(namespaces
     )
     assert "GLOO_SOCKET_IFNAME" in checks["gloo"]["detail"]
     assert "resolves to 127.0.0.1" in checks["gloo"]["advice"]
-    assert "eth0" in checks["gloo"]["advice"]
+    assert "eth0 (10.213.0.2)" in checks["gloo"]["advice"]
 
     codes, checks = examine("eth0")
     assert checks.pop("directory")["figures"] == {"sharing": [[0, 1], [2, 3]]}

@@ -9,9 +9,9 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from dcp_ext import LocalityLoadPlanner, extension_registry
+from dcp_ext import CorruptCheckpointError, LocalityLoadPlanner, extension_registry
 from tests.ranks import data_files_opened, foreign, run_ranks
-from tests.support import bits, blank, load, loaded, save
+from tests.support import bits, blank, fails_with, flip_bit, load, loaded, save
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -70,3 +70,12 @@ def test_a_released_checkpoint_is_overwritten(tmp_path):
     report = save(state := folded_state(), path)
     assert loaded(state, path) == bits(state)
     assert {file.name for file in path.iterdir()} == {".metadata", *report.files}
+
+
+def test_released_safetensors_load_and_their_checksums_count(tmp_path):
+    state, path = folded_state(), shutil.copytree(FIXTURES / "safetensors-v1", tmp_path / "copy")
+    state = {key: value[:100] for key, value in state.items()}
+    assert loaded(state, path) == bits(state)
+    flip_bit(file := path / "model.safetensors", file.stat().st_size - 1)
+    with fails_with(CorruptCheckpointError, "checksum"):
+        loaded(state, path)

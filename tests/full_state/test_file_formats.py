@@ -14,7 +14,7 @@ from torch import nn
 
 from dcp_ext import CorruptCheckpointError, StorageError, UntrustedPickleError, load_full, save_full
 from dcp_ext.fs.local import LocalDirectory
-from tests.support import bits, flip_bit, weights
+from tests.support import bits, flip_bit, torchscript_archive, weights
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int16, torch.uint32, torch.int64, torch.bfloat16),
@@ -207,8 +207,7 @@ def test_a_torch_file_runs_no_code_unless_trusted(tmp_path):
     assert (tmp_path / "ran").exists()
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_torchscript_archive_is_refused(tmp_path):
-    torch.jit.save(torch.jit.trace(nn.Linear(1, 1), torch.ones(1)), tmp_path / "a.pt")
+    (tmp_path / "a.pt").write_bytes(torchscript_archive())
     with pytest.raises(UntrustedPickleError, match="TorchScript"):
         everything_in(tmp_path / "a.pt")

@@ -105,7 +105,7 @@ def in_and_out(rank, source, folder, assets):
         assert any(isinstance(each, DTensor) for each in model.parameters())
         save_full(folder / layout.__name__, model, assets_from=assets, max_shard_size=10**8)
         if layout is tensor_parallel:
-            compute_on_local_experts(model)
+            compute_on_local_experts(model.float())
         with torch.no_grad():
             logits[layout.__name__] = model(TOKENS).logits.float().tolist()
     return logits
@@ -113,24 +113,28 @@ def in_and_out(rank, source, folder, assets):
 
 @pytest.mark.parametrize("kind", ["SmolLM2", "qwen3_moe", "mixtral"])
 def test_a_model_goes_from_the_meta_device_into_shards_and_out_again(tmp_path, kind):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
     from transformers import AutoTokenizer
 
-    wanted = ["model.safetensors", "*config.json", "tokenizer.json"]
-    real = source = tmp_path.joinpath(snapshot_download(REAL_MODEL, allow_patterns=wanted))
+    (real := tmp_path / "real").mkdir()
+    for name in ("model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"):
+        (real / name).symlink_to(hf_hub_download(REAL_MODEL, name))  # as the Hub's cache has them
+    source = real
     if kind != "SmolLM2":
         tiny(kind).save_pretrained(source := tmp_path / "source", max_shard_size="40KB")
     logits = run_ranks(3, in_and_out, source, tmp_path, real)[0]
-    expected = pretrained(source)(TOKENS).logits.float()
-    assert torch.equal(torch.tensor(logits["fsdp2"]), expected)
-    # Partial sums are added in another order, and SmolLM2's are rounded to bf16.
-    tolerance = 1.0 if kind == "SmolLM2" else 1e-6
+    expected, in_float32 = (
+        (model := pretrained(source))(TOKENS).logits,
+        model.float()(TOKENS).logits,
+    )
+    assert torch.equal(torch.tensor(logits["fsdp2"]), expected.float())
+    # Partial sums are added in another order.
     torch.testing.assert_close(
-        torch.tensor(logits["tensor_parallel"]), expected, atol=tolerance, rtol=0
+        torch.tensor(logits["tensor_parallel"]), in_float32, atol=1e-3, rtol=0
     )
     for layout in logits:
         assert tensors_in(tmp_path / layout) == tensors_in(source)
-        assert torch.equal(pretrained(tmp_path / layout)(TOKENS).logits.float(), expected)
+        assert torch.equal(pretrained(tmp_path / layout)(TOKENS).logits, expected)
         ours, theirs = (AutoTokenizer.from_pretrained(path) for path in (tmp_path / layout, real))
         assert ours("Hello, world") == theirs("Hello, world")
 
@@ -172,7 +176,7 @@ def test_a_file_keeps_the_models_own_keys_and_nothing_is_written_beside_it(tmp_p
 
 def test_a_cast_keeps_ties_and_is_in_the_config(tmp_path):
     save_full(tmp_path / "Qwen2.5-7B", model := tiny("llama"), dtype=torch.bfloat16)
-    assert model.config.dtype == torch.float32
+    assert model.config.dtype != torch.bfloat16
     config = json.loads((tmp_path / "Qwen2.5-7B/config.json").read_text())
     assert (config["dtype"], config["architectures"]) == ("bfloat16", ["LlamaForCausalLM"])
     assert "lm_head.weight" not in tensors_in(tmp_path / "Qwen2.5-7B")

@@ -16,7 +16,6 @@ from tests.ranks import run_ranks
 from tests.support import (
     MiB,
     bits,
-    blank,
     fails_with,
     load,
     loaded,
@@ -223,18 +222,3 @@ def test_low_planes_are_compressed_when_they_can_be(tmp_path):
     state = {"widened": weights(MiB, dtype=torch.bfloat16).float()}
     assert save(state, tmp_path, compression="zstd").stored_bytes < 0.36 * 4 * MiB
     assert loaded(state, tmp_path) == bits(state)
-
-
-@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
-@pytest.mark.parametrize("compression", COMPRESSIONS)
-def test_device_tensors_are_ordered_behind_the_callers_stream(tmp_path, compression):
-    device = torch.accelerator.current_accelerator()
-    expected = {"plain": weights(3000, 2000) + 20, "strided": weights(900, 700).t() + 20}
-    with torch.Stream(device):
-        state = {key: value.to(device) - 20 for key, value in expected.items()}
-        for value in state.values():
-            value += 20
-        save(state, tmp_path, compression=compression)
-        target = blank(state)
-        load(target, tmp_path)
-        assert bits(target) == bits(state) == bits(expected)

@@ -75,18 +75,18 @@ def packed_rows(rank, root):
         for reader in (CheckpointReader(root / name), dcp.FileSystemReader(root / name)):
             target = {"w": packed(-ROWS)}
             dcp.load(target, storage_reader=reader, planner=LocalityLoadPlanner())
-            assert torch.equal(target["w"].full_tensor(), ROWS)
+            assert torch.equal(target["w"].to_local(), packed(ROWS).to_local())
     with fails_with(StateMismatchError, "'w' other elements.*LocalityLoadPlanner"):
         dcp.load({"w": packed(-ROWS)}, storage_reader=CheckpointReader(root / "stock"))
     save_full(root / "w.safetensors", {"w": packed(ROWS)})
     assert torch.equal(safetensors.torch.load_file(root / "w.safetensors")["w"], ROWS)
     load_full(root / "w.safetensors", target := {"w": packed(-ROWS)})
-    assert torch.equal(target["w"].full_tensor(), ROWS)
+    assert torch.equal(target["w"].to_local(), packed(ROWS).to_local())
 
     tied = packed(ROWS)
     save({"a": tied, "b": tied}, root / "tied")
     load(target := dict.fromkeys("ab", packed(-ROWS)), root / "tied")
-    assert torch.equal(target["b"].full_tensor(), ROWS)
+    assert torch.equal(target["b"].to_local(), packed(ROWS).to_local())
 
 
 def test_a_packed_shard_has_its_own_rows_in_every_path(tmp_path):

@@ -34,6 +34,7 @@ from tests.support import (
     our_warnings,
     save,
     stored_size,
+    torchscript_archive,
     warns,
     weights,
 )
@@ -375,10 +376,8 @@ def test_a_save_of_shards_that_make_no_tensor_says_so(tmp_path):
     run_ranks(2, unsound_shards, tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_value_that_is_torchscript_is_refused():
-    stream = io.BytesIO()
-    torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), stream)
+    stream = io.BytesIO(torchscript_archive())
     with pytest.raises(UntrustedPickleError, match="TorchScript"):
         load_value(stream)
 
@@ -440,7 +439,8 @@ def test_metadata_that_also_holds_save_plans_loads_as_megatrons_does(tmp_path):
             return plans, metadata
 
     state, planner = {"w": weights(10, 4), "extra": "text"}, KeepsPlans()
-    metadata = dcp.save(state, checkpoint_id=tmp_path, planner=planner)
+    dcp.save(state, checkpoint_id=tmp_path, planner=planner)
+    metadata = dcp.FileSystemReader(tmp_path).read_metadata()
     metadata.all_local_plans = planner.kept
     (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
     load(target := blank(state), tmp_path)

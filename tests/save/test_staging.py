@@ -2,14 +2,18 @@
 
 import collections
 import gc
+import multiprocessing
 import os
+import shutil
 import threading
+import types
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from dcp_ext import Checkpointer, CheckpointWriter, LocalitySavePlanner
+from dcp_ext import Checkpointer, CheckpointError, CheckpointWriter, LocalitySavePlanner
 from dcp_ext.save.staging import Stager
 from tests.layouts import trained_state
 from tests.ranks import run_ranks
@@ -167,3 +171,23 @@ def sharded_snapshot(rank, path, layout):
 @pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
 def test_sharded_tensors_are_copied_shard_by_shard(tmp_path, layout):
     run_ranks(2, sharded_snapshot, tmp_path, layout)
+
+
+def shared_memory_of_the_process(rank, root):
+    def mapped():
+        [child] = multiprocessing.active_children()
+        return Path(f"/proc/{child.pid}/maps").read_text().count("/dev/shm/torch_")
+
+    state = trained_state("fsdp2") | {"pair": (weights(3), 1)}
+    with Checkpointer(root, background_type="process") as checkpoints:
+        for step in (1, 2, 3):
+            checkpoints.save(step, state | {"growing": weights(step * MiB)}, background=True)
+    assert (mapped(), Path("/proc/self/maps").read_text().count("/dev/shm/torch_")) == (0, 0)
+    shutil.disk_usage = lambda _: types.SimpleNamespace(free=100)
+    with pytest.raises(CheckpointError, match="/dev/shm, and 100 are free"):
+        checkpoints.save(4, state, background=True)
+
+
+@pytest.mark.slow
+def test_the_background_process_keeps_no_snapshot(tmp_path):
+    run_ranks(1, shared_memory_of_the_process, tmp_path)

@@ -1,5 +1,6 @@
 """The doctor's checks, in their order. Every rank runs them all, and gets the same findings."""
 
+import fcntl
 import functools
 import os
 import platform
@@ -25,21 +26,23 @@ from dcp_ext.distributed.gloo import Connection, collective_neighbours
 from dcp_ext.errors import CheckpointError
 from dcp_ext.fs.directory import Directory, temporary_name
 from dcp_ext.fs.local import LocalDirectory
-from dcp_ext.fs.locations import Locations, normalise, shown
+from dcp_ext.fs.locations import Locations, normalise
 from dcp_ext.fs.secrets import scrub
 from dcp_ext.save.slab import Slab, can_pin
 from dcp_ext.tensors.buffers import MiB, empty_bytes
-from dcp_ext.tools.doctor.ranks import Ranks, StepFailedError
+from dcp_ext.tools.doctor.ranks import RankLostError, Ranks, StepFailedError
 from dcp_ext.tools.doctor.round_trips import RoundTrips
 from dcp_ext.tools.text import counted, human_size
 from dcp_ext.version import __version__
 
-_TIME_FOR_CHECKS, _TIME_TO_TIDY, _TIME_TO_CONNECT = 40.0, 10.0, 10.0
+_TIME_FOR_CHECKS, _TIME_TO_TIDY, _TIME_TO_CONNECT = 35.0, 5.0, 10.0
 _TIMED_SIZES = (4 * MiB, 32 * MiB, 256 * MiB)  # on each rank, for as long as they are quick
 _SPARE_DESCRIPTORS = 512
 _PINNED_SIZE = 256 * MiB
+_SIOCGIFADDR = 0x8915
 
 _REPORT_IT = "If the checks above are fine, report this with the output of --json."
+_SEE_TO_STORAGE = "Check the storage's free space, its quota and its speed."
 
 
 class Finding(msgspec.Struct):
@@ -80,7 +83,8 @@ class Doctor:
                 "directory",
                 self._directory,
                 (),
-                "Check the path and its permissions, or for a URL its endpoint and credentials.",
+                "Check that the path can be written to. For a URL, check the endpoint and the "
+                "credentials.",
             ),
             (
                 "storage",
@@ -113,19 +117,24 @@ class Doctor:
                 if finding.status in ("ok", "warning"):
                     passed.add(name)
                 yield name, finding
-        except BaseException:
-            with suppress(CheckpointError):  # The other ranks may be gone.
+            ranks.allow(_TIME_TO_TIDY)
+            if "directory" in passed or isinstance(self._scratch, LocalDirectory):
+                advice = f"Remove the folder {self._name!r} from the path, wherever it is left."
+                yield "clean-up", self._attempt(self._clean_up, advice)
+        except BaseException as error:
+            ranks.let_step_end()
+            with suppress(CheckpointError):
                 self._remove_scratch()
-            raise
-        ranks.allow(_TIME_TO_TIDY)
-        advice = f"Remove {self._name!r} from {str(shown(self._path))!r}, if it is there."
-        if "directory" in passed or isinstance(self._scratch, LocalDirectory):
-            yield "clean-up", self._attempt(self._clean_up, advice)
+            if not isinstance(error, RankLostError):
+                raise
+            advice = f"See that rank's log. It may have left a folder {self._name!r} in the path."
+            yield "ranks", Finding("failed", str(error), advice)
 
     def _attempt(self, check: Callable[[], Finding], advice: str) -> Finding:
         try:
             return check()
         except StepFailedError as error:
+            advice = _SEE_TO_STORAGE if error.is_storages and advice == _REPORT_IT else advice
             return Finding("failed", scrub(str(error), str(self._path), self._options), advice)
 
     def _versions(self) -> Finding:
@@ -221,7 +230,9 @@ class Doctor:
             parent = Locations(self._options, None, None).open(self._path, self._path)
             if isinstance(parent, LocalDirectory):
                 lineage = (parent.path, *parent.path.parents)
-                self._created = [LocalDirectory(path) for path in lineage if not path.exists()]
+                self._created = [
+                    LocalDirectory(path) for path in lineage if not os.path.lexists(path)
+                ]
             self._scratch = parent.child(self._name)
 
         def sign() -> None:
@@ -238,6 +249,9 @@ class Doctor:
             return Finding("ok", "All ranks share it.", figures={"sharing": groups})
         listed = "; ".join(map(_spans, groups[:8])) + ("; ..." if len(groups) > 8 else "")
         detail = f"It is {len(groups)} directories, of the ranks {listed}."
+        if not self._folder().is_local:
+            advice = "A URL must lead all ranks to one place. Check each node's endpoint."
+            return Finding("failed", detail, advice, {"sharing": groups})
         advice = "A lost node takes its files with it. Pass mirror=, or use shared storage."
         return Finding("warning", detail, advice, {"sharing": groups})
 
@@ -280,7 +294,8 @@ class Doctor:
         if self._scratch:
             self._scratch.remove_tree()
         for directory in self._created:
-            directory.remove_if_empty()
+            if os.path.isdir(directory.path):
+                directory.remove_if_empty()
 
     def _folder(self) -> Directory:
         assert self._scratch
@@ -311,13 +326,22 @@ def _abilities(folder: Directory) -> dict[str, bool]:
 
 def _network() -> str:
     """Gloo takes the address of the host's name, unless it is told an interface."""
-    host, interfaces = socket.gethostname(), ", ".join(name for _, name in socket.if_nameindex())
+    host, interfaces = socket.gethostname(), ", ".join(_interfaces())
     if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):
         return f"{host} has the interfaces {interfaces}, and GLOO_SOCKET_IFNAME is {chosen!r}."
     address = "nothing"
     with suppress(OSError):
         address = socket.gethostbyname(host)
     return f"The name {host} resolves to {address}, and it has the interfaces {interfaces}."
+
+
+def _interfaces() -> Iterator[str]:
+    """Those that have an IPv4 address, with it."""
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
+                yield f"{name} ({socket.inet_ntoa(answer[20:24])})"
 
 
 def _spans(ranks: Iterable[int]) -> str:
