@@ -84,14 +84,6 @@ class RankGroup:
         dealt: _Shared = pickle.loads(own[0])
         return dealt
 
-    def share(self, step: Callable[[], _Shared]) -> _Shared:
-        """`decide`, for a result with users' classes, which some rank may fail to unpickle."""
-        if self.size == 1:
-            return self.run(step)
-        pickled = self.decide(lambda: pickle.dumps(step()))
-        shared: _Shared = self.run(lambda: pickle.loads(pickled))
-        return shared
-
     @contextmanager
     def together(self) -> Iterator[None]:
         """`run`, for a block."""

@@ -94,12 +94,12 @@ class TensorChannel(RankGroup):
     """Their buffers are allocated once, so a transfer cannot fail halfway and leave the other side
     waiting."""
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
-        super().__init__(group)
-        device = _device_for(group or dist.group.WORLD) if self.size > 1 else "cpu"  # type: ignore[arg-type]
-        with self.together():
-            self.message = torch.empty(MESSAGE_SIZE, dtype=torch.uint8, device=device)
-            self._signal = torch.empty(1, dtype=torch.int64, device=device)
+    def allocate(self) -> None:
+        """Comes first, in a step whose failure reaches all ranks."""
+        group: Any = self.group or dist.group.WORLD
+        device = _device_for(group) if self.size > 1 else "cpu"
+        self.message = torch.empty(MESSAGE_SIZE, dtype=torch.uint8, device=device)
+        self._signal = torch.empty(1, dtype=torch.int64, device=device)
 
     def send(self, data: torch.Tensor, rank: int) -> None:
         self._transfer(dist.isend, data, rank)

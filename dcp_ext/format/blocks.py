@@ -169,22 +169,23 @@ def stock_tensor(key: str, location: StorageInfo, layout: Layout, data_at: int) 
     tail_size = location.length - data_at - layout.size
     if not 0 < tail_size <= BLOCK_SIZE:
         raise CorruptCheckpointError("the tensor's size disagrees with its archive's")
-    blocks = _tensor_blocks(location, layout, data_at, None)
+    blocks = _tensor_blocks(location, layout, data_at, None, BLOCK_SIZE)
     return StoredItem(key, location, layout, blocks, has_checksums=False, has_crc=True)
 
 
-def raw_tensor(key: str, location: StorageInfo, file: RawFile) -> StoredItem:
+def raw_tensor(key: str, location: StorageInfo, file: RawFile, largest: int) -> StoredItem:
+    """Without checksums, blocks can be as large as the reader likes."""
     layout, checksums = file.tensors[location.offset]
-    blocks = _tensor_blocks(location, layout, 0, checksums)
+    blocks = _tensor_blocks(location, layout, 0, checksums, BLOCK_SIZE if checksums else largest)
     return StoredItem(key, location, layout, blocks, file.has_checksums)
 
 
 def _tensor_blocks(
-    location: StorageInfo, layout: Layout, data_at: int, checksums: list[int] | None
+    location: StorageInfo, layout: Layout, data_at: int, checksums: list[int] | None, step: int
 ) -> list[Block]:
     first, tail_size = location.offset + data_at, location.length - data_at - layout.size
     blocks = [Block(0, location.offset, data_at, -1, data_at, None)]
-    for number, start in enumerate(range(0, layout.size, BLOCK_SIZE)):
-        size, known = min(BLOCK_SIZE, layout.size - start), checksums[number] if checksums else None
+    for number, start in enumerate(range(0, layout.size, step)):
+        size, known = min(step, layout.size - start), checksums[number] if checksums else None
         blocks.append(Block(number + 1, first + start, size, start, size, known))
     return [*blocks, Block(len(blocks), first + layout.size, tail_size, -1, tail_size, None)]

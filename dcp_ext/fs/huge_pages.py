@@ -53,6 +53,12 @@ class HugePages:
             else:
                 self._gap, self._step = 0, min(2 * self._step, _STEP)
 
+    def prepare_range(self, start: int, stop: int) -> None:
+        """For a file whose other bytes are not this writer's: only the pages inside the range."""
+        if self._limit and not self._gap:
+            self._prepared, self._limit = start + -start % HUGE_PAGE, stop - stop % HUGE_PAGE
+            self.prepare(stop)
+
     def trim(self, size: int) -> None:
         if self._prepared > size:
             os.ftruncate(self._descriptor, size)

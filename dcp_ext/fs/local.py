@@ -17,7 +17,7 @@ from dcp_ext.fs.directory import (
     Renaming,
     temporary_name,
 )
-from dcp_ext.fs.huge_pages import HugePages
+from dcp_ext.fs.huge_pages import HUGE_PAGE, HugePages
 from dcp_ext.tensors.buffers import Bytes
 
 _IOV_MAX = 1024
@@ -289,8 +289,11 @@ class Patcher:
         with self._failing:
             # Write-only, or an NFS client would read whole pages and write them back.
             self._file = open(directory.path / name, "wb", 0, opener=_only_to_write)  # noqa: SIM115
+        self._pages = HugePages(self._file.fileno(), HUGE_PAGE)
 
     def write_at(self, offset: int, data: Bytes) -> None:
+        if len(data) >= 2 * HUGE_PAGE:
+            self._pages.prepare_range(offset, offset + len(data))
         with self._failing:
             transfer_all(
                 [data], lambda views, at: os.pwritev(self._file.fileno(), views, offset + at)

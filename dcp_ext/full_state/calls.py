@@ -43,14 +43,19 @@ def full_call(
     progress: bool,
 ) -> Iterator[FullCall]:
     with tensor_channel(group, f"{kind}_full") as channel:
-        file, url = None, ""
-        with channel.together():
+        made: list[tuple[Locations, SingleFile | None]] = []
+
+        def prepare() -> None:
+            channel.allocate()
             check_limits(memory_limit, None)
-            locations = Locations(storage_options, None, audit)
+            locations, file = Locations(storage_options, None, audit), None
             # Only rank 0 needs to have a path, or the package for its URL.
             with suppress(*(CheckpointError, TypeError, ValueError) if channel.rank else ()):
-                url, file = str(shown(path)), SingleFile(path, locations)
-        call_id, url = channel.decide(lambda: (uuid.uuid4().hex, url))
+                file = SingleFile(path, locations)
+            made.append((locations, file))
+
+        call_id, url = channel.gather(prepare, lambda _: (uuid.uuid4().hex, str(shown(path))))
+        [(locations, file)] = made
         write_log = functools.partial(
             locations.write_log, path if file else url, loading=kind == "load"
         )

@@ -6,7 +6,7 @@ through the data once before, for the checksums alone.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -77,7 +77,7 @@ class Export:
     def write(self, files: Mapping[str, PlannedFile]) -> None:
         """All ranks call it, and rank 0 has the `files`. Each of them appears only whole."""
         channel = self._channel
-        writers = self._find_writers(next(iter(files), ""), channel.decide(lambda: len(files)))
+        writers = self._find_writers(files)
 
         def plan(_: object) -> list[Rounds]:
             tensors = {name: file.tensors for name, file in files.items()}
@@ -94,13 +94,17 @@ class Export:
         if self._operation:
             self._note(rounds, self._operation)
 
-    def _find_writers(self, name: str, file_count: int) -> _Writers:
+    def _find_writers(self, files: Collection[str]) -> _Writers:
         """A rank shares the storage if it sees a file that rank 0 has just made there."""
         channel, directory = self._channel, self._directory
-        is_local = channel.decide(lambda: isinstance(directory, LocalDirectory))
-        if channel.size == 1 or not (is_local or file_count > 1):
-            return _Writers([0], is_local)
-        probe, patchers = channel.decide(lambda: temporary_name(name)), list[Patcher]()
+        probe, patchers = "", list[Patcher]()
+
+        def make_probe() -> tuple[bool, str]:
+            nonlocal probe
+            is_local = isinstance(directory, LocalDirectory)
+            if channel.size > 1 and (is_local or len(files) > 1):
+                self._own().mark(probe := temporary_name(min(files)))
+            return is_local, probe
 
         def can_write() -> bool:
             with suppress(StorageError):
@@ -125,12 +129,14 @@ class Export:
             return all(signed) and self._own().read(probe).count(1) == len(ranks)
 
         try:
-            channel.decide(lambda: self._own().mark(probe))
+            is_local, probe = channel.decide(make_probe)
+            if not probe:
+                return _Writers([0], is_local)
             ranks = channel.gather(can_write, lambda able: [r for r, it in enumerate(able) if it])
             return _Writers(ranks or [0], is_local and channel.gather(sign, all_have_signed))
         finally:
             sign()
-            if channel.rank == 0:
+            if probe and channel.rank == 0:
                 with suppress(StorageError):
                     self._own().remove(probe)
 

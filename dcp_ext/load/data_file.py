@@ -22,7 +22,7 @@ from dcp_ext.format.blocks import (
 )
 from dcp_ext.format.manifest import FileRecord
 from dcp_ext.fs.directory import Directory, with_fallback
-from dcp_ext.tensors.buffers import Bytes, checksum, empty_bytes
+from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, checksum, empty_bytes
 
 T = TypeVar("T")
 
@@ -76,7 +76,9 @@ class DataFile:
     def item(self, key: str, location: StorageInfo, task_size: int, *, in_part: bool) -> StoredItem:
         with NamingDamage(key, self.url):
             if isinstance(self._record, RawFile):
-                return raw_tensor(key, location, self._record)
+                return raw_tensor(
+                    key, location, self._record, task_size if self.is_local else BLOCK_SIZE
+                )
             if self._record:
                 return from_record(key, location, self._items.get(location.offset))
             # Finding the tensor in a stock archive costs a request, which a small one is not worth.

@@ -2,16 +2,13 @@
 
 import atexit
 import functools
-import io
 import os
-import pickle
 import signal
 import threading
 from collections.abc import Callable
 from multiprocessing import resource_tracker, util
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import SavePlanner, StorageWriter, async_save
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
@@ -19,8 +16,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from dcp_ext.compat.internals import background_process
 from dcp_ext.errors import CheckpointError
-from dcp_ext.save.slab import Slab, tensor_at
-from dcp_ext.tensors.views import is_dense
+from dcp_ext.save.slab import SharedSnapshot
 from dcp_ext.threads import Call, Flag
 
 LINE: list[Flag] = []  # the saves that wait for the process, which is the whole program's
@@ -114,46 +110,12 @@ threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_unheard.clear)  # A data loader's worker has no such thread.
 
 
-class SharedSnapshot(BlockingAsyncStager):
-    """Arrives in the process as the snapshot, at the cost of one file descriptor."""
+class _Staged(BlockingAsyncStager):
+    def __init__(self, snapshot: SharedSnapshot) -> None:
+        self._snapshot = snapshot
 
-    def __init__(self, snapshot: dict[str, Any], slab: Slab) -> None:
-        _Pickler(stream := io.BytesIO(), slab.memory).dump(snapshot)
-        self._memory, self._pickled = slab.memory, stream.getvalue()
-
-    def stage(self, state_dict: dict[str, Any]) -> Any:
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, (self._memory, self._pickled)
-
-
-class _Pickler(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO, memory: torch.Tensor) -> None:
-        super().__init__(stream)
-        self._start, self._size = memory.data_ptr(), len(memory)
-
-    def persistent_id(self, value: object) -> object:
-        if type(value) is torch.Tensor and is_dense(value) and value.is_contiguous():
-            offset = value.data_ptr() - self._start
-            if 0 <= offset < self._size:
-                return offset, value.dtype, value.shape, vars(value)
-        return None
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, stream: io.BytesIO, memory: torch.Tensor) -> None:
-        super().__init__(stream)
-        self._memory = memory.numpy()
-
-    def persistent_load(self, part: Any) -> torch.Tensor:
-        offset, dtype, shape, attributes = part
-        vars(tensor := tensor_at(self._memory, offset, dtype, shape)).update(attributes)
-        return tensor
-
-
-def _unpack(memory: torch.Tensor, pickled: bytes) -> Any:
-    return _Unpickler(io.BytesIO(pickled), memory).load()
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        return self._snapshot
 
 
 def save_in_process(
@@ -174,7 +136,7 @@ def save_in_process(
             planner=planner,
             process_group=group,
             async_checkpointer_type=AsyncCheckpointerType.PROCESS,
-            async_stager=snapshot,
+            async_stager=_Staged(snapshot),
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -19,7 +19,7 @@ from dcp_ext.distributed.job import job_timeout
 from dcp_ext.errors import CheckpointError, StorageError, some_of, warn
 from dcp_ext.format.manifest import RunStep
 from dcp_ext.planning.save_planner import LocalitySavePlanner
-from dcp_ext.run.background import SharedSnapshot, save_in_process
+from dcp_ext.run.background import save_in_process
 from dcp_ext.run.job import Job, finished
 from dcp_ext.run.leaders import Names
 from dcp_ext.run.retention import Retention
@@ -27,7 +27,7 @@ from dcp_ext.run.run_files import StepRecord
 from dcp_ext.run.scan import Run
 from dcp_ext.run.step_folder import Doomed
 from dcp_ext.save.rank_save import SaveOptions
-from dcp_ext.save.slab import Slab
+from dcp_ext.save.slab import SharedSnapshot, Slab
 from dcp_ext.save.staging import release
 from dcp_ext.save.writer import CheckpointWriter
 

@@ -4,10 +4,13 @@ Torch's pinned allocator would round each tensor up to a power of two, and never
 torch would share each tensor with another process by a file descriptor of its own.
 """
 
+import io
 import mmap
 import os
+import pickle
 import shutil
 import weakref
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,7 @@ import torch
 
 from dcp_ext.errors import CheckpointError, warn
 from dcp_ext.tensors.buffers import Bytes, aligned_bytes
+from dcp_ext.tensors.views import is_dense
 from dcp_ext.threads import in_background
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
@@ -86,3 +90,46 @@ def _call_cuda(device: torch.device, name: str, *arguments: int) -> int:
         return int(getattr(torch.cuda.cudart(), name)(*arguments))
 
     return in_background(call, "pin").result()
+
+
+class SharedSnapshot(dict[str, Any]):
+    """One in a shared slab. It goes to another process at the cost of one file descriptor."""
+
+    def __init__(self, snapshot: dict[str, Any], slab: Slab) -> None:
+        super().__init__(snapshot)
+        _Pickler(stream := io.BytesIO(), slab.memory).dump(snapshot)
+        self.packed = slab.memory, stream.getvalue()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, memory: torch.Tensor) -> None:
+        super().__init__(stream)
+        self._start, self._size = memory.data_ptr(), len(memory)
+
+    def persistent_id(self, value: object) -> object:
+        if type(value) is torch.Tensor and is_dense(value) and value.is_contiguous():
+            offset = value.data_ptr() - self._start
+            if 0 <= offset < self._size:
+                return offset, value.dtype, value.shape, vars(value)
+        return None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, memory: torch.Tensor) -> None:
+        super().__init__(stream)
+        self._memory = memory.numpy()
+
+    def persistent_load(self, part: Any) -> torch.Tensor:
+        offset, dtype, shape, attributes = part
+        vars(tensor := tensor_at(self._memory, offset, dtype, shape)).update(attributes)
+        return tensor
+
+
+def _unpack(memory: torch.Tensor, pickled: bytes) -> Any:
+    return _Unpickler(io.BytesIO(pickled), memory).load()
+
+
+ForkingPickler.register(SharedSnapshot, lambda snapshot: (_unpack, snapshot.packed))

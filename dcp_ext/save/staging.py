@@ -5,6 +5,7 @@ import functools
 import io
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from dcp_ext.compat.internals import (
     with_local_tensors,
 )
 from dcp_ext.pauses import autograd_paused
-from dcp_ext.save.slab import Slab, can_pin, tensor_at
+from dcp_ext.save.slab import SharedSnapshot, Slab, can_pin, tensor_at
 from dcp_ext.tensors.buffers import CACHE_LINE, Bytes
 from dcp_ext.tensors.shards import tags_of
 from dcp_ext.tensors.tree import KeyPath, fold, leaves, members_if
@@ -55,11 +56,20 @@ class Stager:
             for device in devices:
                 torch.accelerator.current_stream(device).synchronize()
 
+    def snapshot_for_dcp(self, state: dict[str, Any]) -> dict[str, Any]:
+        snapshot: dict[str, Any] = self.snapshot(state)
+        return SharedSnapshot(snapshot, self.slab) if self.slab and self._is_shared else snapshot
+
     def close(self) -> None:
         self.slab = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(Stager, keeps_buffers=self._keeps_buffers), ()
+
+    def _sent_to_process(self) -> tuple[Any, ...]:
+        """Nothing else tells a writer of a save's type. DCP would copy every later snapshot too."""
+        self._is_shared = self._keeps_buffers
+        return self.__reduce__()
 
     def _slab_for(self, size: int, pinned_for: torch.device | None) -> Slab:
         slab, self.slab = self.slab, None
@@ -69,6 +79,9 @@ class Stager:
             slab = Slab(size, is_shared=self._is_shared, pinned_for=pinned_for)
         self.slab = slab if self._keeps_buffers else None
         return slab
+
+
+ForkingPickler.register(Stager, Stager._sent_to_process)
 
 
 def release(snapshot: Any) -> None:

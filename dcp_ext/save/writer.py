@@ -98,8 +98,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         return self._operation.save_report() if self._operation else None
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        snapshot: dict[str, Any] = self._stager.snapshot(state_dict)
-        return snapshot
+        return self._stager.snapshot_for_dcp(state_dict)
 
     def close(self) -> None:
         """Frees the memory that `cache_staged_state_dict` keeps."""

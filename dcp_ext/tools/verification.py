@@ -280,7 +280,9 @@ class FileCheck:
         queue = ReadQueue(pipeline)
         for offset, (layout, _) in file.tensors.items():
             queue.read(
-                self, Sink(), raw_tensor("", StorageInfo("", offset, layout.size), file).blocks
+                self,
+                Sink(),
+                raw_tensor("", StorageInfo("", offset, layout.size), file, BLOCK_SIZE).blocks,
             )
         queue.flush()
 

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import time
 
 import pytest
@@ -75,6 +76,7 @@ def bytes_by_rank(folder):
 
 
 def out_and_in(rank, root, mount):
+    socket.gethostname = lambda: f"host {rank}"
     path = root / ("model" if rank == 0 or mount != "on rank 0" else f"elsewhere {rank}")
     if mount == "last writer wins":
         write_at = local.Patcher.write_at

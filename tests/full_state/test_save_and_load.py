@@ -1,6 +1,7 @@
 """`save_full` and `load_full` on real ranks, against files that plain torch writes and reads."""
 
 import functools
+import itertools
 import os
 import resource
 
@@ -26,7 +27,7 @@ from dcp_ext import (
     load_full,
     save_full,
 )
-from dcp_ext.full_state import loading, saving
+from dcp_ext.full_state import export, gathering, loading, scattering
 from tests import ranks
 from tests.layouts import LAYOUTS, Block, cpu_group, cpu_mesh, parallel_model, state_of, trained
 from tests.support import MiB, bits, our_warnings, warns, weights
@@ -352,9 +353,10 @@ class Moody:
 
 def _failures(rank, folder):
     mesh = cpu_mesh(2)
-    path = folder / "a.safetensors"
+    path, torch_path = folder / "a.safetensors", folder / "b.pt"
     state = {key: distribute_tensor(weights(600, 1024), mesh, [Shard(0)]) for key in "abc"}
     save_full(path, state)
+    save_full(torch_path, state)
     save_full(folder / "moody.pt", Moody())
     before = path.read_bytes()
 
@@ -363,8 +365,6 @@ def _failures(rank, folder):
 
     with pytest.raises(CheckpointNotFoundError, match=r"absent\.pt"):
         load_full(folder / "absent.pt", state)
-    with pytest.raises(ValueError, match="must end in"):
-        save_full(folder / "a.npz", state)
     with pytest.raises(ValueError, match="'epoch'"):
         save_full(path, state | {"epoch": 1})
     with pytest.raises(ValueError, match="Partial"):
@@ -380,17 +380,19 @@ def _failures(rank, folder):
     for failing in (0, 1):
         with pytest.MonkeyPatch.context() as patch:
             if rank == failing:
-                patch.setattr(saving, "pack", fail)
-                patch.setattr(loading, "unpack", fail)
-            for function in (save_full, load_full):
+                patch.setattr(gathering, "pack", fail)
+                patch.setattr(scattering, "unpack", fail)
+                patch.setattr(export, "checksum", fail)
+                patch.setattr(loading.ItemSink, "of", fail)
+            for function, file in itertools.product((save_full, load_full), (path, torch_path)):
                 with pytest.raises(MemoryError):
-                    function(path, state)
+                    function(file, state)
     resource.setrlimit(resource.RLIMIT_FSIZE, (3 * MiB, resource.RLIM_INFINITY))
     for name in (path.name, "a.pt"):
         with pytest.raises(StorageError, match="File too large"):
             save_full(folder / name, state)
     assert path.read_bytes() == before
-    assert sorted(os.listdir(folder)) == ["a.safetensors", "moody.pt"]
+    assert sorted(os.listdir(folder)) == ["a.safetensors", "b.pt", "moody.pt"]
     load_full(path, state)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from dcp_ext import Checkpointer, CheckpointError, CheckpointWriter, LocalitySavePlanner
 from dcp_ext.save.staging import Stager
@@ -191,3 +192,19 @@ def shared_memory_of_the_process(rank, root):
 @pytest.mark.slow
 def test_the_background_process_keeps_no_snapshot(tmp_path):
     run_ranks(1, shared_memory_of_the_process, tmp_path)
+
+
+def by_dcps_process(rank, root):
+    writer = CheckpointWriter(root, cache_staged_state_dict=True)
+    for seed in range(3):
+        state = {"w": weights(MiB, seed=seed), "step": seed}
+        dcp.async_save(
+            state, storage_writer=writer, async_checkpointer_type=AsyncCheckpointerType.PROCESS
+        ).result()
+        assert loaded(state, root) == bits(state)
+    return writer._stager.slab.memory.is_shared()
+
+
+@pytest.mark.slow
+def test_a_writer_that_has_been_sent_to_the_process_stages_into_shared_memory(tmp_path):
+    assert run_ranks(1, by_dcps_process, tmp_path) == [True]
