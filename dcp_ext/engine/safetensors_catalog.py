@@ -59,6 +59,8 @@ def read_index(directory: Directory, name: str) -> dict[str, str] | None:
     name += INDEX_SUFFIX
     try:
         index = msgspec.json.decode(directory.read(name, LARGEST_HEADER), type=_Index).weight_map
+        if not index:
+            raise ValueError("it lists no tensors")
         for file in {*index.values()}:
             if not stays_inside(file):
                 raise ValueError(f"it points outside its directory, to {file!r:.200}")
@@ -81,6 +83,11 @@ def read_safetensors(directory: Directory, name: str) -> Catalog:
     if lost := [key for key, file in index.items() if key not in shards[file].header.tensors]:
         raise CorruptCheckpointError(
             f"{directory.url_of(entry)!r} lists {some_of(lost)}, which its shards do not hold."
+        )
+    by_save = {shards[file].header.save_id: file for file in files if shards[file].header.save_id}
+    if len(by_save) > 1:
+        raise CorruptCheckpointError(
+            f"{some_of(by_save.values())} in {directory.url!r} are of different exports."
         )
     ties = {key: kept for file in files for key, kept in shards[file].header.ties.items()}
     stored_as = {key: key for key in index}

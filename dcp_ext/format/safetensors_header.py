@@ -28,7 +28,7 @@ LARGEST_HEADER = 100_000_000  # the library's limit
 
 _NOTES = "__metadata__"
 _FORMAT_NOTE = {"format": "pt"}  # by which transformers knows torch's layout
-_CHECKSUMS = "dcp_ext_checksums"
+_CHECKSUMS, _SAVE = "dcp_ext_checksums", "dcp_ext_save"
 # A program that rewrites the file may keep the note and change the tensors. It drops the space.
 _SIGNATURE = f'"{_CHECKSUMS}" :"'.encode()
 _DIGITS = 16  # of a checksum
@@ -49,6 +49,7 @@ class Header(NamedTuple):
     tensors: dict[str, tuple[TensorStub, int]]  # each with its offset in the data
     ties: dict[str, str]  # from a key that was left out to the one that may hold its tensor
     checksums: list[int] | None  # of each tensor's blocks, in the order of the data
+    save_id: str | None  # the same in all files of one export
 
 
 def block_count(size: int) -> int:
@@ -72,21 +73,25 @@ def can_hold(key: str, value: object) -> bool:
     if (
         not isinstance(value, TensorStub)
         or value.dtype not in _codes()
-        or key in (_NOTES, _CHECKSUMS)
+        or key in (_NOTES, _CHECKSUMS, _SAVE)
     ):
         return False
     return bool(value.shape) or _codes()[value.dtype].packing == 1
 
 
 def encode_header(
-    tensors: Mapping[str, TensorStub], ties: Mapping[str, str], checksums: Sequence[int]
+    tensors: Mapping[str, TensorStub],
+    ties: Mapping[str, str],
+    checksums: Sequence[int],
+    save_id: str | None = None,
 ) -> bytes:
     """For data that follows in the order of `tensors`. Ties are noted as `save_model` does.
 
     Its length does not depend on the values of `checksums`.
     """
     note = "".join(f"{each:016x}" for each in (0, *checksums))
-    entries: dict[str, object] = {_NOTES: {_CHECKSUMS: note, **ties, **_FORMAT_NOTE}}
+    of_save = {_SAVE: save_id} if save_id else {}
+    entries: dict[str, object] = {_NOTES: {_CHECKSUMS: note, **of_save, **ties, **_FORMAT_NOTE}}
     offset = 0
     for key, tensor in tensors.items():
         name, packing = _codes()[tensor.dtype]
@@ -134,5 +139,11 @@ def decode_header(text: bytes, data_size: int) -> Header:
         raise CorruptCheckpointError(f"it has {data_size} bytes of data, and not {end}")
     if is_ours and len(checksums) != sum(block_count(stub.size) for stub, _ in tensors.values()):
         raise CorruptCheckpointError("its checksums do not fit its tensors")
+    save_id = notes.pop(_SAVE, None)
     ties = {key: kept for key, kept in notes.items() if key not in _FORMAT_NOTE}
-    return Header({key: tensors[key] for key in entries}, ties, checksums if is_ours else None)
+    in_order = {key: tensors[key] for key in entries}
+    return (
+        Header(in_order, ties, checksums, save_id)
+        if is_ours
+        else Header(in_order, ties, None, None)
+    )

@@ -26,7 +26,14 @@ from dcp_ext.fs.remote.upload import Senders
 from dcp_ext.full_state.export_plan import Distributed, Part, Rounds, Span, plan_export
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.tensors.boxes import Box, boxes_of_range
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, aligned_bytes, as_bytes, checksum
+from dcp_ext.tensors.buffers import (
+    BLOCK_SIZE,
+    Bytes,
+    aligned_bytes,
+    as_bytes,
+    checksum,
+    checksum_of,
+)
 from dcp_ext.tensors.casts import describe_cast, loss_of
 from dcp_ext.tensors.pieces import reoriented
 from dcp_ext.tensors.views import copy_whole, memory_of
@@ -38,14 +45,16 @@ _Checksums: TypeAlias = dict[tuple[str, int], list[int]]  # of each span, by its
 class PlannedFile:
     tensors: dict[str, Distributed]  # in the order of the data
     ties: dict[str, str]
+    is_one_of_several: bool
 
     @property
     def data_size(self) -> int:
         return sum(tensor.size for tensor in self.tensors.values())
 
-    def header(self, checksums: list[int] | None = None) -> bytes:
+    def header(self, checksums: list[int] | None = None, digest: int = 0) -> bytes:
         blank = [0] * sum(block_count(tensor.size) for tensor in self.tensors.values())
-        return encode_header(self.tensors, self.ties, checksums or blank)
+        save_id = f"{digest:016x}" if self.is_one_of_several else None
+        return encode_header(self.tensors, self.ties, checksums or blank, save_id)
 
 
 class _Writers(NamedTuple):
@@ -74,9 +83,12 @@ class Export:
             directory.senders = Senders(memory_limit // 2)
 
     @autograd_paused
-    def write(self, files: Mapping[str, PlannedFile]) -> None:
-        """All ranks call it, and rank 0 has the `files`. Each of them appears only whole."""
-        channel = self._channel
+    def write(self, files: Mapping[str, PlannedFile], on_ready: Callable[[], None]) -> None:
+        """All ranks call it, and rank 0 has the `files`. Each of them appears only whole.
+
+        Rank 0 calls `on_ready` once every value has passed its cast, and before any file appears.
+        """
+        channel, self._on_ready = self._channel, on_ready
         writers = self._find_writers(files)
 
         def plan(_: object) -> list[Rounds]:
@@ -161,6 +173,7 @@ class Export:
                     stack.callback(patchers.popitem()[1].close)
 
         def finish(checksums: list[_Checksums]) -> None:
+            self._on_ready()
             for name, header in _headers(files, checksums).items():
                 with closing(self._local().patcher(temporaries[name])) as patcher:
                     patcher.write_at(0, as_bytes(header))
@@ -182,6 +195,7 @@ class Export:
         channel, opened = self._channel, list[tuple[str, Appender]]()
 
         def deal(checksums: list[_Checksums]) -> list[dict[str, tuple[bytes, int]]]:
+            self._on_ready()
             hands: list[dict[str, tuple[bytes, int]]] = [{} for _ in checksums]
             for at, (name, header) in enumerate(_headers(files, checksums).items()):
                 hands[writers[at % len(writers)]][name] = header, files[name].data_size
@@ -364,4 +378,5 @@ def _headers(files: Mapping[str, PlannedFile], by_rank: list[_Checksums]) -> dic
     by_file: dict[str, list[int]] = defaultdict(list)
     for (name, _), checksums in sorted(pair for of_rank in by_rank for pair in of_rank.items()):
         by_file[name] += checksums
-    return {name: file.header(by_file[name]) for name, file in files.items()}
+    digest = checksum_of(repr([by_file[name] for name in files]).encode())
+    return {name: file.header(by_file[name], digest) for name, file in files.items()}

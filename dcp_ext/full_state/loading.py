@@ -56,6 +56,7 @@ class _Opened(NamedTuple):
     is_renamed: bool = False  # `tree` has the state's keys already
     catalog: Catalog | None = None  # of safetensors
     identities: dict[str, object] | None = None  # of their files
+    generation_config: bytes | None = None
 
 
 class _Needs(NamedTuple):
@@ -148,7 +149,7 @@ class _Loading:
         if model:
             tree = {name: tree[key] for name, key in saved_keys_by_name(tree, self._rename).items()}
             tree = _for_transformers(model, self._state, tree, is_directory=file.is_directory)
-        known = catalog, file.identities(catalog)
+        known = catalog, file.identities(catalog), file.generation_config() if model else None
         return _Opened(tree, saved, file.url, file.is_directory, bool(model), *known)
 
     def _match(self, pickled: bytes) -> _Needs:
@@ -268,6 +269,7 @@ class _Loading:
         if model and self._opened.is_directory:
             with failure.deferring():
                 initialise_buffers(self._state)
+                model.adopt_generation_config(self._opened.generation_config)
         for step in self._matching.steps:
             with failure.deferring():  # The next may be a collective.
                 step()

@@ -55,9 +55,14 @@ class Replacement:
     """
 
     def __init__(
-        self, directory: Directory, name: str, tensors: Mapping[str, Distributed], limit: int
+        self,
+        directory: Directory,
+        name: str,
+        tensors: Mapping[str, Distributed],
+        limit: int,
+        beside: Mapping[str, bytes],
     ) -> None:
-        self._directory, self._name = directory, name
+        self._directory, self._name, self._beside = directory, name, beside
         first_keys = {tensor: key for key, tensor in [*tensors.items()][::-1]}
         ties = {key: first_keys[each] for key, each in tensors.items() if first_keys[each] != key}
         shards = _partition({key: each for key, each in tensors.items() if key not in ties}, limit)
@@ -80,6 +85,7 @@ class Replacement:
                 # Widest elements first, which keeps every tensor aligned without gaps.
                 dict(sorted(shard.items(), key=lambda item: -item[1].dtype.itemsize)),
                 {key: kept for key, kept in ties.items() if kept in shard},
+                len(shards) > 1,
             )
             for file, shard in zip(names, shards, strict=True)
         }
@@ -94,6 +100,15 @@ class Replacement:
                 for file in self.files.keys() - {self._name}:
                     self._directory.remove(file)
             raise
+
+    def write_other_files(self) -> None:
+        """As late as can be, since a new config may not fit the old weights."""
+        for name, content in self._beside.items():
+            folder, _, base = name.rpartition("/")
+            directory = self._directory.child(folder) if folder else self._directory
+            if folder:
+                directory.prepare()
+            directory.replace(base, content)
 
     def commit(self) -> None:
         directory, index_name, obsolete = self._directory, self._name + INDEX_SUFFIX, self._replaced

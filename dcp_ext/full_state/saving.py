@@ -99,6 +99,11 @@ def save_full(
         def begin() -> None:
             check_can_hold(tensors := flattened(without_notes(merged())))
             beside = {} if assets_from is None else call.own_file.assets_of(assets_from, dtype)
+            if "config.json" in beside and any(".base_layer." in key for key in tensors):
+                warn(
+                    "The adapters are not merged, so from_pretrained will not find the weights. "
+                    "Call merge_and_unload() first."
+                )
             if model:
                 tensors, configs = _for_transformers(
                     model, tensors, dtype, [d for _, d in described]
@@ -126,7 +131,7 @@ def save_full(
             operation=call.operation,
         )
         with begun[0].writing() if begun else nullcontext():
-            export.write(begun[0].files if begun else {})
+            export.write(begun[0].files if begun else {}, lambda: begun[0].write_other_files())
         call.operation.end_phase("write")
         call.channel.decide(lambda: begun[0].commit())
         call.operation.end_phase("commit")

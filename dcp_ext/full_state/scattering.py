@@ -103,7 +103,7 @@ class Scattering:
     def conflicts(self) -> list[str]:
         """The tied targets that got different values."""
         return [
-            some_of([self._sources[number][0] for number in pair])
+            some_of([self._sources[number][0] for number in sorted(pair)])
             for pair in sorted(self._wants.tied)
             if len({self._fingerprints[number] for number in pair}) > 1
         ]

@@ -5,16 +5,17 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 import torch
 
 from dcp_ext.distributed.point_to_point import TensorChannel
 from dcp_ext.engine.safetensors_catalog import entry_of, read_safetensors
-from dcp_ext.errors import CheckpointExistsError, CheckpointNotFoundError, some_of
+from dcp_ext.errors import CheckpointExistsError, CheckpointNotFoundError, some_of, warn
 from dcp_ext.format import names
 from dcp_ext.format.catalog import Catalog
-from dcp_ext.fs.directory import Directory
+from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.fs.locations import Locations, PathLike, shown, split_name
 from dcp_ext.full_state import safetensors_files, torch_file
 from dcp_ext.full_state.export import Export
@@ -31,6 +32,7 @@ _WEIGHTS = re.compile(
     r"|\.index\.json$|^\.|^adapter_config\.json$",
     re.IGNORECASE,
 )
+_ADAPTER = "adapter_config.json"
 _TEMPLATES = "additional_chat_templates"  # the one folder that a tokenizer has
 
 
@@ -91,7 +93,7 @@ class SingleFile:
             if any(map(names.is_dcps, present)):
                 why = "it has a checkpoint's files. Load those with dcp.load or Checkpointer"
             elif weights := sorted(filter(kind_of, present)):
-                why = f"it has no {names.MODEL} and no index of it. Pass one of {some_of(weights)}"
+                why = f"it has no {names.MODEL} and no index of it, only {some_of(weights)}"
             else:
                 why = (
                     f"it has no {names.MODEL}" if present else "the path is empty or does not exist"
@@ -128,27 +130,29 @@ class SingleFile:
         tensors = {key: held[each] for key, each in flat.items()}
         replacement = self.begin(tensors, max_shard_size, beside or {})
         with replacement.writing():
-            export.write(replacement.files)
+            export.write(replacement.files, replacement.write_other_files)
         replacement.commit()
 
     def begin(
         self, tensors: Mapping[str, Distributed], max_shard_size: int, beside: Mapping[str, bytes]
     ) -> safetensors_files.Replacement:
-        """Writes the files that go `beside` the safetensors, and plans those."""
-        if self.is_directory and (own := sorted(filter(names.is_dcps, self.directory.names()))):
+        """Plans the safetensors, and the files that go `beside` them."""
+        present = self.directory.names() if self.is_directory else []
+        if own := sorted(filter(names.is_dcps, present)):
             raise CheckpointExistsError(
                 f"{self.url!r} has a checkpoint's files, such as {own[0]!r}, so it cannot be a "
                 "model directory too. Save to a folder in it, or elsewhere."
             )
-        replacement = safetensors_files.Replacement(
-            self.directory, self.name, tensors, max_shard_size
+        if _ADAPTER in present:
+            warn(f"{self.url!r} has an {_ADAPTER}, so transformers will load that adapter too.")
+        return safetensors_files.Replacement(
+            self.directory, self.name, tensors, max_shard_size, beside
         )
-        for name, content in beside.items():
-            folder, _, base = name.rpartition("/")
-            if (directory := self.directory.child(folder) if folder else self.directory) and folder:
-                directory.prepare()
-            directory.replace(base, content)
-        return replacement
+
+    def generation_config(self) -> bytes | None:
+        with suppress(MissingFileError):
+            return self.directory.read("generation_config.json") if self.is_directory else None
+        return None
 
     def assets_of(self, source: PathLike, dtype: torch.dtype | None) -> dict[str, bytes]:
         return self.assets_in(self._locations.open(source, self._path), dtype)

@@ -5,6 +5,7 @@ transformers is optional. If the user has such a model, they have imported it.
 
 import copy
 import functools
+import json
 import re
 import sys
 import traceback
@@ -66,6 +67,16 @@ class TransformersModel:
         if self._model.can_generate():
             files["generation_config.json"] = self._model.generation_config
         return {name: each.to_json_string(use_diff=True).encode() for name, each in files.items()}
+
+    def adopt_generation_config(self, saved: bytes | None) -> None:
+        """As `from_pretrained` does, unless the user has changed the model's."""
+        own = self._model.generation_config if self._model.can_generate() else None
+        if (
+            saved
+            and own
+            and own.to_diff_dict() == own.from_model_config(self._model.config).to_diff_dict()
+        ):
+            self._model.generation_config = own.from_dict(json.loads(saved))
 
     def to_files(self, tensors: Mapping[str, TensorStub]) -> dict[str, Traced]:
         """The tensors that `save_pretrained` would write, as pieces of the model's."""

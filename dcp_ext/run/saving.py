@@ -10,8 +10,6 @@ from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.checkpoint import SavePlan, SavePlanner
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.futures import Future
 
 from dcp_ext.compat.internals import save_plain_state, set_timeout
 from dcp_ext.distributed.collective import unwrapped
@@ -26,6 +24,7 @@ from dcp_ext.run.retention import Retention
 from dcp_ext.run.run_files import StepRecord
 from dcp_ext.run.scan import Run
 from dcp_ext.run.step_folder import Doomed
+from dcp_ext.save.finalize import Results
 from dcp_ext.save.rank_save import SaveOptions
 from dcp_ext.save.slab import SharedSnapshot, Slab
 from dcp_ext.save.staging import release
@@ -43,9 +42,9 @@ class _StepWriter(CheckpointWriter):
         if self._save:
             self._save.abandon(error)
 
-    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+    def _write(self, plan: SavePlan, planner: SavePlanner) -> Results:
         try:
-            return super().write_data(plan, planner)
+            return super()._write(plan, planner)
         finally:
             if self.process_timeout:  # The process keeps each request until the next arrives.
                 release(getattr(planner, "state_dict", {}))

@@ -21,6 +21,7 @@ from dcp_ext.errors import failures_reported
 from dcp_ext.fs.locations import Locations, PathLike
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.planning.contexts import SaveContext
+from dcp_ext.save.finalize import Results
 from dcp_ext.save.rank_save import Save, SaveOptions
 from dcp_ext.save.staging import Stager
 
@@ -140,10 +141,8 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
     @autograd_paused
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         written: Future[Any] = Future()
-        with self._current_save() as save:
-            results = save.write(plan, planner)
+        results = self._write(plan, planner)
         written.set_result(list(results) if self._handles_results else results)
-        self.save_id = save.id
         return written
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
@@ -156,6 +155,12 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
     def __getstate__(self) -> dict[str, Any]:
         """A process-type async save pickles the writer; an earlier save's state stays behind."""
         return vars(self) | {"_operation": None, "_save": None, "_context": SaveContext()}
+
+    def _write(self, plan: SavePlan, planner: SavePlanner) -> Results:
+        with self._current_save() as save:
+            results = save.write(plan, planner)
+        self.save_id = save.id
+        return results
 
     def _save_options(self, is_coordinator: bool) -> SaveOptions:
         is_default = self.thread_count == self._default_thread_count

@@ -131,10 +131,18 @@ def _unsaved(
 
 def initialise_buffers(model: nn.Module) -> None:
     """Computes a transformers model's non-persistent buffers, as `from_pretrained` does."""
-    for _, buffer, key, lineage in _unsaved([model]):
+    left = []
+    for name, buffer, key, lineage in _unsaved([model]):
         if (fresh := _as_initialised(key, lineage)) is not None and fresh.shape == buffer.shape:
             with torch.inference_mode(buffer.is_inference()), torch.no_grad():
                 buffer.copy_(fresh)
+        else:
+            left.append(name)
+    if left:
+        warn(
+            f"The buffers {some_of(left)} are in no file, and could not be computed. If the model "
+            "was on the meta device, set them yourself."
+        )
 
 
 def _is_as_initialised(key: str, lineage: list[nn.Module]) -> bool:
@@ -148,19 +156,27 @@ def _is_as_initialised(key: str, lineage: list[nn.Module]) -> bool:
 def _as_initialised(key: str, lineage: list[nn.Module]) -> torch.Tensor | None:
     """transformers' models compute their buffers in `_init_weights`. It is run on a stand-in."""
     owner: Any = next((each for each in reversed(lineage) if hasattr(each, "_init_weights")), None)
-    module, twin = lineage[-1], object.__new__(type(lineage[-1]))
-    if owner is None or any(each.is_meta for _, each in unsaved_buffers(module)):
+    if owner is None or any(each.is_meta for _, each in unsaved_buffers(lineage[-1])):
         return None
-    buffers = {name: each.to("cpu", copy=True) for name, each in unsaved_buffers(module)}
+    with suppress(Exception), torch.random.fork_rng([]), torch.no_grad():
+        owner._init_weights(twin := _without_weights(lineage[-1]))
+        return twin.get_buffer(key)
+    return None
+
+
+def _without_weights(module: nn.Module) -> nn.Module:
+    def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty(tensor.size(), device="meta")
+
+    twin, unsaved = object.__new__(type(module)), dict(unsaved_buffers(module))
     vars(twin).update(
         {name: each for name, each in vars(module).items() if not torch.is_tensor(each)},
         _parameters={
-            name: nn.Parameter(torch.empty(each.size(), device="meta"))
-            for name, each in module.named_parameters(recurse=False)
+            name: None if each is None else nn.Parameter(on_meta(each))
+            for name, each in module._parameters.items()
         },
-        _buffers=buffers,
-        _modules={},
+        _buffers={name: on_meta(each) for name, each in module.named_buffers(recurse=False)}
+        | {name: each.to("cpu", copy=True) for name, each in unsaved.items()},
+        _modules={name: _without_weights(each) for name, each in module.named_children()},
     )
-    with suppress(Exception), torch.random.fork_rng([]), torch.no_grad():
-        owner._init_weights(twin)
-    return buffers[key]
+    return twin

@@ -99,6 +99,10 @@ def open_destination(
         raise CheckpointExistsError(f"{destination.url!r} is a step of a run. Choose another path.")
     if isinstance(destination, Directory) and _is_a_run(destination):
         raise CheckpointExistsError(f"{destination.url!r} holds a run. Choose another path.")
+    if isinstance(destination, Directory) and names.is_model_directory(present):
+        raise CheckpointExistsError(
+            f"{destination.url!r} is a model directory. Pass --format hf, or choose another path."
+        )
     if present and not overwrite:
         raise CheckpointExistsError(f"{destination.url!r} exists. Pass --overwrite to replace it.")
     return destination
@@ -166,6 +170,8 @@ class Converter:
             source, assets = self._source, None
             if file.is_directory and isinstance(source, SingleFile) and source.is_directory:
                 assets = file.assets_in(source.directory, self._dtype)
+            elif file.is_directory and self._dtype and file.directory.size("config.json"):
+                assets = {"config.json": file.assets_in(file.directory, self._dtype)["config.json"]}
             file.write(tree, max_shard_size, assets)
         return Conversion(
             path=file.url,

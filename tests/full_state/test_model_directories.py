@@ -35,7 +35,7 @@ from dcp_ext.full_state import export_plan
 from tests.cli.support import run, run_json
 from tests.layouts import cpu_mesh
 from tests.ranks import run_ranks
-from tests.support import MiB, bits, blank, fails_with, flip_bit, load, loaded, save, weights
+from tests.support import MiB, bits, blank, fails_with, flip_bit, load, loaded, save, warns, weights
 
 
 def model(seed=0):
@@ -184,7 +184,7 @@ def test_a_directory_without_a_model_says_what_it_has(tmp_path):
     with pytest.raises(CheckpointNotFoundError, match="does not exist"):
         load_full(tmp_path / "absent", {})
     torch.save({}, tmp_path / "pytorch_model.bin")
-    with pytest.raises(CheckpointNotFoundError, match=r"Pass one of 'pytorch_model\.bin'"):
+    with pytest.raises(CheckpointNotFoundError, match=r"only 'pytorch_model\.bin'"):
         load_full(tmp_path, {})
 
 
@@ -379,9 +379,26 @@ def test_convert_writes_a_model_directory_only_when_asked(tmp_path):
     run("convert", tmp_path / "hf", tmp_path / "again", "--format=hf", "--dtype=float32")
     assert json.loads((tmp_path / "again/config.json").read_text()) == {"dtype": "float32"}
     run("convert", tmp_path / "hf", tmp_path / "again", "--format=hf", code=2)
+    run("convert", source, tmp_path / "again", "--overwrite", code=2)
+    run("convert", source, tmp_path / "again", "--overwrite", "--format=hf", "--dtype=float64")
+    assert json.loads((tmp_path / "again/config.json").read_text()) == {"dtype": "float64"}
     run("convert", tmp_path / "hf", tmp_path / "hf", "--format=hf", "--overwrite", code=2)
     for number, origin in enumerate((source, tmp_path / "again")):
         run("convert", origin, plain := tmp_path / f"plain {number}", "--dtype=bfloat16")
         assert (plain / ".metadata").exists()
         run("diff", plain, tmp_path / "hf")
     assert run_json("inspect", tmp_path / "hf")["format"] == "safetensors"
+
+
+def test_shards_of_two_exports_are_not_mixed(tmp_path):
+    for seed in (0, 10):
+        save_full(tmp_path / str(seed), small(seed), max_shard_size=120)
+    shutil.copy(min((tmp_path / "10").glob("*.safetensors")), tmp_path / "0")
+    with pytest.raises(CorruptCheckpointError, match="different exports"):
+        load_full(tmp_path / "0", small(0))
+
+
+def test_an_adapter_that_transformers_would_load_on_top_is_named(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with warns("adapter"):
+        save_full(tmp_path, small(0))

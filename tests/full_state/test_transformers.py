@@ -3,6 +3,7 @@
 import json
 import os
 
+import fsspec
 import pytest
 import torch
 import torch.distributed as dist
@@ -249,3 +250,37 @@ def test_a_rule_that_boxes_cannot_express_is_refused_by_name(tmp_path, monkeypat
     assert not (tmp_path / "ours").exists()
     save_full(tmp_path / "model.safetensors", model)
     load_full(tmp_path / "model.safetensors", model)
+
+
+@pytest.mark.parametrize("kind", ["clip_vision_model", "siglip_vision_model"])
+def test_buffers_that_are_initialised_together_with_submodules_are_computed(tmp_path, kind):
+    from transformers import AutoConfig, AutoModel
+
+    config = AutoConfig.for_model(kind, image_size=28, patch_size=14, **SMALL)
+    (model := AutoModel.from_config(config)).save_pretrained(tmp_path)
+    with torch.device("meta"):
+        target = AutoModel.from_config(config)
+    load_full(tmp_path, emptied(target))
+    assert bits(dict(target.named_buffers())) == bits(dict(model.named_buffers())) != {}
+    assert bits(target.state_dict()) == bits(model.state_dict())
+
+
+def test_the_generation_config_comes_along_unless_the_user_has_changed_it(tmp_path):
+    (model := tiny("llama")).generation_config.eos_token_id = [2, 9]
+    model.save_pretrained(source := tmp_path / "source")
+    load_full(source, target := emptied(on_meta(source)))
+    save_full(tmp_path / "export", target)
+    assert pretrained(tmp_path / "export").generation_config.eos_token_id == [2, 9]
+    target.generation_config.eos_token_id = 5
+    load_full(source, target)
+    assert target.generation_config.eos_token_id == 5
+
+
+@pytest.mark.parametrize("prefix", ["", "memory://"])
+def test_a_cast_that_fails_leaves_the_old_config(tmp_path, prefix):
+    (model := tiny("llama")).model.norm.weight.data[0] = 1e6
+    save_full(path := f"{prefix}{tmp_path}", model)
+    with pytest.raises(ValueError, match="does not survive"):
+        save_full(path, model, dtype=torch.float16)
+    with fsspec.open(f"{path}/config.json") as config:
+        assert json.load(config)["dtype"] == "float32"

@@ -480,3 +480,8 @@ def test_a_run_of_the_released_format_goes_on(tmp_path):
         assert checkpoints.restore({"net": net}) == 3
     assert (net.model[1].weight.tolist(), messages) == ([[-0.5, -0.5], [-0.5, -0.5]], [])
     assert len(list(root.glob("set-aside-2-*"))) == 1
+
+
+def test_a_step_has_the_index_that_makes_large_metadata_quick_to_open(tmp_path):
+    run_of(tmp_path, [1])
+    assert b"\0index1\n" in (tmp_path / "checkpoint-1/.metadata").read_bytes()[-32:]
