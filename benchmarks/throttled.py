@@ -1,4 +1,4 @@
-"""Local files behind a read bandwidth that all processes of a host share, as on a file server."""
+"""Local files behind a bandwidth that all processes of a host share, as on a file server."""
 
 import fcntl
 import os
@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
 PROTOCOL = "throttled"
 
 
-def register(ledger: Path, bytes_per_second: float) -> None:
+def register(ledger: Path, bytes_per_second: float, *, limits_writes: bool = False) -> None:
     """Makes `throttled:///path` work. `ledger` holds the time at which the link is next free."""
 
     def pass_through_link(size: int) -> None:
@@ -34,6 +34,12 @@ def register(ledger: Path, bytes_per_second: float) -> None:
         def readinto(self, buffer: Any) -> int:
             size: int = self.f.readinto(buffer)
             pass_through_link(size)
+            return size
+
+        def write(self, data: Any) -> int:
+            if limits_writes:
+                pass_through_link(memoryview(data).nbytes)
+            size: int = self.f.write(data)
             return size
 
     class ThrottledFileSystem(LocalFileSystem):  # type: ignore[misc]

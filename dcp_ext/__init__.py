@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Submodules are not.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dcp_ext.audit.records import LoadReport, SaveReport
+from dcp_ext.audit.records import LoadReport, SaveReport, StepReport
 from dcp_ext.errors import (
     AccessDeniedError,
     BucketNotFoundError,
@@ -56,6 +56,7 @@ __all__ = [
     "MissingExtraError",
     "SaveReport",
     "StateMismatchError",
+    "StepReport",
     "StorageError",
     "TrainState",
     "UnfinishedCheckpointError",

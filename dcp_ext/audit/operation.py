@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -43,6 +43,14 @@ def current_user() -> str:
         return str(os.getuid())
 
 
+class RunCall(NamedTuple):
+    """The call of `Checkpointer` that an operation is part of."""
+
+    step: int
+    started: float  # by `perf_counter`, which a host's processes share
+    blocked_seconds: float | None = None  # if it has returned already
+
+
 class Operation:
     """`id`, `rank` and `world_size` are provisional until `announce`."""
 
@@ -55,6 +63,7 @@ class Operation:
         torch_version: str,
         started: float | None = None,
         take_retries: Callable[[], int] = lambda: 0,
+        run_call: RunCall | None = None,
     ) -> None:
         self.id = uuid.uuid4().hex
         self.rank = 0
@@ -67,6 +76,12 @@ class Operation:
         self._log_name: str | None = None
         self._started = self._phase_started = started or time.perf_counter()
         self._phases: dict[str, float] = {}
+        self._run_call = run_call
+        if run_call:
+            self._phases["prepare"], self._started = (
+                self._started - run_call.started,
+                run_call.started,
+            )
         self._end: End | None = None
         self._is_open = True
         self._start = Start(
@@ -82,6 +97,7 @@ class Operation:
                 "torch": torch_version,
                 "python": platform.python_version(),
             },
+            step=run_call.step if run_call else None,
         )
         # The log gets an outcome even if DCP never calls `owner` again.
         self._finalizer = weakref.finalize(owner, self.abandon)
@@ -100,13 +116,15 @@ class Operation:
     def finish(self, outcome: Outcome, *, final: bool = True, error: str | None = None) -> None:
         """Logs the outcome. One that is not `final` may be replaced by a later one."""
         self._retries += self._take_retries()
+        seconds, call = time.perf_counter() - self._started, self._run_call
         self._end = End(
             outcome=outcome,
-            seconds=time.perf_counter() - self._started,
+            seconds=seconds,
             phases=dict(self._phases),
             peer_bytes=self.peer_bytes,
             retries=self._retries,
             error=error,
+            blocked_seconds=(call.blocked_seconds or seconds) if call else None,
         )
         if final:
             if logger.isEnabledFor(logging.DEBUG):

@@ -24,6 +24,7 @@ class Start(Record, tag="start"):
     pid: int
     world_size: int
     versions: dict[str, str]
+    step: int | None = None  # under Checkpointer
 
 
 class File(Record, tag="file"):
@@ -51,6 +52,7 @@ class End(Record, tag="end"):
     peer_bytes: int = 0
     retries: int = 0
     error: str | None = None
+    blocked_seconds: float | None = None  # under Checkpointer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,3 +86,16 @@ class LoadReport(_Report):
     fallback_bytes: int  # the part of those two that came from the fallback
     peer_bytes: int  # received from another rank
     requests: int  # reads of data files
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepReport:
+    """A `Checkpointer`'s save or restore. Seconds are this rank's, and bytes those of all ranks."""
+
+    operation: Literal["save", "restore"]
+    step: int
+    seconds: float  # from the call until all its work had ended
+    blocked_seconds: float  # until the call returned
+    raw_bytes: int
+    stored_bytes: int
+    mirror_lag: int | None = None  # under mirror_every: the steps since the mirror's newest

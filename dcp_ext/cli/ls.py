@@ -9,6 +9,7 @@ from dcp_ext.cli import terminal
 from dcp_ext.cli.terminal import say, styled
 from dcp_ext.tools.text import human_size, moment
 
+_MARKS = ("best", "pinned", "refused")
 _STYLES = {"committed": "green", "unfinished": "yellow", "damaged": "bold red"}
 
 
@@ -34,7 +35,10 @@ def ls(
             [
                 "" if step.step is None else step.step,
                 step.name,
-                styled(step.status, _STYLES.get(step.status, "dim")),
+                styled(
+                    ", ".join([step.status, *(mark for mark in _MARKS if getattr(step, mark))]),
+                    _STYLES.get(step.status, "dim"),
+                ),
                 "" if step.stored_bytes is None else human_size(step.stored_bytes),
                 step.world_size or "",
                 moment(step.created) if step.created else "",

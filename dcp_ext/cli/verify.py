@@ -16,26 +16,35 @@ from dcp_ext.tools.text import counted, human_size
 def verify(
     paths: Annotated[
         list[str],
-        typer.Argument(metavar="CKPT", help="A checkpoint, or its nodes' directories."),
+        typer.Argument(metavar="CKPT", help="A checkpoint or a run, or its nodes' directories."),
     ],
     trust_pickle: TrustPickle = False,
     as_json: terminal.JsonFlag = False,
     storage_option: terminal.StorageOptions = None,
 ) -> None:
     """Check every byte, and list all damage with the keys that it affects."""
+    from dcp_ext.full_state.single_file import SingleFile
     from dcp_ext.tools import verification
-    from dcp_ext.tools.checkpoint import open_directories
+    from dcp_ext.tools.checkpoint import is_run, open_directories
     from dcp_ext.tools.contents import single_file_among
 
     options = terminal.parse_storage_options(storage_option)
     progress = functools.partial(terminal.progress, "Verifying")
-    if file := single_file_among(paths, options):
+    is_file = any(SingleFile.named(path, options) for path in paths)
+    if not is_file and is_run(roots := open_directories(paths, options)):
+        result = verification.verify_run(roots, progress)
+    elif file := single_file_among(paths, options):
         result = verification.verify_file(file, progress, trust_pickle=trust_pickle)
     else:
         result = verification.verify(open_directories(paths, options), progress)
     if as_json:
         terminal.print_json(result)
     else:
+        for step, is_sound in (result.steps or {}).items():
+            say(
+                f"step {step}: ",
+                styled("sound", "green") if is_sound else styled("damaged", "bold red"),
+            )
         for damage in result.damage:
             at = "" if damage.offset is None else f" at byte {damage.offset}"
             say(styled(f"{damage.file}{at}: ", "bold"), damage.problem)

@@ -84,6 +84,11 @@ class PrivateRankGroup(RankGroup):
         self._is_in_step = False
         self._given_up: BaseException | None = None  # what the other ranks were told
 
+    @property
+    def job_id(self) -> str:
+        """The same on all ranks, and in no other job. It is empty until their first call."""
+        return self._job_id
+
     def count_call(self) -> int:
         """For every call that the user makes, even if it gets no further."""
         self._calls += 1

@@ -87,7 +87,14 @@ class StoreChannel:
 
     def put_first(self, name: str, value: bytes) -> bytes:
         """The first value that any rank has given `name`."""
-        return self._ask(self.store.compare_set, name, b"", value)
+        return self.swap(name, b"", value)
+
+    def swap(self, name: str, expected: bytes, value: bytes) -> bytes:
+        """Sets `name` if it still is as `expected`, and returns what it is then."""
+        return self._ask(self.store.compare_set, name, expected, value)
+
+    def is_aborted(self) -> bool:
+        return self.has(_ABORTED)
 
     def abort(self, rank: int, error: BaseException) -> None:
         """Makes every `get` that is waiting fail at once, with the first such error."""

@@ -8,7 +8,7 @@ import fsspec
 import torch
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemBase
 
-from dcp_ext.audit.operation import Operation
+from dcp_ext.audit.operation import Operation, RunCall
 from dcp_ext.compat.internals import fsspec_adapter
 from dcp_ext.fs.locations import Locations, PathLike, normalise, shown
 from dcp_ext.fs.remote.services import filesystem_classes
@@ -19,6 +19,7 @@ class Endpoint:
     fs: Any
     _locations: Locations
     _operation: Operation | None = None
+    _run_call: RunCall | None = None
 
     @property
     def checkpoint_id(self) -> PathLike:
@@ -53,6 +54,7 @@ class Endpoint:
             str(torch.__version__),
             started,
             self._locations.retries.take,
+            self._run_call,
         )
         self._operation.rank = rank or 0
         return self._operation

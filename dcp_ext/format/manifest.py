@@ -59,6 +59,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     originals: list[tuple[Count, int, bool]] = []
     copies: dict[int, bytes] = {}
     run_step: RunStep | None = None
+    peer_copies: Count = 0  # the other directories that were to get each file
 
 
 class Headers(msgspec.Struct):

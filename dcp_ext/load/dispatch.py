@@ -16,6 +16,7 @@ from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityErro
 from dcp_ext.format import names
 from dcp_ext.format.catalog import Catalog
 from dcp_ext.fs.directory import Directory
+from dcp_ext.load.peer_copies import other_holders
 from dcp_ext.planning.contexts import LoadContext
 from dcp_ext.planning.plans import raise_if_failed
 from dcp_ext.planning.routing import Locality, Route, Router
@@ -38,8 +39,7 @@ def probe_files(
         files = _own_files_if_usual(directory, catalog, rank)
     return RankView(
         node=this_node(),
-        # An index may name files in other folders, which a listing does not show.
-        files=frozenset([*directory.names(), *catalog.raw_files]) if files is None else files,
+        files=_usable_files(directory, catalog) if files is None else files,
         listed=files is None,
         shared=not directory.is_local,
         has_fallback=has_fallback,
@@ -52,6 +52,15 @@ def probe_files(
         uncoordinated_ranks=found.uncoordinated_ranks if isinstance(found, Found) else frozenset(),
         from_fallback=isinstance(found, Found) and found.from_fallback,
     )
+
+
+def _usable_files(directory: Directory, catalog: Catalog) -> frozenset[str]:
+    # An index may name files in other folders, which a listing does not show.
+    files = {*directory.names(), *catalog.raw_files}
+    if catalog.manifest and catalog.manifest.peer_copies:  # Another node's is then read instead.
+        saved = files & catalog.records.keys()
+        files -= {name for name in saved if directory.size(name) != catalog.records[name].size}
+    return frozenset(files)
 
 
 def _own_files_if_usual(
@@ -153,6 +162,11 @@ class Dispatcher:
             raise located(named, file=error.file and f"{url.rstrip('/')}/{error.file}") from None
         if notice:
             warn(notice)
+        if catalog.manifest and catalog.manifest.peer_copies:
+            for route, holders in zip(
+                routes, other_holders(self._views, catalog.manifest.peer_copies), strict=True
+            ):
+                route.holders = holders
         return routes
 
 

@@ -16,10 +16,10 @@ import msgspec
 
 from dcp_ext.distributed.point_to_point import MOST_UNSENT, PeerLostError, Peers
 from dcp_ext.engine.pipeline import Task, Worker
+from dcp_ext.engine.read_loop import BlockRead, ReadQueue, Sink, coalesce, fill_sinks
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, located
 from dcp_ext.format.blocks import Block, StoredItem
 from dcp_ext.format.catalog import ItemAddress, address_of
-from dcp_ext.load.read_loop import BlockRead, ReadQueue, Sink, coalesce, fill_sinks
 from dcp_ext.load.requests import ReadRequests
 from dcp_ext.load.sinks import ItemSink, StreamSink
 from dcp_ext.planning.routing import Piece, Transfer

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 
 import torch
 
+from dcp_ext.engine.data_file import DataFile
 from dcp_ext.engine.pipeline import Pipeline
+from dcp_ext.engine.read_loop import ReadQueue
 from dcp_ext.engine.resources import Budget
 from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format.archive import HEAD_SIZE, find_tensor
@@ -15,8 +17,6 @@ from dcp_ext.format.blocks import StoredItem
 from dcp_ext.format.catalog import Catalog, ItemCopy
 from dcp_ext.format.values import load_value
 from dcp_ext.fs.directory import Directory
-from dcp_ext.load.data_file import DataFile
-from dcp_ext.load.read_loop import ReadQueue
 from dcp_ext.load.sinks import Destination, ItemSink, Target
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
@@ -111,7 +111,7 @@ class ItemReader:
             holders = [each for each in self._directories if each.size(name) is not None]
             first, *others = holders or self._directories[:1]
             record = self._catalog.record_of(name)
-            file = DataFile(name, record, first, others[0] if others else None)
+            file = DataFile(name, record, first, others)
             file.open(0 if record else self._catalog.by_file[name][-1].end)
             self.files[name] = file
         return self.files[name]

@@ -14,12 +14,12 @@ from dcp_ext.distributed.job import NO_STORE, has_store
 from dcp_ext.distributed.point_to_point import Peers
 from dcp_ext.distributed.store import NotConnectedError, StoreChannel
 from dcp_ext.engine.pipeline import Pipeline
+from dcp_ext.engine.read_loop import ReadQueue
 from dcp_ext.engine.resources import Budget
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, warn
 from dcp_ext.format.catalog import address_of
 from dcp_ext.load.dispatch import LoadAssignment
 from dcp_ext.load.exchange import Exchange
-from dcp_ext.load.read_loop import ReadQueue
 from dcp_ext.load.requests import LoadJob, ReadRequest, ReadRequests
 from dcp_ext.planning.routing import Locality, Route
 from dcp_ext.planning.sources import LocalReads, choose_sources

@@ -58,6 +58,7 @@ from dcp_ext.load.dispatch import (
     problems_with_own_files,
     second_round,
 )
+from dcp_ext.load.peer_copies import peer_copies
 from dcp_ext.load.planner_targets import PlannerTargets
 from dcp_ext.load.rank_load import Load, LoadOptions, channel_of
 from dcp_ext.load.requests import LoadJob
@@ -243,11 +244,18 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
                 self._check_same_model(context.catalog)
             detach(context.catalog.metadata)  # They would keep each other alive.
             operation.end_phase("plan")
-            targets = PlannerTargets(planner, self.transforms.transform_load_stream)
-            targets.check_plan([*local_reads.items, *items], context)
-            job = LoadJob(context.catalog, *self._directories(), targets.sink_for, operation)
-            Load(job, assignment, self._options, channel).run(items, route, local_reads)
-        operation.finish("loaded")
+            directory, fallback = self._directories()
+            place = assignment.rank, assignment.world_size, self._options.timeout
+            with peer_copies(
+                route.holders if route else None, channel, directory, *place
+            ) as copies:
+                targets = PlannerTargets(planner, self.transforms.transform_load_stream)
+                targets.check_plan([*local_reads.items, *items], context)
+                job = LoadJob(
+                    context.catalog, directory, fallback, targets.sink_for, operation, copies
+                )
+                Load(job, assignment, self._options, channel).run(items, route, local_reads)
+        operation.finish("loaded", final=not self._run_call)
         loaded: Future[None] = Future()
         loaded.set_result(None)
         return loaded

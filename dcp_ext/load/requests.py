@@ -12,14 +12,14 @@ from torch.distributed.checkpoint.planner import ReadItem
 from dcp_ext.audit import records
 from dcp_ext.audit.operation import Operation
 from dcp_ext.compat.internals import StorageInfo
+from dcp_ext.engine.data_file import ADVICE, DataFile, FileHolder
 from dcp_ext.engine.pipeline import Pipeline, Worker
+from dcp_ext.engine.read_loop import ReadQueue
 from dcp_ext.errors import CorruptCheckpointError, some_of
 from dcp_ext.format import names
 from dcp_ext.format.blocks import StoredItem
 from dcp_ext.format.catalog import Catalog, ItemAddress, address_of
 from dcp_ext.fs.directory import Directory
-from dcp_ext.load.data_file import ADVICE, DataFile
-from dcp_ext.load.read_loop import ReadQueue
 from dcp_ext.load.sinks import ItemSink, MemorySink
 from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.routing import Piece
@@ -44,6 +44,7 @@ class LoadJob:
     fallback: Directory | None
     sink_for: Callable[[StoredItem, str, Sequence[ReadItem]], ItemSink]  # given its file's URL
     operation: Operation
+    peer_copies: Callable[[str], Sequence[FileHolder]] = lambda _: ()
 
 
 class ReadRequests:
@@ -75,8 +76,11 @@ class ReadRequests:
             by_file[request.location.relative_path].append(request)
         for name, in_file in by_file.items():
             if name not in self.files:
-                record = self.job.catalog.record_of(name)
-                self.files[name] = DataFile(name, record, self.job.directory, self.job.fallback)
+                job = self.job
+                others = [*job.peer_copies(name), *filter(None, [job.fallback])]
+                self.files[name] = DataFile(
+                    name, job.catalog.record_of(name), job.directory, others
+                )
                 self.job.operation.files.append(self.files[name].counts)
                 end = max(request.location.offset + request.location.length for request in in_file)
                 pipeline.submit(functools.partial(_open, self.files[name], end, damage), 0)

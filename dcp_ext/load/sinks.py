@@ -9,7 +9,9 @@ from typing import IO
 import msgspec
 import torch
 
+from dcp_ext.engine.data_file import DataFile, NamingDamage
 from dcp_ext.engine.pipeline import Worker, caller_event
+from dcp_ext.engine.read_loop import BlockFile, BlockRead, ReadQueue, Sink
 from dcp_ext.errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -22,8 +24,6 @@ from dcp_ext.format import archive, transform
 from dcp_ext.format.blocks import Block, StoredItem
 from dcp_ext.format.transform import read_up_to, stream_of
 from dcp_ext.format.values import load_item
-from dcp_ext.load.data_file import DataFile, NamingDamage
-from dcp_ext.load.read_loop import BlockFile, BlockRead, ReadQueue, Sink
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes
 from dcp_ext.tensors.casts import check_cast, describe_cast, may_lose

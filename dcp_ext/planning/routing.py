@@ -131,6 +131,8 @@ class Route:
     sources: Sources
     transfers: list[Transfer] = field(default_factory=list)
     members: tuple[int, ...] = ()  # the ranks that its transfers connect it to, and itself
+    # If there are peer copies: for each file that it sees, ranks that see another copy.
+    holders: dict[str, list[int]] | None = None
 
     def neighbours_of(self, rank: int) -> set[int]:
         """Those that `rank`, whose route this is, sends to or receives from."""

@@ -10,7 +10,7 @@ from multiprocessing import resource_tracker, util
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.checkpoint import SavePlanner, StorageWriter, async_save
+from torch.distributed.checkpoint import Metadata, SavePlanner, StorageWriter, async_save
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
@@ -20,6 +20,7 @@ from dcp_ext.save.slab import SharedSnapshot
 from dcp_ext.threads import Call, Flag
 
 LINE: list[Flag] = []  # the saves that wait for the process, which is the whole program's
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 
 
 class Background:
@@ -28,10 +29,16 @@ class Background:
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self._call: Call[None] | None = None
         self._group = group
+        self._worker: threading.Thread | None = None
 
     @property
     def is_running(self) -> bool:
         return self._call is not None and not self._call.done.is_set
+
+    @property
+    def is_caller(self) -> bool:
+        """Whether this is the work's own thread, which a user's callback runs on."""
+        return self._worker is threading.current_thread()
 
     def start(self, work: Callable[[], None], line: list[Flag] | None = None) -> None:
         """Without a thread to be had, it does the work at once.
@@ -43,7 +50,11 @@ class Background:
         def in_turn() -> None:
             for done in earlier:
                 done.wait()
-            work()
+            try:
+                self._worker = threading.current_thread()
+                work()
+            finally:
+                self._worker = None
 
         call = Call(in_turn)
         try:
@@ -83,6 +94,8 @@ class Background:
 
     def wait(self) -> None:
         """Raises the work's failure, once."""
+        if self.is_caller:
+            return
         while self.is_running:  # A signal handler may have begun another meanwhile.
             self.join()
         failure = self.failure()
@@ -123,12 +136,12 @@ def save_in_process(
     writer: StorageWriter,
     planner: SavePlanner,
     group: dist.ProcessGroup | None,
-) -> None:
-    # Ctrl-C and a scheduler's SIGTERM go to the process too, and DCP never starts another. It
+) -> Metadata:
+    # Ctrl-C and a scheduler's signals go to the process too, and DCP never starts another. It
     # inherits this thread's mask.
     resource_tracker.ensure_running()  # Starting this later would clear the mask.
     _end_process_at_exit()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         future: Any = async_save(
             {},
@@ -141,7 +154,7 @@ def save_in_process(
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
-        future.result()
+        metadata: Metadata = future.result()
     except (ConnectionError, RuntimeError) as error:
         has_died = isinstance(error, ConnectionError) or "process is dead" in str(error)
         what = "has died" if has_died else f"has lost those of the other ranks ({error})"
@@ -149,6 +162,7 @@ def save_in_process(
             f"DCP's background process {what}, and it starts no other. Save with "
             "background=False, or with background_type='thread'."
         ) from error
+    return metadata
 
 
 @functools.cache

@@ -3,12 +3,15 @@
 import functools
 import json
 import operator
-from collections.abc import Callable, Mapping, MutableMapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from types import TracebackType
 from typing import Any, Literal, SupportsIndex, TypeVar
 
 import torch.distributed as dist
 
+from dcp_ext.audit.operation import RunCall
+from dcp_ext.audit.records import StepReport
 from dcp_ext.compat.internals import all_groups, has_cpu_backend
 from dcp_ext.distributed.collective import main_failure
 from dcp_ext.distributed.job import job_size
@@ -16,6 +19,7 @@ from dcp_ext.drop_in.options import Options
 from dcp_ext.errors import (
     AccessDeniedError,
     CheckpointError,
+    StorageError,
     located,
     logger,
     portable,
@@ -25,13 +29,16 @@ from dcp_ext.errors import (
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.run.background import LINE, Background
+from dcp_ext.run.following import Follower
 from dcp_ext.run.job import Job
-from dcp_ext.run.loading import load_by_rank, restore_state
+from dcp_ext.run.late_mirror import LateMirror
+from dcp_ext.run.loading import Sizes, load_by_rank, restore_state
 from dcp_ext.run.restoring import Restoring
-from dcp_ext.run.retention import Retention
+from dcp_ext.run.retention import Retention, check_count
 from dcp_ext.run.run_files import MAX_INFO_SIZE, StepRecord
 from dcp_ext.run.saving import Saving
-from dcp_ext.run.scan import Run, RunLocation, merged
+from dcp_ext.run.scan import Run, RunLocation, Scan, merged
+from dcp_ext.run.schedule import Schedule
 from dcp_ext.save.slab import Slab
 from dcp_ext.save.staging import Stager
 from dcp_ext.state import rng as generators
@@ -50,13 +57,22 @@ _REFUSED = {
 class Checkpointer:
     """Saves a run's steps to `root/checkpoint-{step}`, and resumes from the newest sound one.
 
-    All ranks call `save`, `restore` and `states_by_rank` together. A rank may call the other
-    methods alone. Errors are ordinary exceptions, the same on every rank.
+    All ranks make the same calls. One alone may call `steps`, `best_step`, `info`, `path` and
+    `wait`. Errors are ordinary exceptions, the same on every rank.
 
     Args:
         root: A local directory, the same path on each node's own disk, or an fsspec URL.
         keep_last: How many of the newest steps to keep. By default, all.
         keep_every: Also keep the steps that are multiples of this.
+        keep_best: Also keep this many of the best steps.
+        best_by: The key of `info` whose number ranks the steps.
+        best_mode: Whether the `"min"` or the `"max"` is best.
+        save_every: `should_save` is true at the multiples of this.
+        save_interval: It is also true this many seconds after the last save.
+        stop_on: Signals. If any rank gets one, `should_save` and `should_stop` become true.
+        stop_at: A Unix time. They also become true in time for the job to be done by then.
+        mirror_every: Upload steps to `mirror` in the background, at least this many steps apart.
+        on_commit: Gets the `StepReport` of each save, on every rank.
         background_type: Whether background saves are written by a `"thread"`, or by DCP's
             `"process"`, which does not compete with training for the interpreter.
         coordination_group: A group of all ranks that training does not use, in place of the
@@ -71,6 +87,15 @@ class Checkpointer:
         *,
         keep_last: int | None = None,
         keep_every: int | None = None,
+        keep_best: int | None = None,
+        best_by: str | None = None,
+        best_mode: Literal["min", "max"] = "min",
+        save_every: int | None = None,
+        save_interval: float | None = None,
+        stop_on: Iterable[int] | int = (),
+        stop_at: float | None = None,
+        mirror_every: int | None = None,
+        on_commit: Callable[[StepReport], object] | None = None,
         background_type: Literal["thread", "process"] = "thread",
         coordination_group: dist.ProcessGroup | None = None,
         **options: Any,
@@ -82,14 +107,52 @@ class Checkpointer:
         self._in_process = background_type == "process"
         if coordination_group is not None:
             _check_group(coordination_group, needs_cpu=self._in_process)
-        self._retention = Retention(keep_last, keep_every)
-        self._location = RunLocation(root, options)
+        check_count("mirror_every", mirror_every)
+        if mirror_every and options.get("mirror") is None:
+            raise ValueError("mirror_every needs mirror=, the root to upload to.")
+        if on_commit is not None and not callable(on_commit):
+            raise TypeError(f"on_commit must be a function, not {type(on_commit).__name__}")
+        self._retention = Retention(keep_last, keep_every, keep_best, best_by, best_mode)
+        self._schedule = Schedule(save_every, save_interval, stop_on, stop_at)
+        self._location = RunLocation(root, options, is_mirror_late=bool(mirror_every))
         self._keeps_buffers = options.get("cache_staged_state_dict", True)
         checked = Options("Checkpointer", options, _REFUSED, self._location.root)
         self._job = Job(self._location, checked, coordination_group)
         self._background = Background(coordination_group)
         self._stager: Stager | None = None
         self._calls: list[int] = []  # Their numbers. The first is the one under way.
+        self._late_mirror = (
+            LateMirror(self._job, self._retention, mirror_every) if mirror_every else None
+        )
+        self._on_commit = on_commit
+        self._report: StepReport | None = None
+        self._schedule.install_handlers()
+
+    @property
+    def report(self) -> StepReport | None:
+        """Of the latest save or restore that has finished. It does not wait for one that runs."""
+        return self._report
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether `should_save` has asked for the job's last save. Once true, it stays true."""
+        return self._schedule.should_stop
+
+    def should_save(self, step: SupportsIndex) -> bool:
+        """Whether to save now. All ranks call it after each step, and get the same answer.
+
+        It waits neither for the other ranks nor for a background save.
+        """
+
+        def job_id() -> str:
+            if not self._job.team.job_id:
+                self._together(lambda: "should_save", lambda: None)
+            return self._job.team.job_id
+
+        seconds = self._report.seconds if self._report else 0
+        return self._schedule.should_save(
+            _number(step), job_id, seconds, is_saving=self._background.is_running
+        )
 
     def save(
         self,
@@ -107,15 +170,18 @@ class Checkpointer:
             background: Return as soon as the state is copied. A failure is raised by the next call.
                 If that is `save`, it saves first.
         """
-        job = self._job
+        job, started = self._job, time.perf_counter()
 
         def collect() -> tuple[Saving, dict[str, Any]]:
             plain = state_tree.expanded(state)
             plain[generators.key_of(job.team.rank)] = generators.capture()
             number, as_json, slab = _number(step), _as_json(info), None
+            metric = as_json.get(self._retention.best_by) if isinstance(as_json, dict) else None
+            if not isinstance(metric, int | float | None):
+                warn(f"info[{self._retention.best_by!r}] is no number, so the step cannot be best.")
             if background:
                 plain, slab = self._snapshot(plain)
-            return Saving(job, self._retention, number, as_json, slab), plain
+            return Saving(job, self._retention, self._late_mirror, number, as_json, slab), plain
 
         def save() -> BaseException | None:
             earlier = self._meet(
@@ -128,20 +194,30 @@ class Checkpointer:
             saving, plain = job.team.run(collect)
             self._background.forget()
 
+            call = RunCall(
+                saving.step, started, time.perf_counter() - started if background else None
+            )
+
             def write() -> None:
-                saving.run(plain)
+                self._note("save", call, saving.run(plain, call))
                 job.team.end_call()
 
+            def write_and_tell() -> None:
+                self._telling_ranks(write, in_background=True)
+                self._tell_of_commit()
+
             if background:
-                work = job.team.for_another_thread(
-                    lambda: self._telling_ranks(write, in_background=True)
-                )
+                work = job.team.for_another_thread(write_and_tell)
                 self._background.start(work, LINE if saving.slab else None)
             else:
                 write()
             return earlier
 
-        if earlier := self._call(save):
+        earlier = self._call(save)
+        self._schedule.note_stored(_number(step), time.perf_counter() - started)
+        if not background:
+            self._tell_of_commit()
+        if earlier:
             outcome = "is being saved" if background else "has been saved"
             kind = type(earlier) if isinstance(earlier, CheckpointError) else CheckpointError
             raise kind(
@@ -171,15 +247,62 @@ class Checkpointer:
             return None if step is None else _number(step)
 
         def restore() -> int | None:
-            self._meet_to_read(lambda: f"restore(step={wanted()}, rng={bool(rng)})", state)
-            load, without_rng = (functools.partial(restore_state, state, on) for on in (rng, False))
-            restored = Restoring(self._job, load, without_rng if rng else None).run(wanted())
-            if restored:
-                self._job.history.go_back_to(*restored)
-            self._job.team.end_call()
-            return restored[0] if restored else None
+            load, without_rng = (
+                functools.partial(restore_state, state, with_rng=on) for on in (rng, False)
+            )
+            restoring = Restoring(self._job, load, without_rng if rng else None, started=started)
+            if not (restored := restoring.run(wanted())):
+                return None
+            self._job.history.go_back_to(restored.step, restored.run)
+            if self._late_mirror:
+                self._late_mirror.after_restore(restored.step, restored.run)
+            self._note("restore", RunCall(restored.step, started), restored.sizes)
+            return restored.step
 
-        return self._call(restore)
+        started = time.perf_counter()
+        number = self._together(
+            lambda: f"restore(step={wanted()}, rng={bool(rng)})", restore, state
+        )
+        self._schedule.note_stored(number, time.perf_counter() - started)
+        return number
+
+    def follow(
+        self, state: MutableMapping[str, Any], *, timeout: float | None = None
+    ) -> Iterator[int]:
+        """Loads the newest step into `state` and yields its number, and again for each new one.
+
+        It is for a job beside the one that trains, and changes nothing in storage. `state` may be
+        a part of what was saved, on any layout. It skips steps that come faster than it takes them.
+
+        Args:
+            timeout: End after this many seconds without a new step. By default, never.
+        """
+        _check_timeout(timeout)
+        _check_state(state)
+        load = functools.partial(restore_state, state, with_rng=False, only_part=True)
+
+        def steps() -> Iterator[int]:
+            follower = Follower(self._job, load, timeout)
+            while True:
+                started = time.perf_counter()
+                if (found := self._together(lambda: "follow", follower.look, state)) is None:
+                    return
+                if isinstance(found, float):
+                    time.sleep(found)
+                    continue
+                self._note("restore", RunCall(found.step, started), found.sizes)
+                yield found.step
+                follower.begin_waiting()
+
+        return steps()
+
+    def pin(self, step: SupportsIndex) -> None:
+        """Keeps a committed step, whatever retention says, in this job and in all others."""
+        self._together(lambda: f"pin({_number(step)})", lambda: self._job.pin(_number(step)))
+
+    def unpin(self, step: SupportsIndex) -> None:
+        """Leaves the step to retention again, from the next save on."""
+        self._together(lambda: f"unpin({_number(step)})", lambda: self._job.unpin(_number(step)))
 
     def states_by_rank(self, step: SupportsIndex, key: str) -> dict[int, Any]:
         """What each rank that saved `step` had under `key`, such as its data loader's state dict.
@@ -196,14 +319,12 @@ class Checkpointer:
             return f"states_by_rank({_number(step)}, {key!r})"
 
         def read() -> dict[int, Any]:
-            self._meet_to_read(describe, {})
             by_rank: dict[int, Any] = {}
             load = functools.partial(load_by_rank, [(key,), tuple(key.split("."))], by_rank)
             Restoring(self._job, load).run(_number(step))
-            self._job.team.end_call()
             return by_rank
 
-        return self._call(read)
+        return self._together(describe, read)
 
     def steps(self) -> list[int]:
         """The committed steps, oldest first."""
@@ -213,6 +334,14 @@ class Checkpointer:
                 raise error
             warn(f"A step is left out, because it cannot be read. {error}")
         return run.steps()
+
+    def best_step(self) -> int | None:
+        """The best committed step by `best_by`, or else by what the run was saved with."""
+        run = self._look(None)
+        retention = self._retention if self._retention.best_by else Retention.recorded(run)
+        if run.steps() and not retention.best_by:
+            raise ValueError("best_step needs best_by=, the key of info that ranks the steps.")
+        return next(iter(retention.best_steps(run)), None)
 
     def info(self, step: SupportsIndex) -> Any:
         """What `save` was given as `info`."""
@@ -228,12 +357,24 @@ class Checkpointer:
         """Returns when no save is running, and raises the last one's error if it failed."""
         self._background.wait()
 
-    def close(self) -> None:
-        """As `wait`, and frees the process group and the snapshot's memory. For all ranks."""
+    def close(self, *, timeout: float | None = None) -> None:
+        """As `wait`, and frees the process group, the snapshot and the signals. For all ranks.
+
+        Args:
+            timeout: Under `mirror_every` it uploads the last step, and gives up with a warning
+                this many seconds after the last save has ended, or at `stop_at`.
+        """
+        _check_timeout(timeout)
+        self._refuse_in_callback()
         self._background.join()
         if not self._calls:  # Otherwise this is a signal handler, and that call goes on after it.
-            self._stager = None
-            self._job.team.close()
+            try:
+                self._stager = None
+                self._job.team.close()
+                if self._late_mirror:
+                    self._late_mirror.close(timeout, self._schedule.stop_at)
+            finally:
+                self._schedule.close()
         self.wait()
 
     def __enter__(self) -> "Checkpointer":
@@ -246,14 +387,42 @@ class Checkpointer:
         traceback: TracebackType | None,
     ) -> None:
         try:
-            self.close()
+            # After an error, the other ranks may not be there to finish an upload.
+            self.close(timeout=None if error is None or isinstance(error, SystemExit) else 0)
         except Exception as failure:
             if error is None:
                 raise
             logger.error("The last background save failed too: %s", failure)
 
+    def _note(self, operation: Literal["save", "restore"], call: RunCall, sizes: Sizes) -> None:
+        seconds = time.perf_counter() - call.started
+        self._report = StepReport(
+            operation=operation,
+            step=call.step,
+            seconds=seconds,
+            blocked_seconds=call.blocked_seconds or seconds,
+            raw_bytes=sizes.raw,
+            stored_bytes=sizes.stored,
+            mirror_lag=self._late_mirror.lag(call.step) if self._late_mirror else None,
+        )
+
+    def _tell_of_commit(self) -> None:
+        """An error on one rank must not take it out of step with the others."""
+        if self._on_commit and (report := self._report):
+            try:
+                self._on_commit(report)
+            except Exception as error:
+                warn(f"Step {report.step} has committed, but on_commit raised {error!r}.")
+
+    def _refuse_in_callback(self) -> None:
+        if self._background.is_caller:
+            raise CheckpointError(
+                "During a background save, on_commit cannot make a call of all ranks."
+            )
+
     def _call(self, work: Callable[[], T]) -> T:
         """Runs a collective call. A signal handler may make one while this only waits."""
+        self._refuse_in_callback()
         call = self._job.team.count_call()
         self._background.await_turn()
         try:
@@ -297,11 +466,21 @@ class Checkpointer:
 
         return self._job.begin_call(self._calls[0], arrive, combine)
 
-    def _meet_to_read(self, describe: Callable[[], str], state: object) -> None:
-        earlier = self._meet(describe, state)
-        self._background.forget()
-        if earlier:
-            raise earlier
+    def _together(
+        self, describe: Callable[[], str], work: Callable[[], T], state: object = {}
+    ) -> T:
+        """Any collective call but a save."""
+
+        def call() -> T:
+            earlier = self._meet(describe, state)
+            self._background.forget()
+            if earlier:
+                raise earlier
+            result = work()
+            self._job.team.end_call()
+            return result
+
+        return self._call(call)
 
     def _snapshot(self, state: dict[str, Any]) -> tuple[dict[str, Any], Slab | None]:
         """With its slab, if the background process is to get that."""
@@ -315,14 +494,22 @@ class Checkpointer:
         self.wait()
         runs: list[Run] = []
         while len(runs) < _MOST_LOOKS:
-            tiers = (False, True) if self._location.mirror else (False,)
-            scans = [self._location.scan(in_mirror=tier) for tier in tiers]
+            scans = [self._location.scan(), *self._scan_of_mirror()]
             for scan in scans:
                 scan.examine(scan.steps.values() if step is None else [step])
             runs.append(merged([*(scan.run() for scan in scans), self._job.on_other_nodes]))
             if step is not None or runs[-1].steps() or runs[-3:] == [runs[-1]] * 3:
                 break
         return runs[-1]
+
+    def _scan_of_mirror(self) -> list[Scan]:
+        try:
+            return [self._location.scan(in_mirror=True)] if self._location.mirror else []
+        except StorageError as error:
+            if not self._late_mirror:
+                raise
+            warn(f"The mirror cannot be reached, so only the root was used. {error}")
+            return []
 
     def _find(self, step: int) -> tuple[StepRecord, Run]:
         run = self._look(step)
@@ -337,6 +524,11 @@ def _number(step: SupportsIndex) -> int:
     if not 0 <= (number := operator.index(step)) < 2**63:
         raise ValueError(f"step must be from 0 to 2**63 - 1, not {number}")
     return number
+
+
+def _check_timeout(timeout: object) -> None:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
 
 
 def _check_group(group: object, *, needs_cpu: bool) -> None:

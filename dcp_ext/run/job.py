@@ -14,10 +14,13 @@ from dcp_ext.errors import (
     CheckpointExistsError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
+    StorageError,
     UnfinishedCheckpointError,
     some_of,
+    warn,
 )
 from dcp_ext.run.leaders import DirectoryLeaders, Survey
+from dcp_ext.run.run_files import Pin
 from dcp_ext.run.scan import Folder, Run, RunLocation
 
 _Own = TypeVar("_Own")
@@ -35,6 +38,7 @@ class Job:
         self.history = History(location.url)
         self.on_other_nodes = Run()  # for a rank that looks at the run alone
         self.warned_of: set[int] = set()  # steps that retention cannot remove
+        self.mirror_outage: StorageError | None = None
         self._leaders_connection = 0
 
     def begin_call(
@@ -53,10 +57,43 @@ class Job:
         return shared
 
     def survey_to_read(self, wanted: Callable[[Run], Iterable[int]]) -> Run:
-        return self._noted(self.leaders.survey_to_read(self._also_uneven(wanted)))
+        survey = self.leaders.survey_to_read(self._also_uneven(wanted))
+        self.check_mirror()
+        return self._noted(survey)
+
+    def check_mirror(self) -> None:
+        """Training goes on without a late mirror."""
+        self.mirror_outage = self.leaders.mirror_failure()
+        if self.mirror_outage and not self.location.is_mirror_late:
+            raise self.mirror_outage
+
+    def warn_of_outage(self) -> None:
+        if self.mirror_outage:
+            warn(f"The mirror cannot be reached, so only the root was used. {self.mirror_outage}")
 
     def survey_to_write(self, step: int, wanted: Callable[[Run], Iterable[int]]) -> Run:
         return self._noted(self.leaders.survey_to_write(step, self._also_uneven(wanted)))
+
+    def pin(self, step: int) -> None:
+        """A remover marks the folder and then looks for pins. So one of the two sees the other."""
+        run = self.survey_to_read(
+            lambda run: [step] if step in run.all_numbers() else run.unexamined
+        )
+        if not (record := run.committed(step)):
+            raise self.history.absence(step, run)
+        self.leaders.pin(Pin(step, record.id))
+        self.check_mirror()
+        self.warn_of_outage()
+        found = self.survey_to_read(lambda _: [step]).having("committed")
+        if not any(folder.id == record.id and not folder.is_being_removed for folder in found):
+            self.leaders.unpin(step)
+            raise CheckpointNotFoundError(f"Step {step} has expired before it could be pinned.")
+
+    def unpin(self, step: int) -> None:
+        self.survey_to_read(lambda _: ())
+        self.leaders.unpin(step)
+        self.check_mirror()
+        self.warn_of_outage()
 
     def forget(self, steps: Collection[int]) -> None:
         left = (folder for folder in self.on_other_nodes.folders if folder.step not in steps)
@@ -161,3 +198,10 @@ class History:
 
 def finished(run: Run) -> list[Folder]:
     return run.having("committed", "damaged")
+
+
+def unfinished(run: Run) -> set[int]:
+    """A save that is unfinished in one directory may have committed in another."""
+    in_doubt = {folder.step for folder in run.folders if folder.error}
+    done = {folder.step for folder in finished(run)}
+    return {folder.step for folder in run.having("unfinished")} - done - in_doubt

@@ -1,6 +1,7 @@
 """Looks after a run's directories for a job: the root on each node's disk, and the mirror.
 
-One rank, its leader, reads and changes each directory. The methods here are collective.
+One rank, its leader, reads and changes each directory. The methods here are collective. A
+mirror that fails is left alone until the next survey, and `mirror_failure` says why.
 """
 
 import time
@@ -15,7 +16,7 @@ from dcp_ext.errors import CheckpointError, StorageError
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.run import run_files, step_folder
-from dcp_ext.run.run_files import Rollback, StepRecord
+from dcp_ext.run.run_files import Pin, Rollback, StepRecord
 from dcp_ext.run.scan import Folder, Run, RunLocation, Scan, merged
 from dcp_ext.run.step_folder import Doomed, Sweep
 from dcp_ext.save.claim import DEAD_AFTER, revoke_all
@@ -41,10 +42,16 @@ class DirectoryLeaders:
         self._is_leader: bool | None = None
         self._scans: list[Scan] = []  # of the directories that this rank keeps
         self._rollbacks: tuple[Rollback, ...] = ()
+        self._pins: frozenset[Pin] = frozenset()
         self._mirror_failure: StorageError | None = None
         self._cannot_move: set[bool] = set()  # folders, by whether they are in the mirror
         # Folders that no save changes, so that a save need not look into them again.
         self._inert: dict[bool, dict[str, Folder]] = {False: {}, True: {}}
+
+    @property
+    def leads_root(self) -> bool:
+        """Whether this rank looked at its root in the last survey."""
+        return any(not scan.in_mirror for scan in self._scans)
 
     def survey_to_read(self, wanted: Wanted) -> Survey:
         """Writes nothing, so one rank on each node looks, even if the nodes share the directory."""
@@ -54,13 +61,9 @@ class DirectoryLeaders:
             return (this_node(), root.url, tuple(sorted(root.names()))) if root.is_local else None
 
         readers = self._team.gather(view, _first_of_each)
-        survey = self._survey(self._team.rank in readers, wanted, below=0)
-        if failure := self.mirror_failure():
-            raise failure
-        return survey
+        return self._survey(self._team.rank in readers, wanted, below=0, with_mirror=True)
 
     def survey_to_write(self, step: int, wanted: Wanted) -> Survey:
-        """A mirror that fails from here on is left alone, and `mirror_failure` says why."""
         if self._is_leader is None:
             self._is_leader = self._elect()
         survey = self._survey(self._is_leader, wanted, below=step)
@@ -91,6 +94,14 @@ class DirectoryLeaders:
         self._rollbacks += (rollback,)
         self._each(self._catch_up)
         self._each(self._move_aside)
+
+    def pin(self, pin: Pin) -> None:
+        self._each(lambda scan: scan.catch_up(Run(pins=frozenset([pin]))))
+
+    def unpin(self, step: int) -> None:
+        self._each(
+            lambda scan: [scan.root.remove(pin.name) for pin in scan.pins if pin.step == step]
+        )
 
     def revoke(self, steps: Collection[int]) -> None:
         """Stops the unfinished saves of `steps`, and frees their space. Their folders stay."""
@@ -132,13 +143,7 @@ class DirectoryLeaders:
         sweep = Sweep(doomed)
 
         def mark(scan: Scan) -> None:
-            own = _folder(scan, names)
-            for folder, directory in self._folders_of(scan, doomed.steps):
-                sweep.mark(folder.step, directory, own)
-            # After another job's rollback, this job's step may not be the newest any more.
-            rollbacks = filter(run_files.is_rollback_name, scan.root.names())
-            if {*rollbacks} - {each.name for each in self._rollbacks}:
-                sweep.spare_all()
+            sweep.mark_in(scan, self._rollbacks, names[scan.in_mirror])
 
         for stage in (lambda: self._for_scans(mark), sweep.withdraw, sweep.clear):
 
@@ -178,12 +183,18 @@ class DirectoryLeaders:
         team.run(lambda: tidy() if is_leader else None)
         return is_leader
 
-    def _survey(self, looks: bool, wanted: Wanted, below: int) -> Survey:
+    def _survey(
+        self, looks: bool, wanted: Wanted, below: int, *, with_mirror: bool = False
+    ) -> Survey:
         def look() -> list[tuple[bool, Run]]:
             self._scans, self._mirror_failure = [], None
             if looks:
                 self._scans.append(self._scan(False, below))
-            if self._location.mirror and self._team.rank == 0:
+            if (
+                self._location.mirror
+                and self._team.rank == 0
+                and (with_mirror or not self._location.is_mirror_late)
+            ):
                 with self._noting_failure(in_mirror=True):
                     self._scans.append(self._scan(True, below))
             return examine(lambda scan: scan.newest(_NEWEST_EXAMINED))
@@ -205,7 +216,7 @@ class DirectoryLeaders:
         survey, more = self._team.gather(look, judge)
         while more:
             survey, more = self._team.gather(lambda: examine(lambda _: more), judge)  # noqa: B023
-        self._rollbacks = survey.run.rollbacks
+        self._rollbacks, self._pins = survey.run.rollbacks, survey.run.pins
         for scan in self._scans if below else ():
             judged = self._judged(scan).having("set aside", "unrecognised")
             self._inert[scan.in_mirror] = {f.name: f for f in judged if not f.error}
@@ -218,7 +229,7 @@ class DirectoryLeaders:
         return self._location.scan(in_mirror=in_mirror, known=known)
 
     def _judged(self, scan: Scan) -> Run:
-        return merged([Run(scan.folders(), self._rollbacks)])
+        return scan.judged(self._rollbacks)
 
     def _folders_of(self, scan: Scan, steps: Collection[int]) -> Iterator[tuple[Folder, Directory]]:
         for folder in self._judged(scan).having("committed", "unfinished", "damaged"):
@@ -226,12 +237,7 @@ class DirectoryLeaders:
                 yield folder, scan.root.child(folder.name)
 
     def _catch_up(self, scan: Scan) -> None:
-        """Records the rollbacks that the directory lacks."""
-        directory = scan.root
-        for rollback in self._rollbacks:
-            if rollback not in scan.rollbacks:
-                directory.prepare()
-                directory.replace(rollback.name, run_files.encode(rollback))
+        scan.catch_up(merged([Run((), self._rollbacks, pins=self._pins)]))
 
     def _move_aside(self, scan: Scan) -> bool:
         """Whether any folder has moved. Where none can, they stay, as they do behind a URL."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
+from dcp_ext.audit.operation import RunCall
 from dcp_ext.compat.internals import has_cpu_backend, load_plain_state
 from dcp_ext.distributed.collective import unwrapped
 from dcp_ext.errors import StateMismatchError, some_of, warn
@@ -23,37 +24,83 @@ from dcp_ext.state.train_state import TrainState
 from dcp_ext.tensors.tree import KeyPath, dotted, leaves, members_if, value_at
 
 
+class Sizes(NamedTuple):
+    """Summed over the ranks."""
+
+    raw: int
+    stored: int
+
+
 @dataclass(frozen=True)
 class OpenStep:
     job: Job
     number: int
     world_size: int  # of the job that saved it
     reader: Callable[..., CheckpointReader]
+    started: float  # the call that loads it
 
     def load(self, target: dict[Any, Any], planner: LocalityLoadPlanner, **options: Any) -> None:
         """`options` are the reader's."""
+        self._fill(target, planner, self._open(**options))
+
+    def load_and_apply(
+        self, target: dict[Any, Any], planner: LocalityLoadPlanner, *steps: Callable[[], object]
+    ) -> Sizes:
+        """The audit log gets all of the call as one load."""
+        team, reader = self.job.team, self._open()
+        reader._run_call = RunCall(self.number, self.started)
+        try:
+            self._fill(target, planner, reader)
+            for step in steps:
+                team.run(step)
+        except BaseException as error:
+            if reader._operation:
+                reader._operation.fail(error)
+            raise
+        reader._current().end_phase("apply")
+        reader._current().finish("loaded")
+        own = reader.report
+        assert own
+        return team.gather(
+            lambda: (own.raw_bytes, own.needed_bytes),
+            lambda all_: Sizes(*map(sum, zip(*all_, strict=True))),
+        )
+
+    def _open(self, **options: Any) -> CheckpointReader:
         team = self.job.team
         if team.given is not None and has_cpu_backend(team.given):
             options["process_group"] = self.job.options.given.get("process_group") or team.given
         reader = team.run(lambda: self.reader(**options))
         reader._options = replace(reader._options, unconnected=team.unconnected)
+        return reader
+
+    def _fill(
+        self, target: dict[Any, Any], planner: LocalityLoadPlanner, reader: CheckpointReader
+    ) -> None:
+        team = self.job.team
         with state_tree.containers_kept_on_failure(target), unwrapped(team.rank):
             load_plain_state(
                 target, reader, team.group, no_dist=team.group is None, planner=planner
             )
 
 
-def restore_state(state: MutableMapping[str, Any], with_rng: bool, step: OpenStep) -> None:
+def restore_state(
+    state: MutableMapping[str, Any], step: OpenStep, *, with_rng: bool, only_part: bool = False
+) -> Sizes:
+    """With `only_part`, saved keys that `state` has no place for are no reason to warn."""
     team, statefuls = step.job.team, list(state_tree.statefuls(state))
-    target = team.run(lambda: _target_of(state, statefuls))
+    target = team.run(lambda: _target_of(state, statefuls, only_part))
     _check_optimizers(target, step)
     rng_key = rng.key_of(team.rank) if with_rng and team.rank < step.world_size else None
     if rng_key:
         target[rng_key] = None
-    step.load(target, _planner(step.job))
-    team.run(lambda: state_tree.put_back(state, target))
-    # Last, because a data loader draws random numbers when it is restored.
-    team.run(lambda: rng.restore(target[rng_key]) if rng_key else None)
+    sizes = step.load_and_apply(
+        target,
+        _planner(step.job),
+        lambda: state_tree.put_back(state, target),
+        # Last, because a data loader draws random numbers when it is restored.
+        lambda: rng.restore(target[rng_key]) if rng_key else None,
+    )
     if with_rng and team.size > step.world_size:
         warn(
             f"Step {step.number} has RNG state for {step.world_size} of these {team.size} ranks. "
@@ -66,25 +113,31 @@ def restore_state(state: MutableMapping[str, Any], with_rng: bool, step: OpenSte
             f"{team.size} it may skip or repeat samples. To work out a new one, leave it out of "
             "the state, and read every rank's with Checkpointer.states_by_rank."
         )
+    return sizes
 
 
-def load_by_rank(paths: list[KeyPath], by_rank: dict[int, Any], step: OpenStep) -> None:
+def load_by_rank(paths: list[KeyPath], by_rank: dict[int, Any], step: OpenStep) -> Sizes:
     """Of `paths`, the first that any rank saved counts."""
     target = EveryRank(paths).on({})
-    step.load(target, step.job.options.make(LocalityLoadPlanner, rename=None))
+    sizes = step.load_and_apply(target, step.job.options.make(LocalityLoadPlanner, rename=None))
     if not target:
         raise StateMismatchError(f"No rank saved {dotted(paths[0])!r} in step {step.number}.")
     by_rank.update(sorted(target.items()))
+    return sizes
 
 
-def _target_of(state: Mapping[str, Any], statefuls: list[tuple[KeyPath, Any]]) -> dict[Any, Any]:
+def _target_of(
+    state: Mapping[str, Any], statefuls: list[tuple[KeyPath, Any]], only_part: bool
+) -> dict[Any, Any]:
     target = state_tree.expanded(state)
     for path, each in statefuls:
         if isinstance(each, TrainState):
             refuse_meta(value_at(target, path).get("model", {}))
         elif isinstance(each, nn.Module):
             refuse_meta(value_at(target, path))
-    return StatefulTargets(statefuls).on(target)
+    adapter = StatefulTargets(statefuls)
+    adapter.reads_only_part = only_part
+    return adapter.on(target)
 
 
 def _check_optimizers(target: dict[Any, Any], step: OpenStep) -> None:

@@ -1,10 +1,11 @@
 """The restoring of a run: which step, from which folders, and what if it is damaged."""
 
 import functools
+import math
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dcp_ext.distributed.store import STALL_FACTOR
@@ -22,7 +23,7 @@ from dcp_ext.fs.directory import MissingFileError
 from dcp_ext.load.reader import CheckpointReader
 from dcp_ext.run import run_files
 from dcp_ext.run.job import Job, finished
-from dcp_ext.run.loading import OpenStep
+from dcp_ext.run.loading import OpenStep, Sizes
 from dcp_ext.run.run_files import RECORD, StepRecord
 from dcp_ext.run.scan import Run
 
@@ -35,6 +36,13 @@ class _Attempt(NamedTuple):
     run: Run
     step: int | None  # None if there is none to try
     error: CheckpointError | None
+    sizes: Sizes | None = None  # if it has loaded
+
+
+class Restored(NamedTuple):
+    step: int
+    run: Run  # as it was then
+    sizes: Sizes
 
 
 class _Saved(NamedTuple):
@@ -50,21 +58,25 @@ class Restoring:
     """Finds a step and has `load` load it, or else `without_rng`, if that is given."""
 
     job: Job
-    load: Callable[[OpenStep], None]
-    without_rng: Callable[[OpenStep], None] | None = None
+    load: Callable[[OpenStep], Sizes]
+    without_rng: Callable[[OpenStep], Sizes] | None = None
+    is_patient: bool = False  # with steps that expire faster than they load
+    started: float = field(default_factory=time.perf_counter)
 
-    def run(self, wanted: int | None) -> tuple[int, Run] | None:
-        """The step that was loaded, and the run as it was then."""
+    def run(self, wanted: int | None) -> Restored | None:
         job = self.job
         damage: dict[int, CorruptCheckpointError] = {}
         while True:
-            run, step, error = self._until_certain(wanted, damage)
-            if step is not None and error is None:
+            run, step, error, sizes = self._until_certain(wanted, damage)
+            if step is not None and sizes:
+                job.warn_of_outage()
                 for skipped in filter(step.__lt__, damage):
                     warn(
                         f"Step {skipped} is damaged, so step {step} was restored. {damage[skipped]}"
                     )
-                return step, run
+                return Restored(step, run, sizes)
+            if job.mirror_outage:  # It may have what the root lacks.
+                raise job.mirror_outage
             if step is not None and type(error) is CorruptCheckpointError:
                 damage[step] = error
             elif error:
@@ -77,9 +89,9 @@ class Restoring:
         # Replicas may stand in for all of a lost disk but its ranks' RNG state.
         if self.without_rng and job.options.given.get("replicas", "once") != "once":
             with suppress(CorruptCheckpointError):
-                self._restore(newest, run, self.without_rng)
+                sizes = self._restore(newest, run, self.without_rng)
                 warn(f"Step {newest} was restored without its RNG state. {damage[newest]}")
-                return newest, run
+                return Restored(newest, run, sizes)
         if wanted is not None:
             raise damage[newest]
         raise CorruptCheckpointError(
@@ -92,10 +104,10 @@ class Restoring:
         Another job may be saving and removing steps, and no listing is atomic. A passing failure
         must not cost a step either.
         """
-        time_limit = STALL_FACTOR * self.job.timeout
+        time_limit = math.inf if self.is_patient else STALL_FACTOR * self.job.timeout
         started, failed = time.monotonic(), list[_Attempt]()
         while True:
-            run = self.job.survey_to_read(lambda run: _to_examine(run, wanted, damaged))
+            run = self.job.survey_to_read(lambda run: self._to_examine(run, wanted, damaged))
             if len(failed) >= 2 and all(_still_holds(each, run, wanted) for each in failed[-2:]):
                 return failed[-1]
             if len(failed) >= _FEWEST_ATTEMPTS and self.job.team.decide(
@@ -108,7 +120,9 @@ class Restoring:
             attempt = self._attempt(run, wanted, damaged)
             if attempt.step is not None and attempt.error is None:
                 return attempt
-            failed.append(attempt)
+            failed = (
+                [*failed[-_FEWEST_ATTEMPTS:], attempt] if self.is_patient else [*failed, attempt]
+            )
 
     def _attempt(self, run: Run, wanted: int | None, damaged: Collection[int]) -> _Attempt:
         try:
@@ -116,27 +130,59 @@ class Restoring:
         except CheckpointError as error:
             return _Attempt(run, None, error)
         try:
-            if step is not None:
-                self._restore(step, run, self.load)
+            sizes = None if step is None else self._restore(step, run, self.load)
         except OverLimitError:
             raise
         except _MAY_BE_A_RACE as error:
             return _Attempt(run, step, error)
-        return _Attempt(run, step, None)
+        return _Attempt(run, step, None, sizes)
 
-    def _restore(self, step: int, run: Run, load: Callable[[OpenStep], None]) -> None:
+    def _restore(self, step: int, run: Run, load: Callable[[OpenStep], Sizes]) -> Sizes:
         job = self.job
         record = run.committed(step)
         if not record:
             raise job.history.absence(step, run)
         saved, from_mirror = self._identify(record, run)
-        reader = functools.partial(self._reader, record, run, saved.save_id, from_mirror)
-        load(OpenStep(job, step, saved.world_size or record.world_size, reader))
+
+        def load_from(saved: _Saved, from_mirror: bool) -> Sizes:
+            reader = functools.partial(self._reader, record, run, saved.save_id, from_mirror)
+            return load(
+                OpenStep(job, step, saved.world_size or record.world_size, reader, self.started)
+            )
+
+        try:
+            sizes = load_from(saved, from_mirror)
+        except CorruptCheckpointError as error:
+            # If the step was saved twice, the mirror may have the first save, whole.
+            if from_mirror or not any(
+                f.in_mirror and f.id == record.id for f in run.having("committed")
+            ):
+                raise
+            if (
+                other := self._read_metadata(record, run, True)
+            ).save_id == saved.save_id or other.run_step != saved.run_step:
+                raise
+            sizes = load_from(other, True)
+            warn(
+                f"Step {step} is damaged, so the mirror's earlier save of it was restored. {error}"
+            )
         if saved.run_step and saved.run_step.record_id != record.id:
             warn(
                 f"The data of step {step} is of another save of that step than its {RECORD}, so "
                 "info() may be wrong. Two jobs saved it at once, or its files were copied in."
             )
+        return sizes
+
+    def _to_examine(
+        self, run: Run, wanted: int | None, damaged: Collection[int]
+    ) -> Collection[int]:
+        if wanted is None:
+            return run.next_to_examine({folder.step for folder in finished(run)} - {*damaged}, 1)
+        if wanted not in run.all_numbers():
+            return run.unexamined  # The error names those that exist.
+        # A save that rolls back to it does not look into a late mirror.
+        is_late = self.job.location.is_mirror_late
+        return [step for step in run.unexamined if step == wanted or (is_late and step > wanted)]
 
     def _identify(self, record: StepRecord, run: Run) -> tuple[_Saved, bool]:
         """Also says whether only the mirror has the step, since the root has another's files."""
@@ -204,13 +250,6 @@ class Restoring:
         if not any(folder.in_mirror and folder.id == record.id for folder in run.folders):
             return None
         return self.job.location.path_of(run.name_of(record, in_mirror=True), in_mirror=True)
-
-
-def _to_examine(run: Run, wanted: int | None, damaged: Collection[int]) -> Collection[int]:
-    if wanted is None:
-        return run.next_to_examine({folder.step for folder in finished(run)} - {*damaged}, 1)
-    # If it does not exist, the error names those that do.
-    return [wanted] if wanted in run.all_numbers() else run.unexamined
 
 
 def _still_holds(attempt: _Attempt, run: Run, wanted: int | None) -> bool:

@@ -1,54 +1,129 @@
 """Which of a run's steps expire. It asks for no more of the run than it needs to decide."""
 
-from dataclasses import dataclass
+import sys
+from dataclasses import asdict, dataclass
+from typing import Any
 
+from dcp_ext.run.run_files import Policy, StepRecord
 from dcp_ext.run.scan import Run
 
 _MOST_LISTED = 100_000  # keeps a record within its size; any others are examined
 
 
 @dataclass(frozen=True)
-class Retention:
-    """`newest` is the step that is being saved."""
-
-    keep_last: int | None
-    keep_every: int | None
+class Retention(Policy):
+    """`newest` is the step that is being saved, and `info` is that step's."""
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None and (type(value) is not int or value < 1):
-                raise ValueError(f"{name} must be None or an integer from 1 up, not {value!r}")
+        for name in ("keep_last", "keep_every", "keep_best"):
+            check_count(name, getattr(self, name))
+        if self.best_mode not in ("min", "max"):
+            raise ValueError(f"best_mode must be 'min' or 'max', not {self.best_mode!r}")
+        if not isinstance(self.best_by, str) and (self.keep_best or self.best_by is not None):
+            raise ValueError(
+                f"best_by must name the key of info that ranks the steps, not {self.best_by!r}"
+            )
 
-    def to_examine(self, run: Run, newest: int) -> list[int]:
-        """First the steps that may count among the last ones, and then those that may expire."""
-        if not (self.keep_last or self.keep_every):
+    @classmethod
+    def recorded(cls, run: Run) -> "Retention":
+        """That of the job which saved the newest step."""
+        latest = run.latest()
+        return cls(**asdict(latest.policy)) if latest and latest.policy else cls()
+
+    def to_examine(self, run: Run, newest: int, info: Any) -> list[int]:
+        """Those that may be best, that may count among the last, and then that may expire."""
+        if not self._expires_any:
             return []
+        if self.keep_best and self._known_best(run, newest) is None:
+            return list(run.unexamined)
         if sum(step < newest for step in run.all_numbers()) <= self._room:
             return []
         kept = self._older(run, newest)[: self._room]
         unknown = sorted(run.unexamined.difference(kept), reverse=True)
         oldest_kept = min(kept, default=newest) if len(kept) == self._room else -1
         may_count = [step for step in unknown if step > oldest_kept]
-        return may_count[: self._room] or list(filter(self._may_expire, unknown))
+        return may_count[: self._room] or list(self._unprotected(unknown, run, newest, info))
 
     def kept_by_count(self, run: Run, newest: int) -> tuple[int, ...]:
         return tuple(self._older(run, newest)[: min(self._room, _MOST_LISTED)])
 
-    def expired(self, run: Run, newest: int) -> set[int]:
-        if not (self.keep_last or self.keep_every):
+    def kept_as_best(self, run: Run, newest: int, info: Any) -> list[tuple[int, float]]:
+        if not self.keep_best:
+            return []
+        known = {
+            step: value
+            for step, value in self._known_best(run, newest) or ()
+            if step in run.unexamined
+        }
+        metrics = {**known, **self._metrics(run), newest: self.metric(info)}
+        return self._ranked(metrics)[: self.keep_best]
+
+    def best_steps(self, run: Run) -> list[int]:
+        """Of the examined steps, the best first."""
+        return [step for step, _ in self._ranked(self._metrics(run))]
+
+    def expired(self, run: Run, newest: int, info: Any) -> set[int]:
+        if not self._expires_any:
             return set()
-        return set(filter(self._may_expire, self._older(run, newest)[self._room :]))
+        return self._unprotected(self._older(run, newest)[self._room :], run, newest, info)
+
+    def metric(self, info: Any) -> float | None:
+        value: Any = info.get(self.best_by) if isinstance(info, dict) else None
+        is_finite = type(value) in (int, float) and abs(value) <= sys.float_info.max
+        return float(value) if is_finite else None
+
+    @property
+    def _expires_any(self) -> bool:
+        return bool(self.keep_last or self.keep_every or self.keep_best)
 
     @property
     def _room(self) -> int:
         return (self.keep_last or 1) - 1
 
-    def _may_expire(self, step: int) -> bool:
-        return not self.keep_every or step % self.keep_every != 0
+    def _unprotected(self, steps: list[int], run: Run, newest: int, info: Any) -> set[int]:
+        held = {step for step, _ in (*self.kept_as_best(run, newest, info), *run.pins)}
+        return {step for step in steps if not self.keep_every or step % self.keep_every} - held
+
+    def _metrics(self, run: Run) -> dict[int, float | None]:
+        records = (folder.record for folder in run.having("committed") if folder.record)
+        return {
+            each.step: self.metric(each.info)
+            for each in sorted(records, key=lambda each: each.created)
+        }
+
+    def _ranked(self, metrics: dict[int, float | None]) -> list[tuple[int, float]]:
+        """Of equals, the earlier step is the better."""
+        sign = 1 if self.best_mode == "min" else -1
+        known = ((step, value) for step, value in metrics.items() if value is not None)
+        return sorted(known, key=lambda each: (sign * each[1], each[0]))
+
+    def _known_best(self, run: Run, newest: int) -> tuple[tuple[int, float], ...] | None:
+        """The latest record's ranking, if it is by the same rule and none of it has changed."""
+        latest = _latest(run, newest)
+        if not (latest and (policy := latest.policy)):
+            return None
+        is_same_rule = (policy.best_by, policy.best_mode, policy.keep_best) == (
+            self.best_by,
+            self.best_mode,
+            self.keep_best,
+        )
+        unchanged = {*run.unexamined, *run.steps()} - {newest}
+        is_whole = all(step in unchanged for step, _ in latest.best_steps)
+        return latest.best_steps if is_same_rule and is_whole else None
 
     def _older(self, run: Run, newest: int) -> list[int]:
         """The committed steps, newest first. The latest record vouches for unexamined ones."""
-        steps = [step for step in run.steps() if step <= newest]
-        latest = run.committed(steps[-1]) if steps else None
+        latest = _latest(run, newest)
         vouched = run.unexamined.intersection(latest.earlier_steps if latest else ())
-        return sorted({*steps, *vouched} - {newest}, reverse=True)
+        return sorted(
+            {*(step for step in run.steps() if step < newest), *vouched} - {newest}, reverse=True
+        )
+
+
+def _latest(run: Run, newest: int) -> StepRecord | None:
+    return run.committed(max((step for step in run.steps() if step <= newest), default=-1))
+
+
+def check_count(name: str, value: object) -> None:
+    if value is not None and (type(value) is not int or value < 1):
+        raise ValueError(f"{name} must be None or an integer from 1 up, not {value!r}")

@@ -3,8 +3,9 @@
 import json
 import re
 import uuid
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -25,7 +26,19 @@ _ASIDE_FOLDER = re.compile(r"set-aside-([0-9]+)-[0-9a-f]+")
 _ROLLBACK = re.compile(r"rollback-[0-9a-f]{32}\.json")
 _REMOVAL = re.compile(r"checkpoint\.removing-[0-9a-f]{32}")
 _PROBE = re.compile(r"\.probe-[0-9a-f]{32}")
+_PIN = re.compile(r"pin-([0-9]+)-([0-9a-f]{32})")
 _ID = re.compile(r"[0-9a-f]{32}")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The arguments of `Checkpointer` that say which steps to keep."""
+
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_best: int | None = None
+    best_by: str | None = None
+    best_mode: str = "min"
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,19 @@ class StepRecord:
     info: Any
     # Those that retention kept by count, so that the next save need not look into each of them.
     earlier_steps: tuple[int, ...] = ()
+    policy: Policy | None = None
+    best_steps: tuple[tuple[int, float], ...] = ()  # likewise, each with its metric
+
+
+class Pin(NamedTuple):
+    """An empty file, so that the root's listing shows it and no two jobs write over each other."""
+
+    step: int
+    id: str  # the save's, so that it does not pass to the step that replaces it after a rollback
+
+    @property
+    def name(self) -> str:
+        return f"pin-{self.step}-{self.id}"
 
 
 @dataclass(frozen=True)
@@ -84,6 +110,10 @@ def probe_name(nonce: str) -> str:
 def step_of(name: str) -> int | None:
     match = _LIVE_FOLDER.fullmatch(name) or _ASIDE_FOLDER.fullmatch(name)
     return int(match[1]) if match else None
+
+
+def pins_among(names: Iterable[str]) -> frozenset[Pin]:
+    return frozenset(Pin(int(match[1]), match[2]) for match in map(_PIN.fullmatch, names) if match)
 
 
 def is_aside_name(name: str) -> bool:

@@ -15,7 +15,7 @@ from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.fs.locations import Locations, PathLike, is_http, normalise, shown, split_query
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.run import run_files
-from dcp_ext.run.run_files import RECORD, UNFINISHED, Rollback, StepRecord
+from dcp_ext.run.run_files import RECORD, UNFINISHED, Pin, Rollback, StepRecord
 from dcp_ext.tensors.buffers import checksum_of
 
 Status: TypeAlias = Literal["committed", "unfinished", "damaged", "set aside", "unrecognised"]
@@ -51,6 +51,7 @@ class Run:
     folders: tuple[Folder, ...] = ()  # by step
     rollbacks: tuple[Rollback, ...] = ()
     unexamined: frozenset[int] = frozenset()
+    pins: frozenset[Pin] = frozenset()
 
     def having(self, *statuses: Status) -> list[Folder]:
         return [folder for folder in self.folders if folder.status in statuses]
@@ -58,6 +59,9 @@ class Run:
     def steps(self) -> list[int]:
         """No directory commits before all data is written, so one that has is enough."""
         return sorted({folder.step for folder in self.having("committed")})
+
+    def latest(self) -> StepRecord | None:
+        return self.committed(max(self.steps(), default=-1))
 
     def all_numbers(self) -> set[int]:
         return {*self.unexamined, *(folder.step for folder in self.folders)}
@@ -79,7 +83,14 @@ class Run:
         """Where that save is in that tier, or else a name that no other has in any directory."""
         tier = [f for f in self.folders if f.step == record.step and f.in_mirror == in_mirror]
         if own := [f for f in tier if f.id == record.id and f.status != "set aside"]:
-            return min(own, key=lambda f: (f.is_being_removed, f.status != "committed")).name
+            return min(
+                own,
+                key=lambda f: (
+                    f.is_being_removed,
+                    f.status != "committed",
+                    not f.record or f.record.created != record.created,
+                ),
+            ).name
         return self.free_name(record.step, in_mirror=in_mirror)
 
     def free_name(self, step: int, *, in_mirror: bool) -> str:
@@ -112,13 +123,14 @@ def merged(runs: Iterable[Run]) -> Run:
         tuple(folders[key] for key in sorted(folders)),
         tuple(rollbacks[key] for key in sorted(rollbacks)),
         frozenset().union(*(run.unexamined for run in runs)),
+        frozenset(pin for run in runs for pin in run.pins if pin.id not in aside),
     )
 
 
 class Scan:
     """One listing of a run's directory, and the folders that have been examined since.
 
-    It reads only. Storage that fails is an error, and never taken for an empty run.
+    Storage that fails is an error, and never taken for an empty run.
     """
 
     def __init__(
@@ -129,6 +141,7 @@ class Scan:
         if not self.present and _leads_nowhere(root):
             raise StorageError(f"{root.url!r} is a link to something that does not exist.")
         self.steps = {n: step for n in self.present if (step := run_files.step_of(n)) is not None}
+        self.pins = run_files.pins_among(self.present)
         self._folders = {name: known[name] for name in known.keys() & self.steps.keys()}
 
     @functools.cached_property
@@ -162,7 +175,22 @@ class Scan:
 
     def run(self) -> Run:
         unexamined = frozenset(self.steps[name] for name in self._unexamined())
-        return merged([Run(self.folders(), self.rollbacks, unexamined)])
+        return merged([Run(self.folders(), self.rollbacks, unexamined, self.pins)])
+
+    def judged(self, rollbacks: Iterable[Rollback]) -> Run:
+        """The examined folders, given all directories' rollbacks."""
+        return merged([Run(self.folders(), tuple(rollbacks), pins=self.pins)])
+
+    def catch_up(self, run: Run) -> None:
+        """Writes the rollbacks and the pins of `run` that this directory lacks."""
+        files = {
+            each.name: run_files.encode(each)
+            for each in run.rollbacks
+            if each.name not in self.present
+        }
+        for name, content in (files | {pin.name: b"" for pin in run.pins - self.pins}).items():
+            self.root.prepare()
+            self.root.replace(name, content)
 
     def _unexamined(self) -> list[str]:
         return [name for name in self.steps if name not in self._folders]
@@ -237,7 +265,10 @@ def _judge(
 
 
 class RunLocation:
-    def __init__(self, root: PathLike, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, root: PathLike, options: Mapping[str, Any], *, is_mirror_late: bool = False
+    ) -> None:
+        self.is_mirror_late = is_mirror_late  # so saves leave it to `LateMirror`
         self.root = normalise(root)
         self._locations = Locations(options.get("storage_options"), options.get("mirror"), None)
         self.mirror = self._locations.second_tier

@@ -14,7 +14,8 @@ from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError
 from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.run import run_files
-from dcp_ext.run.run_files import RECORD, UNFINISHED, StepRecord
+from dcp_ext.run.run_files import RECORD, UNFINISHED, Rollback, StepRecord
+from dcp_ext.run.scan import Scan
 from dcp_ext.save.claim import DEAD_AFTER
 
 _MOST_RECORDS_WRITTEN = 4
@@ -119,8 +120,16 @@ class Sweep:
                     return
             self.spared.setdefault(step, "")
 
-    def spare_all(self) -> None:
-        self.spared = dict.fromkeys(self._doomed.steps, "") | self.spared
+    def mark_in(self, scan: Scan, rollbacks: tuple[Rollback, ...], newest_name: str) -> None:
+        """Then looks again, since another job may have pinned a step or rolled the run back."""
+        for folder in scan.judged(rollbacks).having("committed", "unfinished", "damaged"):
+            if folder.step in self._doomed.steps:
+                self.mark(folder.step, scan.root.child(folder.name), scan.root.child(newest_name))
+        now = Scan(scan.root)
+        spared = self._doomed.expired & {pin.step for pin in now.judged(rollbacks).pins}
+        if {*filter(run_files.is_rollback_name, now.present)} - {each.name for each in rollbacks}:
+            spared = self._doomed.steps
+        self.spared = dict.fromkeys(spared, "") | self.spared
 
     def withdraw(self) -> None:
         for step, removal in self._removals:

@@ -28,13 +28,13 @@ class OtherDirectories:
         self._timeout = longest_timeout()
         self._thread: Call[None] | None = None
         self._is_committing = False
-        self._is_committer = not is_coordinator and claim.is_first_here()
+        self.is_committer = not is_coordinator and claim.is_first_here()
 
     def start_committer(self) -> None:
         """For every rank that has written its files."""
         if self._is_coordinator:
             self._start(self._watch)
-        elif not self._is_committer:
+        elif not self.is_committer:
             self._leave()
         else:
             number = self._channel.count("directories", 1)

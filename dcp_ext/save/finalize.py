@@ -40,6 +40,7 @@ class Results(Sequence[WriteResult]):
     files: list[FileRecord]
     mirror_failure: CheckpointError | None
     rows: list[Row] = field(default_factory=list)
+    raw_size: int = 0
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -66,7 +67,8 @@ def results_of(
     mirror_failure: CheckpointError | None,
 ) -> Results:
     """`tied_items` were not written, and get the location of the items that they are tied to."""
-    results = Results([file.record for file in files], mirror_failure)
+    raw_size = sum(item.raw_size for file in files for item in file.items)
+    results = Results([file.record for file in files], mirror_failure, raw_size=raw_size)
     chunks: dict[Offset, Offset] = {None: None}  # equal offsets are pickled once
     for number, file in enumerate(files):
         for item in file.items:
@@ -106,6 +108,7 @@ def finalize_metadata(
     world_size: int,
     directories: int,
     run_step: RunStep | None = None,
+    peer_copies: int = 0,
 ) -> FinalMetadata:
     """Completes `metadata`, once it is sure that every planned item was written."""
     for entry in metadata.state_dict_metadata.values():
@@ -123,6 +126,7 @@ def finalize_metadata(
         directories=directories,
         files=[],
         run_step=run_step,
+        peer_copies=min(peer_copies, directories - 1),
     )
     metadata.version = CURRENT_DCP_VERSION
     ours = [of_rank for of_rank in results if isinstance(of_rank, Results)]

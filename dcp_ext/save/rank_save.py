@@ -42,6 +42,7 @@ from dcp_ext.save.data_files import (
 )
 from dcp_ext.save.finalize import FinalMetadata, Results, finalize_metadata, results_of
 from dcp_ext.save.mirror import Mirror
+from dcp_ext.save.peer_copies import PeerCopies
 
 _MOST_REWRITES = 4
 
@@ -78,6 +79,7 @@ class SaveOptions:
     thread_count: int | None
     memory_limit: int
     progress: bool
+    peer_copies: int
     is_coordinator: bool
     uncoordinated_rank: (
         int | None
@@ -161,9 +163,16 @@ class Save:
         operation, options = self._operation, self._options
         operation.announce(assignment.save_id, assignment.rank, assignment.world_size)
         operation.end_phase("plan")
+        copies = self._peer_copies(assignment)
         try:
             self._join(assignment)
             files = self._write_until_whole(sources, assignment, transforms_data(planner))
+            operation.end_phase("write")
+            if copies and self._others:
+                written, is_first = [file.record for file in files], self._others.is_committer
+                copies.make(written, options.peer_copies, is_first_here=is_first)
+                operation.peer_bytes = copies.received_bytes
+                operation.end_phase("copy")
             # If another rank has failed meanwhile, its error is the one to be raised.
             if self._has_peers(assignment) and not self._claim(self._directory).has_marker():
                 for claim in self._claims.values():
@@ -171,12 +180,13 @@ class Save:
             if self._others:
                 self._others.start_committer()
         except BaseException as error:
+            if copies:
+                copies.abort(error)
             if not options.may_be_retried:
                 self._withdraw(error)
             raise
         for file in files:
             self._note(file, assignment.rank)
-        operation.end_phase("write")
         commits = options.is_coordinator or options.uncoordinated_rank is not None
         operation.finish("written", final=not commits)
         return results_of(files, tied_items, ties, self._mirror.failure if self._mirror else None)
@@ -195,6 +205,7 @@ class Save:
                 world_size=self._operation.world_size,
                 directories=1 + (others.count if others else 0),
                 run_step=self._options.run_step,
+                peer_copies=self._options.peer_copies,
             )
             self._commit_in(self._directory, final, others)
             self._commit_in_mirror(final)
@@ -257,6 +268,19 @@ class Save:
                 claim, assignment.rank, assignment.world_size, is_coordinator=is_coordinator
             )
             weakref.finalize(self, self._others.stop.set)  # The writer is gone, and so the save.
+
+    def _peer_copies(self, assignment: SaveAssignment) -> PeerCopies | None:
+        options, directory = self._options, self._directory
+        if not (options.peer_copies and directory.is_local):
+            return None
+        if options.uncoordinated_rank is not None:
+            raise ValueError(
+                "peer_copies needs the ranks to meet, so use_collectives must be True."
+            )
+        if not (self._has_peers(assignment) and has_store()):
+            return None
+        place = assignment.save_id, assignment.rank, assignment.world_size
+        return PeerCopies(directory, *place, options.memory_limit)
 
     def _has_peers(self, assignment: SaveAssignment) -> bool:
         return assignment.world_size > 1 and self._options.uncoordinated_rank is None

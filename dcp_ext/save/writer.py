@@ -40,6 +40,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         storage_options: Passed to fsspec.
         audit: A directory or URL for this save's audit log, one file per rank.
         mirror: A second path or URL that gets a complete checkpoint, committed after `path`.
+        peer_copies: On node-local disks, how many other nodes also store each data file.
         memory_limit: The most extra bytes that saving takes on this rank.
         progress: Show a progress bar on rank 0. The others are `FileSystemWriter`'s.
     """
@@ -60,6 +61,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         storage_options: Mapping[str, Any] | None = None,
         audit: PathLike | None = None,
         mirror: PathLike | None = None,
+        peer_copies: int = 0,
         memory_limit: int = DEFAULT_MEMORY_LIMIT,
         progress: bool = False,
     ) -> None:
@@ -70,6 +72,8 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
                 "CheckpointWriter writes only SerializationFormat.TORCH_SAVE, the format that "
                 "FileSystemReader reads. For safetensors, use HuggingFaceStorageWriter."
             )
+        if type(peer_copies) is not int or peer_copies < 0:
+            raise ValueError(f"peer_copies must be an integer from 0 up, not {peer_copies!r}")
         check_limits(memory_limit, thread_count)
         super().__init__(
             "",
@@ -85,7 +89,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         self._compress = compression is not None
         self._locations = Locations(storage_options, mirror, audit)
         self._memory_limit = memory_limit
-        self._progress = progress
+        self._progress, self._peer_copies = progress, peer_copies
         self._stager = Stager(keeps_buffers=cache_staged_state_dict)
         self._save: Save | None = None
         self._context = SaveContext()
@@ -149,8 +153,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         metadata.storage_meta = self.storage_meta()
         if metadata.storage_meta:
             detach(metadata.storage_meta)
-        with self._current_save() as save:
-            save.commit(metadata, results)
+        self._commit(metadata, results)
 
     def __getstate__(self) -> dict[str, Any]:
         """A process-type async save pickles the writer; an earlier save's state stays behind."""
@@ -161,6 +164,10 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
             results = save.write(plan, planner)
         self.save_id = save.id
         return results
+
+    def _commit(self, metadata: Metadata, results: Sequence[Any]) -> None:
+        with self._current_save() as save:
+            save.commit(metadata, results)
 
     def _save_options(self, is_coordinator: bool) -> SaveOptions:
         is_default = self.thread_count == self._default_thread_count
@@ -173,6 +180,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
             thread_count=None if is_default else self.thread_count,
             memory_limit=self._memory_limit,
             progress=self._progress,
+            peer_copies=self._peer_copies,
             is_coordinator=is_coordinator,
             uncoordinated_rank=None if self.use_collectives else self.rank,
             may_be_retried=self._handles_results,

@@ -128,3 +128,16 @@ def check_record(folder: Directory, manifest: Manifest | None) -> None:
         raise CorruptCheckpointError(
             f"{folder.url!r} is step {record.step}, but holds the files of step {saved_as.step}."
         )
+
+
+def is_run(directories: Sequence[Directory]) -> bool:
+    """Whether they hold `Checkpointer`'s steps, and no save of their own."""
+    present = {directory: directory.names() for directory in directories}
+    if any(names.is_metadata(name) for its_names in present.values() for name in its_names):
+        return False
+    return any(
+        directory.has_directory(name) and RECORD in directory.child(name).names()
+        for directory, its_names in present.items()
+        for name in its_names
+        if run_files.step_of(name) is not None
+    )

@@ -36,7 +36,7 @@ from dcp_ext.fs.locations import Locations, PathLike
 from dcp_ext.full_state.export import cast_dtype, check_export_cast
 from dcp_ext.full_state.single_file import SingleFile
 from dcp_ext.load.item_reader import MEMORY_LIMIT, ItemReader
-from dcp_ext.run.run_files import RECORD, step_of
+from dcp_ext.run.run_files import RECORD
 from dcp_ext.save.claim import Claim, check_none_missing
 from dcp_ext.save.data_files import (
     FileWriter,
@@ -48,7 +48,7 @@ from dcp_ext.save.data_files import (
 )
 from dcp_ext.save.finalize import Results, Row, finalize_metadata
 from dcp_ext.tensors.tree import LazyTensor
-from dcp_ext.tools.checkpoint import Checkpoint, open_directories
+from dcp_ext.tools.checkpoint import Checkpoint, is_run, open_directories
 from dcp_ext.tools.contents import (
     Contents,
     Openable,
@@ -97,7 +97,7 @@ def open_destination(
     present = destination.sizes() if isinstance(destination, SingleFile) else destination.names()
     if isinstance(destination, Directory) and RECORD in present:
         raise CheckpointExistsError(f"{destination.url!r} is a step of a run. Choose another path.")
-    if isinstance(destination, Directory) and _is_a_run(destination):
+    if isinstance(destination, Directory) and is_run([destination]):
         raise CheckpointExistsError(f"{destination.url!r} holds a run. Choose another path.")
     if isinstance(destination, Directory) and names.is_model_directory(present):
         raise CheckpointExistsError(
@@ -106,11 +106,6 @@ def open_destination(
     if present and not overwrite:
         raise CheckpointExistsError(f"{destination.url!r} exists. Pass --overwrite to replace it.")
     return destination
-
-
-def _is_a_run(directory: Directory) -> bool:
-    steps = (name for name in directory.names() if step_of(name) is not None)
-    return any(RECORD in directory.child(name).names() for name in steps)
 
 
 def _places(subject: Openable | Directory) -> set[object]:

@@ -18,8 +18,9 @@ from dcp_ext.errors import (
 from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory
 from dcp_ext.run import run_files
+from dcp_ext.run.retention import Retention
 from dcp_ext.run.run_files import RECORD
-from dcp_ext.run.scan import Folder, Run, Scan, Status, merged
+from dcp_ext.run.scan import Folder, Scan, Status
 from dcp_ext.tools.checkpoint import Checkpoint, check_record, utc, was_committed
 
 _NUMBER = re.compile(r"[0-9]+")
@@ -36,6 +37,9 @@ class Step(msgspec.Struct, kw_only=True):
     world_size: int | None = None
     info: Any = None
     problem: str | None = None
+    best: bool = False
+    pinned: bool = False
+    refused: bool = False  # by `Checkpointer.restore`, though it is named like a step
 
 
 class Listing(msgspec.Struct, kw_only=True):
@@ -59,11 +63,22 @@ def list_steps(root: Directory) -> Listing:
             rollbacks.append(run_files.read(root, name, run_files.Rollback))
         except CorruptCheckpointError as error:
             damaged.append(Step(name=name, step=None, status="damaged", problem=str(error)))
-    folders = {f.name: f for f in merged([Run(scan.folders(), tuple(rollbacks))]).folders}
+    run = scan.judged(rollbacks)
+    folders, retention = {folder.name: folder for folder in run.folders}, Retention.recorded(run)
+    best = retention.best_steps(run)[: retention.keep_best or 1]
 
     def steps_in(name: str) -> list[Step]:
         if folder := folders.get(name):
-            return _of_folder(root.child(name), folder)
+            found = _of_folder(root.child(name), folder)
+            for step in found:
+                is_committed = folder.status == "committed"
+                step.best = is_committed and folder.step in best
+                step.pinned = is_committed and any(pin.step == folder.step for pin in run.pins)
+                step.refused = folder.status == "unrecognised" or step.status in (
+                    "damaged",
+                    "unrecognised",
+                )
+            return found
         return _examine(root.child(name), name, _step_in(name))
 
     with ThreadPoolExecutor(1 if root.is_local else _REMOTE_THREADS) as pool:

@@ -16,6 +16,7 @@ import msgspec
 
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.engine.pipeline import Pipeline, Worker
+from dcp_ext.engine.read_loop import ReadQueue, Sink
 from dcp_ext.errors import (
     CorruptCheckpointError,
     StorageError,
@@ -33,10 +34,11 @@ from dcp_ext.format.transform import extension_registry
 from dcp_ext.fs.directory import Directory
 from dcp_ext.full_state.single_file import SingleFile
 from dcp_ext.load.item_reader import budget_for
-from dcp_ext.load.read_loop import ReadQueue, Sink
+from dcp_ext.run.job import finished
+from dcp_ext.run.pruning import WholeRun
 from dcp_ext.run.run_files import RECORD
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum, empty_bytes
-from dcp_ext.tools.checkpoint import Checkpoint, check_record
+from dcp_ext.tools.checkpoint import Checkpoint, check_record, was_committed
 from dcp_ext.tools.text import counted
 
 # Given a total of bytes, opens a bar, and yields the function that moves it on.
@@ -60,6 +62,7 @@ class Verification(msgspec.Struct, kw_only=True):
     checked_bytes: int = 0
     damage: list[Damage] = []
     notes: list[str] = []
+    steps: dict[int, bool] | None = None  # of a run: whether each is sound
 
     def add(self, damage: Damage) -> None:
         self.sound = False
@@ -93,6 +96,51 @@ def _check_safetensors(file: SingleFile, result: Verification, progress: Progres
         )
     found = [(file.directory, name, raw.size) for name, raw in raw_files.items()]
     _run_checks(catalog, found, result, progress)
+
+
+def verify_run(roots: Sequence[Directory], progress: Progress) -> Verification:
+    """Every step that has committed, unless it was set aside."""
+    result = Verification(paths=[root.url for root in roots], steps={})
+    try:
+        whole = WholeRun(roots)
+    except CorruptCheckpointError as error:
+        result.add(Damage(roots[0].url, str(error)))
+        return result
+    for folder in whole.run.having("unrecognised", "unfinished", "set aside"):
+        if folder.error:
+            raise folder.error
+        if folder.status == "unrecognised" and was_committed(roots[0].child(folder.name)):
+            result.add(Damage(roots[0].url_of(folder.name), folder.problem))
+        else:
+            result.notes.append(f"{folder.name!r} is {folder.status}, and was not checked.")
+    for step in sorted({folder.step for folder in finished(whole.run)}):
+        own = _verify_step(whole, step, progress)
+        if own is None:
+            result.notes.append(f"Step {step} was removed or replaced meanwhile.")
+            continue
+        assert result.steps is not None
+        result.steps[step] = own.sound
+        result.files += own.files
+        result.checked_bytes += own.checked_bytes
+        result.notes += (f"Step {step}: {note}" for note in own.notes)
+        for damage in own.damage:
+            result.add(damage)
+    return result
+
+
+def _verify_step(whole: WholeRun, step: int, progress: Progress) -> Verification | None:
+    """None if a job has removed or replaced it."""
+    if not (folders := whole.folders_of(step)):
+        damaged = next(folder for folder in finished(whole.run) if folder.step == step)
+        damage = Damage(whole.scans[0].root.url_of(damaged.name), damaged.problem)
+        return Verification(paths=[], sound=False, damage=[damage])
+    try:
+        result = verify(folders, progress)
+    except FileNotFoundError:
+        if not whole.has_changed(step):
+            raise
+        return None
+    return result if result.sound or not whole.has_changed(step) else None
 
 
 def verify(directories: Sequence[Directory], progress: Progress) -> Verification:

@@ -1,8 +1,8 @@
 """Two jobs save to one path while a third loads: `python -m tests.campaigns.interleavings [RUNS]`.
 
 Each job is a thread that stops before every storage call, and a seeded scheduler lets one go on at
-a time. So a seed is one interleaving, and `explore(root, [seed])` repeats it. Only the public
-interface is used, so the same file can be run against an earlier release.
+a time. So a seed is one interleaving, and `explore(root, [seed])` repeats it. All scenes but
+the last use only the public interface, so they can be run against an earlier release.
 """
 
 import collections
@@ -227,6 +227,7 @@ class Runs(World):
         for stride in strides:
             with contextlib.suppress(CheckpointError):
                 self.save(checkpoints, step := step + stride, author)
+        return checkpoints
 
     def explore(self):
         rng = self.rng
@@ -241,6 +242,67 @@ class Runs(World):
             self.restore(wanted=step)
         self.save(Checkpointer(self.path, keep_last=1, **self.options), 99, 0)
         assert self.checkpointer().steps() == [self.restore()] == [99]
+        return order
+
+
+class Tiers(Runs):
+    """The savers have a late mirror, and a fourth job copies and prunes the root and the mirror."""
+
+    def __init__(self, root, rng):
+        super().__init__(root, rng, keep_last=rng.choice([1, 1, 2]))
+        self.kind, self.path = "disk with late mirror", str(root / "run")
+        self.mirror = rng.choice(["bucket://mirror", str(root / "mirror")])
+        self.options, self.mirrored = {"mirror": self.mirror, "mirror_every": 1}, 1
+
+    def train(self, author, strides):
+        super().train(author, strides).close()
+
+    def maintain(self):
+        from dcp_ext.tools import runs
+        from dcp_ext.tools.checkpoint import open_directories
+
+        def copy(to):
+            steps = runs.copy([self.path], to, {}, lambda _: contextlib.nullcontext(int)).steps
+            assert not any(each.problem for each in steps)
+            if to == self.mirror:
+                self.mirrored = max([self.mirrored, *(each.step for each in steps if each.path)])
+
+        def prune(path):
+            runs.prune(open_directories([path], {}), {"keep_last": 1}, dry_run=False)
+
+        chores = [
+            (copy, self.mirror),
+            (copy, "bucket://copy"),
+            (prune, self.path),
+            (prune, self.mirror),
+        ]
+        for chore, place in self.rng.sample(chores, 3):
+            with contextlib.suppress(CheckpointError):
+                chore(place)
+
+    def restore_from_mirror(self):
+        oldest, state = self.mirrored, state_of(0, 0)
+        step = Checkpointer(self.mirror).restore(state, rng=False)
+        assert (step or 0) >= oldest, f"the mirror had step {oldest}, and restored {step}"
+        assert values_in(state)[0] == step
+        assert values_in(state) in self.begun
+        self.mirrored = max(self.mirrored, step)
+
+    def explore(self):
+        rng, first = self.rng, self.checkpointer()
+        self.save(first, 1, 0)
+        first.close()
+        strides = [[1], [2], [1, 1], [0, 1]]
+        savers = [functools.partial(self.train, n, rng.choice(strides)) for n in (1, 2)]
+        jobs = [*savers, self.maintain] if rng.random() < 0.5 else [self.maintain, *savers]
+        order = self.run(jobs, lambda: [(self.restore(), self.restore_from_mirror()) for _ in "ab"])
+        self.restore_from_mirror()
+        for step in (copy := Checkpointer("bucket://copy")).steps():
+            self.restore(copy, step)
+        with Checkpointer(self.path, keep_last=1, **self.options) as last:
+            self.restore(last)
+            self.save(last, 99, 0)
+        assert self.checkpointer().steps() == [self.restore(Checkpointer(self.mirror))] == [99]
         return order
 
 
@@ -282,6 +344,7 @@ SCENES = {
     "keep_last=1": functools.partial(Runs, keep_last=1),
     "keep all": functools.partial(Runs, keep_last=None),
     "overwrites": Overwrites,
+    "late mirror, cp and prune": Tiers,
 }
 
 
@@ -306,7 +369,7 @@ def explore(root, seeds, scene="keep_last=1"):
 if __name__ == "__main__":
     logging.disable()
     runs, failed = int([*sys.argv, 5600][1]), False
-    for scene, count in zip(SCENES, (runs, runs // 4, runs // 4), strict=True):
+    for scene, count in zip(SCENES, (runs, *[runs // 4] * 3), strict=True):
         with tempfile.TemporaryDirectory() as directory:
             passed, failures = explore(Path(directory), range(count), scene)
         print(f"{scene}: {sum(passed.values())} distinct passed {passed}, {len(failures)} failed")

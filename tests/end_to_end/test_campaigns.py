@@ -4,7 +4,7 @@ import random
 import pytest
 
 from dcp_ext import CheckpointError
-from tests.campaigns import damage, interleavings, interrupts, kills
+from tests.campaigns import damage, interleavings, interrupts, kills, preemptions
 from tests.campaigns.parsers import PARSERS
 
 
@@ -15,6 +15,11 @@ def test_random_damage_never_loads_wrong_values(tmp_path):
 
 def test_a_kill_during_an_overwrite_leaves_a_whole_checkpoint(tmp_path):
     assert kills.run(tmp_path, 5).total() == 5
+
+
+def test_a_preempted_job_saves_where_it_stops_and_ends_with_the_unbroken_weights(tmp_path):
+    first, second = preemptions.run(tmp_path, [0, 3])
+    assert first < second
 
 
 @pytest.mark.parametrize("scene", interleavings.SCENES)

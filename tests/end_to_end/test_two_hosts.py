@@ -1,5 +1,6 @@
-"""Real torchrun jobs on two hosts: network namespaces that this test makes and joins by a veth."""
+"""Real torchrun jobs on two hosts: network namespaces that this test makes and joins."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -12,13 +13,17 @@ import pytest
 ADDRESSES = {"a": "10.213.0.1", "b": "10.213.0.2"}
 
 
-@pytest.fixture
-def namespaces():
-    names = {host: f"dcp-ext-{os.getpid()}-{host}" for host in ADDRESSES}
-    commands = [f"netns add {name}" for name in names.values()]
-    commands.append(f"link add eth0 netns {names['a']} type veth peer name eth0 netns {names['b']}")
-    for host, name in names.items():
-        commands.append(f"-n {name} address add {ADDRESSES[host]}/30 dev eth0")
+@contextlib.contextmanager
+def network(addresses):
+    """Each host's namespace. The bridge has one of its own."""
+    names = {host: f"dcp-ext-{os.getpid()}-{host}" for host in ("switch", *addresses)}
+    commands, switch = [f"netns add {name}" for name in names.values()], names["switch"]
+    commands.append(f"-n {switch} link add bridge0 up type bridge")
+    for host, address in addresses.items():
+        name = names[host]
+        commands.append(f"link add eth0 netns {name} type veth peer name to-{host} netns {switch}")
+        commands.append(f"-n {switch} link set to-{host} master bridge0 up")
+        commands.append(f"-n {name} address add {address}/29 dev eth0")
         commands += [f"-n {name} link set {device} up" for device in ("lo", "eth0")]
     if not shutil.which("ip"):
         pytest.skip("iproute2 is not installed")
@@ -31,6 +36,12 @@ def namespaces():
     finally:
         for name in names.values():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+@pytest.fixture
+def namespaces():
+    with network(ADDRESSES) as names:
+        yield names
 
 
 def torchrun(namespaces, root, order, *arguments, interface="eth0"):

@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,13 @@ import torch.distributed as dist
 from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
 from dcp_ext import Checkpointer, CheckpointError
+from dcp_ext.distributed.store import wait_until
 from dcp_ext.fs.locations import Locations
 from dcp_ext.fs.remote.retries import LIMITS
+from dcp_ext.run import upload
 from dcp_ext.run.scan import Scan
+from dcp_ext.tools import runs
+from dcp_ext.tools.checkpoint import open_directories
 from tests.ranks import run_ranks
 from tests.run.test_checkpointer import write
 from tests.runs import folders, restored, run_of, state_at
@@ -118,6 +123,38 @@ def test_a_crash_in_retention_leaves_whole_steps_and_the_next_pass_finishes(tmp_
     assert outcomes == {(1, 2), (1, 2, 3), (2, 3), (3,)}
 
 
+@pytest.mark.parametrize("kind", ["local", "store"])
+@pytest.mark.parametrize("chore", ["upload", "cp", "prune"])
+def test_a_crash_in_an_upload_a_copy_or_pruning_is_made_good_by_the_next(tmp_path, kind, chore):
+    def carry_out():
+        if chore == "upload":
+            restored(source, mirror=root, mirror_every=1, keep_last=1)
+        elif chore == "cp":
+            runs.copy([str(source)], root, {}, lambda _: contextlib.nullcontext(int))
+        else:
+            runs.prune(open_directories([root], {}), {"keep_last": 1}, dry_run=False)
+
+    run_of(source := tmp_path / "source", [2], single_file_per_rank=False)
+    outcomes = set()
+    for changes in itertools.count():
+        root, _ = places(kind, tmp_path / str(changes))
+        run_of(root, [1, 2] if chore == "prune" else [1])
+        with pytest.MonkeyPatch.context() as patch, crashing_after(changes) as fuse:
+            patch.setattr(upload, "_SHORTEST_PAUSE", 0.001)
+            carry_out()
+        wait_until(lambda: all("upload" not in each.name for each in threading.enumerate()), 60)
+        outcomes.add(tuple(whole_steps(root)))
+        carry_out()
+        assert whole_steps(root)[-1] == 2
+        assert chore == "upload" or len(folders(root)) == 1 + (chore == "cp")
+        if not fuse.has_blown:
+            break
+    assert (
+        outcomes
+        == {"upload": {(1,), (1, 2), (2,)}, "cp": {(1,), (1, 2)}, "prune": {(1, 2), (2,)}}[chore]
+    )
+
+
 def values_set_aside(root):
     scan = Scan(Locations(None, None, None).open(root, root))
     scan.examine(scan.steps.values())
@@ -149,12 +186,12 @@ def test_a_crash_in_a_rollback_leaves_the_old_history_or_the_new(tmp_path, kind)
     assert outcomes == {(1, 2, 3), (1,), (1, 2)}
 
 
-def crash_on_one_of_two_disks(rank, base, crasher):
+def crash_on_one_of_two_disks(rank, base, crasher, copies):
     def state_of(step):
         return {f"of rank {rank}": state_at(step + rank)}
 
     def go_on(root, wanted, step, **options):
-        with Checkpointer(root, **options) as checkpoints:
+        with Checkpointer(root, peer_copies=copies, **options) as checkpoints:
             checkpoints.restore(state_of(0), wanted)
             checkpoints.save(step, state_of(step))
 
@@ -174,6 +211,10 @@ def crash_on_one_of_two_disks(rank, base, crasher):
                 checkpoints.restore(state := state_of(0), step)
                 assert bits(state) == bits(state_of(step))
         assert messages == []
+        if copies:  # Either disk alone has a whole step.
+            with Checkpointer(root if rank == changes % 2 else base / "empty") as checkpoints:
+                step = checkpoints.restore(state := state_of(0))
+                assert bits(state) == bits(state_of(step))
         go_on(root, None, 4, keep_last=1)
         assert [name for name in folders(root) if "checkpoint" in name] == ["checkpoint-4"]
         blown = [None, None]
@@ -183,7 +224,7 @@ def crash_on_one_of_two_disks(rank, base, crasher):
     return outcomes
 
 
-@pytest.mark.parametrize("crasher", [0, 1])
-def test_a_crash_on_one_nodes_disk_leaves_steps_that_all_agree_on(tmp_path, crasher):
-    first, second = run_ranks(2, crash_on_one_of_two_disks, tmp_path, crasher)
+@pytest.mark.parametrize(("crasher", "copies"), [(0, 0), (1, 0), (1, 1)])
+def test_a_crash_on_one_nodes_disk_leaves_steps_that_all_agree_on(tmp_path, crasher, copies):
+    first, second = run_ranks(2, crash_on_one_of_two_disks, tmp_path, crasher, copies)
     assert first == second >= {(1, 2, 3), (1, 2), (3,)}

@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from dcp_ext.tools.audit.history import OTHER_GROUP
-from dcp_ext.tools.audit.summary import UNFINISHED, Cell, Detail, Group, Rank
+from dcp_ext.tools.audit.summary import UNFINISHED, Cell, Detail, Group, OperationSummary, Rank
 from dcp_ext.tools.text import human_size, human_time
 
 _HEAT_MAP_SIDE = 320
@@ -16,7 +17,10 @@ _LABELLED_CELLS_ACROSS = 6
 _MOST_MARKED = 32  # A few small, pale cells would be overlooked.
 _MOST_TICKS = 8
 _MOST_GROUPS = 7
-_PHASES = ("metadata", "plan", "check", "exchange", "read", "write", "wait", "commit")
+_MOST_BARS = 100
+_BARS_WIDTH, _BARS_HEIGHT = 240, 120
+_LOAD_PHASES = ("metadata", "plan", "check", "exchange", "read")
+_PHASES = ("prepare", *_LOAD_PHASES, "apply", "write", "copy", "wait", "commit")
 
 _READS = {"own": "own file", "foreign": "another rank's file", "peer": "received from a peer"}
 
@@ -102,6 +106,38 @@ def timeline(detail: Detail, world_size: int, *, wide: bool) -> Chart | None:
             chart.boxes.append(Rectangle(x, y, width, height, style, tooltip, label=label))
             chart.legend[name] = style
             x += width
+    return chart
+
+
+def over_the_run(operations: list[OperationSummary]) -> dict[str, Chart]:
+    """Of `Checkpointer`'s committed saves, by title. Past 100, a bar is the highest of several."""
+    saves = [each for each in operations if each.step is not None and each.outcome == "committed"]
+    if len(saves) < 2:
+        return {}
+    return {
+        "Size": _bars([(each.step, each.written_bytes) for each in saves], human_size, "write"),
+        "Duration": _bars([(each.step, each.seconds) for each in saves], human_time, "commit"),
+        "Training blocked": _bars(
+            [(each.step, each.blocked_seconds or 0) for each in saves], human_time, "foreign"
+        ),
+    }
+
+
+def _bars(points: list[tuple[int | None, float]], show: Callable[[Any], str], style: str) -> Chart:
+    per_bar = math.ceil(len(points) / _MOST_BARS)
+    bars = [
+        max(points[at : at + per_bar], key=lambda point: point[1])
+        for at in range(0, len(points), per_bar)
+    ]
+    highest, pitch = max(value for _, value in bars), _BARS_WIDTH / len(bars)
+    ticks = [
+        ((at + 0.5) * pitch, str(bars[at][0])) for at in sorted({0, len(bars) // 2, len(bars) - 1})
+    ]
+    chart = Chart(_BARS_WIDTH, _BARS_HEIGHT, ticks, [(0, show(highest)), (_BARS_HEIGHT, "0")])
+    for at, (step, value) in enumerate(bars):
+        height = _BARS_HEIGHT * value / (highest or 1)
+        place = (at + 0.1) * pitch, _BARS_HEIGHT - height, 0.8 * pitch, height
+        chart.boxes.append(Rectangle(*place, style, f"step {step}: {show(value)}"))
     return chart
 
 

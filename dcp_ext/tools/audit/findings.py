@@ -208,6 +208,10 @@ class Table(NamedTuple):
 
 def key_figures(operation: OperationSummary) -> dict[str, str]:
     figures = {"time": human_time(operation.seconds)}
+    if operation.step is not None:
+        figures = {"step": str(operation.step), **figures}
+    if operation.blocked_seconds is not None:
+        figures["training blocked"] = human_time(operation.blocked_seconds)
     if slowest := operation.slowest:
         figures["slowest"] = f"rank {slowest.rank}"
         figures["its longest phase"] = f"{slowest.phase}, {human_time(slowest.phase_seconds)}"

@@ -107,6 +107,7 @@ class RankTally:
         rank.outcome, rank.error = line.outcome, line.error
         rank.seconds, rank.phases = line.seconds, line.phases
         rank.peer_bytes, rank.retries = line.peer_bytes, line.retries
+        rank.blocked_seconds = line.blocked_seconds
 
 
 class _Matrix:
@@ -192,6 +193,8 @@ class OperationTally:
             dict(self._casts.most_common()),
             [],
             Detail(ranks, groups, self._matrix.width, cells),
+            start.step,
+            max(filter(None, (rank.blocked_seconds for rank in ranks)), default=None),
             **{name: sum(getattr(r, name) for r in ranks) for name in Totals.__struct_fields__},
         )
 

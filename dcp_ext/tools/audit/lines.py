@@ -31,6 +31,7 @@ class StartLine(_Line, tag="start"):
     user: str
     host: str
     world_size: Amount
+    step: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
 
 class FileLine(_Line, tag="file"):
@@ -56,6 +57,7 @@ class EndLine(_Line, tag="end"):
     peer_bytes: Amount = 0
     retries: Amount = 0
     error: str | None = None
+    blocked_seconds: Seconds | None = None
 
 
 Line: TypeAlias = StartLine | FileLine | KeyLine | EndLine

@@ -43,6 +43,7 @@ class Rank(Totals):
     phases: dict[str, float] = {}
     source_count: int = 0
     sources: list[Source] = []
+    blocked_seconds: float | None = None
 
     @property
     def busy_phases(self) -> dict[str, float]:
@@ -111,6 +112,8 @@ class OperationSummary(Totals):
     casts: dict[str, int]
     findings: list[Finding]
     detail: Detail | None
+    step: int | None = None
+    blocked_seconds: float | None = None
 
 
 class Summary(msgspec.Struct):

@@ -258,7 +258,8 @@ def test_wrong_credentials_are_denied_and_never_shown(place, tmp_path, caplog):
 def test_a_missing_extra_comes_with_its_command(monkeypatch, protocol, extra):
     registry = sys.modules["fsspec.registry"]
     monkeypatch.delitem(registry._registry, protocol, raising=False)
-    monkeypatch.setitem(registry.known_implementations, protocol, {"class": "absent.FileSystem"})
+    absent = {"class": "absent.FileSystem", "err": "Install it."}
+    monkeypatch.setitem(registry.known_implementations, protocol, absent)
     for endpoint in (CheckpointWriter, CheckpointReader):
         with pytest.raises(MissingExtraError, match=rf'pip install "dcp-ext\[{extra}\]"'):
             endpoint(f"{protocol}://127.0.0.1/run")

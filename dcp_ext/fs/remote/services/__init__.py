@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import fsspec
+import fsspec.asyn
 from fsspec.utils import tokenize
 
 from dcp_ext.errors import MissingExtraError, StorageError
@@ -30,6 +31,9 @@ _SERVICES = {
     "fsspec.implementations.http": ("http", "HttpService"),
 }
 _CHAIN = re.compile(r"(?:^|::)([a-zA-Z][\w+.-]*)(?=://|::)")
+
+# In a forked child, fsspec 2025.3 would wait forever for its parent's event loop.
+os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 # Connections are reused from save to save. A forked child makes its own, and keeps its parent's
 # alive: closing those would disturb the sockets that the two share.

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dcp_ext.engine.pipeline import Pipeline
+from dcp_ext.engine.read_loop import ReadQueue, Sink, coalesce
 from dcp_ext.engine.resources import Budget
 from dcp_ext.format.blocks import Block
-from dcp_ext.load.read_loop import ReadQueue, Sink, coalesce
 from dcp_ext.tensors.buffers import as_bytes, checksum
 from tests.support import MiB, weights
 

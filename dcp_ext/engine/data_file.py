@@ -1,12 +1,14 @@
-"""One data file in a load. It turns to the fallback for what is missing or damaged."""
+"""One data file that is being read. It turns to other copies for what is missing or damaged."""
 
+import functools
 import threading
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeVar
 
 from dcp_ext.audit import records
 from dcp_ext.compat.internals import StorageInfo
-from dcp_ext.errors import CorruptCheckpointError, StorageError, located, logger
+from dcp_ext.engine.read_loop import coalesce
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StorageError, located, logger
 from dcp_ext.format import names
 from dcp_ext.format.archive import HEAD_SIZE, find_tensor
 from dcp_ext.format.blocks import (
@@ -21,7 +23,7 @@ from dcp_ext.format.blocks import (
     stock_tensor,
 )
 from dcp_ext.format.manifest import FileRecord
-from dcp_ext.fs.directory import Directory, with_fallback
+from dcp_ext.fs.directory import Directory, RangeReader, with_fallback
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, checksum, empty_bytes
 
 T = TypeVar("T")
@@ -29,8 +31,20 @@ T = TypeVar("T")
 ADVICE = "Restore the file, or load an earlier checkpoint."
 
 
+class FileHolder(Protocol):
+    """A `Directory`, or another rank that reads its own on request."""
+
+    is_local: bool
+
+    def url_of(self, name: str) -> str: ...
+
+    def size(self, name: str) -> int | None: ...
+
+    def reader(self, name: str) -> RangeReader: ...
+
+
 class _Tier:
-    def __init__(self, directory: Directory, name: str, *, is_fallback: bool) -> None:
+    def __init__(self, directory: FileHolder, name: str, *, is_fallback: bool) -> None:
         self.directory = directory
         self.url = directory.url_of(name)
         self.reader = directory.reader(name)
@@ -45,14 +59,15 @@ class DataFile:
         name: str,
         record: FileRecord | RawFile | None,
         directory: Directory,
-        fallback: Directory | None,
+        others: Sequence[FileHolder] = (),
     ) -> None:
         self.name = name
         self.counts = records.File(file=name, writer_rank=names.writer_of(name))
         self._record = record
         self._tiers = [_Tier(directory, name, is_fallback=False)]
-        if fallback:
-            self._tiers.append(_Tier(fallback, name, is_fallback=True))
+        self._tiers += (
+            _Tier(each, name, is_fallback=isinstance(each, Directory)) for each in others
+        )
         self._items: dict[int, ItemRecord] = {}
         self._counting = threading.Lock()
 
@@ -90,36 +105,66 @@ class DataFile:
                     return stock_tensor(key, location, *found)
             return stock_stream(key, location, task_size)
 
+    def chunks(self, size: int) -> Iterator[Bytes]:
+        """All of a file that has a block table, as stored and verified, about `size` at a time."""
+        record = self._record
+        assert isinstance(record, FileRecord)
+        try:
+            self.open(record.size)
+            stored = [
+                (block.stored_size, block.checksum)
+                for item in self._items.values()
+                for block in item.blocks
+            ]
+            blocks, offset = [], 0
+            for number, (length, known) in enumerate(
+                [*stored, (record.footer_size, record.footer_checksum)]
+            ):
+                blocks.append((None, Block(number, offset, length, -1, length, known), length))
+                offset += length
+            for group, total in coalesce(blocks, size):
+                start, chunk = group[0][1].offset, empty_bytes(total)
+                self.read_into(start, [chunk])
+                for _, block, length in group:
+                    if not block.is_intact(part := chunk[block.offset - start :][:length]):
+                        self.read_again(None, block, part)
+                yield chunk
+        finally:
+            self.close()
+
     def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
         self._first_success(lambda tier: self._read(tier, offset, buffers))
 
-    def read_again(self, key: str, block: Block, buffer: Bytes) -> None:
+    def read_again(self, key: str | None, block: Block, buffer: Bytes) -> None:
         """The damage may have happened on the way, so the first tier gets a second chance too."""
 
         def attempt(tier: _Tier) -> None:
             self._read(tier, block.offset, [buffer])
-            if not block.is_intact(buffer):
-                raise _damage(
-                    f"Block {block.number} of {key!r} in {tier.url!r} fails its checksum. "
-                    "Any state dict that was being filled is now partly loaded",
-                    tier.url,
-                    key,
-                )
+            if block.is_intact(buffer):
+                return
+            if key is None:
+                raise _damage(f"{tier.url!r} fails its checksum at byte {block.offset}", tier.url)
+            raise _damage(
+                f"Block {block.number} of {key!r} in {tier.url!r} fails its checksum. "
+                "Any state dict that was being filled is now partly loaded",
+                tier.url,
+                key,
+            )
 
         self._first_success(attempt)
 
     def _first_success(self, attempt: Callable[[_Tier], T]) -> T:
-        first, *rest = self._tiers
-        try:
-            return attempt(first)
-        except (CorruptCheckpointError, StorageError) as error:
-            if not rest:
-                raise
-            logger.info("Turning to the fallback. %s", error)
+        failures: list[CheckpointError] = []
+        for tier in self._tiers:
+            if failures:
+                logger.info("Turning to the fallback %r. %s", tier.url, failures[-1])
             try:
-                return attempt(rest[0])
-            except (CorruptCheckpointError, StorageError) as second:
-                raise with_fallback(error, second) from None
+                return attempt(tier)
+            except (CorruptCheckpointError, StorageError) as error:
+                if len(self._tiers) == 1:
+                    raise
+                failures.append(error)
+        raise functools.reduce(with_fallback, failures)
 
     def _read(self, tier: _Tier, offset: int, buffers: Sequence[Bytes]) -> None:
         tier.reader.read_into(offset, buffers)

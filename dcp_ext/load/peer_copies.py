@@ -1,0 +1,145 @@
+"""Mends damage in a load from other nodes' copies of a file, which their ranks read on request.
+
+A missing file is known in time, and the router has a rank that sees a copy pass it on. A damaged
+block shows only when it is read. That is rare and small, so it travels through the Store.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import NamedTuple
+
+from dcp_ext.distributed.store import STALL_FACTOR, StoreChannel, wait_until
+from dcp_ext.errors import CheckpointError
+from dcp_ext.format import names
+from dcp_ext.fs.directory import Directory
+from dcp_ext.planning.save_choice import RankView
+from dcp_ext.tensors.buffers import Bytes, MiB, as_bytes, empty_bytes
+from dcp_ext.threads import Call, Flag
+
+_LARGEST_ANSWER = 2 * MiB
+
+
+def other_holders(
+    views: Sequence[RankView], copies: int
+) -> list[dict[str, list[int]]] | list[None]:
+    """For each rank and each data file that it sees, a rank in each other directory with a copy."""
+    if any(view.shared for view in views):
+        return [None] * len(views)
+    first: dict[object, int] = {}
+    leaders = [first.setdefault((v.node, v.url, v.files), rank) for rank, v in enumerate(views)]
+    holders: dict[str, list[int]] = defaultdict(list)
+    for leader in first.values():
+        for name in views[leader].files:
+            if names.writer_of(name) is not None and len(holders[name]) <= copies:
+                holders[name].append(leader)
+    by_leader = {
+        leader: {
+            name: [each for each in holders[name] if each != leader]
+            for name in views[leader].files
+            if name in holders
+        }
+        for leader in first.values()
+    }
+    return [by_leader[leader] for leader in leaders] if len(first) > 1 else [None] * len(views)
+
+
+class _Request(NamedTuple):
+    name: str
+    offset: int = 0
+    length: int | None = None  # None asks for the file's size
+
+
+class _Holder:
+    """Another rank's directory."""
+
+    is_local = False
+
+    def __init__(self, channel: StoreChannel, rank: int, timeout: float) -> None:
+        self._channel, self._rank, self._timeout = channel, rank, timeout
+
+    def url_of(self, name: str) -> str:
+        return f"rank {self._rank}'s copy of {name}"
+
+    def size(self, name: str) -> int | None:
+        size = self.ask(_Request(name))
+        return size if isinstance(size, int) else None
+
+    def reader(self, name: str) -> "_HeldFile":
+        return _HeldFile(self, name)
+
+    def ask(self, request: _Request) -> bytes | int | None:
+        channel = self._channel
+        key = f"{self._rank}/{channel.count(f'requests/{self._rank}', 1)}"
+        channel.put(f"request/{key}", request)
+        answer: bytes | int | CheckpointError | None = channel.get(f"answer/{key}", self._timeout)
+        channel.put(f"answer/{key}", None)  # frees the Store's memory
+        if isinstance(answer, CheckpointError):
+            raise answer
+        return answer
+
+
+class _HeldFile(NamedTuple):
+    holder: _Holder
+    name: str
+
+    def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
+        for buffer in buffers:
+            for start in range(0, len(buffer), _LARGEST_ANSWER):
+                part = buffer[start:][:_LARGEST_ANSWER]
+                answer = self.holder.ask(_Request(self.name, offset + start, len(part)))
+                assert isinstance(answer, bytes)
+                part[:] = as_bytes(answer)
+            offset += len(buffer)
+
+    def close(self) -> None:
+        pass
+
+
+@contextmanager
+def peer_copies(
+    holders: dict[str, list[int]] | None,
+    channel: StoreChannel | None,
+    directory: Directory,
+    rank: int,
+    world_size: int,
+    timeout: float,
+) -> Iterator[Callable[[str], list[_Holder]]]:
+    """Gives a file's other holders, and serves this rank's files until all ranks have loaded."""
+    if holders is None or channel is None:
+        yield lambda _: []
+        return
+    stop, stall = Flag(), STALL_FACTOR * timeout
+    server = Call(lambda: _serve(channel, directory, rank, stop))
+    try:
+        server.start("peer copies")
+        yield lambda name: [_Holder(channel, each, stall) for each in holders.get(name, ())]
+        channel.count("loaded", 1)
+        wait_until(lambda: channel.count("loaded") == world_size or channel.is_aborted(), stall)
+    except BaseException as error:
+        channel.abort(rank, error)
+        raise
+    finally:
+        stop.set()
+        server.cancel()
+        server.join()
+
+
+def _serve(channel: StoreChannel, directory: Directory, rank: int, stop: Flag) -> None:
+    with suppress(CheckpointError):  # The load has ended.
+        for number in itertools.count(1):
+            request = channel.get(f"request/{rank}/{number}", math.inf, stop)
+            channel.put(f"answer/{rank}/{number}", _answer(directory, *request))
+
+
+def _answer(directory: Directory, name: str, offset: int, length: int | None) -> object:
+    try:
+        if length is None:
+            return directory.size(name)
+        with closing(directory.reader(name)) as reader:
+            reader.read_into(offset, [buffer := empty_bytes(length)])
+        return buffer.tobytes()
+    except CheckpointError as error:
+        return error

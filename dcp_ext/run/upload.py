@@ -1,0 +1,222 @@
+"""One step on its way to a late mirror, on a thread of one rank in each of the root's directories.
+
+One of those ranks, the committer, claims the folder and asks the others for their files through the
+Store. It commits once each has answered. After any failure it starts another round.
+"""
+
+import itertools
+import math
+import threading
+import time
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from dcp_ext.distributed.job import has_store
+from dcp_ext.distributed.point_to_point import MESSAGE_SIZE
+from dcp_ext.distributed.store import STALL_FACTOR, StoreChannel, wait_until
+from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT
+from dcp_ext.errors import CheckpointError, logger
+from dcp_ext.fs.directory import Directory
+from dcp_ext.fs.remote.directory import RemoteDirectory
+from dcp_ext.fs.remote.upload import Senders
+from dcp_ext.run.copying import StepCopy, StoredSave, copy_file
+from dcp_ext.run.job import Job
+from dcp_ext.run.pruning import WholeRun
+from dcp_ext.run.retention import Retention
+from dcp_ext.run.run_files import StepRecord
+from dcp_ext.run.scan import Run
+from dcp_ext.threads import Call, Flag, in_background
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
+
+
+class UploadPlan(NamedTuple):
+    id: str
+    files: dict[int, list[str]]  # by the rank that sends them; the first rank is the committer
+
+
+class Upload:
+    """Every rank has one, also a rank with nothing to send. `origin` has the rollbacks and pins."""
+
+    def __init__(
+        self,
+        job: Job,
+        retention: Retention,
+        record: StepRecord,
+        name: str,
+        origin: Run,
+        plan: UploadPlan,
+    ) -> None:
+        self.record, self.id = record, plan.id
+        self.is_done = False  # Only the committer knows.
+        self.failure: str | None = None
+        self._job, self._retention, self._name, self._origin = job, retention, name, origin
+        self._files, self._rank = plan.files, job.team.rank
+        self._committer, *self._helpers = plan.files
+        is_shared = job.team.size > 1 and has_store()
+        self._members = job.team.size if is_shared else 1
+        self._channel = StoreChannel(
+            f"upload-{plan.id}", job.timeout, None if is_shared else dist.HashStore()
+        )
+        self._memory_limit: int = job.options.given.get("memory_limit", DEFAULT_MEMORY_LIMIT)
+        self._stop, self._hurry = Flag(), Flag()
+        self._thread = Call(lambda: None)
+        self._thread.cancel()
+        self._rounds, self._last_sign = 0, 0.0
+        self._sent: set[str] = set()  # URLs
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._stop.is_set
+
+    def start(self, earlier: "Upload | None") -> None:
+        """After `earlier` has ended, which may be in the middle of a slow request."""
+        before = earlier._thread.done if earlier else None
+
+        def work() -> None:
+            if before:
+                before.wait()
+            try:
+                if self._rank == self._committer:
+                    self._lead(retries=threading.current_thread() is not caller)
+                elif self._rank in self._files:
+                    self._help()
+            except BaseException as error:
+                self.failure = self.failure or str(error) or repr(error)
+                self._channel.abort(self._rank, error)
+                raise
+
+        caller = threading.current_thread()  # Without another, there is one attempt.
+        self._thread = in_background(work, "upload")
+
+    def cancel(self) -> None:
+        """Does not wait, since the mirror may be slow to answer."""
+        self._stop.set()
+        self._hurry.set()
+        self._channel.leave(self._members)
+
+    def finish(self, deadline: float, most_failures: float) -> str | None:
+        """Waits until `deadline`, a Unix time. Returns why the step is not in the mirror, if so."""
+        if self._members == 1 and self._rank != self._committer:
+            return None
+        self._hurry.set()
+        try:
+            if problem := self._wait(deadline, most_failures):
+                self._channel.abort(self._rank, CheckpointError(problem))
+            elif self._rank == 0:  # It may host the Store, which the others are still asking.
+                self._channel.wait_to_be_last(self._members, min(1.0, deadline - time.time()))
+        except CheckpointError as error:
+            problem = str(error)
+        finally:
+            self.cancel()
+        self._thread.done.wait(_SHORTEST_PAUSE)
+        return problem
+
+    def _wait(self, deadline: float, most_failures: float) -> str | None:
+        channel, stall = self._channel, STALL_FACTOR * self._job.timeout
+        limit = channel.count("failures") + most_failures if most_failures else 1
+
+        def has_ended() -> bool:
+            return channel.has("done") or channel.is_aborted() or channel.count("failures") >= limit
+
+        while (left := deadline - time.time()) > 0:
+            progress = channel.count("progress")
+            if wait_until(has_ended, min(left, stall)) or channel.count("progress") == progress:
+                break
+        if channel.has("done"):
+            return None
+        if channel.has("failure"):
+            return str(channel.get("failure", 0))
+        return "Another rank has given up." if channel.is_aborted() else "The time ran out."
+
+    def _lead(self, *, retries: bool) -> None:
+        channel = self._channel
+        for attempt in itertools.count():
+            try:
+                self._attempt()
+                break
+            except Exception as error:
+                self._check_wanted()
+                self.failure = str(error) or repr(error)
+                logger.warning("Step %d has not reached the mirror: %s", self.record.step, error)
+                channel.put("failure", self.failure)
+                channel.count("failures", 1)
+                if not retries:
+                    raise
+            self._stop.wait(_SHORTEST_PAUSE)
+            self._hurry.wait(min(2.0 ** min(attempt, 10) - 1, _LONGEST_PAUSE))
+        self.is_done, self.failure = True, None
+        channel.put(f"round {self._rounds}", None)
+        channel.put("done", True)
+
+    def _attempt(self) -> None:
+        self._check_wanted()
+        mirror, save = self._mirror(), StoredSave(self._source())
+        copy = StepCopy(mirror, self.record, save, self._origin, must_be_newest=True)
+        try:
+            if not copy.is_there:
+                self._gather_files(save, copy)
+            self._check_wanted()
+            copy.commit()
+        except Exception:
+            copy.abandon()
+            raise
+        try:
+            whole = WholeRun([mirror])
+            problems = [*whole.remove(whole.doomed(self._retention)).values()]
+        except CheckpointError as error:
+            problems = [str(error)]
+        for problem in filter(None, problems):
+            logger.warning("Retention has to leave a step in the mirror. %s", problem)
+
+    def _gather_files(self, save: StoredSave, copy: StepCopy) -> None:
+        channel, number = self._channel, self._rounds
+        channel.put(f"round {number}", (save.id, copy.name))
+        self._rounds += 1
+        self._send(save, copy.folder)
+        for rank in self._helpers:
+            if failure := channel.get(f"round {number}/{rank}", math.inf, self._stop):
+                raise CheckpointError(f"On rank {rank}: {failure}")
+
+    def _help(self) -> None:
+        channel = self._channel
+        for number in itertools.count():
+            if not (order := channel.get(f"round {number}", math.inf, self._stop)):
+                return
+            save_id, name = order
+            try:
+                if (save := StoredSave(self._source())).id != save_id:
+                    raise CheckpointError("Its directory holds another save of the step.")
+                self._send(save, self._mirror().child(name))
+                channel.put(f"round {number}/{self._rank}", None)
+            except Exception as error:
+                self._check_wanted()
+                channel.put(f"round {number}/{self._rank}", str(error) or repr(error))
+
+    def _send(self, save: StoredSave, folder: Directory) -> None:
+        chunk_size = min(MESSAGE_SIZE, self._memory_limit // 8)
+        for file in filter(None, map(save.files.get, self._files[self._rank])):
+            self._check_wanted()
+            if folder.url_of(file.name) not in self._sent or folder.size(file.name) != file.size:
+                copy_file(file, [self._source()], folder, chunk_size, self._advance)
+                self._sent.add(folder.url_of(file.name))
+
+    def _advance(self, _: int) -> None:
+        self._check_wanted()
+        if time.monotonic() > self._last_sign + min(1.0, self._job.timeout):
+            self._last_sign = time.monotonic()
+            self._channel.count("progress", 1)
+
+    def _check_wanted(self) -> None:
+        if self._stop.is_set:
+            raise CheckpointError("The upload was cancelled.")
+
+    def _source(self) -> Directory:
+        return self._job.location.open().child(self._name)
+
+    def _mirror(self) -> Directory:
+        mirror = self._job.location.open(in_mirror=True)
+        if isinstance(mirror, RemoteDirectory):
+            mirror.senders = Senders(self._memory_limit // 2)
+        return mirror

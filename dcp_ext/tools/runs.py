@@ -1,0 +1,246 @@
+"""`cp` and `prune`, which change a run from outside its job."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any, Literal
+
+import msgspec
+
+from dcp_ext.engine.discovery import committed_save_id
+from dcp_ext.errors import (
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    some_of,
+)
+from dcp_ext.format import names
+from dcp_ext.fs.directory import Directory
+from dcp_ext.fs.locations import split_name
+from dcp_ext.run import run_files
+from dcp_ext.run.copying import StepCopy, StoredSave, copy_file
+from dcp_ext.run.job import finished
+from dcp_ext.run.pruning import WholeRun
+from dcp_ext.run.retention import Retention
+from dcp_ext.run.run_files import RECORD, Policy, StepRecord
+from dcp_ext.run.scan import Run
+from dcp_ext.tensors.buffers import MiB, empty_bytes
+from dcp_ext.tools.checkpoint import Checkpoint, check_record, is_run, open_directories
+from dcp_ext.tools.verification import Progress
+
+_CHUNK_SIZE = 4 * MiB
+
+
+class Copied(msgspec.Struct):
+    step: int | None
+    path: str | None
+    status: Literal["copied", "already there", "expired", "damaged"]
+    copied_bytes: int = 0
+    problem: str | None = None
+
+
+class Copying(msgspec.Struct, kw_only=True):
+    version: int = 1
+    steps: list[Copied]
+
+
+class Pruning(msgspec.Struct, kw_only=True):
+    version: int = 1
+    dry_run: bool
+    policy: Policy
+    kept: list[int]
+    removed: list[int]
+    unfinished_removed: list[int]
+    problems: list[str] = []
+
+
+def copy(
+    sources: Sequence[str], destination: str, options: Mapping[str, Any], progress: Progress
+) -> Copying:
+    directories = open_directories(sources, options)
+    [target] = open_directories([destination], options)
+    if any(
+        f"{target.url.rstrip('/')}/".startswith(f"{each.url.rstrip('/')}/") for each in directories
+    ):
+        raise ValueError(f"{target.url!r} is the source, or lies in it.")
+    parent, name = split_name(destination.rstrip("/"))
+    if is_run(directories):
+        _check_can_be_run(target)
+        return Copying(steps=_copy_run(WholeRun(directories), target, progress))
+    holding = [each for each in directories if RECORD in each.names()]
+    if not holding:
+        return Copying(steps=[_copy_checkpoint(directories, target, progress)])
+    record = run_files.read(holding[0], RECORD, StepRecord)
+    if (named := run_files.step_of(name)) is not None:
+        if named != record.step:
+            raise ValueError(f"This is step {record.step}, so it cannot be copied to {name!r}.")
+        [target] = open_directories([parent], options)
+    _check_can_be_run(target)
+    return Copying(steps=[_copy_step(directories, record, Run(), target, progress)])
+
+
+def _check_can_be_run(root: Directory) -> None:
+    if root.size(names.METADATA) is not None:
+        raise CheckpointExistsError(f"{root.url!r} is one checkpoint, and cannot hold steps.")
+
+
+def _copy_run(whole: WholeRun, root: Directory, progress: Progress) -> list[Copied]:
+    """The oldest first, so that each record's earlier steps are there before it."""
+    copied = []
+    for step in sorted({folder.step for folder in finished(whole.run)}):
+        folders = whole.folders_of(step)
+        try:
+            if not (record := whole.run.committed(step)):
+                raise CorruptCheckpointError(
+                    next(f.problem for f in finished(whole.run) if f.step == step)
+                )
+            copied.append(_copy_step(folders, record, whole.run, root, progress))
+        except (CorruptCheckpointError, FileNotFoundError) as error:
+            if whole.has_changed(step):
+                copied.append(Copied(step, None, "expired"))
+            elif isinstance(error, CorruptCheckpointError):
+                copied.append(Copied(step, None, "damaged", problem=str(error)))
+            else:
+                raise
+    return copied
+
+
+def _copy_step(
+    folders: Sequence[Directory],
+    record: StepRecord,
+    origin: Run,
+    root: Directory,
+    progress: Progress,
+) -> Copied:
+    save, holder = _save_in(folders)
+    check_record(holder, save.manifest)
+    copy, size = StepCopy(root, record, save, origin, must_be_newest=False), 0
+    try:
+        if not copy.is_there:
+            size = _copy_files(save, folders, copy.folder, progress)
+        for folder in folders:
+            size += _copy_exports(folder, copy.folder, is_top=True)
+        copy.commit()
+    except Exception:
+        copy.abandon()
+        raise
+    return Copied(
+        record.step, copy.folder.url, "already there" if copy.is_there else "copied", size
+    )
+
+
+def _copy_checkpoint(
+    directories: Sequence[Directory], target: Directory, progress: Progress
+) -> Copied:
+    save, _ = _save_in(directories)
+    if committed_save_id(target) == save.id:
+        return Copied(None, target.url, "already there")
+    if is_run([target]) or not save.claim(target):
+        raise CheckpointExistsError(f"{target.url!r} holds another save. Choose another path.")
+    size = _copy_files(save, directories, target, progress)
+    save.commit(target)
+    return Copied(None, target.url, "copied", size)
+
+
+def _save_in(directories: Sequence[Directory]) -> tuple[StoredSave, Directory]:
+    """With a directory in which it has committed."""
+    manifest, failure = Checkpoint(directories).catalog.manifest, None
+    for directory in directories:
+        try:
+            if (save := StoredSave(directory)).id == (manifest and manifest.save_id):
+                return save, directory
+        except (CorruptCheckpointError, FileNotFoundError) as error:
+            failure = failure or error
+    raise failure or CheckpointNotFoundError(f"{directories[0].url!r} was replaced meanwhile.")
+
+
+def _check_whole(save: StoredSave, directories: Sequence[Directory]) -> dict[str, list[Directory]]:
+    """Each file's directories."""
+    present = {directory: {*directory.names()} for directory in directories}
+    holders = {name: [each for each in directories if name in present[each]] for name in save.files}
+    if missing := [name for name, found in holders.items() if not found]:
+        lacks = f"{directories[0].url!r} lacks {some_of(missing)}"
+        if save.manifest.directories > len(directories):
+            raise CheckpointError(
+                f"{lacks}. Give all {save.manifest.directories} nodes' directories."
+            )
+        raise CorruptCheckpointError(f"{lacks}.")
+    return holders
+
+
+def _copy_files(
+    save: StoredSave, sources: Sequence[Directory], folder: Directory, progress: Progress
+) -> int:
+    holders, sizes = _check_whole(save, sources), []
+    with progress(sum(file.size for file in save.files.values())) as advance:
+
+        def copy_one(name: str) -> None:
+            file = save.files[name]
+            sizes.append(file.size * copy_file(file, holders[name], folder, _CHUNK_SIZE, advance))
+
+        (sources[0] if folder.is_local else folder).for_each(list(save.files), copy_one)
+    return sum(sizes)
+
+
+def _copy_exports(source: Directory, target: Directory, *, is_top: bool = False) -> int:
+    """What users have put into a step's folder. It has no checksums."""
+    files, copied = {*source.file_names()}, 0
+    for name in source.names():
+        if name not in files:
+            copied += _copy_exports(source.child(name), target.child(name))
+        elif not (is_top and (names.is_dcps(name) or name.endswith(".tmp"))) and (
+            size := source.size(name)
+        ) not in (None, target.size(name)):
+            _copy_plain(source, target, name, size or 0)
+            copied += size or 0
+    return copied
+
+
+def _copy_plain(source: Directory, target: Directory, name: str, size: int) -> None:
+    target.prepare()
+    copy = target.publish(name, size)
+    try:
+        with closing(source.reader(name)) as reader:
+            for start in range(0, size, _CHUNK_SIZE):
+                reader.read_into(start, [chunk := empty_bytes(min(_CHUNK_SIZE, size - start))])
+                copy.write([chunk])
+        copy.close()
+    except BaseException:
+        copy.discard()
+        raise
+
+
+def prune(roots: Sequence[Directory], changes: Mapping[str, Any], *, dry_run: bool) -> Pruning:
+    """By the run's own policy, with `changes`."""
+    whole = WholeRun(roots)
+    for error in filter(None, (folder.error for folder in whole.run.folders)):
+        raise error
+    if not (steps := whole.run.steps()):
+        raise CheckpointNotFoundError(
+            f"{roots[0].url!r} has no steps that Checkpointer has committed."
+        )
+    retention = dataclasses.replace(Retention.recorded(whole.run), **changes)
+    doomed = whole.doomed(retention)
+    if doomed.steps:
+        _check_all_is_seen(whole.folders_of(doomed.newest))
+    spared = {} if dry_run else whole.remove(doomed)
+    removed = sorted(doomed.expired - spared.keys())
+    return Pruning(
+        dry_run=dry_run,
+        policy=retention,
+        kept=[step for step in steps if step not in removed],
+        removed=removed,
+        unfinished_removed=sorted(doomed.unfinished - spared.keys()),
+        problems=[*filter(None, spared.values())],
+    )
+
+
+def _check_all_is_seen(folders: Sequence[Directory]) -> None:
+    """Of the newest step. One directory with every file is a mirror or a copy, and stands alone."""
+    save, _ = _save_in(folders)
+    _check_whole(save, folders)
+    if 1 < len(folders) < save.manifest.directories:
+        raise CheckpointError(
+            f"The run is in {save.manifest.directories} nodes' directories. Give all of them."
+        )
