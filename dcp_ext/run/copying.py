@@ -48,7 +48,7 @@ class StoredSave:
         self.manifest, self.id = manifest, manifest.save_id
         self.files = {file.name: file for file in manifest.files}
 
-    def claim(self, folder: Directory) -> bool:
+    def claim(self, folder: Directory, *, is_step: bool) -> bool:
         """False if another save has been in `folder`."""
         marker = names.marker(self.id)
 
@@ -62,10 +62,7 @@ class StoredSave:
         if folder.is_link() or not is_free(present, was_ours := marker in present):
             return False
         folder.prepare()
-        if (
-            run_files.step_of(folder.url.rstrip("/").rpartition("/")[2]) is not None
-            and self.manifest.run_step
-        ):
+        if is_step:
             folder.mark(UNFINISHED)  # Without it, a crash would leave a folder that is nobody's.
         folder.mark(marker)
         if not is_free(present := folder.names(), was_ours):
@@ -149,7 +146,9 @@ class StepCopy:
         self.name = (
             same[0]
             if same
-            else next(n for n in choices if n not in taken and save.claim(root.child(n)))
+            else next(
+                n for n in choices if n not in taken and save.claim(root.child(n), is_step=True)
+            )
         )
         self.folder = root.child(self.name)
         if not same:

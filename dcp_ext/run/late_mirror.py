@@ -118,8 +118,7 @@ class LateMirror:
         if begun and (verdict.starts or not verdict.is_running):
             begun.cancel()
         if verdict.plan:
-            origin = Run((), run.rollbacks, pins=run.pins)
-            self._waiting = Upload(job, self._retention, record, name, origin, verdict.plan)
+            self._waiting = Upload(job, self._retention, record, name, run.rollbacks, verdict.plan)
         if self._waiting and verdict.starts:
             self._begun, self._waiting, self._last = self._waiting, None, record.step
             self._begun.start(begun)

@@ -24,8 +24,8 @@ from dcp_ext.run.copying import StepCopy, StoredSave, copy_file
 from dcp_ext.run.job import Job
 from dcp_ext.run.pruning import WholeRun
 from dcp_ext.run.retention import Retention
-from dcp_ext.run.run_files import StepRecord
-from dcp_ext.run.scan import Run
+from dcp_ext.run.run_files import Rollback, StepRecord
+from dcp_ext.run.scan import Run, Scan
 from dcp_ext.threads import Call, Flag, in_background
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
@@ -37,7 +37,7 @@ class UploadPlan(NamedTuple):
 
 
 class Upload:
-    """Every rank has one, also a rank with nothing to send. `origin` has the rollbacks and pins."""
+    """Every rank has one, also a rank with nothing to send."""
 
     def __init__(
         self,
@@ -45,13 +45,13 @@ class Upload:
         retention: Retention,
         record: StepRecord,
         name: str,
-        origin: Run,
+        rollbacks: tuple[Rollback, ...],
         plan: UploadPlan,
     ) -> None:
         self.record, self.id = record, plan.id
         self.is_done = False  # Only the committer knows.
         self.failure: str | None = None
-        self._job, self._retention, self._name, self._origin = job, retention, name, origin
+        self._job, self._retention, self._name, self._rollbacks = job, retention, name, rollbacks
         self._files, self._rank = plan.files, job.team.rank
         self._committer, *self._helpers = plan.files
         is_shared = job.team.size > 1 and has_store()
@@ -153,7 +153,8 @@ class Upload:
     def _attempt(self) -> None:
         self._check_wanted()
         mirror, save = self._mirror(), StoredSave(self._source())
-        copy = StepCopy(mirror, self.record, save, self._origin, must_be_newest=True)
+        origin = Run((), self._rollbacks, pins=Scan(self._job.location.open()).pins)
+        copy = StepCopy(mirror, self.record, save, origin, must_be_newest=True)
         try:
             if not copy.is_there:
                 self._gather_files(save, copy)

@@ -136,7 +136,7 @@ def _copy_checkpoint(
     save, _ = _save_in(directories)
     if committed_save_id(target) == save.id:
         return Copied(None, target.url, "already there")
-    if is_run([target]) or not save.claim(target):
+    if is_run([target]) or not save.claim(target, is_step=False):
         raise CheckpointExistsError(f"{target.url!r} holds another save. Choose another path.")
     size = _copy_files(save, directories, target, progress)
     save.commit(target)
