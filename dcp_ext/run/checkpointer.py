@@ -176,9 +176,7 @@ class Checkpointer:
             plain = state_tree.expanded(state)
             plain[generators.key_of(job.team.rank)] = generators.capture()
             number, as_json, slab = _number(step), _as_json(info), None
-            metric = as_json.get(self._retention.best_by) if isinstance(as_json, dict) else None
-            if not isinstance(metric, int | float | None):
-                warn(f"info[{self._retention.best_by!r}] is no number, so the step cannot be best.")
+            self._retention.check_info(as_json)
             if background:
                 plain, slab = self._snapshot(plain)
             return Saving(job, self._retention, self._late_mirror, number, as_json, slab), plain

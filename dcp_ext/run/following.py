@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
+from dcp_ext.errors import CorruptCheckpointError, warn
 from dcp_ext.run.job import Job, finished
 from dcp_ext.run.loading import OpenStep, Sizes
 from dcp_ext.run.restoring import Restored, Restoring
@@ -17,6 +18,7 @@ class Follower:
         self._job, self._load = job, load
         self._timeout = math.inf if timeout is None else timeout
         self._seen, self._seen_id = -1, ""  # the newest step that was loaded or found damaged
+        self._damage: CorruptCheckpointError | None = None  # while the state holds no whole step
         self.begin_waiting()
 
     def begin_waiting(self) -> None:
@@ -29,14 +31,20 @@ class Follower:
         run = job.survey_to_read(lambda run: run.next_to_examine(run.steps(), 1))
         newest = max(finished(run), key=lambda folder: folder.step, default=None)
         if newest and newest.step > (floor := self._floor(run)):
-            # It tries until the state holds a whole step, however often that expires meanwhile.
-            restored = Restoring(job, self._load, is_patient=True).run(None)
-            self._seen, self._seen_id = newest.step, newest.id
+            self._seen, self._seen_id, restored = newest.step, newest.id, None
+            try:
+                # It tries until the state holds a whole step, however often that expires meanwhile.
+                restored, self._damage = Restoring(job, self._load, is_patient=True).run(None), None
+            except CorruptCheckpointError as error:
+                self._damage = error
+                warn(f"The state may be partly loaded until the next step comes. {error}")
             if restored and restored.step > floor:
                 record = restored.run.committed(restored.step)
                 if record and record.step >= newest.step:
                     self._seen, self._seen_id = record.step, record.id
                 return restored
+        if is_over and self._damage:
+            raise self._damage
         waited = time.monotonic() - self._since
         pause = min(_SHORTEST_PAUSE + waited / 10, _LONGEST_PAUSE, max(0, self._timeout - waited))
         return None if is_over else float(pause)

@@ -71,6 +71,12 @@ class LateMirror:
     def after_restore(self, step: int, run: Run) -> None:
         """If an earlier job's upload was cut short, `close` or a save makes up for it."""
         there = [folder.step for folder in run.having("committed") if folder.in_mirror]
+        in_root = [folder.step for folder in run.having("committed") if not folder.in_mirror]
+        if in_root and max(in_root) < step:
+            warn(
+                f"Step {step} came from the mirror, and the root ends at step {max(in_root)}. "
+                "Either the root is out of date, or the mirror is another run's."
+            )
         if not self._begun:
             self._mirrored = self._last = max(there, default=None)
         if (

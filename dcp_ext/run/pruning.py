@@ -1,11 +1,15 @@
 """Retention in one process, which sees all directories: for a late mirror, and for `prune`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+from dcp_ext.engine.discovery import read_catalog
+from dcp_ext.errors import CheckpointError
+from dcp_ext.format.names import METADATA
 from dcp_ext.fs.directory import Directory
 from dcp_ext.run.job import unfinished
 from dcp_ext.run.retention import Retention
-from dcp_ext.run.scan import Scan, merged
+from dcp_ext.run.scan import Folder, Scan, merged
 from dcp_ext.run.step_folder import Doomed, Sweep
 
 
@@ -17,6 +21,8 @@ class WholeRun:
         for scan in self.scans:
             scan.examine(scan.steps.values())
         self.run = merged(scan.run() for scan in self.scans)
+        if len(roots) > 1:
+            self._check_is_one_run()
 
     def folders_of(self, step: int) -> list[Directory]:
         """One in each directory that has the step, committed or not."""
@@ -38,6 +44,18 @@ class WholeRun:
         )
         return now != before or any(folder.is_being_removed for folder in now)
 
+    def strays(self) -> list[Folder]:
+        """Steps that were saved as ours, but whose record is gone or is another step's."""
+
+        def was_ours(name: str, root: Directory) -> bool:
+            with suppress(CheckpointError):
+                manifest = read_catalog(root.child(name), METADATA).manifest
+                return bool(manifest and manifest.run_step)
+            return False
+
+        strangers = self.run.having("unrecognised")
+        return [f for f in strangers if any(was_ours(f.name, scan.root) for scan in self.scans)]
+
     def doomed(self, retention: Retention) -> Doomed:
         if not (newest := self.run.latest()):
             return Doomed(set(), set(), 0)
@@ -56,3 +74,23 @@ class WholeRun:
         sweep.withdraw()
         sweep.clear()
         return sweep.spared
+
+    def _check_is_one_run(self) -> None:
+        """Nodes have a save in common, and no more of them have it than it was saved on."""
+        found = {
+            scan.root: scan.judged(self.run.rollbacks).having("committed") for scan in self.scans
+        }
+        found = {root: folders for root, folders in found.items() if folders}
+        ids = {root: {folder.id for folder in folders} for root, folders in found.items()}
+        for root, (*_, last) in found.items():
+            holders = saved_on = sum(last.id in each for each in ids.values())
+            with suppress(CheckpointError):
+                saved_on = read_catalog(root.child(last.name), METADATA).directories
+            if (
+                holders > saved_on
+                or not ids[root] & ids[max(found, key=lambda r: found[r][-1].step)]
+            ):
+                raise ValueError(
+                    f"{root.url!r} and the other directories are not the nodes of one run. Give "
+                    "one run at a time."
+                )

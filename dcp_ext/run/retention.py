@@ -2,8 +2,10 @@
 
 import sys
 from dataclasses import asdict, dataclass
+from difflib import get_close_matches
 from typing import Any
 
+from dcp_ext.errors import warn
 from dcp_ext.run.run_files import Policy, StepRecord
 from dcp_ext.run.scan import Run
 
@@ -71,6 +73,17 @@ class Retention(Policy):
         value: Any = info.get(self.best_by) if isinstance(info, dict) else None
         is_finite = type(value) in (int, float) and abs(value) <= sys.float_info.max
         return float(value) if is_finite else None
+
+    def check_info(self, info: Any) -> None:
+        """A missing metric is usual between evaluations, so only a likely slip gets a warning."""
+        if not (self.best_by and isinstance(info, dict)):
+            return
+        if not isinstance(info.get(self.best_by), int | float | None):
+            warn(f"info[{self.best_by!r}] is no number, so the step cannot be best.")
+        elif self.best_by not in info and (alike := get_close_matches(self.best_by, info, 1, 0.85)):
+            warn(
+                f"info has {alike[0]!r}, but best_by is {self.best_by!r}. The step cannot be best."
+            )
 
     @property
     def _expires_any(self) -> bool:

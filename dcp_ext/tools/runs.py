@@ -87,7 +87,11 @@ def _check_can_be_run(root: Directory) -> None:
 
 def _copy_run(whole: WholeRun, root: Directory, progress: Progress) -> list[Copied]:
     """The oldest first, so that each record's earlier steps are there before it."""
-    copied = []
+    copied = [
+        Copied(f.step, None, "damaged", problem=f"{f.name!r}: {f.problem}.") for f in whole.strays()
+    ]
+    for error in filter(None, (folder.error for folder in whole.run.folders)):
+        raise error
     for step in sorted({folder.step for folder in finished(whole.run)}):
         folders = whole.folders_of(step)
         try:
@@ -221,6 +225,8 @@ def prune(roots: Sequence[Directory], changes: Mapping[str, Any], *, dry_run: bo
             f"{roots[0].url!r} has no steps that Checkpointer has committed."
         )
     retention = dataclasses.replace(Retention.recorded(whole.run), **changes)
+    if "best_by" in changes and not retention.best_steps(whole.run):
+        raise ValueError(f"No step has a number under {retention.best_by!r} in its info.")
     doomed = whole.doomed(retention)
     if doomed.steps:
         _check_all_is_seen(whole.folders_of(doomed.newest))

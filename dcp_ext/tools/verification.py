@@ -38,7 +38,7 @@ from dcp_ext.run.job import finished
 from dcp_ext.run.pruning import WholeRun
 from dcp_ext.run.run_files import RECORD
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum, empty_bytes
-from dcp_ext.tools.checkpoint import Checkpoint, check_record, was_committed
+from dcp_ext.tools.checkpoint import Checkpoint, check_record
 from dcp_ext.tools.text import counted
 
 # Given a total of bytes, opens a bar, and yields the function that moves it on.
@@ -106,10 +106,11 @@ def verify_run(roots: Sequence[Directory], progress: Progress) -> Verification:
     except CorruptCheckpointError as error:
         result.add(Damage(roots[0].url, str(error)))
         return result
+    strays = whole.strays()
     for folder in whole.run.having("unrecognised", "unfinished", "set aside"):
         if folder.error:
             raise folder.error
-        if folder.status == "unrecognised" and was_committed(roots[0].child(folder.name)):
+        if folder in strays:
             result.add(Damage(roots[0].url_of(folder.name), folder.problem))
         else:
             result.notes.append(f"{folder.name!r} is {folder.status}, and was not checked.")

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from dcp_ext import Checkpointer
-from tests.cli.support import run, run_json
+from tests.cli.support import cannot_run, run, run_json
 from tests.run.test_best_and_pinned import save_losses
 from tests.run.test_checkpointer import write
 from tests.run.test_checkpointer_ranks import job
@@ -101,3 +101,22 @@ def test_node_local_directories_are_copied_into_one_and_pruned_only_together(tmp
         run("prune", *roots, "--keep-last=1")
         assert [folders(root) for root in roots] == [["checkpoint-2"]] * len(roots)
     assert job([tmp_path / "copy"] * 2)[:2] == (2, 2)
+
+
+def test_two_runs_or_a_run_and_its_copy_are_not_taken_for_nodes(tmp_path):
+    run_of(a := tmp_path / "a", [1, 2])
+    run("cp", a, tmp_path / "backup")
+    run_of(a, [3])
+    run_of(tmp_path / "b", [2, 20])
+    for other in (tmp_path / "b", tmp_path / "backup"):
+        for command in (["prune", "--keep-last=1"], ["verify"], ["cp", tmp_path / "copy"]):
+            assert "not the nodes of one run" in cannot_run(command[0], a, other, *command[1:])
+    assert "No step has" in cannot_run("prune", a, "--keep-best=1", "--best-by=los")
+    assert Checkpointer(a).steps() == [1, 2, 3]
+
+
+def test_a_step_that_has_lost_its_record_is_damage(tmp_path):
+    run_of(root := tmp_path / "run", [1, 2])
+    (root / "checkpoint-2/checkpoint.json").unlink()
+    run("verify", root, code=1)
+    assert statuses(root, tmp_path / "copy", code=1) == {1: "copied", 2: "damaged"}

@@ -59,6 +59,8 @@ def test_an_older_run_is_ranked_once_and_later_saves_read_no_old_records(tmp_pat
 def test_a_metric_that_is_no_number_is_named(tmp_path):
     with warns("is no number"):
         assert save_losses(tmp_path, {1: "0.1", 2: 5, 3: 6}, keep_best=1, best_by="loss") == [2, 3]
+    with warns("info has 'loss', but best_by is 'los'"):
+        save_losses(tmp_path / "typo", {1: 1}, keep_best=1, best_by="los")
     with pytest.raises(ValueError, match="best_by"):
         run_of(tmp_path / "other", [1]).best_step()
 

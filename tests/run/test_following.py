@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from dcp_ext import Checkpointer, TrainState
+from dcp_ext import Checkpointer, CorruptCheckpointError, TrainState
+from dcp_ext.run import following
 from tests.ranks import run_ranks
 from tests.run.test_checkpointer_ranks import sharded_at
 from tests.runs import folders, run_of, state_at
@@ -35,9 +36,9 @@ def follow_steps(rank, root, count):
 @pytest.mark.parametrize("followers", [1, 2])
 def test_a_follower_gets_whole_increasing_steps_and_the_last(tmp_path, followers):
     with ThreadPoolExecutor() as pool:
-        following = pool.submit(run_ranks, followers, follow_steps, tmp_path / "run", 300)
+        pending = pool.submit(run_ranks, followers, follow_steps, tmp_path / "run", 300)
         run_ranks(1, save_steps, tmp_path / "run", 300)
-        steps, *others = following.result()
+        steps, *others = pending.result()
     assert others == [steps] * (followers - 1)
     assert (steps, steps[-1]) == (sorted(set(steps)), 300)
 
@@ -71,3 +72,14 @@ def test_a_damaged_step_leaves_the_state_whole(tmp_path):
     flip_bit(data_files(tmp_path / "checkpoint-2")[0], 100_000)
     with warns("Step 2 is damaged"):
         assert (list(steps), bits(state)) == ([], bits(state_at(1)))
+
+
+def test_if_the_only_step_is_damaged_it_waits_for_the_next_or_raises(tmp_path):
+    trainer, state = run_of(tmp_path, [1], keep_last=1), state_at(0)
+    flip_bit(data_files(tmp_path / "checkpoint-1")[0], 100_000)
+    with warns("partly loaded"), pytest.raises(CorruptCheckpointError):
+        next(Checkpointer(tmp_path).follow(state, timeout=0))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(following, "warn", lambda _: trainer.save(2, state_at(2)))
+        assert next(Checkpointer(tmp_path).follow(state, timeout=60)) == 2
+    assert bits(state) == bits(state_at(2))

@@ -167,6 +167,8 @@ def test_damage_and_another_runs_steps_are_never_committed_over(tmp_path, mirror
     run_of(mirror, [5])
     with warns("from other saves"):
         run_of(tmp_path / "b", [5], mirror=mirror, mirror_every=1).close()
+    with warns("the mirror is another run's"):
+        assert restored(tmp_path / "a", mirror=mirror, mirror_every=1) == 5
 
 
 @pytest.mark.slow
