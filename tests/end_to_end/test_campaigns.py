@@ -4,7 +4,7 @@ import random
 import pytest
 
 from dcp_ext import CheckpointError
-from tests.campaigns import damage, interleavings, interrupts, kills, preemptions
+from tests.campaigns import damage, interleavings, interrupts, kills, peers, preemptions
 from tests.campaigns.parsers import PARSERS
 
 
@@ -20,6 +20,10 @@ def test_a_kill_during_an_overwrite_leaves_a_whole_checkpoint(tmp_path):
 def test_a_preempted_job_saves_where_it_stops_and_ends_with_the_unbroken_weights(tmp_path):
     first, second = preemptions.run(tmp_path, [0, 3])
     assert first < second
+
+
+def test_two_jobs_with_peer_copies_leave_a_step_that_either_disk_restores(tmp_path):
+    assert peers.run(tmp_path, stride=23) > 2
 
 
 @pytest.mark.parametrize("scene", interleavings.SCENES)

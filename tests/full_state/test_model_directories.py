@@ -346,7 +346,8 @@ def test_a_kill_at_any_storage_call_leaves_the_old_weights_or_the_new(
         outcomes.add((is_new, (path / "config.json").read_text()))
         if results[victim]:
             break
-    assert {(0, "new"), (1, "new")} <= outcomes <= {(0, "old"), (0, "new"), (1, "new")}
+    before = (0, "old" if victim else "new")  # Rank 0 alone writes the config and then commits.
+    assert {before, (1, "new")} <= outcomes <= {(0, "old"), (0, "new"), (1, "new")}
 
 
 def slowly(rank, path):
