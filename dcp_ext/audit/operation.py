@@ -70,7 +70,8 @@ class Operation:
         self.world_size = 1
         self.files: list[File] = []
         self.keys: list[Key] = []
-        self.peer_bytes = 0
+        self.peer_bytes = self.base_bytes = 0
+        self.base: str | None = None
         self._take_retries, self._retries = take_retries, 0
         self._write_log = write_log
         self._log_name: str | None = None
@@ -125,6 +126,8 @@ class Operation:
             retries=self._retries,
             error=error,
             blocked_seconds=(call.blocked_seconds or seconds) if call else None,
+            base=self.base,
+            base_bytes=self.base_bytes,
         )
         if final:
             if logger.isEnabledFor(logging.DEBUG):
@@ -175,6 +178,7 @@ class Operation:
             "phases": end.phases,
             "files": tuple(sorted(file.file for file in self.files)),
             "retries": end.retries,
+            "base": end.base,
             "raw_bytes": sum(key.raw_bytes for key in self.keys),
         }
 

@@ -53,6 +53,8 @@ class End(Record, tag="end"):
     retries: int = 0
     error: str | None = None
     blocked_seconds: float | None = None  # under Checkpointer
+    base: str | None = None  # of a delta: its folder's name
+    base_bytes: int = 0  # that a save has read from its base's files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +69,7 @@ class _Report:
     files: tuple[str, ...]  # the data files that this rank opened
     raw_bytes: int  # of the values that this rank saved or loaded
     retries: int = 0  # requests that were repeated after a transient failure
+    base: str | None = None  # of a delta: its folder's name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,3 +102,4 @@ class StepReport:
     raw_bytes: int
     stored_bytes: int
     mirror_lag: int | None = None  # under mirror_every: the steps since the mirror's newest
+    base_step: int | None = None  # of a delta

@@ -62,6 +62,8 @@ def _print_heading(of: "Description") -> None:
         f"into {of.directories} nodes' directories" if (of.directories or 1) > 1 else None,
     ]
     say("saved:  ", ", ".join(filter(None, saved)) or "at an unknown time")
+    if of.bases:
+        say("base:   ", f"{of.bases[0]}; this is delta {len(of.bases)} after {of.bases[-1]}")
     sizes = f"{human_size(of.raw_bytes)} of tensors, {human_size(of.stored_bytes)} stored"
     say("holds:  ", f"{counted(len(of.keys), 'key')}, {sizes}")
 

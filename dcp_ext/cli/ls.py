@@ -9,7 +9,7 @@ from dcp_ext.cli import terminal
 from dcp_ext.cli.terminal import say, styled
 from dcp_ext.tools.text import human_size, moment
 
-_MARKS = ("best", "pinned", "refused")
+_MARKS = [(mark, mark.replace("_", " ")) for mark in ("best", "pinned", "refused", "base_only")]
 _STYLES = {"committed": "green", "unfinished": "yellow", "damaged": "bold red"}
 
 
@@ -36,13 +36,15 @@ def ls(
                 "" if step.step is None else step.step,
                 step.name,
                 styled(
-                    ", ".join([step.status, *(mark for mark in _MARKS if getattr(step, mark))]),
+                    ", ".join(
+                        [step.status, *(text for mark, text in _MARKS if getattr(step, mark))]
+                    ),
                     _STYLES.get(step.status, "dim"),
                 ),
                 "" if step.stored_bytes is None else human_size(step.stored_bytes),
                 step.world_size or "",
                 moment(step.created) if step.created else "",
-                step.format or "",
+                f"delta of {step.base}" if step.base else step.format or "",
                 json.dumps(step.info, ensure_ascii=False) if step.info else "",
             ]
             for step in listing.steps

@@ -38,6 +38,8 @@ class FileHolder(Protocol):
 
     def url_of(self, name: str) -> str: ...
 
+    def sibling(self, name: str) -> "FileHolder": ...
+
     def size(self, name: str) -> int | None: ...
 
     def reader(self, name: str) -> RangeReader: ...
@@ -68,6 +70,7 @@ class DataFile:
         self._tiers += (
             _Tier(each, name, is_fallback=isinstance(each, Directory)) for each in others
         )
+        self.footer = empty_bytes(0)
         self._items: dict[int, ItemRecord] = {}
         self._counting = threading.Lock()
 
@@ -104,6 +107,13 @@ class DataFile:
                 if found := find_tensor(head.tobytes()):
                     return stock_tensor(key, location, *found)
             return stock_stream(key, location, task_size)
+
+    def item_at(self, key: str, offset: int) -> StoredItem:
+        """For a delta, which knows its base's items by their offsets alone."""
+        assert isinstance(self._record, FileRecord)
+        record, transforms = self._items.get(offset), self._record.transforms or None
+        length = record.stored_size if record else 1
+        return from_record(key, StorageInfo(self.name, offset, length, transforms), record)
 
     def chunks(self, size: int) -> Iterator[Bytes]:
         """All of a file that has a block table, as stored and verified, about `size` at a time."""
@@ -201,7 +211,7 @@ class DataFile:
                     tier.url,
                 )
             with NamingDamage(None, tier.url):
-                self._items = decode_footer(footer)
+                self.footer, self._items = footer, decode_footer(footer)
         return tier
 
 

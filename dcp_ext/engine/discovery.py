@@ -20,7 +20,7 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format import names
 from dcp_ext.format.catalog import Catalog, ItemAddress, address_of
-from dcp_ext.format.manifest import headers_of
+from dcp_ext.format.manifest import Base, headers_of
 from dcp_ext.format.merge import merge_rank_metadata
 from dcp_ext.format.metadata import (
     MAX_METADATA_SIZE,
@@ -168,6 +168,26 @@ def read_catalog(directory: Directory, name: str) -> Catalog:
 def committed_save_id(directory: Directory) -> str | None:
     with suppress(MissingFileError):
         return _read(directory, names.METADATA).save_id
+    return None
+
+
+def save_id_in(directory: Directory) -> str | None:
+    """None for anything but a checkpoint that can be opened."""
+    with suppress(CheckpointError):
+        return committed_save_id(directory)
+    return None
+
+
+def find_base(delta: Directory, base: Base) -> Directory | None:
+    """The folder beside `delta` that holds `base`, under the name that it had or any other."""
+    if save_id_in(named := delta.sibling(base.name)) == base.save_id:
+        return named
+    for parent in delta.parents():
+        for name in parent.names():
+            # A step keeps its number in any name that its run gives it.
+            is_likely = base.step is None or f"-{base.step}" in name or name == base.name
+            if is_likely and save_id_in(parent.child(name)) == base.save_id:
+                return parent.child(name)
     return None
 
 

@@ -4,6 +4,7 @@ The calling thread produces the tasks and runs their callbacks, so planners are 
 from it. Each worker keeps scratch memory, a codec and its own device streams from task to task.
 """
 
+import functools
 import queue
 import threading
 from collections import deque
@@ -45,10 +46,13 @@ def _pinned_bytes(size: int) -> Bytes:
 class Worker:
     def __init__(self, task_size: int, *, has_own_thread: bool) -> None:
         self._needs_device = has_own_thread
-        self.codec = Codec()
         self.arena = Arena(2 * task_size + _SLACK)
         self._pinned = Arena(task_size + _SLACK, _pinned_bytes)
         self._streams: dict[torch.device, torch.Stream] = {}
+
+    @functools.cached_property
+    def codec(self) -> Codec:
+        return Codec()
 
     def staging(self, size: int, after: Ready | None) -> Bytes:
         if after is None:

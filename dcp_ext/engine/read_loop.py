@@ -52,6 +52,16 @@ class Sink:
         """Gets each verified block, on any worker and in any order."""
 
 
+class BufferSink(Sink):
+    """Has blocks read into buffers, given by the blocks' numbers."""
+
+    def __init__(self, key: str, buffers: dict[int, Bytes]) -> None:
+        self.key, self._buffers = key, buffers
+
+    def buffer_for(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
+        return self._buffers[block.number], True
+
+
 BlockRead: TypeAlias = tuple[Sink, Block, int]  # and its cost
 
 

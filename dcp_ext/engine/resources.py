@@ -3,7 +3,7 @@
 import os
 import resource
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -53,6 +53,11 @@ class Budget:
         task_size = min(_LARGEST_REQUEST, max(1, share // 2 // BLOCK_SIZE - 1) * BLOCK_SIZE)
         threads = min(threads, memory_limit // (2 * (task_size + BLOCK_SIZE)))
         return cls(threads, task_size, memory_limit // 2 - threads * BLOCK_SIZE, False)
+
+    def for_differences(self, memory_limit: int) -> "Budget":
+        """A worker also holds its task's base, as stored and decoded, and a block's changes."""
+        affordable = memory_limit // (6 * self.task_size + 10 * BLOCK_SIZE)
+        return replace(self, threads=max(1, min(self.threads, affordable)))
 
     @property
     def messages(self) -> int:

@@ -7,7 +7,7 @@ import msgspec
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
 from dcp_ext.format.codec import MAX_BLOCK_SIZE
-from dcp_ext.format.transform import FRAMED
+from dcp_ext.format.transform import is_framing
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum
 from dcp_ext.tensors.views import DTYPES, Layout
 
@@ -51,8 +51,8 @@ class _Footer(msgspec.Struct):
     items: list[ItemRecord]
 
 
-def encode_footer(items: list[ItemRecord]) -> Bytes:
-    return as_bytes(msgspec.msgpack.encode(_Footer(items)))
+def encode_footer(items: list[ItemRecord], **more: object) -> Bytes:
+    return as_bytes(msgspec.msgpack.encode({"items": items, **more}))
 
 
 def decode_footer(footer: Bytes) -> dict[int, ItemRecord]:
@@ -70,16 +70,15 @@ class Block(msgspec.Struct, array_like=True, frozen=True, gc=False):
     size: int  # as stored
     start: int  # in the tensor's bytes; negative for an envelope or a stream
     raw_size: int
-    checksum: int | None  # stock has none
+    checksum: int | None  # stock has none, and nor has a delta's stack of frames
+    rebuilt: int | None = None  # the checksum of its raw bytes, if they are rebuilt from a base
 
     def is_intact(self, stored: Bytes) -> bool:
         """Every block is verified here, whether it comes from a file or from another rank."""
         return self.checksum is None or checksum([stored]) == self.checksum
 
     def trimmed(self, start: int, stop: int) -> "Block":
-        """To those of the tensor's bytes, unless a checksum needs all of it."""
-        if self.checksum is not None:
-            return self
+        """To those of the tensor's bytes. It is for a block without a checksum."""
         start, stop = max(start, self.start), min(stop, self.start + self.size)
         size = stop - start
         return Block(self.number, self.offset + start - self.start, size, start, size, None)
@@ -95,6 +94,12 @@ class StoredItem(msgspec.Struct, frozen=True):
     blocks: list[Block]
     has_checksums: bool
     has_crc: bool = False  # as stock's archives do, over a whole record
+    stacked_size: int | None = None  # in a delta: with the frames of its bases
+    held_at: tuple[str, int] | None = None  # the file and offset at which its stacks were cut off
+
+    @property
+    def stored_size(self) -> int:
+        return self.location.length if self.stacked_size is None else self.stacked_size
 
     @property
     def is_framed(self) -> bool:
@@ -119,7 +124,9 @@ class StoredItem(msgspec.Struct, frozen=True):
         itemsize = self.layout.dtype.itemsize
         start, stop = elements.start * itemsize, elements.stop * itemsize
         data = [b for b in self.blocks[1:-1] if b.start < stop and start < b.start + b.raw_size]
-        return self.with_envelope([block.trimmed(start, stop) for block in data])
+        return self.with_envelope(
+            data if self.has_checksums else [b.trimmed(start, stop) for b in data]
+        )
 
 
 def from_record(key: str, location: StorageInfo, record: ItemRecord | None) -> StoredItem:
@@ -129,7 +136,7 @@ def from_record(key: str, location: StorageInfo, record: ItemRecord | None) -> S
         raise CorruptCheckpointError("the block table does not have it")
     layout, itemsize = None, 1
     transforms = location.transform_descriptors
-    if record.dtype is not None and (not transforms or list(transforms) == [FRAMED]):
+    if record.dtype is not None and (not transforms or is_framing(transforms)):
         if record.dtype not in DTYPES:
             raise UnsupportedFormatError(
                 f"{key!r} has the dtype {record.dtype!r:.50}, which needs a newer torch."

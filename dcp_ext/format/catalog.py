@@ -74,6 +74,7 @@ class Catalog:
         self.metadata = metadata
         self.manifest = manifest_of(metadata)
         self.directories = self.manifest.directories if self.manifest else 1
+        self.bases = self.manifest.bases if self.manifest else []
         self._packed = dict(self.manifest.copies) if self.manifest else {}
 
     # Files

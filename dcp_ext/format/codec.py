@@ -19,6 +19,7 @@ FRAME_HEADER = struct.Struct("<HHII")  # encoding, number of planes, raw size, b
 MAX_BLOCK_SIZE = 64 * MiB
 
 _RAW, _PLANES, _FOLDED = 0, 1, 2
+DIFFERENCE = 3  # only in a delta; see `differences.py`
 _SMALLEST_WORTH_COMPRESSING = 1024
 _SMALLEST_WORTH_FOLDING = 64 * 1024
 _PROBE_SIZE = 4096
@@ -37,6 +38,10 @@ _ZSTD = zstandard.ZstdCompressionParameters(
 
 def plane_count(dtype: torch.dtype) -> int:
     return dtype.itemsize // 2 if dtype.is_complex else dtype.itemsize
+
+
+def raw_header(size: int) -> Bytes:
+    return as_bytes(FRAME_HEADER.pack(_RAW, 0, size, size))
 
 
 def frame_sizes(header: bytes | memoryview) -> tuple[int, int]:
@@ -70,7 +75,7 @@ class Codec:
         if is_split:
             block = arena.take(len(block))
             _join(list(views), block)
-        return [as_bytes(FRAME_HEADER.pack(_RAW, 0, len(block), len(block))), block]
+        return [raw_header(len(block)), block]
 
     def decode(self, frame: Bytes, out: Bytes) -> None:
         """Fills `out`, which must have the frame's raw size."""
@@ -88,6 +93,23 @@ class Codec:
             return 1
         np.concatenate(self._expand(body, planes, len(out)), out=out)
         return planes
+
+    def shrink(self, plane: Bytes) -> Bytes:
+        """`plane` through zstd, or itself if that is no larger."""
+        compressed = self._compressor.compress(plane.data)
+        return as_bytes(compressed) if len(compressed) < len(plane) else plane
+
+    def decompress(self, stored: Bytes, size: int, out: Bytes) -> None:
+        """Fills the first `size` bytes of `out`. zstd is faster if it has room beyond them."""
+        try:
+            if zstandard.frame_content_size(stored.data) != size:
+                raise CorruptCheckpointError("a compressed plane declares the wrong size")
+            if self._decompressor.stream_reader(stored.data).readinto(out.data) != size:
+                raise CorruptCheckpointError("a compressed plane has the wrong size")
+        except zstandard.ZstdError as error:
+            if is_out_of_memory(error):
+                raise MemoryError(str(error)) from None
+            raise CorruptCheckpointError(f"a plane does not decompress ({error})") from None
 
     def _compress(
         self, block: Bytes, views: Bytes, arena: Arena, is_split: bool
@@ -108,7 +130,7 @@ class Codec:
                 return _frame(_FOLDED, planes, len(block), body)
             split = self._split(block, space.reshape(planes, -1))
         stored = [
-            self._shrink(plane) if compress else plane
+            self.shrink(plane) if compress else plane
             for plane, compress in zip(split, promising, strict=True)
         ]
         table = as_bytes(struct.pack(f"<{planes}I", *map(len, stored)))
@@ -136,13 +158,9 @@ class Codec:
             raise CorruptCheckpointError(f"{len(out)} bytes in {planes} planes cannot be folded")
         table, pairs = folding.split_off_table(body[len(out) - columns :])
         tops = out[:columns]
-        self._decompress(pairs, columns // 2, tops)
+        self.decompress(pairs, columns // 2, tops)
         folding.unpack(tops, table)
         folding.unfold(out, planes, body[: len(out) - columns])
-
-    def _shrink(self, plane: Bytes) -> Bytes:
-        compressed = self._compressor.compress(plane.data)
-        return as_bytes(compressed) if len(compressed) < len(plane) else plane
 
     def _split(self, block: Bytes, planes: Bytes) -> Bytes:
         # numpy vectorises shifts and narrowing casts, and does not vectorise strided copies.
@@ -165,22 +183,10 @@ class Codec:
             plane = stored = body[start : start + size]
             if size != full:
                 plane = self._scratch.take(full)
-                self._decompress(stored, full, plane)
+                self.decompress(stored, full, plane)
             expanded.append(plane)
             start += size
         return expanded
-
-    def _decompress(self, stored: Bytes, size: int, out: Bytes) -> None:
-        """Fills the first `size` bytes of `out`. zstd is faster if it has room beyond them."""
-        try:
-            if zstandard.frame_content_size(stored.data) != size:
-                raise CorruptCheckpointError("a compressed plane declares the wrong size")
-            if self._decompressor.stream_reader(stored.data).readinto(out.data) != size:
-                raise CorruptCheckpointError("a compressed plane has the wrong size")
-        except zstandard.ZstdError as error:
-            if is_out_of_memory(error):
-                raise MemoryError(str(error)) from None
-            raise CorruptCheckpointError(f"a plane does not decompress ({error})") from None
 
 
 def _parse(frame: Bytes, raw_size: int) -> tuple[int, int, Bytes]:

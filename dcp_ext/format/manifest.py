@@ -16,9 +16,11 @@ from dcp_ext.errors import (
 from dcp_ext.format.blocks import Count, RawFile
 from dcp_ext.format.codec import MAX_BLOCK_SIZE
 from dcp_ext.format.names import check_file_names
+from dcp_ext.format.transform import DELTA
 from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
 
-FORMAT_VERSION = 1
+FULL_VERSION, DELTA_VERSION = 1, 2
+MAX_DELTAS = 1000  # in one chain
 
 _ATTRIBUTE = "dcp_ext"
 _HEADERS = "dcp_ext_headers"
@@ -37,6 +39,19 @@ class FileRecord(msgspec.Struct, array_like=True):
     @property
     def size(self) -> int:
         return self.footer_offset + self.footer_size
+
+    @property
+    def is_delta(self) -> bool:
+        return self.transforms == [DELTA]
+
+
+class Base(msgspec.Struct, array_like=True, frozen=True):
+    """A checkpoint that a delta needs."""
+
+    name: Annotated[str, msgspec.Meta(pattern=r"\A(?!\.\.?\Z)[^/\x00]+\Z")]  # of a sibling folder
+    save_id: str
+    size: Count  # of its own files
+    step: Count | None  # under `Checkpointer`
 
 
 class RunStep(msgspec.Struct, array_like=True, frozen=True):
@@ -60,6 +75,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     copies: dict[int, bytes] = {}
     run_step: RunStep | None = None
     peer_copies: Count = 0  # the other directories that were to get each file
+    bases: Annotated[list[Base], msgspec.Meta(max_length=MAX_DELTAS)] = []  # the nearest first
 
 
 class Headers(msgspec.Struct):
@@ -84,7 +100,8 @@ def with_manifest(metadata: Metadata, manifest: Manifest) -> Metadata:
     # A copy, because stock's plan cache hands the same object to later saves and their writers.
     metadata = copy.copy(metadata)
     packed = zstandard.compress(msgspec.msgpack.encode(manifest))
-    setattr(metadata, _ATTRIBUTE, {"version": FORMAT_VERSION, "manifest": packed})
+    version = DELTA_VERSION if manifest.bases else FULL_VERSION
+    setattr(metadata, _ATTRIBUTE, {"version": version, "manifest": packed})
     return metadata
 
 
@@ -104,10 +121,10 @@ def manifest_of(metadata: Metadata) -> Manifest | None:
         return None
     attribute = getattr(metadata, _ATTRIBUTE)
     try:
-        if attribute["version"] != FORMAT_VERSION:
+        if attribute["version"] not in (FULL_VERSION, DELTA_VERSION):
             raise UnsupportedFormatError(
                 f"it has dcp_ext format version {attribute['version']!r:.20}, and this release "
-                f"reads version {FORMAT_VERSION}. Upgrade dcp_ext"
+                f"reads versions up to {DELTA_VERSION}. Upgrade dcp_ext"
             )
         return _decode(attribute["manifest"])
     except (CheckpointError, MemoryError):

@@ -12,6 +12,12 @@ from dcp_ext.tensors.buffers import BLOCK_SIZE, Arena, Bytes, as_bytes, empty_by
 
 _NAME, _VERSION = "dcp_ext.blocks", "1"
 FRAMED = f"{_NAME}/{_VERSION}"
+DELTA = f"{_NAME}/2"  # frames, of which some need a base; any reader but ours must refuse them
+
+
+def is_framing(descriptors: Sequence[str] | None) -> bool:
+    """Whether each block of such an item is a frame that can be decoded by itself."""
+    return list(descriptors or ()) in ([FRAMED], [DELTA])
 
 
 class BlockTransform(StreamTransformExtension):
@@ -23,6 +29,11 @@ class BlockTransform(StreamTransformExtension):
 
     @staticmethod
     def from_descriptor(version: str) -> "BlockTransform":
+        if f"{_NAME}/{version}" == DELTA:
+            raise UnsupportedFormatError(
+                "This is a delta, which only CheckpointReader loads. dcp-ext convert makes an "
+                "ordinary checkpoint of it."
+            )
         if version != _VERSION:
             raise UnsupportedFormatError(f"{_NAME} version {version!r} needs a newer dcp_ext")
         return BlockTransform()

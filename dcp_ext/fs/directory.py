@@ -83,6 +83,15 @@ class Directory(ABC):
         """The directory of that name in this one, which need not exist."""
 
     @abstractmethod
+    def parents(self) -> Sequence["Directory"]:
+        """The one that this is in, if any. For a link, also the one that its target is in."""
+
+    def sibling(self, name: str) -> "Directory":
+        if not (parents := self.parents()):
+            raise CorruptCheckpointError(f"No folder {name!r} can lie beside {self.url!r}.")
+        return parents[0].child(name)
+
+    @abstractmethod
     def prepare(self) -> None:
         """Creates the directory if it does not exist."""
 

@@ -36,6 +36,10 @@ class LocalDirectory(Directory):
     def child(self, name: str) -> "LocalDirectory":
         return LocalDirectory(self.path / name, durable=self.durable)
 
+    def parents(self) -> list["LocalDirectory"]:
+        paths = [self.path, Path(os.path.realpath(self.path))] if self.is_link() else [self.path]
+        return [LocalDirectory(path.parent, durable=self.durable) for path in paths]
+
     def prepare(self) -> None:
         with self._failing_as("create"):
             created = [path for path in (self.path, *self.path.parents) if not path.exists()]

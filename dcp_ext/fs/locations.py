@@ -58,6 +58,18 @@ def split_name(path: PathLike) -> tuple[Path | str, str]:
     return f"{service}://{parent or slash}{query}", name
 
 
+def are_siblings(first: PathLike, second: PathLike) -> bool:
+    """Whether they are two names in one directory."""
+    parents, names = zip(*(split_name(folder_path(each)) for each in (first, second)), strict=True)
+    real = {os.path.realpath(each) if isinstance(each, Path) else each for each in parents}
+    return len(real) == 1 and names[0] != names[1]
+
+
+def folder_path(path: PathLike) -> Path | str:
+    """Without the slash that may end a URL."""
+    return path if isinstance(path := normalise(path), Path) else path.rstrip("/")
+
+
 def is_http(path: Path | str) -> bool:
     return isinstance(path, str) and path.lower().startswith(("http://", "https://"))
 

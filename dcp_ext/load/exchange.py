@@ -16,7 +16,7 @@ import msgspec
 
 from dcp_ext.distributed.point_to_point import MOST_UNSENT, PeerLostError, Peers
 from dcp_ext.engine.pipeline import Task, Worker
-from dcp_ext.engine.read_loop import BlockRead, ReadQueue, Sink, coalesce, fill_sinks
+from dcp_ext.engine.read_loop import BlockRead, BufferSink, ReadQueue, coalesce, fill_sinks
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, located
 from dcp_ext.format.blocks import Block, StoredItem
 from dcp_ext.format.catalog import ItemAddress, address_of
@@ -37,6 +37,8 @@ class MessageEntry(msgspec.Struct, array_like=True):
     layout: tuple[str, tuple[int, ...], tuple[int, ...] | None] | None
     has_checksums: bool
     has_crc: bool
+    stacked_size: int | None
+    held_at: ItemAddress | None
     is_whole: bool
     blocks: list[Block]
 
@@ -45,15 +47,15 @@ class MessageEntry(msgspec.Struct, array_like=True):
         layout = item.layout
         described = (DTYPE_NAMES[layout.dtype], layout.shape, layout.order) if layout else None
         is_whole = len(blocks) == len(item.blocks)
-        return cls(piece, described, item.has_checksums, item.has_crc, is_whole, blocks)
+        traits = item.has_checksums, item.has_crc, item.stacked_size, item.held_at
+        return cls(piece, described, *traits, is_whole, blocks)
 
     def item(self, piece: Piece) -> StoredItem:
         """What a receiver knows of the item. It lists blocks only if these are all of them."""
         layout = Layout(DTYPES[self.layout[0]], *self.layout[1:]) if self.layout else None
         blocks = self.blocks if self.is_whole else []
-        return StoredItem(
-            piece.key, piece.location, layout, blocks, self.has_checksums, self.has_crc
-        )
+        traits = self.has_checksums, self.has_crc, self.stacked_size, self.held_at
+        return StoredItem(piece.key, piece.location, layout, blocks, *traits)
 
 
 Delivery: TypeAlias = tuple[MessageEntry, list[tuple[Block, Bytes]]]
@@ -92,7 +94,7 @@ def plan_messages(transfer: Transfer, requests: ReadRequests, limit: int) -> Ite
     """Cuts a transfer into messages that decode to about `limit` bytes. Each piece is in some."""
     items = [requests.item_of(piece) for piece in transfer.pieces]
     blocks = (
-        (number, block, block.raw_size)
+        (number, block, max(block.size, block.raw_size))
         for number, (piece, item) in enumerate(zip(transfer.pieces, items, strict=True))
         for block in item.blocks_holding(piece.elements) or [_NO_BLOCK]
     )
@@ -105,16 +107,6 @@ def plan_messages(transfer: Transfer, requests: ReadRequests, limit: int) -> Ite
         yield Message(entries, is_last=group is groups[-1][0])
 
 
-class _MessageSink(Sink):
-    """Has blocks read into their places in a message."""
-
-    def __init__(self, key: str, blocks: list[tuple[Block, Bytes]]) -> None:
-        self.key, self._buffers = key, {block.number: buffer for block, buffer in blocks}
-
-    def buffer_for(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
-        return self._buffers[block.number], True
-
-
 def read_message(
     message: Message, data: Bytes, pieces: Sequence[Piece], requests: ReadRequests, worker: Worker
 ) -> None:
@@ -122,13 +114,14 @@ def read_message(
     by_file: dict[str, list[BlockRead]] = defaultdict(list)
     for entry, blocks in message.deliveries(data):
         piece = pieces[entry.piece]
-        sink = _MessageSink(piece.key, blocks)
+        sink = BufferSink(piece.key, {block.number: buffer for block, buffer in blocks})
         by_file[piece.location.relative_path] += ((sink, b, b.size) for b, _ in blocks)
     for name, reads in by_file.items():
         fill_sinks(requests.files[name], reads, len(data), worker)
         requests.files[name].close()
     for entry, blocks in message.deliveries(data):
-        if not entry.has_checksums:  # Such blocks get one for the journey.
+        if not entry.has_checksums or entry.stacked_size is not None:
+            # Such blocks get one for the journey.
             entry.blocks = [
                 msgspec.structs.replace(block, checksum=checksum([buffer]))
                 for block, buffer in blocks

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from dcp_ext.engine.data_file import DataFile
+from dcp_ext.engine.delta_file import StoredFile, stored_file
 from dcp_ext.engine.pipeline import Pipeline
 from dcp_ext.engine.read_loop import ReadQueue
 from dcp_ext.engine.resources import Budget
@@ -17,7 +17,7 @@ from dcp_ext.format.blocks import StoredItem
 from dcp_ext.format.catalog import Catalog, ItemCopy
 from dcp_ext.format.values import load_value
 from dcp_ext.fs.directory import Directory
-from dcp_ext.load.sinks import Destination, ItemSink, Target
+from dcp_ext.load.sinks import CheckingSink, Destination, ItemSink, Target
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
 
@@ -28,7 +28,7 @@ def budget_for(directories: Sequence[Directory]) -> Budget:
     return Budget.of(MEMORY_LIMIT, None, 1, remote=not all(each.is_local for each in directories))
 
 
-def _queue(file: DataFile, item: StoredItem, wanted: Destination, queue: ReadQueue) -> None:
+def _queue(file: StoredFile, item: StoredItem, wanted: Destination, queue: ReadQueue) -> None:
     sink = ItemSink.of(item, file.url, wanted)
     sink.read(file, queue)
     queue.then(sink.commit)
@@ -39,7 +39,7 @@ class ItemReader:
     def __init__(self, catalog: Catalog, directories: Sequence[Directory]) -> None:
         self._catalog, self._directories = catalog, directories
         self._budget = budget_for(directories)
-        self.files: dict[str, DataFile] = {}
+        self.files: dict[str, StoredFile] = {}
 
     def assemble(
         self, key: str, box: Box | None = None, *, trust_pickle: bool = False
@@ -80,11 +80,20 @@ class ItemReader:
             return tensor.detach()
         return result
 
+    def rebuild(self, piece: ItemCopy) -> None:
+        """Decodes and verifies the blocks of that very copy, and keeps none."""
+        file = self._open(piece.location.relative_path)
+        item = file.item(piece.key, piece.location, self._budget.task_size, in_part=False)
+        with self._queue_for([piece]) as queue:
+            CheckingSink(item, file.url, Destination()).read(file, queue)
+            queue.then(file.close)
+
     @contextmanager
     def _queue_for(self, pieces: Sequence[ItemCopy]) -> Iterator[ReadQueue]:
         budget = self._budget
         is_local = all(directory.is_local for directory in self._directories)
-        if is_local and all(piece.location.length < BLOCK_SIZE for piece in pieces):
+        is_small = all(piece.location.length < BLOCK_SIZE for piece in pieces)
+        if is_local and is_small and not self._catalog.bases:
             budget = dataclasses.replace(budget, threads=1)  # Threads would only cost time.
         try:
             with Pipeline(budget) as pipeline:
@@ -95,7 +104,7 @@ class ItemReader:
                 file.close()
             raise
 
-    def _locate(self, piece: ItemCopy, *, in_part: bool = False) -> tuple[DataFile, StoredItem]:
+    def _locate(self, piece: ItemCopy, *, in_part: bool = False) -> tuple[StoredFile, StoredItem]:
         failures = []
         for location in self._catalog.equals_of(piece):
             try:
@@ -106,12 +115,14 @@ class ItemReader:
             return file, file.item(piece.key, location, self._budget.task_size, in_part=in_part)
         raise failures[0]
 
-    def _open(self, name: str) -> DataFile:
+    def _open(self, name: str) -> StoredFile:
         if name not in self.files:
             holders = [each for each in self._directories if each.size(name) is not None]
             first, *others = holders or self._directories[:1]
             record = self._catalog.record_of(name)
-            file = DataFile(name, record, first, others)
+            if self._catalog.bases:  # Those may lie on a node that lacks this file.
+                others += (each for each in self._directories if each not in (first, *others))
+            file = stored_file(name, self._catalog, first, others)
             file.open(0 if record else self._catalog.by_file[name][-1].end)
             self.files[name] = file
         return self.files[name]

@@ -53,15 +53,18 @@ class _Request(NamedTuple):
 
 
 class _Holder:
-    """Another rank's directory."""
+    """Another rank's directory, or the `folder` beside it."""
 
     is_local = False
 
-    def __init__(self, channel: StoreChannel, rank: int, timeout: float) -> None:
-        self._channel, self._rank, self._timeout = channel, rank, timeout
+    def __init__(self, channel: StoreChannel, rank: int, timeout: float, folder: str = "") -> None:
+        self._channel, self._rank, self._timeout, self._folder = channel, rank, timeout, folder
 
     def url_of(self, name: str) -> str:
-        return f"rank {self._rank}'s copy of {name}"
+        return f"rank {self._rank}'s copy of {self._folder and self._folder + '/'}{name}"
+
+    def sibling(self, name: str) -> "_Holder":
+        return _Holder(self._channel, self._rank, self._timeout, name)
 
     def size(self, name: str) -> int | None:
         size = self.ask(_Request(name))
@@ -73,7 +76,7 @@ class _Holder:
     def ask(self, request: _Request) -> bytes | int | None:
         channel = self._channel
         key = f"{self._rank}/{channel.count(f'requests/{self._rank}', 1)}"
-        channel.put(f"request/{key}", request)
+        channel.put(f"request/{key}", (self._folder, *request))
         answer: bytes | int | CheckpointError | None = channel.get(f"answer/{key}", self._timeout)
         channel.put(f"answer/{key}", None)  # frees the Store's memory
         if isinstance(answer, CheckpointError):
@@ -134,8 +137,9 @@ def _serve(channel: StoreChannel, directory: Directory, rank: int, stop: Flag) -
             channel.put(f"answer/{rank}/{number}", _answer(directory, *request))
 
 
-def _answer(directory: Directory, name: str, offset: int, length: int | None) -> object:
+def _answer(own: Directory, folder: str, name: str, offset: int, length: int | None) -> object:
     try:
+        directory = own.sibling(folder) if folder else own
         if length is None:
             return directory.size(name)
         with closing(directory.reader(name)) as reader:

@@ -58,6 +58,7 @@ from dcp_ext.load.dispatch import (
     problems_with_own_files,
     second_round,
 )
+from dcp_ext.load.patching import Patching
 from dcp_ext.load.peer_copies import peer_copies
 from dcp_ext.load.planner_targets import PlannerTargets
 from dcp_ext.load.rank_load import Load, LoadOptions, channel_of
@@ -140,6 +141,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
         self._context: LoadContext | None = None
         self._dispatcher: Dispatcher | None = None
         self._local_reads = LocalReads()
+        self._patching: Patching | None = None  # a follower's
         self._metadata_time: tuple[float, float] | None = None
         self._point_at(path)
 
@@ -192,6 +194,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
         assert self._found
         found = _LEFT_TO_COORDINATOR if self._unread else self._found
         context, rank, items = self._current_context(), self.rank, plan.items
+        items = self._patching.still_wanted(items) if self._patching else items
         with failures_reported(context.on_failure):
             catalog, (directory, fallback) = context.catalog, self._directories()
             view = probe_files(directory, found, catalog, rank, has_fallback=bool(fallback))
@@ -244,6 +247,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
                 self._check_same_model(context.catalog)
             detach(context.catalog.metadata)  # They would keep each other alive.
             operation.end_phase("plan")
+            operation.base = next((base.name for base in context.catalog.bases), None)
             directory, fallback = self._directories()
             place = assignment.rank, assignment.world_size, self._options.timeout
             with peer_copies(
@@ -254,6 +258,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
                 job = LoadJob(
                     context.catalog, directory, fallback, targets.sink_for, operation, copies
                 )
+                job = self._patching.watching(job) if self._patching else job
                 Load(job, assignment, self._options, channel).run(items, route, local_reads)
         operation.finish("loaded", final=not self._run_call)
         loaded: Future[None] = Future()

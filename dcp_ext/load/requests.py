@@ -12,7 +12,8 @@ from torch.distributed.checkpoint.planner import ReadItem
 from dcp_ext.audit import records
 from dcp_ext.audit.operation import Operation
 from dcp_ext.compat.internals import StorageInfo
-from dcp_ext.engine.data_file import ADVICE, DataFile, FileHolder
+from dcp_ext.engine.data_file import ADVICE, FileHolder
+from dcp_ext.engine.delta_file import DeltaFile, StoredFile, stored_file
 from dcp_ext.engine.pipeline import Pipeline, Worker
 from dcp_ext.engine.read_loop import ReadQueue
 from dcp_ext.errors import CorruptCheckpointError, some_of
@@ -45,6 +46,7 @@ class LoadJob:
     sink_for: Callable[[StoredItem, str, Sequence[ReadItem]], ItemSink]  # given its file's URL
     operation: Operation
     peer_copies: Callable[[str], Sequence[FileHolder]] = lambda _: ()
+    held: str | None = None  # the id of a save whose values the sinks can start from
 
 
 class ReadRequests:
@@ -53,7 +55,7 @@ class ReadRequests:
         self.job = job
         self.advance: Callable[[int], None] = lambda _: None
         self.by_address: dict[ItemAddress, ReadRequest] = {}
-        self.files: dict[str, DataFile] = {}
+        self.files: dict[str, StoredFile] = {}
         for read in reads:
             index = read.storage_index
             location = sources.get(index) or job.catalog.location_of(index)
@@ -72,18 +74,16 @@ class ReadRequests:
         """Checks the files of `requests` and finds their blocks. Touches no target."""
         by_file = defaultdict(list)
         damage: list[CorruptCheckpointError] = []
-        for request in requests:
+        for request in sorted(requests, key=lambda each: each.location.offset):
             by_file[request.location.relative_path].append(request)
         for name, in_file in by_file.items():
             if name not in self.files:
                 job = self.job
                 others = [*job.peer_copies(name), *filter(None, [job.fallback])]
-                self.files[name] = DataFile(
-                    name, job.catalog.record_of(name), job.directory, others
-                )
+                self.files[name] = stored_file(name, job.catalog, job.directory, others, job.held)
                 self.job.operation.files.append(self.files[name].counts)
                 end = max(request.location.offset + request.location.length for request in in_file)
-                pipeline.submit(functools.partial(_open, self.files[name], end, damage), 0)
+                pipeline.submit(functools.partial(self._open, self.files[name], end, damage), 0)
         pipeline.drain()
         if damage:
             raise _all_of(damage)
@@ -115,7 +115,7 @@ class ReadRequests:
         for sink in sinks:
             sink.commit()
             item = sink.item
-            stored = round(item.location.length * sink.stored_share)
+            stored = round(item.stored_size * sink.stored_share)
             self.note(item, sink.raw_size, stored, "from peer" if from_peer else None, sink.cast)
             self.advance(item.location.length)
 
@@ -149,7 +149,7 @@ class ReadRequests:
             file.close()
 
     def _batches_of_sinks(
-        self, requests: Iterable[ReadRequest], file: DataFile
+        self, requests: Iterable[ReadRequest], file: StoredFile
     ) -> Iterator[list[ItemSink]]:
         """Python runs several times slower between copies of megabytes, which empty the caches.
 
@@ -168,6 +168,16 @@ class ReadRequests:
     def _request(self, key: str, location: StorageInfo) -> ReadRequest:
         return self.by_address.setdefault(address_of(location), ReadRequest(key, location))
 
+    def _open(
+        self, file: StoredFile, size: int, damage: list[CorruptCheckpointError], _: Worker
+    ) -> None:
+        try:
+            file.open(size)
+        except CorruptCheckpointError as error:
+            damage.append(error)
+        if isinstance(file, DeltaFile):
+            self.job.operation.files.extend(file.base_counts)
+
     def _find(self, request: ReadRequest, task_size: int, _: Worker | None = None) -> None:
         file = self.files[request.location.relative_path]
         in_part = not self.job.catalog.record_of(file.name) and any(
@@ -181,13 +191,6 @@ class ReadRequests:
         if writer == operation.rank:
             return "own file"
         return "no own copy" if self.job.catalog.world_size == operation.world_size else "resharded"
-
-
-def _open(file: DataFile, size: int, damage: list[CorruptCheckpointError], _: Worker) -> None:
-    try:
-        file.open(size)
-    except CorruptCheckpointError as error:
-        damage.append(error)
 
 
 def _all_of(damage: list[CorruptCheckpointError]) -> CorruptCheckpointError:

@@ -9,7 +9,7 @@ from typing import IO
 import msgspec
 import torch
 
-from dcp_ext.engine.data_file import DataFile, NamingDamage
+from dcp_ext.engine.data_file import NamingDamage
 from dcp_ext.engine.pipeline import Worker, caller_event
 from dcp_ext.engine.read_loop import BlockFile, BlockRead, ReadQueue, Sink
 from dcp_ext.errors import (
@@ -22,10 +22,11 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format import archive, transform
 from dcp_ext.format.blocks import Block, StoredItem
-from dcp_ext.format.transform import read_up_to, stream_of
+from dcp_ext.format.differences import decode_block
+from dcp_ext.format.transform import DELTA, FRAMED, read_up_to, stream_of
 from dcp_ext.format.values import load_item
 from dcp_ext.tensors.boxes import Box
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes
+from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, empty_bytes
 from dcp_ext.tensors.casts import check_cast, describe_cast, may_lose
 from dcp_ext.tensors.views import Layout, Window, address_range, is_dense, memory_of
 
@@ -46,6 +47,11 @@ class Target:
         self.cast: str | None = None
         self._given, self._checks_casts = given, checks_casts
         self._temporary: torch.Tensor | None = None
+
+    @property
+    def own_tensor(self) -> torch.Tensor | None:
+        """The given one, if workers write straight into it."""
+        return self.tensor if self._temporary is None else None
 
     def memory_for(self, layout: Layout) -> Bytes | None:
         """The tensor's own, if all of the stored bytes belong there as they are."""
@@ -122,8 +128,8 @@ class ItemSink(Sink):
     _windows: Sequence[Window] = ()
 
     def __init__(self, item: StoredItem, url: str, destination: Destination) -> None:
-        self.item, self.key, self._url = item, item.key, url
-        self._destination, self._targets = destination, destination.targets
+        self.item, self.key, self.url = item, item.key, url
+        self._destination, self.targets = destination, destination.targets
 
     @staticmethod
     def of(item: StoredItem, url: str, destination: Destination) -> "ItemSink":
@@ -137,44 +143,44 @@ class ItemSink(Sink):
 
     @property
     def cast(self) -> str | None:
-        for target in self._targets:
+        for target in self.targets:
             if target.cast:
                 return target.cast
         return None
 
     def claim_targets(self, queue: ReadQueue) -> None:
-        for target in self._targets:
+        for target in self.targets:
             if target.tensor is not None:
                 queue.claim(target.key, *address_range(target.tensor))
 
-    def read(self, file: DataFile, queue: ReadQueue, blocks: list[Block] | None = None) -> None:
+    def read(self, file: BlockFile, queue: ReadQueue, blocks: list[Block] | None = None) -> None:
         """Queues `blocks`, by default all that the targets want."""
         self.claim_targets(queue)
-        queue.read(file, self, self._wanted_blocks() if blocks is None else blocks)
+        queue.read(file, self, self.wanted_blocks() if blocks is None else blocks)
 
     def reads_of(self, blocks: Iterable[Block], file: BlockFile) -> list[BlockRead]:
-        return [(self, block, block.raw_size) for block in blocks]
+        return [(self, block, max(block.size, block.raw_size)) for block in blocks]
 
     def commit(self) -> None:
-        for target in self._targets:
+        for target in self.targets:
             target.commit()
 
     @property
     def _naming_damage(self) -> NamingDamage:
-        return NamingDamage(self.key, self._url)
+        return NamingDamage(self.key, self.url)
 
-    def _wanted_blocks(self) -> list[Block]:
+    def wanted_blocks(self) -> list[Block]:
         return self.item.blocks
 
     def _bind(self, layout: Layout) -> None:
         if self._destination.take_bytes:
             raise located(StateMismatchError(f"{self.key!r} was saved as a tensor."), key=self.key)
-        self._windows = [target.window(layout) for target in self._targets]
-        self.raw_size = sum(target.box.volume for target in self._targets) * layout.dtype.itemsize
+        self._windows = [target.window(layout) for target in self.targets]
+        self.raw_size = sum(target.box.volume for target in self.targets) * layout.dtype.itemsize
         self.stored_share = min(1.0, self.raw_size / layout.size) if layout.size else 1.0
 
     def _put(self, start: int, data: Bytes, worker: Worker) -> None:
-        for target, window in zip(self._targets, self._windows, strict=True):
+        for target, window in zip(self.targets, self._windows, strict=True):
             with worker.copying(target.ready):
                 window.put(start, data)
 
@@ -190,14 +196,14 @@ class MemorySink(ItemSink):
         self.raw_size, self._memory, self._is_framed = len(memory), memory, item.is_framed
 
     def claim_targets(self, queue: ReadQueue) -> None:
-        [target] = self._targets
+        [target] = self.targets
         assert target.tensor is not None
         queue.claim(target.key, start := target.tensor.data_ptr(), start + self.raw_size)
 
     def reads_of(self, blocks: Iterable[Block], file: BlockFile) -> list[BlockRead]:
         # From a local file, only one request's blocks need scratch memory, so tasks can be larger.
         share = 2 if file.is_local else 1
-        return [(self, block, block.raw_size // share) for block in blocks]
+        return [(self, block, max(block.size, block.raw_size) // share) for block in blocks]
 
     def buffer_for(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
         if block.start < 0 or self._is_framed:
@@ -210,7 +216,7 @@ class MemorySink(ItemSink):
         place = self._memory[block.start : block.start + block.raw_size]
         if self._is_framed:
             with self._naming_damage:
-                worker.codec.decode(stored, place)
+                decode_block(block, stored, place, worker.codec)
         else:
             place[:] = stored
 
@@ -222,7 +228,7 @@ class WindowSink(ItemSink):
         super().__init__(item, url, destination)
         assert item.layout
         self._layout, self._is_framed = item.layout, item.is_framed
-        self._ready = next((target.ready for target in self._targets if target.ready), None)
+        self._ready = next((target.ready for target in self.targets if target.ready), None)
         self._crcs: dict[int, tuple[int, int]] = {}
         self._tail = b""
         with self._naming_damage:
@@ -241,13 +247,13 @@ class WindowSink(ItemSink):
         data = stored
         if self._is_framed:
             data, in_place = self._space_for(block, worker)
-            if self._ready and self._joins_on_device(block):
+            if self._ready and block.rebuilt is None and self._joins_on_device(block):
                 with self._naming_damage, worker.copying(self._ready):
                     planes = worker.codec.decode_split(stored, data)
                     self._windows[0].put_planes(block.start, data, planes)
                 return
             with self._naming_damage:
-                worker.codec.decode(stored, data)
+                decode_block(block, stored, data, worker.codec)
         if not in_place:
             self._put(block.start, data, worker)
 
@@ -261,7 +267,7 @@ class WindowSink(ItemSink):
                 archive.check_crc(crc, self._tail)
         super().commit()
 
-    def _wanted_blocks(self) -> list[Block]:
+    def wanted_blocks(self) -> list[Block]:
         item = self.item
         if len(self._windows) == 1 and self.stored_share == 1:
             return item.blocks
@@ -294,12 +300,21 @@ class WindowSink(ItemSink):
             self._tail = stored[: archive.DESCRIPTOR.size].tobytes()
 
 
+class CheckingSink(ItemSink):
+    """Rebuilds a delta's blocks only to verify them."""
+
+    def take(self, block: Block, stored: Bytes, worker: Worker, in_place: bool = False) -> None:
+        if block.rebuilt is not None:
+            with self._naming_damage:
+                decode_block(block, stored, empty_bytes(block.raw_size), worker.codec)
+
+
 class StreamSink(ItemSink):
     """An item that is decoded from its start: a value, or a tensor whose bytes cannot be found."""
 
     _content = b""
 
-    def read(self, file: DataFile, queue: ReadQueue, blocks: list[Block] | None = None) -> None:
+    def read(self, file: BlockFile, queue: ReadQueue, blocks: list[Block] | None = None) -> None:
         self.claim_targets(queue)
         if self.item.is_long_stream:
             queue.stream(file, self, self.item.blocks, self.take_stream)
@@ -308,9 +323,9 @@ class StreamSink(ItemSink):
 
     def reads_of(self, blocks: Iterable[Block], file: BlockFile) -> list[BlockRead]:
         """A stream's dtype is not known before it is decoded, and most take four bytes or fewer."""
-        decoded = self.item.location.length if self._targets else 0
+        decoded = self.item.location.length if self.targets else 0
         if self.item.location.transform_descriptors:
-            decoded = 4 * sum(target.box.volume for target in self._targets)
+            decoded = 4 * sum(target.box.volume for target in self.targets)
         return [(self, block, max(block.size, decoded)) for block in blocks]
 
     def take(self, block: Block, stored: Bytes, worker: Worker, in_place: bool = False) -> None:
@@ -319,11 +334,12 @@ class StreamSink(ItemSink):
 
     def take_stream(self, blocks: Iterator[Bytes], worker: Worker) -> None:
         descriptors = self.item.location.transform_descriptors or ()
+        descriptors = [FRAMED if each == DELTA else each for each in descriptors]  # It is whole.
         try:
             stream = self._destination.untransform(descriptors, stream_of(blocks))
         except ValueError as error:
             raise UnsupportedFormatError(
-                f"{self.key!r} in {self._url!r} was written through {list(descriptors)}: {error}. "
+                f"{self.key!r} in {self.url!r} was written through {list(descriptors)}: {error}. "
                 "Pass CheckpointReader an _extension_registry that has the transform."
             ) from None
         with self._naming_damage:
@@ -335,7 +351,7 @@ class StreamSink(ItemSink):
                 if may_be_damage(self.item, error):
                     raise CorruptCheckpointError(f"it cannot be decoded ({error!r})") from error
                 raise CheckpointError(
-                    f"{self.key!r} in {self._url!r} cannot be decoded here: {error!r}."
+                    f"{self.key!r} in {self.url!r} cannot be decoded here: {error!r}."
                 ) from error
 
     def commit(self) -> None:
@@ -345,7 +361,7 @@ class StreamSink(ItemSink):
 
     def _decode(self, stream: IO[bytes], worker: Worker) -> None:
         head = read_up_to(stream, archive.HEAD_SIZE)
-        if self._targets and (found := archive.find_tensor(head)):
+        if self.targets and (found := archive.find_tensor(head)):
             layout, data_at = found
             self._decode_dense(layout, head[data_at:], stream, worker)
             return
@@ -355,11 +371,11 @@ class StreamSink(ItemSink):
             archive.check_crcs(content)
         if self._destination.take_bytes:
             self._content = content
-        if not self._targets:
+        if not self.targets:
             return
         trusted = self._destination.trust_pickle
         tensor = load_item(self.key, io.BytesIO(content), trust_pickle=trusted, map_location="cpu")
-        for target in self._targets:
+        for target in self.targets:
             target.take_from(tensor)
 
     def _decode_dense(self, layout: Layout, rest: bytes, stream: IO[bytes], worker: Worker) -> None:

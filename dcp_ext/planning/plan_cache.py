@@ -86,6 +86,7 @@ class CachedPlanning:
         local_plans = [
             dataclasses.replace(
                 plan if plan.usable else known[plan.generation].local_plans[rank],
+                storage_data=plan.storage_data,
                 facts=plan.facts,
                 generation=name,
             )

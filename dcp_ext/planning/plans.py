@@ -38,7 +38,9 @@ class LocalityPlan(SavePlan):
 
     def emptied(self) -> "LocalityPlan":
         """Says "the same as last time"."""
-        return LocalityPlan([], usable=False, facts=self.facts, generation=self.generation)
+        return LocalityPlan(
+            [], self.storage_data, usable=False, facts=self.facts, generation=self.generation
+        )
 
 
 @dataclass

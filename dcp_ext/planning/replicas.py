@@ -144,7 +144,11 @@ def planned_size(item: WriteItem) -> int:
 
 
 def _size(item: WriteItem, facts: Facts) -> int:
-    return planned_size(item) if item.tensor_data else facts.object_sizes.get(item.index.fqn, 0)
+    """An object's is rounded up, so that a few bytes do not move the cuts that a delta follows."""
+    if item.tensor_data:
+        return planned_size(item)
+    size = facts.object_sizes.get(item.index.fqn, 0)
+    return size and 1 << (size - 1).bit_length()
 
 
 def _groups(

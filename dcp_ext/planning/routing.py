@@ -22,7 +22,7 @@ from dcp_ext.format.catalog import (
     ItemAddress,
     address_of,
 )
-from dcp_ext.format.transform import FRAMED
+from dcp_ext.format.transform import is_framing
 from dcp_ext.planning.sources import Sources, choose_sources, is_per_rank
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
@@ -290,13 +290,13 @@ class Router:
         """Cuts an item where the set of ranks that need it changes."""
         entry = self._catalog.tensor_entry(item.index.fqn)
         shape = self._catalog.shape_of(item.index)
-        transforms = list(location.transform_descriptors or ())
+        transforms = location.transform_descriptors
         raw = self._catalog.raw_files.get(location.relative_path)
         has_blocks = raw.has_checksums if raw else location.relative_path in self._catalog.records
         if (
             not (entry and shape and shape.numel())
             or item.index.fqn in self._catalog.per_rank_keys
-            or transforms not in ([], [FRAMED] if has_blocks else [])
+            or (transforms and not (has_blocks and is_framing(transforms)))
         ):
             return [(None, location.length, ranks)]
 

@@ -26,8 +26,10 @@ from dcp_ext.errors import (
     some_of,
     warn,
 )
+from dcp_ext.format.manifest import MAX_DELTAS
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.fs.locations import PathLike
+from dcp_ext.load.patching import HeldSave
 from dcp_ext.run.background import LINE, Background
 from dcp_ext.run.following import Follower
 from dcp_ext.run.job import Job
@@ -39,6 +41,7 @@ from dcp_ext.run.run_files import MAX_INFO_SIZE, StepRecord
 from dcp_ext.run.saving import Saving
 from dcp_ext.run.scan import Run, RunLocation, Scan, merged
 from dcp_ext.run.schedule import Schedule
+from dcp_ext.save.base import BaseCopy
 from dcp_ext.save.slab import Slab
 from dcp_ext.save.staging import Stager
 from dcp_ext.state import rng as generators
@@ -49,6 +52,7 @@ T = TypeVar("T")
 _MOST_LOOKS = 100  # at a run whose steps expire while it is being listed
 _REFUSED = {
     "fallback": "it restores from mirror=",
+    "base": "it chooses each step's base under max_deltas=",
     "overwrite": "it never replaces a step that the job has not saved or restored",
     "flatten_state_dict": "it always flattens",
 }
@@ -72,6 +76,7 @@ class Checkpointer:
         stop_on: Signals. If any rank gets one, `should_save` and `should_stop` become true.
         stop_at: A Unix time. They also become true in time for the job to be done by then.
         mirror_every: Upload steps to `mirror` in the background, at least this many steps apart.
+        max_deltas: Up to this many steps after a full one store only what has changed.
         on_commit: Gets the `StepReport` of each save, on every rank.
         background_type: Whether background saves are written by a `"thread"`, or by DCP's
             `"process"`, which does not compete with training for the interpreter.
@@ -95,6 +100,7 @@ class Checkpointer:
         stop_on: Iterable[int] | int = (),
         stop_at: float | None = None,
         mirror_every: int | None = None,
+        max_deltas: int | None = None,
         on_commit: Callable[[StepReport], object] | None = None,
         background_type: Literal["thread", "process"] = "thread",
         coordination_group: dist.ProcessGroup | None = None,
@@ -110,6 +116,12 @@ class Checkpointer:
         check_count("mirror_every", mirror_every)
         if mirror_every and options.get("mirror") is None:
             raise ValueError("mirror_every needs mirror=, the root to upload to.")
+        if max_deltas is not None and not (
+            type(max_deltas) is int and 0 <= max_deltas <= MAX_DELTAS
+        ):
+            raise ValueError(f"max_deltas must be from 0 to {MAX_DELTAS}, not {max_deltas!r}")
+        if max_deltas and options.get("_extensions"):
+            raise ValueError("Deltas cannot be written through _extensions.")
         if on_commit is not None and not callable(on_commit):
             raise TypeError(f"on_commit must be a function, not {type(on_commit).__name__}")
         self._retention = Retention(keep_last, keep_every, keep_best, best_by, best_mode)
@@ -120,6 +132,9 @@ class Checkpointer:
         self._job = Job(self._location, checked, coordination_group)
         self._background = Background(coordination_group)
         self._stager: Stager | None = None
+        self._max_deltas = max_deltas or 0
+        keeps_base = max_deltas and self._keeps_buffers and not self._in_process
+        self._base_copy = BaseCopy() if keeps_base else None
         self._calls: list[int] = []  # Their numbers. The first is the one under way.
         self._late_mirror = (
             LateMirror(self._job, self._retention, mirror_every) if mirror_every else None
@@ -179,7 +194,8 @@ class Checkpointer:
             self._retention.check_info(as_json)
             if background:
                 plain, slab = self._snapshot(plain)
-            return Saving(job, self._retention, self._late_mirror, number, as_json, slab), plain
+            of_job = job, self._retention, self._late_mirror, self._max_deltas, self._base_copy
+            return Saving(*of_job, number, as_json, slab), plain
 
         def save() -> BaseException | None:
             earlier = self._meet(
@@ -271,13 +287,14 @@ class Checkpointer:
 
         It is for a job beside the one that trains, and changes nothing in storage. `state` may be
         a part of what was saved, on any layout. It skips steps that come faster than it takes them.
+        Of a delta it fetches only the differences from the step that `state` holds.
 
         Args:
             timeout: End after this many seconds without a new step. By default, never.
         """
         _check_timeout(timeout)
         _check_state(state)
-        load = functools.partial(restore_state, state, with_rng=False, only_part=True)
+        load = functools.partial(restore_state, state, with_rng=False, held=HeldSave())
 
         def steps() -> Iterator[int]:
             follower = Follower(self._job, load, timeout)
@@ -356,7 +373,7 @@ class Checkpointer:
         self._background.wait()
 
     def close(self, *, timeout: float | None = None) -> None:
-        """As `wait`, and frees the process group, the snapshot and the signals. For all ranks.
+        """As `wait`, and frees the process group, the copies and the signals. For all ranks.
 
         Args:
             timeout: Under `mirror_every` it uploads the last step, and gives up with a warning
@@ -367,7 +384,7 @@ class Checkpointer:
         self._background.join()
         if not self._calls:  # Otherwise this is a signal handler, and that call goes on after it.
             try:
-                self._stager = None
+                self._stager, self._base_copy = None, self._base_copy and BaseCopy()
                 self._job.team.close()
                 if self._late_mirror:
                     self._late_mirror.close(timeout, self._schedule.stop_at)
@@ -402,6 +419,7 @@ class Checkpointer:
             raw_bytes=sizes.raw,
             stored_bytes=sizes.stored,
             mirror_lag=self._late_mirror.lag(call.step) if self._late_mirror else None,
+            base_step=sizes.base_step,
         )
 
     def _tell_of_commit(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from dcp_ext.engine.data_file import DataFile
-from dcp_ext.engine.discovery import committed_save_id
+from dcp_ext.engine.discovery import committed_save_id, find_base
 from dcp_ext.errors import (
     CheckpointError,
     CheckpointExistsError,
@@ -45,8 +45,33 @@ class StoredSave:
             raise UnsupportedFormatError(
                 f"{folder.url!r} has no checksums to verify a copy by. Use dcp-ext convert."
             )
+        self.folder = folder
         self.manifest, self.id = manifest, manifest.save_id
         self.files = {file.name: file for file in manifest.files}
+
+    def base(self) -> "StoredSave":
+        """Of a delta."""
+        base = self.manifest.bases[0]
+        if not (folder := find_base(self.folder, base)):
+            raise CorruptCheckpointError(
+                f"{self.folder.url!r} is a delta, and its base {base.name!r} is missing, replaced "
+                "or damaged."
+            )
+        return StoredSave(folder)
+
+    def has_base_beside(self, folder: Directory) -> bool:
+        """Also if it needs none."""
+        if not (bases := self.manifest.bases):
+            return True
+        found = find_base(folder, bases[0])
+        return found is not None and not any(map(run_files.is_removal_marker, found.names()))
+
+    def with_lacking_bases(self, folder: Directory) -> "list[StoredSave]":
+        """What a copy into `folder` takes, the oldest first. A base that is there has its own."""
+        saves = [self]
+        while not saves[0].has_base_beside(folder):
+            saves.insert(0, saves[0].base())
+        return saves
 
     def claim(self, folder: Directory, *, is_step: bool) -> bool:
         """False if another save has been in `folder`."""
@@ -72,6 +97,8 @@ class StoredSave:
         return True
 
     def commit(self, folder: Directory) -> None:
+        if not self.has_base_beside(folder):
+            raise CheckpointError(f"The base of {folder.url!r} was removed during the copy.")
         claim = Claim(folder, self.id)
         try:
             check_none_missing(
@@ -155,15 +182,16 @@ class StepCopy:
             self.folder.replace(RECORD, run_files.encode(record))
 
     def commit(self) -> None:
-        """Also removes an earlier save of the step."""
+        """Also removes an earlier save of the step, unless a delta needs that."""
         step = self._record.step
         if not self.is_there:
             self._save.commit(self.folder)
         if not step_folder.finish(self.folder, self._record):
             raise CheckpointError(f"Another job has removed {self.folder.url!r} during the copy.")
-        sweep = Sweep(Doomed({step}, set(), step))
-        for name in {*self._replaced} - {self.name}:
-            sweep.mark(step, self._root.child(name), self.folder)
+        sweep = Sweep(Doomed(set(), set(), step, replaces=True))
+        if {*self._replaced} - {self.name}:
+            (scan := Scan(self._root)).examine([step])
+            sweep.mark_in(scan, scan.rollbacks, self.name)
         sweep.withdraw()
         sweep.clear()
 

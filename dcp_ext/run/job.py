@@ -117,18 +117,24 @@ class History:
     # Saves after the restored step. Until a save follows, a restore may be just to have a look.
     abandoned: dict[str, int] = field(default_factory=dict)
     abandoned_unexamined: frozenset[int] = frozenset()  # steps whose ids that save will look up
+    abandoned_bases: set[int] = field(default_factory=set)  # the steps that their deltas need
     own: set[str] = field(default_factory=set)  # saves that this job restored or made
 
     def go_back_to(self, step: int, run: Run) -> None:
         self.restored = step
-        self.abandoned = {f.id: f.step for f in finished(run) if f.step > step}
+        self.abandoned, self.abandoned_bases = {}, set()
+        self._abandon([folder for folder in finished(run) if folder.step > step])
         self.abandoned_unexamined = frozenset(later for later in run.unexamined if later > step)
         self.own |= {folder.id for folder in finished(run) if folder.step == step}
 
     def look_up_abandoned(self, run: Run) -> None:
-        steps = self.abandoned_unexamined
-        self.abandoned |= {f.id: f.step for f in finished(run) if f.step in steps}
+        self._abandon([f for f in finished(run) if f.step in self.abandoned_unexamined])
         self.abandoned_unexamined = frozenset()
+
+    def _abandon(self, folders: list[Folder]) -> None:
+        self.abandoned |= {folder.id: folder.step for folder in folders}
+        bases = (base for folder in folders if folder.record for base in folder.record.bases)
+        self.abandoned_bases |= {base for base in bases if base <= self.restored}
 
     def check_may_save(self, step: int, run: Run) -> None:
         """Judges the run as it will be once the abandoned saves are set aside."""

@@ -73,12 +73,12 @@ class DirectoryLeaders:
             moved = self._each(self._move_aside, any)
         return self._survey(self._is_leader, wanted, below=step) if moved else survey
 
-    def survey_again(self, step: int) -> Run:
-        """Of the steps from `step` on. The last survey stays what retention goes by."""
+    def survey_again(self, step: int, first: int) -> Run:
+        """Of the steps from `first` on. The last survey stays what retention goes by."""
 
         def look(scan: Scan) -> Run:
             again = self._scan(scan.in_mirror, below=step)
-            again.examine([later for later in again.steps.values() if later >= step])
+            again.examine([later for later in again.steps.values() if later >= first])
             return again.run()
 
         return self._each(look, merged)
@@ -86,11 +86,10 @@ class DirectoryLeaders:
     def mirror_failure(self) -> StorageError | None:
         return self._team.decide(lambda: self._mirror_failure) if self._location.mirror else None
 
-    def set_aside(self, save_ids: Collection[str], step: int) -> None:
+    def set_aside(self, save_ids: Collection[str], step: int, bases: Collection[int]) -> None:
         """The first directory to get the file decides it for all saves and all directories."""
-        rollback = self._team.decide(
-            lambda: Rollback(uuid.uuid4().hex, step, time.time(), tuple(sorted(save_ids)))
-        )
+        listed = tuple(sorted(save_ids)), tuple(sorted(bases))
+        rollback = self._team.decide(lambda: Rollback(uuid.uuid4().hex, step, time.time(), *listed))
         self._rollbacks += (rollback,)
         self._each(self._catch_up)
         self._each(self._move_aside)

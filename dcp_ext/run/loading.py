@@ -1,5 +1,6 @@
 """The loading of a step that has been found: into a user's state, or as every rank saved it."""
 
+import itertools
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,8 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 from dcp_ext.audit.operation import RunCall
 from dcp_ext.compat.internals import has_cpu_backend, load_plain_state
 from dcp_ext.distributed.collective import unwrapped
+from dcp_ext.engine.resources import Budget
 from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
+from dcp_ext.load.patching import HeldSave, Patching, keys_to_load_whole
 from dcp_ext.load.reader import CheckpointReader
 from dcp_ext.planning.load_planner import LocalityLoadPlanner
 from dcp_ext.planning.renaming import renamed
@@ -29,6 +32,7 @@ class Sizes(NamedTuple):
 
     raw: int
     stored: int
+    base_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -38,19 +42,34 @@ class OpenStep:
     world_size: int  # of the job that saved it
     reader: Callable[..., CheckpointReader]
     started: float  # the call that loads it
+    base_step: int | None
 
     def load(self, target: dict[Any, Any], planner: LocalityLoadPlanner, **options: Any) -> None:
         """`options` are the reader's."""
         self._fill(target, planner, self._open(**options))
 
     def load_and_apply(
-        self, target: dict[Any, Any], planner: LocalityLoadPlanner, *steps: Callable[[], object]
+        self,
+        target: dict[Any, Any],
+        planner: Callable[[], LocalityLoadPlanner],
+        *steps: Callable[[], object],
+        held: HeldSave | None = None,
     ) -> Sizes:
-        """The audit log gets all of the call as one load."""
-        team, reader = self.job.team, self._open()
-        reader._run_call = RunCall(self.number, self.started)
+        """The audit log gets all of the call as one load, and any load that mends a patch."""
+        team, readers = self.job.team, [self._open()]
+        reader, patching = readers[0], Patching(held) if held else None
+        reader._run_call, reader._patching = RunCall(self.number, self.started), patching
         try:
-            self._fill(target, planner, reader)
+            self._fill(target, planner(), reader)
+            if patching:
+                options = reader._options
+                budget = Budget.of(options.memory_limit, options.thread_count, 1, remote=False)
+                if keys := team.gather(lambda: patching.apply(budget), keys_to_load_whole):
+                    patching.load_again(keys)
+                    readers.append(self._open())
+                    readers[1]._patching = patching
+                    self._fill(target, planner(), readers[1])
+                steps = (lambda: patching.finish(budget), *steps)
             for step in steps:
                 team.run(step)
         except BaseException as error:
@@ -59,12 +78,11 @@ class OpenStep:
             raise
         reader._current().end_phase("apply")
         reader._current().finish("loaded")
-        own = reader.report
-        assert own
-        return team.gather(
-            lambda: (own.raw_bytes, own.needed_bytes),
-            lambda all_: Sizes(*map(sum, zip(*all_, strict=True))),
+        own = [(each.raw_bytes, each.needed_bytes) for r in readers if (each := r.report)]
+        raw, stored = team.gather(
+            lambda: own, lambda all_: tuple(map(sum, zip(*itertools.chain(*all_), strict=True)))
         )
+        return Sizes(raw, stored, self.base_step)
 
     def _open(self, **options: Any) -> CheckpointReader:
         team = self.job.team
@@ -85,21 +103,22 @@ class OpenStep:
 
 
 def restore_state(
-    state: MutableMapping[str, Any], step: OpenStep, *, with_rng: bool, only_part: bool = False
+    state: MutableMapping[str, Any], step: OpenStep, *, with_rng: bool, held: HeldSave | None = None
 ) -> Sizes:
-    """With `only_part`, saved keys that `state` has no place for are no reason to warn."""
+    """`held` is a follower's, whose `state` may well have no place for some saved keys."""
     team, statefuls = step.job.team, list(state_tree.statefuls(state))
-    target = team.run(lambda: _target_of(state, statefuls, only_part))
+    target = team.run(lambda: _target_of(state, statefuls, only_part=held is not None))
     _check_optimizers(target, step)
     rng_key = rng.key_of(team.rank) if with_rng and team.rank < step.world_size else None
     if rng_key:
         target[rng_key] = None
     sizes = step.load_and_apply(
         target,
-        _planner(step.job),
+        lambda: _planner(step.job),
         lambda: state_tree.put_back(state, target),
         # Last, because a data loader draws random numbers when it is restored.
         lambda: rng.restore(target[rng_key]) if rng_key else None,
+        held=held,
     )
     if with_rng and team.size > step.world_size:
         warn(
@@ -119,7 +138,9 @@ def restore_state(
 def load_by_rank(paths: list[KeyPath], by_rank: dict[int, Any], step: OpenStep) -> Sizes:
     """Of `paths`, the first that any rank saved counts."""
     target = EveryRank(paths).on({})
-    sizes = step.load_and_apply(target, step.job.options.make(LocalityLoadPlanner, rename=None))
+    sizes = step.load_and_apply(
+        target, lambda: step.job.options.make(LocalityLoadPlanner, rename=None)
+    )
     if not target:
         raise StateMismatchError(f"No rank saved {dotted(paths[0])!r} in step {step.number}.")
     by_rank.update(sorted(target.items()))

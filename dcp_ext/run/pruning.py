@@ -60,9 +60,7 @@ class WholeRun:
         if not (newest := self.run.latest()):
             return Doomed(set(), set(), 0)
         superseded = {step for step in unfinished(self.run) if step < newest.step}
-        return Doomed(
-            retention.expired(self.run, newest.step, newest.info), superseded, newest.step
-        )
+        return Doomed(retention.expired(self.run, newest), superseded, newest.step)
 
     def remove(self, doomed: Doomed) -> dict[int, str]:
         """Returns the steps that were spared, each with the failure that kept it, if any."""

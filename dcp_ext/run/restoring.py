@@ -51,6 +51,7 @@ class _Saved(NamedTuple):
     save_id: str
     run_step: RunStep | None
     world_size: int | None
+    base_step: int | None
 
 
 @dataclass(frozen=True)
@@ -146,9 +147,8 @@ class Restoring:
 
         def load_from(saved: _Saved, from_mirror: bool) -> Sizes:
             reader = functools.partial(self._reader, record, run, saved.save_id, from_mirror)
-            return load(
-                OpenStep(job, step, saved.world_size or record.world_size, reader, self.started)
-            )
+            world_size = saved.world_size or record.world_size
+            return load(OpenStep(job, step, world_size, reader, self.started, saved.base_step))
 
         try:
             sizes = load_from(saved, from_mirror)
@@ -208,6 +208,7 @@ class Restoring:
                 found.save_id,
                 manifest.run_step if manifest else None,
                 manifest.world_size if manifest else None,
+                next((base.step for base in found.catalog.bases), None),
             )
 
         def any_of(results: list[_Saved | CheckpointError]) -> _Saved | CheckpointError:

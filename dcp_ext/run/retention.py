@@ -1,11 +1,13 @@
 """Which of a run's steps expire. It asks for no more of the run than it needs to decide."""
 
 import sys
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from difflib import get_close_matches
 from typing import Any
 
 from dcp_ext.errors import warn
+from dcp_ext.run.chains import bases_needed
 from dcp_ext.run.run_files import Policy, StepRecord
 from dcp_ext.run.scan import Run
 
@@ -44,7 +46,11 @@ class Retention(Policy):
         unknown = sorted(run.unexamined.difference(kept), reverse=True)
         oldest_kept = min(kept, default=newest) if len(kept) == self._room else -1
         may_count = [step for step in unknown if step > oldest_kept]
-        return may_count[: self._room] or list(self._unprotected(unknown, run, newest, info))
+        if may_count[: self._room]:
+            return may_count[: self._room]
+        unprotected = self._unprotected(unknown, run, newest, info)
+        staying = {*run.unexamined - unprotected, *run.steps()} - self.outdated(run, newest, info)
+        return list(unprotected - bases_needed(run, staying))
 
     def kept_by_count(self, run: Run, newest: int) -> tuple[int, ...]:
         return tuple(self._older(run, newest)[: min(self._room, _MOST_LISTED)])
@@ -64,7 +70,14 @@ class Retention(Policy):
         """Of the examined steps, the best first."""
         return [step for step, _ in self._ranked(self._metrics(run))]
 
-    def expired(self, run: Run, newest: int, info: Any) -> set[int]:
+    def expired(self, run: Run, newest: StepRecord, held: Collection[int] = ()) -> set[int]:
+        """The outdated steps, but for those that are `held` or that a remaining delta needs."""
+        outdated = self.outdated(run, newest.step, newest.info) - {*held}
+        staying = {*run.unexamined, *run.steps(), newest.step} - outdated
+        return outdated - bases_needed(run, staying, newest.chains)
+
+    def outdated(self, run: Run, newest: int, info: Any) -> set[int]:
+        """The steps that no rule keeps."""
         if not self._expires_any:
             return set()
         return self._unprotected(self._older(run, newest)[self._room :], run, newest, info)

@@ -54,6 +54,8 @@ class StepRecord:
     earlier_steps: tuple[int, ...] = ()
     policy: Policy | None = None
     best_steps: tuple[tuple[int, float], ...] = ()  # likewise, each with its metric
+    bases: tuple[int, ...] = ()  # the steps that it needs, if it is a delta; the nearest first
+    chains: tuple[tuple[int, int], ...] = ()  # see `chains.py`
 
 
 class Pin(NamedTuple):
@@ -75,6 +77,7 @@ class Rollback:
     step: int  # the one that training went back to
     created: float
     set_aside: tuple[str, ...]  # the saves' ids
+    bases: tuple[int, ...] = ()  # the earlier steps that those need
 
     @property
     def name(self) -> str:

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.checkpoint import SavePlan, SavePlanner
@@ -18,16 +18,19 @@ from dcp_ext.distributed.collective import unwrapped
 from dcp_ext.distributed.job import job_timeout
 from dcp_ext.errors import CheckpointError, StorageError, some_of, warn
 from dcp_ext.format.manifest import RunStep
+from dcp_ext.fs.locations import split_name
 from dcp_ext.planning.save_planner import LocalitySavePlanner
 from dcp_ext.run.background import save_in_process
-from dcp_ext.run.job import Job, unfinished
+from dcp_ext.run.chains import NextBase, chains_with, choose_base
+from dcp_ext.run.job import Job, finished, unfinished
 from dcp_ext.run.late_mirror import LateMirror
 from dcp_ext.run.leaders import Names
 from dcp_ext.run.loading import Sizes
 from dcp_ext.run.retention import Retention
-from dcp_ext.run.run_files import StepRecord
+from dcp_ext.run.run_files import StepRecord, step_of
 from dcp_ext.run.scan import Run
 from dcp_ext.run.step_folder import Doomed
+from dcp_ext.save.base import BaseCopy, UnusableBaseError
 from dcp_ext.save.finalize import Results
 from dcp_ext.save.rank_save import SaveOptions
 from dcp_ext.save.slab import SharedSnapshot, Slab
@@ -35,6 +38,7 @@ from dcp_ext.save.staging import release
 from dcp_ext.save.writer import CheckpointWriter
 
 _COMMITTED_EXAMINED = 3  # Unfinished saves are found on the way down to them.
+_LATER = 0.001  # seconds
 
 
 @dataclass
@@ -47,6 +51,7 @@ class _Committed(StorageMeta):
 class _StepWriter(CheckpointWriter):
     run_step: RunStep
     may_number_from_zero: bool
+    base_copy: BaseCopy | None
     process_timeout: float | None = None  # for the group of DCP's background process
 
     def abandon(self, error: BaseException) -> None:
@@ -62,10 +67,11 @@ class _StepWriter(CheckpointWriter):
 
     def _commit(self, metadata: Metadata, results: Sequence[Results]) -> None:
         super()._commit(metadata, results)
-        stored = sum(file.size for of_rank in results for file in of_rank.files)
-        metadata.storage_meta = _Committed(
-            sizes=Sizes(sum(each.raw_size for each in results), stored)
-        )
+        files = [file for of_rank in results for file in of_rank.files]
+        raw, stored = sum(each.raw_size for each in results), sum(file.size for file in files)
+        is_delta = any(file.is_delta for file in files)
+        base_step = step_of(split_name(self._base)[1]) if self._base and is_delta else None
+        metadata.storage_meta = _Committed(sizes=Sizes(raw, stored, base_step))
 
     def _save_options(self, is_coordinator: bool) -> SaveOptions:
         if self.process_timeout and (group := dist.group.WORLD) is not None:
@@ -74,7 +80,16 @@ class _StepWriter(CheckpointWriter):
             super()._save_options(is_coordinator),
             run_step=self.run_step,
             may_number_from_zero=self.may_number_from_zero,
+            base_copy=self.base_copy,
         )
+
+
+class _StepOptions(NamedTuple):
+    run_step: RunStep
+    path: str
+    mirror: str | None
+    from_zero: bool
+    overwrite: bool
 
 
 @dataclass(frozen=True)
@@ -82,6 +97,8 @@ class Saving:
     job: Job
     retention: Retention
     late_mirror: LateMirror | None
+    max_deltas: int
+    base_copy: BaseCopy | None
     step: int
     info: Any
     slab: Slab | None  # the snapshot's, if DCP's background process is to write that
@@ -89,18 +106,30 @@ class Saving:
     def run(self, state: dict[str, Any], call: RunCall) -> Sizes:
         job, leaders, step = self.job, self.job.leaders, self.step
         run = self._make_room()
-        record = job.team.decide(lambda: self._record(run))
-        names = {tier: run.name_to_save_as(step, in_mirror=tier) for tier in (False, True)}
+        record, base = job.team.decide(lambda: self._plan(run))
+        # A delta may need an earlier save of the step, so that is not overwritten.
+        is_careful = bool(self.max_deltas) or any(step in each.bases for each in run.rollbacks)
+        names = {
+            tier: run.name_to_save_as(step, in_mirror=tier, beside=is_careful)
+            for tier in (False, True)
+        }
         job.history.own.add(record.id)
         try:
             leaders.begin(record, names)
-            has_later = self._check_claim(names)
+            now = self._check_claim(names, base)
             mirror_failure = leaders.mirror_failure()
             has_mirror = bool(job.location.mirror and not (mirror_failure or self.late_mirror))
-            # A later step's job may have cleared this folder of a save that is still writing.
-            sizes = self._write(
-                state, record, names, call, has_mirror=has_mirror, from_zero=not has_later
+            options = _StepOptions(
+                RunStep(step, record.id),
+                job.location.path_of(names[False]),
+                job.location.path_of(names[True], in_mirror=True) if has_mirror else None,
+                # A later step's job may have cleared this folder of a save that is still writing.
+                from_zero=max(now.all_numbers(), default=0) <= step,
+                overwrite=not is_careful,
             )
+            sizes = self._write_delta_or_full(state, options, call, _if_there(base, now))
+            if record.bases and sizes.base_step is None:
+                record = self._as_full(record, run)
             is_there = leaders.finish(record, names)
         except BaseException:
             leaders.tidy_alone(names)
@@ -115,7 +144,8 @@ class Saving:
             )
         if self.late_mirror:
             self.late_mirror.after_save(record, names[False], run)
-        self._remove_expired(run, names)
+        replaces = is_careful and any(folder.step == step for folder in finished(run))
+        self._remove_expired(run, record, names, replaces=replaces)
         return sizes
 
     def _make_room(self) -> Run:
@@ -126,7 +156,9 @@ class Saving:
         if self.late_mirror:
             self.late_mirror.before_save(self.step, history.abandoned)
         if history.abandoned:
-            job.leaders.set_aside(history.abandoned.keys(), history.restored)
+            job.leaders.set_aside(
+                history.abandoned.keys(), history.restored, history.abandoned_bases
+            )
             steps, history.abandoned = sorted({*history.abandoned.values()}), {}
             run = job.survey_to_write(self.step, self._to_examine)
             warn(
@@ -146,28 +178,38 @@ class Saving:
             newest = run.next_to_examine(run.steps(), _COMMITTED_EXAMINED)
             yield from newest or self.retention.to_examine(run, self.step, self.info)
 
-    def _record(self, run: Run) -> StepRecord:
-        earlier = run.committed(self.step)
+    def _plan(self, run: Run) -> tuple[StepRecord, NextBase | None]:
+        job, step, base = self.job, self.step, None
+        if self.max_deltas:
+            base = choose_base(run, job.location.open(), step, job.team.size, self.max_deltas)
+        earlier, bases = run.committed(step), base.steps if base else ()
         # Of two records of a step the later counts, even if this host's clock is behind.
-        times = [f.record.created + 0.001 for f in run.folders if f.step == self.step and f.record]
-        return StepRecord(
+        times = [f.record.created + _LATER for f in run.folders if f.step == step and f.record]
+        record = StepRecord(
             earlier.id if earlier else uuid.uuid4().hex,
-            self.step,
+            step,
             max([time.time(), *times]),
-            self.job.team.size,
+            job.team.size,
             self.info,
-            self.retention.kept_by_count(run, self.step),
+            self.retention.kept_by_count(run, step),
             self.retention,
-            tuple(self.retention.kept_as_best(run, self.step, self.info)),
+            tuple(self.retention.kept_as_best(run, step, self.info)),
+            bases,
+            chains_with(run, step, bases),
         )
+        return record, base
 
-    def _check_claim(self, names: Names) -> bool:
-        """Another job may have acted since the survey. Returns whether there is a later step."""
-        run = self.job.leaders.survey_again(self.step)
+    def _as_full(self, record: StepRecord, run: Run) -> StepRecord:
+        chains = chains_with(run, self.step, ())
+        return dataclasses.replace(record, created=record.created + _LATER, bases=(), chains=chains)
+
+    def _check_claim(self, names: Names, base: NextBase | None) -> Run:
+        """Another job may have acted since the survey. Returns the run from the base on."""
+        run = self.job.leaders.survey_again(self.step, base.steps[0] if base else self.step)
         self.job.history.check_may_save(self.step, run)
         if any(f.is_being_removed and f.name == names[f.in_mirror] for f in run.folders):
             raise self._removed()
-        return max(run.all_numbers(), default=0) > self.step
+        return run
 
     def _removed(self) -> CheckpointError:
         return CheckpointError(
@@ -175,23 +217,30 @@ class Saving:
             "saved. Another job saves later steps there."
         )
 
-    def _write(
-        self,
-        state: dict[str, Any],
-        record: StepRecord,
-        names: Names,
-        call: RunCall,
-        *,
-        has_mirror: bool,
-        from_zero: bool,
+    def _write_delta_or_full(
+        self, state: dict[str, Any], step: _StepOptions, call: RunCall, base: NextBase | None
     ) -> Sizes:
-        options, location, team = self.job.options, self.job.location, self.job.team
+        try:
+            return self._write(state, step, call, base)
+        except UnusableBaseError as error:
+            warn(f"Step {self.step} is saved in full, and not as a delta. {error}")
+        return self._write(state, step._replace(from_zero=False), call, None)
+
+    def _write(
+        self, state: dict[str, Any], step: _StepOptions, call: RunCall, base: NextBase | None
+    ) -> Sizes:
+        options, team = self.job.options, self.job.team
 
         def prepare() -> tuple[_StepWriter, LocalitySavePlanner, SharedSnapshot | None]:
-            mirror = location.path_of(names[True], in_mirror=True) if has_mirror else None
-            writer = options.make(_StepWriter, path=location.path_of(names[False]), mirror=mirror)
-            writer.run_step, writer.may_number_from_zero = RunStep(self.step, record.id), from_zero
-            writer._run_call = call
+            writer = options.make(
+                _StepWriter,
+                path=step.path,
+                mirror=step.mirror,
+                overwrite=step.overwrite,
+                base=self.job.location.path_of(base.name) if base else None,
+            )
+            writer.run_step, writer.may_number_from_zero = step.run_step, step.from_zero
+            writer._run_call, writer.base_copy = call, self.base_copy
             shared = SharedSnapshot(state, self.slab) if self.slab else None
             writer.process_timeout = job_timeout() if shared else None
             return writer, options.make(LocalitySavePlanner), shared
@@ -212,17 +261,22 @@ class Saving:
         assert isinstance(metadata.storage_meta, _Committed)
         return metadata.storage_meta.sizes
 
-    def _remove_expired(self, run: Run, names: Names) -> None:
+    def _remove_expired(
+        self, run: Run, record: StepRecord, names: Names, *, replaces: bool
+    ) -> None:
         job, step = self.job, self.step
-        held = {self.late_mirror.held} if self.late_mirror else set()
+        held = self.late_mirror.held if self.late_mirror else None
         doomed = job.team.decide(
             lambda: Doomed(
-                self.retention.expired(run, step, self.info) - held, unfinished(run) - {step}, step
+                self.retention.expired(run, record, () if held is None else [held]),
+                unfinished(run) - {step},
+                step,
+                replaces,
             )
         )
         stuck = {folder.step: folder.problem for folder in run.folders if folder.error}
         failure = None
-        if doomed.steps:
+        if doomed.steps or replaces:
             try:
                 spared = job.leaders.remove(doomed, names)
                 job.forget(doomed.steps - spared.keys())
@@ -239,3 +293,10 @@ class Saving:
                 f"Step {step} has committed, but retention has to leave the steps {some_of(news)}. "
                 f"Later saves try again without a warning. {stuck[news[0]]}"
             )
+
+
+def _if_there(base: NextBase | None, run: Run) -> NextBase | None:
+    """A remover marks a folder and then reads the later records. So one sees the other."""
+    folders = [f for f in run.folders if base and f.name == base.name and not f.in_mirror]
+    is_there = any(f.status == "committed" for f in folders)
+    return base if is_there and not any(f.is_being_removed for f in folders) else None

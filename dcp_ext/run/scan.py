@@ -96,9 +96,11 @@ class Run:
     def free_name(self, step: int, *, in_mirror: bool) -> str:
         return _first_name_but(step, {f.name for f in self.folders if f.in_mirror == in_mirror})
 
-    def name_to_save_as(self, step: int, *, in_mirror: bool) -> str:
+    def name_to_save_as(self, step: int, *, in_mirror: bool, beside: bool = False) -> str:
+        """With `beside`, an earlier save of the step keeps its folder."""
         tier = [f for f in self.folders if f.step == step and f.in_mirror == in_mirror]
         barred = {f.name for f in tier if f.status == "set aside" or f.is_being_removed}
+        barred |= {f.name for f in tier if beside and f.status != "unfinished"}
         in_use = (f.name for f in tier if f.status == "committed" and f.name not in barred)
         return next(in_use, None) or _first_name_but(step, barred)
 

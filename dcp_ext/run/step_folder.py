@@ -5,6 +5,8 @@ commit. A remover leaves its marker and then looks at the folder. So one of them
 no step that a save has reported is removed as unfinished.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -15,10 +17,11 @@ from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.run import run_files
 from dcp_ext.run.run_files import RECORD, UNFINISHED, Rollback, StepRecord
-from dcp_ext.run.scan import Scan
+from dcp_ext.run.scan import Folder, Scan, Status
 from dcp_ext.save.claim import DEAD_AFTER
 
 _MOST_RECORDS_WRITTEN = 4
+_LIVE: tuple[Status, ...] = ("committed", "unfinished", "damaged")
 
 
 def begin(folder: Directory, record: StepRecord) -> None:
@@ -86,6 +89,7 @@ class Doomed(NamedTuple):
     expired: set[int]
     unfinished: set[int]  # They go if they are below the newest step, or dead.
     newest: int
+    replaces: bool = False  # so the newest step's other folders go too
 
     @property
     def steps(self) -> set[int]:
@@ -103,10 +107,11 @@ class Sweep:
         self.spared: dict[int, str] = {}  # each with the failure that kept it, if any
         self._doomed = doomed
         self._removals: list[tuple[int, _Removal]] = []
+        self._bases: dict[int, set[int]] = defaultdict(set)  # that each step needs
 
     def mark(self, step: int, folder: Directory, newest_folder: Directory) -> None:
         def may_go() -> bool:
-            if step in self._doomed.expired:
+            if step in self._doomed.expired or step == self._doomed.newest:
                 return True
             is_past = step < self._doomed.newest or removal.is_dead(newest_folder.modified(RECORD))
             return is_past and not removal.has_committed()
@@ -118,21 +123,41 @@ class Sweep:
                 removal.mark()
                 if may_go():
                     return
-            self.spared.setdefault(step, "")
+            self._spare(step)
 
     def mark_in(self, scan: Scan, rollbacks: tuple[Rollback, ...], newest_name: str) -> None:
-        """Then looks again, since another job may have pinned a step or rolled the run back."""
-        for folder in scan.judged(rollbacks).having("committed", "unfinished", "damaged"):
-            if folder.step in self._doomed.steps:
+        """Then looks again: another job may have pinned a step, rolled back, or begun a delta."""
+        doomed, before = self._doomed, scan.judged(rollbacks).having(*_LIVE)
+        self._note_bases(before)
+        for folder in reversed(before):
+            is_replaced = doomed.replaces and folder.step == doomed.newest
+            if folder.step in doomed.steps or (is_replaced and folder.name != newest_name):
                 self.mark(folder.step, scan.root.child(folder.name), scan.root.child(newest_name))
-        now = Scan(scan.root)
-        spared = self._doomed.expired & {pin.step for pin in now.judged(rollbacks).pins}
+        marked, now = {step for step, _ in self._removals}, Scan(scan.root)
+        settled = {folder.name for folder in before if folder.status == "committed"}
+        news = [step for name, step in now.steps.items() if name not in scan.steps]
+        numbers = sorted({*now.steps.values()})
+        following = [later for step, later in itertools.pairwise(numbers) if step in marked]
+        unsettled = {*news, *following, *(f.step for f in before if f.name not in settled)}
+        known = {folder.step for folder in before if folder.name in settled} - {*news}
+        now.examine((unsettled - known) | ({doomed.newest} & marked))
+        self._note_bases(now.judged(rollbacks).having(*_LIVE))
+        spared = doomed.expired & {pin.step for pin in now.judged(rollbacks).pins}
+        spared |= {base for rollback in rollbacks for base in rollback.bases} & marked
         if {*filter(run_files.is_rollback_name, now.present)} - {each.name for each in rollbacks}:
-            spared = self._doomed.steps
-        self.spared = dict.fromkeys(spared, "") | self.spared
+            spared = marked | doomed.steps
+        own = (folder for folder in now.folders() if folder.name == newest_name)
+        if not any(each.status == "committed" and not each.is_being_removed for each in own):
+            spared |= {doomed.newest} & marked  # Another job has replaced this one's save in turn.
+        for step in [*spared, *self.spared]:
+            self._spare(step)
+        for step in self._bases.keys() - marked - doomed.steps:
+            for base in self._bases[step] & marked:
+                self._spare(base)
 
     def withdraw(self) -> None:
-        for step, removal in self._removals:
+        """The newest first, so that a crash leaves no committed delta without its bases."""
+        for step, removal in sorted(self._removals, key=lambda each: -each[0]):
             with self._sparing(step):
                 if step not in self.spared:
                     removal.withdraw()
@@ -145,12 +170,21 @@ class Sweep:
                 with self._sparing(step):
                     removal.clear()
 
+    def _spare(self, step: int, failure: str = "") -> None:
+        self.spared[step] = self.spared.get(step) or failure
+        for base in self._bases[step]:
+            self.spared.setdefault(base, "")
+
+    def _note_bases(self, folders: list[Folder]) -> None:
+        for folder in folders:
+            self._bases[folder.step].update(folder.record.bases if folder.record else ())
+
     @contextmanager
     def _sparing(self, step: int) -> Iterator[None]:
         try:
             yield
         except StorageError as error:
-            self.spared[step] = self.spared.get(step) or str(error)
+            self._spare(step, str(error))
 
 
 class _Removal:

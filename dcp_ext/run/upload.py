@@ -17,14 +17,17 @@ from dcp_ext.distributed.point_to_point import MESSAGE_SIZE
 from dcp_ext.distributed.store import STALL_FACTOR, StoreChannel, wait_until
 from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT
 from dcp_ext.errors import CheckpointError, logger
+from dcp_ext.format.names import writer_of
 from dcp_ext.fs.directory import Directory
+from dcp_ext.fs.locations import split_name
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.fs.remote.upload import Senders
+from dcp_ext.run import run_files
 from dcp_ext.run.copying import StepCopy, StoredSave, copy_file
 from dcp_ext.run.job import Job
 from dcp_ext.run.pruning import WholeRun
 from dcp_ext.run.retention import Retention
-from dcp_ext.run.run_files import Rollback, StepRecord
+from dcp_ext.run.run_files import RECORD, Rollback, StepRecord
 from dcp_ext.run.scan import Run, Scan
 from dcp_ext.threads import Call, Flag, in_background
 
@@ -152,17 +155,20 @@ class Upload:
 
     def _attempt(self) -> None:
         self._check_wanted()
-        mirror, save = self._mirror(), StoredSave(self._source())
+        mirror, newest = self._mirror(), StoredSave(self._source(self._name))
         origin = Run((), self._rollbacks, pins=Scan(self._job.location.open()).pins)
-        copy = StepCopy(mirror, self.record, save, origin, must_be_newest=True)
-        try:
-            if not copy.is_there:
-                self._gather_files(save, copy)
-            self._check_wanted()
-            copy.commit()
-        except Exception:
-            copy.abandon()
-            raise
+        for save in newest.with_lacking_bases(mirror.child(self._name)):
+            is_newest = save is newest
+            record = self.record if is_newest else run_files.read(save.folder, RECORD, StepRecord)
+            copy = StepCopy(mirror, record, save, origin, must_be_newest=is_newest)
+            try:
+                if not copy.is_there:
+                    self._gather_files(save, copy)
+                self._check_wanted()
+                copy.commit()
+            except Exception:
+                copy.abandon()
+                raise
         try:
             whole = WholeRun([mirror])
             problems = [*whole.remove(whole.doomed(self._retention)).values()]
@@ -173,7 +179,7 @@ class Upload:
 
     def _gather_files(self, save: StoredSave, copy: StepCopy) -> None:
         channel, number = self._channel, self._rounds
-        channel.put(f"round {number}", (save.id, copy.name))
+        channel.put(f"round {number}", (split_name(save.folder.url)[1], save.id, copy.name))
         self._rounds += 1
         self._send(save, copy.folder)
         for rank in self._helpers:
@@ -185,9 +191,9 @@ class Upload:
         for number in itertools.count():
             if not (order := channel.get(f"round {number}", math.inf, self._stop)):
                 return
-            save_id, name = order
+            source, save_id, name = order
             try:
-                if (save := StoredSave(self._source())).id != save_id:
+                if (save := StoredSave(self._source(source))).id != save_id:
                     raise CheckpointError("Its directory holds another save of the step.")
                 self._send(save, self._mirror().child(name))
                 channel.put(f"round {number}/{self._rank}", None)
@@ -197,10 +203,15 @@ class Upload:
 
     def _send(self, save: StoredSave, folder: Directory) -> None:
         chunk_size = min(MESSAGE_SIZE, self._memory_limit // 8)
-        for file in filter(None, map(save.files.get, self._files[self._rank])):
+        own = self._files[self._rank]
+        if save.manifest.run_step and save.manifest.run_step.step != self.record.step:
+            # A rank's files lie in the same directories throughout a chain.
+            senders = {writer_of(n): rank for rank, files in self._files.items() for n in files}
+            own = [name for name in save.files if senders.get(writer_of(name)) == self._rank]
+        for file in filter(None, map(save.files.get, own)):
             self._check_wanted()
             if folder.url_of(file.name) not in self._sent or folder.size(file.name) != file.size:
-                copy_file(file, [self._source()], folder, chunk_size, self._advance)
+                copy_file(file, [save.folder], folder, chunk_size, self._advance)
                 self._sent.add(folder.url_of(file.name))
 
     def _advance(self, _: int) -> None:
@@ -213,8 +224,8 @@ class Upload:
         if self._stop.is_set:
             raise CheckpointError("The upload was cancelled.")
 
-    def _source(self) -> Directory:
-        return self._job.location.open().child(self._name)
+    def _source(self, name: str) -> Directory:
+        return self._job.location.open().child(name)
 
     def _mirror(self) -> Directory:
         mirror = self._job.location.open(in_mirror=True)

@@ -20,12 +20,20 @@ from dcp_ext.format.archive import envelope
 from dcp_ext.format.blocks import BlockRecord, ItemRecord, decode_footer, encode_footer
 from dcp_ext.format.codec import Codec, plane_count
 from dcp_ext.format.manifest import FileRecord
-from dcp_ext.format.transform import FRAMED, BlockCutter
+from dcp_ext.format.transform import DELTA, FRAMED, BlockCutter
 from dcp_ext.fs.directory import Appender, Directory
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.fs.remote.upload import Senders
+from dcp_ext.save.base import Comparison, ItemComparison
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Arena, Bytes, MiB, as_bytes, checksum
-from dcp_ext.tensors.views import DTYPE_NAMES, copy_range, copy_range_as_planes, is_dense, memory_of
+from dcp_ext.tensors.views import (
+    DTYPE_NAMES,
+    Layout,
+    copy_range,
+    copy_range_as_planes,
+    is_dense,
+    memory_of,
+)
 
 # Wraps the stream that an item is written to, and names the transforms that it applies.
 Transform: TypeAlias = Callable[[io.IOBase], tuple[IO[bytes], list[str]]]
@@ -75,6 +83,7 @@ class OutgoingItem:
     raw_size: int
     record: ItemRecord  # its offset and blocks are filled in as it is written
     transforms: list[str] = field(default_factory=list)
+    comparison: ItemComparison | None = None
 
 
 class Span(msgspec.Struct, frozen=True):
@@ -89,7 +98,9 @@ class Span(msgspec.Struct, frozen=True):
 
     @property
     def splits_on_device(self) -> bool:
-        return isinstance(self.content, _StagedTensor) and self.content.is_on_device
+        """A comparison needs the bytes in their own order."""
+        is_on_device = isinstance(self.content, _StagedTensor) and self.content.is_on_device
+        return is_on_device and self.item.comparison is None
 
     def data(self, worker: Worker, *, compress: bool) -> bytes | Bytes:
         """Valid after `worker.await_copies()`."""
@@ -99,18 +110,24 @@ class Span(msgspec.Struct, frozen=True):
         return self.content[self.start : self.stop]
 
 
-def spans_of(source: Source, size: int) -> Iterator[Span]:
+def spans_of(source: Source, size: int, comparison: Comparison | None = None) -> Iterator[Span]:
     """Reads `source`, and cuts it into spans of at most `size` bytes."""
     data = source.read()
     if isinstance(data, torch.Tensor) and is_dense(data):
-        return _tensor_spans(source, data.detach() if data.requires_grad else data, size)
+        return _tensor_spans(
+            source, data.detach() if data.requires_grad else data, size, comparison
+        )
     return _stream_spans(source, data if isinstance(data, io.BytesIO) else _saved(data), size)
 
 
-def _tensor_spans(source: Source, tensor: torch.Tensor, size: int) -> Iterator[Span]:
+def _tensor_spans(
+    source: Source, tensor: torch.Tensor, size: int, comparison: Comparison | None
+) -> Iterator[Span]:
     dtype, shape, body = tensor.dtype, tuple(tensor.shape), _bytes_of(source, tensor)
     item = OutgoingItem(source, len(body), ItemRecord(0, [], DTYPE_NAMES[dtype], shape))
-    head, tail = envelope(dtype, shape)
+    item.comparison = comparison.of(source.index, Layout(dtype, shape)) if comparison else None
+    # Only stock reads an envelope, and it reads no delta.
+    head, tail = (b"", b"") if item.comparison and item.comparison.base else envelope(dtype, shape)
     yield Span(item, head, 0, len(head))
     for start in range(0, item.raw_size, size):
         yield Span(item, body, start, min(start + size, item.raw_size), plane_count(dtype))
@@ -153,6 +170,7 @@ class WriteJob:
     one_at_a_time: bool  # finish each item before the next is read
     compress: bool
     advance: Callable[[int], None]
+    comparison: Comparison | None = None
 
 
 class FileWriter:
@@ -184,7 +202,7 @@ class FileWriter:
         batch: list[Span] = []
         size = 0
         for source in self._sources:
-            for span in spans_of(source, limit):
+            for span in spans_of(source, limit, job.comparison):
                 length = span.stop - span.start
                 # Envelopes may overshoot, or each would be a task between two full ones.
                 if size + length > limit + BLOCK_SIZE // 8 or len(batch) == _MOST_SPANS_PER_TASK:
@@ -238,7 +256,7 @@ class FileWriter:
             # Stock lists them in the order of applying, but undoes them in the order listed.
             item.transforms += reversed(descriptors)
         if job.compress:
-            item.transforms.append(FRAMED)
+            item.transforms.append(DELTA if job.comparison and job.comparison.is_delta else FRAMED)
 
     def _append_opaque(self, block: Bytes) -> None:
         assert self._file
@@ -250,7 +268,9 @@ class FileWriter:
         assert previous
         job.pipeline.wait_for(previous)
         assert self._file
-        footer = encode_footer([item.record for item in self.items])
+        compared = {item.record.offset: item.comparison for item in self.items if item.comparison}
+        of_delta = job.comparison.footer_fields(compared) if job.comparison else {}
+        footer = encode_footer([item.record for item in self.items], **of_delta)
         try:
             decode_footer(footer)
         except CorruptCheckpointError as error:
@@ -264,16 +284,23 @@ class FileWriter:
 def _encode(content: bytes | Bytes, span: Span, worker: Worker, *, compress: bool) -> _Encoded:
     if isinstance(content, bytes):
         return _encode_envelope(content, compress)
-    records, stored = [], []
-    for start in range(0, len(content), BLOCK_SIZE):
-        block = content[start : start + BLOCK_SIZE]
-        parts = [block]
-        if compress:
-            is_split = span.splits_on_device
-            parts = worker.codec.encode(block, span.planes, worker.arena, is_split=is_split)
-        records.append(BlockRecord(sum(map(len, parts)), len(block), checksum(parts)))
-        stored += parts
-    return records, stored
+    blocks = [content[start : start + BLOCK_SIZE] for start in range(0, len(content), BLOCK_SIZE)]
+    comparison, is_split = span.item.comparison, span.splits_on_device
+    if comparison and comparison.base:
+        frames = comparison.encode(span.start, blocks, span.planes, worker)
+    elif compress:
+        frames = [
+            worker.codec.encode(b, span.planes, worker.arena, is_split=is_split) for b in blocks
+        ]
+    else:
+        frames = [[block] for block in blocks]
+    if comparison:
+        comparison.keep(span.start, content)
+    records = [
+        BlockRecord(sum(map(len, parts)), len(block), checksum(parts))
+        for block, parts in zip(blocks, frames, strict=True)
+    ]
+    return records, [part for parts in frames for part in parts]
 
 
 @functools.lru_cache(maxsize=2048)

@@ -24,7 +24,7 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format.catalog import is_alias, pack_copies
 from dcp_ext.format.index import LocationTable, Offset, Row, RowNumbers
-from dcp_ext.format.manifest import FileRecord, Manifest, RunStep, manifest_of, with_manifest
+from dcp_ext.format.manifest import Base, FileRecord, Manifest, RunStep, manifest_of, with_manifest
 from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata, encode_metadata
 from dcp_ext.save.data_files import FileWriter
 
@@ -109,6 +109,7 @@ def finalize_metadata(
     directories: int,
     run_step: RunStep | None = None,
     peer_copies: int = 0,
+    bases: Sequence[Base] = (),
 ) -> FinalMetadata:
     """Completes `metadata`, once it is sure that every planned item was written."""
     for entry in metadata.state_dict_metadata.values():
@@ -138,6 +139,7 @@ def finalize_metadata(
         _locate_in_dict(metadata, flat, manifest)
         used = {result.storage_data.relative_path for result in flat}
         failures = [result.mirror_failure for result in flat if isinstance(result, Written)]
+    manifest.bases = list(bases) if any(file.is_delta for file in manifest.files) else []
     final = with_manifest(metadata, manifest)
     encoded = encode_metadata(final)
     _check_loads(final, encoded)

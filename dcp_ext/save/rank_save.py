@@ -23,12 +23,13 @@ from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError
 from dcp_ext.format import names
 from dcp_ext.format.manifest import RunStep
 from dcp_ext.fs.directory import Appender, Directory
-from dcp_ext.fs.locations import Locations, PathLike, shown
+from dcp_ext.fs.locations import Locations, PathLike, folder_path, shown, split_name
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.fs.remote.retries import BrokenUploadError
 from dcp_ext.planning.plans import LocalityPlan
 from dcp_ext.planning.replicas import planned_size
 from dcp_ext.planning.save_planner import transforms_data
+from dcp_ext.save.base import BaseCopy, BaseView, Comparison, RankBase
 from dcp_ext.save.claim import Claim, check_none_missing, claim_uncoordinated, is_occupied
 from dcp_ext.save.commit import OtherDirectories
 from dcp_ext.save.data_files import (
@@ -52,6 +53,7 @@ class RankSaveInfo(NamedTuple):
 
     host: str
     is_occupied: bool  # its directory has files of another save
+    base: BaseView | None = None
 
 
 @dataclass
@@ -87,6 +89,9 @@ class SaveOptions:
     may_be_retried: bool  # A subclass may catch a failure, and try again.
     may_number_from_zero: bool = True
     run_step: RunStep | None = None
+    rank: int = 0
+    base: PathLike | None = None
+    base_copy: BaseCopy | None = None
 
 
 class Save:
@@ -103,6 +108,7 @@ class Save:
         self._claims: dict[Directory, Claim] = {}
         self._others: OtherDirectories | None = None
         self._mirror: Mirror | None = None
+        self._base: RankBase | None = None
         if (url := locations.second_tier) is not None:
             self._mirror = Mirror(
                 str(shown(url)), lambda: locations.open(url, path, durable=options.durable)
@@ -119,11 +125,12 @@ class Save:
         """Runs on every rank before planning."""
         self._check_running()
         directory = self._directory
+        base_view = self._open_base(self._options.base) if self._options.base else None
         directory.prepare()
         # A node's own disk may hold an earlier save that the coordinator cannot see.
         if directory.is_local and self._options.uncoordinated_rank is None:
             self._is_occupied = is_occupied(directory, overwrite=self._options.overwrite)
-        return RankSaveInfo(socket.gethostname(), self._is_occupied)
+        return RankSaveInfo(socket.gethostname(), self._is_occupied, base_view)
 
     def assign_ranks(self, rank_infos: Sequence[object]) -> list[SaveAssignment]:
         """Runs on the coordinator, or under use_collectives=False on every rank."""
@@ -133,6 +140,10 @@ class Save:
             each if isinstance(each, RankSaveInfo) else RankSaveInfo("", False)
             for each in rank_infos
         ]
+        if self._base:
+            views = [each.base for each in known if each.base]
+            copies = self._options.peer_copies if self._directory.is_local else 0
+            self._base.check_job(views, copies, *self._directories())
         occupied = self._claim_directory(self._directory) or any(each.is_occupied for each in known)
         if self._mirror and not self._mirror.failure:
             with self._mirror.noting_failure():
@@ -159,14 +170,14 @@ class Save:
         )
         ties = plan.ties if isinstance(plan, LocalityPlan) else {}
         tied_items = [item for item in plan.items if item.index.fqn in ties]
-        sources = [self._source(item, planner) for item in plan.items if item.index.fqn not in ties]
+        items = [item for item in plan.items if item.index.fqn not in ties]
         operation, options = self._operation, self._options
         operation.announce(assignment.save_id, assignment.rank, assignment.world_size)
         operation.end_phase("plan")
         copies = self._peer_copies(assignment)
         try:
             self._join(assignment)
-            files = self._write_until_whole(sources, assignment, transforms_data(planner))
+            files = self._write_until_whole(items, planner, assignment)
             operation.end_phase("write")
             if copies and self._others:
                 written, is_first = [file.record for file in files], self._others.is_committer
@@ -206,6 +217,7 @@ class Save:
                 directories=1 + (others.count if others else 0),
                 run_step=self._options.run_step,
                 peer_copies=self._options.peer_copies,
+                bases=self._base.chain if self._base else (),
             )
             self._commit_in(self._directory, final, others)
             self._commit_in_mirror(final)
@@ -297,32 +309,47 @@ class Save:
             self._withdraw(error)
             raise
 
+    def _open_base(self, path: PathLike) -> BaseView:
+        options, name = self._options, split_name(folder_path(path))[1]
+        if options.uncoordinated_rank is not None:
+            raise ValueError("base needs the ranks to meet, so use_collectives must be True.")
+        self._base = RankBase(self._directory.sibling(name), name)
+        return self._base.open(options.rank, lists_files=bool(options.peer_copies))
+
     def _source(self, item: WriteItem, planner: SavePlanner) -> Source:
         size, transform = planned_size(item) if item.tensor_data else None, self._options.transform
         read = functools.partial(planner.resolve_data, item)
         return Source(item.index, size, read, transform and functools.partial(transform, item))
 
     def _write_until_whole(
-        self, sources: list[Source], assignment: SaveAssignment, one_at_a_time: bool
+        self, items: list[WriteItem], planner: SavePlanner, assignment: SaveAssignment
     ) -> list[FileWriter]:
         """A plain fsspec stream cannot repeat a part, so the rank starts again."""
         for attempt in range(1, _MOST_REWRITES + 1):
             try:
-                return self._write_files(sources, assignment, one_at_a_time)
+                return self._write_files(items, planner, assignment)
             except BrokenUploadError as error:
                 assert isinstance(self._directory, RemoteDirectory)
                 self._directory.retrier.pause(attempt, error)
-        return self._write_files(sources, assignment, one_at_a_time)
+        return self._write_files(items, planner, assignment)
 
     def _write_files(
-        self, sources: list[Source], assignment: SaveAssignment, one_at_a_time: bool
+        self, items: list[WriteItem], planner: SavePlanner, assignment: SaveAssignment
     ) -> list[FileWriter]:
-        options, mirror = self._options, self._mirror
+        options, mirror, base = self._options, self._mirror, self._base
+        sources = [self._source(item, planner) for item in items]
+        one_at_a_time, compress, comparison = transforms_data(planner), options.compress, None
+        if base or options.base_copy:
+            same_ranks = base and base.world_size == assignment.world_size
+            comparison = Comparison(items, base if same_ranks else None, options.base_copy)
         directories = self._directories()
         total = total_size(sources)
         budget, most_open, most_files = plan_resources(
             directories, total, options.memory_limit, options.thread_count, assignment.ranks_on_host
         )
+        if base and comparison and comparison.is_delta:
+            compress, budget = True, budget.for_differences(options.memory_limit)
+            self._operation.base = base.chain[0].name
         if one_at_a_time:
             most_open = 1
         contents = [[source] for source in sources]
@@ -336,8 +363,13 @@ class Save:
         with progress_bar(
             "Saving", total, shown=options.progress and assignment.rank == 0
         ) as advance:
-            job = WriteJob(Pipeline(budget), self._create, one_at_a_time, options.compress, advance)
+            job = WriteJob(
+                Pipeline(budget), self._create, one_at_a_time, compress, advance, comparison
+            )
             write_files(files, job, most_open)
+        self._operation.base_bytes = base.bytes_read if base else 0
+        if options.base_copy:
+            options.base_copy.save_id = assignment.save_id
         self._directory.sync()
         if mirror and not mirror.failure:
             with mirror.noting_failure():

@@ -18,7 +18,7 @@ from dcp_ext.compat.workarounds import ConcurrentSaveGuard, attach, detach
 from dcp_ext.engine.endpoint import Endpoint
 from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT, check_limits, fair_share
 from dcp_ext.errors import failures_reported
-from dcp_ext.fs.locations import Locations, PathLike
+from dcp_ext.fs.locations import Locations, PathLike, are_siblings, normalise, shown
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.planning.contexts import SaveContext
 from dcp_ext.save.finalize import Results
@@ -40,6 +40,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         storage_options: Passed to fsspec.
         audit: A directory or URL for this save's audit log, one file per rank.
         mirror: A second path or URL that gets a complete checkpoint, committed after `path`.
+        base: A checkpoint in a folder beside `path`. Only the difference from it is stored.
         peer_copies: On node-local disks, how many other nodes also store each data file.
         memory_limit: The most extra bytes that saving takes on this rank.
         progress: Show a progress bar on rank 0. The others are `FileSystemWriter`'s.
@@ -61,6 +62,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         storage_options: Mapping[str, Any] | None = None,
         audit: PathLike | None = None,
         mirror: PathLike | None = None,
+        base: PathLike | None = None,
         peer_copies: int = 0,
         memory_limit: int = DEFAULT_MEMORY_LIMIT,
         progress: bool = False,
@@ -74,6 +76,8 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
             )
         if type(peer_copies) is not int or peer_copies < 0:
             raise ValueError(f"peer_copies must be an integer from 0 up, not {peer_copies!r}")
+        if base is not None and _extensions:
+            raise ValueError("A delta cannot be written through _extensions.")
         check_limits(memory_limit, thread_count)
         super().__init__(
             "",
@@ -88,6 +92,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         self._default_thread_count = None if thread_count else self.thread_count
         self._compress = compression is not None
         self._locations = Locations(storage_options, mirror, audit)
+        self._base = None if base is None else normalise(base)
         self._memory_limit = memory_limit
         self._progress, self._peer_copies = progress, peer_copies
         self._stager = Stager(keeps_buffers=cache_staged_state_dict)
@@ -159,6 +164,14 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         """A process-type async save pickles the writer; an earlier save's state stays behind."""
         return vars(self) | {"_operation": None, "_save": None, "_context": SaveContext()}
 
+    def _point_at(self, path: PathLike) -> None:
+        if self._base is not None and not are_siblings(self._base, path):
+            raise ValueError(
+                f"The base, {str(shown(self._base))!r}, must be another folder beside "
+                f"{str(shown(path))!r}, so that the two can be moved together."
+            )
+        super()._point_at(path)
+
     def _write(self, plan: SavePlan, planner: SavePlanner) -> Results:
         with self._current_save() as save:
             results = save.write(plan, planner)
@@ -184,6 +197,8 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
             is_coordinator=is_coordinator,
             uncoordinated_rank=None if self.use_collectives else self.rank,
             may_be_retried=self._handles_results,
+            rank=self.rank or 0,
+            base=self._base,
         )
 
     @contextmanager

@@ -3,10 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+Positions: TypeAlias = npt.NDArray[np.int64]
 
 
 class Box(NamedTuple):
@@ -37,6 +41,29 @@ class Box(NamedTuple):
             first = first * extent + offset
             last = last * extent + offset + size - 1
         return range(first, last + 1) if self.volume else range(0)
+
+    def locate(
+        self, positions: Positions, shape: Sequence[int], strides: Sequence[int]
+    ) -> tuple[Positions, Positions]:
+        """Which of the ascending row-major `positions` in `shape` lie in the box.
+
+        With them come their offsets in a tensor that holds the box, with these `strides`.
+        """
+        span = self.span(shape)
+        low, high = positions.searchsorted([span.start, span.stop])
+        chosen, rest = np.arange(low, high), positions[low:high]
+        steps = [math.prod(self.sizes[dim + 1 :]) for dim in range(len(shape))]
+        if len(span) == self.volume and steps == list(strides):
+            return chosen, rest - span.start
+        offsets = np.zeros(len(rest), np.int64)
+        for dim in range(len(shape) - 1, 0, -1):
+            above = rest // shape[dim]
+            at = rest - above * shape[dim] - self.offsets[dim]
+            rest, offsets = above, offsets + at * strides[dim]
+            if self.sizes[dim] < shape[dim]:
+                inside = np.flatnonzero(at.view(np.uint64) < self.sizes[dim])
+                chosen, rest, offsets = chosen[inside], rest[inside], offsets[inside]
+        return chosen, offsets + (rest - self.offsets[0]) * strides[0]
 
     def relative_to(self, outer: "Box") -> "Box":
         return Box(tuple(map(int.__sub__, self.offsets, outer.offsets)), self.sizes)

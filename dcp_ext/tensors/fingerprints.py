@@ -1,8 +1,10 @@
-"""Digests by which ranks learn whether their values under one key are the same."""
+"""Digests by which ranks learn whether values are the same, without sending them."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
+import numpy.typing as npt
 import torch
 import xxhash
 
@@ -13,6 +15,7 @@ from dcp_ext.tensors.views import INTEGER_OF_SIZE, copy_range, memory_of
 Key = TypeVar("Key")
 
 _SLAB_SIZE = 8 * MiB
+_WORDS_IN_CACHE = 32 * 1024
 # Odd 64-bit constants, as signed integers: those of the SplitMix64 generator.
 _STEP = 0x9E3779B97F4A7C15 - (1 << 64)
 _MIXES = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)))
@@ -29,6 +32,11 @@ def fingerprint_tensors(tensors: dict[Key, torch.Tensor]) -> dict[Key, int]:
         key: checksum_of(f"{tensor.dtype}{tuple(tensor.shape)}{int(digests[key])}".encode())
         for key, tensor in tensors.items()
     }
+
+
+def fingerprint_of(tensor: torch.Tensor) -> int:
+    """To be compared with another of the same form, on the same kind of device."""
+    return _host_digest(tensor) if tensor.is_cpu else int(device_digest(tensor))
 
 
 def _host_digest(tensor: torch.Tensor) -> int:
@@ -71,6 +79,22 @@ def summable_digest(shard: torch.Tensor, box: Box, shape: Sequence[int]) -> int:
                 stride *= extent
             total += _mixed(words).sum()
     return int(total)
+
+
+def digest_of_words(positions: npt.NDArray[np.int64], words: npt.NDArray[Any]) -> int:
+    """Of some unsigned words. It can be summed over parts of them, modulo 2**64."""
+    total = 0
+    for start in range(0, len(words), _WORDS_IN_CACHE):
+        part = slice(start, start + _WORDS_IN_CACHE)
+        mixed = (positions[part] + 1).view(np.uint64)
+        mixed *= _STEP % (1 << 64)
+        mixed += words[part]
+        for shift, factor in _MIXES:
+            mixed ^= mixed >> shift
+            mixed *= factor % (1 << 64)
+        mixed ^= mixed >> 31
+        total += int(mixed.sum())
+    return total % (1 << 64)
 
 
 def _mixed(words: torch.Tensor) -> torch.Tensor:

@@ -47,6 +47,7 @@ class Description(msgspec.Struct, kw_only=True):
     host: str | None = None
     world_size: int | None = None
     directories: int | None = None
+    bases: list[str] = []  # the folders that a delta needs, the nearest first
     raw_bytes: int  # of the chosen keys, as is the next
     stored_bytes: int
     keys: list[KeyDescription]
@@ -72,6 +73,7 @@ def describe(source: Openable, globs: Sequence[str], *, trust_pickle: bool = Fal
         host=manifest.host if manifest else None,
         world_size=source.catalog.world_size,
         directories=manifest.directories if manifest else None,
+        bases=[base.name for base in source.catalog.bases],
         raw_bytes=raw_bytes(keys),
         stored_bytes=stored_bytes(keys),
         keys=keys,

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from dcp_ext.engine.discovery import find_base
 from dcp_ext.errors import (
     AccessDeniedError,
     CheckpointError,
@@ -40,6 +41,8 @@ class Step(msgspec.Struct, kw_only=True):
     best: bool = False
     pinned: bool = False
     refused: bool = False  # by `Checkpointer.restore`, though it is named like a step
+    base: str | None = None  # the folder that a delta differs from
+    base_only: bool = False  # Retention keeps it only because a delta needs it.
 
 
 class Listing(msgspec.Struct, kw_only=True):
@@ -66,6 +69,10 @@ def list_steps(root: Directory) -> Listing:
     run = scan.judged(rollbacks)
     folders, retention = {folder.name: folder for folder in run.folders}, Retention.recorded(run)
     best = retention.best_steps(run)[: retention.keep_best or 1]
+    outdated = set[int]()
+    if latest := run.latest():
+        outdated = retention.outdated(run, latest.step, latest.info)
+        outdated -= retention.expired(run, latest)
 
     def steps_in(name: str) -> list[Step]:
         if folder := folders.get(name):
@@ -74,6 +81,7 @@ def list_steps(root: Directory) -> Listing:
                 is_committed = folder.status == "committed"
                 step.best = is_committed and folder.step in best
                 step.pinned = is_committed and any(pin.step == folder.step for pin in run.pins)
+                step.base_only = is_committed and folder.step in outdated
                 step.refused = folder.status == "unrecognised" or step.status in (
                     "damaged",
                     "unrecognised",
@@ -84,8 +92,19 @@ def list_steps(root: Directory) -> Listing:
     with ThreadPoolExecutor(1 if root.is_local else _REMOTE_THREADS) as pool:
         steps = [step for found in pool.map(steps_in, present) for step in found]
     steps += damaged
+    _spread_damage(steps)
     steps.sort(key=lambda each: (each.step is None, each.step or 0, each.name))
     return Listing(path=root.url, steps=steps)
+
+
+def _spread_damage(steps: list[Step]) -> None:
+    """From each damaged step to the deltas that need it."""
+    damaged = set()
+    for step in sorted(steps, key=lambda each: each.step or 0):
+        if step.status == "committed" and step.base in damaged:
+            step.status, step.problem = "damaged", f"Its base {step.base!r} is damaged."
+        if step.status == "damaged":
+            damaged.add(step.name)
 
 
 def _step_in(name: str) -> int | None:
@@ -151,6 +170,11 @@ def _describe(checkpoint: Checkpoint, step: Step) -> None:
     step.format = "dcp_ext" if catalog.manifest else "stock"
     step.stored_bytes = sum(catalog.file_sizes().values())
     step.created, step.world_size = checkpoint.created(), catalog.world_size
+    step.base = next((base.name for base in catalog.bases), None)
+    folder = checkpoint.directories[0]
+    # If they are expiring together, the delta's metadata has gone before its base's.
+    if step.base and not find_base(folder, catalog.bases[0]) and folder.size(names.METADATA):
+        raise CorruptCheckpointError(f"Its base {step.base!r} is missing, replaced or damaged.")
     if checkpoint.uncommitted_ranks():
         step.status = "unfinished"
     # Other code may keep a file of the record's name beside its checkpoints.

@@ -6,9 +6,14 @@ import msgspec
 import torch
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
+from dcp_ext.engine.discovery import find_base, read_catalog
+from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format import names
 from dcp_ext.format.catalog import Catalog, ItemAddress, ItemCopy, address_of
 from dcp_ext.format.index import count_items
+from dcp_ext.format.manifest import Base
+from dcp_ext.fs.directory import Directory
+from dcp_ext.fs.locations import split_name
 from dcp_ext.planning.routing import FileView, Route, Router
 from dcp_ext.planning.sources import WholeValue, split_local_reads
 from dcp_ext.run.run_files import RECORD
@@ -59,15 +64,36 @@ def plan_load(checkpoint: Checkpoint, only_rank: int | None) -> LoadPlan:
     routes, _ = router.route([rest for _, rest in parts])
     for route, (local_reads, _) in zip(routes, parts, strict=True):
         route.sources |= local_reads.sources
+    ranks = [
+        _rank_plan(catalog, sizes, rank, reads[rank], routes[rank])
+        for rank in (range(count) if only_rank is None else [only_rank])
+    ]
+    for base in catalog.bases:
+        _add_files_of(base, directory, ranks)
     return LoadPlan(
         path=directory.url,
         world_size=count,
         metadata=checkpoint.metadata_names + [RECORD] * (directory.size(RECORD) is not None),
-        ranks=[
-            _rank_plan(catalog, sizes, rank, reads[rank], routes[rank])
-            for rank in (range(count) if only_rank is None else [only_rank])
-        ],
+        ranks=ranks,
     )
+
+
+def _add_files_of(base: Base, delta: Directory, ranks: list[RankPlan]) -> None:
+    """A rank needs at most the base's files of those ranks whose files it reads in the delta."""
+    if not (folder := find_base(delta, base)):
+        raise CorruptCheckpointError(
+            f"The base {base.name!r} of {delta.url!r} is missing or replaced."
+        )
+    by_writer = defaultdict(list)
+    for name, size in read_catalog(folder, names.METADATA).file_sizes().items():
+        path = f"../{split_name(folder.url)[1]}/{name}"
+        by_writer[names.writer_of(name)].append(FileNeed(path, size, size))
+    for rank in ranks:
+        for writer in sorted(
+            {names.writer_of(need.file) for need in rank.files} & {*by_writer}, key=str
+        ):
+            rank.files += by_writer[writer]
+            rank.read_bytes += sum(need.size for need in by_writer[writer])
 
 
 def _reads_by_rank(catalog: Catalog) -> list[list[ReadItem]]:

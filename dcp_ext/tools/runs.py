@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from dcp_ext.engine.discovery import committed_save_id
+from dcp_ext.engine.discovery import committed_save_id, find_base
 from dcp_ext.errors import (
     CheckpointError,
     CheckpointExistsError,
@@ -70,14 +70,33 @@ def copy(
         return Copying(steps=_copy_run(WholeRun(directories), target, progress))
     holding = [each for each in directories if RECORD in each.names()]
     if not holding:
-        return Copying(steps=[_copy_checkpoint(directories, target, progress)])
+        *bases, _ = _chain_to_copy(directories, target)
+        steps = [
+            _copy_checkpoint(each, target.sibling(split_name(each[0].url)[1]), progress)
+            for each in bases
+        ]
+        return Copying(steps=[*steps, _copy_checkpoint(directories, target, progress)])
     record = run_files.read(holding[0], RECORD, StepRecord)
     if (named := run_files.step_of(name)) is not None:
         if named != record.step:
             raise ValueError(f"This is step {record.step}, so it cannot be copied to {name!r}.")
         [target] = open_directories([parent], options)
     _check_can_be_run(target)
-    return Copying(steps=[_copy_step(directories, record, Run(), target, progress)])
+    *bases, _ = _chain_to_copy(directories, target.child(run_files.folder_name(record.step)))
+    chain = [(each, run_files.read(each[0], RECORD, StepRecord)) for each in bases]
+    chain.append((directories, record))
+    return Copying(steps=[_copy_step(*each, Run(), target, progress) for each in chain])
+
+
+def _chain_to_copy(
+    directories: Sequence[Directory], target: Directory
+) -> list[Sequence[Directory]]:
+    """The nodes' folders of each base that `target` lacks, the oldest first, and then its own."""
+    chain = [directories]
+    while not (save := _save_in(chain[0])[0]).has_base_beside(target):
+        found = [find_base(each, save.manifest.bases[0]) for each in directories]
+        chain.insert(0, list(filter(None, found)) or [save.base().folder])
+    return chain
 
 
 def _check_can_be_run(root: Directory) -> None:
@@ -98,6 +117,11 @@ def _copy_run(whole: WholeRun, root: Directory, progress: Progress) -> list[Copi
             if not (record := whole.run.committed(step)):
                 raise CorruptCheckpointError(
                     next(f.problem for f in finished(whole.run) if f.step == step)
+                )
+            *bases, _ = _chain_to_copy(folders, root.child(run_files.folder_name(step)))
+            for base in bases:  # an earlier save of a step, or one that was lost at the destination
+                _copy_step(
+                    base, run_files.read(base[0], RECORD, StepRecord), whole.run, root, progress
                 )
             copied.append(_copy_step(folders, record, whole.run, root, progress))
         except (CorruptCheckpointError, FileNotFoundError) as error:

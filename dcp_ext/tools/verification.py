@@ -33,7 +33,7 @@ from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata
 from dcp_ext.format.transform import extension_registry
 from dcp_ext.fs.directory import Directory
 from dcp_ext.full_state.single_file import SingleFile
-from dcp_ext.load.item_reader import budget_for
+from dcp_ext.load.item_reader import ItemReader, budget_for
 from dcp_ext.run.job import finished
 from dcp_ext.run.pruning import WholeRun
 from dcp_ext.run.run_files import RECORD
@@ -165,6 +165,8 @@ def verify(directories: Sequence[Directory], progress: Progress) -> Verification
         return result
     _check_records(directories, checkpoint.catalog.manifest, result)
     _check_files(checkpoint, result, progress)
+    if checkpoint.catalog.bases and result.sound:
+        _check_rebuilt(checkpoint, result, progress)
     for rank in checkpoint.uncommitted_ranks():
         result.add(Damage(directories[0].url_of(names.rank_metadata(rank)), "it is missing"))
     if holes := [key for key in checkpoint.catalog.keys if not checkpoint.catalog.is_complete(key)]:
@@ -211,6 +213,24 @@ def _check_files(checkpoint: Checkpoint, result: Verification, progress: Progres
         result.notes.append(f"It was saved in {saved_in} nodes' directories. Give all of them.")
     _run_checks(checkpoint.catalog, found, result, progress)
     result.files += len(found)
+
+
+def _check_rebuilt(checkpoint: Checkpoint, result: Verification, progress: Progress) -> None:
+    """Rebuilds each of a delta's blocks from its bases. It notes each item's first damage."""
+    catalog, problems = checkpoint.catalog, defaultdict(set)
+    reader = ItemReader(catalog, checkpoint.directories)
+    pieces = [p for n, of in catalog.by_file.items() if catalog.records[n].is_delta for p in of]
+    with progress(sum(piece.location.length for piece in pieces)) as advance:
+        for piece in pieces:
+            try:
+                reader.rebuild(piece)
+            except CorruptCheckpointError as error:
+                problems[error.file or result.paths[0], str(error)].add(piece.key)
+            advance(piece.location.length)
+    for (file, problem), keys in problems.items():
+        result.add(Damage(file, problem, sorted(keys)))
+    chain = some_of([base.name for base in catalog.bases])
+    result.notes.append(f"It is a delta. Of {chain}, only what it needs was checked.")
 
 
 def _run_checks(

@@ -114,3 +114,17 @@ def test_cuts_leave_what_chunking_leaves(data, shape):
     assert fill(list(boxes.values()), local.numel())
     for offsets, box in boxes.items():
         assert torch.equal(box.of(local), Box(offsets, box.sizes).of(whole))
+
+
+@given(st.data(), st.lists(st.integers(1, 5), max_size=4), st.booleans())
+def test_positions_are_located_in_a_tensor_that_holds_a_box(data, shape, is_transposed):
+    offsets = [data.draw(st.integers(0, extent - 1)) for extent in shape]
+    sizes = [data.draw(st.integers(1, n - at)) for n, at in zip(shape, offsets, strict=True)]
+    box, whole = Box(tuple(offsets), tuple(sizes)), torch.arange(math.prod(shape)).view(shape)
+    dims = list(range(len(shape)))[:: -1 if is_transposed else 1]
+    part = box.of(whole).permute(dims).clone(memory_format=torch.contiguous_format).permute(dims)
+    positions = whole.flatten()[:: data.draw(st.integers(1, 3))].contiguous().numpy()
+    chosen, found = box.locate(positions, shape, part.stride())
+    expected = sorted({*positions.tolist()} & {*part.flatten().tolist()})
+    assert positions[chosen].tolist() == expected
+    assert part.as_strided([part.numel()], [1])[found].tolist() == expected

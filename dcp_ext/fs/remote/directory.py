@@ -41,6 +41,15 @@ class RemoteDirectory(Directory):
         child.url, child._root = self.url_of(name), self._path_of(name)
         return child
 
+    def parents(self) -> list["RemoteDirectory"]:
+        above, slash, _ = self._root.rstrip("/").rpartition("/")
+        if not slash or above.endswith("/"):  # It is a bucket, or a host.
+            return []
+        parent, (service, _, path) = copy.copy(self), self.url.partition("://")
+        parent.url = f"{service}://{path.rstrip('/').rpartition('/')[0] or '/'}"
+        parent._root = above or "/"
+        return [parent]
+
     def prepare(self) -> None:
         self._ask("create", "", self.service.make_directory)
 
@@ -102,6 +111,8 @@ class RemoteDirectory(Directory):
         return True
 
     def for_each(self, names: Sequence[str], action: Callable[[str], None]) -> None:
+        if len(names) == 1:
+            return action(names[0])
         waiting = deque(names)
 
         def serve() -> None:

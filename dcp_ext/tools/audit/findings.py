@@ -210,6 +210,10 @@ def key_figures(operation: OperationSummary) -> dict[str, str]:
     figures = {"time": human_time(operation.seconds)}
     if operation.step is not None:
         figures = {"step": str(operation.step), **figures}
+    if operation.base is not None:
+        figures["delta of"] = operation.base
+    if operation.base_bytes:
+        figures["read from its base"] = human_size(operation.base_bytes)
     if operation.blocked_seconds is not None:
         figures["training blocked"] = human_time(operation.blocked_seconds)
     if slowest := operation.slowest:

@@ -108,6 +108,7 @@ class RankTally:
         rank.seconds, rank.phases = line.seconds, line.phases
         rank.peer_bytes, rank.retries = line.peer_bytes, line.retries
         rank.blocked_seconds = line.blocked_seconds
+        rank.base, rank.base_bytes = line.base, line.base_bytes
 
 
 class _Matrix:
@@ -195,6 +196,7 @@ class OperationTally:
             Detail(ranks, groups, self._matrix.width, cells),
             start.step,
             max(filter(None, (rank.blocked_seconds for rank in ranks)), default=None),
+            next(filter(None, (rank.base for rank in ranks)), None),
             **{name: sum(getattr(r, name) for r in ranks) for name in Totals.__struct_fields__},
         )
 

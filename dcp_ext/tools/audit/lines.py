@@ -58,6 +58,8 @@ class EndLine(_Line, tag="end"):
     retries: Amount = 0
     error: str | None = None
     blocked_seconds: Seconds | None = None
+    base: str | None = None
+    base_bytes: Amount = 0
 
 
 Line: TypeAlias = StartLine | FileLine | KeyLine | EndLine

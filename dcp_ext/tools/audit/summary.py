@@ -22,6 +22,7 @@ class Totals(msgspec.Struct, kw_only=True):
     peer_bytes: int = 0
     requests: int = 0
     retries: int = 0
+    base_bytes: int = 0
 
 
 class Source(msgspec.Struct):
@@ -44,6 +45,7 @@ class Rank(Totals):
     source_count: int = 0
     sources: list[Source] = []
     blocked_seconds: float | None = None
+    base: str | None = None
 
     @property
     def busy_phases(self) -> dict[str, float]:
@@ -114,6 +116,7 @@ class OperationSummary(Totals):
     detail: Detail | None
     step: int | None = None
     blocked_seconds: float | None = None
+    base: str | None = None
 
 
 class Summary(msgspec.Struct):

@@ -1,0 +1,226 @@
+"""A delta's data file, read together with the files of its bases as if they were one.
+
+In that one file, a block is a *stack*: the frame that last stored it whole, then each difference
+since. So all that reads, routes or passes on blocks works on a delta as on any checkpoint.
+"""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from dcp_ext.audit import records
+from dcp_ext.compat.internals import StorageInfo
+from dcp_ext.engine.data_file import ADVICE, DataFile, FileHolder, NamingDamage
+from dcp_ext.engine.discovery import find_base
+from dcp_ext.engine.pipeline import Worker
+from dcp_ext.engine.read_loop import BlockRead, BufferSink, fill_sinks
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, located
+from dcp_ext.format.blocks import Block, StoredItem
+from dcp_ext.format.catalog import Catalog
+from dcp_ext.format.codec import raw_header
+from dcp_ext.format.delta_table import BaseFile, DeltaTable, decode_delta_table
+from dcp_ext.format.manifest import Base, FileRecord
+from dcp_ext.fs.directory import Directory
+from dcp_ext.tensors.buffers import Bytes
+
+
+class _Layer(NamedTuple):
+    depth: int  # 0 for the delta itself, 1 for its base
+    file: DataFile
+    table: DeltaTable
+
+
+class _Part(NamedTuple):
+    """A frame of a stack, or the header that makes a frame of an uncompressed block."""
+
+    key: str
+    file: DataFile
+    content: Block | Bytes
+
+
+class DeltaFile:
+    """As `DataFile`. Stacks leave out the checkpoint `held`, if that is a base, and all before."""
+
+    def __init__(
+        self,
+        record: FileRecord,
+        bases: Sequence[Base],
+        directory: Directory,
+        others: Sequence[FileHolder],
+        held: str | None,
+    ) -> None:
+        self._own = DataFile(record.name, record, directory, others)
+        self.name, self.counts, self.is_local = record.name, self._own.counts, directory.is_local
+        self.table = DeltaTable()
+        self._bases, self._directory, self._others = bases, directory, others
+        self._cut = next((at for at, base in enumerate(bases, 1) if base.save_id == held), None)
+        self._layers: dict[tuple[int, str], _Layer] = {}
+        self._items: dict[int, StoredItem] = {}
+        self._parts: list[_Part] = []
+        self._edges = [0]  # of the parts
+
+    @property
+    def url(self) -> str:
+        return self._own.url
+
+    @property
+    def base_counts(self) -> list[records.File]:
+        return [layer.file.counts for layer in self._layers.values()]
+
+    def open(self, needed_size: int) -> None:
+        self._own.open(needed_size)
+        self.table = _table_of(self._own)
+        with NamingDamage(None, self.url):
+            if any(each.depth > len(self._bases) for each in self.table.base_files):
+                raise CorruptCheckpointError("it has more bases than the metadata")
+        by_name = {
+            f"{each.depth}/{each.record.name}": each
+            for each in self.table.base_files
+            if self._cut is None or each.depth < self._cut
+        }
+        self._directory.for_each(list(by_name), lambda name: self._open_base(by_name[name]))
+
+    def close(self) -> None:
+        self._own.close()
+
+    def item(self, key: str, location: StorageInfo, task_size: int, *, in_part: bool) -> StoredItem:
+        """Items lie in the order in which they are first asked for."""
+        item = self._own.item(key, location, task_size, in_part=in_part)
+        if not item.blocks:
+            return item
+        if location.offset not in self._items:
+            with NamingDamage(key, self.url):
+                self._items[location.offset] = self._stacked(item)
+        return self._items[location.offset]
+
+    def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
+        """With a request to each file that has a part. The parts are verified as they arrive."""
+        by_file: dict[DataFile, list[BlockRead]] = defaultdict(list)
+        for (key, file, content), place in self._parts_in(offset, buffers):
+            if isinstance(content, Block):
+                by_file[file].append((BufferSink(key, {content.number: place}), content, 0))
+            else:
+                place[:] = content
+        files = {file.counts.file: file for file in by_file}
+
+        def read(name: str) -> None:
+            file = files[name]
+            try:
+                reads = sorted(by_file[file], key=lambda each: each[1].offset)
+                fill_sinks(file, reads, 0, Worker(0, has_own_thread=False))
+            except CorruptCheckpointError as error:
+                bases = (
+                    self._bases[at.depth - 1] for at in self._layers.values() if at.file is file
+                )
+                raise next((self._of_base(base, error) for base in bases), error) from None
+            finally:
+                if file is not self._own:  # A long chain would use up the descriptors.
+                    file.close()
+
+        self._directory.for_each(list(files), read)
+
+    def read_again(self, key: str, block: Block, buffer: Bytes) -> None:
+        raise AssertionError("A stack has no checksum to fail.")
+
+    def _open_base(self, wanted: BaseFile) -> None:
+        base, record = self._bases[wanted.depth - 1], wanted.record
+        try:
+            file = self._base_file(base, record)
+        except CorruptCheckpointError as error:
+            raise self._of_base(base, error) from None
+        file.counts.file = f"../{base.name}/{record.name}"
+        self._layers[wanted.depth, record.name] = _Layer(wanted.depth, file, _table_of(file))
+
+    def _base_file(self, base: Base, record: FileRecord) -> DataFile:
+        """By its folder's name, and if that has changed by its save's id."""
+        others = [each.sibling(base.name) for each in self._others]
+        file = DataFile(record.name, record, self._directory.sibling(base.name), others)
+        try:
+            file.open(0)
+        except CorruptCheckpointError:
+            tiers = (
+                each for each in (self._directory, *self._others) if isinstance(each, Directory)
+            )
+            if not (found := list(filter(None, (find_base(each, base) for each in tiers)))):
+                raise
+            file = DataFile(record.name, record, found[0], found[1:])
+            file.open(0)
+        return file
+
+    def _stacked(self, top: StoredItem) -> StoredItem:
+        stacks: list[list[_Part]] = [[] for _ in top.blocks]
+        layer, item, held_at = _Layer(0, self._own, self.table), top, None
+        rebuilt = checksums = layer.table.rebuilt_checksums(top)
+        pending: Sequence[int] = range(len(stacks))
+        while True:
+            for number in pending:
+                if (block := item.blocks[number]).size:
+                    stacks[number].append(_Part(top.key, layer.file, block))
+                if not item.location.transform_descriptors:
+                    stacks[number].append(_Part(top.key, layer.file, raw_header(block.size)))
+            if not (pending := [number for number in pending if checksums[number] is not None]):
+                break
+            base, offset = layer.table.base_of(item)
+            if (depth := layer.depth + base.depth) == self._cut:
+                held_at = base.record.name, offset
+                break
+            if (depth, base.record.name) not in self._layers:
+                raise CorruptCheckpointError("its block table lacks a file of its bases")
+            layer = self._layers[depth, base.record.name]
+            item = layer.file.item_at(top.key, offset)
+            if _form(item) != _form(top):
+                raise CorruptCheckpointError("its base has another form")
+            checksums = layer.table.rebuilt_checksums(item)
+        blocks = list(map(self._append, top.blocks, stacks, rebuilt))
+        size = sum(block.size for block in blocks)
+        return StoredItem(top.key, top.location, top.layout, blocks, True, False, size, held_at)
+
+    def _append(self, block: Block, stack: list[_Part], rebuilt: int | None) -> Block:
+        start = self._edges[-1]
+        for part in reversed(stack):
+            self._parts.append(part)
+            self._edges.append(self._edges[-1] + part.content.size)
+        size = self._edges[-1] - start
+        return Block(block.number, start, size, block.start, block.raw_size, None, rebuilt)
+
+    def _parts_in(self, offset: int, buffers: Sequence[Bytes]) -> Iterator[tuple[_Part, Bytes]]:
+        at = bisect.bisect_left(self._edges, offset)
+        for buffer in buffers:
+            while len(buffer):
+                size = self._edges[at + 1] - self._edges[at]
+                yield self._parts[at], buffer[:size]
+                buffer, at = buffer[size:], at + 1
+
+    def _of_base(self, base: Base, error: CheckpointError) -> CheckpointError:
+        cause = str(error).removesuffix(f" {ADVICE}")
+        named = type(error)(
+            f"{self._directory.url!r} is a delta, and needs its base {base.name!r} beside it, "
+            f"which is missing, replaced or damaged: {cause} {ADVICE}"
+        )
+        return located(named, file=error.file, key=error.key)
+
+
+StoredFile: TypeAlias = DataFile | DeltaFile
+
+
+def stored_file(
+    name: str,
+    catalog: Catalog,
+    directory: Directory,
+    others: Sequence[FileHolder] = (),
+    held: str | None = None,
+) -> StoredFile:
+    record = catalog.record_of(name)
+    if isinstance(record, FileRecord) and record.is_delta:
+        return DeltaFile(record, catalog.bases, directory, others, held)
+    return DataFile(name, record, directory, others)
+
+
+def _table_of(file: DataFile) -> DeltaTable:
+    with NamingDamage(None, file.url):
+        return decode_delta_table(file.footer)
+
+
+def _form(item: StoredItem) -> object:
+    return item.layout, [block.raw_size for block in item.blocks[1:-1]]

@@ -1,0 +1,70 @@
+"""Which steps are deltas, and which steps must stay because a delta needs them.
+
+A delta's base is the step before it, so a chain is a range of steps: a full one and its deltas.
+Each record carries the ranges on, so that a save need not look into old folders to learn of them.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from dcp_ext.engine.discovery import read_catalog
+from dcp_ext.errors import CheckpointError
+from dcp_ext.format import names
+from dcp_ext.fs.directory import Directory
+from dcp_ext.run.scan import Run
+
+
+class NextBase(NamedTuple):
+    name: str  # of its folder
+    steps: tuple[int, ...]  # its own, and then those of its bases
+
+
+def choose_base(run: Run, root: Directory, step: int, ranks: int, most: int) -> NextBase | None:
+    """For saving `step`. None if that is to be full."""
+    latest = run.latest()
+    if not latest or latest.step >= step or latest.world_size != ranks:
+        return None
+    name = run.name_of(latest, in_mirror=False)
+    with suppress(CheckpointError):
+        folder = root.child(name)
+        if any(map(names.is_marker, folder.names())):
+            return None  # Another job is saving there, and may yet replace it.
+        catalog = read_catalog(folder, names.METADATA)
+        sizes = [sum(catalog.file_sizes().values()), *(base.size for base in catalog.bases)]
+        if catalog.manifest and len(catalog.bases) < most and sum(sizes[:-1]) < sizes[-1]:
+            earlier = (base.step for base in catalog.bases if base.step is not None)
+            return NextBase(name, (latest.step, *earlier))
+    return None
+
+
+def chains_with(run: Run, step: int, bases: Collection[int]) -> tuple[tuple[int, int], ...]:
+    """For the record of `step`: the first and the last step of each chain that is left."""
+    numbers, known = run.all_numbers(), _known(run)
+    earlier = {
+        first: min(last, step - 1)
+        for first, last in known.items()
+        if first in numbers and first < step
+    }
+    return tuple(sorted((earlier | ({min(bases): step} if bases else {})).items()))
+
+
+def bases_needed(
+    run: Run, kept: Collection[int], chains: Iterable[tuple[int, int]] = ()
+) -> set[int]:
+    """By the `kept` steps, and by those that were set aside. `chains` adds to the records'."""
+    held = {base for rollback in run.rollbacks for base in rollback.bases}
+    ends = sorted({*kept, *held})
+    numbers = sorted(run.all_numbers())
+    for first, last in (*_known(run).items(), *chains):
+        if (newest := bisect_right(ends, last)) and ends[newest - 1] > first:
+            held.update(
+                numbers[bisect_left(numbers, first) : bisect_left(numbers, ends[newest - 1])]
+            )
+    return held
+
+
+def _known(run: Run) -> Mapping[int, int]:
+    records = (folder.record for folder in run.having("committed", "damaged") if folder.record)
+    return dict(sorted(chain for record in records for chain in record.chains))

@@ -1,0 +1,108 @@
+import struct
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dcp_ext import CorruptCheckpointError
+from dcp_ext.format.blocks import Block
+from dcp_ext.format.codec import FRAME_HEADER, Codec
+from dcp_ext.format.differences import decode_block, decode_difference, encode_smallest
+from dcp_ext.tensors.buffers import Arena, as_bytes, checksum, empty_bytes
+from dcp_ext.tensors.fingerprints import digest_of_words
+from dcp_ext.tensors.views import bytes_of
+from tests.deltas import drifting
+from tests.support import weights
+
+
+def joined(parts):
+    return as_bytes(b"".join(map(bytes, parts)))
+
+
+def whole(block, width):
+    return joined(Codec().encode(block, width, Arena(0)))
+
+
+def smallest(new, old, width, room=1 << 30):
+    parts, needs_base = encode_smallest(new, old, width, room, Codec(), Arena(0))
+    return joined(parts), needs_base
+
+
+def rebuilt(stack, expected):
+    block = Block(1, 0, len(stack), 0, len(expected), None, checksum([expected]))
+    decode_block(block, stack, out := empty_bytes(len(expected)), Codec())
+    return out.tobytes()
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    st.sampled_from([1, 2, 4, 8]),
+    st.integers(1, 70_000),
+    st.lists(st.sampled_from([0, 1e-4, 0.03, 0.6, 1]), min_size=1, max_size=4),
+    st.sampled_from([2, 256, 1 << 62]),
+)
+def test_a_stack_rebuilds_its_block_and_no_frame_is_larger_than_a_whole_one(
+    width, count, shares, reach
+):
+    rng = np.random.default_rng(count)
+    old = rng.integers(0, 256, count * width, np.uint8)
+    stack = whole(old, width)
+    for share in shares:
+        steps = rng.integers(-reach, reach, count) * (rng.random(count) < share)
+        new = (old.view(f"<u{width}") + steps.astype(f"<u{width}")).view(np.uint8)
+        frame, needs_base = smallest(new, old, width)
+        assert len(frame) <= len(whole(new, width))
+        stack, old = np.concatenate([stack, frame]) if needs_base else frame, new
+        assert rebuilt(stack, new) == new.tobytes()
+
+
+def test_each_block_takes_the_smallest_of_its_three_forms():
+    old, near = (bytes_of(drifting(step, 500, 1000)) for step in (0, 1))
+    other, zeros = bytes_of(weights(500, 1000, dtype=torch.bfloat16, seed=9)), old * 0
+    assert smallest(old, old, 2)[0].size == 0
+    assert smallest(near, old, 2)[0].size < len(old) / 60
+    for new in (other, zeros):
+        frame, needs_base = smallest(new, old, 2)
+        assert (frame.tobytes(), needs_base) == (whole(new, 2).tobytes(), False)
+    assert not smallest(near, old, 2, room=100)[1]
+
+
+def test_a_difference_on_another_base_is_refused():
+    first, second, third = (bytes_of(drifting(step, 100, 100)) for step in range(3))
+    frame, _ = smallest(third, second, 2)
+    with pytest.raises(CorruptCheckpointError, match="not the one that was saved"):
+        rebuilt(np.concatenate([whole(first, 2), frame]), third)
+    with pytest.raises(CorruptCheckpointError, match="has no base"):
+        rebuilt(frame, third)
+
+
+@pytest.mark.parametrize(
+    ("width", "count", "sizes", "planes", "problem"),
+    [
+        (3, 1, [1, 0, 0, 0, 1, 0, 0], b"\0\2", "width 3"),
+        (2, 0, [0] * 6, b"", "0 changes"),
+        (2, 1 << 31, [0] * 6, b"", "2147483648 changes"),
+        (2, 1, [1, 0, 0, 0, 1, 0], b"\0", "do not fill"),
+        (2, 1, [1, 0, 0, 0, 1, 0], b"\xff\2", "beyond its block"),
+        (2, 3, [2, 0, 0, 0, 0, 0], b"\0\0", "does not decompress"),
+    ],
+)
+def test_a_malformed_difference_is_damage(width, count, sizes, planes, problem):
+    body = struct.pack(f"<QI{len(sizes)}I", 0, count, *sizes) + planes
+    with pytest.raises(CorruptCheckpointError, match=problem):
+        decode_difference(
+            as_bytes(FRAME_HEADER.pack(3, width, 300, len(body)) + body), 300, Codec()
+        )
+
+
+def test_a_digest_is_the_sum_of_its_parts_and_sees_errors_that_cancel():
+    positions, words = np.arange(100_000), np.full(100_000, 7, np.uint16)
+    digest = digest_of_words(positions, words)
+    halves = (digest_of_words(positions[n::2].copy(), words[n::2]) for n in (0, 1))
+    assert sum(halves) % (1 << 64) == digest
+    for errors in ([1, -1, 0], [1, -2, 1]):
+        wrong = words.copy()
+        wrong[5:8] += np.array(errors).astype(np.uint16)
+        assert digest_of_words(positions, wrong) != digest
