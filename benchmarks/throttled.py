@@ -11,18 +11,23 @@ import fsspec
 from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
 
 PROTOCOL = "throttled"
+_LEDGER = struct.Struct("dq")  # when the link is next free, and the bytes that have passed it
+
+
+def bytes_passed(ledger: Path) -> int:
+    return int(_LEDGER.unpack(ledger.read_bytes())[1]) if ledger.exists() else 0
 
 
 def register(ledger: Path, bytes_per_second: float, *, limits_writes: bool = False) -> None:
-    """Makes `throttled:///path` work. `ledger` holds the time at which the link is next free."""
+    """Makes `throttled:///path` work. The processes share the file `ledger`."""
 
     def pass_through_link(size: int) -> None:
         with open(ledger, "a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            (free_at,) = struct.unpack("d", os.pread(file.fileno(), 8, 0) or bytes(8))
+            free_at, passed = _LEDGER.unpack(os.pread(file.fileno(), 16, 0) or bytes(16))
             arrival = max(free_at, time.monotonic()) + size / bytes_per_second
             file.truncate(0)
-            file.write(struct.pack("d", arrival))
+            file.write(_LEDGER.pack(arrival, passed + size))
         time.sleep(max(0, arrival - time.monotonic()))
 
     class ThrottledFile(LocalFileOpener):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""Damages a checkpoint at random and loads it: `python -m tests.campaigns.damage [TRIALS]`."""
+"""Damages a checkpoint or a chain, and loads it: `python -m tests.campaigns.damage [TRIALS]`."""
 
 import collections
 import faulthandler
@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from dcp_ext import CheckpointError
+from tests.deltas import policy
 from tests.ranks import run_ranks
 from tests.support import bits, loaded, save, weights
 
@@ -75,26 +76,75 @@ def run(root, trials, seed=0):
         ]
         kind, damaged = mutated(rng, originals[file], donors)
         file.write_bytes(damaged)
-        faulthandler.dump_traceback_later(HANG, exit=True, file=sys.__stderr__)
-        try:
-            assert loaded(state, path) == expected, f"trial {trial} loaded wrong values"
-            outcomes[kind, "right values"] += 1
-        except dcp.CheckpointException as failure:
-            [(error, _)] = failure.failures.values()
-            if not isinstance(error, CheckpointError):
-                raise
-            outcomes[kind, type(error).__name__] += 1
-        finally:
-            faulthandler.cancel_dump_traceback_later()
+        outcomes[kind, outcome_of_load(state, path, expected, trial)] += 1
         file.write_bytes(originals[file])
     return outcomes
 
 
+def outcome_of_load(state, path, expected, trial):
+    faulthandler.dump_traceback_later(HANG, exit=True, file=sys.__stderr__)
+    try:
+        assert loaded(state, path) == expected, f"trial {trial} loaded wrong values"
+    except dcp.CheckpointException as failure:
+        [(error, _)] = failure.failures.values()
+        if not isinstance(error, CheckpointError):
+            raise
+        return type(error).__name__
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    return "right values"
+
+
+def save_chains(rank, root):
+    """Two on each kind of full checkpoint. Their files have the same names and forms."""
+    for first, compression in enumerate([None, None, "zstd", "zstd"]):
+        for n in range(4):
+            chain = root / str(first)
+            base = chain / str(n - 1) if n else None
+            save(policy(first + n, 0), chain / str(n), base=base, compression=compression)
+
+
+def run_on_chains(root, trials, seed=0):
+    """Also removes bases and their files, and swaps them with those of this chain or another."""
+    run_ranks(2, save_chains, root)
+    rng, outcomes, state = random.Random(seed), collections.Counter(), policy(0)
+    expected = [bits(policy(first + 3)) for first in range(4)]
+    originals = {file: file.read_bytes() for file in sorted(root.glob("*/*/*"))}
+    for trial in range(trials):
+        first, kind = rng.randrange(4), rng.choice(["bytes", "bytes", "missing", "swapped"])
+        folder = root / str(first) / str(rng.randrange(4 if kind == "bytes" else 3))
+        files = sorted(folder.iterdir())
+        files = files if kind != "bytes" and rng.random() < 0.5 else [rng.choice(files)]
+        other = root / str(rng.choice([first, first ^ 1])) / str(rng.randrange(4))
+        changes = {
+            file: None if kind == "missing" else originals[other / file.name] for file in files
+        }
+        if kind == "bytes":
+            [(file, donor)] = changes.items()
+            kind, changes[file] = mutated(rng, originals[file], [donor])
+        elif kind == "swapped" and other.name != "3":
+            changes |= {other / file.name: originals[file] for file in files}
+        for file, content in changes.items():
+            file.unlink() if content is None else file.write_bytes(content)
+        path = root / str(first) / "3"
+        is_other_save = changes.get(path / ".metadata") == originals[other / ".metadata"]
+        if not is_other_save:
+            outcomes[kind, outcome_of_load(state, path, expected[first], trial)] += 1
+        for file in changes:
+            file.write_bytes(originals[file])
+    return outcomes
+
+
 if __name__ == "__main__":
-    from tests.campaigns.damage import run  # so that the ranks can import their function
+    from tests.campaigns.damage import (  # so that the ranks can import their function
+        run,
+        run_on_chains,
+    )
 
     warnings.simplefilter("ignore")
     logging.disable()
-    with tempfile.TemporaryDirectory() as directory:
-        for outcome, count in sorted(run(Path(directory), int([*sys.argv, 10_000][1])).items()):
-            print(*outcome, count, sep="\t")
+    for campaign in (run, run_on_chains):
+        with tempfile.TemporaryDirectory() as directory:
+            outcomes = campaign(Path(directory), int([*sys.argv, 10_000][1]))
+        for outcome, count in sorted(outcomes.items()):
+            print(campaign.__name__, *outcome, count, sep="\t")

@@ -26,9 +26,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from dcp_ext import Checkpointer, CheckpointError, CheckpointNotFoundError
-from tests.support import load, save
+from tests.support import load, save, weights
 
 DAY = 24 * 3600
+FROZEN = weights(10_000)  # so that no delta outweighs its full step
 _FILE_EVENTS = {
     "open",
     "os.listdir",
@@ -162,11 +163,12 @@ def interleave(jobs, rng):
 
 def state_of(step, author):
     """All have the same size, so that only checksums and values tell them apart."""
-    return {key: torch.full((8,), 10.0 * step + author) for key in "ab"}
+    state = {key: torch.full((8,), 10.0 * step + author) for key in "ab"}
+    return state | {"frozen": FROZEN.clone()}
 
 
 def values_in(state):
-    [value] = {number for tensor in state.values() for number in tensor.tolist()}
+    [value] = {number for key in "ab" for number in state[key].tolist()}
     return divmod(int(value), 10)
 
 
@@ -200,12 +202,14 @@ class World:
 
 
 class Runs(World):
-    def __init__(self, root, rng, keep_last):
+    def __init__(self, root, rng, keep_last, max_deltas=None):
         super().__init__(root, rng)
-        self.keep_last = keep_last
+        self.keep_last, self.max_deltas = keep_last, max_deltas
 
     def checkpointer(self):
-        return Checkpointer(self.path, keep_last=self.keep_last, **self.options)
+        # Jobs that differ in when a step is full remove the bases that the others are using.
+        deltas = self.max_deltas and self.rng.randint(1, self.max_deltas)
+        return Checkpointer(self.path, keep_last=self.keep_last, max_deltas=deltas, **self.options)
 
     def save(self, checkpoints, step, author):
         self.begun.add((step, author))
@@ -238,7 +242,8 @@ class Runs(World):
         savers = [functools.partial(self.train, n, rng.choice(strides)) for n in (1, 2)]
         order = self.run(savers, lambda: [self.restore() for _ in range(2)])
         self.restore()
-        for step in set() if self.keep_last else set(self.reported):
+        listed = self.checkpointer().steps() if self.max_deltas else ()
+        for step in listed if self.keep_last else set(self.reported):
             self.restore(wanted=step)
         self.save(Checkpointer(self.path, keep_last=1, **self.options), 99, 0)
         assert self.checkpointer().steps() == [self.restore()] == [99]
@@ -248,8 +253,8 @@ class Runs(World):
 class Tiers(Runs):
     """The savers have a late mirror, and a fourth job copies and prunes the root and the mirror."""
 
-    def __init__(self, root, rng):
-        super().__init__(root, rng, keep_last=rng.choice([1, 1, 2]))
+    def __init__(self, root, rng, max_deltas=None):
+        super().__init__(root, rng, rng.choice([1, 1, 2]), max_deltas)
         self.kind, self.path = "disk with late mirror", str(root / "run")
         self.mirror = rng.choice(["bucket://mirror", str(root / "mirror")])
         self.options, self.mirrored = {"mirror": self.mirror, "mirror_every": 1}, 1
@@ -297,8 +302,9 @@ class Tiers(Runs):
         jobs = [*savers, self.maintain] if rng.random() < 0.5 else [self.maintain, *savers]
         order = self.run(jobs, lambda: [(self.restore(), self.restore_from_mirror()) for _ in "ab"])
         self.restore_from_mirror()
-        for step in (copy := Checkpointer("bucket://copy")).steps():
-            self.restore(copy, step)
+        for other in map(Checkpointer, ["bucket://copy", self.mirror]):
+            for step in other.steps():
+                self.restore(other, step)
         with Checkpointer(self.path, keep_last=1, **self.options) as last:
             self.restore(last)
             self.save(last, 99, 0)
@@ -345,6 +351,8 @@ SCENES = {
     "keep all": functools.partial(Runs, keep_last=None),
     "overwrites": Overwrites,
     "late mirror, cp and prune": Tiers,
+    "deltas": functools.partial(Runs, keep_last=1, max_deltas=3),
+    "deltas, late mirror, cp and prune": functools.partial(Tiers, max_deltas=3),
 }
 
 
@@ -369,7 +377,7 @@ def explore(root, seeds, scene="keep_last=1"):
 if __name__ == "__main__":
     logging.disable()
     runs, failed = int([*sys.argv, 5600][1]), False
-    for scene, count in zip(SCENES, (runs, *[runs // 4] * 3), strict=True):
+    for scene, count in zip(SCENES, (runs, *[runs // 4] * 5), strict=True):
         with tempfile.TemporaryDirectory() as directory:
             passed, failures = explore(Path(directory), range(count), scene)
         print(f"{scene}: {sum(passed.values())} distinct passed {passed}, {len(failures)} failed")

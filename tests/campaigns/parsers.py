@@ -12,20 +12,23 @@ import torch
 import zstandard
 from torch.distributed.checkpoint.metadata import Metadata
 
+from dcp_ext import CorruptCheckpointError
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.format import archive, metadata
 from dcp_ext.format.archive import envelope
-from dcp_ext.format.blocks import decode_footer, from_record, stock_tensor
+from dcp_ext.format.blocks import Block, decode_footer, from_record, stock_tensor
 from dcp_ext.format.catalog import Catalog
-from dcp_ext.format.codec import FRAME_HEADER, Codec
+from dcp_ext.format.codec import FRAME_HEADER, Codec, frame_sizes
+from dcp_ext.format.delta_table import decode_delta_table
+from dcp_ext.format.differences import decode_block, encode_smallest
 from dcp_ext.format.folding import column_count
 from dcp_ext.format.manifest import manifest_of
 from dcp_ext.format.transform import FRAMED, BlockTransform
 from dcp_ext.format.tree_spec import attach_tree_specs, encoded_tree_spec, tree_spec_of
-from dcp_ext.tensors.buffers import Arena, as_bytes, checksum
+from dcp_ext.tensors.buffers import Arena, as_bytes, checksum, empty_bytes
 from tests.support import weights
 
-FIXTURES = sorted((Path(__file__).parents[1] / "fixtures" / "v1").glob("*/.metadata"))
+FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("v[12]/*/.metadata"))
 
 
 def parse_envelope(data):
@@ -42,10 +45,14 @@ def envelopes():
 
 
 def parse_footer(data):
+    table = decode_delta_table(as_bytes(data))
     for record in decode_footer(as_bytes(data)).values():
         is_framed = any(block.stored_size != block.raw_size for block in record.blocks)
         location = StorageInfo("file", record.offset, record.stored_size, [FRAMED] * is_framed)
-        from_record("key", location, record).blocks_holding(range(1))
+        item = from_record("key", location, record)
+        item.blocks_holding(range(1))
+        if any(known is not None for known in table.rebuilt_checksums(item)):
+            table.base_of(item)
 
 
 def footers():
@@ -70,6 +77,28 @@ def frames():
         outliers = struct.pack("<BIIB", 56, 1, 3, 0)
         body = bytes(1024 - columns) + outliers + zstandard.compress(bytes(columns // 2))
         yield FRAME_HEADER.pack(2, planes, 1024, len(body)) + body
+
+
+def parse_stack(data):
+    """The checksum comes last, when all frames have been applied."""
+    out = empty_bytes(frame_sizes(data)[0])
+    try:
+        decode_block(Block(1, 0, len(data), 0, len(out), None, 0), as_bytes(data), out, Codec())
+    except CorruptCheckpointError as error:
+        if "not the one that was saved" not in str(error):
+            raise
+
+
+def stacks():
+    for width in (1, 2, 4, 8):
+        old = as_bytes(weights(400).numpy().tobytes())
+        parts = Codec().encode(old, width, Arena(1))
+        for every in (700, 9):
+            new = old.copy()
+            new[::every] += 1
+            parts += encode_smallest(new, old, width, len(old), Codec(), Arena(1))[0]
+            old = new
+            yield b"".join(map(bytes, parts))
 
 
 PICKLE, INDEX, MANIFEST, OUTLINE = range(4)
@@ -119,5 +148,6 @@ PARSERS = {
     "envelope": (parse_envelope, envelopes),
     "footer": (parse_footer, footers),
     "blocks": (parse_blocks, frames),
+    "differences": (parse_stack, stacks),
     "metadata": (parse_metadata, metadata_files),
 }

@@ -4,13 +4,24 @@ import random
 import pytest
 
 from dcp_ext import CheckpointError
-from tests.campaigns import damage, interleavings, interrupts, kills, peers, preemptions
+from tests.campaigns import damage, deltas, interleavings, interrupts, kills, peers, preemptions
 from tests.campaigns.parsers import PARSERS
 
 
 def test_random_damage_never_loads_wrong_values(tmp_path):
     outcomes = damage.run(tmp_path, 200)
     assert all(outcomes[kind, "CorruptCheckpointError"] > 20 for kind in ("flip", "cut", "splice"))
+
+
+def test_damaged_missing_and_swapped_bases_never_load_wrong_values(tmp_path):
+    outcomes = damage.run_on_chains(tmp_path, 200)
+    kinds = "flip", "cut", "missing", "swapped"
+    assert all(outcomes[kind, "CorruptCheckpointError"] > 5 for kind in kinds)
+
+
+def test_deltas_and_their_follower_outlast_kills_and_rollbacks(tmp_path):
+    counts = deltas.run(tmp_path, 25)
+    assert min(counts["listed deltas"], counts["steps yielded"]) > 1
 
 
 def test_a_kill_during_an_overwrite_leaves_a_whole_checkpoint(tmp_path):

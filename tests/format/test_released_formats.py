@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from dcp_ext import CorruptCheckpointError, LocalityLoadPlanner, extension_registry
+from dcp_ext import Checkpointer, CorruptCheckpointError, LocalityLoadPlanner, extension_registry
 from tests.ranks import data_files_opened, foreign, run_ranks
 from tests.support import bits, blank, fails_with, flip_bit, load, loaded, save
 
@@ -79,3 +79,27 @@ def test_released_safetensors_load_and_their_checksums_count(tmp_path):
     flip_bit(file := path / "model.safetensors", file.stat().st_size - 1)
     with fails_with(CorruptCheckpointError, "checksum"):
         loaded(state, path)
+
+
+def frozen_delta(rank, step):
+    """A block that is unchanged, one that differs, one that is whole, and one with wide steps."""
+    state = frozen_state(rank)
+    words = state["sharded"].to_local().view(torch.int16).view(-1)
+    for done in range(step):
+        words[done::37] += 1 - 2 * rank
+    wide = torch.arange(600) ** 2 * 2654435761
+    wide[[3, 500]] -= step << 40
+    return state | {"same": folded_state()["fp32"][:900], "wide": wide, "step": torch.tensor(step)}
+
+
+def load_frozen_deltas(rank):
+    for step in range(3):
+        state = frozen_delta(rank, step)
+        assert loaded(state, FIXTURES / "v2" / f"checkpoint-{step}") == bits(state)
+    state = frozen_delta(rank, 0)
+    assert Checkpointer(FIXTURES / "v2").restore(state, rng=False) == 2
+    assert bits(state) == bits(frozen_delta(rank, 2))
+
+
+def test_released_deltas_load():
+    run_ranks(2, load_frozen_deltas)

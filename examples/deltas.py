@@ -1,0 +1,65 @@
+"""A trainer that publishes bf16 weights as deltas, and a follower that keeps its own up to date.
+
+Start each as a job of its own, with any number of ranks: one as it is, and one with `--follow`.
+"""
+
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import typer
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from dcp_ext import Checkpointer, TrainState
+from examples.common import SAVE_EVERY, batch, device, fit, job, network, say
+
+
+def train(root: Path, steps: int) -> None:
+    model, mesh = network(), init_device_mesh(device().type, (dist.get_world_size(),))
+    for module in (model[0], model[1], model):
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
+    state = {"net": TrainState(model, optimizer)}
+    # fp32 weights and Adam's moments change in every bit, so they get a run of full steps.
+    with (
+        Checkpointer(root / "training", keep_last=2) as checkpoints,
+        Checkpointer(root / "policy", keep_last=3, max_deltas=25) as published,
+    ):
+        last = checkpoints.restore(state) or 0
+        published.restore({}, last or None, rng=False)  # sets aside what came after that step
+        for step in range(last + 1, steps + 1):
+            loss = fit(model, optimizer, batch(step, dist.get_rank()))
+            weights = {key: value.bfloat16() for key, value in model.state_dict().items()}
+            published.save(step, {"model": weights}, background=True)
+            say(f"step {step}: loss {loss}")
+            if step % SAVE_EVERY == 0:
+                published.wait()
+                published.pin(step)  # A restart goes back to it.
+                checkpoints.save(step, state)
+                published.unpin(max(step - SAVE_EVERY, 0))
+
+
+def serve(root: Path, timeout: float) -> None:
+    model = network().to(device(), torch.bfloat16)
+    mesh = init_device_mesh(device().type, (dist.get_world_size(),))
+    for block in (model[0], model[1]):
+        parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    with Checkpointer(root / "policy") as published, torch.no_grad():
+        for step in published.follow({"model": model}, timeout=timeout):
+            assert published.report
+            output = model(batch(0, 0).bfloat16()).float().mean()
+            say(f"step {step}: output {output:.6f}, from {published.report.stored_bytes} bytes")
+
+
+def main(root: Path, steps: int = 20, follow: bool = False, timeout: float = 60) -> None:
+    with job():
+        if follow:
+            serve(root, timeout)
+        else:
+            train(root, steps)
+
+
+if __name__ == "__main__":
+    typer.run(main)
