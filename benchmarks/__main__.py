@@ -15,7 +15,7 @@ from rich.console import Console
 
 from benchmarks import states, throttled
 from benchmarks.contenders import Contender, all_contenders, bare_io, bare_transfers
-from benchmarks.measure import evict, from_all_ranks, job, measure, touch_memory
+from benchmarks.measure import evict, from_all_ranks, job, measure
 from benchmarks.peers import installed_peers
 from benchmarks.results import Result, chart_of, table_of
 from dcp_ext.fs.secrets import redact_urls
@@ -41,7 +41,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", type=torch.device, default="cpu")
     add("--dir", default="/dev/shm", help="a directory that all ranks see, or a URL")
     add("--cold", action="store_true", help="drop the files from the page cache before loading")
-    add("--touch", action="store_true", help="use and free the memory for each save beforehand")
     add("--bandwidth", type=float, metavar="MB/S", help="limit the reads of all ranks together")
     add("--only", nargs="+", metavar="NAME", help="only the rows with these names")
     add("--repeats", type=int, default=7)
@@ -85,8 +84,10 @@ def choose_contenders(arguments: argparse.Namespace, rank: int, world_size: int)
     contenders = all_contenders(share, replicated=replicated)
     # The others take each rank's shards as they are, so they cannot reshard or skip replicas.
     if not (replicated or arguments.bandwidth or arguments.load_layout):
-        if arguments.device.type == "cpu":
-            contenders.append(bare_transfers(rank) if arguments.is_url else bare_io(share, rank))
+        if arguments.device.type == "cpu" and arguments.is_url:
+            contenders.append(bare_transfers(rank))
+        elif arguments.device.type == "cpu":
+            contenders += (bare_io(share, rank, checksums=on) for on in (False, True))
         if not arguments.is_url:
             contenders += installed_peers(rank)
     names = [contender.name for contender in contenders]
@@ -113,8 +114,6 @@ def run(
         # Taking turns spreads the machine's noise evenly. The first round only warms up.
         for round_number in range(arguments.repeats + 1):
             for contender, result in zip(contenders, results, strict=True):
-                if arguments.touch:
-                    touch_memory(sum(each.nbytes for each in states.local_tensors(state)))
                 save, _ = measure(functools.partial(contender.save, state, path))
                 states.spoil(target)
                 if arguments.cold:
@@ -163,7 +162,6 @@ def main() -> None:
         "torch": str(torch.__version__),
         "directory": redact_urls(arguments.dir),
         "page cache": "dropped before each load (no effect on tmpfs)" if arguments.cold else "warm",
-        "memory": arguments.touch and "touched before each save",
         "fsync": "on for all",
         "read limit, MB/s": arguments.bandwidth,
         "median of": arguments.repeats,

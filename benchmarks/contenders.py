@@ -17,6 +17,7 @@ from torch.futures import Future
 
 from benchmarks.states import State, local_tensors
 from dcp_ext import CheckpointReader, CheckpointWriter, LocalityLoadPlanner, LocalitySavePlanner
+from dcp_ext.tensors.buffers import BLOCK_SIZE, checksum
 
 _PART = 4 << 20
 
@@ -63,16 +64,18 @@ def ours(
     return Contender(name, False, zstd, save, load)
 
 
-def bare_io(threads: int, rank: int) -> Contender:
-    """The storage's limit for host tensors: a file for each thread, no format and no checksums."""
+def bare_io(threads: int, rank: int, *, checksums: bool) -> Contender:
+    """The storage's limit for host tensors: a file for each thread, and no format or planning."""
 
     def on_threads(state: State, path: str, mode: str, move: Callable[[Any, Any], object]) -> int:
-        parts = _parts(state, _PART)
+        parts = _parts(state, BLOCK_SIZE if checksums else _PART)
 
         def run(thread: int) -> None:
             with open(f"{path}/{rank}-{thread}", mode, buffering=0) as file:
                 for part in parts[thread::threads]:
                     move(file, part)
+                    if checksums:
+                        checksum([part])
                 os.fsync(file.fileno())
 
         os.makedirs(path, exist_ok=True)
@@ -81,7 +84,7 @@ def bare_io(threads: int, rank: int) -> Contender:
         return 0
 
     return Contender(
-        "bare I/O",
+        "floor" if checksums else "bare I/O",
         False,
         False,
         lambda state, path: on_threads(state, path, "wb", io.FileIO.write),

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import mmap
 import os
 import re
 import statistics
@@ -13,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -61,11 +59,6 @@ def measure(step: Callable[[], T]) -> tuple[Cost, T]:
         torch.accelerator.synchronize()
     costs = from_all_ranks((time.perf_counter() - started, _memory("VmHWM") - before))
     return Cost(*map(max, zip(*costs, strict=True))), result
-
-
-def touch_memory(size: int) -> None:
-    """Uses and frees memory, which a hypervisor that had taken it back must then provide again."""
-    np.empty(size, np.uint8)[:: mmap.PAGESIZE] = 1
 
 
 def evict(directory: Path) -> None:

@@ -1,13 +1,15 @@
 """Planning and metadata for many ranks, simulated in one process.
 
-Rank 0 runs the real `dcp.save` and `dcp.load`, on the clock: it is the coordinator, for which all
-others wait. In its collectives the other ranks run the same classes, off the clock, and every
-message is pickled as it would be. Tensor I/O and the network are not counted.
+Rank 0 runs the real saves and loads, on the clock: it is the coordinator, for which all others
+wait. In its collectives the other ranks' messages are made off the clock, and every message is
+pickled as it would be. Tensor I/O and the network are not counted.
 """
 
 import argparse
+import functools
 import gc
 import pickle
+import resource
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -19,36 +21,81 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.utils import _DistWrapper
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
 from torch.futures import Future
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers the backend)
 
 from benchmarks.measure import with_spread
-from dcp_ext import CheckpointReader, CheckpointWriter, LocalityLoadPlanner, LocalitySavePlanner
+from benchmarks.simulated_ranks import ImitatedRanks, Model, RunningRanks
+from dcp_ext import (
+    Checkpointer,
+    CheckpointReader,
+    CheckpointWriter,
+    LocalityLoadPlanner,
+    LocalitySavePlanner,
+)
+from dcp_ext.distributed.collective import _Outcome
 
-Messages = Callable[[list[bytes]], list[bytes]]  # the other ranks' next, given what they were sent
+Others = RunningRanks | ImitatedRanks
 
-CLASSES: dict[str, Any] = {
-    "stock": (
-        dcp.FileSystemWriter,
-        dcp.DefaultSavePlanner,
-        dcp.FileSystemReader,
-        dcp.DefaultLoadPlanner,
-    ),
-    "dcp_ext": (CheckpointWriter, LocalitySavePlanner, CheckpointReader, LocalityLoadPlanner),
-}
-_SHARD_SHAPES = [(4, 4), (1, 4), (1, 4), (4, 4), (14, 4), (14, 4), (4, 14), (1,), (1,)]  # a layer's
+STOCK = dcp.FileSystemWriter, dcp.DefaultSavePlanner, dcp.FileSystemReader, dcp.DefaultLoadPlanner
+OURS = CheckpointWriter, LocalitySavePlanner, CheckpointReader, LocalityLoadPlanner
+_ROWS = ("stock", "dcp_ext", "Checkpointer")
 
 
-class Clock:
-    def __init__(self) -> None:
-        self.seconds = -time.perf_counter()
+class Coordinator:
+    """Stands in for the collectives, and keeps the time."""
+
+    def __init__(self, others: Others, classes: Any) -> None:
+        self.seconds = 0.0
+        self.scattered: list[bytes] = []
+        self._others, self._classes = others, classes
         self._is_stopped = False
 
+    def time(self, call: Callable[[], object]) -> float:
+        writer, _, reader, _ = self._classes
+        nothing: Future[None] = Future()
+        nothing.set_result(None)
+        with (
+            mock.patch.multiple(
+                dist,
+                gather_object=self._gather,
+                scatter_object_list=self._scatter,
+                broadcast_object_list=lambda object_list, **_: pickle.dumps(object_list),
+                all_gather_object=lambda *_, **__: None,
+                all_reduce=lambda *_, **__: None,
+            ),
+            # On the class, since a hook on the instance is an override, which takes a slower path.
+            mock.patch.object(writer, "write_data", self._stopped()(writer.write_data)),
+            mock.patch.object(reader, "read_data", return_value=nothing),
+            mock.patch("dcp_ext.distributed.private_group.has_store", return_value=False),
+            mock.patch("dcp_ext.state.rng.restore"),
+        ):
+            gc.collect()
+            gc.freeze()
+            self.seconds = -time.perf_counter()
+            call()
+            self.seconds += time.perf_counter()
+        gc.unfreeze()
+        return self.seconds
+
+    def _gather(self, obj: Any, object_gather_list: list[Any], **_: object) -> None:
+        with self._stopped():
+            received = [_opened(pickle.loads(each)) for each in self.scattered[1:]]
+            others = self._others.answer(_opened(obj), received)
+            if isinstance(obj, _Outcome):
+                others = [_Outcome(r, None, pickle.dumps(each)) for r, each in enumerate(others, 1)]
+            sent = list(map(pickle.dumps, others))
+            del received, others
+        object_gather_list[:] = map(pickle.loads, [pickle.dumps(obj), *sent])
+
+    def _scatter(
+        self, scatter_object_output_list: list[Any], scatter_object_input_list: Any, **_: object
+    ) -> None:
+        self.scattered = list(map(pickle.dumps, scatter_object_input_list))
+        scatter_object_output_list[0] = pickle.loads(self.scattered[0])
+
     @contextmanager
-    def stopped(self) -> Iterator[None]:
+    def _stopped(self) -> Iterator[None]:
         if self._is_stopped:
             yield
             return
@@ -62,145 +109,109 @@ class Clock:
         self.seconds -= time.perf_counter()
 
 
-class Simulation:
-    def __init__(self, name: str, ranks: int, tensors: int, root: Path) -> None:
-        self._writer, planner, self._reader, self._load_planner = CLASSES[name]
-        self._root, self._ranks = root, ranks
-        self._shards = {
-            f"layers.{number // 9}.weight{number % 9}": torch.zeros(_SHARD_SHAPES[number % 9])
-            for number in range(tensors)
-        }
-        # Plans are cached by class, so each rank has its own.
-        self._planners = [type(f"{root.name}.{n}", (planner,), {}) for n in range(ranks)]
-        self._results: list[bytes] = []
-
-    def state(self, rank: int) -> dict[str, Any]:
-        mesh = DeviceMesh("cpu", torch.arange(self._ranks), _rank=rank, _init_backend=False)
-        mesh._coordinate_on_dim = (rank,)
-        specs: dict[torch.Size, Any] = {}
-        for shard in self._shards.values():
-            if shard.shape not in specs:
-                specs[shard.shape] = DTensor.from_local(shard, mesh, [Shard(0)])._spec
-        shards = self._shards.items()
-        return {
-            "model": {key: DTensor(t, specs[t.shape], requires_grad=False) for key, t in shards}
-        }
-
-    def save(self, *, is_first: bool) -> float:
-        path = self._root / ("first" if is_first else "later")
-        # In a later save the other ranks all send what rank 1 does, and what they sent before.
-        running = range(1, self._ranks if is_first else 2)
-        pairs = [(self._writer(path), self._planners[n](enable_plan_caching=True)) for n in running]
-
-        def plans(_: list[bytes]) -> list[bytes]:
-            sent = []
-            for rank, (writer, planner) in enumerate(pairs, 1):
-                planner.set_up_planner(self.state(rank), writer.storage_meta(), False)
-                writer.set_up_storage_writer(False, rank=rank, use_collectives=True)
-                sent.append(pickle.dumps(writer.prepare_local_plan(planner.create_local_plan())))
-            return sent if is_first else sent * (self._ranks - 1)
-
-        def results(received: list[bytes]) -> list[bytes]:
-            sent = []
-            for (writer, planner), message in zip(pairs, received, strict=False):
-                plan = planner.finish_plan(pickle.loads(message))
-                sent.append(pickle.dumps(writer.write_data(plan, planner).value()))
-            self._results[: len(sent)] = sent
-            for file in (self._root / "first").glob("*.distcp"):  # A commit looks for them.
-                if not (path / file.name).exists():
-                    (path / file.name).hardlink_to(file)
-            return self._results
-
-        state, writer = self.state(0), self._writer(path)
-        planner, write_data = self._planners[0](enable_plan_caching=True), self._writer.write_data
-        # On the class, since a hook on the instance is an override, which takes a slower path.
-        with (
-            coordinating([plans, results]) as clock,
-            mock.patch.object(self._writer, "write_data", clock.stopped()(write_data)),
-        ):
-            dcp.save(state, storage_writer=writer, planner=planner)
-        return clock.seconds
-
-    def load(self) -> float:
-        state, reader, planner = (
-            self.state(0),
-            self._reader(self._root / "first"),
-            self._load_planner(),
-        )
-
-        def plans(_: list[bytes]) -> list[bytes]:
-            sent = []
-            for rank in range(1, self._ranks):
-                # They share rank 0's metadata, which each would have read at the same time.
-                its_reader, its_planner = object.__new__(self._reader), self._load_planner()
-                vars(its_reader).update(vars(reader))
-                its_planner.set_up_planner(self.state(rank), planner.metadata, False)
-                its_reader.set_up_storage_reader(planner.metadata, False, rank=rank)
-                plan = its_reader.prepare_local_plan(its_planner.create_local_plan())
-                sent.append(pickle.dumps(plan))
-            return sent
-
-        nothing: Future[None] = Future()
-        nothing.set_result(None)
-        with (
-            mock.patch.object(self._reader, "read_data", return_value=nothing),
-            coordinating([plans]) as clock,
-        ):
-            dcp.load(state, storage_reader=reader, planner=planner)
-        return clock.seconds
+def _opened(message: Any) -> Any:
+    return pickle.loads(message.pickled) if isinstance(message, _Outcome) else message
 
 
 @contextmanager
-def coordinating(gathers: list[Messages]) -> Iterator[Clock]:
-    scattered: list[bytes] = []
+def job_of(ranks: int) -> Iterator[None]:
+    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
 
-    def gather(_: object, own: object) -> list[object]:
-        with clock.stopped():
-            others = gathers.pop(0)(scattered[1:])
-        return list(map(pickle.loads, [pickle.dumps(own), *others]))
 
-    def scatter(_: object, messages: list[object]) -> object:
-        scattered[:] = map(pickle.dumps, messages)
-        return pickle.loads(scattered[0])
+class Simulation:
+    def __init__(self, row: str, model: Model, root: Path, *, is_exact: bool = False) -> None:
+        self._model, self._root, self._is_run = model, root, row == "Checkpointer"
+        self._classes: Any = STOCK if row == "stock" else OURS
+        self._is_exact = row == "stock" or (is_exact and not self._is_run)
+        self.coordinator: Coordinator | None = None
 
-    with mock.patch.multiple(
-        _DistWrapper,
-        gather_object=gather,
-        scatter_object=scatter,
-        broadcast_object=lambda _, message: pickle.loads(pickle.dumps(message)),
-        all_gather_object=lambda _, own: [own],
-    ):
-        gc.collect()
-        gc.freeze()
-        clock = Clock()
-        yield clock
-        clock.seconds += time.perf_counter()
+    def saves(self) -> list[float]:
+        """The first, and a later one."""
+        ranks, (writer, planner, *_) = self._model.saving_ranks, self._classes
+        with job_of(ranks):
+            state, others = self._model.state(0, ranks), self._others(ranks)
+            planner, run, seconds = type("rank0", (planner,), {}), self._run(), []
+            for step in (0, 1):
+                others.path = path = self._root / f"checkpoint-{step}"
+                parts = {
+                    "storage_writer": writer(path),
+                    "planner": planner(enable_plan_caching=True),
+                }
+                save = functools.partial(dcp.save, state, **parts)
+                seconds.append(
+                    self._time(others, functools.partial(run.save, step, state) if run else save)
+                )
+        return seconds
+
+    def load(self, ranks: int) -> float:
+        with job_of(ranks):
+            return self._load(self._model.state(0, ranks), self._others(ranks), self._root)
+
+    def replicated_load(self) -> float:
+        """Of what one process has saved."""
+        state, root = (
+            {f"{n}": torch.zeros(1024) for n in range(self._model.tensors)},
+            self._root / "ddp",
+        )
+        Checkpointer(root).save(1, state)
+        with job_of(ranks := self._model.saving_ranks):
+            return self._load(state, ImitatedRanks(None, ranks), root, rng=False)
+
+    def _load(self, state: dict[str, Any], others: Others, root: Path, **options: Any) -> float:
+        others.path, (*_, reader, planner) = root / "checkpoint-1", self._classes
+        if run := self._run(root):
+            return self._time(others, lambda: run.restore(state, **options))
+        load = functools.partial(dcp.load, storage_reader=reader(others.path), planner=planner())
+        return self._time(others, lambda: load(state))
+
+    def _time(self, others: Others, call: Callable[[], object]) -> float:
+        self.coordinator = Coordinator(others, self._classes)
+        return self.coordinator.time(call)
+
+    def _run(self, root: Path | None = None) -> Checkpointer | None:
+        if not self._is_run:
+            return None
+        return Checkpointer(root or self._root, coordination_group=dist.group.WORLD)
+
+    def _others(self, ranks: int) -> Others:
+        if self._is_exact:
+            return RunningRanks(self._classes, self._model, ranks, self._root.name)
+        return ImitatedRanks(self._model, ranks)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[64, 256])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[64, 1024])
     parser.add_argument("--tensors", type=int, default=1000)
-    parser.add_argument("--only", choices=CLASSES)
+    parser.add_argument("--only", choices=_ROWS, nargs="+", default=_ROWS[1:])
+    parser.add_argument(
+        "--exact", action="store_true", help="run dcp_ext's other ranks, as stock's"
+    )
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--dir", default="/dev/shm")
     arguments = parser.parse_args()
-    if min(arguments.ranks) < 2:
-        parser.error("--ranks must be at least 2")
-    headings = ("first save s", "cached save s", "load s", ".metadata MB")
-    print(f"{'ranks':14}", *(f"{each:>21}" for each in headings))
+    if min(arguments.ranks) < 3:
+        parser.error("--ranks must be at least 3")
+    headings = ("first save s", "later save s", "load s", "on 4/5 of the ranks s", "DDP load s")
+    print(f"{'ranks':18}", *(f"{each:>21}" for each in headings), ".metadata MB", "peak GB")
     for ranks in arguments.ranks:
-        dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
-        for name in [arguments.only] if arguments.only else CLASSES:
+        for row in arguments.only:
             rounds = []
             for _ in range(arguments.repeats):
                 with tempfile.TemporaryDirectory(dir=arguments.dir) as root:
-                    job = Simulation(name, ranks, arguments.tensors, Path(root))
-                    rounds.append((job.save(is_first=True), job.save(is_first=False), job.load()))
-                    size = Path(root, "first", ".metadata").stat().st_size / 1e6
-            columns = (f"{with_spread(each):>21}" for each in zip(*rounds, strict=True))
-            print(f"{ranks:5} {name:8}", *columns, f"{size:21.1f}", flush=True)
-        dist.destroy_process_group()
+                    model = Model(arguments.tensors, ranks)
+                    job = Simulation(row, model, Path(root), is_exact=arguments.exact)
+                    rounds.append([*job.saves(), job.load(ranks), job.load(ranks * 4 // 5)])
+                    rounds[-1] += [] if row == "stock" else [job.replicated_load()]
+                    size = Path(root, "checkpoint-1", ".metadata").stat().st_size / 1e6
+            columns = [with_spread(each) for each in zip(*rounds, strict=True)] + [""]
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+            cells = (f"{each:>21}" for each in columns[: len(headings)])
+            print(f"{ranks:5} {row:12}", *cells, f"{size:12.1f} {peak:7.1f}", flush=True)
 
 
 if __name__ == "__main__":

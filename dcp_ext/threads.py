@@ -6,6 +6,7 @@ main thread has ended, when an async save may still be running.
 """
 
 import math
+import multiprocessing
 import threading
 import time
 from collections.abc import Callable
@@ -97,3 +98,9 @@ def in_background(function: Callable[[], T], name: str = "request") -> Call[T]:
         if call.error and not isinstance(call.error, Exception):
             raise call.error
     return call
+
+
+def is_background() -> bool:
+    """Whether this code runs beside a training loop: on another thread, or in a daemon process."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return not is_main or multiprocessing.current_process().daemon

@@ -1,13 +1,15 @@
 """Steps that all ranks take together: a failure on one is an error on all, and never a hang."""
 
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
+from dcp_ext.compat.internals import has_cpu_backend
 from dcp_ext.distributed.job import job_size
 from dcp_ext.distributed.store import AbortedError
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StorageError, failures_reported
@@ -25,11 +27,11 @@ class _Outcome(NamedTuple):
 
 
 class RankGroup:
-    """The ranks of `group`, by default all."""
+    """The ranks of `group`, by default all. `gather` and `deal` take two collectives."""
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, group: dist.ProcessGroup | None, *, is_alone: bool = False) -> None:
         self.group = group
-        is_alone = job_size() == 1
+        is_alone = is_alone or job_size() == 1
         self.rank = 0 if is_alone else dist.get_rank(group)
         self.size = 1 if is_alone else dist.get_world_size(group)
         if self.rank < 0:
@@ -40,20 +42,8 @@ class RankGroup:
         if self.size == 1:
             with failures_reported():
                 return combine([step()])
-        own = self._attempt(step)
-        outcomes, verdicts = [own] * self.size, [own]
-        with noticing_lost_contact():
-            dist.gather_object(own, None if self.rank else outcomes, group=self.group, group_dst=0)
-            if self.rank == 0:
-                verdicts = [self._judge(outcomes, combine)]
-            dist.broadcast_object_list(verdicts, group=self.group, group_src=0)
-        rank, error, pickled = verdicts[0]
-        if error is None:
-            shared: _Shared = pickle.loads(pickled)
-            return shared
-        if rank == self.rank:
-            raise own.error or error  # Our own has its traceback.
-        raise error from CheckpointError(f"This error is rank {rank}'s.")
+        shared: _Shared = self._pool(self._attempt(step), combine)
+        return shared
 
     def collect(self, step: Callable[[], _Own]) -> list[_Own]:
         """Every rank's result of `step` on rank 0, and nothing on the others."""
@@ -64,24 +54,50 @@ class RankGroup:
     def run(self, step: Callable[[], _Own]) -> _Own:
         """This rank's result of `step`, once it has succeeded on all."""
         kept: list[_Own] = []
-        self.gather(lambda: kept.append(step()), len)
+        self.add_up(lambda: kept.append(step()) or (), 0)  # type: ignore[func-returns-value]
         return kept[0]
 
+    def add_up(self, step: Callable[[], Sequence[int]], count: int) -> list[int]:
+        """The sums of the `count` numbers that `step` gives on each rank."""
+        if self.size == 1:
+            return self.gather(step, lambda all_: list(all_[0]))
+        own = self._attempt(step)
+        numbers = [1, *[0] * count] if own.error else [0, *pickle.loads(own.pickled)]
+        sums = torch.tensor(numbers, device=device_for(self.group))
+        with noticing_lost_contact():
+            dist.all_reduce(sums, group=self.group)
+        failures, *totals = sums.tolist()
+        if failures:
+            self._pool(own, len)
+        return totals
+
     def decide(self, step: Callable[[], _Shared]) -> _Shared:
-        """Rank 0's result of `step`."""
-        return self.gather(lambda: None, lambda _: step())
+        """Rank 0's result of `step`. It does not wait for the others before it begins."""
+        if self.size == 1:
+            return self.gather(lambda: None, lambda _: step())
+        own = _Outcome(self.rank, None) if self.rank else self._attempt(step)
+        shared: _Shared = self._broadcast(own, own)
+        return shared
 
     def deal(
-        self, step: Callable[[], _Own], combine: Callable[[list[_Own]], list[_Shared]]
+        self, step: Callable[[], _Own], combine: Callable[[list[_Own]], Sequence[_Shared]]
     ) -> _Shared:
         """As `gather`, but each rank gets only its own of the results that `combine` gives."""
-        hands: list[bytes] = []
-        self.gather(step, lambda all_: hands.extend(map(pickle.dumps, combine(all_))))
-        own = hands[:1] or [b""]
-        if self.size > 1:
-            with noticing_lost_contact():
-                dist.scatter_object_list(own, hands or None, group=self.group, group_src=0)
-        dealt: _Shared = pickle.loads(own[0])
+        if self.size == 1:
+            return self.gather(step, combine)[0]
+        own, hands = self._attempt(step), list[_Outcome]()
+
+        def pack(all_: list[_Own]) -> None:
+            hands.extend([_Outcome(0, None, pickle.dumps(each)) for each in combine(all_)])
+
+        if (verdict := self._judge(own, pack)).error:
+            hands, own = [verdict] * self.size, own if own.error else verdict
+        received = [own]
+        with noticing_lost_contact():
+            dist.scatter_object_list(
+                received, None if self.rank else hands, group=self.group, group_src=0
+            )
+        dealt: _Shared = self._opened(received[0], own)
         return dealt
 
     @contextmanager
@@ -99,11 +115,39 @@ class RankGroup:
         except Exception as error:
             return _Outcome(self.rank, error)
 
-    def _judge(self, outcomes: list[_Outcome], combine: Callable[[list[Any]], object]) -> _Outcome:
+    def _pool(self, own: _Outcome, combine: Callable[[list[Any]], object]) -> Any:
+        return self._broadcast(self._judge(own, combine), own)
+
+    def _judge(self, own: _Outcome, combine: Callable[[list[Any]], object]) -> _Outcome:
+        """On rank 0, the main failure or else the result of `combine`."""
+        outcomes = [own] * self.size
+        with noticing_lost_contact():
+            dist.gather_object(own, None if self.rank else outcomes, group=self.group, group_dst=0)
+        if self.rank:
+            return own
         if errors := [each.error for each in outcomes if each.error is not None]:
             error = main_failure(errors)
             return next(each for each in outcomes if each.error is error)
         return self._attempt(lambda: combine([pickle.loads(each.pickled) for each in outcomes]))
+
+    def _broadcast(self, verdict: _Outcome, own: _Outcome) -> Any:
+        verdicts = [verdict]
+        with noticing_lost_contact():
+            dist.broadcast_object_list(verdicts, group=self.group, group_src=0)
+        return self._opened(verdicts[0], own)
+
+    def _opened(self, verdict: _Outcome, own: _Outcome) -> Any:
+        if verdict.error is None:
+            return pickle.loads(verdict.pickled)
+        if verdict.rank == self.rank:
+            raise own.error or verdict.error  # Our own has its traceback.
+        raise verdict.error from CheckpointError(f"This error is rank {verdict.rank}'s.")
+
+
+def device_for(group: dist.ProcessGroup | None) -> torch.device | None:
+    """Where a tensor must be for `group` to send it."""
+    on_host = has_cpu_backend(group or dist.group.WORLD)  # type: ignore[arg-type]
+    return torch.device("cpu") if on_host else torch.accelerator.current_accelerator()
 
 
 class FirstFailure:
@@ -169,15 +213,13 @@ def unwrapped(rank: int) -> Iterator[None]:
             raise failures[rank] from wrapper
         error = main_failure(failures.values())
         at = next(at for at in failures if failures[at] is error)
-        if not isinstance(error, CheckpointError):
-            is_interrupt = not isinstance(error, Exception)
-            error = stopped(at, error) if is_interrupt else CheckpointError(_described(error))
-        raise error from wrapper
+        raise (as_ours(error) if isinstance(error, Exception) else stopped(at, error)) from wrapper
 
 
 def stopped(rank: int, interrupt: BaseException) -> CheckpointError:
     return CheckpointError(f"Rank {rank} was stopped by {interrupt!r}.")
 
 
-def _described(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+def as_ours(error: Exception) -> CheckpointError:
+    is_ours = isinstance(error, CheckpointError)
+    return error if is_ours else CheckpointError(f"{type(error).__name__}: {error}")  # type: ignore[return-value]

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from dcp_ext.compat.internals import has_cpu_backend
-from dcp_ext.distributed.collective import RankGroup
+from dcp_ext.distributed.collective import RankGroup, device_for
 from dcp_ext.distributed.job import job_size
 from dcp_ext.distributed.private_group import PrivateRankGroup
 from dcp_ext.distributed.store import STALL_FACTOR
@@ -27,16 +27,11 @@ class PeerLostError(CheckpointError):
     """The exchange cannot go on."""
 
 
-def _device_for(group: dist.ProcessGroup) -> torch.device | None:
-    on_host = has_cpu_backend(group)
-    return torch.device("cpu") if on_host else torch.accelerator.current_accelerator()
-
-
 class Peers:
     """Ranks are numbered as in the load. Messages between two ranks keep their order."""
 
     def __init__(self, group: dist.ProcessGroup, members: Sequence[int], timeout: float) -> None:
-        self._group, self._device = group, _device_for(group)
+        self._group, self._device = group, device_for(group)
         self._position = {rank: position for position, rank in enumerate(members)}
         self._stall = timedelta(seconds=timeout * STALL_FACTOR)
         self._unsent: deque[list[tuple[int, dist.Work]]] = deque()
@@ -96,8 +91,7 @@ class TensorChannel(RankGroup):
 
     def allocate(self) -> None:
         """Comes first, in a step whose failure reaches all ranks."""
-        group: Any = self.group or dist.group.WORLD
-        device = _device_for(group) if self.size > 1 else "cpu"
+        device = device_for(self.group) if self.size > 1 else "cpu"
         self.message = torch.empty(MESSAGE_SIZE, dtype=torch.uint8, device=device)
         self._signal = torch.empty(1, dtype=torch.int64, device=device)
 

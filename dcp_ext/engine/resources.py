@@ -88,14 +88,17 @@ def most_open_files() -> int:
     return max(2, min(_MOST_OPEN_FILES, limit // 8))
 
 
-def fair_share(ranks_on_host: int) -> int:
-    """The smaller of this rank's affinity and its part of the host's, or the cgroup's, cores."""
+def fair_share(ranks_on_host: int, *, spare: bool = False) -> int:
+    """The smaller of this rank's affinity and its part of the host's, or the cgroup's, cores.
+
+    With `spare`, one of them is left to the training loop.
+    """
     cores = os.cpu_count() or 1
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
     ranks = max(ranks_on_host, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     share = min(affinity, min(cores, _cgroup_cores() or cores) // ranks)
     # A second thread lets one block cross the bus while another is written.
-    return max(share, 2 if torch.accelerator.current_accelerator() else 1)
+    return max(share - spare, 2 if torch.accelerator.current_accelerator() else 1)
 
 
 def _cgroup_cores(root: Path = Path("/sys/fs/cgroup")) -> int | None:

@@ -8,6 +8,7 @@ from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
 from dcp_ext.format.codec import MAX_BLOCK_SIZE
 from dcp_ext.format.transform import is_framing
+from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum
 from dcp_ext.tensors.views import DTYPES, Layout
 
@@ -96,6 +97,9 @@ class StoredItem(msgspec.Struct, frozen=True):
     has_crc: bool = False  # as stock's archives do, over a whole record
     stacked_size: int | None = None  # in a delta: with the frames of its bases
     held_at: tuple[str, int] | None = None  # the file and offset at which its stacks were cut off
+    part: Box | None = (
+        None  # Its blocks are not the stored ones, but this box's bytes, from a peer.
+    )
 
     @property
     def stored_size(self) -> int:
@@ -103,7 +107,7 @@ class StoredItem(msgspec.Struct, frozen=True):
 
     @property
     def is_framed(self) -> bool:
-        return self.layout is not None and bool(self.location.transform_descriptors)
+        return bool(self.layout and self.location.transform_descriptors and not self.part)
 
     @property
     def is_long_stream(self) -> bool:

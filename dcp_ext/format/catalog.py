@@ -10,7 +10,7 @@ packs those entries into one table per rank.
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -254,10 +254,11 @@ class Catalog:
         tables: dict[int, dict[ItemAddress, Copy]] = defaultdict(dict)
         differing, locations = set(), self.metadata.storage_data
         for index, location in locations.items() if isinstance(locations, dict) else ():
-            if alias := _resolve(self.metadata, index.fqn, index.offset):
-                tables[alias.rank][alias.original] = Copy(location, alias.shape)
+            alias = parse_alias(self.metadata, index.fqn, index.offset)
+            if alias and (original := locations.get(alias.original)):
+                tables[alias.rank][address_of(original)] = Copy(location, alias.shape)
                 if alias.is_own_value:
-                    differing.add(alias.original)
+                    differing.add(address_of(original))
         return tables, differing
 
     @functools.cached_property
@@ -318,25 +319,22 @@ def whole_index(metadata: Metadata, key: str) -> MetadataIndex:
 
 
 def is_alias(key: str) -> bool:
-    return key.startswith(_ALIAS_START)
+    return isinstance(key, str) and key.startswith(_ALIAS_START)
 
 
-class _Alias(NamedTuple):
+class Alias(NamedTuple):
     rank: int
-    original: ItemAddress
+    original: MetadataIndex
     is_own_value: bool
     shape: Shape  # of an own value
 
 
-def _resolve(metadata: Metadata, alias: str, offset: Sequence[int] | None) -> _Alias | None:
+def parse_alias(metadata: Metadata, alias: str, offset: Sequence[int] | None) -> Alias | None:
     if not (match := _ALIAS.fullmatch(alias)):
         return None
     own, rank, key = match[1] == "own", int(match[2]), match[3]
     index = whole_index(metadata, key) if own else MetadataIndex(key, offset)
-    if (original := metadata.storage_data.get(index)) is None:
-        return None
-    shape = tuple(offset) if own and offset is not None else None
-    return _Alias(rank, address_of(original), own, shape)
+    return Alias(rank, index, own, tuple(offset) if own and offset is not None else None)
 
 
 def pack_copies(aliases: Sequence[Row], metadata: Metadata, manifest: Manifest) -> list[Row]:
@@ -346,12 +344,16 @@ def pack_copies(aliases: Sequence[Row], metadata: Metadata, manifest: Manifest) 
     tables: dict[int, _Table] = defaultdict(list)
     packed = []
     for row in aliases:
-        alias = _resolve(metadata, *row[:2])
-        if alias and (name := alias.original[0]) in file_numbers:
-            original = file_numbers[name], alias.original[1], alias.is_own_value
+        alias = parse_alias(metadata, *row[:2])
+        at = alias and metadata.storage_data.get(alias.original)
+        if alias and at and at.relative_path in file_numbers:
+            original = file_numbers[at.relative_path], address_of(at)[1], alias.is_own_value
             number = originals.setdefault(original, len(originals))
             tables[alias.rank].append((number, *row[2:], alias.shape))
             packed.append(row)
-    manifest.originals = list(originals)
-    manifest.copies = {rank: msgspec.msgpack.encode(table) for rank, table in tables.items()}
+    manifest.originals, manifest.copies = list(originals), encode_copies(tables)
     return packed
+
+
+def encode_copies(tables: Mapping[int, _Table]) -> dict[int, bytes]:
+    return {rank: msgspec.msgpack.encode(table) for rank, table in tables.items()}

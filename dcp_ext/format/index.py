@@ -4,11 +4,18 @@ The table is stored twice: as stock's pickle, and as an index that opens in a fr
 """
 
 import copy
-import functools
 import itertools
 import pickle
 import struct
-from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Hashable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from typing import Any, TypeAlias
 
 import msgspec
@@ -28,9 +35,10 @@ from torch.distributed.checkpoint.metadata import (
 
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.format.blocks import Count
-from dcp_ext.format.manifest import decompress
+from dcp_ext.format.manifest import MANIFEST_ATTRIBUTE, check_unpacked_size, decompress
 from dcp_ext.format.pickles import PROTOCOL, unpickle_metadata
 from dcp_ext.pauses import collector_paused
+from dcp_ext.tensors.buffers import Bytes, as_bytes
 
 Offset: TypeAlias = tuple[int, ...] | None  # of a chunk in its tensor; None for any other value
 DataFileName: TypeAlias = tuple[str, list[str]]  # and the transforms of its items
@@ -42,8 +50,9 @@ _Paths = list[tuple[str | int, ...]]
 _ANY_TEXT = ("utf-8", "surrogatepass")
 
 _FIRST_SLOT = 256  # the small pickles of shared values use the memo below it
-_INTEGERS = struct.Struct("<2sq2sq")
 _INT64 = pickle.LONG1 + b"\x08"
+_ROWS_IN_CACHE = 8192
+_OF_EACH_SAVE = ("storage_meta", MANIFEST_ATTRIBUTE)
 
 
 def offsets_of(entry: STORAGE_TYPES) -> list[Offset]:
@@ -62,18 +71,21 @@ class RowNumbers:
     def __init__(self, entries: Mapping[str, STORAGE_TYPES]) -> None:
         self.entries = dict(entries)
         self.count = 0
-        self._first: dict[str, int] = {}
+        self.first: dict[str, int] = {}
         self._positions: dict[int, dict[Offset, int]] = {}  # like tensors share a list of chunks
         for key, entry in entries.items():
-            self._first[key] = self.count
+            self.first[key] = self.count
             self.count += count_items(entry)
 
     def find(self, key: str, offset: Offset) -> int:
+        return self.first[key] + self.position(key, offset)
+
+    def position(self, key: str, offset: Offset) -> int:
         entry = self.entries[key]
         layout = id(getattr(entry, "chunks", None))
         if layout not in self._positions:
             self._positions[layout] = {at: number for number, at in enumerate(offsets_of(entry))}
-        return self._first[key] + self._positions[layout][offset]
+        return self._positions[layout][offset]
 
     def __iter__(self) -> Iterator[tuple[str, Offset]]:
         return ((key, at) for key, entry in self.entries.items() for at in offsets_of(entry))
@@ -159,8 +171,71 @@ class _Index(msgspec.Struct):
     paths: bytes | None = None  # each key's, from `planner_data`, which is then not in `rest`
 
 
-def is_indexable(metadata: Metadata) -> bool:
-    """A planner may have put its own classes or attributes among the entries."""
+class EncodedEntries:
+    """All that stays the same while the plan does, so that a later save encodes only locations."""
+
+    def __init__(self, metadata: Metadata, numbers: RowNumbers) -> None:
+        lasting = copy.copy(metadata)
+        vars(lasting).update(dict.fromkeys(vars(lasting).keys() & {*_OF_EACH_SAVE, "storage_data"}))
+        # One opcode takes the place of STOP, so that the frame around it keeps its length.
+        self._head = pickle.dumps(lasting, PROTOCOL)[:-1] + pickle.EMPTY_DICT
+        self._memo, layouts = _Memo(_FIRST_SLOT), dict[int, Rows]()
+        self._classes = self._memo.slot(MetadataIndex), self._memo.slot(StorageInfo)
+        by_key = [np.empty(0, np.uint32)]
+        for entry in numbers.entries.values():
+            if (layout := id(getattr(entry, "chunks", None))) not in layouts:
+                layouts[layout] = np.array([*map(self._memo.slot, offsets_of(entry))], np.uint32)
+            by_key.append(layouts[layout])  # type: ignore[arg-type]
+        keys = np.array([*map(self._memo.slot, numbers.entries)], np.uint32)
+        self._keys = keys.repeat([len(each) for each in by_key[1:]])
+        self._chunks = np.concatenate(by_key)
+        self._index = _index_of(metadata, numbers) if _is_indexable(metadata) else None
+
+    def pickle(self, metadata: Metadata, table: LocationTable) -> list[Bytes]:
+        """The pickle of the entries, continued by a second BUILD that sets the rest."""
+        memo, (file, *numbers) = _Memo(self._memo.end), table.rows.T
+        names = np.array([memo.slot(name) for name, _ in table.files], np.uint32)
+        get, call = pickle.LONG_BINGET, pickle.TUPLE2 + pickle.REDUCE
+        index_class, location_class = (get + struct.pack("<I", each) for each in self._classes)
+        columns: list[Any] = [index_class + get, self._keys, get, self._chunks]
+        columns += call + location_class + pickle.MARK + get, names[file]
+        for column in numbers:
+            is_small = column.max(initial=0) < 1 << 31
+            columns += (pickle.BININT, column.astype("<i4")) if is_small else (_INT64, column)
+        if any(transforms for _, transforms in table.files):
+            lists = [memo.slot(tuple(transforms) or None, list) for _, transforms in table.files]
+            columns += get, np.array(lists, np.uint32)[file]
+        items = _side_by_side([*columns, pickle.TUPLE + pickle.REDUCE], len(table.rows))
+        of_save = {name: vars(metadata)[name] for name in _OF_EACH_SAVE if name in vars(metadata)}
+        start = [pickle.MARK, *(_small_pickle(each) for pair in of_save.items() for each in pair)]
+        start += [_small_pickle("storage_data"), *self._memo.definitions, *memo.definitions]
+        opening = b"".join([*start, pickle.EMPTY_DICT, pickle.MARK])
+        closing = pickle.SETITEMS * 2 + pickle.BUILD + pickle.STOP
+        frame = pickle.FRAME + struct.pack("<Q", len(opening) + len(items) + len(closing))
+        return [as_bytes(self._head), as_bytes(frame + opening), items, as_bytes(closing)]
+
+    def index(self, metadata: Metadata, table: LocationTable) -> bytes | None:
+        """None if a planner has put its own classes or attributes among the entries."""
+        if self._index is None:
+            return None
+        index, properties = self._index
+        rest = copy.copy(metadata)
+        rest.state_dict_metadata, rest.storage_data = {}, {}
+        if index.paths:
+            rest.planner_data = None
+        encoded = msgspec.msgpack.encode(
+            msgspec.structs.replace(
+                index,
+                rest=pickle.dumps((rest, properties), PROTOCOL),
+                files=list(table.files),
+                columns=np.ascontiguousarray(table.rows.T).data.cast("B") if len(table) else b"",
+            )
+        )
+        check_unpacked_size(len(encoded))
+        return zstandard.compress(encoded, 1)
+
+
+def _is_indexable(metadata: Metadata) -> bool:
     return all(
         type(entry) is BytesStorageMetadata
         or (type(entry) is TensorStorageMetadata and len(vars(entry)) == 3)
@@ -168,7 +243,7 @@ def is_indexable(metadata: Metadata) -> bool:
     )
 
 
-def encode_index(metadata: Metadata, table: LocationTable) -> bytes:
+def _index_of(metadata: Metadata, numbers: RowNumbers) -> tuple[_Index, list[TensorProperties]]:
     properties: dict[tuple[Any, ...], tuple[int, Any]] = {}
     forms: dict[_Form, int] = {}
     by_identity: dict[tuple[int, int, torch.Size], int] = {}
@@ -185,15 +260,10 @@ def encode_index(metadata: Metadata, table: LocationTable) -> bytes:
 
     keys = [
         (key.encode(*_ANY_TEXT), form_of(entry) if type(entry) is TensorStorageMetadata else None)
-        for key, entry in table.numbers.entries.items()
+        for key, entry in numbers.entries.items()
     ]
-    rest = copy.copy(metadata)
-    rest.state_dict_metadata, rest.storage_data = {}, {}
-    if paths := _encode_paths(metadata.planner_data, table.numbers.entries):
-        rest.planner_data = None
-    pickled = pickle.dumps((rest, [each for _, each in properties.values()]), PROTOCOL)
-    index = _Index(pickled, list(forms), keys, list(table.files), table.rows.T.tobytes(), paths)
-    return zstandard.compress(msgspec.msgpack.encode(index), 1)
+    paths = _encode_paths(metadata.planner_data, numbers.entries)
+    return _Index(b"", list(forms), keys, [], b"", paths), [each for _, each in properties.values()]
 
 
 def _encode_paths(paths: object, keys: Collection[str]) -> bytes | None:
@@ -238,52 +308,38 @@ def decode_index(packed: bytes) -> Metadata:
     return metadata
 
 
-class _Shared:
-    """Puts each value into the unpickler's memo once, and gives the opcode that fetches it."""
+class _Memo:
+    """Puts each value into the unpickler's memo once, and gives the slot to fetch it from."""
 
-    def __init__(self) -> None:
+    def __init__(self, first: int) -> None:
         self.definitions: list[bytes] = []
-        self._slots = itertools.count(_FIRST_SLOT)
-        self.fetch = functools.cache(self._define)
+        self.end = first
+        self._slots: dict[Hashable, int] = {}
 
-    def _define(self, value: object) -> bytes:
-        slot = struct.pack("<I", next(self._slots))
-        # Protocol 3, because its opcodes name their memo slots.
-        self.definitions += pickle.dumps(value, 3)[2:-1], pickle.LONG_BINPUT, slot, pickle.POP
-        return pickle.LONG_BINGET + slot
-
-
-def _list(members: Iterable[bytes]) -> bytes:
-    return pickle.EMPTY_LIST + pickle.MARK + b"".join(members) + pickle.APPENDS
+    def slot(self, value: Hashable, convert: Callable[[Any], object] | None = None) -> int:
+        if value not in self._slots:
+            self._slots[value], self.end = self.end, self.end + 1
+            pickled = _small_pickle(convert(value) if convert and value else value)
+            put = pickle.LONG_BINPUT + struct.pack("<I", self._slots[value])
+            self.definitions.append(pickled + put + pickle.POP)
+        return self._slots[value]
 
 
-def pickle_with_table(metadata: Metadata, table: LocationTable) -> bytes:
-    """The pickle of the rest, continued by a second BUILD that sets `storage_data`."""
-    rest = copy.copy(metadata)
-    rest.storage_data = None
-    shared = _Shared()
-    fetch = shared.fetch
-    index_class, location_class = fetch(MetadataIndex), fetch(StorageInfo)
-    starts = [location_class + pickle.MARK + fetch(name) for name, _ in table.files]
-    ends = [
-        (_list(map(fetch, transforms)) if transforms else b"") + pickle.TUPLE + pickle.REDUCE
-        for _, transforms in table.files
-    ]
-    call = pickle.TUPLE2 + pickle.REDUCE
-    items = b"".join(
-        index_class
-        + fetch(key)
-        + fetch(chunk)
-        + call
-        + starts[file]
-        + _INTEGERS.pack(_INT64, offset, _INT64, length)
-        + ends[file]
-        for (key, chunk), (file, offset, length) in zip(
-            table.numbers, table.rows.tolist(), strict=True
-        )
-    )
-    state = fetch("storage_data") + pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS
-    frame = b"".join([*shared.definitions, state, pickle.SETITEM, pickle.BUILD, pickle.STOP])
-    # One opcode takes the place of STOP, so that the frame around it keeps its length.
-    head = pickle.dumps(rest, PROTOCOL)[:-1] + pickle.EMPTY_DICT
-    return head + pickle.FRAME + struct.pack("<Q", len(frame)) + frame
+def _small_pickle(value: object) -> bytes:
+    return pickle.dumps(value, 3)[2:-1]  # Protocol 3, because its opcodes name their memo slots.
+
+
+def _side_by_side(columns: Sequence[bytes | npt.NDArray[Any]], count: int) -> Bytes:
+    """`count` rows, each of the bytes that are given and of one number from each array."""
+    blank = [each if isinstance(each, bytes) else bytes(each.itemsize) for each in columns]
+    rows = np.empty((count, sum(map(len, blank))), np.uint8)
+    starts = list(itertools.accumulate(map(len, blank), initial=0))
+    pattern = np.tile(as_bytes(b"".join(blank)), (min(count, _ROWS_IN_CACHE), 1))
+    for first in range(0, count, _ROWS_IN_CACHE):
+        part = rows[first : first + _ROWS_IN_CACHE]
+        part[:] = pattern[: len(part)]
+        for each, start in zip(columns, starts, strict=False):
+            if not isinstance(each, bytes):
+                place = part[:, start : start + each.itemsize].view(each.dtype)
+                place[:, 0] = each[first : first + len(part)]
+    return rows.reshape(-1)

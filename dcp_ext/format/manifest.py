@@ -22,7 +22,7 @@ from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
 FULL_VERSION, DELTA_VERSION = 1, 2
 MAX_DELTAS = 1000  # in one chain
 
-_ATTRIBUTE = "dcp_ext"
+MANIFEST_ATTRIBUTE = "dcp_ext"
 _HEADERS = "dcp_ext_headers"
 _MAX_SIZE = 1024 * MiB  # of the manifest, of the index, and of a footer
 
@@ -101,25 +101,25 @@ def with_manifest(metadata: Metadata, manifest: Manifest) -> Metadata:
     metadata = copy.copy(metadata)
     packed = zstandard.compress(msgspec.msgpack.encode(manifest))
     version = DELTA_VERSION if manifest.bases else FULL_VERSION
-    setattr(metadata, _ATTRIBUTE, {"version": version, "manifest": packed})
+    setattr(metadata, MANIFEST_ATTRIBUTE, {"version": version, "manifest": packed})
     return metadata
 
 
 def inherit_manifest(metadata: Metadata, origin: Metadata) -> None:
     """`dataclasses.replace` drops the attribute, and the checksums must not go with it."""
-    for name in {_ATTRIBUTE, _HEADERS} & vars(origin).keys():
+    for name in {MANIFEST_ATTRIBUTE, _HEADERS} & vars(origin).keys():
         setattr(metadata, name, getattr(origin, name))
 
 
 def has_manifest(metadata: Metadata) -> bool:
-    return hasattr(metadata, _ATTRIBUTE)
+    return hasattr(metadata, MANIFEST_ATTRIBUTE)
 
 
 def manifest_of(metadata: Metadata) -> Manifest | None:
     """None for a checkpoint that stock wrote."""
     if not has_manifest(metadata):
         return None
-    attribute = getattr(metadata, _ATTRIBUTE)
+    attribute = getattr(metadata, MANIFEST_ATTRIBUTE)
     try:
         if attribute["version"] not in (FULL_VERSION, DELTA_VERSION):
             raise UnsupportedFormatError(
@@ -133,9 +133,13 @@ def manifest_of(metadata: Metadata) -> Manifest | None:
         raise CorruptCheckpointError(f"its manifest is malformed ({error})") from None
 
 
-def decompress(packed: bytes) -> bytes:
-    if not 0 <= zstandard.frame_content_size(packed) <= _MAX_SIZE:
+def check_unpacked_size(size: int) -> None:
+    if not 0 <= size <= _MAX_SIZE:
         raise OverLimitError(f"it unpacks to more than the limit of {_MAX_SIZE // MiB} MiB")
+
+
+def decompress(packed: bytes) -> bytes:
+    check_unpacked_size(zstandard.frame_content_size(packed))
     return zstandard.decompress(packed)
 
 

@@ -14,13 +14,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError
-from dcp_ext.format.index import (
-    decode_index,
-    encode_index,
-    is_indexable,
-    pickle_with_table,
-    table_of,
-)
+from dcp_ext.format.index import EncodedEntries, decode_index, table_of
 from dcp_ext.format.manifest import has_manifest
 from dcp_ext.format.names import check_file_names
 from dcp_ext.format.pickles import PROTOCOL, unpickle_metadata
@@ -38,15 +32,16 @@ TAIL_SIZE = _INDEX_TRAILER.size + _TRAILER.size
 _MOST_BYTES = 1 << 62
 
 
-def encode_metadata(metadata: Metadata) -> bytes:
+def encode_metadata(metadata: Metadata, entries: EncodedEntries | None = None) -> bytes:
     if (table := table_of(metadata.storage_data)) is None:
-        parts = [pickle.dumps(metadata, PROTOCOL)]
+        parts = [as_bytes(pickle.dumps(metadata, PROTOCOL))]
     else:
-        parts = [pickle_with_table(metadata, table)]
-        if is_indexable(metadata):
-            index = encode_index(metadata, table)
-            parts += index, _INDEX_TRAILER.pack(len(index), checksum_of(index), _INDEX_MAGIC)
-    return b"".join([*parts, _TRAILER.pack(checksum(list(map(as_bytes, parts))), _MAGIC)])
+        entries = entries or EncodedEntries(metadata, table.numbers)
+        parts = entries.pickle(metadata, table)
+        if index := entries.index(metadata, table):
+            trailer = _INDEX_TRAILER.pack(len(index), checksum_of(index), _INDEX_MAGIC)
+            parts += as_bytes(index), as_bytes(trailer)
+    return b"".join([*(part.data for part in parts), _TRAILER.pack(checksum(parts), _MAGIC)])
 
 
 def decode_metadata(data: bytes) -> Metadata:

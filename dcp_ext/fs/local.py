@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from dcp_ext.errors import AccessDeniedError, CheckpointError, StorageError, located
+from dcp_ext.fs.direct_io import DirectIO, DirectWriter
 from dcp_ext.fs.directory import (
     Appender,
     Directory,
@@ -32,6 +33,11 @@ class LocalDirectory(Directory):
         self.path = path
         self.url = str(path)
         self.durable = durable
+        self.direct_io: DirectIO | None = None
+
+    @property
+    def mount(self) -> Path:
+        return next(filter(os.path.ismount, (self.path, *self.path.parents)))
 
     def child(self, name: str) -> "LocalDirectory":
         return LocalDirectory(self.path / name, durable=self.durable)
@@ -113,7 +119,7 @@ class LocalDirectory(Directory):
             self.mark(first)
             with suppress(MissingFileError):  # Another job has tidied up.
                 if not self._renamed(first, second):
-                    mount = next(filter(os.path.ismount, (self.path, *self.path.parents)))
+                    mount = self.mount
                     url = f"s3://BUCKET/{self.path.relative_to(mount)}"
                     raise StorageError(
                         f"Cannot save to {self.url!r}: the filesystem at {str(mount)!r} cannot "
@@ -261,15 +267,23 @@ class _LocalAppender:
         self._size = 0
         self._closed_as: tuple[int, int] | None = None
         self._pages = HugePages(self._file.fileno(), expected_size)
+        self._direct: DirectWriter | None = None
 
     def write(self, parts: Sequence[Bytes]) -> None:
         self._size += sum(map(len, parts))
         self._pages.prepare(self._size)
         with self._directory._failing_as("write", self._name):
-            transfer_all(parts, lambda views, _: os.writev(self._file.fileno(), views))
+            if setting := self._directory.direct_io:
+                self._direct = self._direct or DirectWriter(self._file.fileno(), setting)
+                self._direct.write(parts)
+            else:
+                transfer_all(parts, lambda views, _: os.writev(self._file.fileno(), views))
 
     def close(self) -> None:
         with self._directory._failing_as("write", self._name), self._file:
+            if direct := self._direct:
+                self._direct = None  # frees its buffer
+                direct.flush()
             self._pages.trim(self._size)
             if self._directory.durable:
                 os.fsync(self._file.fileno())

@@ -39,7 +39,6 @@ from dcp_ext.load.sinks import Destination, ItemSink, Target
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.planning.renaming import Rename, check_rename, saved_keys_by_name
 from dcp_ext.planning.routing import FileView, Route, Router
-from dcp_ext.planning.sources import LocalReads
 from dcp_ext.state.model import ModelState
 from dcp_ext.state.unsaved import initialise_buffers
 from dcp_ext.tensors.ties import identity_of
@@ -225,7 +224,7 @@ class _Loading:
         )
         job = LoadJob(catalog, call.own_file.directory, None, sink_for, call.operation)
         with channel_of(assignment, options) as store:
-            Load(job, assignment, options, store).run(reads, assignment.route, LocalReads())
+            Load(job, assignment, options, store).run(reads, assignment.route)
 
     def _pass_through_rank_0(self, numbers: list[int]) -> None:
         opened, operation = self._opened, self._call.operation

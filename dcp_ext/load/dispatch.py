@@ -18,6 +18,7 @@ from dcp_ext.format.catalog import Catalog
 from dcp_ext.fs.directory import Directory
 from dcp_ext.load.peer_copies import other_holders
 from dcp_ext.planning.contexts import LoadContext
+from dcp_ext.planning.like_reads import unfold
 from dcp_ext.planning.plans import raise_if_failed
 from dcp_ext.planning.routing import Locality, Route, Router
 from dcp_ext.planning.save_choice import RankView, choose_save, warn_of_other_paths
@@ -37,11 +38,17 @@ def probe_files(
         files = frozenset[str]()
     elif isinstance(found, Found):
         files = _own_files_if_usual(directory, catalog, rank)
+    is_listed, sees_all = files is None, not directory.is_local
+    if files is None:
+        files = _usable_files(directory, catalog)
+        is_here = isinstance(found, Found) and not found.from_fallback and catalog.directories == 1
+        if sees_all := is_here and files >= catalog.file_names:
+            files -= catalog.file_names  # All ranks' listings would be quadratic in the ranks.
     return RankView(
         node=this_node(),
-        files=_usable_files(directory, catalog) if files is None else files,
-        listed=files is None,
-        shared=not directory.is_local,
+        files=files,
+        listed=is_listed,
+        shared=sees_all,
         has_fallback=has_fallback,
         host=socket.gethostname(),
         url=directory.url,
@@ -105,8 +112,10 @@ class LoadAssignment:
 class Dispatcher:
     """The coordinator's side."""
 
-    def __init__(self, plans: Sequence[LoadPlan], locality: Locality) -> None:
-        self._plans = plans
+    def __init__(
+        self, plans: Sequence[LoadPlan], locality: Locality, *, must_vote: bool, may_cut: bool
+    ) -> None:
+        self._plans, self._must_vote, self._may_cut = plans, must_vote, may_cut
         self._items = [plan.items for plan in plans]
         self._views: list[RankView] = [plan.storage_data for plan in plans]
         self._locality = locality
@@ -131,6 +140,7 @@ class Dispatcher:
                 warn_of_other_paths(views)
                 second_round = SecondRound(saves.index(save_id), lagging)
         hosts = Counter(view.host for view in views)
+        meets = self._must_vote or not routes or any(r.members or r.holders for r in routes)
         return [
             LoadAssignment(
                 load_id,
@@ -139,6 +149,7 @@ class Dispatcher:
                 hosts[view.host],
                 routes[rank] if routes else None,
                 second_round,
+                meets,
             )
             for rank, view in enumerate(views)
         ]
@@ -148,14 +159,21 @@ class Dispatcher:
     ) -> None:
         for rank in lagging:
             self._items[rank] = channel.get(f"items/{rank}", timeout)
-            self._views[rank] = replace(self._views[rank], local_reads=frozenset())
+            view = self._views[rank]  # What it has listed whole is another save.
+            self._views[rank] = replace(
+                view, like_reads=None, shared=view.shared and not view.listed
+            )
         for rank, route in enumerate(self._routes(catalog)):
             channel.put(f"route/{rank}", route)
 
     def _routes(self, catalog: Catalog) -> list[Route]:
-        router = Router(catalog, self._views, self._locality)
+        views = self._views
+        summaries, all_see_all = [each.like_reads for each in views], all(v.shared for v in views)
+        router = Router(catalog, views, self._locality, may_cut=self._may_cut)
         try:
-            routes, notice = router.route(self._items)
+            routes, notice = router.route(
+                *unfold(summaries, self._items, catalog, all_see_all=all_see_all)
+            )
         except (CorruptCheckpointError, LocalityError) as error:
             url = self._views[0].url
             named = type(error)(f"Cannot load {url!r}: {error}.")

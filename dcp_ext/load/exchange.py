@@ -1,131 +1,26 @@
 """Runs one rank's transfers: a piece is read once and passed down a tree of those who need it.
 
-Blocks travel as they are stored, with what is needed to check them. Every rank keeps to the
-schedule whatever fails on it, since others are waiting. A source that cannot read sends the reason
-in place of the data, and the first failure is raised at the end.
+Every rank keeps to the schedule whatever fails on it, since others are waiting. A source that
+cannot read sends the reason in place of the data, and the first failure is raised at the end.
 """
 
 import functools
 import itertools
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
-
-import msgspec
 
 from dcp_ext.distributed.point_to_point import MOST_UNSENT, PeerLostError, Peers
 from dcp_ext.engine.pipeline import Task, Worker
-from dcp_ext.engine.read_loop import BlockRead, BufferSink, ReadQueue, coalesce, fill_sinks
+from dcp_ext.engine.read_loop import ReadQueue
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, located
 from dcp_ext.format.blocks import Block, StoredItem
 from dcp_ext.format.catalog import ItemAddress, address_of
+from dcp_ext.load.messages import Delivery, Message, Outgoing, plan_messages, read_message
 from dcp_ext.load.requests import ReadRequests
 from dcp_ext.load.sinks import ItemSink, StreamSink
 from dcp_ext.planning.routing import Piece, Transfer
-from dcp_ext.tensors.buffers import Bytes, as_bytes, checksum, empty_bytes
-from dcp_ext.tensors.views import DTYPE_NAMES, DTYPES, Layout
-
-_ALIGNMENT = 16
-_NO_BLOCK = Block(0, 0, 0, -1, 0, None)  # keeps an empty item's place in its message
-
-
-class MessageEntry(msgspec.Struct, array_like=True):
-    """Blocks of one of a transfer's pieces."""
-
-    piece: int
-    layout: tuple[str, tuple[int, ...], tuple[int, ...] | None] | None
-    has_checksums: bool
-    has_crc: bool
-    stacked_size: int | None
-    held_at: ItemAddress | None
-    is_whole: bool
-    blocks: list[Block]
-
-    @classmethod
-    def of(cls, piece: int, item: StoredItem, blocks: list[Block]) -> "MessageEntry":
-        layout = item.layout
-        described = (DTYPE_NAMES[layout.dtype], layout.shape, layout.order) if layout else None
-        is_whole = len(blocks) == len(item.blocks)
-        traits = item.has_checksums, item.has_crc, item.stacked_size, item.held_at
-        return cls(piece, described, *traits, is_whole, blocks)
-
-    def item(self, piece: Piece) -> StoredItem:
-        """What a receiver knows of the item. It lists blocks only if these are all of them."""
-        layout = Layout(DTYPES[self.layout[0]], *self.layout[1:]) if self.layout else None
-        blocks = self.blocks if self.is_whole else []
-        traits = self.has_checksums, self.has_crc, self.stacked_size, self.held_at
-        return StoredItem(piece.key, piece.location, layout, blocks, *traits)
-
-
-Delivery: TypeAlias = tuple[MessageEntry, list[tuple[Block, Bytes]]]
-
-
-class Message(msgspec.Struct, array_like=True):
-    entries: list[MessageEntry] = []
-    is_last: bool = True  # of its transfer
-    failure: str | None = None
-
-    @property
-    def size(self) -> int:
-        return sum(_padded(block) for entry in self.entries for block in entry.blocks)
-
-    def encode(self) -> Bytes:
-        return as_bytes(bytearray(msgspec.msgpack.encode(self)))
-
-    @classmethod
-    def decode(cls, header: Bytes) -> "Message":
-        return msgspec.msgpack.decode(header.data, type=cls)
-
-    def deliveries(self, data: Bytes) -> Iterator[Delivery]:
-        for entry in self.entries:
-            blocks = []
-            for block in entry.blocks:
-                blocks.append((block, data[: block.size]))
-                data = data[_padded(block) :]
-            yield entry, blocks
-
-
-def _padded(block: Block) -> int:
-    return block.size + -block.size % _ALIGNMENT
-
-
-def plan_messages(transfer: Transfer, requests: ReadRequests, limit: int) -> Iterator[Message]:
-    """Cuts a transfer into messages that decode to about `limit` bytes. Each piece is in some."""
-    items = [requests.item_of(piece) for piece in transfer.pieces]
-    blocks = (
-        (number, block, max(block.size, block.raw_size))
-        for number, (piece, item) in enumerate(zip(transfer.pieces, items, strict=True))
-        for block in item.blocks_holding(piece.elements) or [_NO_BLOCK]
-    )
-    groups = list(coalesce(blocks, limit, adjacent=False))
-    for group, _ in groups:
-        entries = [
-            MessageEntry.of(number, items[number], [b for _, b, _ in of if b is not _NO_BLOCK])
-            for number, of in itertools.groupby(group, lambda each: each[0])
-        ]
-        yield Message(entries, is_last=group is groups[-1][0])
-
-
-def read_message(
-    message: Message, data: Bytes, pieces: Sequence[Piece], requests: ReadRequests, worker: Worker
-) -> None:
-    """Reads and verifies a message's blocks into `data`."""
-    by_file: dict[str, list[BlockRead]] = defaultdict(list)
-    for entry, blocks in message.deliveries(data):
-        piece = pieces[entry.piece]
-        sink = BufferSink(piece.key, {block.number: buffer for block, buffer in blocks})
-        by_file[piece.location.relative_path] += ((sink, b, b.size) for b, _ in blocks)
-    for name, reads in by_file.items():
-        fill_sinks(requests.files[name], reads, len(data), worker)
-        requests.files[name].close()
-    for entry, blocks in message.deliveries(data):
-        if not entry.has_checksums or entry.stacked_size is not None:
-            # Such blocks get one for the journey.
-            entry.blocks = [
-                msgspec.structs.replace(block, checksum=checksum([buffer]))
-                for block, buffer in blocks
-            ]
+from dcp_ext.tensors.buffers import Bytes, empty_bytes
 
 
 class Exchange:
@@ -148,10 +43,10 @@ class Exchange:
         self._unread = (
             (transfer, message)
             for transfer in transfers
-            if transfer.source == rank and transfer.receivers
+            if transfer.source == rank and transfer.is_relayed
             for message in plan_messages(transfer, requests, self._pipeline.budget.task_size)
         )
-        self._read_ahead: deque[tuple[Task, Message, Bytes]] = deque()
+        self._read_ahead: deque[tuple[Task, list[Outgoing]]] = deque()
 
     def run(self) -> Exception | None:
         """The first failure, if this rank has kept to the schedule all the same."""
@@ -170,28 +65,33 @@ class Exchange:
             self._failure = self._failure or error
 
     def _take_part(self, transfer: Transfer) -> None:
-        messages = self._relay(transfer) if transfer.receivers else iter(())
+        messages = self._relay(transfer) if transfer.is_relayed else iter(())
         if not self._failure:
             with self._keeping_to_schedule():
-                if transfer.receivers:
+                if transfer.is_relayed:
                     self._unpack(transfer, messages)
                 else:
                     self._read_alone(transfer)
         deque(messages, maxlen=0)
 
-    def _relay(self, transfer: Transfer) -> Iterator[tuple[Message, Bytes]]:
-        """Each message of `transfer`, once it is on its way to this rank's children."""
-        parent, children = transfer.place_of(self._rank)
+    def _relay(self, transfer: Transfer) -> Iterator[Outgoing]:
+        """Each message for this rank's party, once it is on its way to the rank's children."""
+        rank, parties = self._rank, transfer.parties
+        places = [transfer.place_of(rank, number) for number in range(len(parties))]
+        own = next((number for number, party in enumerate(parties) if rank in party), 0)
+        parent = places[own][0]
         while True:
             self._keep_reading_ahead()
             if parent is None:
-                message, data = self._next_own_message()
-                header = message.encode()
+                outgoing = self._next_own_messages(len(parties))
+                for (_, children), (message, data) in zip(places, outgoing, strict=True):
+                    self._peers.send(children, message.encode(), data)
+                message, data = outgoing[own]
             else:
                 header, data = self._peers.receive(parent)
                 message = Message.decode(header)
                 self._requests.job.operation.peer_bytes += len(data)
-            self._peers.send(children, header, data)
+                self._peers.send(places[own][1], header, data)
             yield message, data
             if message.is_last:
                 return
@@ -202,20 +102,24 @@ class Exchange:
             while not self._failure and len(self._read_ahead) < depth:
                 if (unread := next(self._unread, None)) is None:
                     return
-                transfer, message = unread
-                data = empty_bytes(message.size)
-                work = functools.partial(
-                    read_message, message, data, transfer.pieces, self._requests
-                )
-                self._read_ahead.append((self._pipeline.submit(work, len(data)), message, data))
+                self._read(*unread)
 
-    def _next_own_message(self) -> tuple[Message, Bytes]:
+    def _read(self, transfer: Transfer, message: Message) -> None:
+        outgoing: list[Outgoing] = []
+
+        def read(worker: Worker) -> None:
+            outgoing.extend(read_message(message, transfer, self._requests, worker))
+
+        self._read_ahead.append((self._pipeline.submit(read, message.size), outgoing))
+
+    def _next_own_messages(self, parties: int) -> list[Outgoing]:
         if not self._failure:
             with self._keeping_to_schedule():
-                task, message, data = self._read_ahead.popleft()
+                task, outgoing = self._read_ahead.popleft()
                 self._pipeline.wait_for(task)
-                return message, data
-        return Message(failure=f"{type(self._failure).__name__}: {self._failure}"), empty_bytes(0)
+                return outgoing
+        failure = f"{type(self._failure).__name__}: {self._failure}"
+        return [(Message(failure=failure), empty_bytes(0))] * parties
 
     def _read_alone(self, transfer: Transfer) -> None:
         """The parts of a shared item that no other rank needs."""
@@ -235,7 +139,8 @@ class Exchange:
         )
         for number, group in itertools.groupby(deliveries, lambda delivery: delivery[0].piece):
             piece, first = transfer.pieces[number], next(group)
-            item = self._requests.of(piece).item or first[0].item(piece)
+            known = None if first[0].part else self._requests.of(piece).item
+            item = known or first[0].item(piece)
             sink = self._sink_for(piece, item)
             if sink is None:
                 self._requests.note(item, 0, piece.size, "for peers")

@@ -22,7 +22,7 @@ from dcp_ext.load.dispatch import LoadAssignment
 from dcp_ext.load.exchange import Exchange
 from dcp_ext.load.requests import LoadJob, ReadRequest, ReadRequests
 from dcp_ext.planning.routing import Locality, Route
-from dcp_ext.planning.sources import LocalReads, choose_sources
+from dcp_ext.planning.sources import choose_sources
 
 _READY = "ready"
 
@@ -36,6 +36,7 @@ class LoadOptions:
     memory_limit: int
     progress: bool
     unconnected: str | None = None  # why gloo cannot connect, if the caller knows and has warned
+    changes_state: bool = True  # Otherwise a rank need not wait for the others' checks.
 
 
 @contextmanager
@@ -70,10 +71,10 @@ class Load:
         self._options, self._channel = options, channel
         self._connection: Connection | None = None  # until this rank has kept to its schedule
 
-    def run(self, items: Sequence[ReadItem], route: Route | None, local_reads: LocalReads) -> None:
+    def run(self, items: Sequence[ReadItem], route: Route | None) -> None:
         route = route or self._route_alone(items)
-        items = [*local_reads.items, *items]
-        requests = ReadRequests(self._job, items, local_reads.sources | route.sources)
+        route.unfold(self._job.catalog)
+        requests = ReadRequests(self._job, items, route.sources)
         total = sum(request.location.length for request in requests.by_address.values())
         shown = self._options.progress and self._assignment.rank == 0
         pipeline = Pipeline(self._budget(route))

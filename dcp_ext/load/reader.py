@@ -65,10 +65,10 @@ from dcp_ext.load.rank_load import Load, LoadOptions, channel_of
 from dcp_ext.load.requests import LoadJob
 from dcp_ext.pauses import autograd_paused, collector_paused
 from dcp_ext.planning.contexts import LoadContext
+from dcp_ext.planning.like_reads import Folded, fold
 from dcp_ext.planning.plans import LocalityLoadPlan
 from dcp_ext.planning.routing import Locality
 from dcp_ext.planning.save_choice import RankView
-from dcp_ext.planning.sources import LocalReads, split_local_reads
 
 _PLAN_HOOKS = ("prepare_local_plan", "prepare_global_plan", "read_data")
 _ALL_HOOKS = ("read_metadata", "set_up_storage_reader", *_PLAN_HOOKS)
@@ -140,7 +140,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
         self._overrides = Overrides(self, CheckpointReader)
         self._context: LoadContext | None = None
         self._dispatcher: Dispatcher | None = None
-        self._local_reads = LocalReads()
+        self._folded: Folded | None = None
         self._patching: Patching | None = None  # a follower's
         self._metadata_time: tuple[float, float] | None = None
         self._point_at(path)
@@ -152,20 +152,10 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         """The checkpoint's metadata. If each rank saved its own, all of theirs, merged."""
-        started, self._found = time.perf_counter(), None
-        self._overrides = Overrides(self, CheckpointReader)
-        try:
-            self._found = self._find()
-        finally:
-            self._metadata_time = (started, time.perf_counter())
-        metadata = self._found.catalog.metadata
-        if isinstance(metadata, PendingMetadata):
-            return metadata
+        metadata = self._read_metadata()
         expects_dict = self._overrides.any_of("read_metadata") or not called_by_dcp_load()
         if isinstance(metadata.storage_data, LocationTable) and expects_dict:
             metadata.storage_data = metadata.storage_data.expanded()
-        metadata.storage_meta = metadata.storage_meta or StorageMeta()
-        metadata.storage_meta.load_id = self.load_id
         return metadata
 
     def set_up_storage_reader(
@@ -198,12 +188,12 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
         with failures_reported(context.on_failure):
             catalog, (directory, fallback) = context.catalog, self._directories()
             view = probe_files(directory, found, catalog, rank, has_fallback=bool(fallback))
-            self._local_reads = LocalReads()
+            self._folded = None
             may_keep_local = isinstance(plan, LocalityLoadPlan) and plan.may_keep_local
             if may_keep_local and rank is not None and not self._overrides.any_of(*_PLAN_HOOKS):
                 own = set(filter(view.sees, catalog.files_of_rank(rank)))
-                self._local_reads, items = split_local_reads(items, rank, own, catalog)
-                view = dataclasses.replace(view, local_reads=frozenset(self._local_reads.addresses))
+                folded = self._folded = fold(items, rank, own, catalog)
+                items, view = folded.others, dataclasses.replace(view, like_reads=folded.summary)
         return dataclasses.replace(plan, items=items, storage_data=view)
 
     @collector_paused
@@ -212,7 +202,12 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
             return plans  # A subclass has other uses for the field, so each rank reads alone.
         context = self._current_context()
         with failures_reported(context.on_failure), self._unless_replaced():
-            self._dispatcher = Dispatcher(plans, self._options.locality)
+            self._dispatcher = Dispatcher(
+                plans,
+                self._options.locality,
+                must_vote=self._options.changes_state,
+                may_cut=not (self._patching and context.catalog.bases),
+            )
             assignments = self._dispatcher.assignments(self._current().id, context.catalog)
         return [
             dataclasses.replace(plan, storage_data=assignment)
@@ -229,7 +224,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
             )
         dispatcher, self._dispatcher, route = self._dispatcher, None, assignment.route
         operation.announce(assignment.load_id, assignment.rank, assignment.world_size)
-        local_reads, self._local_reads = self._local_reads, LocalReads()
+        folded, self._folded = self._folded, None
         with (
             failures_reported(operation.fail),
             channel_of(assignment, self._options) as channel,
@@ -238,13 +233,17 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
             if assignment.second_round:
                 assert channel
                 if assignment.rank in assignment.second_round.lagging:
-                    local_reads = LocalReads()
+                    folded = None
                 stall_timeout = STALL_FACTOR * self._options.timeout
                 items, route = second_round(
                     assignment, channel, context, items, planner, dispatcher, stall_timeout
                 )
                 self.storage_data = context.catalog.metadata.storage_data
                 self._check_same_model(context.catalog)
+            if folded:
+                items = [*folded.items, *items]
+                if route:
+                    route.sources = folded.sources | route.sources
             detach(context.catalog.metadata)  # They would keep each other alive.
             operation.end_phase("plan")
             operation.base = next((base.name for base in context.catalog.bases), None)
@@ -254,12 +253,12 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
                 route.holders if route else None, channel, directory, *place
             ) as copies:
                 targets = PlannerTargets(planner, self.transforms.transform_load_stream)
-                targets.check_plan([*local_reads.items, *items], context)
+                targets.check_plan(items, context)
                 job = LoadJob(
                     context.catalog, directory, fallback, targets.sink_for, operation, copies
                 )
                 job = self._patching.watching(job) if self._patching else job
-                Load(job, assignment, self._options, channel).run(items, route, local_reads)
+                Load(job, assignment, self._options, channel).run(items, route)
         operation.finish("loaded", final=not self._run_call)
         loaded: Future[None] = Future()
         loaded.set_result(None)
@@ -268,6 +267,27 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
     def __getstate__(self) -> dict[str, Any]:
         forgotten = ("_operation", "_found", "_context", "_dispatcher", "_metadata_time")
         return vars(self) | dict.fromkeys(forgotten)
+
+    def _read_metadata(self) -> Metadata:
+        started, self._found = time.perf_counter(), None
+        self._overrides = Overrides(self, CheckpointReader)
+        try:
+            self._found = self._find()
+        finally:
+            self._metadata_time = (started, time.perf_counter())
+        metadata = self._found.catalog.metadata
+        if not isinstance(metadata, PendingMetadata):
+            metadata.storage_meta = metadata.storage_meta or StorageMeta()
+            metadata.storage_meta.load_id = self.load_id
+        return metadata
+
+    def _metadata_to_plan_with(self) -> Metadata:
+        """What `read_metadata` gives DCP's load, for a caller that takes its place."""
+        started = time.perf_counter()
+        try:
+            return self._read_metadata()
+        except CheckpointError as error:
+            return self._pending_metadata(error, started)
 
     def _directories(self) -> tuple[Directory, Directory | None]:
         fallback = self._locations.second_tier

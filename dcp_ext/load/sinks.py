@@ -61,12 +61,18 @@ class Target:
         is_whole = self.box.sizes == layout.shape and not any(self.box.offsets)
         return memory_of(tensor) if is_whole else None
 
-    def window(self, layout: Layout) -> Window:
+    def window(self, layout: Layout, part: Box | None) -> Window:
+        """On the stored tensor, or on the `part` of it that will arrive."""
         self._check_within(layout.shape)
         if self.tensor is None:
             self.tensor = torch.empty(self.box.sizes, dtype=layout.dtype, device="cpu")
             self._temporary = self.tensor
-        return Window(self.tensor, self.box, layout, self._note_cast(layout.dtype, self.tensor))
+        check = self._note_cast(layout.dtype, self.tensor)
+        if part:
+            return Window(
+                self.tensor, self.box.relative_to(part), Layout(layout.dtype, part.sizes), check
+            )
+        return Window(self.tensor, self.box, layout, check)
 
     def take_from(self, stored: torch.Tensor) -> None:
         """For a tensor that could only be loaded whole."""
@@ -175,7 +181,7 @@ class ItemSink(Sink):
     def _bind(self, layout: Layout) -> None:
         if self._destination.take_bytes:
             raise located(StateMismatchError(f"{self.key!r} was saved as a tensor."), key=self.key)
-        self._windows = [target.window(layout) for target in self.targets]
+        self._windows = [target.window(layout, self.item.part) for target in self.targets]
         self.raw_size = sum(target.box.volume for target in self.targets) * layout.dtype.itemsize
         self.stored_share = min(1.0, self.raw_size / layout.size) if layout.size else 1.0
 

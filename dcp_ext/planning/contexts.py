@@ -11,11 +11,14 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from dcp_ext.compat.workarounds import attached
 from dcp_ext.errors import FailureListener
 from dcp_ext.format.catalog import Catalog
+from dcp_ext.planning.results import Locator
 
 
 @dataclass
 class SaveContext:
     on_failure: FailureListener | None = None  # the audit log
+    is_unwatched: bool = False  # No hook of a subclass sees the plans or the results.
+    locator: Locator | None = None  # the planner's answer, if it keeps the entries for later saves
 
     @classmethod
     def of(cls, storage_meta: StorageMeta | None) -> "SaveContext":

@@ -4,17 +4,18 @@ import copy
 import dataclasses
 import uuid
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+import numpy as np
+import numpy.typing as npt
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan
 
 from dcp_ext.errors import CheckpointError
-from dcp_ext.planning.meshes import keys_by_mesh
-from dcp_ext.planning.plans import LocalityPlan
-from dcp_ext.planning.replicas import differing_keys
+from dcp_ext.planning.plans import LocalityPlan, SamePlan
+from dcp_ext.planning.replicas import Facts
+from dcp_ext.planning.results import Locator
 
 GlobalPlan: TypeAlias = tuple[list[SavePlan], Metadata]
 
@@ -22,12 +23,27 @@ GlobalPlan: TypeAlias = tuple[list[SavePlan], Metadata]
 _GENERATIONS_KEPT = 4
 
 
-@dataclass(frozen=True)
 class _Generation:
-    name: str
-    inputs: object
-    local_plans: list[LocalityPlan]
-    metadata: Metadata
+    def __init__(
+        self, settings: object, local_plans: list[LocalityPlan], metadata: Metadata
+    ) -> None:
+        self.name, self.settings = local_plans[0].generation, settings
+        self.local_plans, self.metadata = local_plans, metadata
+        self.locator = Locator(metadata)
+        compared = [name for plan in local_plans for name in _compared(plan.facts)]
+        first: dict[object, int] = {}
+        self._firsts = np.array([first.setdefault(n, at) for at, n in enumerate(compared)], int)
+        self._is_shard = np.array([not isinstance(name, str) for name in compared], bool)
+        self._differences = self._compare([_fingerprints(plan.facts) for plan in local_plans])
+
+    def fits(self, fingerprints: Sequence[bytes]) -> bool:
+        return np.array_equal(self._compare(fingerprints), self._differences)
+
+    def _compare(self, fingerprints: Sequence[bytes]) -> npt.NDArray[np.int64]:
+        """The values that differ on any rank, and the shards that differ from the first such."""
+        values = np.frombuffer(b"".join(fingerprints), np.uint64)
+        differing = np.flatnonzero(values != values[self._firsts])
+        return np.unique(np.where(self._is_shard[differing], differing, self._firsts[differing]))
 
 
 class PlanCache:
@@ -36,69 +52,96 @@ class PlanCache:
     Saves that overlap share it, so it holds only finished plans, and none of them ever changes.
     """
 
-    def __init__(self) -> None:
-        self.finished: deque[tuple[LocalityPlan, LocalityPlan]] = deque(maxlen=1)  # local, final
-        self.generations: deque[_Generation] = deque(maxlen=_GENERATIONS_KEPT)  # on the coordinator
+    def __init__(self, generations: int = _GENERATIONS_KEPT) -> None:
+        self.finished: deque[tuple[object, LocalityPlan]] = deque(maxlen=1)  # local, final
+        self.generations: deque[_Generation] = deque(maxlen=generations)  # on the coordinator
 
 
 class CachedPlanning:
     """One save's use of the cache."""
 
     def __init__(self, cache: PlanCache) -> None:
+        self.locator: Locator | None = None  # for the entries that `global_plan` has given
         self._cache = cache
-        self._offered: LocalityPlan | None = None
+        self._offered: object = None
         self._kept: LocalityPlan | None = None
 
-    def shorten(self, plan: LocalityPlan) -> LocalityPlan:
-        self._offered = plan
+    def shorten(self, plan: LocalityPlan) -> SamePlan | None:
+        """None if the coordinator needs all of `plan`."""
+        facts = dataclasses.replace(
+            plan.facts, fingerprints={}, shard_fingerprints={}, object_sizes={}
+        )
+        self._offered = plan.items, plan.planner_data, facts, _compared(plan.facts)
         try:
             # Taken out until `restore`, so that the save after a failed one sends everything.
             local, final = self._cache.finished.pop()
         except IndexError:
-            return plan
-        if (local.items, local.planner_data) != (plan.items, plan.planner_data):
-            return plan
+            return None
+        if local != self._offered:
+            return None
         self._kept = final
-        return dataclasses.replace(plan, generation=final.generation).emptied()
+        return SamePlan([], generation=final.generation, fingerprints=_fingerprints(plan.facts))
 
     def global_plan(
         self,
-        plans: list[LocalityPlan],
+        plans: list[SavePlan],
         settings: object,
         create: Callable[[list[SavePlan]], GlobalPlan],
     ) -> GlobalPlan:
         """The metadata is a copy, since the writer completes it in place."""
         generations = self._cache.generations.copy()
         known = {each.name: each for each in generations if len(each.local_plans) == len(plans)}
-        if any(not plan.usable and plan.generation not in known for plan in plans):
+        same = [plan for plan in plans if isinstance(plan, SamePlan)]
+        names = {getattr(plan, "generation", "") for plan in plans if not plan.usable}
+        if not names <= known.keys():
             raise CheckpointError(
                 "The cached save plan belongs to another process group. Save again, or turn "
                 "enable_plan_caching off where one process saves in several groups."
             )
-        facts = [plan.facts for plan in plans]
-        forms = [(each.ties, each.tree_spec) for each in facts]
-        inputs = settings, differing_keys(facts), keys_by_mesh(facts), forms
-        last = known.get(plans[0].generation)
-        if last and last.inputs == inputs and all(plan.generation == last.name for plan in plans):
-            return [plan.emptied() for plan in plans], copy.copy(last.metadata)
+        last = known[names.pop()] if len(names) == 1 and len(same) == len(plans) else None
+        if last and last.settings == settings and last.fits([each.fingerprints for each in same]):
+            self.locator = last.locator
+            return [SamePlan([], plan.storage_data) for plan in plans], copy.copy(last.metadata)
 
-        name = uuid.uuid4().hex
-        local_plans = [
-            dataclasses.replace(
-                plan if plan.usable else known[plan.generation].local_plans[rank],
-                storage_data=plan.storage_data,
-                facts=plan.facts,
-                generation=name,
-            )
-            for rank, plan in enumerate(plans)
-        ]
+        name, local_plans = uuid.uuid4().hex, []
+        for rank, plan in enumerate(plans):
+            whole = plan
+            if isinstance(plan, SamePlan):
+                earlier = known[plan.generation].local_plans[rank]
+                facts = _with_fingerprints(earlier.facts, plan.fingerprints)
+                whole = dataclasses.replace(earlier, storage_data=plan.storage_data, facts=facts)
+            local_plans.append(dataclasses.replace(LocalityPlan.of(whole), generation=name))
         final_plans, metadata = create(list(local_plans))
-        self._cache.generations.append(_Generation(name, inputs, local_plans, metadata))
+        self._cache.generations.append(generation := _Generation(settings, local_plans, metadata))
+        self.locator = generation.locator
         return final_plans, copy.copy(metadata)
 
-    def restore(self, plan: LocalityPlan) -> LocalityPlan:
+    def restore(self, plan: SavePlan) -> LocalityPlan:
         if not plan.usable and self._kept:
             plan = dataclasses.replace(self._kept, storage_data=plan.storage_data)
-        if self._offered and plan.generation:
-            self._cache.finished.append((self._offered, plan))
-        return plan
+        final = LocalityPlan.of(plan)
+        if self._offered and final.generation:
+            self._cache.finished.append((self._offered, final))
+        return final
+
+
+def _compared(facts: Facts) -> list[object]:
+    shards = facts.shard_fingerprints.items()
+    return [*facts.fingerprints, *((key, at) for key, of_key in shards for at in of_key)]
+
+
+def _fingerprints(facts: Facts) -> bytes:
+    of_shards = (each for of_key in facts.shard_fingerprints.values() for each in of_key.values())
+    return np.array([*facts.fingerprints.values(), *of_shards], np.uint64).tobytes()
+
+
+def _with_fingerprints(facts: Facts, fingerprints: bytes) -> Facts:
+    values = iter(np.frombuffer(fingerprints, np.uint64).tolist())
+    return dataclasses.replace(
+        facts,
+        fingerprints={key: next(values) for key in facts.fingerprints},
+        shard_fingerprints={
+            key: {at: next(values) for at in of_key}
+            for key, of_key in facts.shard_fingerprints.items()
+        },
+    )

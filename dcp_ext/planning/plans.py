@@ -5,7 +5,7 @@ times as much as building it, and the coordinator does it for all ranks.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from torch.distributed.checkpoint.metadata import MetadataIndex
@@ -15,6 +15,7 @@ from dcp_ext.errors import CheckpointError
 from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.meshes import MeshRead
 from dcp_ext.planning.replicas import Facts
+from dcp_ext.planning.sole_shards import SoleShards
 from dcp_ext.planning.sources import Sources
 
 
@@ -22,8 +23,10 @@ from dcp_ext.planning.sources import Sources
 class LocalityPlan(SavePlan):
     """Extra fields, which leave `planner_data` to stock and to subclasses."""
 
-    facts: Facts = field(default_factory=Facts)  # to the coordinator
-    rank: int = 0  # this and the next three: from the coordinator
+    facts: Facts = field(default_factory=Facts)  # this and the next: to the coordinator
+    sole_shards: SoleShards | None = None
+    rank: int = 0  # this and the next four: from the coordinator
+    not_sole: frozenset[str] = frozenset()  # keys that it has planned for, after all
     replicas: list[WriteItem] = field(default_factory=list)
     own_values: list[WriteItem] = field(default_factory=list)
     ties: dict[str, str] = field(default_factory=dict)  # a key, and the one that it repeats
@@ -31,16 +34,21 @@ class LocalityPlan(SavePlan):
 
     @classmethod
     def of(cls, plan: SavePlan) -> "LocalityPlan":
-        return plan if isinstance(plan, cls) else cls(**vars(plan))
+        if isinstance(plan, cls):
+            return plan
+        return cls(**{each.name: getattr(plan, each.name) for each in fields(SavePlan)})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reduce_save_plan(self, "items", "replicas", "own_values")
 
-    def emptied(self) -> "LocalityPlan":
-        """Says "the same as last time"."""
-        return LocalityPlan(
-            [], self.storage_data, usable=False, facts=self.facts, generation=self.generation
-        )
+
+@dataclass(frozen=True)
+class SamePlan(SavePlan):
+    """Says "the same as last time", either way."""
+
+    usable: bool = False
+    generation: str = ""
+    fingerprints: bytes = b""  # All other facts are as they were.
 
 
 @dataclass
@@ -79,17 +87,17 @@ def reduce_load_plan(plan: object) -> tuple[Any, ...]:
 def _reduce(
     plan: object, item_fields: Sequence[str], pack: Callable[[Any], Any], unpack: object
 ) -> tuple[Any, ...]:
-    fields = dict(vars(plan))
-    packed = {name: pack(fields.pop(name)) for name in item_fields}
-    return _rebuild, (type(plan), fields, packed, unpack)
+    others = dict(vars(plan))
+    packed = {name: pack(others.pop(name)) for name in item_fields}
+    return _rebuild, (type(plan), others, packed, unpack)
 
 
 @collector_paused
 def _rebuild(
-    kind: type, fields: dict[str, Any], packed: dict[str, Any], unpack: Callable[[Any], Any]
+    kind: type, others: dict[str, Any], packed: dict[str, Any], unpack: Callable[[Any], Any]
 ) -> object:
     plan: object = object.__new__(kind)
-    vars(plan).update(fields, **{name: unpack(rows) for name, rows in packed.items()})
+    vars(plan).update(others, **{name: unpack(rows) for name, rows in packed.items()})
     return plan
 
 

@@ -271,12 +271,17 @@ def key_usage(
     }
     return bytes(
         _READ if key in read else _UNREAD if key in unread else _NOT_WANTED
-        for key in metadata.state_dict_metadata
+        for key in _users_keys(metadata)
     )
 
 
+def _users_keys(metadata: Metadata) -> list[str]:
+    """Without the one for each rank, which would make all ranks' usages grow with the ranks."""
+    return [key for key in metadata.state_dict_metadata if not key.startswith(RNG_KEY_PREFIX)]
+
+
 def warn_of_unread(usages: Sequence[bytes], metadata: Metadata) -> None:
-    keys = metadata.state_dict_metadata
+    keys = _users_keys(metadata)
     if any(len(usage) != len(keys) for usage in usages):
         return  # Some rank has planned for another save.
     best = np.maximum.reduce([np.frombuffer(usage, np.uint8) for usage in set(usages)])

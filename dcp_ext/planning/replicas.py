@@ -40,6 +40,7 @@ class Facts:
     meshes: dict[str, int] = field(default_factory=dict)
     parameters: frozenset[str] = frozenset()  # among the keys that have fingerprints
     rank: int = 0  # in the job, as meshes count
+    sole_size: int = 0  # the bytes of its sole shards, which are not among its items
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def assign(
 ) -> list[Share]:
     """Each rank's share, from each rank's items and facts."""
     shares = [Share() for _ in items]
-    loads = [0.0] * len(items)
+    loads = [float(of_rank.sole_size) for of_rank in facts]
     shared = []
     for group in _groups(items, facts, shares, loads):
         if len(group.ranks) == 1:

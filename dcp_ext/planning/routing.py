@@ -3,12 +3,13 @@
 Routing is a pure function of the plans, the catalog and which files each rank can see.
 """
 
+import functools
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch.distributed.checkpoint.metadata import MetadataIndex
@@ -22,16 +23,31 @@ from dcp_ext.format.catalog import (
     ItemAddress,
     address_of,
 )
-from dcp_ext.format.transform import is_framing
+from dcp_ext.format.transform import DELTA, is_framing
+from dcp_ext.planning.packing import pack, unpack
 from dcp_ext.planning.sources import Sources, choose_sources, is_per_rank
-from dcp_ext.tensors.boxes import Box
+from dcp_ext.tensors.boxes import Box, hull
 from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
 
 TRANSFER_SIZE = 32 * MiB
 
-Link: TypeAlias = tuple[int, tuple[int, ...]]  # a source and a party
+_WORTH_CUTTING = 0.9  # of the bytes that whole blocks would take
+_MOST_OVERLAP = 2  # The parts of a block take at most this many times its memory.
+
+Party: TypeAlias = tuple[int, ...]  # ranks that get the same bytes
+Link: TypeAlias = tuple[int, tuple[Party, ...], bool]  # a source, parties, and whether it cuts
+
+_Segment: TypeAlias = tuple[range | None, int, list[int]]  # elements, their size, who needs them
 
 Locality: TypeAlias = Literal["prefer", "require", "off"]
+
+
+class Likes(NamedTuple):
+    """The keys for which one piece stands: the same part of the same chunk of each."""
+
+    keys: bytes  # packed
+    chosen: range
+    chunk: torch.Size | None
 
 
 class Piece(NamedTuple):
@@ -41,29 +57,39 @@ class Piece(NamedTuple):
     location: StorageInfo
     elements: range | None
     size: int  # an estimate
+    boxes: tuple[Box, ...] = ()  # if the source cuts the blocks up: what each party gets
+    likes: Likes | None = None
 
 
 class Transfer(NamedTuple):
-    """`source` reads the pieces and passes them to the others of the `party` that needs them.
+    """`source` reads the pieces and passes them to the parties that need them.
 
-    All ranks have their transfers in one common order, so none can wait in a cycle.
+    All ranks have their transfers in one common order, so none can wait in a cycle. Only the
+    source knows of other parties than its own.
     """
 
     source: int
-    party: tuple[int, ...]  # one object for all transfers that have it, so it is pickled once
+    parties: tuple[Party, ...]  # one object for all transfers that have it, so it is pickled once
     pieces: list[Piece]
 
     @property
-    def receivers(self) -> list[int]:
-        return [rank for rank in self.party if rank != self.source]
+    def is_relayed(self) -> bool:
+        """Otherwise the source reads for itself, straight into its tensors."""
+        return self.parties != ((self.source,),) or bool(self.pieces[0].boxes)
 
-    def place_of(self, rank: int) -> tuple[int | None, list[int]]:
-        """The parent and the children of `rank` in the tree down which the pieces travel.
+    def for_party(self, number: int) -> "Transfer":
+        if len(self.parties) == 1:
+            return self
+        pieces = [each._replace(boxes=(each.boxes[number],)) for each in self.pieces]
+        return Transfer(self.source, (self.parties[number],), pieces)
+
+    def place_of(self, rank: int, party: int = 0) -> tuple[int | None, list[int]]:
+        """The parent and the children of `rank` in the tree down which a party's bytes travel.
 
         The member at position i only ever sends to those at 2i and 2i + 1, counted round. So all
-        trees of one party, whatever their source, need four sockets on each rank.
+        trees of one party, whatever their source in it, need four sockets on each rank.
         """
-        members = sorted({self.source, *self.party})
+        members = sorted({self.source, *self.parties[party]})
         size, root, own = len(members), members.index(self.source), members.index(rank)
 
         def parent_of(position: int) -> int | None:
@@ -77,15 +103,26 @@ class Transfer(NamedTuple):
         return None if parent is None else members[parent], children
 
 
+class _Schedule(list[Transfer]):
+    """Under DDP all ranks have the same transfers, which are then pickled only once."""
+
+    @functools.cached_property
+    def _packed(self) -> bytes:
+        return pack(list(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpack, (self._packed,)
+
+
 def in_common_order(pieces_by_link: Mapping[Link, list[Piece]]) -> list[Transfer]:
     """Batches the pieces and interleaves the sources, so that they all read at once."""
     by_source: dict[int, list[Transfer]] = defaultdict(list)
-    parties: dict[tuple[int, ...], tuple[int, ...]] = {}
-    for (source, party), pieces in pieces_by_link.items():
+    known: dict[tuple[Party, ...], tuple[Party, ...]] = {}
+    for (source, parties, _), pieces in pieces_by_link.items():
         transfers, size = by_source[source], math.inf
         for piece in pieces:
             if size + piece.size > TRANSFER_SIZE:
-                transfers.append(Transfer(source, parties.setdefault(party, party), []))
+                transfers.append(Transfer(source, known.setdefault(parties, parties), []))
                 size = 0
             transfers[-1].pieces.append(piece)
             size += piece.size
@@ -93,15 +130,21 @@ def in_common_order(pieces_by_link: Mapping[Link, list[Piece]]) -> list[Transfer
     return [by_source[source][turn] for turn, source in turns]
 
 
-def connected_ranks(links: Iterable[Link]) -> list[tuple[int, ...]]:
-    """The sets of ranks that need a common group."""
-    sets: dict[int, frozenset[int]] = {}
-    for source, party in links:
-        ranks = {source, *party}
-        if not ranks <= sets.get(source, frozenset()):
-            joined = frozenset(ranks).union(*{sets[rank] for rank in ranks if rank in sets})
-            sets.update(dict.fromkeys(joined, joined))
-    return [tuple(sorted(ranks)) for ranks in set(sets.values())]
+def connected_ranks(links: Iterable[Link]) -> list[Sequence[int]]:
+    """The sets of ranks that need a common group. A range is the same size for any number."""
+    sets: dict[int, list[int]] = {}
+    for source, parties, _ in links:
+        for rank in itertools.chain(*parties):
+            own, other = sets.setdefault(source, [source]), sets.setdefault(rank, [rank])
+            if own is not other:
+                smaller, larger = sorted((own, other), key=len)
+                larger += smaller
+                sets.update(dict.fromkeys(smaller, larger))
+    distinct = map(sorted, {id(ranks): ranks for ranks in sets.values()}.values())
+    return [
+        range(each[0], each[-1] + 1) if each[-1] - each[0] < len(each) else tuple(each)
+        for each in distinct
+    ]
 
 
 @dataclass(frozen=True)
@@ -111,17 +154,14 @@ class FileView:
     node: str = ""
     files: frozenset[str] = frozenset()  # seen to exist
     listed: bool = False  # so no other file exists for this rank
-    shared: bool = False  # a service, where all ranks see the same
+    shared: bool = False  # it sees all of the checkpoint's files, as on a service
     has_fallback: bool = False
-    local_reads: frozenset[ItemAddress] = (
-        frozenset()
-    )  # items that it reads whole from its own files
 
     def sees(self, file: str) -> bool:
         return self.shared or file in self.files
 
     def may_see(self, file: str) -> bool:
-        return not self.listed or file in self.files
+        return not self.listed or self.sees(file)
 
 
 @dataclass
@@ -130,15 +170,33 @@ class Route:
 
     sources: Sources
     transfers: list[Transfer] = field(default_factory=list)
-    members: tuple[int, ...] = ()  # the ranks that its transfers connect it to, and itself
+    members: Sequence[int] = ()  # the ranks that its transfers connect it to, and itself
     # If there are peer copies: for each file that it sees, ranks that see another copy.
     holders: dict[str, list[int]] | None = None
 
     def neighbours_of(self, rank: int) -> set[int]:
         """Those that `rank`, whose route this is, sends to or receives from."""
-        links = {(each.source, id(each.party)): each for each in self.transfers}
-        places = [transfer.place_of(rank) for transfer in links.values()]
+        links = {(each.source, id(each.parties)): each for each in self.transfers}.values()
+        places = [each.place_of(rank, n) for each in links for n in range(len(each.parties))]
         return {each for parent, rest in places for each in (parent, *rest) if each is not None}
+
+    def unfold(self, catalog: Catalog) -> None:
+        """Gives each key its own pieces. In the order of the files, they take few requests."""
+        keys_in = functools.cache(unpack)
+
+        def pieces_of(piece: Piece) -> Iterator[Piece]:
+            if not (likes := piece.likes):
+                yield piece
+                return
+            for key in map(keys_in(likes.keys).__getitem__, likes.chosen):
+                location = catalog.location_of(MetadataIndex(key, likes.chunk))
+                yield Piece(
+                    key, location, piece.elements, piece.size // len(likes.chosen), piece.boxes
+                )
+
+        for transfer in self.transfers:
+            pieces = (each for piece in transfer.pieces for each in pieces_of(piece))
+            transfer.pieces[:] = sorted(pieces, key=lambda each: address_of(each.location))
 
 
 @dataclass
@@ -147,25 +205,38 @@ class _Item:
 
     index: MetadataIndex
     locations: list[StorageInfo]
-    # An empty list stands for a local read, which is of the whole item.
     reads: dict[int, list[ReadItem]] = field(default_factory=lambda: defaultdict(list))
 
-    def spans(self, rank: int, shape: torch.Size) -> list[range]:
-        boxes = [Box(tuple(read.storage_offsets), tuple(read.lengths)) for read in self.reads[rank]]
-        return [box.span(shape) for box in boxes if box.volume] if boxes else [range(shape.numel())]
+    def boxes(self, rank: int) -> list[Box]:
+        boxes = (Box(tuple(read.storage_offsets), tuple(read.lengths)) for read in self.reads[rank])
+        return [box for box in boxes if box.volume]
 
 
 class Router:
-    def __init__(self, catalog: Catalog, views: Sequence[FileView], locality: Locality) -> None:
+    """Unless it `may_cut`, blocks travel as they are stored, as a follower needs a delta's."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        views: Sequence[FileView],
+        locality: Locality,
+        *,
+        may_cut: bool = True,
+    ) -> None:
         self._catalog, self._views, self._locality = catalog, views, locality
+        self._may_cut = may_cut
         self._block_size = catalog.manifest.block_size if catalog.manifest else BLOCK_SIZE
         self._same_world = catalog.world_size == len(views)
         self._loads = [0] * len(views)
-        self._pieces: dict[tuple[int, tuple[int, ...]], list[Piece]] = defaultdict(list)
+        self._pieces: dict[Link, list[Piece]] = defaultdict(list)
         self._unreachable: set[str] = set()
+        self._likes: dict[str, tuple[bytes, int]] = {}  # packed keys, and how many
 
-    def route(self, items: Sequence[Sequence[ReadItem]]) -> tuple[list[Route], str | None]:
-        """Each rank's route, and a notice for the user."""
+    def route(
+        self, items: Sequence[Sequence[ReadItem]], likes: Mapping[str, Sequence[str]] = {}
+    ) -> tuple[list[Route], str | None]:
+        """Each rank's route, and a notice for the user. `likes` has all that a key stands for."""
+        self._likes = {key: (pack(keys), len(keys)) for key, keys in likes.items() if len(keys) > 1}
         choice = choose_sources(items, self._catalog)
         routes = [Route(sources) for sources in choice.sources]
         for item in self._stored_items(items, routes):
@@ -178,8 +249,16 @@ class Router:
         if self._unreachable:
             raise self._unreachable_error()
         for transfer in in_common_order(self._pieces):
-            for rank in {transfer.source, *transfer.party}:
-                routes[rank].transfers.append(transfer)
+            routes[transfer.source].transfers.append(transfer)
+            for number, party in enumerate(transfer.parties):
+                own = transfer.for_party(number)
+                for rank in party:
+                    if rank != transfer.source:
+                        routes[rank].transfers.append(own)
+        alike: dict[tuple[int, ...], _Schedule] = {}
+        for route in routes:
+            schedule = _Schedule(route.transfers)
+            route.transfers = alike.setdefault(tuple(map(id, schedule)), schedule)
         for members in connected_ranks(self._pieces):
             for rank in members:
                 routes[rank].members = members
@@ -201,11 +280,6 @@ class Router:
                     locations = [first, *(copy.location for copy in copies.values())]
                     item = stored[address_of(first)] = _Item(index, locations)
                 item.reads[rank].append(read)
-        for item in stored.values():
-            for location in item.locations:
-                writer = self._writer(location)
-                if writer is not None and address_of(location) in self._views[writer].local_reads:
-                    item.reads[writer] = []
         return [item for _, item in sorted(stored.items())]
 
     def _parties(self, item: _Item) -> Iterator[tuple[StorageInfo, int | None, list[int]]]:
@@ -270,23 +344,57 @@ class Router:
     def _schedule(
         self, item: _Item, location: StorageInfo, reader: int | None, ranks: list[int]
     ) -> None:
-        if ranks == [reader]:
-            self._loads[ranks[0]] += location.length
+        keys, count = self._likes.get(item.index.fqn, (b"", 1))
+        if len(ranks) == 1 and reader in (None, *ranks):
+            self._loads[ranks[0]] += location.length * count
             return
-        planned = []
-        for elements, size, needing in self._segments(item, location, reader, ranks):
-            source = self._least_loaded(needing) if reader is None else reader
-            self._loads[source] += size
-            planned.append(
-                (source, tuple(needing), Piece(item.index.fqn, location, elements, size))
-            )
-        if any(party != (source,) for source, party, _ in planned):
-            for source, party, piece in planned:
-                self._pieces[source, party].append(piece)
+        segments = self._segments(item, location, reader, ranks)
+        if all(len(who) == 1 and reader in (None, *who) for _, _, who in segments):
+            for _, size, (rank,) in segments:
+                self._loads[rank] += size * count
+            return
+        parts = self._parts(item, location, ranks, segments)
+        # Enough batches of keys for all that could read to take their turns.
+        largest = max(size for _, size, _ in segments)
+        turns = max(len(who) for _, _, who in segments) if reader is None else 1
+        step = max(1, min(TRANSFER_SIZE // max(largest, 1), -(-count // turns)))
+        for start in range(0, count, step):
+            chosen = range(count)[start : start + step]
+            likes = Likes(keys, chosen, item.index.offset) if keys else None
+            for elements, size, needing in segments:
+                source = self._least_loaded(needing) if reader is None else reader
+                self._loads[source] += size * len(chosen)
+                by_box = _by_box(parts, needing, source)
+                piece = Piece(
+                    item.index.fqn, location, elements, size * len(chosen), (*by_box,), likes
+                )
+                parties = tuple(map(tuple, by_box.values() if parts else [needing]))
+                self._pieces[source, parties, bool(parts)].append(piece)
+
+    def _parts(
+        self, item: _Item, location: StorageInfo, ranks: list[int], segments: Sequence[_Segment]
+    ) -> dict[int, Box]:
+        """The box that each rank gets, if that is much less than the blocks which hold it."""
+        entry, shape = (
+            self._catalog.tensor_entry(item.index.fqn),
+            self._catalog.shape_of(item.index),
+        )
+        if not (self._may_cut and entry and shape) or any(at is None for at, _, _ in segments):
+            return {}
+        if all(len(box.span(shape)) == box.volume for rank in ranks for box in item.boxes(rank)):
+            return {}
+        parts = {rank: hull(item.boxes(rank) or [Box.empty(len(shape))]) for rank in ranks}
+        cut = sum(box.volume for box in parts.values()) * entry.properties.dtype.itemsize
+        whole = sum(size * len(who) for _, size, who in segments)
+        if location.transform_descriptors == [DELTA]:  # Its bases' frames would travel too.
+            whole = sum(len(at or ()) * len(who) for at, _, who in segments)
+            whole *= entry.properties.dtype.itemsize
+        fits = sum(box.volume for box in {*parts.values()}) <= _MOST_OVERLAP * shape.numel()
+        return parts if fits and cut < _WORTH_CUTTING * whole else {}
 
     def _segments(
         self, item: _Item, location: StorageInfo, reader: int | None, ranks: list[int]
-    ) -> list[tuple[range | None, int, list[int]]]:
+    ) -> list[_Segment]:
         """Cuts an item where the set of ranks that need it changes."""
         entry = self._catalog.tensor_entry(item.index.fqn)
         shape = self._catalog.shape_of(item.index)
@@ -305,7 +413,7 @@ class Router:
             [
                 (span.start - span.start % step, span.stop + -span.stop % step, rank)
                 for rank in ranks
-                for span in item.spans(rank, shape)
+                for span in [box.span(shape) for box in item.boxes(rank)]
             ]
         )
         bytes_each = location.length / shape.numel()
@@ -347,6 +455,14 @@ class Router:
             f"{some_of(files)} would have to be read by ranks that did not write them, which "
             "locality='require' forbids. The topology or the order of the nodes has changed"
         )
+
+
+def _by_box(parts: Mapping[int, Box], needing: Sequence[int], source: int) -> dict[Box, list[int]]:
+    """The parties of a piece that is cut. The source is in one, even if it wants nothing."""
+    by_box = defaultdict(list)
+    for rank in sorted({*needing, source}) if parts else ():
+        by_box[parts.get(rank) or Box.empty(len(parts[needing[0]].sizes))].append(rank)
+    return by_box
 
 
 def _overlay(spans: Sequence[tuple[int, int, int]]) -> list[tuple[range, list[int]]]:

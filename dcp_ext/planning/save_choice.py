@@ -12,6 +12,7 @@ from dcp_ext.errors import (
     warn,
 )
 from dcp_ext.format import names
+from dcp_ext.planning.like_reads import LikeReads
 from dcp_ext.planning.routing import FileView
 
 _EACH_ITS_OWN = "To load one for each rank or group, pass dcp.load no_dist=True or a process_group."
@@ -31,6 +32,7 @@ class RankView(FileView):
         frozenset()
     )  # whose metadata it is, under use_collectives=False
     from_fallback: bool = False
+    like_reads: LikeReads | None = None  # those that are not among its plan's items
 
 
 def choose_save(views: Sequence[RankView]) -> str | None:

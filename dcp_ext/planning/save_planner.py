@@ -32,8 +32,9 @@ from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.contexts import SaveContext
 from dcp_ext.planning.meshes import keys_by_mesh, warn_of_own_parameters
 from dcp_ext.planning.plan_cache import CachedPlanning, PlanCache
-from dcp_ext.planning.plans import LocalityPlan
+from dcp_ext.planning.plans import LocalityPlan, SamePlan
 from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign, differing_keys, planned_size
+from dcp_ext.planning.sole_shards import SoleShards, pool, sole_keys
 from dcp_ext.planning.write_items import (
     common_ties,
     describe_writes,
@@ -91,7 +92,9 @@ class LocalitySavePlanner(DefaultSavePlanner):
         )
         self._replicas = replicas
         self._caches_plans = enable_plan_caching
+        self._own_cache: PlanCache | None = None  # in place of its class's
         self._cached: CachedPlanning | None = None
+        self._sole_items: list[WriteItem] = []
         self._tree_spec: bytes | None = None
         self._context = SaveContext()
         self._overrides = Overrides(self, LocalitySavePlanner)
@@ -111,7 +114,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
         self._context = SaveContext.of(storage_meta)
         self._note_overrides()
         if self._caches_plans:
-            self._cached = CachedPlanning(plan_cache_of(self, PlanCache))
+            self._cached = CachedPlanning(self._own_cache or plan_cache_of(self, PlanCache))
         with lean_flattening(self, has_sharded_tensor(state_dict)):
             super().set_up_planner(state_dict, storage_meta, is_coordinator)
         self._tree_spec = encode_tree_spec(state_dict, self.mappings) if self.mappings else None
@@ -120,14 +123,17 @@ class LocalitySavePlanner(DefaultSavePlanner):
         with failures_reported(self._context.on_failure):
             plan = LocalityPlan.of(self._unshortened_local_plan())
             self.plan = plan = dataclasses.replace(plan, facts=self._facts(plan.items))
-            return self._cached.shorten(plan) if self._cached else plan
+            keys = sole_keys(self.state_dict, plan.facts.ties) if self._is_unwatched else set()
+            self._sole_items = [item for item in plan.items if item.index.fqn in keys]
+            same = self._cached.shorten(plan) if self._cached else None
+            return same or self._without_sole_items(plan, keys)
 
     @collector_paused
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        with failures_reported(self._context.on_failure):
-            if len(all_plans) > 1 and not isinstance(all_plans[0], LocalityPlan):
-                _warn_of_rebuilt_plan("create_local_plan")
-            plans = [LocalityPlan.of(plan) for plan in all_plans]
+        inherited = super().create_global_plan
+
+        def create(whole_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+            plans = [LocalityPlan.of(plan) for plan in whole_plans]
             if untrusted := sorted({key for plan in plans for key in plan.facts.untrusted_keys}):
                 warn(
                     f"The values of {some_of(untrusted)} hold classes that LocalityLoadPlanner "
@@ -135,20 +141,26 @@ class LocalitySavePlanner(DefaultSavePlanner):
                     "classes with torch.serialization.add_safe_globals."
                 )
             warn_of_own_parameters([plan.facts for plan in plans])
-            create = super().create_global_plan
+            return inherited(list(plans))
+
+        with failures_reported(self._context.on_failure):
+            if len(all_plans) > 1 and not isinstance(all_plans[0], LocalityPlan | SamePlan):
+                _warn_of_rebuilt_plan("create_local_plan")
             if not self._cached:
-                return create(list(plans))
-            settings = (self._replicas, self.dedup_save_to_lowest_rank)
-            return self._cached.global_plan(plans, settings, create)
+                return create(all_plans)
+            settings = (self._replicas, self.dedup_save_to_lowest_rank, self._is_unwatched)
+            planned = self._cached.global_plan(all_plans, settings, create)
+            self._context.locator = self._cached.locator if self._is_unwatched else None
+            return planned
 
     def finish_plan(self, new_plan: SavePlan) -> SavePlan:
-        if job_size() > 1 and self.is_coordinator and not isinstance(new_plan, LocalityPlan):
+        is_ours = isinstance(new_plan, LocalityPlan | SamePlan)
+        if job_size() > 1 and self.is_coordinator and not is_ours:
             _warn_of_rebuilt_plan("create_global_plan")
-        plan = LocalityPlan.of(new_plan)
-        if self._cached:
-            plan = self._cached.restore(plan)
+        plan = self._cached.restore(new_plan) if self._cached else LocalityPlan.of(new_plan)
+        sole = [i for i in self._sole_items if i.index.fqn not in plan.not_sole and planned_size(i)]
         self._has_added_copies = True
-        items = [*_copies_to_write(plan), *plan.items]
+        items = [*_copies_to_write(plan), *sole, *plan.items]
         return super().finish_plan(dataclasses.replace(plan, items=items))
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
@@ -171,7 +183,13 @@ class LocalitySavePlanner(DefaultSavePlanner):
 
     def __getstate__(self) -> dict[str, Any]:
         """A process-type async save pickles the planner; an earlier save's state stays behind."""
-        return without_wrapped_hooks(vars(self)) | {"_cached": None, "_context": SaveContext()}
+        forgotten: dict[str, Any] = {"_cached": None, "_sole_items": [], "_context": SaveContext()}
+        return without_wrapped_hooks(vars(self)) | forgotten
+
+    @property
+    def _is_unwatched(self) -> bool:
+        hooks = (*_PLAN_HOOKS, "_create_global_plan", "_dedup_save_plans")
+        return self._context.is_unwatched and not self._overrides.any_of(*hooks)
 
     def _note_overrides(self) -> None:
         self.__dict__ = without_wrapped_hooks(vars(self))
@@ -196,20 +214,41 @@ class LocalitySavePlanner(DefaultSavePlanner):
             items = list(map(with_own_properties, items))
         return SavePlan(items, planner_data=paths)
 
+    def _without_sole_items(self, plan: LocalityPlan, keys: set[str]) -> LocalityPlan:
+        if not keys:
+            return plan
+        paths, size = plan.planner_data, sum(map(planned_size, self._sole_items))
+        return dataclasses.replace(
+            plan,
+            items=[item for item in plan.items if item.index.fqn not in keys],
+            planner_data=paths and {key: path for key, path in paths.items() if key not in keys},
+            sole_shards=SoleShards.of(self._sole_items, paths or {}),
+            facts=dataclasses.replace(
+                plan.facts, sliceable_keys=plan.facts.sliceable_keys - keys, sole_size=size
+            ),
+        )
+
     def _create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        plans = self._dedup_save_plans(all_plans)
-        metadata = Metadata(describe_writes([plan.items for plan in plans]))
+        local = [LocalityPlan.of(plan) for plan in all_plans]
+        sole = pool([plan.sole_shards for plan in local])
+        plans = self._dedup_save_plans(
+            [
+                dataclasses.replace(
+                    plan, items=plan.items + items, not_sole=frozenset(i.index.fqn for i in items)
+                )
+                for plan, items in zip(local, sole.others, strict=True)
+            ]
+        )
+        metadata = Metadata(describe_writes([plan.items for plan in plans], sole.entries))
         if self.flatten_state_dict:
-            metadata.planner_data = {}
+            metadata.planner_data = self.mappings | sole.paths if sole.paths else {}
             for plan in reversed(plans):
                 metadata.planner_data.update(plan.planner_data or {})
             entries = metadata.state_dict_metadata  # They get the state dict's order.
             metadata.planner_data |= {key: (key,) for key in entries if without_mesh(key) != key}
             in_order = {key: entries[key] for key in metadata.planner_data if key in entries}
             metadata.state_dict_metadata = in_order | entries
-            attach_tree_specs(
-                metadata, [LocalityPlan.of(plan).facts.tree_spec for plan in all_plans]
-            )
+            attach_tree_specs(metadata, [plan.facts.tree_spec for plan in local])
         return plans, metadata
 
     def _dedup_save_plans(self, all_plans: list[SavePlan]) -> list[SavePlan]:
@@ -240,6 +279,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
                 plan,
                 items=share.originals + tied_items_of(share.originals, ties),
                 facts=Facts(),
+                sole_shards=None,
                 rank=rank,
                 replicas=share.replicas + tied_items_of(share.replicas, ties),
                 own_values=share.own_values,

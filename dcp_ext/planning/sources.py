@@ -1,8 +1,8 @@
 """Which stored copy answers each read: the rank's own, wherever it has one."""
 
 from collections import defaultdict
-from collections.abc import Sequence, Set
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from torch.distributed.checkpoint.metadata import MetadataIndex
@@ -13,7 +13,6 @@ from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.format.catalog import (
     Catalog,
     Copy,
-    ItemAddress,
     Shape,
     address_of,
 )
@@ -110,36 +109,3 @@ def _is_shard(item: ReadItem, lowest: Copy) -> bool:
 
 def _describe(shape: Shape) -> str:
     return "a non-tensor" if shape is None else f"a tensor of shape {list(shape)}"
-
-
-@dataclass
-class LocalReads:
-    """The reads that a rank serves whole from its own files. They need no routing, so the
-    coordinator learns only their addresses, in case another rank wants the same items."""
-
-    items: list[ReadItem] = field(default_factory=list)
-    sources: Sources = field(default_factory=dict)
-    addresses: list[ItemAddress] = field(default_factory=list)
-
-
-def split_local_reads(
-    items: Sequence[ReadItem], rank: int, own_files: Set[str], catalog: Catalog
-) -> tuple[LocalReads, list[ReadItem]]:
-    """Splits a rank's items into the local ones and the rest."""
-    local_reads, rest, own_copies = LocalReads(), [], catalog.copies_in_rank(rank)
-    for item in items:
-        index = item.storage_index
-        if is_per_rank(item, catalog):
-            rest.append(item)
-            continue
-        location = catalog.location_of(index)
-        if own_copies and (copy := own_copies.get(address_of(location))):
-            location = copy.location
-        address = address_of(location)
-        if address[0] in own_files and catalog.shape_of(index) in (item.lengths, None):
-            local_reads.items.append(item)
-            local_reads.addresses.append(address)
-            local_reads.sources[index] = location
-        else:
-            rest.append(item)
-    return local_reads, rest

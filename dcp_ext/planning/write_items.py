@@ -81,9 +81,11 @@ def _form(value: Any) -> Hashable | None:
     return layout and (layout, value.dtype, value.layout, value.requires_grad)
 
 
-def describe_writes(items: Sequence[Sequence[WriteItem]]) -> dict[str, STORAGE_TYPES]:
+def describe_writes(
+    items: Sequence[Sequence[WriteItem]], sole: Mapping[str, TensorStorageMetadata]
+) -> dict[str, STORAGE_TYPES]:
     """The metadata's entries for all ranks' items. Like tensors share one list of chunks."""
-    entries: dict[str, STORAGE_TYPES] = {}
+    entries: dict[str, STORAGE_TYPES] = dict(sole)
     conflicts = []
     for of_rank in items:
         for item in of_rank:
@@ -116,13 +118,15 @@ def describe_writes(items: Sequence[Sequence[WriteItem]]) -> dict[str, STORAGE_T
 def _share_and_check_chunks(entries: dict[str, STORAGE_TYPES], *, is_complete: bool) -> None:
     """A lone plan need not be complete: under use_collectives=False each rank has its own."""
     first: dict[Hashable, TensorStorageMetadata] = {}
+    checked: set[int] = set()
     for key, entry in entries.items():
-        if not isinstance(entry, TensorStorageMetadata):
+        if not isinstance(entry, TensorStorageMetadata) or id(entry.chunks) in checked:
             continue
         like = first.setdefault((entry.size, *map(id, entry.chunks)), entry)
         if like is not entry:
             entry.chunks = like.chunks
             continue
+        checked.add(id(entry.chunks))
         boxes = [box for box in map(box_of, entry.chunks) if box.volume]
         is_sound = fill(boxes, entry.size.numel()) if is_complete else not overlap(boxes)
         if not (is_sound and all(box.lies_within(entry.size) for box in boxes)):

@@ -42,7 +42,7 @@ from dcp_ext.run.saving import Saving
 from dcp_ext.run.scan import Run, RunLocation, Scan, merged
 from dcp_ext.run.schedule import Schedule
 from dcp_ext.save.base import BaseCopy
-from dcp_ext.save.slab import Slab
+from dcp_ext.save.slab import SharedSnapshot
 from dcp_ext.save.staging import Stager
 from dcp_ext.state import rng as generators
 from dcp_ext.state import state_tree
@@ -190,16 +190,16 @@ class Checkpointer:
         def collect() -> tuple[Saving, dict[str, Any]]:
             plain = state_tree.expanded(state)
             plain[generators.key_of(job.team.rank)] = generators.capture()
-            number, as_json, slab = _number(step), _as_json(info), None
+            number, as_json, shared = _number(step), _as_json(info), None
             self._retention.check_info(as_json)
             if background:
-                plain, slab = self._snapshot(plain)
+                plain, shared = self._snapshot(plain)
             of_job = job, self._retention, self._late_mirror, self._max_deltas, self._base_copy
-            return Saving(*of_job, number, as_json, slab), plain
+            return Saving(*of_job, number, as_json, shared), plain
 
         def save() -> BaseException | None:
             earlier = self._meet(
-                lambda: f"save({_number(step)}, background={bool(background)})", state
+                lambda: f"save({_number(step)}, background={bool(background)})", state, is_save=True
             )
             if earlier:
                 logger.error("An earlier background save has failed: %s", earlier)
@@ -222,7 +222,7 @@ class Checkpointer:
 
             if background:
                 work = job.team.for_another_thread(write_and_tell)
-                self._background.start(work, LINE if saving.slab else None)
+                self._background.start(work, LINE if saving.shared else None)
             else:
                 write()
             return earlier
@@ -385,7 +385,7 @@ class Checkpointer:
         if not self._calls:  # Otherwise this is a signal handler, and that call goes on after it.
             try:
                 self._stager, self._base_copy = None, self._base_copy and BaseCopy()
-                self._job.team.close()
+                self._job.close()
                 if self._late_mirror:
                     self._late_mirror.close(timeout, self._schedule.stop_at)
             finally:
@@ -468,7 +468,9 @@ class Checkpointer:
                 raise cause from error
             raise
 
-    def _meet(self, describe: Callable[[], str], state: object) -> BaseException | None:
+    def _meet(
+        self, describe: Callable[[], str], state: object, *, is_save: bool = False
+    ) -> BaseException | None:
         """Has the ranks agree on the call, and tells all if the last background save failed."""
 
         def arrive() -> tuple[str, BaseException | None]:
@@ -480,7 +482,7 @@ class Checkpointer:
             failures = list(filter(None, arrivals))
             return main_failure(failures) if failures else None
 
-        return self._job.begin_call(self._calls[0], arrive, combine)
+        return self._job.begin_call(self._calls[0], arrive, combine, is_save=is_save)
 
     def _together(
         self, describe: Callable[[], str], work: Callable[[], T], state: object = {}
@@ -498,12 +500,13 @@ class Checkpointer:
 
         return self._call(call)
 
-    def _snapshot(self, state: dict[str, Any]) -> tuple[dict[str, Any], Slab | None]:
-        """With its slab, if the background process is to get that."""
+    def _snapshot(self, state: dict[str, Any]) -> tuple[dict[str, Any], SharedSnapshot | None]:
+        """Also packed for the background process, if that is to write it."""
         is_shared = self._in_process and self._job.team.group is not None
         stager = self._stager or Stager(keeps_buffers=True, is_shared=is_shared)
         self._stager = stager if self._keeps_buffers else None
-        return stager.snapshot(state), stager.slab if is_shared else None
+        snapshot, slab = stager.snapshot(state), stager.slab
+        return snapshot, SharedSnapshot(snapshot, slab) if is_shared and slab else None
 
     def _look(self, step: int | None) -> Run:
         """At `step`, or at all. If there are none, it makes sure that nothing was changing."""

@@ -27,8 +27,7 @@ class Follower:
     def look(self) -> Restored | float | None:
         """The new step that it has loaded, or else the seconds to pause, or None at the end."""
         job = self._job
-        is_over = job.team.decide(lambda: time.monotonic() - self._since >= self._timeout)
-        run = job.survey_to_read(lambda run: run.next_to_examine(run.steps(), 1))
+        is_over, run = job.lead(self._survey, alone=job.has_one_root)
         newest = max(finished(run), key=lambda folder: folder.step, default=None)
         if newest and newest.step > (floor := self._floor(run)):
             self._seen, self._seen_id, restored = newest.step, newest.id, None
@@ -48,6 +47,11 @@ class Follower:
         waited = time.monotonic() - self._since
         pause = min(_SHORTEST_PAUSE + waited / 10, _LONGEST_PAUSE, max(0, self._timeout - waited))
         return None if is_over else float(pause)
+
+    def _survey(self) -> tuple[bool, Run]:
+        job = self._job
+        is_over = job.leaders.team.decide(lambda: time.monotonic() - self._since >= self._timeout)
+        return is_over, job.survey_to_read(lambda run: run.next_to_examine(run.steps(), 1))
 
     def _floor(self, run: Run) -> int:
         """Later steps are new. After a rollback, those include numbers that have come before."""

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
+from dcp_ext.distributed.collective import RankGroup
 from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
 from dcp_ext.distributed.private_group import PrivateRankGroup
 from dcp_ext.drop_in.options import Options
@@ -19,6 +20,7 @@ from dcp_ext.errors import (
     some_of,
     warn,
 )
+from dcp_ext.planning.plan_cache import PlanCache
 from dcp_ext.run.leaders import DirectoryLeaders, Survey
 from dcp_ext.run.run_files import Pin
 from dcp_ext.run.scan import Folder, Run, RunLocation
@@ -39,6 +41,8 @@ class Job:
         self.on_other_nodes = Run()  # for a rank that looks at the run alone
         self.warned_of: set[int] = set()  # steps that retention cannot remove
         self.mirror_outage: StorageError | None = None
+        self.has_one_root = False  # as far as the ranks could tell when this call began
+        self.plan_cache = PlanCache(generations=1)
         self._leaders_connection = 0
 
     def begin_call(
@@ -46,15 +50,48 @@ class Job:
         call: int,
         arrive: Callable[[], tuple[str, _Own]],
         combine: Callable[[list[_Own]], _Shared],
+        *,
+        is_save: bool,
     ) -> _Shared:
-        # After an interrupt the ranks may know different things. So all go by rank 0's history,
-        # and elect their leaders again.
-        team = self.team
-        shared, self.history = team.begin_call(call, arrive, lambda of: (combine(of), self.history))
+        def with_root() -> tuple[str, tuple[_Own, object]]:
+            description, own = arrive()
+            root = None if is_save or not self.location.is_local() else self.location.open()
+            return description, (own, root and root.identity(""))
+
+        def combined(all_: list[tuple[_Own, object]]) -> tuple[_Shared, bool, History]:
+            owns, roots = zip(*all_, strict=True)
+            return combine(list(owns)), len(set(roots)) == 1, self.history
+
+        # Only the leaders follow the history, and after an interrupt the ranks may know different
+        # things. So all go by rank 0's, and elect their leaders again.
+        team = self.leaders.team = self.team
+        shared, self.has_one_root, self.history = team.begin_call(call, with_root, combined)
         if self._leaders_connection != team.connections:
             self.leaders = DirectoryLeaders(team, self.location)
+            self.plan_cache = PlanCache(generations=1)
             self._leaders_connection = team.connections
         return shared
+
+    def lead(self, work: Callable[[], _Shared], *, alone: bool) -> _Shared:
+        """Runs the leaders' `work` on all ranks, or on rank 0 `alone`, which tells the rest."""
+        if not alone or self.team.size == 1:
+            return work()
+
+        def work_alone() -> tuple[_Shared, StorageError | None, Run]:
+            self.leaders.team = RankGroup(None, is_alone=True)
+            try:
+                return work(), self.mirror_outage, self.on_other_nodes
+            finally:
+                self.leaders.team = self.team
+
+        if self.team.rank:
+            self.leaders.stand_down()
+        result, self.mirror_outage, self.on_other_nodes = self.team.decide(work_alone)
+        return result
+
+    def close(self) -> None:
+        self.plan_cache = PlanCache(generations=1)
+        self.team.close()
 
     def survey_to_read(self, wanted: Callable[[Run], Iterable[int]]) -> Run:
         survey = self.leaders.survey_to_read(self._also_uneven(wanted))

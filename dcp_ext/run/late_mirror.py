@@ -7,7 +7,6 @@ import math
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -55,14 +54,14 @@ class LateMirror:
     def lag(self, step: int) -> int:
         return max(0, step - (self._mirrored or 0))
 
-    def before_save(self, step: int, abandoned: Collection[str]) -> None:
+    def before_save(self, step: int, *, has_rolled_back: bool) -> None:
         """The mirror is to hear of a rollback, or of a step that is saved again, at once."""
-        if abandoned or (self._last is not None and step <= self._last):
+        if has_rolled_back or (self._last is not None and step <= self._last):
             self._last = None
-            self._mirrored = None if abandoned or self._mirrored == step else self._mirrored
+            self._mirrored = None if has_rolled_back or self._mirrored == step else self._mirrored
             if self._begun:
                 self._begun.cancel()
-        if self._waiting and (abandoned or self._waiting.record.step >= step):
+        if self._waiting and (has_rolled_back or self._waiting.record.step >= step):
             self._waiting = None
 
     def after_save(self, record: StepRecord, name: str, run: Run) -> None:

@@ -1,7 +1,8 @@
 """Looks after a run's directories for a job: the root on each node's disk, and the mirror.
 
-One rank, its leader, reads and changes each directory. The methods here are collective. A
-mirror that fails is left alone until the next survey, and `mirror_failure` says why.
+One rank, its leader, reads and changes each directory. The methods here are collective over
+`team`, which is rank 0 alone while that is the only leader. A mirror that fails is left alone
+until the next survey, and `mirror_failure` says why.
 """
 
 import time
@@ -38,8 +39,8 @@ class Survey(NamedTuple):
 
 class DirectoryLeaders:
     def __init__(self, team: RankGroup, location: RunLocation) -> None:
-        self._team, self._location = team, location
-        self._is_leader: bool | None = None
+        self.team, self._location = team, location
+        self._leaders: set[int] = set()  # of a save, once they are elected
         self._scans: list[Scan] = []  # of the directories that this rank keeps
         self._rollbacks: tuple[Rollback, ...] = ()
         self._pins: frozenset[Pin] = frozenset()
@@ -53,6 +54,14 @@ class DirectoryLeaders:
         """Whether this rank looked at its root in the last survey."""
         return any(not scan.in_mirror for scan in self._scans)
 
+    def elect(self) -> set[int]:
+        """The ranks that lead a save. They are elected once."""
+        self._leaders = self._leaders or (self._elect() if self._location.is_local() else {0})
+        return self._leaders
+
+    def stand_down(self) -> None:
+        self._scans = []
+
     def survey_to_read(self, wanted: Wanted) -> Survey:
         """Writes nothing, so one rank on each node looks, even if the nodes share the directory."""
 
@@ -60,18 +69,17 @@ class DirectoryLeaders:
             root = self._location.open()
             return (this_node(), root.url, tuple(sorted(root.names()))) if root.is_local else None
 
-        readers = self._team.gather(view, _first_of_each)
-        return self._survey(self._team.rank in readers, wanted, below=0, with_mirror=True)
+        readers = self.team.gather(view, _first_of_each)
+        return self._survey(self.team.rank in readers, wanted, below=0, with_mirror=True)
 
     def survey_to_write(self, step: int, wanted: Wanted) -> Survey:
-        if self._is_leader is None:
-            self._is_leader = self._elect()
-        survey = self._survey(self._is_leader, wanted, below=step)
+        is_leader = self.team.rank in self.elect()
+        survey = self._survey(is_leader, wanted, below=step)
         self._each(self._catch_up)
         moved = False
         if any(self._location.is_local(in_mirror=f.in_mirror) for f in _misplaced(survey.run)):
             moved = self._each(self._move_aside, any)
-        return self._survey(self._is_leader, wanted, below=step) if moved else survey
+        return self._survey(is_leader, wanted, below=step) if moved else survey
 
     def survey_again(self, step: int, first: int) -> Run:
         """Of the steps from `first` on. The last survey stays what retention goes by."""
@@ -84,12 +92,12 @@ class DirectoryLeaders:
         return self._each(look, merged)
 
     def mirror_failure(self) -> StorageError | None:
-        return self._team.decide(lambda: self._mirror_failure) if self._location.mirror else None
+        return self.team.decide(lambda: self._mirror_failure) if self._location.mirror else None
 
     def set_aside(self, save_ids: Collection[str], step: int, bases: Collection[int]) -> None:
         """The first directory to get the file decides it for all saves and all directories."""
         listed = tuple(sorted(save_ids)), tuple(sorted(bases))
-        rollback = self._team.decide(lambda: Rollback(uuid.uuid4().hex, step, time.time(), *listed))
+        rollback = self.team.decide(lambda: Rollback(uuid.uuid4().hex, step, time.time(), *listed))
         self._rollbacks += (rollback,)
         self._each(self._catch_up)
         self._each(self._move_aside)
@@ -122,7 +130,7 @@ class DirectoryLeaders:
                     directory.for_each([] if step in spared else names, directory.remove)
 
         spared = self._each(lambda scan: set(stop(scan)), lambda found: set[int]().union(*found))
-        self._team.run(free)
+        self.team.run(free)
 
     def begin(self, record: StepRecord, names: Names) -> None:
         self._each(lambda scan: step_folder.begin(_folder(scan, names), record))
@@ -150,14 +158,11 @@ class DirectoryLeaders:
                 stage()
                 return sweep.spared
 
-            sweep.spared = self._team.gather(act, _all_reasons)
+            sweep.spared = self.team.gather(act, _all_reasons)
         return sweep.spared
 
-    def _elect(self) -> bool:
-        team = self._team
-        if not self._location.is_local():
-            return team.rank == 0
-        root = self._location.open()
+    def _elect(self) -> set[int]:
+        team, root = self.team, self._location.open()
 
         def stand_first() -> str:
             """So ranks that share a mount never race, which a mounted bucket could not decide."""
@@ -178,9 +183,9 @@ class DirectoryLeaders:
                 if name == probe or (root.modified(name) or now) < now - DEAD_AFTER:
                     root.remove(name)
 
-        is_leader = team.run(stand)
-        team.run(lambda: tidy() if is_leader else None)
-        return is_leader
+        leaders = team.gather(stand, lambda all_: {rank for rank, won in enumerate(all_) if won})
+        team.run(lambda: tidy() if team.rank in leaders else None)
+        return leaders
 
     def _survey(
         self, looks: bool, wanted: Wanted, below: int, *, with_mirror: bool = False
@@ -191,7 +196,7 @@ class DirectoryLeaders:
                 self._scans.append(self._scan(False, below))
             if (
                 self._location.mirror
-                and self._team.rank == 0
+                and self.team.rank == 0
                 and (with_mirror or not self._location.is_mirror_late)
             ):
                 with self._noting_failure(in_mirror=True):
@@ -212,9 +217,9 @@ class DirectoryLeaders:
             partly_known = [folder.step for folder in run.folders]
             return survey, set(run.unexamined.intersection([*partly_known, *wanted(survey)]))
 
-        survey, more = self._team.gather(look, judge)
+        survey, more = self.team.gather(look, judge)
         while more:
-            survey, more = self._team.gather(lambda: examine(lambda _: more), judge)  # noqa: B023
+            survey, more = self.team.gather(lambda: examine(lambda _: more), judge)  # noqa: B023
         self._rollbacks, self._pins = survey.run.rollbacks, survey.run.pins
         for scan in self._scans if below else ():
             judged = self._judged(scan).having("set aside", "unrecognised")
@@ -265,7 +270,7 @@ class DirectoryLeaders:
         return results
 
     def _each(self, action: Callable[[Scan], T], combine: Callable[[list[T]], R] = len) -> R:  # type: ignore[assignment]
-        return self._team.gather(
+        return self.team.gather(
             lambda: self._for_scans(action), lambda all_: combine([r for of in all_ for r in of])
         )
 

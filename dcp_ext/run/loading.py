@@ -1,18 +1,20 @@
 """The loading of a step that has been found: into a user's state, or as every rank saved it."""
 
-import itertools
-from collections.abc import Callable, Mapping, MutableMapping
+import operator
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.distributed.checkpoint import LoadPlan
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from dcp_ext.audit.operation import RunCall
-from dcp_ext.compat.internals import has_cpu_backend, load_plain_state
-from dcp_ext.distributed.collective import unwrapped
+from dcp_ext.compat.internals import has_cpu_backend
+from dcp_ext.distributed.collective import as_ours
 from dcp_ext.engine.resources import Budget
-from dcp_ext.errors import StateMismatchError, some_of, warn
+from dcp_ext.errors import CheckpointError, StateMismatchError, some_of, warn
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.load.patching import HeldSave, Patching, keys_to_load_whole
 from dcp_ext.load.reader import CheckpointReader
@@ -44,62 +46,116 @@ class OpenStep:
     started: float  # the call that loads it
     base_step: int | None
 
-    def load(self, target: dict[Any, Any], planner: LocalityLoadPlanner, **options: Any) -> None:
-        """`options` are the reader's."""
-        self._fill(target, planner, self._open(**options))
-
     def load_and_apply(
         self,
         target: dict[Any, Any],
         planner: Callable[[], LocalityLoadPlanner],
-        *steps: Callable[[], object],
+        *,
+        check: Callable[[], None] = lambda: None,
+        apply: Callable[[], None] = lambda: None,
         held: HeldSave | None = None,
     ) -> Sizes:
-        """The audit log gets all of the call as one load, and any load that mends a patch."""
-        team, readers = self.job.team, [self._open()]
-        reader, patching = readers[0], Patching(held) if held else None
-        reader._run_call, reader._patching = RunCall(self.number, self.started), patching
-        try:
-            self._fill(target, planner(), reader)
-            if patching:
-                options = reader._options
-                budget = Budget.of(options.memory_limit, options.thread_count, 1, remote=False)
-                if keys := team.gather(lambda: patching.apply(budget), keys_to_load_whole):
-                    patching.load_again(keys)
-                    readers.append(self._open())
-                    readers[1]._patching = patching
-                    self._fill(target, planner(), readers[1])
-                steps = (lambda: patching.finish(budget), *steps)
-            for step in steps:
-                team.run(step)
-        except BaseException as error:
-            if reader._operation:
-                reader._operation.fail(error)
-            raise
-        reader._current().end_phase("apply")
-        reader._current().finish("loaded")
-        own = [(each.raw_bytes, each.needed_bytes) for r in readers if (each := r.report)]
-        raw, stored = team.gather(
-            lambda: own, lambda all_: tuple(map(sum, zip(*itertools.chain(*all_), strict=True)))
-        )
-        return Sizes(raw, stored, self.base_step)
+        """The audit log gets all of the call as one load, and any load that mends a patch.
 
-    def _open(self, **options: Any) -> CheckpointReader:
-        team = self.job.team
+        No rank changes a tensor before `check` has passed on all, or applies before all have read.
+        """
+        team, patching = self.job.team, Patching(held) if held else None
+        load = _Load(self, planner, RunCall(self.number, self.started), patching)
+
+        def checked_plan() -> LoadPlan:
+            check()
+            return load.plan(target)
+
+        def finish() -> None:
+            if patching:
+                patching.finish(load.budget)
+            apply()
+
+        try:
+            with state_tree.containers_kept_on_failure(target):
+                sizes = load.read_together(team.deal(checked_plan, load.route))
+            if patching and (
+                keys := team.gather(lambda: patching.apply(load.budget), keys_to_load_whole)
+            ):
+                patching.load_again(keys)
+                again = _Load(self, planner, None, patching)
+                more = again.read_together(team.deal(lambda: again.plan(target), again.route))
+                sizes = list(map(operator.add, sizes, more))
+            team.run(finish)
+        except BaseException as error:
+            if load.reader and load.reader._operation:
+                load.reader._operation.fail(error)
+            raise
+        assert load.reader
+        load.reader._current().end_phase("apply")
+        load.reader._current().finish("loaded")
+        return Sizes(sizes[0], sizes[1], self.base_step)
+
+
+@dataclass
+class _Load:
+    """The steps of `dcp.load` on one rank, apart, so that other work can share their rounds."""
+
+    step: OpenStep
+    new_planner: Callable[[], LocalityLoadPlanner]
+    call: RunCall | None = None
+    patching: Patching | None = None
+    is_preview: bool = False
+    reader: CheckpointReader | None = None
+
+    @property
+    def budget(self) -> Budget:
+        assert self.reader
+        options = self.reader._options
+        return Budget.of(options.memory_limit, options.thread_count, 1, remote=False)
+
+    def plan(self, target: dict[Any, Any]) -> LoadPlan:
+        rank = self.step.job.team.rank
+        reader, planner = self.reader, self._planner = self._open(), self.new_planner()
+        with _as_our_errors():
+            metadata = reader._metadata_to_plan_with()
+            planner.set_up_planner(target, metadata, rank == 0)
+            reader.set_up_storage_reader(metadata, rank == 0, rank=rank, use_collectives=True)
+            return reader.prepare_local_plan(planner.create_local_plan())
+
+    def route(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        assert self.reader
+        with _as_our_errors():
+            return self.reader.prepare_global_plan(self._planner.create_global_plan(plans))
+
+    def read(self, plan: LoadPlan) -> tuple[int, int]:
+        """Returns this rank's raw and stored bytes."""
+        assert self.reader
+        with _as_our_errors():
+            self.reader.read_data(self._planner.finish_plan(plan), self._planner)
+        report = self.reader.report
+        return (report.raw_bytes, report.needed_bytes) if report else (0, 0)
+
+    def read_together(self, plan: LoadPlan) -> list[int]:
+        return self.step.job.team.add_up(lambda: self.read(plan), 2)
+
+    def _open(self) -> CheckpointReader:
+        job, team = self.step.job, self.step.job.team
+        # The load itself reads a preview's values again, and is the one to be logged.
+        options: dict[str, Any] = {"audit": None, "progress": False} if self.is_preview else {}
         if team.given is not None and has_cpu_backend(team.given):
-            options["process_group"] = self.job.options.given.get("process_group") or team.given
-        reader = team.run(lambda: self.reader(**options))
-        reader._options = replace(reader._options, unconnected=team.unconnected)
+            options["process_group"] = job.options.given.get("process_group") or team.given
+        reader = self.step.reader(**options)
+        reader._run_call, reader._patching = self.call, self.patching
+        reader._options = replace(
+            reader._options, unconnected=team.unconnected, changes_state=not self.is_preview
+        )
         return reader
 
-    def _fill(
-        self, target: dict[Any, Any], planner: LocalityLoadPlanner, reader: CheckpointReader
-    ) -> None:
-        team = self.job.team
-        with state_tree.containers_kept_on_failure(target), unwrapped(team.rank):
-            load_plain_state(
-                target, reader, team.group, no_dist=team.group is None, planner=planner
-            )
+
+@contextmanager
+def _as_our_errors() -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise as_ours(error) from error
 
 
 def restore_state(
@@ -107,18 +163,18 @@ def restore_state(
 ) -> Sizes:
     """`held` is a follower's, whose `state` may well have no place for some saved keys."""
     team, statefuls = step.job.team, list(state_tree.statefuls(state))
-    target = team.run(lambda: _target_of(state, statefuls, only_part=held is not None))
-    _check_optimizers(target, step)
+    target, check = _prepare(lambda: _target_of(state, statefuls, only_part=held is not None), step)
     rng_key = rng.key_of(team.rank) if with_rng and team.rank < step.world_size else None
     if rng_key:
         target[rng_key] = None
+
+    def apply() -> None:
+        state_tree.put_back(state, target)
+        if rng_key:  # Last, because a data loader draws random numbers when it is restored.
+            rng.restore(target[rng_key])
+
     sizes = step.load_and_apply(
-        target,
-        lambda: _planner(step.job),
-        lambda: state_tree.put_back(state, target),
-        # Last, because a data loader draws random numbers when it is restored.
-        lambda: rng.restore(target[rng_key]) if rng_key else None,
-        held=held,
+        target, lambda: _planner(step.job), check=check, apply=apply, held=held
     )
     if with_rng and team.size > step.world_size:
         warn(
@@ -161,18 +217,38 @@ def _target_of(
     return adapter.on(target)
 
 
-def _check_optimizers(target: dict[Any, Any], step: OpenStep) -> None:
-    """Whether their groups fit shows only in values, which are read before any tensor is."""
-    members = members_if(lambda each: each is target or (type(each) is dict))
-    adapters = ((path, Adapter.of(each)) for path, each in leaves(target, members))
-    preview = Preview(
-        [(path, of) for path, of in adapters if isinstance(of, TrainStateTargets) and of.optimizers]
-    )
-    job = step.job
-    if job.team.gather(lambda: bool(preview.states), any):
-        # The load itself reads these again, and is the one to be logged.
-        step.load(settings := preview.on({}), _planner(job), audit=None, progress=False)
-        job.team.run(lambda: preview.check(settings))
+def _prepare(
+    new_target: Callable[[], dict[Any, Any]], step: OpenStep
+) -> tuple[dict[Any, Any], Callable[[], None]]:
+    """The target, and the check of its optimizers' groups. Whether those fit shows only in values,
+    so a preview reads these before any tensor is touched."""
+    team, load = step.job.team, _Load(step, lambda: _planner(step.job), is_preview=True)
+    target: dict[Any, Any] = {}
+    preview, settings = Preview([]), dict[Any, Any]()
+
+    def plan_if_needed() -> LoadPlan | None:
+        nonlocal target, preview, settings
+        target = new_target()
+        members = members_if(lambda each: each is target or (type(each) is dict))
+        adapters = ((path, Adapter.of(each)) for path, each in leaves(target, members))
+        preview = Preview(
+            [(at, of) for at, of in adapters if isinstance(of, TrainStateTargets) and of.optimizers]
+        )
+        settings = preview.on({})
+        return load.plan(settings) if preview.states else None
+
+    def route(plans: list[Any]) -> Sequence[LoadPlan | bool]:
+        return load.route(plans) if all(plans) else [any(plans)] * len(plans)
+
+    if (plan := team.deal(plan_if_needed, route)) is True:  # Ranks without any may hold the files.
+        plan = team.deal(lambda: load.plan(settings), load.route)
+
+    def check() -> None:
+        if isinstance(plan, LoadPlan):
+            load.read(plan)
+            preview.check(settings)
+
+    return target, check
 
 
 def _planner(job: Job) -> LocalityLoadPlanner:

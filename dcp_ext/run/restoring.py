@@ -32,13 +32,6 @@ _MAY_BE_A_RACE = (CheckpointNotFoundError, CorruptCheckpointError, MissingFileEr
 _FEWEST_ATTEMPTS = 8
 
 
-class _Attempt(NamedTuple):
-    run: Run
-    step: int | None  # None if there is none to try
-    error: CheckpointError | None
-    sizes: Sizes | None = None  # if it has loaded
-
-
 class Restored(NamedTuple):
     step: int
     run: Run  # as it was then
@@ -52,6 +45,15 @@ class _Saved(NamedTuple):
     run_step: RunStep | None
     world_size: int | None
     base_step: int | None
+    from_mirror: bool
+
+
+class _Attempt(NamedTuple):
+    run: Run
+    step: int | None  # None if there is none to try
+    error: CheckpointError | None = None
+    saved: _Saved | None = None
+    sizes: Sizes | None = None  # if it has loaded
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Restoring:
         job = self.job
         damage: dict[int, CorruptCheckpointError] = {}
         while True:
-            run, step, error, sizes = self._until_certain(wanted, damage)
+            run, step, error, _, sizes = self._until_certain(wanted, damage)
             if step is not None and sizes:
                 job.warn_of_outage()
                 for skipped in filter(step.__lt__, damage):
@@ -90,7 +92,7 @@ class Restoring:
         # Replicas may stand in for all of a lost disk but its ranks' RNG state.
         if self.without_rng and job.options.given.get("replicas", "once") != "once":
             with suppress(CorruptCheckpointError):
-                sizes = self._restore(newest, run, self.without_rng)
+                sizes = self._restore(newest, run, self._identify(newest, run), self.without_rng)
                 warn(f"Step {newest} was restored without its RNG state. {damage[newest]}")
                 return Restored(newest, run, sizes)
         if wanted is not None:
@@ -108,7 +110,10 @@ class Restoring:
         time_limit = math.inf if self.is_patient else STALL_FACTOR * self.job.timeout
         started, failed = time.monotonic(), list[_Attempt]()
         while True:
-            run = self.job.survey_to_read(lambda run: self._to_examine(run, wanted, damaged))
+            # Rank 0 looks for all, until there is any trouble.
+            alone = self.job.has_one_root and not (failed or damaged)
+            attempt = self.job.lead(lambda: self._choose(wanted, damaged), alone=alone)
+            run = attempt.run
             if len(failed) >= 2 and all(_still_holds(each, run, wanted) for each in failed[-2:]):
                 return failed[-1]
             if len(failed) >= _FEWEST_ATTEMPTS and self.job.team.decide(
@@ -118,51 +123,58 @@ class Restoring:
                     f"Steps of {self.job.location.url!r} expire faster than they load: "
                     f"{len(failed)} attempts failed. Raise keep_last in the job that saves them."
                 )
-            attempt = self._attempt(run, wanted, damaged)
-            if attempt.step is not None and attempt.error is None:
+            if (attempt := self._tried(attempt)).sizes:
                 return attempt
             failed = (
                 [*failed[-_FEWEST_ATTEMPTS:], attempt] if self.is_patient else [*failed, attempt]
             )
 
-    def _attempt(self, run: Run, wanted: int | None, damaged: Collection[int]) -> _Attempt:
+    def _choose(self, wanted: int | None, damaged: Collection[int]) -> _Attempt:
+        run = self.job.survey_to_read(lambda run: self._to_examine(run, wanted, damaged))
         try:
             step = self.job.history.newest(run, damaged) if wanted is None else wanted
         except CheckpointError as error:
             return _Attempt(run, None, error)
         try:
-            sizes = None if step is None else self._restore(step, run, self.load)
+            return _Attempt(run, step, None, None if step is None else self._identify(step, run))
         except OverLimitError:
             raise
         except _MAY_BE_A_RACE as error:
             return _Attempt(run, step, error)
-        return _Attempt(run, step, None, sizes)
 
-    def _restore(self, step: int, run: Run, load: Callable[[OpenStep], Sizes]) -> Sizes:
-        job = self.job
-        record = run.committed(step)
-        if not record:
-            raise job.history.absence(step, run)
-        saved, from_mirror = self._identify(record, run)
+    def _tried(self, attempt: _Attempt) -> _Attempt:
+        run, step, _, saved, _ = attempt
+        if step is None or saved is None:
+            return attempt
+        try:
+            return attempt._replace(sizes=self._restore(step, run, saved, self.load))
+        except OverLimitError:
+            raise
+        except _MAY_BE_A_RACE as error:
+            return attempt._replace(error=error)
 
-        def load_from(saved: _Saved, from_mirror: bool) -> Sizes:
-            reader = functools.partial(self._reader, record, run, saved.save_id, from_mirror)
+    def _restore(
+        self, step: int, run: Run, saved: _Saved, load: Callable[[OpenStep], Sizes]
+    ) -> Sizes:
+        job, record = self.job, run.committed(step)
+        assert record
+
+        def load_from(saved: _Saved) -> Sizes:
+            reader = functools.partial(self._reader, record, run, saved.save_id, saved.from_mirror)
             world_size = saved.world_size or record.world_size
             return load(OpenStep(job, step, world_size, reader, self.started, saved.base_step))
 
         try:
-            sizes = load_from(saved, from_mirror)
+            sizes = load_from(saved)
         except CorruptCheckpointError as error:
             # If the step was saved twice, the mirror may have the first save, whole.
-            if from_mirror or not any(
-                f.in_mirror and f.id == record.id for f in run.having("committed")
-            ):
+            committed = run.having("committed")
+            if saved.from_mirror or not any(f.in_mirror and f.id == record.id for f in committed):
                 raise
-            if (
-                other := self._read_metadata(record, run, True)
-            ).save_id == saved.save_id or other.run_step != saved.run_step:
+            other = self._read_metadata(record, run, True)
+            if other.save_id == saved.save_id or other.run_step != saved.run_step:
                 raise
-            sizes = load_from(other, True)
+            sizes = load_from(other)
             warn(
                 f"Step {step} is damaged, so the mirror's earlier save of it was restored. {error}"
             )
@@ -184,19 +196,21 @@ class Restoring:
         is_late = self.job.location.is_mirror_late
         return [step for step in run.unexamined if step == wanted or (is_late and step > wanted)]
 
-    def _identify(self, record: StepRecord, run: Run) -> tuple[_Saved, bool]:
-        """Also says whether only the mirror has the step, since the root has another's files."""
+    def _identify(self, step: int, run: Run) -> _Saved:
+        """In the mirror, if the root has another step's files."""
+        if not (record := run.committed(step)):
+            raise self.job.history.absence(step, run)
         for from_mirror in (False, True)[: 1 + bool(self._path_in_mirror(record, run))]:
             saved = self._read_metadata(record, run, from_mirror)
             if (saved_as := saved.run_step) is None or saved_as.step == record.step:
-                return saved, from_mirror
+                return saved
             other = saved_as.step
         raise CorruptCheckpointError(
             f"Step {record.step} of {self.job.location.url!r} holds the files of step {other}."
         )
 
     def _read_metadata(self, record: StepRecord, run: Run, from_mirror: bool) -> _Saved:
-        team = self.job.team
+        team = self.job.leaders.team
 
         def read() -> _Saved | CheckpointError:
             try:
@@ -209,6 +223,7 @@ class Restoring:
                 manifest.run_step if manifest else None,
                 manifest.world_size if manifest else None,
                 next((base.step for base in found.catalog.bases), None),
+                from_mirror,
             )
 
         def any_of(results: list[_Saved | CheckpointError]) -> _Saved | CheckpointError:

@@ -1,6 +1,7 @@
 """The saving of one step: set aside, claim a folder, write, commit, and only then remove."""
 
 import dataclasses
+import functools
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from dcp_ext.distributed.job import job_timeout
 from dcp_ext.errors import CheckpointError, StorageError, some_of, warn
 from dcp_ext.format.manifest import RunStep
 from dcp_ext.fs.locations import split_name
+from dcp_ext.planning.results import Results
 from dcp_ext.planning.save_planner import LocalitySavePlanner
 from dcp_ext.run.background import save_in_process
 from dcp_ext.run.chains import NextBase, chains_with, choose_base
@@ -31,9 +33,8 @@ from dcp_ext.run.run_files import StepRecord, step_of
 from dcp_ext.run.scan import Run
 from dcp_ext.run.step_folder import Doomed
 from dcp_ext.save.base import BaseCopy, UnusableBaseError
-from dcp_ext.save.finalize import Results
 from dcp_ext.save.rank_save import SaveOptions
-from dcp_ext.save.slab import SharedSnapshot, Slab
+from dcp_ext.save.slab import SharedSnapshot
 from dcp_ext.save.staging import release
 from dcp_ext.save.writer import CheckpointWriter
 
@@ -51,6 +52,7 @@ class _Committed(StorageMeta):
 class _StepWriter(CheckpointWriter):
     run_step: RunStep
     may_number_from_zero: bool
+    has_one_directory: bool
     base_copy: BaseCopy | None
     process_timeout: float | None = None  # for the group of DCP's background process
 
@@ -71,7 +73,9 @@ class _StepWriter(CheckpointWriter):
         raw, stored = sum(each.raw_size for each in results), sum(file.size for file in files)
         is_delta = any(file.is_delta for file in files)
         base_step = step_of(split_name(self._base)[1]) if self._base and is_delta else None
-        metadata.storage_meta = _Committed(sizes=Sizes(raw, stored, base_step))
+        # DCP would send every rank all ranks' locations.
+        lean = Metadata({}, storage_meta=_Committed(sizes=Sizes(raw, stored, base_step)))
+        metadata.__dict__ = vars(lean)
 
     def _save_options(self, is_coordinator: bool) -> SaveOptions:
         if self.process_timeout and (group := dist.group.WORLD) is not None:
@@ -80,16 +84,29 @@ class _StepWriter(CheckpointWriter):
             super()._save_options(is_coordinator),
             run_step=self.run_step,
             may_number_from_zero=self.may_number_from_zero,
+            has_one_directory=self.has_one_directory,
             base_copy=self.base_copy,
         )
 
 
 class _StepOptions(NamedTuple):
     run_step: RunStep
-    path: str
-    mirror: str | None
+    name: str  # of its folder. Each rank has the root's path by itself.
+    in_mirror: str | None
     from_zero: bool
     overwrite: bool
+
+
+class _Begun(NamedTuple):
+    """What the leaders tell the ranks, once they have claimed the step's folders."""
+
+    run: Run
+    record: StepRecord
+    names: Names
+    options: _StepOptions
+    base: NextBase | None
+    has_rolled_back: bool
+    mirror_failure: StorageError | None
 
 
 @dataclass(frozen=True)
@@ -101,12 +118,31 @@ class Saving:
     base_copy: BaseCopy | None
     step: int
     info: Any
-    slab: Slab | None  # the snapshot's, if DCP's background process is to write that
+    shared: SharedSnapshot | None  # if DCP's background process is to write the state
 
     def run(self, state: dict[str, Any], call: RunCall) -> Sizes:
+        job, late_mirror = self.job, self.late_mirror
+        lead = functools.partial(job.lead, alone=job.leaders.elect() == {0})
+        begun: _Begun = lead(self._begin)
+        try:
+            if late_mirror:
+                late_mirror.before_save(self.step, has_rolled_back=begun.has_rolled_back)
+            sizes = self._write_delta_or_full(state, begun.options, call, begun.base)
+        except BaseException:
+            job.leaders.tidy_alone(begun.names)
+            raise
+        if late_mirror:  # It must hold its step before retention acts.
+            record = lead(lambda: self._finish(begun, sizes))
+            late_mirror.after_save(record, begun.names[False], begun.run)
+            lead(lambda: self._remove_expired(begun, record))
+        else:
+            lead(lambda: self._remove_expired(begun, self._finish(begun, sizes)))
+        return sizes
+
+    def _begin(self) -> _Begun:
         job, leaders, step = self.job, self.job.leaders, self.step
-        run = self._make_room()
-        record, base = job.team.decide(lambda: self._plan(run))
+        run, has_rolled_back = self._make_room()
+        record, base = leaders.team.decide(lambda: self._plan(run))
         # A delta may need an earlier save of the step, so that is not overwritten.
         is_careful = bool(self.max_deltas) or any(step in each.bases for each in run.rollbacks)
         names = {
@@ -117,45 +153,50 @@ class Saving:
         try:
             leaders.begin(record, names)
             now = self._check_claim(names, base)
-            mirror_failure = leaders.mirror_failure()
-            has_mirror = bool(job.location.mirror and not (mirror_failure or self.late_mirror))
-            options = _StepOptions(
-                RunStep(step, record.id),
-                job.location.path_of(names[False]),
-                job.location.path_of(names[True], in_mirror=True) if has_mirror else None,
-                # A later step's job may have cleared this folder of a save that is still writing.
-                from_zero=max(now.all_numbers(), default=0) <= step,
-                overwrite=not is_careful,
-            )
-            sizes = self._write_delta_or_full(state, options, call, _if_there(base, now))
-            if record.bases and sizes.base_step is None:
-                record = self._as_full(record, run)
-            is_there = leaders.finish(record, names)
+            failure = leaders.mirror_failure()
         except BaseException:
             leaders.tidy_alone(names)
             raise
+        has_mirror = bool(job.location.mirror and not (failure or self.late_mirror))
+        options = _StepOptions(
+            RunStep(step, record.id),
+            names[False],
+            names[True] if has_mirror else None,
+            # A later step's job may have cleared this folder of a save that is still writing.
+            from_zero=max(now.all_numbers(), default=0) <= step,
+            overwrite=not is_careful,
+        )
+        return _Begun(run, record, names, options, _if_there(base, now), has_rolled_back, failure)
+
+    def _finish(self, begun: _Begun, sizes: Sizes) -> StepRecord:
+        job, step, record = self.job, self.step, begun.record
+        if record.bases and sizes.base_step is None:
+            record = self._as_full(record, begun.run)
+        try:
+            is_there = job.leaders.finish(record, begun.names)
+        except BaseException:
+            job.leaders.tidy_alone(begun.names)
+            raise
         if not is_there:
             raise self._removed()
-        job.history.own &= {record.id, *(f.id for f in run.folders if f.step == step)}
-        if mirror_failure:
-            raise type(mirror_failure)(
+        job.history.own &= {record.id, *(f.id for f in begun.run.folders if f.step == step)}
+        if failure := begun.mirror_failure:
+            raise type(failure)(
                 f"Step {step} has committed in {job.location.url!r}, but the mirror did not "
-                f"get it. {mirror_failure}"
+                f"get it. {failure}"
             )
-        if self.late_mirror:
-            self.late_mirror.after_save(record, names[False], run)
-        replaces = is_careful and any(folder.step == step for folder in finished(run))
-        self._remove_expired(run, record, names, replaces=replaces)
-        return sizes
+        return record
 
-    def _make_room(self) -> Run:
+    def _make_room(self) -> tuple[Run, bool]:
+        """Also says whether it has set any steps aside."""
         job, history = self.job, self.job.history
         run = job.survey_to_write(self.step, self._to_examine)
         history.look_up_abandoned(run)
         history.check_may_save(self.step, run)
+        has_rolled_back = bool(history.abandoned)
         if self.late_mirror:
-            self.late_mirror.before_save(self.step, history.abandoned)
-        if history.abandoned:
+            self.late_mirror.before_save(self.step, has_rolled_back=has_rolled_back)
+        if has_rolled_back:
             job.leaders.set_aside(
                 history.abandoned.keys(), history.restored, history.abandoned_bases
             )
@@ -168,7 +209,7 @@ class Saving:
         # What a crash has left may take the very space that this save needs.
         if superseded := {step for step in unfinished(run) if step <= self.step}:
             job.leaders.revoke(superseded)
-        return run
+        return run, has_rolled_back
 
     def _to_examine(self, run: Run) -> Iterator[int]:
         later = {step for step in run.unexamined if step >= self.step}
@@ -229,23 +270,21 @@ class Saving:
     def _write(
         self, state: dict[str, Any], step: _StepOptions, call: RunCall, base: NextBase | None
     ) -> Sizes:
-        options, team = self.job.options, self.job.team
-
-        def prepare() -> tuple[_StepWriter, LocalitySavePlanner, SharedSnapshot | None]:
-            writer = options.make(
-                _StepWriter,
-                path=step.path,
-                mirror=step.mirror,
-                overwrite=step.overwrite,
-                base=self.job.location.path_of(base.name) if base else None,
-            )
-            writer.run_step, writer.may_number_from_zero = step.run_step, step.from_zero
-            writer._run_call, writer.base_copy = call, self.base_copy
-            shared = SharedSnapshot(state, self.slab) if self.slab else None
-            writer.process_timeout = job_timeout() if shared else None
-            return writer, options.make(LocalitySavePlanner), shared
-
-        writer, planner, shared = team.run(prepare)
+        job, team, shared = self.job, self.job.team, self.shared
+        writer = job.options.make(
+            _StepWriter,
+            path=job.location.path_of(step.name),
+            mirror=step.in_mirror and job.location.path_of(step.in_mirror, in_mirror=True),
+            overwrite=step.overwrite,
+            base=job.location.path_of(base.name) if base else None,
+        )
+        writer.run_step, writer.may_number_from_zero = step.run_step, step.from_zero
+        writer._run_call, writer.base_copy = call, self.base_copy
+        writer.process_timeout = job_timeout() if shared else None
+        writer.has_one_directory = not shared and job.leaders.elect() == {0}
+        caches = job.options.given.get("enable_plan_caching", not shared)
+        planner = job.options.make(LocalitySavePlanner, enable_plan_caching=caches)
+        planner._own_cache = None if shared else job.plan_cache
         try:
             with unwrapped(team.rank):
                 if shared:
@@ -261,12 +300,12 @@ class Saving:
         assert isinstance(metadata.storage_meta, _Committed)
         return metadata.storage_meta.sizes
 
-    def _remove_expired(
-        self, run: Run, record: StepRecord, names: Names, *, replaces: bool
-    ) -> None:
-        job, step = self.job, self.step
+    def _remove_expired(self, begun: _Begun, record: StepRecord) -> None:
+        job, step, run = self.job, self.step, begun.run
+        is_saved_again = any(folder.step == step for folder in finished(run))
+        replaces = is_saved_again and not begun.options.overwrite
         held = self.late_mirror.held if self.late_mirror else None
-        doomed = job.team.decide(
+        doomed = job.leaders.team.decide(
             lambda: Doomed(
                 self.retention.expired(run, record, () if held is None else [held]),
                 unfinished(run) - {step},
@@ -278,7 +317,7 @@ class Saving:
         failure = None
         if doomed.steps or replaces:
             try:
-                spared = job.leaders.remove(doomed, names)
+                spared = job.leaders.remove(doomed, begun.names)
                 job.forget(doomed.steps - spared.keys())
                 stuck |= {old: reason for old, reason in spared.items() if reason}
                 failure = job.leaders.mirror_failure()

@@ -14,14 +14,16 @@ import torch
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from dcp_ext.engine.pipeline import Pipeline, Task, Worker, caller_event
-from dcp_ext.engine.resources import REMOTE_THREADS, Budget, most_open_files
+from dcp_ext.engine.resources import REMOTE_THREADS, Budget, fair_share, most_open_files
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StateMismatchError
 from dcp_ext.format.archive import envelope
 from dcp_ext.format.blocks import BlockRecord, ItemRecord, decode_footer, encode_footer
 from dcp_ext.format.codec import Codec, plane_count
 from dcp_ext.format.manifest import FileRecord
 from dcp_ext.format.transform import DELTA, FRAMED, BlockCutter
+from dcp_ext.fs.direct_io import DirectIO
 from dcp_ext.fs.directory import Appender, Directory
+from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.fs.remote.upload import Senders
 from dcp_ext.save.base import Comparison, ItemComparison
@@ -42,6 +44,7 @@ _Encoded: TypeAlias = tuple[list[BlockRecord], list[Bytes]]  # blocks, and their
 _MOST_SPANS_PER_TASK = 768
 
 _BYTES_PER_EXTRA_FILE = 32 * MiB
+_DIRECT_THREADS = 4  # They wait for the disk, which needs several requests at a time.
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -321,11 +324,19 @@ def plan_resources(
     memory_limit: int,
     thread_count: int | None,
     ranks_on_host: int,
+    *,
+    is_direct: bool = False,
+    in_background: bool = False,
 ) -> WriteResources:
     """Shares out a rank's memory and threads. Remote directories get half, for their parts."""
     remotes = [each for each in directories if isinstance(each, RemoteDirectory)]
+    for each in directories:
+        if is_direct and isinstance(each, LocalDirectory):
+            each.direct_io = each.direct_io or DirectIO(min(4 * MiB, memory_limit // 64))
     if not remotes:
-        budget = Budget.of(memory_limit, thread_count, ranks_on_host, remote=False)
+        threads = fair_share(ranks_on_host, spare=in_background)
+        threads = thread_count or (max(threads, _DIRECT_THREADS) if is_direct else threads)
+        budget = Budget.of(memory_limit, threads, ranks_on_host, remote=False)
         # With one to spare, a thread that is ahead does not wait for another's file.
         files = min(budget.threads + (budget.threads > 1), most_open_files())
         return WriteResources(budget, files, files)

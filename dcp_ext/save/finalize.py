@@ -1,18 +1,17 @@
-"""From what the ranks wrote, which reaches the coordinator as columns, to the final metadata."""
+"""From what the ranks wrote to the final metadata."""
 
+import itertools
 import socket
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, overload
+from typing import NamedTuple
 
-import numpy as np
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
 from dcp_ext.audit.operation import current_user
-from dcp_ext.compat.internals import CURRENT_DCP_VERSION, StorageInfo
+from dcp_ext.compat.internals import CURRENT_DCP_VERSION
 from dcp_ext.compat.workarounds import CopyIndex
 from dcp_ext.errors import (
     CheckpointError,
@@ -23,41 +22,11 @@ from dcp_ext.errors import (
     warn,
 )
 from dcp_ext.format.catalog import is_alias, pack_copies
-from dcp_ext.format.index import LocationTable, Offset, Row, RowNumbers
-from dcp_ext.format.manifest import Base, FileRecord, Manifest, RunStep, manifest_of, with_manifest
+from dcp_ext.format.index import EncodedEntries, Row, RowNumbers
+from dcp_ext.format.manifest import Base, Manifest, RunStep, manifest_of, with_manifest
 from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata, encode_metadata
+from dcp_ext.planning.results import Columns, Locator, Results, Written
 from dcp_ext.save.data_files import FileWriter
-
-
-@dataclass(frozen=True)
-class Written(WriteResult):
-    file: FileRecord
-    mirror_failure: CheckpointError | None
-
-
-@dataclass
-class Results(Sequence[WriteResult]):
-    files: list[FileRecord]
-    mirror_failure: CheckpointError | None
-    rows: list[Row] = field(default_factory=list)
-    raw_size: int = 0
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @overload
-    def __getitem__(self, at: int) -> WriteResult: ...
-
-    @overload
-    def __getitem__(self, at: slice) -> Sequence[WriteResult]: ...
-
-    def __getitem__(self, at: Any) -> Any:
-        if isinstance(at, slice):
-            return list(self)[at]
-        key, chunk, number, offset, length = self.rows[at]
-        file = self.files[number]
-        location = StorageInfo(file.name, offset, length, file.transforms or None)
-        return Written(MetadataIndex(key, chunk), length, location, file, self.mirror_failure)
 
 
 def results_of(
@@ -67,21 +36,18 @@ def results_of(
     mirror_failure: CheckpointError | None,
 ) -> Results:
     """`tied_items` were not written, and get the location of the items that they are tied to."""
-    raw_size = sum(item.raw_size for file in files for item in file.items)
-    results = Results([file.record for file in files], mirror_failure, raw_size=raw_size)
-    chunks: dict[Offset, Offset] = {None: None}  # equal offsets are pickled once
+    rows: list[Row] = []
     for number, file in enumerate(files):
         for item in file.items:
-            index = item.source.index
+            index, record = item.source.index, item.record
             index = index.alias if isinstance(index, CopyIndex) else index
-            if index.offset not in chunks:
-                chunks[index.offset] = tuple(index.offset or ())
-            record = item.record
-            results.rows.append(
-                (index.fqn, chunks[index.offset], number, record.offset, record.stored_size)
-            )
-    results.rows += _rows_of_tied_items(tied_items, ties, results.rows)
-    return results
+            rows.append((index.fqn, index.offset, number, record.offset, record.stored_size))
+    return Results.of(
+        [file.record for file in files],
+        rows + _rows_of_tied_items(tied_items, ties, rows),
+        mirror_failure=mirror_failure,
+        raw_size=sum(item.raw_size for file in files for item in file.items),
+    )
 
 
 def _rows_of_tied_items(
@@ -110,8 +76,13 @@ def finalize_metadata(
     run_step: RunStep | None = None,
     peer_copies: int = 0,
     bases: Sequence[Base] = (),
+    locator: Locator | None = None,
+    known: Sequence[Columns] = (),
 ) -> FinalMetadata:
-    """Completes `metadata`, once it is sure that every planned item was written."""
+    """Completes `metadata`, once it is sure that every planned item was written.
+
+    `locator` is that of earlier saves with these entries, and `known` what ranks could leave out.
+    """
     for entry in metadata.state_dict_metadata.values():
         # That describes the snapshot, and loaders would ask for pinned memory on a device.
         if isinstance(entry, TensorStorageMetadata):
@@ -130,49 +101,32 @@ def finalize_metadata(
         peer_copies=min(peer_copies, directories - 1),
     )
     metadata.version = CURRENT_DCP_VERSION
+    locator, known = locator or Locator(metadata), known or [{}] * len(results)
     ours = [of_rank for of_rank in results if isinstance(of_rank, Results)]
-    if len(ours) == len(results) and _locate_in_table(metadata, ours, manifest):
-        used = {file.name for file in manifest.files}
+    try:
+        table = (
+            locator.locate(ours, known, metadata, manifest) if len(ours) == len(results) else None
+        )
+    except KeyError:  # A planner had items written that its metadata does not list.
+        table = None
+    if table is not None:
+        if (lost := table.rows[:, 0] < 0).any():
+            raise _unwritten([key for key, _ in itertools.compress(table.numbers, lost)])
+        metadata.storage_data, used = table, {file.name for file in manifest.files}
         failures = [of_rank.mirror_failure for of_rank in ours]
     else:
-        flat = [result for of_rank in results for result in of_rank]
+        flat = [
+            result
+            for of_rank, columns in zip(results, known, strict=True)
+            for result in (of_rank.expanded(columns) if isinstance(of_rank, Results) else of_rank)
+        ]
         _locate_in_dict(metadata, flat, manifest)
         used = {result.storage_data.relative_path for result in flat}
         failures = [result.mirror_failure for result in flat if isinstance(result, Written)]
     manifest.bases = list(bases) if any(file.is_delta for file in manifest.files) else []
-    final = with_manifest(metadata, manifest)
-    encoded = encode_metadata(final)
-    _check_loads(final, encoded)
+    encoded = _encode_checked(with_manifest(metadata, manifest), None if table is None else locator)
     own = used & {file.name for file in manifest.files}
     return FinalMetadata(encoded, used, own, next(filter(None, failures), None))
-
-
-def _locate_in_table(metadata: Metadata, results: Sequence[Results], manifest: Manifest) -> bool:
-    """False if a planner had items written that its metadata does not list."""
-    numbers = RowNumbers(metadata.state_dict_metadata)
-    rows = np.full((numbers.count, 3), -1, np.int64)
-    files: list[FileRecord] = []
-    copies: list[Row] = []
-    for of_rank in results:
-        first_file, found, locations = len(files), [], []
-        files += of_rank.files
-        for key, chunk, file, offset, length in of_rank.rows:
-            if is_alias(key):
-                copies.append((key, chunk, first_file + file, offset, length))
-                continue
-            try:
-                found.append(numbers.find(key, chunk))
-            except KeyError:
-                return False
-            locations.append((first_file + file, offset, length))
-        if found:
-            rows[found] = locations
-    if (unwritten := rows[:, 0] < 0).any():
-        raise _unwritten([key for (key, _), lost in zip(numbers, unwritten, strict=True) if lost])
-    manifest.files = files
-    names = [(file.name, file.transforms) for file in files]
-    metadata.storage_data = LocationTable(numbers, names, rows)
-    return len(pack_copies(copies, metadata, manifest)) == len(copies)
 
 
 def _locate_in_dict(metadata: Metadata, results: Sequence[WriteResult], manifest: Manifest) -> None:
@@ -198,16 +152,22 @@ def _unwritten(keys: list[str]) -> CheckpointError:
     return CheckpointError(f"No rank wrote {some_of(keys)}, so nothing was committed.")
 
 
-def _check_loads(metadata: Metadata, encoded: bytes) -> None:
-    """Opens the metadata as a reader will, so that no limit of the reader can be missed."""
+def _encode_checked(metadata: Metadata, locator: Locator | None) -> bytes:
+    """Opens new entries as a reader will, so that no limit of the reader can be missed."""
+    accepted = locator.encoded if locator else None
+    entries = accepted or (EncodedEntries(metadata, locator.numbers) if locator else None)
     try:
-        if len(encoded) > MAX_METADATA_SIZE:
+        if len(encoded := encode_metadata(metadata, entries)) > MAX_METADATA_SIZE:
             raise OverLimitError(f"it is larger than the limit of {MAX_METADATA_SIZE} bytes")
         manifest_of(metadata)
-        decode_metadata(encoded)
+        if not accepted:
+            decode_metadata(encoded)
+        if locator:
+            locator.encoded = entries
     except UntrustedPickleError as error:
         warn(f"CheckpointReader will refuse this checkpoint's metadata: {error}.")
     except CorruptCheckpointError as error:
         raise CheckpointError(
             f"Nothing was committed, because no reader would accept the metadata: {error}."
         ) from None
+    return encoded

@@ -19,15 +19,17 @@ from dcp_ext.audit.operation import Operation, progress_bar
 from dcp_ext.compat.workarounds import ScatteredData, note_scattered, take_scattered
 from dcp_ext.distributed.job import NO_STORE, has_store, job_size
 from dcp_ext.engine.pipeline import Pipeline
-from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError
+from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError, warn
 from dcp_ext.format import names
 from dcp_ext.format.manifest import RunStep
 from dcp_ext.fs.directory import Appender, Directory
+from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.fs.locations import Locations, PathLike, folder_path, shown, split_name
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.fs.remote.retries import BrokenUploadError
 from dcp_ext.planning.plans import LocalityPlan
 from dcp_ext.planning.replicas import planned_size
+from dcp_ext.planning.results import Columns, Locator, Results
 from dcp_ext.planning.save_planner import transforms_data
 from dcp_ext.save.base import BaseCopy, BaseView, Comparison, RankBase
 from dcp_ext.save.claim import Claim, check_none_missing, claim_uncoordinated, is_occupied
@@ -41,7 +43,7 @@ from dcp_ext.save.data_files import (
     total_size,
     write_files,
 )
-from dcp_ext.save.finalize import FinalMetadata, Results, finalize_metadata, results_of
+from dcp_ext.save.finalize import FinalMetadata, finalize_metadata, results_of
 from dcp_ext.save.mirror import Mirror
 from dcp_ext.save.peer_copies import PeerCopies
 
@@ -64,6 +66,7 @@ class SaveAssignment(ScatteredData):
     world_size: int
     ranks_on_host: int
     replaces_files: bool  # so file numbers must not start at 0
+    known: tuple[int, ...] = ()  # the digests of the results that it has from the last save
 
     @property
     def prefix(self) -> str:
@@ -88,6 +91,9 @@ class SaveOptions:
     )  # set under use_collectives=False, where each rank commits for itself
     may_be_retried: bool  # A subclass may catch a failure, and try again.
     may_number_from_zero: bool = True
+    has_one_directory: bool = False  # The caller knows that, and tells of failures by `abandon`.
+    direct_io: bool = False
+    in_background: bool = False
     run_step: RunStep | None = None
     rank: int = 0
     base: PathLike | None = None
@@ -109,6 +115,8 @@ class Save:
         self._others: OtherDirectories | None = None
         self._mirror: Mirror | None = None
         self._base: RankBase | None = None
+        self._locator: Locator | None = None
+        self._known: list[Columns] = []
         if (url := locations.second_tier) is not None:
             self._mirror = Mirror(
                 str(shown(url)), lambda: locations.open(url, path, durable=options.durable)
@@ -132,7 +140,9 @@ class Save:
             self._is_occupied = is_occupied(directory, overwrite=self._options.overwrite)
         return RankSaveInfo(socket.gethostname(), self._is_occupied, base_view)
 
-    def assign_ranks(self, rank_infos: Sequence[object]) -> list[SaveAssignment]:
+    def assign_ranks(
+        self, rank_infos: Sequence[object], locator: Locator | None
+    ) -> list[SaveAssignment]:
         """Runs on the coordinator, or under use_collectives=False on every rank."""
         self._check_running()
         # A cached plan, or a subclass's, brings none.
@@ -159,6 +169,10 @@ class Save:
                 SaveAssignment(self.id, rank, len(known), ranks_on[each.host], occupied)
                 for rank, each in enumerate(known)
             ]
+        if locator:
+            self._locator, self._known = locator, locator.known
+            for assignment, columns in zip(assignments, self._known, strict=False):
+                assignment.known = tuple(columns)
         if len(assignments) == 1:
             note_scattered(assignments[0])  # It may never be pickled.
         return assignments
@@ -200,7 +214,8 @@ class Save:
             self._note(file, assignment.rank)
         commits = options.is_coordinator or options.uncoordinated_rank is not None
         operation.finish("written", final=not commits)
-        return results_of(files, tied_items, ties, self._mirror.failure if self._mirror else None)
+        failure = self._mirror.failure if self._mirror else None
+        return results_of(files, tied_items, ties, failure).without(assignment.known)
 
     def commit(self, metadata: Metadata, results: Sequence[Sequence[WriteResult]]) -> None:
         self._check_running()
@@ -218,6 +233,8 @@ class Save:
                 run_step=self._options.run_step,
                 peer_copies=self._options.peer_copies,
                 bases=self._base.chain if self._base else (),
+                locator=self._locator,
+                known=self._known,
             )
             self._commit_in(self._directory, final, others)
             self._commit_in_mirror(final)
@@ -267,6 +284,8 @@ class Save:
     def _join(self, assignment: SaveAssignment) -> None:
         for directory in self._directories():
             self._claim(directory).from_zero = not (assignment.replaces_files or self._is_occupied)
+        if self._options.has_one_directory and not self._options.peer_copies:
+            return
         if self._directory.is_local and self._has_peers(assignment) and not self._others:
             claim, is_coordinator = self._claim(self._directory), self._options.is_coordinator
             if not has_store():
@@ -345,7 +364,13 @@ class Save:
         directories = self._directories()
         total = total_size(sources)
         budget, most_open, most_files = plan_resources(
-            directories, total, options.memory_limit, options.thread_count, assignment.ranks_on_host
+            directories,
+            total,
+            options.memory_limit,
+            options.thread_count,
+            assignment.ranks_on_host,
+            is_direct=options.direct_io,
+            in_background=options.in_background,
         )
         if base and comparison and comparison.is_delta:
             compress, budget = True, budget.for_differences(options.memory_limit)
@@ -370,6 +395,12 @@ class Save:
         self._operation.base_bytes = base.bytes_read if base else 0
         if options.base_copy:
             options.base_copy.save_id = assignment.save_id
+        for each in directories:
+            if isinstance(each, LocalDirectory) and each.direct_io and each.direct_io.is_refused:
+                warn(
+                    f"The filesystem at {str(each.mount)!r} refuses direct I/O, so the save went "
+                    "through the page cache. Leave direct_io out."
+                )
         self._directory.sync()
         if mirror and not mirror.failure:
             with mirror.noting_failure():

@@ -21,9 +21,12 @@ from dcp_ext.errors import failures_reported
 from dcp_ext.fs.locations import Locations, PathLike, are_siblings, normalise, shown
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.planning.contexts import SaveContext
-from dcp_ext.save.finalize import Results
+from dcp_ext.planning.results import Results
 from dcp_ext.save.rank_save import Save, SaveOptions
 from dcp_ext.save.staging import Stager
+from dcp_ext.threads import is_background
+
+_HOOKS = ("storage_meta", "prepare_local_plan", "prepare_global_plan", "write_data", "finish")
 
 
 class CheckpointWriter(Endpoint, FileSystemWriter):
@@ -42,6 +45,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         mirror: A second path or URL that gets a complete checkpoint, committed after `path`.
         base: A checkpoint in a folder beside `path`. Only the difference from it is stored.
         peer_copies: On node-local disks, how many other nodes also store each data file.
+        direct_io: Write local files past the page cache.
         memory_limit: The most extra bytes that saving takes on this rank.
         progress: Show a progress bar on rank 0. The others are `FileSystemWriter`'s.
     """
@@ -64,6 +68,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         mirror: PathLike | None = None,
         base: PathLike | None = None,
         peer_copies: int = 0,
+        direct_io: bool = False,
         memory_limit: int = DEFAULT_MEMORY_LIMIT,
         progress: bool = False,
     ) -> None:
@@ -95,6 +100,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         self._base = None if base is None else normalise(base)
         self._memory_limit = memory_limit
         self._progress, self._peer_copies = progress, peer_copies
+        self._direct_io = direct_io
         self._stager = Stager(keeps_buffers=cache_staged_state_dict)
         self._save: Save | None = None
         self._context = SaveContext()
@@ -128,7 +134,9 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._guard.take()
         super().set_up_storage_writer(is_coordinator, *args, **kwargs)
-        self._handles_results = Overrides(self, CheckpointWriter).any_of("write_data", "finish")
+        overrides = Overrides(self, CheckpointWriter)
+        self._handles_results = overrides.any_of("write_data", "finish")
+        self._context.is_unwatched = not overrides.any_of(*_HOOKS)
         operation = self._begin("save", self.rank)
         self._context.on_failure = operation.fail
         options = self._save_options(is_coordinator)
@@ -141,7 +149,9 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         with self._current_save() as save:
-            assignments = save.assign_ranks([plan.storage_data for plan in plans])
+            assignments = save.assign_ranks(
+                [each.storage_data for each in plans], self._context.locator
+            )
         return [
             dataclasses.replace(plan, storage_data=assignment)
             for plan, assignment in zip(plans, assignments, strict=True)
@@ -194,6 +204,8 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
             memory_limit=self._memory_limit,
             progress=self._progress,
             peer_copies=self._peer_copies,
+            direct_io=self._direct_io,
+            in_background=is_background(),
             is_coordinator=is_coordinator,
             uncoordinated_rank=None if self.use_collectives else self.rank,
             may_be_retried=self._handles_results,

@@ -21,6 +21,10 @@ class Box(NamedTuple):
     def whole(cls, shape: Sequence[int]) -> "Box":
         return cls((0,) * len(shape), tuple(shape))
 
+    @classmethod
+    def empty(cls, dimensions: int) -> "Box":
+        return cls.whole((0,) * dimensions)
+
     @property
     def volume(self) -> int:
         return math.prod(self.sizes)
@@ -72,11 +76,22 @@ class Box(NamedTuple):
         offsets, sizes = self
         return Box(tuple(offsets[dim] for dim in order), tuple(sizes[dim] for dim in order))
 
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(map(slice, self.offsets, self._stops()))
+
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor[tuple(map(slice, self.offsets, self._stops()))]
+        return tensor[self.slices]
 
     def _stops(self) -> Iterator[int]:
         return map(int.__add__, self.offsets, self.sizes)
+
+
+def hull(boxes: Sequence[Box]) -> Box:
+    """The smallest box that holds them all."""
+    starts = tuple(map(min, zip(*(box.offsets for box in boxes), strict=True)))
+    stops = map(max, zip(*(box._stops() for box in boxes), strict=True))
+    return Box(starts, tuple(stop - start for start, stop in zip(starts, stops, strict=True)))
 
 
 def overlap(boxes: Sequence[Box]) -> bool:

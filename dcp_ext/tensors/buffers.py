@@ -23,9 +23,9 @@ def empty_bytes(size: int) -> Bytes:
     return np.empty(size, np.uint8)
 
 
-def aligned_bytes(size: int) -> Bytes:
-    space = empty_bytes(size + CACHE_LINE)
-    return space[-space.ctypes.data % CACHE_LINE :][:size]
+def aligned_bytes(size: int, alignment: int = CACHE_LINE) -> Bytes:
+    space = empty_bytes(size + alignment)
+    return space[-space.ctypes.data % alignment :][:size]
 
 
 def checksum(parts: Sequence[Bytes]) -> int:

@@ -212,6 +212,17 @@ class Window:
         return list(boxes_of_range(self._shape, start // itemsize, stop // itemsize))
 
 
+def parts_within(box: Box, layout: Layout, start: int, data: Bytes) -> tuple[int, list[Bytes]]:
+    """Of a tensor's bytes from `start`, views of those in `box`, and their start in its own."""
+    itemsize, first, views = layout.dtype.itemsize, 0, list[Bytes]()
+    for each in boxes_of_range(layout.shape, start // itemsize, (start + len(data)) // itemsize):
+        own, data = data[: each.volume * itemsize], data[each.volume * itemsize :]
+        if common := each.intersection(box):
+            first = first if views else common.relative_to(box).span(box.sizes).start * itemsize
+            views.append(own.reshape(*each.sizes, itemsize)[common.relative_to(each).slices])
+    return first, views
+
+
 def bytes_of(tensor: torch.Tensor) -> Bytes:
     """A host tensor's row-major bytes: its own memory if it is contiguous."""
     if (memory := memory_of(tensor)) is None:

@@ -29,6 +29,7 @@ from dcp_ext.engine.pipeline import Pipeline
 from dcp_ext.errors import CheckpointExistsError, CorruptCheckpointError, some_of
 from dcp_ext.format import names
 from dcp_ext.format.catalog import address_of, own_alias, replica_alias
+from dcp_ext.format.index import Row
 from dcp_ext.format.safetensors_header import can_hold
 from dcp_ext.format.tree_spec import attach_tree_specs, encode_tree_spec, encoded_tree_spec
 from dcp_ext.fs.directory import Directory
@@ -36,6 +37,7 @@ from dcp_ext.fs.locations import Locations, PathLike
 from dcp_ext.full_state.export import cast_dtype, check_export_cast
 from dcp_ext.full_state.single_file import SingleFile
 from dcp_ext.load.item_reader import MEMORY_LIMIT, ItemReader
+from dcp_ext.planning.results import Results
 from dcp_ext.run.run_files import RECORD
 from dcp_ext.save.claim import Claim, check_none_missing
 from dcp_ext.save.data_files import (
@@ -46,7 +48,7 @@ from dcp_ext.save.data_files import (
     plan_resources,
     write_files,
 )
-from dcp_ext.save.finalize import Results, Row, finalize_metadata
+from dcp_ext.save.finalize import finalize_metadata
 from dcp_ext.tensors.tree import LazyTensor
 from dcp_ext.tools.checkpoint import Checkpoint, is_run, open_directories
 from dcp_ext.tools.contents import (
@@ -390,7 +392,7 @@ def _write_rank(
         (each.index.fqn, each.index.offset, *places[distinct[each.origin].index])
         for each in outputs
     ]
-    return Results([file.record for file in files], None, rows)
+    return Results.of([file.record for file in files], rows)
 
 
 def _source(output: Output, advance: Callable[[int], None]) -> Source:

@@ -112,9 +112,9 @@ def test_metadata_that_lost_its_checksum_does_not_pass_for_stocks(tmp_path):
 def test_a_newer_format_is_refused_by_name(tmp_path):
     save(sample_state(), tmp_path)
     metadata = pickle.loads((tmp_path / ".metadata").read_bytes())
-    metadata.dcp_ext["version"] = 2
+    metadata.dcp_ext["version"] = 3
     (tmp_path / ".metadata").write_bytes(encode_metadata(metadata))
-    with pytest.raises(UnsupportedFormatError, match="version 2"):
+    with pytest.raises(UnsupportedFormatError, match="version 3"):
         CheckpointReader(tmp_path).read_metadata()
 
 

@@ -39,7 +39,8 @@ class Save:
     def _steps(self, ranks, fingerprints):
         facts = [Facts(fingerprints={"model": each}) for each in fingerprints or [0] * len(ranks)]
         local = zip(ranks, self.states, facts, strict=True)
-        self.sent = [rank.shorten(LocalityPlan(items_of(s), facts=f)) for rank, s, f in local]
+        plans = [(rank, LocalityPlan(items_of(state), facts=f)) for rank, state, f in local]
+        self.sent = [rank.shorten(plan) or plan for rank, plan in plans]
         yield
         plans, self.metadata = ranks[0].global_plan(self.sent, None, self._create)
         yield

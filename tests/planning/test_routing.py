@@ -68,8 +68,9 @@ def route(metadata, rows_by_rank, views, locality="prefer"):
     for rank, own in enumerate(routes):
         exchanged = set()
         for transfer in own.transfers:
-            assert {transfer.source, *transfer.party} <= {*own.members}
-            assert all(transfer in routes[other].transfers for other in transfer.party)
+            [party] = transfer.parties
+            assert {transfer.source, *party} <= {*own.members}
+            assert all(transfer in routes[other].transfers for other in party)
             for piece in transfer.pieces:
                 file = piece.location.relative_path
                 rows = {(file, element // COLUMNS) for element in piece.elements}
@@ -163,13 +164,16 @@ def test_data_that_cannot_arrive_is_refused_with_the_cause(views, locality, erro
 
 def test_ranks_that_exchange_nothing_share_no_group():
     links = [(0, (0, 2)), (1, (1, 3)), (4, (2,)), (2, (0, 2))]
-    assert sorted(connected_ranks(links)) == [(0, 2, 4), (1, 3)]
+    assert sorted(connected_ranks((source, (to,), False) for source, to in links)) == [
+        (0, 2, 4),
+        (1, 3),
+    ]
 
 
 @pytest.mark.parametrize("size", [2, 3, 5, 16, 17, 100])
 def test_every_sources_tree_is_shallow_and_all_together_need_four_neighbours(size):
     party = tuple(range(3, 3 + 2 * size, 2))
-    transfers = [Transfer(source, party, []) for source in party]
+    transfers = [Transfer(source, (party,), []) for source in party]
     for transfer in transfers:
         level, reached = [transfer.source], [transfer.source]
         assert transfer.place_of(transfer.source)[0] is None
