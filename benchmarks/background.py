@@ -91,6 +91,7 @@ def one_save(start: Start) -> tuple[float, float, float]:
         steps += 1
     duration = time.perf_counter() - started
     future.result()
+    pace = (pace + seconds_per_step()) / 2
     return stall.seconds, duration, duration - steps * pace
 
 
@@ -109,8 +110,9 @@ def main() -> None:
     print(f"{states.logical_size(state) / 1e9:.2f} GB; a bare copy takes {bare} s")
     print(f"{'':24}", *(f"{each:>21}" for each in ("stall s", "saving s", "training lost s")))
     with tempfile.TemporaryDirectory(dir=arguments.dir) as path:
-        for name, start in contenders(state, path, arguments.device).items():
-            measured = [one_save(start) for _ in rounds][1:]
+        starts = contenders(state, path, arguments.device)
+        by_round = [list(map(one_save, starts.values())) for _ in rounds][1:]  # in turns
+        for name, measured in zip(starts, zip(*by_round, strict=True), strict=True):
             columns = (with_spread(each, 3) for each in zip(*measured, strict=True))
             print(f"{name:24}", *(f"{each:>21}" for each in columns))
     dist.destroy_process_group()

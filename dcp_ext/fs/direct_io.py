@@ -29,7 +29,7 @@ class DirectWriter:
 
     def __init__(self, descriptor: int, setting: DirectIO) -> None:
         self._descriptor, self._setting = descriptor, setting
-        size = setting.buffer_size - setting.buffer_size % _ALIGNMENT
+        size = max(setting.buffer_size // _ALIGNMENT, 1) * _ALIGNMENT
         self._buffer, self._used = aligned_bytes(size, _ALIGNMENT), 0
         self._flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
         # Not on opening, which would create the file and then fail.

@@ -34,6 +34,7 @@ class LocalDirectory(Directory):
         self.url = str(path)
         self.durable = durable
         self.direct_io: DirectIO | None = None
+        self.asks_for_huge_pages = True
 
     @property
     def mount(self) -> Path:
@@ -266,7 +267,7 @@ class _LocalAppender:
             self._file = open(directory.path / name, "xb", buffering=0)  # noqa: SIM115
         self._size = 0
         self._closed_as: tuple[int, int] | None = None
-        self._pages = HugePages(self._file.fileno(), expected_size)
+        self._pages = HugePages(self._file.fileno(), expected_size * directory.asks_for_huge_pages)
         self._direct: DirectWriter | None = None
 
     def write(self, parts: Sequence[Bytes]) -> None:

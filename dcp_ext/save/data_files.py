@@ -45,6 +45,7 @@ _MOST_SPANS_PER_TASK = 768
 
 _BYTES_PER_EXTRA_FILE = 32 * MiB
 _DIRECT_THREADS = 4  # They wait for the disk, which needs several requests at a time.
+_LARGEST_DIRECT_WRITE = 16 * MiB
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -330,17 +331,26 @@ def plan_resources(
 ) -> WriteResources:
     """Shares out a rank's memory and threads. Remote directories get half, for their parts."""
     remotes = [each for each in directories if isinstance(each, RemoteDirectory)]
-    for each in directories:
-        if is_direct and isinstance(each, LocalDirectory):
-            each.direct_io = each.direct_io or DirectIO(min(4 * MiB, memory_limit // 64))
-    if not remotes:
+    if remotes:
+        resources = _for_uploads(remotes, size, memory_limit, thread_count or REMOTE_THREADS)
+    else:
         threads = fair_share(ranks_on_host, spare=in_background)
         threads = thread_count or (max(threads, _DIRECT_THREADS) if is_direct else threads)
         budget = Budget.of(memory_limit, threads, ranks_on_host, remote=False)
         # With one to spare, a thread that is ahead does not wait for another's file.
         files = min(budget.threads + (budget.threads > 1), most_open_files())
-        return WriteResources(budget, files, files)
-    threads = thread_count or REMOTE_THREADS
+        resources = WriteResources(budget, files, files)
+    for each in (each for each in directories if isinstance(each, LocalDirectory)):
+        each.asks_for_huge_pages = not in_background  # Each request would interrupt the loop.
+        if is_direct:  # The buffers take what is set aside for data on its way.
+            room = resources.budget.in_flight // len(directories) // resources.most_open
+            each.direct_io = DirectIO(min(_LARGEST_DIRECT_WRITE, room))
+    return resources
+
+
+def _for_uploads(
+    remotes: Sequence[RemoteDirectory], size: int, memory_limit: int, threads: int
+) -> WriteResources:
     for remote in remotes:
         remote.senders = Senders(memory_limit // 2 // len(remotes), threads)
     senders = remotes[0].senders

@@ -31,11 +31,12 @@ from dcp_ext.fs.secrets import scrub
 from dcp_ext.save.slab import Slab, can_pin
 from dcp_ext.tensors.buffers import MiB, empty_bytes
 from dcp_ext.tools.doctor.ranks import RankLostError, Ranks, StepFailedError
-from dcp_ext.tools.doctor.round_trips import RoundTrips
+from dcp_ext.tools.doctor.round_trips import RoundTrips, Timing
 from dcp_ext.tools.text import counted, human_size
 from dcp_ext.version import __version__
 
 _TIME_FOR_CHECKS, _TIME_TO_TIDY, _TIME_TO_CONNECT = 35.0, 5.0, 10.0
+_AS_FAST = 1.1
 _TIMED_SIZES = (4 * MiB, 32 * MiB, 256 * MiB)  # on each rank, for as long as they are quick
 _SPARE_DESCRIPTORS = 512
 _PINNED_SIZE = 256 * MiB
@@ -274,7 +275,8 @@ class Doctor:
     def _rates(self, trips: RoundTrips) -> Finding:
         for size in _TIMED_SIZES:
             times = self._ranks.each(functools.partial(trips.timed, size))
-            saving, loading = map(max, zip(*times, strict=True))
+            saving = max(each.saving.seconds for each in times)
+            loading = max(each.loading for each in times)
             if saving + loading > 0.75:
                 break
         total = size * self._ranks.size
@@ -284,7 +286,10 @@ class Doctor:
             f"{human_size(read)}/s, over all ranks."
         )
         rates = {"bytes": total, "write_bytes_per_second": write, "read_bytes_per_second": read}
-        return Finding("ok", detail, figures=rates)
+        if not self._folder().is_local:
+            return Finding("ok", detail, figures=rates)
+        verdict, figures = _judge_direct_io(times, total)
+        return Finding("ok", f"{detail} {verdict}", figures=rates | figures)
 
     def _clean_up(self) -> Finding:
         self._ranks.each(lambda: self._remove_scratch() if self._is_leader else None)
@@ -300,6 +305,21 @@ class Doctor:
     def _folder(self) -> Directory:
         assert self._scratch
         return self._scratch
+
+
+def _judge_direct_io(times: list[Timing], total: int) -> tuple[str, dict[str, Any]]:
+    direct = [each.saving_directly for each in times if each.saving_directly]
+    if len(direct) < len(times):
+        return "Direct I/O is refused, so leave direct_io out.", {"use_direct_io": False}
+    seconds = max(each.seconds for each in direct)
+    cpu = sum(each.cpu_seconds for each in direct) / sum(each.saving.cpu_seconds for each in times)
+    is_better = cpu < 1 and seconds < _AS_FAST * max(each.saving.seconds for each in times)
+    verdict = (
+        f"With direct I/O it wrote at {human_size(total / seconds)}/s, for {cpu:.0%} of the CPU "
+        f"time, so {'pass direct_io=True' if is_better else 'leave direct_io out'}."
+    )
+    figures = {"direct_write_bytes_per_second": total / seconds, "direct_cpu_share": cpu}
+    return verdict, figures | {"use_direct_io": is_better}
 
 
 def _abilities(folder: Directory) -> dict[str, bool]:

@@ -2,9 +2,10 @@
 
 import os
 import time
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from dcp_ext.errors import CheckpointError
+from dcp_ext.errors import CheckpointError, CheckpointWarning
 from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.fs.locations import Locations
 from dcp_ext.full_state.loading import load_full
@@ -24,6 +25,17 @@ from dcp_ext.run.checkpointer import Checkpointer
 from dcp_ext.save.writer import CheckpointWriter
 
 _State = dict[str, Any]
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+
+
+class Timing(NamedTuple):
+    saving: Cost
+    saving_directly: Cost | None  # None for a URL, or where direct I/O is refused
+    loading: float
 
 
 @dataclass(frozen=True)
@@ -57,16 +69,13 @@ class RoundTrips:
         load_full(path, target, storage_options=self.storage_options)
         _compare(target, self._state(1))
 
-    def timed(self, size: int) -> tuple[float, float]:
-        """The seconds to save and to load `size` bytes on each rank."""
+    def timed(self, size: int) -> Timing:
+        """Of saving and loading `size` bytes on each rank."""
         noise = torch.empty(size // 8, dtype=torch.int64, device=self.device).random_()
         key, path = f"rank {dist.get_rank()}", f"{self.root}/timed-{size}"
         target = {key: torch.zeros_like(noise)}
-        dist.barrier()
-        started = time.perf_counter()
-        writer = self._save({key: noise}, path)
-        saving = time.perf_counter() - started
-        directory = Locations(self.storage_options, None, None).open(path, path)
+        saving, writer = self._timed_save({key: noise}, path)
+        directory, direct = Locations(self.storage_options, None, None).open(path, path), None
         if isinstance(directory, LocalDirectory) and writer.report:
             for name in writer.report.files:
                 with open(directory.path / name, "rb") as file:
@@ -75,7 +84,20 @@ class RoundTrips:
         self._load(target, path)
         loading = time.perf_counter() - started
         _compare(target, {key: noise})
-        return saving, loading
+        if directory.is_local:
+            with warnings.catch_warnings(record=True) as refusals:
+                warnings.simplefilter("always", CheckpointWarning)
+                direct, _ = self._timed_save({key: noise}, f"{path}-direct", direct_io=True)
+            direct = None if any("direct I/O" in str(each.message) for each in refusals) else direct
+        return Timing(saving, direct, loading)
+
+    def _timed_save(
+        self, state: _State, path: str, **options: Any
+    ) -> tuple[Cost, CheckpointWriter]:
+        dist.barrier()
+        started, busy = time.perf_counter(), time.process_time()
+        writer = self._save(state, path, **options)
+        return Cost(time.perf_counter() - started, time.process_time() - busy), writer
 
     def _through_dcp(self, name: str, loaded_dim: int = 0, **options: Any) -> None:
         path, target = f"{self.root}/{name}", self._state(2, loaded_dim)
