@@ -48,26 +48,29 @@ class Box(NamedTuple):
 
     def locate(
         self, positions: Positions, shape: Sequence[int], strides: Sequence[int]
-    ) -> tuple[Positions, Positions]:
+    ) -> tuple[Positions | slice, Positions]:
         """Which of the ascending row-major `positions` in `shape` lie in the box.
 
         With them come their offsets in a tensor that holds the box, with these `strides`.
         """
         span = self.span(shape)
         low, high = positions.searchsorted([span.start, span.stop])
-        chosen, rest = np.arange(low, high), positions[low:high]
+        rest = positions[low:high]
         steps = [math.prod(self.sizes[dim + 1 :]) for dim in range(len(shape))]
         if len(span) == self.volume and steps == list(strides):
-            return chosen, rest - span.start
-        offsets = np.zeros(len(rest), np.int64)
+            return slice(low, high), rest - span.start
+        offsets, is_inside = np.zeros(len(rest), np.int64), np.ones(len(rest), bool)
         for dim in range(len(shape) - 1, 0, -1):
             above = rest // shape[dim]
-            at = rest - above * shape[dim] - self.offsets[dim]
-            rest, offsets = above, offsets + at * strides[dim]
-            if self.sizes[dim] < shape[dim]:
-                inside = np.flatnonzero(at.view(np.uint64) < self.sizes[dim])
-                chosen, rest, offsets = chosen[inside], rest[inside], offsets[inside]
-        return chosen, offsets + (rest - self.offsets[0]) * strides[0]
+            at = rest - above * shape[dim]
+            at -= self.offsets[dim]
+            is_inside &= at.view(np.uint64) < self.sizes[dim]
+            offsets += at if strides[dim] == 1 else at * strides[dim]
+            rest = above
+        inside = np.flatnonzero(is_inside)
+        return inside + low, offsets.take(inside) + (rest.take(inside) - self.offsets[0]) * strides[
+            0
+        ]
 
     def relative_to(self, outer: "Box") -> "Box":
         return Box(tuple(map(int.__sub__, self.offsets, outer.offsets)), self.sizes)

@@ -37,6 +37,7 @@ def test_a_sound_directory_passes_and_is_left_as_it_was(tmp_path):
     assert (result["healthy"], not_ok(result)) == (True, {})
     assert set(TRIPS) <= result["checks"].keys()
     assert result["checks"]["rates"]["figures"]["read_bytes_per_second"] > 0
+    assert result["checks"]["rates"]["figures"]["direct_write_bytes_per_second"] > 0
     assert "bit for bit" in run("doctor", tmp_path).stdout
     assert os.listdir(tmp_path) == ["mine"]
 
