@@ -43,6 +43,7 @@ class Job:
         self.mirror_outage: StorageError | None = None
         self.has_one_root = False  # as far as the ranks could tell when this call began
         self.plan_cache = PlanCache(generations=1)
+        self._warnings: list[str] = []
         self._leaders_connection = 0
 
     def begin_call(
@@ -77,17 +78,26 @@ class Job:
         if not alone or self.team.size == 1:
             return work()
 
-        def work_alone() -> tuple[_Shared, StorageError | None, Run]:
+        def work_alone() -> tuple[_Shared, StorageError | None, Run, list[str]]:
             self.leaders.team = RankGroup(None, is_alone=True)
             try:
-                return work(), self.mirror_outage, self.on_other_nodes
+                return work(), self.mirror_outage, self.on_other_nodes, self._warnings
             finally:
                 self.leaders.team = self.team
 
+        self._warnings = []
         if self.team.rank:
             self.leaders.stand_down()
-        result, self.mirror_outage, self.on_other_nodes = self.team.decide(work_alone)
+        result, self.mirror_outage, self.on_other_nodes, warnings = self.team.decide(work_alone)
+        for message in warnings if self.team.rank else ():
+            warn(message)
         return result
+
+    def warn(self, message: str) -> None:
+        """On every rank, even from work that rank 0 does alone."""
+        if self.leaders.team is not self.team:
+            self._warnings.append(message)
+        warn(message)
 
     def close(self) -> None:
         self.plan_cache = PlanCache(generations=1)

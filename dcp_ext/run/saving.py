@@ -202,7 +202,7 @@ class Saving:
             )
             steps, history.abandoned = sorted({*history.abandoned.values()}), {}
             run = job.survey_to_write(self.step, self._to_examine)
-            warn(
+            job.warn(
                 f"Training goes on from step {history.restored}, so the steps {some_of(steps)} of "
                 f"{job.location.url!r} were set aside. Retention never removes them."
             )
@@ -326,9 +326,9 @@ class Saving:
         news = sorted(stuck.keys() - job.warned_of)
         job.warned_of = set(stuck)
         if failure:
-            warn(f"Step {step} has committed, but tidying up after it failed. {failure}")
+            job.warn(f"Step {step} has committed, but tidying up after it failed. {failure}")
         elif news:
-            warn(
+            job.warn(
                 f"Step {step} has committed, but retention has to leave the steps {some_of(news)}. "
                 f"Later saves try again without a warning. {stuck[news[0]]}"
             )

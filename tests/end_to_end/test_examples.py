@@ -60,6 +60,7 @@ def test_lora_resumes_and_saves_only_adapters(tmp_path):
 
     sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32}
     config = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=2)
+    torch.manual_seed(0)
     LlamaForCausalLM(config).save_pretrained(tmp_path / "base")
     check_resuming("lora", tmp_path, 2, 1, str(tmp_path / "base"))
     keys = (

@@ -112,8 +112,17 @@ def in_and_out(rank, source, folder, assets):
     return logits
 
 
+@pytest.fixture
+def one_thread():
+    """As ranks have. On some processors, a product's last bits depend on the threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("kind", ["SmolLM2", "qwen3_moe", "mixtral"])
-def test_a_model_goes_from_the_meta_device_into_shards_and_out_again(tmp_path, kind):
+def test_a_model_goes_from_the_meta_device_into_shards_and_out_again(tmp_path, kind, one_thread):
     from huggingface_hub import hf_hub_download
     from transformers import AutoTokenizer
 

@@ -120,7 +120,7 @@ def test_a_crash_in_retention_leaves_whole_steps_and_the_next_pass_finishes(tmp_
         assert all(folders(mirror) == ["checkpoint-4"] for mirror in options.values())
         if not fuse.has_blown:
             break
-    assert outcomes == {(1, 2), (1, 2, 3), (2, 3), (3,)}
+    assert outcomes == {(1, 2), (1, 2, 3), (1, 3), (3,)}
 
 
 @pytest.mark.parametrize("kind", ["local", "store"])

@@ -206,7 +206,7 @@ def test_a_save_that_seemed_dead_cannot_commit_over_the_one_that_cleared_it(root
     assert (loaded(state_at(0), root), len(folders(root))) == (bits(state_at(3)), 2)
 
 
-@pytest.mark.parametrize("moment", ["read_metadata", "prepare_local_plan", "read_data"])
+@pytest.mark.parametrize("moment", ["_read_metadata", "prepare_local_plan", "read_data"])
 def test_a_restore_whose_step_expires_takes_the_next(root, before, moment):
     trainer = run_of(root, [1], keep_last=1)
     before(CheckpointReader, moment, lambda: trainer.save(2, state_at(2)))
@@ -413,7 +413,9 @@ def test_damage_is_believed_only_if_it_shows_twice(tmp_path, before):
     run_of(tmp_path, [1, 2])
     [file] = data_files(tmp_path / "checkpoint-2")
     flip_bit(file, 100_000)
-    before(CheckpointReader, "read_data", lambda: before(CheckpointReader, "read_metadata", repair))
+    before(
+        CheckpointReader, "read_data", lambda: before(CheckpointReader, "_read_metadata", repair)
+    )
 
     def repair():
         flip_bit(file, 100_000)
