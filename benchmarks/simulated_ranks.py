@@ -146,7 +146,11 @@ class ImitatedRanks:
             like_reads = self._like_reads(model, keys, view.like_reads.forms, rank)
         files = view.files if view.listed else frozenset([names.data_file(rank, 0)])
         view = dataclasses.replace(view, like_reads=like_reads, files=files)
-        return dataclasses.replace(own, storage_data=view)
+        index = MetadataIndex(rng.key_of(rank))
+        items = [
+            dataclasses.replace(each, dest_index=index, storage_index=index) for each in own.items
+        ]
+        return dataclasses.replace(own, items=items, storage_data=view)
 
     def _like_reads(self, model: Model, keys: dict[str, int], own: Any, rank: int) -> LikeReads:
         numbers: dict[Any, int] = {}
@@ -159,9 +163,7 @@ class ImitatedRanks:
                 reads.append((torch.Size([saver * rows, *zeros]), saver, *box))
             form = own[0]._make((wanted == range(rank * rows, (rank + 1) * rows), tuple(reads)))
             layer.append(numbers.setdefault(form, len(numbers)) if reads else None)
-        found = {key: layer[int(key[-1])] for key in keys if key != rng.key_of(0)}
-        if rng.key_of(0) in keys:
-            found[rng.key_of(rank)] = numbers.setdefault(own[keys[rng.key_of(0)]], len(numbers))
+        found = {key: layer[int(key[-1])] for key in keys}
         return LikeReads(pack({k: n for k, n in found.items() if n is not None}), list(numbers))
 
 

@@ -13,6 +13,7 @@ from dcp_ext.compat.internals import has_cpu_backend
 from dcp_ext.distributed.job import job_size
 from dcp_ext.distributed.store import AbortedError
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StorageError, failures_reported
+from dcp_ext.pauses import collector_paused
 
 _Own = TypeVar("_Own")
 _Shared = TypeVar("_Shared")
@@ -128,7 +129,8 @@ class RankGroup:
         if errors := [each.error for each in outcomes if each.error is not None]:
             error = main_failure(errors)
             return next(each for each in outcomes if each.error is error)
-        return self._attempt(lambda: combine([pickle.loads(each.pickled) for each in outcomes]))
+        unpickle = collector_paused(lambda: [pickle.loads(each.pickled) for each in outcomes])
+        return self._attempt(lambda: combine(unpickle()))
 
     def _broadcast(self, verdict: _Outcome, own: _Outcome) -> Any:
         verdicts = [verdict]

@@ -2,7 +2,7 @@
 
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.distributed.checkpoint.metadata import (
@@ -20,7 +20,7 @@ from dcp_ext.format.names import check_file_names
 from dcp_ext.format.pickles import PROTOCOL, unpickle_metadata
 from dcp_ext.pauses import collector_paused
 from dcp_ext.tensors.boxes import Box
-from dcp_ext.tensors.buffers import MiB, as_bytes, checksum, checksum_of
+from dcp_ext.tensors.buffers import Bytes, MiB, as_bytes, checksum, checksum_of
 
 MAX_METADATA_SIZE = 8192 * MiB
 
@@ -32,7 +32,11 @@ TAIL_SIZE = _INDEX_TRAILER.size + _TRAILER.size
 _MOST_BYTES = 1 << 62
 
 
-def encode_metadata(metadata: Metadata, entries: EncodedEntries | None = None) -> bytes:
+def encode_metadata(metadata: Metadata) -> bytes:
+    return b"".join(part.data for part in encode_in_parts(metadata))
+
+
+def encode_in_parts(metadata: Metadata, entries: EncodedEntries | None = None) -> list[Bytes]:
     if (table := table_of(metadata.storage_data)) is None:
         parts = [as_bytes(pickle.dumps(metadata, PROTOCOL))]
     else:
@@ -41,7 +45,15 @@ def encode_metadata(metadata: Metadata, entries: EncodedEntries | None = None) -
         if index := entries.index(metadata, table):
             trailer = _INDEX_TRAILER.pack(len(index), checksum_of(index), _INDEX_MAGIC)
             parts += as_bytes(index), as_bytes(trailer)
-    return b"".join([*(part.data for part in parts), _TRAILER.pack(checksum(parts), _MAGIC)])
+    return [*parts, as_bytes(_TRAILER.pack(checksum(parts), _MAGIC))]
+
+
+def decode_parts(parts: Sequence[Bytes]) -> Metadata:
+    """As a reader does, which takes only the index of a large file."""
+    end = b"".join(part.data for part in parts[-3:])
+    if indexed_size(end[-TAIL_SIZE:]) == len(end):
+        return decode_indexed(end)
+    return decode_metadata(b"".join(part.data for part in parts))
 
 
 def decode_metadata(data: bytes) -> Metadata:

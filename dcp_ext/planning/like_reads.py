@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 from dcp_ext.format import names
 from dcp_ext.format.catalog import Catalog, address_of
 from dcp_ext.format.index import LocationTable, count_items, table_of
+from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.planning.packing import pack, unpack
 from dcp_ext.planning.sources import Sources, is_per_rank
 
@@ -38,14 +39,15 @@ class Folded(NamedTuple):
     summary: LikeReads  # of `items`, for the coordinator
     items: list[ReadItem]
     sources: Sources  # of those that its own files hold
-    others: list[ReadItem]  # of per-rank values, which the coordinator gets as they are
+    others: list[ReadItem]  # of each rank's own values, which the coordinator gets as they are
 
 
 def fold(items: Iterable[ReadItem], rank: int, own_files: Set[str], catalog: Catalog) -> Folded:
     own_copies, sources, kept, others = catalog.copies_in_rank(rank), {}, [], []
     by_key, foreign = defaultdict(list), set()
     for item in items:
-        if is_per_rank(item, catalog):
+        # An RNG key would make each rank's list of keys another.
+        if is_per_rank(item, catalog) or item.storage_index.fqn.startswith(RNG_KEY_PREFIX):
             others.append(item)
             continue
         kept.append(item)

@@ -28,6 +28,7 @@ from dcp_ext.run.run_files import RECORD, UNFINISHED, StepRecord
 from dcp_ext.run.scan import Run, Scan, merged
 from dcp_ext.run.step_folder import Doomed, Sweep
 from dcp_ext.save.claim import Claim, check_none_missing
+from dcp_ext.tensors.buffers import as_bytes
 
 _TEMPORARY = re.compile(r".*\.[0-9a-f]{32}\.tmp")
 
@@ -102,7 +103,7 @@ class StoredSave:
         claim = Claim(folder, self.id)
         try:
             check_none_missing(
-                self.files.keys() - claim.prepare(self.metadata, self.files), folder.url
+                self.files.keys() - claim.prepare([as_bytes(self.metadata)], self.files), folder.url
             )
             claim.commit()
         except BaseException:

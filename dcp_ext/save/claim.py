@@ -8,7 +8,7 @@ its own sign and then looks for the other's, so that at least one of them sees t
   looks for its intent. So either the save does not commit, or its files are not removed.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 from dcp_ext.distributed.job import job_size
@@ -16,7 +16,7 @@ from dcp_ext.engine.discovery import committed_save_id, read_catalog
 from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError, logger, some_of
 from dcp_ext.format import names
 from dcp_ext.fs.directory import Appender, Directory, MissingFileError
-from dcp_ext.tensors.buffers import as_bytes
+from dcp_ext.tensors.buffers import Bytes
 
 DEAD_AFTER = 24 * 3600  # A save whose files are younger, by the storage's clock, may be running.
 
@@ -48,7 +48,7 @@ class Claim:
     def has_marker(self) -> bool:
         return self.directory.size(self._marker) is not None
 
-    def prepare(self, metadata: bytes, files: Collection[str]) -> set[str]:
+    def prepare(self, metadata: Sequence[Bytes], files: Collection[str]) -> set[str]:
         """Proves that the save may still commit here, and returns those of `files` that are here.
 
         After this, nobody else removes them.
@@ -57,8 +57,8 @@ class Claim:
         # If the marker was removed, a late rank may have created it again and come here too.
         if not directory.mark(self._intent):
             raise self._revoked()
-        self._new_metadata = directory.publish(names.METADATA, len(metadata))
-        self._new_metadata.write([as_bytes(metadata)])
+        self._new_metadata = directory.publish(names.METADATA, sum(map(len, metadata)))
+        self._new_metadata.write(metadata)
         if not self.has_marker():
             raise self._revoked()
         self._present = set(directory.names())

@@ -5,7 +5,7 @@ each directory leaves a thread behind, which hears of both through the Store whi
 for DCP.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from dcp_ext.distributed.job import longest_timeout
 from dcp_ext.distributed.store import AbortedError, StoreChannel
 from dcp_ext.errors import CheckpointError, StorageError
 from dcp_ext.save.claim import Claim
+from dcp_ext.tensors.buffers import Bytes
 from dcp_ext.threads import Call, Flag
 
 
@@ -53,7 +54,7 @@ class OtherDirectories:
         self._end_thread()
         self.count = self._channel.count("directories")
 
-    def prepare(self, metadata: bytes, files: Collection[str]) -> set[str]:
+    def prepare(self, metadata: Sequence[Bytes], files: Collection[str]) -> set[str]:
         """Those of `files` that the other directories have."""
         return {name for found in self._ask("prepare", (metadata, files)) for name in found}
 
@@ -127,7 +128,7 @@ class OtherDirectories:
         finally:
             self._leave()
 
-    def _obey(self, number: int, metadata: bytes, files: Collection[str]) -> None:
+    def _obey(self, number: int, metadata: Sequence[Bytes], files: Collection[str]) -> None:
         claim = self._claim
 
         def answer(step: str, action: Callable[[], object]) -> None:

@@ -24,9 +24,11 @@ from dcp_ext.errors import (
 from dcp_ext.format.catalog import is_alias, pack_copies
 from dcp_ext.format.index import EncodedEntries, Row, RowNumbers
 from dcp_ext.format.manifest import Base, Manifest, RunStep, manifest_of, with_manifest
-from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata, encode_metadata
+from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_parts, encode_in_parts
+from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.results import Columns, Locator, Results, Written
 from dcp_ext.save.data_files import FileWriter
+from dcp_ext.tensors.buffers import Bytes
 
 
 def results_of(
@@ -60,12 +62,13 @@ def _rows_of_tied_items(
 
 
 class FinalMetadata(NamedTuple):
-    metadata: bytes
+    metadata: list[Bytes]
     files: set[str]  # that it commits
     own_files: set[str]  # those that no subclass wrote
     mirror_failure: CheckpointError | None
 
 
+@collector_paused
 def finalize_metadata(
     metadata: Metadata,
     results: Sequence[Sequence[WriteResult]],
@@ -152,16 +155,16 @@ def _unwritten(keys: list[str]) -> CheckpointError:
     return CheckpointError(f"No rank wrote {some_of(keys)}, so nothing was committed.")
 
 
-def _encode_checked(metadata: Metadata, locator: Locator | None) -> bytes:
+def _encode_checked(metadata: Metadata, locator: Locator | None) -> list[Bytes]:
     """Opens new entries as a reader will, so that no limit of the reader can be missed."""
     accepted = locator.encoded if locator else None
     entries = accepted or (EncodedEntries(metadata, locator.numbers) if locator else None)
     try:
-        if len(encoded := encode_metadata(metadata, entries)) > MAX_METADATA_SIZE:
+        if sum(map(len, encoded := encode_in_parts(metadata, entries))) > MAX_METADATA_SIZE:
             raise OverLimitError(f"it is larger than the limit of {MAX_METADATA_SIZE} bytes")
         manifest_of(metadata)
         if not accepted:
-            decode_metadata(encoded)
+            decode_parts(encoded)
         if locator:
             locator.encoded = entries
     except UntrustedPickleError as error:

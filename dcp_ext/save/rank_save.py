@@ -452,7 +452,9 @@ class Save:
         if (rank := self._options.uncoordinated_rank) is not None:
             missing = [name for name in files if directory.size(name) is None]
             check_none_missing(missing, directory.url, advice)
-            directory.replace(names.rank_metadata(rank), final.metadata)
+            directory.replace(
+                names.rank_metadata(rank), b"".join(each.data for each in final.metadata)
+            )
             return
         claim = self._claim(directory)
         missing = [*files - claim.prepare(final.metadata, files)]
