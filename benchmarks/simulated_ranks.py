@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Shard
 from dcp_ext.format import names
 from dcp_ext.planning.like_reads import LikeReads
 from dcp_ext.planning.packing import pack, unpack
-from dcp_ext.planning.plans import LocalityPlan
+from dcp_ext.planning.plans import LocalityPlan, SamePlan
 from dcp_ext.planning.results import Results
 from dcp_ext.state import rng
 
@@ -104,6 +104,8 @@ class ImitatedRanks:
             return [self._load_plan(own, keys, rank) for rank in ranks]
         if isinstance(own, LocalityPlan):
             return [self._save_plan(own, rank) for rank in ranks]
+        if isinstance(own, SamePlan):
+            return [dataclasses.replace(own, rank=rank) for rank in ranks]
         if isinstance(own, Results):
             self._written = self._written or list(own)
             return [self._results(own, r, received[r - 1].storage_data.known) for r in ranks]

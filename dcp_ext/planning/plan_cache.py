@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import uuid
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import TypeAlias
 
 import numpy as np
@@ -36,8 +36,10 @@ class _Generation:
         self._is_shard = np.array([not isinstance(name, str) for name in compared], bool)
         self._differences = self._compare([_fingerprints(plan.facts) for plan in local_plans])
 
-    def fits(self, fingerprints: Sequence[bytes]) -> bool:
-        return np.array_equal(self._compare(fingerprints), self._differences)
+    def fits(self, plans: Sequence[SamePlan]) -> bool:
+        return [plan.rank for plan in plans] == list(range(len(plans))) and np.array_equal(
+            self._compare([plan.fingerprints for plan in plans]), self._differences
+        )
 
     def _compare(self, fingerprints: Sequence[bytes]) -> npt.NDArray[np.int64]:
         """The values that differ on any rank, and the shards that differ from the first such."""
@@ -66,12 +68,12 @@ class CachedPlanning:
         self._offered: object = None
         self._kept: LocalityPlan | None = None
 
-    def shorten(self, plan: LocalityPlan) -> SamePlan | None:
-        """None if the coordinator needs all of `plan`."""
+    def shorten(self, plan: LocalityPlan, sole_keys: Set[str]) -> SamePlan | None:
+        """None if the coordinator needs `plan`, which is then sent without its `sole_keys`."""
         facts = dataclasses.replace(
             plan.facts, fingerprints={}, shard_fingerprints={}, object_sizes={}
         )
-        self._offered = plan.items, plan.planner_data, facts, _compared(plan.facts)
+        self._offered = plan.items, plan.planner_data, facts, _compared(plan.facts), sole_keys
         try:
             # Taken out until `restore`, so that the save after a failed one sends everything.
             local, final = self._cache.finished.pop()
@@ -80,7 +82,9 @@ class CachedPlanning:
         if local != self._offered:
             return None
         self._kept = final
-        return SamePlan([], generation=final.generation, fingerprints=_fingerprints(plan.facts))
+        return SamePlan(
+            [], generation=final.generation, rank=final.rank, fingerprints=_fingerprints(plan.facts)
+        )
 
     def global_plan(
         self,
@@ -95,19 +99,19 @@ class CachedPlanning:
         names = {getattr(plan, "generation", "") for plan in plans if not plan.usable}
         if not names <= known.keys():
             raise CheckpointError(
-                "The cached save plan belongs to another process group. Save again, or turn "
-                "enable_plan_caching off where one process saves in several groups."
+                "The cached save plan belongs to another process group, coordinator or "
+                "use_collectives. Save again, or turn enable_plan_caching off where these change."
             )
         last = known[names.pop()] if len(names) == 1 and len(same) == len(plans) else None
-        if last and last.settings == settings and last.fits([each.fingerprints for each in same]):
+        if last and last.settings == settings and last.fits(same):
             self.locator = last.locator
             return [SamePlan([], plan.storage_data) for plan in plans], copy.copy(last.metadata)
 
         name, local_plans = uuid.uuid4().hex, []
-        for rank, plan in enumerate(plans):
+        for plan in plans:
             whole = plan
             if isinstance(plan, SamePlan):
-                earlier = known[plan.generation].local_plans[rank]
+                earlier = known[plan.generation].local_plans[plan.rank]
                 facts = _with_fingerprints(earlier.facts, plan.fingerprints)
                 whole = dataclasses.replace(earlier, storage_data=plan.storage_data, facts=facts)
             local_plans.append(dataclasses.replace(LocalityPlan.of(whole), generation=name))

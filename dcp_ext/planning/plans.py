@@ -48,6 +48,7 @@ class SamePlan(SavePlan):
 
     usable: bool = False
     generation: str = ""
+    rank: int = 0  # in that generation's group, which need not be this one
     fingerprints: bytes = b""  # All other facts are as they were.
 
 

@@ -113,7 +113,9 @@ class LocalitySavePlanner(DefaultSavePlanner):
         self._guard.take()
         self._context = SaveContext.of(storage_meta)
         self._note_overrides()
-        if self._caches_plans:
+        self._cached = None
+        # A subclass may choose other items than last time, for which it has to see them.
+        if self._caches_plans and not self._overrides.any_of(*_PLAN_HOOKS):
             self._cached = CachedPlanning(self._own_cache or plan_cache_of(self, PlanCache))
         with lean_flattening(self, has_sharded_tensor(state_dict)):
             super().set_up_planner(state_dict, storage_meta, is_coordinator)
@@ -125,7 +127,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
             self.plan = plan = dataclasses.replace(plan, facts=self._facts(plan.items))
             keys = sole_keys(self.state_dict, plan.facts.ties) if self._is_unwatched else set()
             self._sole_items = [item for item in plan.items if item.index.fqn in keys]
-            same = self._cached.shorten(plan) if self._cached else None
+            same = self._cached.shorten(plan, keys) if self._cached else None
             return same or self._without_sole_items(plan, keys)
 
     @collector_paused

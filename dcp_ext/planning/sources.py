@@ -94,8 +94,8 @@ def _notice(redistributed: dict[str, bool]) -> str | None:
         return None
     return (
         f"The values of {some_of(redistributed)} were saved per rank, by other ranks than are "
-        "loading them. A rank without a value of its own, or with a sharded target, gets the "
-        "lowest saving rank's. Checkpointer.states_by_rank gives every rank's."
+        "loading them. A rank without a value of its own gets the lowest saving rank's, as do all "
+        "if any has a sharded target. Checkpointer.states_by_rank gives every rank's."
     )
 
 

@@ -191,12 +191,11 @@ def test_a_save_without_collectives_loads_on_any_topology_or_not_at_all(tmp_path
 
 
 def cached_plans(rank, path, planner, writer):
-    sent = []
+    sent, create_local_plan = [], planner.create_local_plan
 
-    class Watched(planner):
-        def create_local_plan(self):
-            sent.append(plan := super().create_local_plan())
-            return plan
+    def watched(self):
+        sent.append(plan := create_local_plan(self))
+        return plan
 
     for step in range(6):
         state = sharded(step)
@@ -205,7 +204,9 @@ def cached_plans(rank, path, planner, writer):
             state["changes dtype"] = weights(4, dtype=torch.float16 if step < 4 else torch.float64)
         before = set(data_files(path))
         dist.barrier()
-        dcp.save(state, storage_writer=writer(path), planner=Watched(enable_plan_caching=True))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(planner, "create_local_plan", watched)  # A subclass would not cache.
+            dcp.save(state, storage_writer=writer(path), planner=planner(enable_plan_caching=True))
         assert writer is dcp.FileSystemWriter or not before & set(data_files(path))
         target = sharded(9) | {key: blank(state[key]) for key in list(state)[4:]}
         load(target, path)

@@ -40,7 +40,7 @@ class Save:
         facts = [Facts(fingerprints={"model": each}) for each in fingerprints or [0] * len(ranks)]
         local = zip(ranks, self.states, facts, strict=True)
         plans = [(rank, LocalityPlan(items_of(state), facts=f)) for rank, state, f in local]
-        self.sent = [rank.shorten(plan) or plan for rank, plan in plans]
+        self.sent = [rank.shorten(plan, set()) or plan for rank, plan in plans]
         yield
         plans, self.metadata = ranks[0].global_plan(self.sent, None, self._create)
         yield
@@ -86,6 +86,14 @@ def test_a_plan_of_another_group_is_refused_and_the_next_save_works(caches):
     with pytest.raises(CheckpointError, match="another process group"):
         Save(caches[:1], STATES[:1]).run()
     assert Save(caches[:1], STATES[:1]).run().was_planned
+
+
+def test_a_rank_keeps_its_own_plan_in_a_group_where_it_has_another_place():
+    caches, states = [PlanCache() for _ in range(4)], [*STATES, STATES[0]]
+    for group in ((0, 1, 2), (0, 2, 3), (0, 3, 2), (0, 1, 2)):
+        own = [states[rank] for rank in group]
+        save = Save([caches[rank] for rank in group], own).run()
+        assert save.metadata.planner_data == list(map(items_of, own))
 
 
 @given(

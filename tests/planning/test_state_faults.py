@@ -263,6 +263,33 @@ def test_a_cached_plan_follows_a_change_of_ties(tmp_path):
         assert bits(target) == bits(state)
 
 
+class Skipping(LocalitySavePlanner):
+    skipped = None
+
+    def create_local_plan(self):
+        plan = super().create_local_plan()
+        items = [item for item in plan.items if item.index.fqn != self.skipped]
+        return dataclasses.replace(plan, items=items)
+
+
+def save_with_changing_classes(rank, root):
+    state = {"w": distribute_tensor(weights(8), init_device_mesh("cpu", (2,)), [Shard(0)]), "n": 3}
+    skipping = Skipping(enable_plan_caching=True)
+    skipping.skipped = "w"
+    dcp.save(state, storage_writer=CheckpointWriter(root / "part"), planner=skipping)
+    writers = CheckpointWriter, dcp.FileSystemWriter, CheckpointWriter
+    saves = [(Skipping, CheckpointWriter), *((LocalitySavePlanner, each) for each in writers)]
+    for number, (planner, writer) in enumerate(saves):
+        path = root / str(number)
+        dcp.save(state, storage_writer=writer(path), planner=planner(enable_plan_caching=True))
+        load(target := blank(state), path)
+        assert bits(target) == bits(state)
+
+
+def test_a_cached_plan_follows_a_change_of_writer_or_of_a_subclasses_choice(tmp_path):
+    run_ranks(2, save_with_changing_classes, tmp_path)
+
+
 @either_reader
 @pytest.mark.parametrize(("seed", "warnings"), [(0, 0), (1, 1)])
 def test_tied_targets_warn_if_their_saved_values_differ(tmp_path, reader, seed, warnings):
