@@ -16,6 +16,10 @@ from dcp_ext import Checkpointer, TrainState
 from examples.common import SAVE_EVERY, batch, device, fit, job, network, say
 
 
+def in_bf16(model: torch.nn.Module) -> dict[str, dict[str, torch.Tensor]]:
+    return {"model": {key: value.bfloat16() for key, value in model.state_dict().items()}}
+
+
 def train(root: Path, steps: int) -> None:
     model, mesh = network(), init_device_mesh(device().type, (dist.get_world_size(),))
     for module in (model[0], model[1], model):
@@ -28,17 +32,20 @@ def train(root: Path, steps: int) -> None:
         Checkpointer(root / "policy", keep_last=3, max_deltas=25) as published,
     ):
         last = checkpoints.restore(state) or 0
-        published.restore({}, last or None, rng=False)  # sets aside what came after that step
+        if published.steps():
+            published.restore({}, last, rng=False)  # sets aside what came after that step
+        else:
+            published.save(last, in_bf16(model))
+        published.pin(last)  # A restart goes back to it.
         for step in range(last + 1, steps + 1):
             loss = fit(model, optimizer, batch(step, dist.get_rank()))
-            weights = {key: value.bfloat16() for key, value in model.state_dict().items()}
-            published.save(step, {"model": weights}, background=True)
+            published.save(step, in_bf16(model), background=True)
             say(f"step {step}: loss {loss}")
             if step % SAVE_EVERY == 0:
                 published.wait()
-                published.pin(step)  # A restart goes back to it.
+                published.pin(step)
                 checkpoints.save(step, state)
-                published.unpin(max(step - SAVE_EVERY, 0))
+                published.unpin(step - SAVE_EVERY)
 
 
 def serve(root: Path, timeout: float) -> None:

@@ -112,6 +112,7 @@ def assign(
         else:
             large.append(group)
 
+    loads = _coarse(loads, sum(group.size for group in large))
     nodes = [of_rank.node if replicas == "node" else "" for of_rank in facts]
     by_node = [_by_node(group, nodes) for group in large]
     targets = _even_loads(loads, [of_node for of_group in by_node for of_node in of_group])
@@ -186,6 +187,13 @@ def _even_loads(loads: Sequence[float], groups: Sequence[_Group]) -> list[float]
         for rank in group.ranks:
             even[rank] += group.size / len(group.ranks)
     return even
+
+
+def _coarse(loads: Sequence[float], to_place: int) -> list[float]:
+    """Rounded down, so that a small change does not move the cuts that a delta follows."""
+    mean = (sum(loads) + to_place) / len(loads)
+    grain, lightest = max(1 << int(mean / 128).bit_length(), _SMALLEST_SLICE), min(loads)
+    return [(lightest // grain + (load - lightest) // grain) * grain for load in loads]
 
 
 def _by_node(group: _Group, nodes: Sequence[str]) -> list[_Group]:

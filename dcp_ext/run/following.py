@@ -18,6 +18,7 @@ class Follower:
         self._job, self._load = job, load
         self._timeout = math.inf if timeout is None else timeout
         self._seen, self._seen_id = -1, ""  # the newest step that was loaded or found damaged
+        self._yielded: int | None = None
         self._damage: CorruptCheckpointError | None = None  # while the state holds no whole step
         self.begin_waiting()
 
@@ -25,7 +26,7 @@ class Follower:
         self._since = time.monotonic()
 
     def look(self) -> Restored | float | None:
-        """The new step that it has loaded, or else the seconds to pause, or None at the end."""
+        """The step that it has loaded, or else the seconds to pause, or None at the end."""
         job = self._job
         is_over, run = job.lead(self._survey, alone=job.has_one_root)
         newest = max(finished(run), key=lambda folder: folder.step, default=None)
@@ -37,7 +38,9 @@ class Follower:
             except CorruptCheckpointError as error:
                 self._damage = error
                 warn(f"The state may be partly loaded until the next step comes. {error}")
-            if restored and restored.step > floor:
+            # Damage may have taken the state back, past the step that the caller believes it holds.
+            if restored and (restored.step > floor or restored.step != self._yielded):
+                self._yielded = restored.step
                 record = restored.run.committed(restored.step)
                 if record and record.step >= newest.step:
                     self._seen, self._seen_id = record.step, record.id

@@ -248,9 +248,12 @@ class DirectoryLeaders:
         directory, has_moved = scan.root, False
         if not isinstance(directory, LocalDirectory) or scan.in_mirror in self._cannot_move:
             return False
+        taken = set(scan.present)
         for folder in _misplaced(self._judged(scan)):
-            tag = folder.id if folder.record else uuid.uuid4().hex
-            name = run_files.aside_name(folder.step, tag)
+            name = run_files.aside_name(folder.step, folder.id)
+            if name in taken or not folder.record:  # The saves of one step share its id.
+                name = run_files.aside_name(folder.step, uuid.uuid4().hex)
+            taken.add(name)
             with suppress(MissingFileError):  # Another job has moved it.
                 if not directory.move_if_possible(folder.name, name):
                     self._cannot_move.add(scan.in_mirror)

@@ -151,8 +151,11 @@ class RankBase:
             files = {name for name in present[rank] if names.writer_of(name) == rank}
             if not all(files <= present[receiver] for receiver in links.receivers):
                 raise UnusableBaseError(f"The nodes for the peer copies lack the base, {url!r}.")
-        if save_id_in(own) in {base.save_id for base in self.chain}:
-            raise ValueError(f"{own.url!r} is the base, or one that it needs. Save to a new path.")
+        for target in filter(None, (own, mirror)):
+            if save_id_in(target) in {base.save_id for base in self.chain}:
+                raise ValueError(
+                    f"{target.url!r} is the base, or one that it needs. Save to a new path."
+                )
 
     def match(self, items: Sequence[WriteItem]) -> dict[ItemKey, BaseItem]:
         """The base's tensors of the same key, place and form. None at all if most are new."""

@@ -25,6 +25,7 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
+from dcp_ext.engine.discovery import find_base
 from dcp_ext.engine.pipeline import Pipeline
 from dcp_ext.errors import CheckpointExistsError, CorruptCheckpointError, some_of
 from dcp_ext.format import names
@@ -96,6 +97,8 @@ def open_destination(
     destination = model or SingleFile.named(path, options) or open_directories([path], options)[0]
     if _places(source) & _places(destination):
         raise ValueError(f"{destination.url!r} is the source. Convert to another path.")
+    if any(_places(base) & _places(destination) for base in _bases_of(source)):
+        raise ValueError(f"{destination.url!r} is a base of the source. Convert to another path.")
     present = destination.sizes() if isinstance(destination, SingleFile) else destination.names()
     if isinstance(destination, Directory) and RECORD in present:
         raise CheckpointExistsError(f"{destination.url!r} is a step of a run. Choose another path.")
@@ -108,6 +111,13 @@ def open_destination(
     if present and not overwrite:
         raise CheckpointExistsError(f"{destination.url!r} exists. Pass --overwrite to replace it.")
     return destination
+
+
+def _bases_of(source: Openable) -> list[Directory]:
+    if not isinstance(source, Checkpoint):
+        return []
+    found = (find_base(each, base) for each in source.directories for base in source.catalog.bases)
+    return list(filter(None, found))
 
 
 def _places(subject: Openable | Directory) -> set[object]:

@@ -71,10 +71,10 @@ def copy(
     holding = [each for each in directories if RECORD in each.names()]
     if not holding:
         *bases, _ = _chain_to_copy(directories, target)
-        steps = [
-            _copy_checkpoint(each, target.sibling(split_name(each[0].url)[1]), progress)
-            for each in bases
-        ]
+        by_name = {split_name(each[0].url)[1]: each for each in bases}
+        if name in by_name:
+            raise ValueError(f"A base of this delta would go to {target.url!r} too. Rename DST.")
+        steps = [_copy_checkpoint(of, target.sibling(at), progress) for at, of in by_name.items()]
         return Copying(steps=[*steps, _copy_checkpoint(directories, target, progress)])
     record = run_files.read(holding[0], RECORD, StepRecord)
     if (named := run_files.step_of(name)) is not None:

@@ -35,6 +35,13 @@ def test_convert_makes_a_checkpoint_that_stock_reads_and_diff_finds_equal(chain,
     assert bits(state) == bits(policy(2))
 
 
+def test_neither_convert_nor_cp_writes_over_a_base_that_it_needs(chain, tmp_path):
+    assert "is a base" in run("convert", chain / "2", chain / "0", "--overwrite", code=2).stderr
+    assert loaded(policy(0), chain / "2") == bits(policy(2))
+    assert "Rename DST" in run("cp", chain / "2", tmp_path / "copy" / "0", code=2).stderr
+    assert not (tmp_path / "copy").exists()
+
+
 def test_verify_finds_damage_in_a_base_and_the_keys_that_it_affects(chain):
     assert run_json("verify", chain / "2")["sound"]
     flip_bit(file := data_files(chain / "0")[0], 5000)

@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import StateDictType
 
+from dcp_ext import Checkpointer
 from examples import common
 from tests.end_to_end.example_runs import (
     bits_of,
@@ -26,7 +27,7 @@ from tests.end_to_end.example_runs import (
     whole_and_stopped,
 )
 from tests.ranks import run_ranks
-from tests.support import bits
+from tests.support import bits, our_warnings
 
 
 def check_resuming(name, root, ranks, other_ranks, *build_arguments):
@@ -236,3 +237,14 @@ def test_stages_and_experts_go_to_other_ranks_with_their_optimizer_state(tmp_pat
     assert len({line.partition("loss")[2] for line in losses}) == 10
     assert job(4, "stopped", 5) == job(1, "stopped", 5) == ([], after_5)
     assert job(2, "stopped", 10) == (losses[5:], after_10)
+
+
+def publish_across_restarts(rank, root):
+    for steps in (3, 7, 8):
+        with contextlib.redirect_stdout(io.StringIO()), our_warnings():
+            example("deltas").train(root, steps)
+        assert Checkpointer(root / "policy").steps()[-1] == steps
+
+
+def test_the_trainer_of_deltas_restarts_before_and_after_its_first_checkpoint(tmp_path):
+    run_ranks(2, publish_across_restarts, tmp_path)

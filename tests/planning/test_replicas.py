@@ -86,3 +86,15 @@ def test_a_planner_that_needs_whole_items_gets_no_slices():
     items, facts = items_of(big=64 << 20), Facts(sliceable_keys=frozenset(["big"]))
     shares = assign([items] * 4, [facts] * 4, "once", to_lowest_rank=False, may_slice=False)
     assert [item for share in shares for item in share.originals] == items
+
+
+def test_a_small_change_on_one_rank_moves_no_large_item():
+    large = items_of(a=8 << 20, b=3 << 20, c=3 << 20)
+    facts = [Facts(sliceable_keys=frozenset("abc"))] * 2
+
+    def placed(*own_sizes):
+        items = [large + items_of(**{f"own{rank}": size}) for rank, size in enumerate(own_sizes)]
+        shares = assign(items, facts, "once", to_lowest_rank=False, may_slice=True)
+        return [[item for item in share.originals if item.index.fqn in "abc"] for share in shares]
+
+    assert placed(800, 808) == placed(808, 800) == placed(4000, 8)

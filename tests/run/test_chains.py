@@ -105,6 +105,16 @@ def test_a_rollback_keeps_the_bases_of_what_it_sets_aside_even_if_one_is_saved_a
         assert loaded(policy(0), f"{root}/{each['name']}") == bits(policy(each["step"]))
 
 
+def test_a_rollback_sets_aside_both_saves_of_a_step(root):
+    publish(root, [1, 2, 3])
+    with Checkpointer(root, max_deltas=3) as checkpoints, warns("set aside"):
+        for step in (2, 1):
+            checkpoints.restore(policy(0), step)
+            checkpoints.save(2, policy(2))
+    assert steps(root) == [1, 2]
+    assert [each["status"] for each in run_json("ls", root)["steps"]].count("set aside") == 3
+
+
 def test_a_step_that_is_saved_again_is_full_and_replaces_its_earlier_save(root):
     assert publish(root, [1, 2, 2, 2, 2, 3], keep_last=1) == [None, 1, None, None, None, 2]
     assert (folders(root), steps(root)) == (["checkpoint-2.1", "checkpoint-3"], [2, 3])

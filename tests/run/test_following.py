@@ -74,6 +74,17 @@ def test_a_damaged_step_leaves_the_state_whole(tmp_path):
         assert (list(steps), bits(state)) == ([], bits(state_at(1)))
 
 
+def test_an_older_step_that_damage_leads_back_to_is_yielded(tmp_path):
+    trainer, state = run_of(tmp_path, [1, 2]), state_at(0)
+    steps = Checkpointer(tmp_path).follow(state, timeout=0)
+    assert next(steps) == 2
+    trainer.save(3, state_at(3))
+    for step in (2, 3):
+        flip_bit(data_files(tmp_path / f"checkpoint-{step}")[0], 100_000)
+    with warns("is damaged"):
+        assert (list(steps), bits(state)) == ([1], bits(state_at(1)))
+
+
 def test_if_the_only_step_is_damaged_it_waits_for_the_next_or_raises(tmp_path):
     trainer, state = run_of(tmp_path, [1], keep_last=1), state_at(0)
     flip_bit(data_files(tmp_path / "checkpoint-1")[0], 100_000)

@@ -151,6 +151,9 @@ def test_a_mirror_gets_a_delta_only_beside_its_base_and_mends_the_base_as_a_fall
     save(policy(0), root / "0", mirror=mirror / "0")
     with fails_with(CheckpointError, "not beside the mirror"):
         save(policy(1), root / "1", base=root / "0", mirror=tmp_path / "elsewhere" / "1")
+    for holder in (root, mirror):
+        with fails_with(ValueError, "is the base"):
+            save(policy(1), root / "1", base=root / "0", mirror=holder / "0")
     save(policy(1), root / "1", base=root / "0", mirror=mirror / "1")
     flip_bit(data_files(root / "0")[0], 5000)
     assert loaded(policy(0), root / "1", fallback=mirror / "1") == bits(policy(1))
