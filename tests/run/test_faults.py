@@ -347,6 +347,7 @@ def protect_an_old_step(rank, mode):
     with tempfile.TemporaryDirectory() as warm_up:  # imports what it needs while it may
         run_of(warm_up, [1])
         restored(warm_up)
+        folders(warm_up)
     os.seteuid(os.geteuid() or 65534)  # Nothing is forbidden to root.
     with tempfile.TemporaryDirectory() as root, our_warnings() as messages:
         checkpoints = run_of(root, [1], keep_last=2)
