@@ -86,12 +86,23 @@ def _main(pipe, rendezvous, rank, world_size, function, args, timeout, backend):
             world_size=world_size,
             timeout=timedelta(seconds=timeout),
         )
+        _wait_until_connected(rendezvous, rank, world_size)
         pipe.send((None, function(rank, *args)))
     except BaseException:
         pipe.send((traceback.format_exc(), None))
     for child in multiprocessing.active_children():
         child.kill()
     time.sleep(_DEADLINE)  # Leaving would break the connections of ranks that are still busy.
+
+
+def _wait_until_connected(folder, rank, world_size):
+    """A rank that leaves the group at once would break the others' connecting.
+
+    It is no collective, because some groups have no backend for the CPU.
+    """
+    Path(folder, f"connected-{rank}").touch()
+    while len(list(Path(folder).glob("connected-*"))) < world_size:
+        time.sleep(0.002)
 
 
 def _record_warnings(folder, rank):
