@@ -95,9 +95,10 @@ def open_destination(
         SingleFile(path, Locations(options, None, None), is_directory=True) if as_model else None
     )
     destination = model or SingleFile.named(path, options) or open_directories([path], options)[0]
-    if _places(source) & _places(destination):
+    places = _places(destination)
+    if _places(source) & places:
         raise ValueError(f"{destination.url!r} is the source. Convert to another path.")
-    if any(_places(base) & _places(destination) for base in _bases_of(source)):
+    if any(_places(base) & places for base in _bases_of(source)):
         raise ValueError(f"{destination.url!r} is a base of the source. Convert to another path.")
     present = destination.sizes() if isinstance(destination, SingleFile) else destination.names()
     if isinstance(destination, Directory) and RECORD in present:
