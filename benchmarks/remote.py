@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from benchmarks import remote_rank as rank
 from benchmarks.measure import with_spread
 from benchmarks.proxy import Proxy, Request, at_random
-from benchmarks.servers import BUCKET, Server, free_ports, s3_client, seaweedfs
+from benchmarks.servers import BUCKET, Server, reserve_port, s3_client, seaweedfs
 from benchmarks.states import DEFAULT_MODEL
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class Job:
     """Ranks in processes of their own, so that none shares an interpreter with the proxy."""
 
     def __init__(self, size: int, model: str, *, shard: bool = True) -> None:
-        (port,), context = free_ports(1), multiprocessing.get_context("spawn")
+        port, context = reserve_port(), multiprocessing.get_context("spawn")
         self._ranks = [ProcessPoolExecutor(1, context) for _ in range(size)]
         started = [
             pool.submit(rank.start, number, size, port, model, shard)

@@ -5,7 +5,6 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,18 @@ _KEY, _SECRET = "dummy-key", "dummy-secret"
 _PATIENCE = 90
 
 
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for each in sockets:
-            each.bind(("127.0.0.1", 0))
-        return [each.getsockname()[1] for each in sockets]
+def reserve_port() -> int:
+    """A port for a server that starts later. It stays reserved until this process ends.
+
+    Linux gives a bound port to no socket that asks for any free one. A server that names it may
+    still listen on it, if both sockets have SO_REUSEADDR.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port: int = holder.getsockname()[1]
+    holder.detach()
+    return port
 
 
 class Server:
@@ -102,12 +107,11 @@ def fill_bucket(port: int) -> None:
 
 def seaweedfs(home: Path) -> Server:
     """Needs `weed`, from conda-forge's seaweedfs."""
-    ports = iter(free_ports(8))
-    port_of = {name: next(ports) for name in ("master", "volume", "filer", "s3")}
+    port_of = {name: reserve_port() for name in ("master", "volume", "filer", "s3")}
     command = [
         *("weed", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"),
         *(f"-{name}.port={port}" for name, port in port_of.items()),
-        *(f"-{name}.port.grpc={next(ports)}" for name in port_of),
+        *(f"-{name}.port.grpc={reserve_port()}" for name in port_of),
         *("-s3.port.iceberg=0", "-master.peers=none", "-master.telemetry=false"),
         *("-master.volumeSizeLimitMB=1024", "-volume.max=40", "-volume.minFreeSpace=0"),
         *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),

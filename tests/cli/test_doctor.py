@@ -8,7 +8,7 @@ import time
 import pytest
 import torch.distributed as dist
 
-from benchmarks.servers import free_ports
+from benchmarks.servers import reserve_port
 from dcp_ext.tools.doctor import checks, ranks, round_trips
 from tests.cli.support import run, run_json
 from tests.clusters import mounts
@@ -101,6 +101,6 @@ def one_rank_goes_silent(rank, path, port):
 
 @pytest.mark.slow
 def test_a_rank_that_dies_is_a_finding(tmp_path):
-    found, _ = run_ranks(2, one_rank_goes_silent, tmp_path, *free_ports(1), may_die=True)
+    found, _ = run_ranks(2, one_rank_goes_silent, tmp_path, reserve_port(), may_die=True)
     assert (found["status"], found["detail"]) == ("failed", "Rank 1 has stopped answering.")
     assert not os.listdir(tmp_path)

@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_store
 
+from benchmarks.servers import reserve_port
 from dcp_ext import (
     Checkpointer,
     CheckpointError,
 )
 from dcp_ext.distributed.gloo import Connection
 from tests.ranks import run_ranks
-from tests.remote.servers import free_ports
 from tests.runs import own_state, run_of, state_at
 from tests.support import bits, fails_with, loaded, our_warnings, save
 
@@ -61,7 +61,7 @@ def one_rank_freezes(rank, root, port, frozen):
 @pytest.mark.slow
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_a_frozen_rank_fails_the_other_and_the_next_call_works(tmp_path, frozen):
-    assert run_ranks(2, one_rank_freezes, tmp_path, *free_ports(1), frozen) == [[1, 2]] * 2
+    assert run_ranks(2, one_rank_freezes, tmp_path, reserve_port(), frozen) == [[1, 2]] * 2
 
 
 def interrupted_on_one_rank(rank, root):
@@ -127,7 +127,7 @@ def interrupted_while_ranks_gather(rank, root, port, victim, moment, then):
 def test_an_interrupt_at_the_start_of_a_call_leaves_no_rank_behind(
     tmp_path, victim, moment, then, steps
 ):
-    arguments = tmp_path, *free_ports(1), victim, moment, then
+    arguments = tmp_path, reserve_port(), victim, moment, then
     assert run_ranks(3, interrupted_while_ranks_gather, *arguments) == [steps] * 3
 
 

@@ -21,7 +21,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.servers import free_ports, s3_options
+from benchmarks.servers import reserve_port, s3_options
 from dcp_ext import CheckpointWarning
 from tests.ranks import _context as forkserver  # Its children need not import torch again.
 from tests.remote.servers import s3_server
@@ -99,7 +99,7 @@ class Session:
         return process
 
     def start_ranks(self, count):
-        (port,) = free_ports(1)
+        port = reserve_port()
         for rank in range(count):
             ours, theirs = forkserver.Pipe()
             self.start(serve_rank, theirs, RANK=rank, WORLD_SIZE=count, MASTER_PORT=port)

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.remote.servers import free_ports
+from benchmarks.servers import reserve_port
 
 RANKS = 2
 
@@ -22,7 +22,7 @@ RANKS = 2
 def torchrun(root, logs, steps):
     logs.mkdir()
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={reserve_port()}"]
     command += ["-m", "tests.end_to_end.killed_job", root, logs, str(steps)]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with open(logs / "output", "w") as output:

@@ -20,7 +20,7 @@ import pytest
 from fsspec.spec import AbstractBufferedFile
 
 from benchmarks.proxy import Proxy
-from benchmarks.servers import BUCKET, Server, fill_bucket, free_ports, s3_options, seaweedfs
+from benchmarks.servers import BUCKET, Server, fill_bucket, reserve_port, s3_options, seaweedfs
 from dcp_ext.fs.locations import Locations
 
 AZURE_KEY = base64.b64encode(b"dummy-azure-key").decode()
@@ -65,7 +65,7 @@ def s3_server(home):
     if shutil.which("weed") or os.environ.get("REQUIRE_SERVERS"):
         program("weed", "conda-forge's seaweedfs")
         return seaweedfs(home)
-    (port,) = free_ports(1)
+    port = reserve_port()
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port]
     return Server(command, port, home, probe=lambda: fill_bucket(port))
 
@@ -85,7 +85,7 @@ def azure_options(port, key=AZURE_KEY):
 def azure(home):
     from azure.storage.blob import BlobServiceClient
 
-    (port,) = free_ports(1)
+    port = reserve_port()
     command = [program("azurite-blob", "npm's azurite"), "--blobHost", "127.0.0.1"]
     command += ["--blobPort", port, "--silent", "--skipApiVersionCheck", "--disableTelemetry"]
     with Server(command, port, home, {"AZURITE_ACCOUNTS": f"dummy:{AZURE_KEY}"}):
@@ -101,7 +101,7 @@ def gcs_options(port):
 @contextlib.contextmanager
 def gcs(home):
     pytest.importorskip("gcp_storage_emulator")
-    (port,) = free_ports(1)
+    port = reserve_port()
     command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--host", "127.0.0.1"]
     command += ["--port", port, "--in-memory", "--default-bucket", BUCKET, "--quiet"]
     with Server(command, port, home):
@@ -116,7 +116,7 @@ def sftp_options(key, port):
 def sftp(home):
     import asyncssh
 
-    sshd, (port,) = program("sshd", "openssh-server"), free_ports(1)
+    sshd, port = program("sshd", "openssh-server"), reserve_port()
     for name in ("host", "user"):
         key = asyncssh.generate_private_key("ssh-ed25519")
         key.write_private_key(home / name)
