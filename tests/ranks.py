@@ -43,10 +43,10 @@ def run_ranks(
     `CheckpointWarning` that a rank does not catch is given again here, once the ranks have ended.
     """
     with tempfile.TemporaryDirectory() as rendezvous:
-        processes, pipes = [], []
+        processes, pipes, connected = [], [], _context.Barrier(world_size)
         for rank in range(world_size):
             ours, theirs = _context.Pipe(duplex=False)
-            arguments = (theirs, rendezvous, rank, world_size, function, args, timeout, backend)
+            arguments = (theirs, rendezvous, connected, rank, function, args, timeout, backend)
             processes.append(_context.Process(target=_main, args=arguments))
             processes[-1].start()
             theirs.close()
@@ -74,7 +74,7 @@ def _collect(pipes, may_die, deadline):
     return [results[pipe] for pipe in pipes]
 
 
-def _main(pipe, rendezvous, rank, world_size, function, args, timeout, backend):
+def _main(pipe, rendezvous, connected, rank, function, args, timeout, backend):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
     torch.set_num_threads(1)
     _record_warnings(rendezvous, rank)
@@ -83,26 +83,18 @@ def _main(pipe, rendezvous, rank, world_size, function, args, timeout, backend):
             backend,
             init_method=f"file://{rendezvous}/store",
             rank=rank,
-            world_size=world_size,
+            world_size=connected.parties,
             timeout=timedelta(seconds=timeout),
         )
-        _wait_until_connected(rendezvous, rank, world_size)
+        # A rank that leaves the group at once would break the others' connecting. This is no
+        # collective, because some groups have no backend for the CPU.
+        connected.wait()
         pipe.send((None, function(rank, *args)))
     except BaseException:
         pipe.send((traceback.format_exc(), None))
     for child in multiprocessing.active_children():
         child.kill()
     time.sleep(_DEADLINE)  # Leaving would break the connections of ranks that are still busy.
-
-
-def _wait_until_connected(folder, rank, world_size):
-    """A rank that leaves the group at once would break the others' connecting.
-
-    It is no collective, because some groups have no backend for the CPU.
-    """
-    Path(folder, f"connected-{rank}").touch()
-    while len(list(Path(folder).glob("connected-*"))) < world_size:
-        time.sleep(0.002)
 
 
 def _record_warnings(folder, rank):
