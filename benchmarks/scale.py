@@ -134,6 +134,7 @@ class Simulation:
         ranks, (writer, planner, *_) = self._model.saving_ranks, self._classes
         with job_of(ranks):
             state, others = self._model.state(0, ranks), self._others(ranks)
+            # DCP caches plans by the planner's class name, so each simulation needs its own.
             planner, run, seconds = type(self._root.name, (planner,), {}), self._run(), []
             for step in (0, 1):
                 others.path = path = self._root / f"checkpoint-{step}"
