@@ -1,9 +1,11 @@
-"""Runs a function on real gloo ranks, and watches which files they open."""
+"""Runs a function on real gloo or NCCL ranks, and watches which files they open."""
 
 import contextlib
+import faulthandler
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -20,6 +22,7 @@ from dcp_ext import CheckpointWarning
 from tests.warning_guard import divert, pass_on
 
 _DEADLINE = 120
+_SHOW_STACKS = signal.SIGRTMIN
 
 # For the default group. The second has no backend for the CPU, as in a job that has only NCCL.
 BACKENDS = ["gloo", "cuda:gloo"]
@@ -39,8 +42,9 @@ def run_ranks(
 ):
     """Each rank's result of `function(rank, *args)`; with `may_die`, None for a killed rank.
 
-    `timeout` is the job's, and the ranks count as hung after `deadline` seconds. Each
-    `CheckpointWarning` that a rank does not catch is given again here, once the ranks have ended.
+    `timeout` is the job's, and the ranks count as hung after `deadline` seconds. They then print
+    their stacks. Each `CheckpointWarning` that a rank does not catch is given again here, once the
+    ranks have ended.
     """
     with tempfile.TemporaryDirectory() as rendezvous:
         processes, pipes, connected = [], [], _context.Barrier(world_size)
@@ -52,7 +56,7 @@ def run_ranks(
             theirs.close()
             pipes.append(ours)
         try:
-            return _collect(pipes, may_die, time.monotonic() + deadline)
+            return _collect(processes, pipes, may_die, time.monotonic() + deadline)
         finally:
             for process in processes:
                 process.kill()
@@ -60,11 +64,14 @@ def run_ranks(
             _pass_on_warnings(rendezvous)
 
 
-def _collect(pipes, may_die, deadline):
+def _collect(processes, pipes, may_die, deadline):
     results = {}
     while waiting := [pipe for pipe in pipes if pipe not in results]:
         ready = connection.wait(waiting, deadline - time.monotonic())
-        assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hang"
+        if not ready:
+            hung = [pipes.index(pipe) for pipe in waiting]
+            _show_stacks({rank: processes[rank] for rank in hung})
+            raise AssertionError(f"ranks {hung} hang")
         for pipe in ready:
             try:
                 failure, results[pipe] = pipe.recv()
@@ -74,11 +81,36 @@ def _collect(pipes, may_die, deadline):
     return [results[pipe] for pipe in pipes]
 
 
+def _show_stacks(processes):
+    for rank, process in processes.items():
+        print(f"The threads of rank {rank}:", file=sys.stderr, flush=True)
+        os.kill(process.pid, _SHOW_STACKS)
+        time.sleep(0.2)  # so that the ranks' lines do not mix
+
+
+def ranks_share_gpus(world_size):
+    return torch.cuda.device_count() < world_size
+
+
+def _take_a_gpu(rank, world_size):
+    """NCCL refuses two ranks on one GPU of a host, so ranks that share pose as separate hosts."""
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    shares = ranks_share_gpus(world_size)
+    if shares:
+        os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
+    index = 0 if shares else rank
+    os.environ["LOCAL_RANK"] = str(index)  # Device meshes and frameworks choose the GPU by it.
+    torch.cuda.set_device(index)
+
+
 def _main(pipe, rendezvous, connected, rank, function, args, timeout, backend):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
     torch.set_num_threads(1)
     _record_warnings(rendezvous, rank)
+    faulthandler.register(_SHOW_STACKS, sys.__stderr__)
     try:
+        if backend == "nccl":
+            _take_a_gpu(rank, connected.parties)
         dist.init_process_group(
             backend,
             init_method=f"file://{rendezvous}/store",

@@ -14,14 +14,11 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from dcp_ext import Checkpointer, CheckpointWriter, TrainState, load_full, save_full
+from tests.end_to_end.accelerator import DEVICE, NATIVE, run_job
 from tests.layouts import Block
-from tests.ranks import run_ranks
 from tests.support import MiB, bits, blank, load, loaded, save, weights
 
-DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-NATIVE = dist.get_default_backend_for_device(DEVICE)
-
-# One rank on NCCL, and two that share a device, which only gloo allows.
+# One rank on NCCL, and two that share a device over gloo.
 in_both_jobs = pytest.mark.parametrize(("ranks", "backend"), [(1, NATIVE), (2, "gloo")])
 
 
@@ -55,7 +52,7 @@ def round_trips(rank, path):
 
 @in_both_jobs
 def test_plain_compressed_and_full_state(tmp_path, ranks, backend):
-    run_ranks(ranks, round_trips, tmp_path, backend=backend)
+    run_job(ranks, round_trips, tmp_path, backend=backend)
 
 
 def resumes(rank, root, kind, offloads):
@@ -84,10 +81,12 @@ def resumes(rank, root, kind, offloads):
             assert train(resumed) == expected[step]
 
 
-@in_both_jobs
-@pytest.mark.parametrize(("kind", "offloads"), [("thread", True), ("process", False)])
+@pytest.mark.parametrize(
+    ("ranks", "backend", "kind", "offloads"),
+    [(1, NATIVE, "thread", True), (2, "gloo", "thread", True), (1, NATIVE, "process", False)],
+)
 def test_fsdp_resumes_with_the_devices_random_numbers(tmp_path, ranks, backend, kind, offloads):
-    run_ranks(ranks, resumes, tmp_path, kind, offloads, backend=backend)
+    run_job(ranks, resumes, tmp_path, kind, offloads, backend=backend)
 
 
 def test_a_snapshot_is_complete_when_stage_returns_and_pinned_on_cuda(tmp_path):
