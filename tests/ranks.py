@@ -84,7 +84,8 @@ def _collect(processes, pipes, may_die, deadline):
 def _show_stacks(processes):
     for rank, process in processes.items():
         print(f"The threads of rank {rank}:", file=sys.stderr, flush=True)
-        os.kill(process.pid, _SHOW_STACKS)
+        if process.is_alive():  # A dead rank's child may be what keeps its pipe open.
+            os.kill(process.pid, _SHOW_STACKS)
         time.sleep(0.2)  # so that the ranks' lines do not mix
 
 
