@@ -15,7 +15,7 @@ from rich.console import Console
 
 from benchmarks import states, throttled
 from benchmarks.contenders import Contender, all_contenders, bare_io, bare_transfers
-from benchmarks.measure import evict, from_all_ranks, job, measure
+from benchmarks.measure import chosen, evict, from_all_ranks, job, measure, use_device
 from benchmarks.peers import installed_peers
 from benchmarks.results import Result, chart_of, table_of
 from dcp_ext.fs.secrets import redact_urls
@@ -90,10 +90,8 @@ def choose_contenders(arguments: argparse.Namespace, rank: int, world_size: int)
             contenders += (bare_io(share, rank, checksums=on) for on in (False, True))
         if not arguments.is_url:
             contenders += installed_peers(rank)
-    names = [contender.name for contender in contenders]
-    if unknown := set(arguments.only or ()).difference(names):
-        raise SystemExit(f"--only: there is no row {sorted(unknown)}; there are {names}")
-    return [each for each in contenders if each.name in (arguments.only or names)]
+    names = chosen([contender.name for contender in contenders], arguments.only)
+    return [each for each in contenders if each.name in names]
 
 
 def run(
@@ -138,9 +136,7 @@ def main() -> None:
     arguments = parse_arguments()
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     with job() as (rank, world_size):
-        if arguments.device.type != "cpu":
-            local_rank = int(os.environ.get("LOCAL_RANK", 0))
-            torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
+        use_device(arguments.device)
         contenders = choose_contenders(arguments, rank, world_size)
         state = target = state_in(arguments.layout, arguments, world_size)
         if arguments.load_layout:

@@ -11,15 +11,16 @@ from typing import Any, Literal
 import fsspec
 import torch
 import torch.distributed.checkpoint as dcp
+import xxhash
 from torch.distributed.checkpoint._extension import ZStandard
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.futures import Future
 
 from benchmarks.states import State, local_tensors
 from dcp_ext import CheckpointReader, CheckpointWriter, LocalityLoadPlanner, LocalitySavePlanner
-from dcp_ext.tensors.buffers import BLOCK_SIZE, checksum
 
 _PART = 4 << 20
+_HASHED_PART = 1 << 20  # still in the cache when it is hashed
 
 
 @dataclass(frozen=True)
@@ -68,14 +69,14 @@ def bare_io(threads: int, rank: int, *, checksums: bool) -> Contender:
     """The storage's limit for host tensors: a file for each thread, and no format or planning."""
 
     def on_threads(state: State, path: str, mode: str, move: Callable[[Any, Any], object]) -> int:
-        parts = _parts(state, BLOCK_SIZE if checksums else _PART)
+        parts = _parts(state, _HASHED_PART if checksums else _PART)
 
         def run(thread: int) -> None:
             with open(f"{path}/{rank}-{thread}", mode, buffering=0) as file:
                 for part in parts[thread::threads]:
                     move(file, part)
                     if checksums:
-                        checksum([part])
+                        xxhash.xxh3_64().update(part.data)  # `update` releases the GIL
                 os.fsync(file.fileno())
 
         os.makedirs(path, exist_ok=True)

@@ -18,12 +18,11 @@ import zstandard
 from benchmarks import states, throttled
 from benchmarks.measure import from_all_ranks, job, measure, size_of, with_spread
 from dcp_ext import Checkpointer
-from dcp_ext.tensors.buffers import BLOCK_SIZE
-from dcp_ext.tensors.views import bytes_of
 
 Weights = dict[str, torch.Tensor]
 
 _FIRST_STEP, _TOKENS = 10, 128
+_XOR_BLOCK = 1 << 20
 
 
 def main() -> None:
@@ -100,10 +99,10 @@ def _sizes(name: str, pair: list[Weights], root: Path) -> str:
         whole.save(1, state)
     raw, changed, xor = states.logical_size(state), 0, 0
     for old, new in zip(*(weights.values() for weights in pair), strict=True):
-        flipped = bytes_of(old) ^ bytes_of(new)
+        flipped = (states.bytes_of(old) ^ states.bytes_of(new)).numpy()
         changed += int((flipped.view("u2") != 0).sum())
-        starts = range(0, len(flipped), BLOCK_SIZE)
-        xor += sum(len(zstandard.compress(flipped[at:][:BLOCK_SIZE].data, 1)) for at in starts)
+        starts = range(0, len(flipped), _XOR_BLOCK)
+        xor += sum(len(zstandard.compress(flipped[at:][:_XOR_BLOCK].data, 1)) for at in starts)
     delta, compressed = (size_of(root / kind / "checkpoint-1") for kind in ("deltas", "whole"))
     return (
         f"{name:10} {2 * changed / raw:7.2%} changed: delta {delta / raw:.4f}, XOR and zstd "

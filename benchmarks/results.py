@@ -1,12 +1,15 @@
 """What the contenders cost, as a table and as a chart."""
 
 import html
+import os
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from rich.table import Table
 
-from benchmarks.measure import Cost
+from benchmarks.measure import Cost, with_spread
 
 _STEPS = ("save", "load")
 
@@ -28,6 +31,40 @@ class Result:
         """The fastest round, the median and the slowest."""
         times = [cost.seconds for cost in self.costs(step)]
         return min(times), statistics.median(times), max(times)
+
+
+class RunningTable:
+    """Prints each row as soon as it is known, so that a run which is cut short loses no other."""
+
+    def __init__(self, names: Sequence[str], columns: dict[str, int]) -> None:
+        """`columns` has each heading and its width."""
+        self._name_width = max(map(len, names), default=0)
+        self._columns, self._is_empty = columns, True
+
+    def add(self, name: str, *cells: str) -> None:
+        if self._is_empty:  # Not earlier, or libraries' logs would come between the two.
+            self._print("", *self._columns)
+        self._is_empty = False
+        self._print(name, *cells)
+
+    def _print(self, name: str, *cells: str) -> None:
+        padded = map(str.rjust, cells, self._columns.values())
+        print(name.ljust(self._name_width), *padded, sep="  ", flush=True)
+
+
+def timing_columns(step: str) -> dict[str, int]:
+    """The columns that `timing_cells` fills."""
+    return {f"{step} s": 22, f"{step} GB/s": len(step) + 5}
+
+
+def timing_cells(seconds: Sequence[float], size: int) -> tuple[str, str]:
+    return with_spread(seconds, 3), f"{size / statistics.median(seconds) / 1e9:.2f}"
+
+
+def machine(device: torch.device) -> str:
+    """What the figures were measured on."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return f"{name}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}"
 
 
 def table_of(results: list[Result], size: int) -> Table:

@@ -1,6 +1,6 @@
 """The states that are saved and loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -85,6 +85,32 @@ def llama_shaped(gib: float, device: torch.device) -> Tensors:
         yield f"{name}.weight", _cycled(values, number * 1_000_003, shape)
 
 
+def random_llama(layers: int, width: int, dtype: torch.dtype, device: torch.device) -> Any:
+    """A transformers model with fresh weights, made on the device itself."""
+    import transformers  # slow to import
+
+    transformers.logging.disable_progress_bar()
+    sizes: dict[str, Any] = {
+        "vocab_size": min(32_000, 16 * width),
+        "hidden_size": width,
+        "intermediate_size": 7 * width // 2,
+        "num_hidden_layers": layers,
+        "num_attention_heads": width // 128,
+    }
+    torch.manual_seed(0)
+    with device:
+        config = transformers.LlamaConfig(**sizes, use_cache=False)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def large_tensors(count: int, mib: int, device: torch.device) -> Tensors:
+    """Normal fp32 values, which take `mib` MiB for each tensor once they are cast to bf16."""
+    generator = torch.Generator(device).manual_seed(0)
+    for number in range(count):
+        values = torch.empty(128 * mib, 4096, device=device)
+        yield f"layer{number}.weight", values.normal_(std=0.02, generator=generator)
+
+
 def tiny(count: int, device: torch.device) -> Tensors:
     for number in range(count):
         yield f"layers.{number}.weight", torch.arange(16.0, device=device) + number
@@ -147,9 +173,23 @@ def spoil(state: State) -> None:
         tensor.fill_(3)
 
 
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+def copies_of(state: State) -> list[torch.Tensor]:
+    """For `has_bits`. Copies on a device are compared far faster than a `snapshot` is taken."""
+    return [tensor.clone() for tensor in local_tensors(state)]
+
+
+def has_bits(state: State, expected: Iterable[torch.Tensor]) -> bool:
+    pairs = zip(local_tensors(state), expected, strict=True)
+    return all(torch.equal(bytes_of(found), bytes_of(wanted)) for found, wanted in pairs)
+
+
 def snapshot(state: State) -> list[object]:
     """Digests of this rank's tensors, and its other values."""
-    arrays = (tensor.reshape(-1).view(torch.uint8).cpu().numpy() for tensor in local_tensors(state))
+    arrays = (bytes_of(tensor).cpu().numpy() for tensor in local_tensors(state))
     digests = [xxhash.xxh3_128_digest(array.data) for array in arrays]
     return [*digests, *(leaf for leaf in leaves(state) if not isinstance(leaf, torch.Tensor))]
 
