@@ -1,4 +1,4 @@
-# Each target but test-gpu sets up its own virtual environment. TORCH=2.16.0 picks another torch.
+# Each target but those for a GPU sets up its own virtual environment. TORCH=2.16.0 picks another torch.
 PYTHON ?= python3
 VENV := .venv$(if $(TORCH),-$(TORCH))
 CONSTRAINTS := constraints$(if $(filter oldest,$(TORCH)),-oldest).txt
@@ -8,7 +8,8 @@ READY := $(VENV)/.ready
 TORCHRUN := $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: test test-fast test-oldest test-gpu lint demo bench
+.PHONY: test test-fast test-oldest test-gpu gpu-tests gpu-doctor gpu-bench lint demo bench
+.NOTPARALLEL:  # Nothing may run beside a benchmark.
 
 test: $(READY)
 	$(PYTEST) $(ARGS)
@@ -22,19 +23,40 @@ test-oldest:
 	$(MAKE) test-fast TORCH=oldest
 	$(MAKE) test TORCH=oldest ARGS="tests/fs/remote $(ARGS)"
 
-# In the environment that you train in, after `pip install . pytest`. DIR is where it writes.
+# In the environment that you train in, after `pip install '.[benchmarks]' pytest pytest-xdist`.
+# DEVICE=cpu rehearses it, and DIR is where it writes. Each part is also a target.
 DEVICE ?= cuda
 DIR ?= /dev/shm
-TWO_RANKS := $(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2
-ON_DEVICE := --device $(DEVICE) --dir "$(DIR)" --repeats 3
-test-gpu:
-	$(PYTHON) -c "import torch; torch.zeros(1, device='$(DEVICE)')"
-	$(PYTHON) -m pytest --noconftest tests/end_to_end/test_accelerator.py
-	$(PYTHON) -m dcp_ext doctor "$(DIR)"
+# How many tests run at once, if pytest-xdist is there. Most of a test's time is its ranks' start.
+WORKERS ?= $(shell $(PYTHON) -c "import os; print(min(8, len(os.sched_getaffinity(0)) // 2))")
+HAS_XDIST = $(shell $(PYTHON) -c "import importlib.util as u; u.find_spec('xdist') and print(1)")
+GPU_PYTHON := $(if $(filter cpu,$(DEVICE)),CUDA_VISIBLE_DEVICES= )$(PYTHON)
+TWO_RANKS := $(GPU_PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2
+ON_DEVICE := --device $(DEVICE) --dir "$(DIR)"
+
+test-gpu: gpu-tests gpu-doctor gpu-bench
+
+# The first line fails without the device, where the tests would pass on the host. The slowest
+# tests start first.
+gpu-tests:
+	$(GPU_PYTHON) -c "import torch; torch.zeros(1, device='$(DEVICE)')"
+	$(GPU_PYTHON) -m pytest --noconftest --tb=short $(if $(HAS_XDIST),-n $(WORKERS)) \
+		-o faulthandler_timeout=120 -o faulthandler_exit_on_timeout=true \
+		$(patsubst %,tests/end_to_end/test_accelerator%.py,_frameworks _jobs) \
+		tests/end_to_end/test_accelerator.py $(ARGS)
+
+gpu-doctor:
+	$(GPU_PYTHON) -m dcp_ext doctor "$(DIR)"
 	$(TWO_RANKS) -m dcp_ext doctor "$(DIR)"
-	$(PYTHON) -m benchmarks --synthetic 1 $(ON_DEVICE)
-	$(TWO_RANKS) -m benchmarks --synthetic 1 $(ON_DEVICE)
-	$(PYTHON) -m benchmarks.background $(ON_DEVICE)
+
+# Few rounds, and without the rows that take minutes. Run a benchmark by itself to have those.
+gpu-bench:
+	$(TWO_RANKS) -m benchmarks $(ON_DEVICE) --repeats 1 --synthetic 1 --only stock dcp_ext
+	$(GPU_PYTHON) -m benchmarks.background $(ON_DEVICE) --repeats 1 --train \
+		--only Checkpointer "Checkpointer, zstd"
+	$(GPU_PYTHON) -m benchmarks.follow $(ON_DEVICE) --repeats 2
+	$(GPU_PYTHON) -m benchmarks.threads $(ON_DEVICE) --repeats 1 --threads 4
+	$(GPU_PYTHON) -m benchmarks.model_directory $(ON_DEVICE) --repeats 1
 
 lint: $(READY)
 	$(BIN)/ruff check .
