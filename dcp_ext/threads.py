@@ -9,7 +9,8 @@ import math
 import multiprocessing
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
@@ -28,15 +29,21 @@ class Flag:
 
     def set(self) -> None:
         self.is_set = True
-        with suppress(RuntimeError):  # It was open already.
+        try:  # noqa: SIM105 (`suppress` would make three more calls for each task)
             self._gate.release()
+        except RuntimeError:  # It was open already.
+            pass
 
     def wait(self, timeout: float = math.inf) -> bool:
         deadline = time.monotonic() + timeout
         while not self.is_set and (left := deadline - time.monotonic()) > 0:
-            if self._gate.acquire(timeout=min(left, RECHECK)):
-                self.set()  # for the next waiter
+            self.wait_briefly(min(left, RECHECK))
         return self.is_set
+
+    def wait_briefly(self, timeout: float = RECHECK) -> None:
+        """For a caller that loops until `is_set`."""
+        if self._gate.acquire(timeout=timeout):
+            self.set()  # for the next waiter
 
 
 class Call(Generic[T]):
@@ -98,6 +105,32 @@ def in_background(function: Callable[[], T], name: str = "request") -> Call[T]:
         if call.error and not isinstance(call.error, Exception):
             raise call.error
     return call
+
+
+def side_by_side(action: Callable[[T], None], items: Iterable[T], threads: int) -> None:
+    """Calls `action` for each item, on up to `threads` threads. A failure stops the rest."""
+    waiting = deque(items)
+
+    def serve() -> None:
+        while True:
+            try:
+                item = waiting.popleft()
+            except IndexError:
+                return
+            action(item)
+
+    if (threads := min(threads, len(waiting))) <= 1:
+        return serve()
+    calls = []
+    try:
+        for _ in range(threads):
+            calls.append(in_background(serve))
+        for call in calls:
+            call.result()
+    finally:
+        waiting.clear()
+        for call in calls:
+            call.join()
 
 
 def is_background() -> bool:

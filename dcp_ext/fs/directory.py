@@ -160,6 +160,10 @@ class Directory(ABC):
         for name in names:
             action(name)
 
+    def for_each_file(self, names: Sequence[str], action: Callable[[str], None]) -> None:
+        """As `for_each`, for an action that takes longer on a larger file, as removing does."""
+        self.for_each(names, action)
+
     @abstractmethod
     def remove(self, name: str) -> None:
         """Does nothing if there is no such file."""

@@ -19,9 +19,11 @@ from dcp_ext.fs.directory import (
     temporary_name,
 )
 from dcp_ext.fs.huge_pages import HUGE_PAGE, HugePages
-from dcp_ext.tensors.buffers import Bytes
+from dcp_ext.tensors.buffers import Bytes, MiB
+from dcp_ext.threads import side_by_side
 
 _IOV_MAX = 1024
+_BYTES_PER_THREAD, _MOST_THREADS = 64 * MiB, 16
 # How mounts of buckets refuse a rename. EMFILE is gcsfuse's, for a folder.
 _NO_RENAME = (errno.EMFILE, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV)
 
@@ -137,6 +139,13 @@ class LocalDirectory(Directory):
             self.sync()
         return has_moved
 
+    def for_each_file(self, names: Sequence[str], action: Callable[[str], None]) -> None:
+        size = 0
+        for name in names if len(names) > 1 else ():
+            with suppress(OSError):
+                size += os.stat(self.path / name).st_size
+        side_by_side(action, names, min(size // _BYTES_PER_THREAD, _MOST_THREADS))
+
     def remove(self, name: str) -> None:
         with self._failing_as("remove", name), suppress(FileNotFoundError):
             os.unlink(self.path / name)
@@ -203,7 +212,7 @@ class _FailingAs:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
-        if not isinstance(error, Exception) or isinstance(error, CheckpointError):
+        if error is None or not isinstance(error, Exception) or isinstance(error, CheckpointError):
             return
         kind = StorageError
         if isinstance(error, FileNotFoundError):
@@ -220,7 +229,7 @@ def transfer_all(buffers: Sequence[Bytes], transfer: Callable[[list[Any], int], 
     left, size = list(buffers), sum(map(len, buffers))
     first = done = 0
     while done < size:
-        while not len(left[first]):
+        while not left[first].size:
             first += 1
         count = transfer(left[first : first + _IOV_MAX], done)
         if not count:
@@ -266,6 +275,7 @@ class _LocalAppender:
             # Exclusive, so that no save ever writes into another's file.
             self._file = open(directory.path / name, "xb", buffering=0)  # noqa: SIM115
         self._size = 0
+        self._writing = directory._failing_as("write", name)
         self._closed_as: tuple[int, int] | None = None
         self._pages = HugePages(self._file.fileno(), expected_size * directory.asks_for_huge_pages)
         self._direct: DirectWriter | None = None
@@ -273,7 +283,7 @@ class _LocalAppender:
     def write(self, parts: Sequence[Bytes]) -> None:
         self._size += sum(map(len, parts))
         self._pages.prepare(self._size)
-        with self._directory._failing_as("write", self._name):
+        with self._writing:
             if setting := self._directory.direct_io:
                 self._direct = self._direct or DirectWriter(self._file.fileno(), setting)
                 self._direct.write(parts)
@@ -281,7 +291,7 @@ class _LocalAppender:
                 transfer_all(parts, lambda views, _: os.writev(self._file.fileno(), views))
 
     def close(self) -> None:
-        with self._directory._failing_as("write", self._name), self._file:
+        with self._writing, self._file:
             if direct := self._direct:
                 self._direct = None  # frees its buffer
                 direct.flush()

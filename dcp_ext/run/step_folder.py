@@ -231,7 +231,7 @@ class _Removal:
         markers = sorted(filter(run_files.is_removal_marker, present), key=self._marker.__eq__)
         of_saves = set(filter(names.is_written_before_commit, present))
         folder.for_each(sorted(present & {names.METADATA}), folder.remove)
-        folder.for_each(sorted(of_saves), folder.remove)
+        folder.for_each_file(sorted(of_saves), folder.remove)
         for name in sorted(present - {*of_saves, *markers, names.METADATA, RECORD, UNFINISHED}):
             with suppress(StorageError):  # An export may be a file or a directory.
                 folder.remove(name)

@@ -186,7 +186,7 @@ class Claim:
             except StorageError as error:
                 _log_left_behind(error)
 
-        self.directory.for_each(list(obsolete), remove)
+        self.directory.for_each_file(list(obsolete), remove)
 
 
 def _log_left_behind(error: StorageError) -> None:

@@ -207,7 +207,7 @@ def _copy_files(
             file = save.files[name]
             sizes.append(file.size * copy_file(file, holders[name], folder, _CHUNK_SIZE, advance))
 
-        (sources[0] if folder.is_local else folder).for_each(list(save.files), copy_one)
+        (sources[0] if folder.is_local else folder).for_each_file(list(save.files), copy_one)
     return sum(sizes)
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -15,7 +14,7 @@ from dcp_ext.fs.remote.services import open_service
 from dcp_ext.fs.remote.services.base import FileStatus
 from dcp_ext.fs.remote.upload import Senders, Spool, Upload
 from dcp_ext.fs.secrets import redact_url, scrub
-from dcp_ext.threads import in_background
+from dcp_ext.threads import side_by_side
 
 T = TypeVar("T")
 
@@ -111,24 +110,7 @@ class RemoteDirectory(Directory):
         return True
 
     def for_each(self, names: Sequence[str], action: Callable[[str], None]) -> None:
-        if len(names) == 1:
-            return action(names[0])
-        waiting = deque(names)
-
-        def serve() -> None:
-            while name := _next_of(waiting):
-                action(name)
-
-        calls = []
-        try:
-            for _ in range(min(len(names), _REQUESTS_AT_ONCE)):
-                calls.append(in_background(serve))
-            for call in calls:
-                call.result()
-        finally:
-            waiting.clear()
-            for call in calls:
-                call.join()
+        side_by_side(action, names, _REQUESTS_AT_ONCE)
 
     def remove(self, name: str) -> None:
         with suppress(MissingFileError):
@@ -204,10 +186,3 @@ class RemoteDirectory(Directory):
     def _remove_directory(self) -> None:
         with suppress(MissingFileError):
             self._ask("remove", "", self.service.remove_directory)
-
-
-def _next_of(names: deque[str]) -> str | None:
-    try:
-        return names.popleft()
-    except IndexError:
-        return None
