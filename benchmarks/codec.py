@@ -12,27 +12,28 @@ import torch
 from benchmarks import states
 from benchmarks.measure import with_spread
 from dcp_ext.format.codec import Codec
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Arena, Bytes, MiB
+from dcp_ext.tensors.buffers import LARGE_BLOCK_SIZE, Arena, Bytes, MiB, cut
 
 # Compresses data to a list of buffers, and fills an array from such a list.
 Pair = tuple[Callable[[Bytes], list[Any]], Callable[[list[Any], Bytes], object]]
 
 
-def ours(dtype: torch.dtype, size: int) -> Pair:
-    codec, arena, store = Codec(), Arena(BLOCK_SIZE), Arena(size + MiB)
+def ours(dtype: torch.dtype, size: int, *, folds: bool) -> Pair:
+    block, task = LARGE_BLOCK_SIZE, 4 * LARGE_BLOCK_SIZE
+    codec, arena, store = Codec(block, folds=folds), Arena(task), Arena(size + MiB)
 
     def compress(data: Bytes) -> list[Any]:
         frames = []
         store.reset()
-        for start in range(0, len(data), BLOCK_SIZE):
-            parts = codec.encode(data[start : start + BLOCK_SIZE], dtype.itemsize, arena)
-            frames.append(np.concatenate(parts, out=store.take(sum(map(len, parts)))))
+        for span in cut(data, task):
+            for parts in codec.encode_blocks(span, block, dtype.itemsize, arena):
+                frames.append(np.concatenate(parts, out=store.take(sum(map(len, parts)))))
             arena.reset()
         return frames
 
     def decompress(frames: list[Any], out: Bytes) -> None:
-        for number, frame in enumerate(frames):
-            codec.decode(frame, out[number * BLOCK_SIZE : (number + 1) * BLOCK_SIZE])
+        for frame, place in zip(frames, cut(out, block), strict=True):
+            codec.decode(frame, place)
 
     return compress, decompress
 
@@ -65,7 +66,8 @@ def blosc2(dtype: torch.dtype) -> Pair:
 
 
 def codecs(dtype: torch.dtype, size: int) -> Iterator[tuple[str, Pair]]:
-    yield "dcp_ext", ours(dtype, size)
+    yield "dcp_ext, folded", ours(dtype, size, folds=True)
+    yield "dcp_ext, in planes", ours(dtype, size, folds=False)
     if importlib.util.find_spec("zipnn"):
         for mib in (1, 64):
             yield f"ZipNN, {mib} MiB a call", zipnn(dtype, mib * MiB)

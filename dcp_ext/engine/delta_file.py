@@ -5,8 +5,11 @@ since. So all that reads, routes or passes on blocks works on a delta as on any 
 """
 
 import bisect
+import functools
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from dcp_ext.audit import records
@@ -25,10 +28,16 @@ from dcp_ext.fs.directory import Directory
 from dcp_ext.tensors.buffers import Bytes
 
 
-class _Layer(NamedTuple):
+@dataclass
+class _Layer:
     depth: int  # 0 for the delta itself, 1 for its base
     file: DataFile
-    table: DeltaTable
+
+    @functools.cached_property
+    def table(self) -> DeltaTable:
+        """Each lists its whole chain, and a save needs none but the first."""
+        with NamingDamage(None, self.file.url):
+            return decode_delta_table(self.file.footer)
 
 
 class _Part(NamedTuple):
@@ -50,27 +59,31 @@ class DeltaFile:
         others: Sequence[FileHolder],
         held: str | None,
     ) -> None:
-        self._own = DataFile(record.name, record, directory, others)
-        self.name, self.counts, self.is_local = record.name, self._own.counts, directory.is_local
-        self.table = DeltaTable()
+        self.own = DataFile(record.name, record, directory, others)
+        self.name, self.counts, self.is_local = record.name, self.own.counts, directory.is_local
+        self._top = _Layer(0, self.own)
         self._bases, self._directory, self._others = bases, directory, others
         self._cut = next((at for at, base in enumerate(bases, 1) if base.save_id == held), None)
         self._layers: dict[tuple[int, str], _Layer] = {}
         self._items: dict[int, StoredItem] = {}
         self._parts: list[_Part] = []
         self._edges = [0]  # of the parts
+        self._stacking = threading.Lock()  # Threads may share an open checkpoint.
 
     @property
     def url(self) -> str:
-        return self._own.url
+        return self.own.url
+
+    @property
+    def table(self) -> DeltaTable:
+        return self._top.table
 
     @property
     def base_counts(self) -> list[records.File]:
         return [layer.file.counts for layer in self._layers.values()]
 
     def open(self, needed_size: int) -> None:
-        self._own.open(needed_size)
-        self.table = _table_of(self._own)
+        self.own.open(needed_size)
         with NamingDamage(None, self.url):
             if any(each.depth > len(self._bases) for each in self.table.base_files):
                 raise CorruptCheckpointError("it has more bases than the metadata")
@@ -82,17 +95,18 @@ class DeltaFile:
         self._directory.for_each(list(by_name), lambda name: self._open_base(by_name[name]))
 
     def close(self) -> None:
-        self._own.close()
+        self.own.close()
 
     def item(self, key: str, location: StorageInfo, task_size: int, *, in_part: bool) -> StoredItem:
         """Items lie in the order in which they are first asked for."""
-        item = self._own.item(key, location, task_size, in_part=in_part)
-        if not item.blocks:
+        with self._stacking:
+            if location.length and location.offset in self._items:
+                return self._items[location.offset]
+            item = self.own.item(key, location, task_size, in_part=in_part)
+            if item.blocks:
+                with NamingDamage(key, self.url):
+                    item = self._items[location.offset] = self._stacked(item)
             return item
-        if location.offset not in self._items:
-            with NamingDamage(key, self.url):
-                self._items[location.offset] = self._stacked(item)
-        return self._items[location.offset]
 
     def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
         """With a request to each file that has a part. The parts are verified as they arrive."""
@@ -115,7 +129,7 @@ class DeltaFile:
                 )
                 raise next((self._of_base(base, error) for base in bases), error) from None
             finally:
-                if file is not self._own:  # A long chain would use up the descriptors.
+                if file is not self.own:  # A long chain would use up the descriptors.
                     file.close()
 
         self._directory.for_each(list(files), read)
@@ -130,7 +144,7 @@ class DeltaFile:
         except CorruptCheckpointError as error:
             raise self._of_base(base, error) from None
         file.counts.file = f"../{base.name}/{record.name}"
-        self._layers[wanted.depth, record.name] = _Layer(wanted.depth, file, _table_of(file))
+        self._layers[wanted.depth, record.name] = _Layer(wanted.depth, file)
 
     def _base_file(self, base: Base, record: FileRecord) -> DataFile:
         """By its folder's name, and if that has changed by its save's id."""
@@ -150,7 +164,7 @@ class DeltaFile:
 
     def _stacked(self, top: StoredItem) -> StoredItem:
         stacks: list[list[_Part]] = [[] for _ in top.blocks]
-        layer, item, held_at = _Layer(0, self._own, self.table), top, None
+        layer, item, held_at = self._top, top, None
         rebuilt = checksums = layer.table.rebuilt_checksums(top)
         pending: Sequence[int] = range(len(stacks))
         while True:
@@ -215,11 +229,6 @@ def stored_file(
     if isinstance(record, FileRecord) and record.is_delta:
         return DeltaFile(record, catalog.bases, directory, others, held)
     return DataFile(name, record, directory, others)
-
-
-def _table_of(file: DataFile) -> DeltaTable:
-    with NamingDamage(None, file.url):
-        return decode_delta_table(file.footer)
 
 
 def _form(item: StoredItem) -> object:

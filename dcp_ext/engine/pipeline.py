@@ -1,106 +1,88 @@
 """A thread pool that bounds the bytes in flight and reports back in order.
 
 The calling thread produces the tasks and runs their callbacks, so planners are only ever called
-from it. Each worker keeps scratch memory, a codec and its own device streams from task to task.
+from it. Each worker keeps its scratch memory and its codec from task to task.
 """
 
 import functools
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import NamedTuple
 
 import torch
 
 from dcp_ext.engine.resources import Budget, most_open_files
 from dcp_ext.format.codec import Codec
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Arena, Bytes
-from dcp_ext.threads import RECHECK, Call, Flag
+from dcp_ext.tensors import devices
+from dcp_ext.tensors.buffers import BLOCK_SIZE, LARGE_BLOCK_SIZE, Arena, Bytes
+from dcp_ext.tensors.devices import DeviceStream
+from dcp_ext.threads import Call, Flag
 
 _SLACK = BLOCK_SIZE // 4  # for envelopes and alignment
 
 
-class Ready(NamedTuple):
-    """The work that the calling thread had queued for a device when it resolved a tensor."""
-
-    device: torch.device
-    event: torch.Event
-
-
-def caller_event(tensor: torch.Tensor) -> Ready | None:
-    if tensor.is_cpu:
-        return None
-    event = torch.Event(tensor.device)
-    event.record(torch.accelerator.current_stream(tensor.device))
-    return Ready(tensor.device, event)
-
-
-def _pinned_bytes(size: int) -> Bytes:
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
-
-
 class Worker:
-    def __init__(self, task_size: int, *, has_own_thread: bool) -> None:
-        self._needs_device = has_own_thread
-        self.arena = Arena(2 * task_size + _SLACK)
-        self._pinned = Arena(task_size + _SLACK, _pinned_bytes)
-        self._streams: dict[torch.device, torch.Stream] = {}
+    """What one thread needs to run tasks."""
+
+    def __init__(self, task_size: int, *, has_own_thread: bool, folds: bool = False) -> None:
+        self._folds = folds
+        self._task_size, self._has_own_thread = task_size, has_own_thread
+        self.arena = Arena(task_size + min(task_size, 2 * LARGE_BLOCK_SIZE) + _SLACK)
+        self._pinned = Arena(task_size, devices.pinned_bytes)
+        self._current: DeviceStream = None
+        self._busy: set[torch.Stream] = set()
 
     @functools.cached_property
     def codec(self) -> Codec:
-        return Codec()
+        return Codec(min(self._task_size, LARGE_BLOCK_SIZE), folds=self._folds)
 
-    def staging(self, size: int, after: Ready | None) -> Bytes:
-        if after is None:
+    def staging(self, size: int, stream: DeviceStream) -> Bytes:
+        """Memory for bytes on their way to or from a tensor. For a device it is pinned."""
+        if stream is None:
             return self.arena.take(size)
-        self._adopt(after.device)
+        self._adopt(stream)  # A new thread starts on device 0, where pinning would open a context.
         return self._pinned.take(size)
 
-    @contextmanager
-    def copying(self, after: Ready | None) -> Iterator[None]:
-        """Queues the body's copies on this thread's side stream, behind the caller's work."""
-        # Inference mode may write to any tensor, whichever mode created it.
-        with torch.inference_mode():
-            if after is None:
-                yield
-                return
-            device = after.device
-            self._adopt(device)
-            if device not in self._streams:
-                self._streams[device] = torch.Stream(device)
-            stream = self._streams[device]
-            stream.wait_event(after.event)
-            with stream:
-                yield
+    def on(self, stream: DeviceStream) -> AbstractContextManager[object]:
+        """For a body that works on tensors. It may end before the device has done that work."""
+        if stream is not None:
+            self._adopt(stream)
+            self._busy.add(stream)
+        return torch.inference_mode()  # It may write to any tensor, whichever mode created it.
 
-    def await_copies(self) -> None:
-        for stream in self._streams.values():
-            stream.synchronize()
+    def await_device(self) -> None:
+        """Waits for this worker's copies and kernels, and not for those that others add later."""
+        while self._busy:
+            self._busy.pop().record_event().synchronize()
+
+    def release_pinned(self) -> None:
+        """Waits for the device, after which the pinned memory is free again."""
+        self.await_device()
+        self._pinned.reset()
 
     def reset(self) -> None:
         """Ends a task: its copies complete, and its scratch memory is free again."""
-        self.await_copies()
+        if self._current is not None:
+            self.release_pinned()
         self.arena.reset()
-        self._pinned.reset()
 
-    def _adopt(self, device: torch.device) -> None:
-        """A new thread starts on device 0, where pinning or leaving a stream opens a context."""
-        if self._needs_device:
-            torch.accelerator.set_device_index(device)
-            self._needs_device = False
+    def _adopt(self, stream: torch.Stream) -> None:
+        if self._has_own_thread and (self._current is None or stream != self._current):
+            torch.accelerator.set_stream(stream)  # and its device
+        self._current = stream
 
 
-@dataclass
-class Task:
-    work: Callable[[Worker], None] | None
-    cost: int
-    after: "Task | None"
-    callbacks: list[Callable[[], object]] = field(default_factory=list)
-    done: Flag = field(default_factory=Flag)
+class Task(Flag):
+    """It is set once it has ended."""
+
+    def __init__(self, work: Callable[[Worker], None], cost: int, after: "Task | None") -> None:
+        Flag.__init__(self)
+        self.work: Callable[[Worker], None] | None = work
+        self.cost, self.after = cost, after
+        self.callbacks: list[Callable[[], object]] = []
 
 
 class Pipeline:
@@ -108,7 +90,7 @@ class Pipeline:
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.caller_worker = Worker(budget.scratch_size, has_own_thread=False)
+        self.caller_worker = self._new_worker(has_own_thread=False)
         self._queued: list[Task] = []
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends the threads
         self._choosing = threading.Lock()
@@ -147,7 +129,7 @@ class Pipeline:
         So a thread on a slow file or core does not hold up the rest.
         """
         while self._pending and (
-            self._pending[0].done.is_set
+            self._pending[0].is_set
             or self._in_flight + cost > self.budget.in_flight
             or len(self._pending) >= self._most_tasks
         ):
@@ -175,8 +157,8 @@ class Pipeline:
 
     def wait_for(self, task: Task) -> None:
         """May also be called by a task, for an earlier one."""
-        while not (task.done.wait(RECHECK) or self._failure):  # Its thread may have died.
-            pass
+        while not (task.is_set or self._failure):  # Its thread may have died.
+            task.wait_briefly()
         if self._failure:
             raise self._failure
 
@@ -191,6 +173,10 @@ class Pipeline:
         while task.callbacks:
             task.callbacks.pop(0)()
 
+    def _new_worker(self, *, has_own_thread: bool) -> Worker:
+        size, folds = self.budget.scratch_size, self.budget.has_few_threads
+        return Worker(size, has_own_thread=has_own_thread, folds=folds)
+
     def _add_thread(self) -> None:
         self._threads.append(thread := Call(self._serve))  # first, as `start` may be interrupted
         if not thread.start("worker"):
@@ -198,7 +184,7 @@ class Pipeline:
 
     def _serve(self) -> None:
         try:
-            worker = Worker(self.budget.scratch_size, has_own_thread=True)
+            worker = self._new_worker(has_own_thread=True)
             while self._wakeups.get():
                 self._run(self._choose(), worker)
             self._wakeups.put(False)
@@ -211,7 +197,7 @@ class Pipeline:
             for place, task in enumerate(self._queued):
                 if task.after is None:
                     break
-                if task.after.done.is_set:
+                if task.after.is_set:
                     return self._queued.pop(place)
             return self._queued.pop(0)
 
@@ -226,4 +212,4 @@ class Pipeline:
         except BaseException as error:
             self._failure = self._failure or error
         finally:
-            task.done.set()
+            task.set()

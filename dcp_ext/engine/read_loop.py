@@ -1,6 +1,6 @@
 """The one way from a file's blocks to a sink: few requests, each block verified.
 
-`ReadQueue` groups blocks into tasks for the workers, and each task runs `read_blocks`.
+`ReadQueue` groups blocks into tasks for the workers, and each task runs `fill_sinks`.
 """
 
 import bisect
@@ -12,15 +12,13 @@ from typing import Protocol, TypeAlias, TypeVar
 
 from dcp_ext.engine.pipeline import Pipeline, Worker
 from dcp_ext.format.blocks import Block
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes
+from dcp_ext.tensors.buffers import BLOCK_SIZE, LARGE_BLOCK_SIZE, Bytes
 
 T = TypeVar("T")
 
 _LARGEST_GAP = 16 * 1024  # cheaper to read across than to ask again
 _MOST_BLOCKS = 768
 _SLACK = BLOCK_SIZE // 8  # So little, such as an envelope, is not worth a group of its own.
-# A system call costs little, so local blocks are checked and decoded while still in the cache.
-_CACHE_SIZED = BLOCK_SIZE // 2
 _START, _STOP, _COST = map(operator.itemgetter, range(3))
 
 
@@ -35,21 +33,29 @@ class BlockFile(Protocol):
         """For a block that has failed its checksum."""
 
 
+Landing: TypeAlias = tuple[list[Bytes], Callable[[], None] | None]
+
+
 class Sink:
-    """Where one item's blocks go. This one drops them, once they are verified."""
+    """Where one item's blocks go. This one drops them, once they are verified.
+
+    Workers bring them in any order, in *runs* of blocks that follow each other in the item.
+    """
 
     key = ""
+    takes_whole_tasks = False  # if a run costs it many calls, as where it launches kernels
 
-    def reads_of(self, blocks: Iterable[Block], file: BlockFile) -> "list[BlockRead]":
+    def reads_of(self, blocks: Iterable[Block]) -> "list[BlockRead]":
         """Each block with its cost, which bounds the memory that it takes on its way."""
         return [(self, block, block.size) for block in blocks]
 
-    def buffer_for(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
-        """Where to read `block`, and whether that is its place in the target."""
-        return worker.arena.take(block.size), False
+    def landing_for(self, run: list[Block], worker: Worker) -> Landing:
+        """The buffers to read a run into, and what is left to do once they are verified."""
+        stored = [worker.arena.take(block.size) for block in run]
+        return stored, functools.partial(self.take, run, stored, worker)
 
-    def take(self, block: Block, stored: Bytes, worker: Worker, in_place: bool = False) -> None:
-        """Gets each verified block, on any worker and in any order."""
+    def take(self, run: list[Block], stored: list[Bytes], worker: Worker) -> None:
+        """Gets verified blocks. Their buffers are valid only during the call."""
 
 
 class BufferSink(Sink):
@@ -58,8 +64,8 @@ class BufferSink(Sink):
     def __init__(self, key: str, buffers: dict[int, Bytes]) -> None:
         self.key, self._buffers = key, buffers
 
-    def buffer_for(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
-        return self._buffers[block.number], True
+    def landing_for(self, run: list[Block], worker: Worker) -> Landing:
+        return [self._buffers[block.number] for block in run], None
 
 
 BlockRead: TypeAlias = tuple[Sink, Block, int]  # and its cost
@@ -73,45 +79,63 @@ def coalesce(
     With `adjacent`, one request can fetch a group, and the gaps that it reads across count too.
     """
     group: list[tuple[T, Block, int]] = []
-    total = end = 0
+    total = end = count = 0
     for read in reads:
         _, block, cost = read
         gap = block.offset - end if adjacent and group else 0
-        is_full = total > _SLACK and total + cost > limit + _SLACK
-        if is_full or len(group) == _MOST_BLOCKS or not 0 <= gap <= _LARGEST_GAP:
+        # Otherwise a request of 7 MiB would hold only one block of 4.
+        slack = _SLACK + (BLOCK_SIZE if cost >= LARGE_BLOCK_SIZE else 0)
+        is_full = total > _SLACK and total + cost > limit + slack
+        if is_full or count == _MOST_BLOCKS or not 0 <= gap <= _LARGEST_GAP:
             yield group, total
-            group, total, gap = [], 0, 0
-        group.append(read)
-        total, end = total + gap + cost, block.offset + block.size
+            group, total, gap, count = [], 0, 0, 0
+        group += (read,)
+        total, end, count = total + gap + cost, block.offset + block.size, count + 1
     if group:
         yield group, total
 
 
-def read_blocks(
-    file: BlockFile, reads: Iterable[BlockRead], task_size: int, worker: Worker
-) -> Iterator[tuple[Sink, Block, Bytes, bool]]:
-    """Each block, verified, in its sink's buffer. That is valid until the next is asked for."""
-    for request, _ in coalesce(reads, _CACHE_SIZED if file.is_local else task_size):
-        start = end = request[0][1].offset
-        buffers, landed = [], []
-        for sink, block, _ in request:
-            if block.offset > end:
-                buffers.append(worker.arena.take(block.offset - end))
-            buffer, in_place = sink.buffer_for(block, worker)
-            buffers.append(buffer)
-            landed.append((sink, block, buffer, in_place))
-            end = block.offset + block.size
-        file.read_into(start, buffers)
-        for sink, block, buffer, in_place in landed:
-            if not block.is_intact(buffer):
-                file.read_again(sink.key, block, buffer)
-            yield sink, block, buffer, in_place
+def fill_sinks(
+    file: BlockFile, reads: Iterable[BlockRead], request_size: int, worker: Worker
+) -> None:
+    for request, _ in coalesce(reads, request_size):
+        _read(file, request, worker)
         worker.arena.reset()  # The next request finds its scratch memory in the cache.
 
 
-def fill_sinks(file: BlockFile, reads: Iterable[BlockRead], task_size: int, worker: Worker) -> None:
-    for sink, block, stored, in_place in read_blocks(file, reads, task_size, worker):
-        sink.take(block, stored, worker, in_place)
+def _read(file: BlockFile, request: list[BlockRead], worker: Worker) -> list[Bytes]:
+    """Reads and verifies one request's blocks, gives them to their sinks, and returns them."""
+    start = end = request[0][1].offset
+    buffers: list[Bytes] = []  # with those for the gaps
+    stored: list[Bytes] = []
+    last_steps: list[Callable[[], None] | None] = []
+    for sink, run in _runs(request):
+        if run[0].offset > end:
+            buffers.append(worker.arena.take(run[0].offset - end))
+        of_run, last_step = sink.landing_for(run, worker)
+        buffers += of_run
+        stored += of_run
+        last_steps += (last_step,)
+        end = run[-1].offset + run[-1].size
+    file.read_into(start, buffers)
+    for (sink, block, _), buffer in zip(request, stored, strict=True):
+        if not block.is_intact(buffer):
+            file.read_again(sink.key, block, buffer)
+    for step in filter(None, last_steps):
+        step()
+    return stored
+
+
+def _runs(request: list[BlockRead]) -> list[tuple[Sink, list[Block]]]:
+    runs: list[tuple[Sink, list[Block]]] = []
+    follower = None
+    for sink, block, _ in request:
+        if follower == (sink, block.number, block.offset):
+            runs[-1][1].append(block)
+        else:
+            runs.append((sink, [block]))
+        follower = sink, block.number + 1, block.offset + block.size
+    return runs
 
 
 class ReadQueue:
@@ -120,6 +144,7 @@ class ReadQueue:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
         self._task_size = pipeline.budget.task_size
+        self._local_request = pipeline.budget.local_request
         self._file: BlockFile | None = None
         self._waiting: list[BlockRead] = []
         self._waiting_cost = self._submitted = 0
@@ -130,7 +155,7 @@ class ReadQueue:
         if file is not self._file:
             self.flush()
             self._file = file
-        self._waiting += (reads := sink.reads_of(blocks, file))
+        self._waiting += (reads := sink.reads_of(blocks))
         self._waiting_cost += sum(map(_COST, reads))
         if self._waiting_cost > self._task_size + _SLACK or len(self._waiting) > 2 * _MOST_BLOCKS:
             self._submit(keep_last=True)
@@ -144,13 +169,17 @@ class ReadQueue:
     ) -> None:
         """For an item that one worker must decode from its start."""
 
+        def verified(worker: Worker) -> Iterator[Bytes]:
+            (bare := Sink()).key = sink.key
+            for request, _ in coalesce(bare.reads_of(blocks), self._request_size(file, bare)):
+                yield from _read(file, request, worker)
+                worker.arena.reset()
+
         def work(worker: Worker) -> None:
-            reads = ((sink, block, block.size) for block in blocks)
-            verified = read_blocks(file, reads, self._task_size, worker)
-            consume((stored for _, _, stored, _ in verified), worker)
+            consume(verified(worker), worker)
 
         self.flush()
-        self.pipeline.submit(work, max(map(_COST, sink.reads_of(blocks, file)), default=0))
+        self.pipeline.submit(work, max(map(_COST, sink.reads_of(blocks)), default=0))
 
     def then(self, callback: Callable[[], object]) -> None:
         """Calls `callback` on the calling thread once everything so far has been read."""
@@ -180,12 +209,17 @@ class ReadQueue:
         elif start < stop:
             self._claimed.insert(first, (start, stop, key))
 
+    def _request_size(self, file: BlockFile, sink: Sink) -> int:
+        is_small = file.is_local and not sink.takes_whole_tasks
+        return self._local_request if is_small else self._task_size
+
     def _submit(self, *, keep_last: bool) -> None:
         tasks = list(coalesce(self._waiting, self._task_size))
         self._waiting, self._waiting_cost = tasks.pop() if keep_last else ([], 0)
         for reads, cost in tasks:
             assert self._file
-            work = functools.partial(fill_sinks, self._file, reads, self._task_size)
+            request_size = self._request_size(self._file, reads[0][0])
+            work = functools.partial(fill_sinks, self._file, reads, request_size)
             self.pipeline.submit(work, cost)
             self._submitted += len(reads)
             while self._callbacks and self._callbacks[0][0] <= self._submitted:

@@ -8,19 +8,24 @@ from pathlib import Path
 
 import torch
 
-from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
+from dcp_ext.tensors.buffers import BLOCK_SIZE, LARGE_BLOCK_SIZE, MiB
 
-DEFAULT_MEMORY_LIMIT = 256 * MiB
+DEFAULT_MEMORY_LIMIT = 256 * MiB  # It grows with the threads, where those work on local files.
 _SMALLEST_MEMORY_LIMIT = 16 * MiB
-_LARGEST_TASK = 4 * BLOCK_SIZE
-_LARGEST_REQUEST = 16 * BLOCK_SIZE
+# Each call that gives up the interpreter lock makes all other threads wait, so tasks are large.
+_LARGEST_TASK = 16 * MiB
+_MOST_THREADS = 32  # by default
+_FEW_THREADS = 4
 _MOST_OPEN_FILES = 128
 REMOTE_THREADS = 16  # they wait for the network, so cores do not bound them
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Half of `memory_limit` is the workers' scratch, and half is for data on its way."""
+    """A rank's threads, and their memory.
+
+    Half of `memory_limit` is the workers' scratch, and half is for data on its way.
+    """
 
     threads: int
     task_size: int
@@ -29,35 +34,72 @@ class Budget:
 
     @classmethod
     def of(
-        cls, memory_limit: int, thread_count: int | None, ranks_on_host: int, *, remote: bool
+        cls, memory_limit: int | None, thread_count: int | None, ranks_on_host: int, *, remote: bool
     ) -> "Budget":
         if remote:
-            return cls._for_downloads(memory_limit, thread_count or REMOTE_THREADS)
-        task_size = min(_LARGEST_TASK, max(1, memory_limit // 32 // BLOCK_SIZE) * BLOCK_SIZE)
-        return cls._halved(memory_limit, thread_count or fair_share(ranks_on_host), task_size)
+            limit = memory_limit or DEFAULT_MEMORY_LIMIT
+            return cls._for_downloads(limit, thread_count or REMOTE_THREADS)
+        return cls.for_threads(memory_limit, thread_count or fair_share(ranks_on_host))
 
     @classmethod
-    def for_uploads(cls, memory_limit: int, threads: int) -> "Budget":
-        """Uploads gather their own parts, so tasks can be small and threads many."""
-        return cls._halved(memory_limit, threads, BLOCK_SIZE)
+    def for_threads(
+        cls, memory_limit: int | None, threads: int, *, is_delta: bool = False
+    ) -> "Budget":
+        """If the limit is too small, tasks shrink to a block first, and then threads go."""
 
-    @classmethod
-    def _halved(cls, memory_limit: int, threads: int, task_size: int) -> "Budget":
-        affordable = memory_limit // 2 // (2 * task_size + BLOCK_SIZE)
-        return cls(max(1, min(threads, affordable)), task_size, memory_limit // 2)
+        def needed(task_size: int) -> int:
+            """By one thread. For a delta it also holds its task's base, and a block's changes."""
+            block = min(task_size, LARGE_BLOCK_SIZE)
+            return 2 * (2 * task_size + block) + is_delta * (2 * task_size + 8 * block)
+
+        for_all = min(threads, _MOST_THREADS) * needed(_LARGEST_TASK)
+        limit, task_size = memory_limit or max(DEFAULT_MEMORY_LIMIT, for_all), _LARGEST_TASK
+        smallest = LARGE_BLOCK_SIZE if limit >= 32 * LARGE_BLOCK_SIZE else BLOCK_SIZE
+        while task_size > smallest and threads * needed(task_size) > limit:
+            task_size //= 2
+        # A large block does not fit into the scratch of small tasks, and takes its size twice.
+        in_flight = limit // (2 if task_size >= LARGE_BLOCK_SIZE else 4)
+        return cls(max(1, min(threads, limit // needed(task_size))), task_size, in_flight)
 
     @classmethod
     def _for_downloads(cls, memory_limit: int, threads: int) -> "Budget":
         """A task is a request, so it is large. It holds its bytes twice at most, and often not."""
         share = memory_limit // max(threads, REMOTE_THREADS)
-        task_size = min(_LARGEST_REQUEST, max(1, share // 2 // BLOCK_SIZE - 1) * BLOCK_SIZE)
+        task_size = min(_LARGEST_TASK, max(1, share // 2 // BLOCK_SIZE - 1) * BLOCK_SIZE)
         threads = min(threads, memory_limit // (2 * (task_size + BLOCK_SIZE)))
         return cls(threads, task_size, memory_limit // 2 - threads * BLOCK_SIZE, False)
 
-    def for_differences(self, memory_limit: int) -> "Budget":
-        """A worker also holds its task's base, as stored and decoded, and a block's changes."""
-        affordable = memory_limit // (6 * self.task_size + 10 * BLOCK_SIZE)
-        return replace(self, threads=max(1, min(self.threads, affordable)))
+    def for_size(self, size: int) -> "Budget":
+        """With smaller tasks, if `size` bytes would otherwise leave threads without any."""
+        task_size = self.task_size
+        while self.keeps_scratch and task_size > LARGE_BLOCK_SIZE:
+            if size >= 4 * self.threads * task_size:
+                break
+            task_size //= 2
+        return replace(self, task_size=task_size)
+
+    @property
+    def has_few_threads(self) -> bool:
+        """Few threads are short of CPU time, and many of the interpreter lock.
+
+        So only a few take a shortcut that saves work at the price of more calls.
+        """
+        return self.threads <= _FEW_THREADS
+
+    @property
+    def largest_block(self) -> int:
+        """That a save writes."""
+        return min(self.task_size, LARGE_BLOCK_SIZE)
+
+    @property
+    def local_request(self) -> int:
+        """How much a worker reads at a time from a local file, to check it while it is cached."""
+        return self.largest_block // (2 if self.has_few_threads else 1)
+
+    @property
+    def write_size(self) -> int:
+        """How much a worker writes at a time, for the same reason."""
+        return self.largest_block if self.has_few_threads else self.task_size
 
     @property
     def messages(self) -> int:
@@ -70,8 +112,10 @@ class Budget:
         return self.task_size if self.keeps_scratch else BLOCK_SIZE
 
 
-def check_limits(memory_limit: int, thread_count: int | None) -> None:
-    if not isinstance(memory_limit, int) or memory_limit < _SMALLEST_MEMORY_LIMIT:
+def check_limits(memory_limit: int | None, thread_count: int | None) -> None:
+    if memory_limit is not None and (
+        not isinstance(memory_limit, int) or memory_limit < _SMALLEST_MEMORY_LIMIT
+    ):
         raise ValueError(
             f"memory_limit is a number of bytes, at least {_SMALLEST_MEMORY_LIMIT} (16 MiB), "
             f"not {memory_limit!r}"
@@ -96,8 +140,8 @@ def fair_share(ranks_on_host: int, *, spare: bool = False) -> int:
     cores = os.cpu_count() or 1
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
     ranks = max(ranks_on_host, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    share = min(affinity, min(cores, _cgroup_cores() or cores) // ranks)
-    # A second thread lets one block cross the bus while another is written.
+    share = min(affinity, min(cores, _cgroup_cores() or cores) // ranks, _MOST_THREADS)
+    # A second thread lets one task cross the bus while another is written.
     return max(share - spare, 2 if torch.accelerator.current_accelerator() else 1)
 
 

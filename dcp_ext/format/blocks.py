@@ -17,6 +17,18 @@ _MOST_DIMENSIONS = 256
 _BlockSize = Annotated[int, msgspec.Meta(ge=0, le=MAX_BLOCK_SIZE)]
 
 
+def block_size_for(size: int, largest: int) -> int:
+    """The size of the blocks of a tensor of `size` bytes. `largest` is a power of two.
+
+    Large blocks take fewer calls. But a block is read whole, so they are used only where twice as
+    many ranks, each wanting half of the tensor, would read at most 5% more.
+    """
+    block = largest
+    while block > BLOCK_SIZE and size % (2 * block) and 20 * block > size:
+        block //= 2
+    return block
+
+
 class BlockRecord(msgspec.Struct, array_like=True, gc=False):
     stored_size: _BlockSize
     raw_size: _BlockSize

@@ -1,11 +1,13 @@
-"""One block to a self-describing frame and back: byte planes, then zstd where it pays.
+"""Blocks to self-describing frames and back: byte planes, then zstd where it pays.
 
 The top byte of a float (sign and exponent) takes few values while the others are close to noise,
 so each byte position is stored as a plane of its own. Where only the top plane shrinks, and its
-values lie close together, `folding.py` gets about that size in less time.
+values lie close together, `folding.py` gets about that size with less work, but with several times
+as many calls.
 """
 
 import struct
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ import zstandard
 
 from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError, is_out_of_memory
 from dcp_ext.format import folding
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Arena, Bytes, MiB, as_bytes
+from dcp_ext.tensors.buffers import BLOCK_SIZE, Arena, Bytes, MiB, as_bytes, cut
 
 FRAME_HEADER = struct.Struct("<HHII")  # encoding, number of planes, raw size, body size
 MAX_BLOCK_SIZE = 64 * MiB
@@ -54,44 +56,58 @@ def frame_sizes(header: bytes | memoryview) -> tuple[int, int]:
     return raw_size, body_size
 
 
+class _Probe(NamedTuple):
+    """What a sample says of some blocks."""
+
+    compressible: list[bool]  # by plane
+    base: int | None  # for folding, if that suits them
+
+
 class Codec:
     """Encodes and decodes frames. Not thread-safe: each thread has its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, block_size: int = BLOCK_SIZE, *, folds: bool = True) -> None:
+        """It keeps scratch memory for blocks of up to `block_size`."""
+        self._folds = folds
         self._compressor = zstandard.ZstdCompressor(compression_params=_ZSTD)
         self._decompressor = zstandard.ZstdDecompressor()
-        self._scratch = Arena(BLOCK_SIZE)
+        self._scratch = Arena(block_size)
 
-    def encode(
-        self, block: Bytes, planes: int, arena: Arena, *, is_split: bool = False
-    ) -> list[Bytes]:
-        """The parts of `block`'s frame. They may be views of `block` and of `arena`.
+    def encode(self, block: Bytes, planes: int, arena: Arena) -> list[Bytes]:
+        """The parts of `block`'s frame. They may be views of `block` and of `arena`."""
+        if block.size < _SMALLEST_WORTH_COMPRESSING:
+            return [raw_header(block.size), block]
+        return self.encode_blocks(block, block.size, planes, arena)[0]
 
-        With `is_split`, a device has already put the block's bytes in the order of their planes.
+    def encode_blocks(
+        self, data: Bytes, block_size: int, planes: int, arena: Arena, *, is_split: bool = False
+    ) -> list[list[Bytes]]:
+        """The frames of blocks that follow each other in a tensor. One probe serves them all.
+
+        With `is_split`, a device has already put each block's bytes in the order of their planes.
         """
-        views = block.reshape(planes, -1) if is_split else block.reshape(-1, planes).T
-        if frame := self._compress(block, views, arena, is_split):
-            return frame
-        if is_split:
-            block = arena.take(len(block))
-            _join(list(views), block)
-        return [raw_header(len(block)), block]
+        probe = self._probe(data, block_size, planes, is_split)
+        frames = []
+        for block in cut(data, block_size):
+            if not (frame := self._compress(block, probe, arena, is_split)):
+                if is_split:
+                    _join(list(block.reshape(planes, -1)), block := arena.take(block.size))
+                frame = [raw_header(block.size), block]
+            frames.append(frame)
+        return frames
 
     def decode(self, frame: Bytes, out: Bytes) -> None:
         """Fills `out`, which must have the frame's raw size."""
-        encoding, planes, body = _parse(frame, len(out))
-        if encoding == _FOLDED:
-            self._unfold(body, planes, out)
-        else:
-            _join([body] if encoding == _RAW else self._expand(body, planes, len(out)), out)
+        self._decode(*_parse(frame, out.size), out)
 
     def decode_split(self, frame: Bytes, out: Bytes) -> int:
         """Fills `out` with one plane after the other, for a device to join. Returns how many."""
-        encoding, planes, body = _parse(frame, len(out))
+        encoding, planes, body = _parse(frame, out.size)
         if encoding != _PLANES:
-            self.decode(frame, out)
+            self._decode(encoding, planes, body, out)
             return 1
-        np.concatenate(self._expand(body, planes, len(out)), out=out)
+        for stored, plane in zip(split_planes(body, planes), out.reshape(planes, -1), strict=True):
+            self.expand(stored, plane)
         return planes
 
     def shrink(self, plane: Bytes) -> Bytes:
@@ -99,7 +115,14 @@ class Codec:
         compressed = self._compressor.compress(plane.data)
         return as_bytes(compressed) if len(compressed) < len(plane) else plane
 
-    def decompress(self, stored: Bytes, size: int, out: Bytes) -> None:
+    def expand(self, stored: Bytes, plane: Bytes) -> None:
+        """Fills `plane` from what `shrink` gave."""
+        if stored.size == plane.size:
+            plane[:] = stored
+        else:
+            self._decompress(stored, plane.size, plane)
+
+    def _decompress(self, stored: Bytes, size: int, out: Bytes) -> None:
         """Fills the first `size` bytes of `out`. zstd is faster if it has room beyond them."""
         try:
             if zstandard.frame_content_size(stored.data) != size:
@@ -111,93 +134,101 @@ class Codec:
                 raise MemoryError(str(error)) from None
             raise CorruptCheckpointError(f"a plane does not decompress ({error})") from None
 
+    def _probe(self, data: Bytes, block_size: int, planes: int, is_split: bool) -> _Probe:
+        if data.size < _SMALLEST_WORTH_COMPRESSING:
+            return _Probe([False] * planes, None)
+        # An odd stride does not fall in step with rows, whose lengths are mostly even.
+        block_size = min(block_size, data.size)
+        stride = block_size // planes // _PROBE_SIZE | 1
+        views: Bytes
+        if is_split:
+            blocks = data[: data.size - data.size % block_size].reshape(-1, block_size)
+            views = blocks.reshape(len(blocks), planes, -1).swapaxes(0, 1)
+        else:
+            views = data.reshape(-1, planes).T
+        samples = views[..., ::stride].copy().reshape(planes, -1)
+        compressible = [
+            len(self._compressor.compress(sample.data)) < sample.size * _PROBE_MUST_SHRINK_TO
+            for sample in samples
+        ]
+        may_fold = planes > 1 and not is_split and block_size >= _SMALLEST_WORTH_FOLDING
+        folds = self._folds and may_fold and compressible[-1] and not any(compressible[:-1])
+        return _Probe(compressible, folding.base_for(samples[-1]) if folds else None)
+
     def _compress(
-        self, block: Bytes, views: Bytes, arena: Arena, is_split: bool
+        self, block: Bytes, probe: _Probe, arena: Arena, is_split: bool
     ) -> list[Bytes] | None:
         """None if the block is better stored raw."""
-        if len(block) < _SMALLEST_WORTH_COMPRESSING:
+        planes, size, split = len(probe.compressible), block.size, block
+        if size < _SMALLEST_WORTH_COMPRESSING or True not in probe.compressible:
             return None
-        # An odd stride does not fall in step with rows, whose lengths are mostly even.
-        samples = [plane[:: len(plane) // _PROBE_SIZE | 1].copy() for plane in views]
-        promising = list(map(self._promises, samples))
-        if not any(promising):
-            return None
-        planes, split = len(views), views
         if planes > 1 and not is_split:
-            space = arena.take(len(block))
-            may_fold = len(block) >= _SMALLEST_WORTH_FOLDING and not any(promising[:-1])
-            if may_fold and (body := self._fold(block, planes, samples[-1], space)):
-                return _frame(_FOLDED, planes, len(block), body)
-            split = self._split(block, space.reshape(planes, -1))
+            split = arena.take(size)
+            may_fold = probe.base is not None and size >= _SMALLEST_WORTH_FOLDING
+            if may_fold and (body := self._fold(block, planes, probe.base or 0, split)):
+                return _frame(_FOLDED, planes, size, body)
+            _split(block, split.reshape(planes, -1))
         stored = [
             self.shrink(plane) if compress else plane
-            for plane, compress in zip(split, promising, strict=True)
+            for plane, compress in zip(split.reshape(planes, -1), probe.compressible, strict=True)
         ]
         table = as_bytes(struct.pack(f"<{planes}I", *map(len, stored)))
-        return _frame(_PLANES, planes, len(block), [table, *stored])
+        return _frame(_PLANES, planes, size, [table, *stored])
 
-    def _promises(self, sample: Bytes) -> bool:
-        return len(self._compressor.compress(sample.data)) < len(sample) * _PROBE_MUST_SHRINK_TO
+    def _decode(self, encoding: int, planes: int, body: Bytes, out: Bytes) -> None:
+        if encoding == _RAW:
+            out[:] = body
+        elif encoding == _FOLDED:
+            self._unfold(body, planes, out)
+        else:
+            expanded, full = split_planes(body, planes), out.size // planes
+            for at, stored in enumerate(expanded):
+                if stored.size != full:
+                    expanded[at] = self._scratch.take(full)
+                    self.expand(stored, expanded[at])
+            _join(expanded, out)
+            self._scratch.reset()
 
-    def _fold(self, block: Bytes, planes: int, sample: Bytes, space: Bytes) -> list[Bytes] | None:
+    def _fold(self, block: Bytes, planes: int, base: int, space: Bytes) -> list[Bytes] | None:
         """A folded frame's body. None if the exponents lie too far apart."""
-        if (base := folding.base_for(sample)) is None:
-            return None
-        columns = folding.column_count(len(block), planes)
+        columns = folding.column_count(block.size, planes)
         self._scratch.reset()
         tops, scratch = self._scratch.take(2 * columns).reshape(2, -1)
-        rest = space[: len(block) - columns]
+        rest = space[: block.size - columns]
         folding.fold(block, planes, tops, rest, scratch)
         if (table := folding.pack(tops, base, scratch)) is None:
             return None
         return [rest, table, as_bytes(self._compressor.compress(tops[: columns // 2].data))]
 
     def _unfold(self, body: Bytes, planes: int, out: Bytes) -> None:
-        columns = folding.column_count(len(out), planes)
+        columns = folding.column_count(out.size, planes)
         if planes == 1 or columns <= 0:
-            raise CorruptCheckpointError(f"{len(out)} bytes in {planes} planes cannot be folded")
-        table, pairs = folding.split_off_table(body[len(out) - columns :])
+            raise CorruptCheckpointError(f"{out.size} bytes in {planes} planes cannot be folded")
+        table, pairs = folding.split_off_table(body[out.size - columns :])
         tops = out[:columns]
-        self.decompress(pairs, columns // 2, tops)
+        self._decompress(pairs, columns // 2, tops)
         folding.unpack(tops, table)
-        folding.unfold(out, planes, body[: len(out) - columns])
+        folding.unfold(out, planes, body[: out.size - columns])
 
-    def _split(self, block: Bytes, planes: Bytes) -> Bytes:
-        # numpy vectorises shifts and narrowing casts, and does not vectorise strided copies.
-        words = block.view(f"<u{len(planes)}")
-        self._scratch.reset()
-        shifted = self._scratch.take(len(block)).view(words.dtype)
-        for position, plane in enumerate(planes):
-            source = np.right_shift(words, 8 * position, out=shifted) if position else words
-            np.copyto(plane, source, casting="unsafe")
-        return planes
 
-    def _expand(self, body: Bytes, planes: int, raw_size: int) -> list[Bytes]:
-        start = 4 * planes
-        sizes = struct.unpack_from(f"<{planes}I", body.data) if len(body) >= start else ()
-        if start + sum(sizes) != len(body):
-            raise CorruptCheckpointError("a frame's planes do not fill it")
-        self._scratch.reset()
-        expanded, full = [], raw_size // planes
-        for size in sizes:
-            plane = stored = body[start : start + size]
-            if size != full:
-                plane = self._scratch.take(full)
-                self.decompress(stored, full, plane)
-            expanded.append(plane)
-            start += size
-        return expanded
+def split_planes(body: Bytes, planes: int) -> list[Bytes]:
+    """The stored planes that follow a table of their sizes."""
+    start = 4 * planes
+    sizes = struct.unpack_from(f"<{planes}I", body.data) if body.size >= start else ()
+    if start + sum(sizes) != body.size:
+        raise CorruptCheckpointError("a frame's planes do not fill it")
+    return [body[start : (start := start + size)] for size in sizes]
 
 
 def _parse(frame: Bytes, raw_size: int) -> tuple[int, int, Bytes]:
     """A frame's encoding, number of planes and body."""
     body, header = frame[FRAME_HEADER.size :], frame.data
-    if frame_sizes(header) != (raw_size, len(body)):
+    if frame_sizes(header) != (raw_size, body.size):
         raise CorruptCheckpointError("a frame's header disagrees with the block table")
     encoding, planes, _, _ = FRAME_HEADER.unpack_from(header)
     if encoding not in (_RAW, _PLANES, _FOLDED):
         raise UnsupportedFormatError(f"block encoding {encoding} needs a newer dcp_ext")
-    if encoding == _RAW and len(body) != raw_size:
+    if encoding == _RAW and body.size != raw_size:
         raise CorruptCheckpointError("a raw frame is shorter than its block")
     if encoding != _RAW and (planes not in (1, 2, 4, 8) or raw_size % planes):
         raise CorruptCheckpointError(f"a frame of {raw_size} bytes declares {planes} planes")
@@ -209,6 +240,15 @@ def _frame(encoding: int, planes: int, raw_size: int, body: list[Bytes]) -> list
     if (size := sum(map(len, body))) >= raw_size:
         return None
     return [as_bytes(FRAME_HEADER.pack(encoding, planes, raw_size, size)), *body]
+
+
+def _split(block: Bytes, planes: Bytes) -> None:
+    # numpy vectorises narrowing casts, and not strided copies. So each plane is cast from words
+    # that begin one byte later, which leaves out the last element.
+    width, count = planes.shape
+    words = np.ndarray((width, count - 1), f"<u{width}", block.data, strides=(1, width))
+    np.copyto(planes[:, :-1], words, casting="unsafe")
+    planes[:, -1] = block[-width:]
 
 
 def _join(planes: list[Bytes], out: Bytes) -> None:

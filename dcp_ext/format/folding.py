@@ -41,7 +41,7 @@ def fold(block: Bytes, width: int, tops: Bytes, rest: Bytes, scratch: Bytes) -> 
 
 def unfold(block: Bytes, width: int, rest: Bytes) -> None:
     """Fills `block`, which starts with the top bytes."""
-    columns = len(block) - len(rest)
+    columns = block.size - rest.size
     first, step, spare = block[:columns], columns + 1, rest[(width - 1) * columns :]
     differences = [rest[row * columns : (row + 1) * columns] for row in range(width - 1)]
     for row, difference in enumerate(differences, 1):
@@ -75,7 +75,7 @@ def pack(tops: Bytes, base: int, scratch: Bytes) -> Bytes | None:
     tops -= base
     np.bitwise_and(tops, _OUT_OF_REACH, out=scratch)
     places = np.flatnonzero(np.not_equal(scratch, 0, out=scratch.view(bool)))
-    if len(places) > len(tops) // _BYTES_PER_OUTLIER:
+    if len(places) > tops.size // _BYTES_PER_OUTLIER:
         return None
     values = tops[places] + base
     tops[places] = 0
@@ -90,9 +90,9 @@ def pack(tops: Bytes, base: int, scratch: Bytes) -> Bytes | None:
 
 def split_off_table(data: Bytes) -> tuple[Bytes, Bytes]:
     """The table at the start of `data`, and what follows it."""
-    count = _HEADER.unpack_from(data.data)[1] if len(data) >= _HEADER.size else 0
+    count = _HEADER.unpack_from(data.data)[1] if data.size >= _HEADER.size else 0
     size = _HEADER.size + count * (_PLACE.itemsize + 1)
-    if len(data) < size:
+    if data.size < size:
         raise CorruptCheckpointError("a frame ends inside its outliers")
     return data[:size], data[size:]
 
@@ -100,13 +100,13 @@ def split_off_table(data: Bytes) -> tuple[Bytes, Bytes]:
 def unpack(tops: Bytes, table: Bytes) -> None:
     """Fills `tops` from its own first half."""
     base, count = _HEADER.unpack_from(table.data)
-    pairs, second = tops[: len(tops) // 2], tops[len(tops) // 2 :]
+    pairs, second = tops[: tops.size // 2], tops[tops.size // 2 :]
     # The second's sign goes to the top, where a signed shift leaves it as its steps come down.
     signed = np.add(pairs, pairs, out=second).view(np.int8)
     signed >>= 4
     tops &= _SIGN | _STEPS
     tops += base
-    values_at = len(table) - count
+    values_at = table.size - count
     try:
         tops.put(table[_HEADER.size : values_at].view(_PLACE), table[values_at:])
     except IndexError:

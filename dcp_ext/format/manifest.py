@@ -69,6 +69,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     world_size: Count
     directories: Count  # more than one on node-local disks
     files: list[FileRecord]
+    # The most that a block holds; see `block_size_for`.
     block_size: Annotated[int, msgspec.Meta(gt=0, le=MAX_BLOCK_SIZE)] = BLOCK_SIZE
     # See `catalog.py`: the items that have copies, and each rank's table, which stays encoded.
     originals: list[tuple[Count, int, bool]] = []

@@ -43,7 +43,7 @@ class HugePages:
 
     def prepare(self, size: int) -> None:
         """May make the file longer than `size`, until `trim`."""
-        while (start := self._prepared + self._gap) < min(size, self._limit):
+        while (start := self._prepared + self._gap) < size and start < self._limit:
             self._prepared = min(start + self._step, self._limit)
             seconds = _collapse(self._descriptor, start, self._prepared)
             if seconds is None:
@@ -54,10 +54,15 @@ class HugePages:
                 self._gap, self._step = 0, min(2 * self._step, _STEP)
 
     def prepare_range(self, start: int, stop: int) -> None:
-        """For a file whose other bytes are not this writer's: only the pages inside the range."""
-        if self._limit and not self._gap:
-            self._prepared, self._limit = start + -start % HUGE_PAGE, stop - stop % HUGE_PAGE
-            self.prepare(stop)
+        """For a file whose other bytes are not the caller's: only the pages inside the range.
+
+        Threads may call it side by side. After a slow request it asks no more.
+        """
+        start, stop = start + -start % HUGE_PAGE, stop - stop % HUGE_PAGE
+        if self._limit and start < stop:
+            seconds = _collapse(self._descriptor, start, stop)
+            if seconds is None or seconds > _SLOW * (stop - start):
+                self._limit = 0
 
     def trim(self, size: int) -> None:
         if self._prepared > size:

@@ -23,7 +23,7 @@ class FullCall:
     channel: TensorChannel
     operation: Operation
     file: SingleFile | None  # None on a rank other than 0 whose path is of no use
-    memory_limit: int
+    memory_limit: int | None
     progress: bool
 
     @property
@@ -39,7 +39,7 @@ def full_call(
     group: dist.ProcessGroup | None,
     storage_options: Mapping[str, Any] | None,
     audit: PathLike | None,
-    memory_limit: int,
+    memory_limit: int | None,
     progress: bool,
 ) -> Iterator[FullCall]:
     with tensor_channel(group, f"{kind}_full") as channel:

@@ -5,6 +5,8 @@ the headers. Elsewhere a file is streamed by one rank. Its header then comes fir
 through the data once before, for the checksums alone.
 """
 
+import functools
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
@@ -17,6 +19,8 @@ from dcp_ext.audit import records
 from dcp_ext.audit.operation import Operation, progress_bar
 from dcp_ext.distributed.collective import FirstFailure
 from dcp_ext.distributed.point_to_point import MESSAGE_SIZE, TensorChannel, await_copies
+from dcp_ext.engine.pipeline import Pipeline, Task, Worker
+from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT, Budget, fair_share
 from dcp_ext.errors import CheckpointError, StorageError
 from dcp_ext.format.safetensors_header import block_count, encode_header
 from dcp_ext.fs.directory import Appender, Directory, temporary_name
@@ -29,12 +33,14 @@ from dcp_ext.tensors.boxes import Box, boxes_of_range
 from dcp_ext.tensors.buffers import (
     BLOCK_SIZE,
     Bytes,
-    aligned_bytes,
     as_bytes,
     checksum,
     checksum_of,
+    cut,
+    empty_bytes,
 )
 from dcp_ext.tensors.casts import describe_cast, loss_of
+from dcp_ext.tensors.devices import DeviceStream, stream_for
 from dcp_ext.tensors.pieces import reoriented
 from dcp_ext.tensors.views import copy_whole, memory_of
 
@@ -62,8 +68,18 @@ class _Writers(NamedTuple):
     share_files: bool
 
 
+class _Gathering(NamedTuple):
+    """What the calling thread has found of a span, for a worker to complete."""
+
+    data: Bytes | None  # with all but the `own` parts, unless those are all that there is
+    own: list[tuple[Part, torch.Tensor, DeviceStream]]
+
+
 class Export:
-    """`directory` is None on a rank that could not open it. `shard` gives this rank's by number."""
+    """`directory` is None on a rank that could not open it. `shard` gives this rank's by number.
+
+    With `reads_lazily`, each call of `shard` reads a tensor, so files are written one by one.
+    """
 
     def __init__(
         self,
@@ -71,16 +87,18 @@ class Export:
         directory: Directory | None,
         shard: Callable[[int], torch.Tensor],
         *,
-        memory_limit: int,
+        memory_limit: int | None = None,
+        reads_lazily: bool = False,
         progress: bool = False,
         operation: Operation | None = None,
     ) -> None:
         self._channel, self._directory, self._shard = channel, directory, shard
         self._shows_progress, self._operation = progress and channel.rank == 0, operation
-        self._span_size = min(MESSAGE_SIZE, memory_limit // 8 // BLOCK_SIZE * BLOCK_SIZE)
-        self._buffer = aligned_bytes(0)
-        if isinstance(directory, RemoteDirectory):
-            directory.senders = Senders(memory_limit // 2)
+        self._reads_lazily = reads_lazily
+        if isinstance(directory, RemoteDirectory):  # Half is for the parts of its uploads.
+            memory_limit = (memory_limit or DEFAULT_MEMORY_LIMIT) // 2
+            directory.senders = Senders(memory_limit)
+        self._budget = Budget.for_threads(memory_limit, fair_share(1))
 
     @autograd_paused
     def write(self, files: Mapping[str, PlannedFile], on_ready: Callable[[], None]) -> None:
@@ -94,7 +112,13 @@ class Export:
         def plan(_: object) -> list[Rounds]:
             tensors = {name: file.tensors for name, file in files.items()}
             return plan_export(
-                tensors, writers.ranks, channel.size, self._span_size, one_writer_each=is_streamed
+                tensors,
+                writers.ranks,
+                channel.size,
+                min(MESSAGE_SIZE, self._budget.task_size),
+                one_writer_each=is_streamed,
+                threads=self._budget.threads,
+                files_at_once=1 if self._reads_lazily else self._budget.threads,
             )
 
         is_streamed = not writers.share_files
@@ -154,6 +178,7 @@ class Export:
 
     def _patch(self, files: Mapping[str, PlannedFile], rounds: Rounds) -> None:
         channel, patchers = self._channel, dict[str, Patcher]()
+        opening = threading.Lock()
         temporaries = {name: temporary_name(name) for name in files}
 
         def create() -> dict[str, tuple[str, int]]:
@@ -163,8 +188,9 @@ class Export:
 
         def put(span: Span, data: Bytes) -> None:
             temporary, data_at = places[span.file]
-            if span.file not in patchers:
-                patchers[span.file] = self._local().patcher(temporary)
+            with opening:
+                if span.file not in patchers:
+                    patchers[span.file] = self._local().patcher(temporary)
             patchers[span.file].write_at(data_at + span.offset, data)
 
         def sync() -> None:
@@ -182,7 +208,7 @@ class Export:
 
         try:
             places = channel.decide(create)
-            own = self._pass(rounds, put, sync)
+            own = self._pass(rounds, put, end_round=sync)
             channel.gather(lambda: own, finish)
         finally:
             with suppress(StorageError):
@@ -218,7 +244,7 @@ class Export:
         announced = self._pass(rounds, None)
         unwritten = channel.deal(lambda: announced, deal)
         try:
-            written = self._pass(rounds, put)
+            written = self._pass(rounds, put, in_order=True)
             with channel.together():
                 if written != announced:
                     raise CheckpointError("The tensors changed while they were being saved.")
@@ -233,25 +259,43 @@ class Export:
         self,
         rounds: Rounds,
         put: Callable[[Span, Bytes], None] | None,
+        *,
+        in_order: bool = False,
         end_round: Callable[[], None] = lambda: None,
     ) -> _Checksums:
-        """A rank that fails keeps to the round, after which all raise."""
+        """Workers gather, checksum and `put` the spans. A rank that fails keeps to the round."""
         checksums: _Checksums = {}
         total = sum(span.size for span in self._written(rounds))
-        with progress_bar("Saving", total, shown=self._shows_progress and bool(put)) as advance:
-            for spans in rounds:
-                with self._channel.together():
-                    failure = FirstFailure()
-                    for span in spans:
-                        if span.writer != self._channel.rank:
-                            self._send(span, failure)
-                        elif (data := self._collect(span, failure)) is not None:
-                            with failure.deferring():
-                                checksums[span.file, span.offset] = _checksums_of(data)
-                                put(span, data) if put else None
-                                advance(span.size)
-                    failure.raise_if_any()
-                    end_round()
+        pipeline, last = Pipeline(self._budget), None
+
+        def write(span: Span, gathering: _Gathering, after: Task | None, worker: Worker) -> None:
+            data = _completed(span, gathering, worker)
+            checksums[span.file, span.offset] = [checksum([b]) for b in cut(data, BLOCK_SIZE)]
+            if after:
+                pipeline.wait_for(after)
+            if put:
+                put(span, data)
+
+        shown = self._shows_progress and bool(put)
+        try:
+            with progress_bar("Saving", total, shown=shown) as advance, pipeline:
+                for spans in rounds:
+                    with self._channel.together():
+                        failure = FirstFailure()
+                        for span in spans:
+                            if span.writer != self._channel.rank:
+                                self._send(span, failure)
+                            elif gathering := self._collect(span, failure):
+                                with failure.deferring():
+                                    after = last if in_order else None
+                                    work = functools.partial(write, span, gathering, after)
+                                    last = pipeline.submit(work, span.size, after)
+                                    pipeline.then(functools.partial(advance, span.size))
+                        failure.raise_if_any()
+                        pipeline.drain()
+                        end_round()
+        finally:
+            pipeline.stop()
         return checksums
 
     def _send(self, span: Span, failure: FirstFailure) -> None:
@@ -259,45 +303,29 @@ class Export:
         if boxes := [box for box, _, _ in _regions(span, part)]:
             message, places = self._message(span, boxes)
             with failure.deferring():
+                view = self._view(part)
                 for box, place in zip(boxes, places, strict=True):
-                    self._copy(span, part, box, place)
+                    _copy(span, part, view, box, place)
+                await_copies(message if view.is_cpu else view)
             self._channel.send(message, span.writer)
 
-    def _collect(self, span: Span, failure: FirstFailure) -> Bytes | None:
-        """The span's bytes, or None once this rank has failed."""
-        with failure.deferring():
-            if not failure.error and (memory := self._own_memory(span)) is not None:
-                return memory
-            if len(self._buffer) < span.size:
-                self._buffer = aligned_bytes(span.size)
+    def _collect(self, span: Span, failure: FirstFailure) -> _Gathering | None:
+        """Receives the other ranks' parts. None once this rank has failed."""
+        data, own = None, []
         for part in span.parts:
-            regions, sender = list(_regions(span, part)), part.holders[0][0]
-            if regions and sender != span.writer:
-                message, arrived = self._message(span, [box for box, _, _ in regions])
+            if (sender := part.holders[0][0]) == span.writer:
+                with failure.deferring():
+                    if not failure.error:
+                        own.append((part, view := self._view(part), stream_for(view)))
+            elif boxes := [box for box, _, _ in _regions(span, part)]:
+                message, arrived = self._message(span, boxes)
                 self._channel.receive(message, sender)
-            with failure.deferring():
-                elements = torch.from_numpy(self._buffer[: span.size]).view(span.dtype)
-                for number, (box, outer, start) in enumerate([] if failure.error else regions):
-                    place = box.relative_to(outer).of(
-                        elements[start:][: outer.volume].view(outer.sizes)
-                    )
-                    if sender == span.writer:
-                        self._copy(span, part, box, place)
-                    else:
-                        copy_whole(arrived[number], place)
-                        await_copies(message)
-        return None if failure.error else self._buffer[: span.size]
-
-    def _own_memory(self, span: Span) -> Bytes | None:
-        """If the span's bytes lie in one of this rank's shards as they are."""
-        [part, *others], itemsize = span.parts, span.dtype.itemsize
-        reach = part.box.span(span.shape)
-        if others or part.holders[0][0] != span.writer or len(reach) != part.box.volume:
-            return None
-        view = self._view(part)
-        if view.dtype != span.dtype or (memory := memory_of(view)) is None:
-            return None
-        return memory[(span.elements.start - reach.start) * itemsize :][: span.size]
+                with failure.deferring():
+                    data = empty_bytes(span.size) if data is None else data
+                    for (_, place), values in zip(_places(span, part, data), arrived, strict=True):
+                        copy_whole(values, place)
+                    await_copies(message)
+        return None if failure.error else _Gathering(data, own)
 
     def _message(self, span: Span, boxes: list[Box]) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """It holds the boxes one after the other."""
@@ -308,12 +336,6 @@ class Export:
 
     def _view(self, part: Part) -> torch.Tensor:
         return reoriented(part.local.of(self._shard(part.holders[0][1])), part.dims)
-
-    def _copy(self, span: Span, part: Part, box: Box, out: torch.Tensor) -> None:
-        values = box.relative_to(part.box).of(self._view(part))
-        check_export_cast(span.key, values, span.dtype)
-        copy_whole(values, out)
-        await_copies(out if values.is_cpu else values)
 
     def _written(self, rounds: Rounds) -> Iterator[Span]:
         return (span for spans in rounds for span in spans if span.writer == self._channel.rank)
@@ -370,8 +392,43 @@ def _regions(span: Span, part: Part) -> Iterator[tuple[Box, Box, int]]:
         start += outer.volume
 
 
-def _checksums_of(data: Bytes) -> list[int]:
-    return [checksum([data[at : at + BLOCK_SIZE]]) for at in range(0, len(data), BLOCK_SIZE)]
+def _places(span: Span, part: Part, data: Bytes) -> Iterator[tuple[Box, torch.Tensor]]:
+    """Each box that the two have in common, and where it belongs in the span's `data`."""
+    elements = torch.from_numpy(data).view(span.dtype)
+    for box, outer, start in _regions(span, part):
+        yield box, box.relative_to(outer).of(elements[start:][: outer.volume].view(outer.sizes))
+
+
+def _completed(span: Span, gathering: _Gathering, worker: Worker) -> Bytes:
+    """The span's bytes. They are valid until the worker's task ends."""
+    data, own = gathering
+    if data is None:
+        if len(span.parts) == 1 and (memory := _own_memory(span, *own[0][:2])) is not None:
+            return memory
+        data = worker.staging(span.size, own[0][2])
+    for part, view, stream in own:
+        with worker.on(stream):
+            for box, place in _places(span, part, data):
+                _copy(span, part, view, box, place)
+    worker.await_device()
+    return data
+
+
+def _own_memory(span: Span, part: Part, view: torch.Tensor) -> Bytes | None:
+    """If the span's bytes lie in `view` as they are."""
+    reach = part.box.span(span.shape)
+    if len(reach) != part.box.volume or view.dtype != span.dtype:
+        return None
+    if (memory := memory_of(view)) is None:
+        return None
+    return memory[(span.elements.start - reach.start) * span.dtype.itemsize :][: span.size]
+
+
+def _copy(span: Span, part: Part, view: torch.Tensor, box: Box, out: torch.Tensor) -> None:
+    """One box of a part, whose values are `view`."""
+    values = box.relative_to(part.box).of(view)
+    check_export_cast(span.key, values, span.dtype)
+    copy_whole(values, out)
 
 
 def _headers(files: Mapping[str, PlannedFile], by_rank: list[_Checksums]) -> dict[str, bytes]:

@@ -14,7 +14,7 @@ from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
 from dcp_ext.tensors.pieces import Dims, Traced
 from dcp_ext.tensors.tree import TensorStub
 
-# The ranks meet after each writer has written this much, so that none waits long for another.
+# The ranks meet after a writer's threads have each written this much, so that none waits long.
 ROUND_SIZE = 64 * MiB
 
 
@@ -76,15 +76,19 @@ def plan_export(
     span_size: int,
     *,
     one_writer_each: bool,
+    threads: int = 1,
+    files_at_once: int = 1,
 ) -> list[Rounds]:
     """Each rank's spans, as writer or as sender. They have one common order, so none can deadlock.
 
     With `one_writer_each`, a file's spans go to one of `writers`, in the order of the bytes.
+    Otherwise `files_at_once` files take turns, since each takes only one write at a time.
     """
-    written, turns, may_write = Counter[int](), itertools.count(), set(writers)
-    timeline: list[tuple[int, Span]] = []
-    for file, owner in zip(files, itertools.cycle(writers)):
-        offset = 0
+    turns, may_write = itertools.count(), set(writers)
+    in_turns: list[tuple[tuple[int, float], Span]] = []
+    for number, (file, owner) in enumerate(zip(files, itertools.cycle(writers))):
+        offset, size = 0, sum(tensor.size for tensor in files[file].values())
+        group = number if one_writer_each else number // files_at_once
         for key, tensor in files[file].items():
             for elements, parts in _cut(tensor, span_size):
                 turn, writer = next(turns), owner
@@ -94,16 +98,20 @@ def plan_export(
                     writer = writer if writer in may_write else writers[turn % len(writers)]
                 chosen = [_from_one_holder(part, writer, turn) for part in parts]
                 span = Span(file, offset, key, tensor.dtype, tensor.shape, elements, writer, chosen)
-                timeline.append((written[writer], span))
-                written[writer] += span.size
+                in_turns.append(((group, offset / size), span))
                 offset += span.size
-    count = -(-max(written.values(), default=0) // ROUND_SIZE)
+    written, timeline = Counter[int](), list[tuple[int, Span]]()
+    for _, span in sorted(in_turns, key=lambda each: each[0]):
+        timeline.append((written[span.writer], span))
+        written[span.writer] += span.size
+    round_size = ROUND_SIZE * (1 if one_writer_each else threads)
+    count = -(-max(written.values(), default=0) // round_size)
     plans: list[Rounds] = [[[] for _ in range(count)] for _ in range(world_size)]
     for position, span in sorted(timeline, key=lambda each: each[0]):
-        plans[span.writer][position // ROUND_SIZE].append(span)
+        plans[span.writer][position // round_size].append(span)
         for part in span.parts:
             if (sender := part.holders[0][0]) != span.writer:
-                plans[sender][position // ROUND_SIZE].append(span._replace(parts=[part]))
+                plans[sender][position // round_size].append(span._replace(parts=[part]))
     return plans
 
 

@@ -21,7 +21,6 @@ from dcp_ext.compat.internals import has_cpu_backend
 from dcp_ext.distributed.collective import FirstFailure
 from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
 from dcp_ext.distributed.job import has_store
-from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT
 from dcp_ext.errors import CheckpointNotFoundError, StateMismatchError, StorageError, some_of, warn
 from dcp_ext.format.blocks import StoredItem
 from dcp_ext.format.catalog import Catalog, whole_index
@@ -76,7 +75,7 @@ def load_full(
     storage_options: Mapping[str, Any] | None = None,
     process_group: dist.ProcessGroup | None = None,
     audit: PathLike | None = None,
-    memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    memory_limit: int | None = None,
     progress: bool = False,
 ) -> None:
     """Loads whole tensors into `state`, in place, however that is sharded.

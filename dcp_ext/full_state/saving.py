@@ -13,7 +13,6 @@ from torch.distributed.checkpoint.stateful import Stateful
 from dcp_ext.audit import records
 from dcp_ext.audit.operation import progress_bar
 from dcp_ext.compat.internals import global_shape
-from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT
 from dcp_ext.errors import some_of, warn
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.full_state.calls import FullCall, full_call
@@ -43,7 +42,7 @@ def save_full(
     storage_options: Mapping[str, Any] | None = None,
     process_group: dist.ProcessGroup | None = None,
     audit: PathLike | None = None,
-    memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    memory_limit: int | None = None,
     progress: bool = False,
 ) -> None:
     """Writes `state`, with whole tensors, for plain torch, safetensors or transformers to open.

@@ -20,7 +20,7 @@ from dcp_ext.fs.locations import Locations, PathLike, shown, split_name
 from dcp_ext.full_state import safetensors_files, torch_file
 from dcp_ext.full_state.export import Export
 from dcp_ext.full_state.export_plan import Distributed, Part
-from dcp_ext.load.item_reader import MEMORY_LIMIT, ItemReader
+from dcp_ext.load.item_reader import ItemReader
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.tree import Tree, flattened
 from dcp_ext.tensors.views import DTYPE_NAMES
@@ -126,7 +126,7 @@ class SingleFile:
             for n, each in enumerate(distinct)
         }
         read = functools.lru_cache(1)(lambda number: distinct[number].read())
-        export = Export(TensorChannel(None), self.directory, read, memory_limit=MEMORY_LIMIT)
+        export = Export(TensorChannel(None), self.directory, read, reads_lazily=True)
         tensors = {key: held[each] for key, each in flat.items()}
         replacement = self.begin(tensors, max_shard_size, beside or {})
         with replacement.writing():

@@ -191,5 +191,5 @@ def _verified(item: StoredItem, block: Block, stored: Bytes) -> Bytes:
 
 
 def _take(sink: ItemSink, blocks: list[tuple[Block, Bytes]], verify: bool, worker: Worker) -> None:
-    for block, stored in blocks:
-        sink.take(block, _verified(sink.item, block, stored) if verify else stored, worker)
+    stored = [_verified(sink.item, *each) if verify else each[1] for each in blocks]
+    sink.take([block for block, _ in blocks], stored, worker)

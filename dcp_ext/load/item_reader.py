@@ -19,13 +19,11 @@ from dcp_ext.format.values import load_value
 from dcp_ext.fs.directory import Directory
 from dcp_ext.load.sinks import CheckingSink, Destination, ItemSink, Target
 from dcp_ext.tensors.boxes import Box
-from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
-
-MEMORY_LIMIT = 128 * MiB
+from dcp_ext.tensors.buffers import BLOCK_SIZE
 
 
 def budget_for(directories: Sequence[Directory]) -> Budget:
-    return Budget.of(MEMORY_LIMIT, None, 1, remote=not all(each.is_local for each in directories))
+    return Budget.of(None, None, 1, remote=not all(each.is_local for each in directories))
 
 
 def _queue(file: StoredFile, item: StoredItem, wanted: Destination, queue: ReadQueue) -> None:
@@ -90,7 +88,7 @@ class ItemReader:
 
     @contextmanager
     def _queue_for(self, pieces: Sequence[ItemCopy]) -> Iterator[ReadQueue]:
-        budget = self._budget
+        budget = self._budget.for_size(sum(piece.location.length for piece in pieces))
         is_local = all(directory.is_local for directory in self._directories)
         is_small = all(piece.location.length < BLOCK_SIZE for piece in pieces)
         if is_local and is_small and not self._catalog.bases:

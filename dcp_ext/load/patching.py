@@ -6,8 +6,9 @@ words that the ranks have changed must add up to those that the saver stored.
 """
 
 import functools
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -17,19 +18,35 @@ from torch.distributed.checkpoint.planner import ReadItem
 
 from dcp_ext.engine.data_file import NamingDamage
 from dcp_ext.engine.pipeline import Pipeline, Worker
-from dcp_ext.engine.read_loop import BlockFile, BlockRead, ReadQueue
+from dcp_ext.engine.read_loop import BlockRead, ReadQueue, Sink
 from dcp_ext.engine.resources import Budget
 from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format.blocks import Block, StoredItem
 from dcp_ext.format.catalog import ItemAddress, address_of
-from dcp_ext.format.differences import Difference, decode_difference, frames_of, starts_whole
+from dcp_ext.format.differences import (
+    Difference,
+    Words,
+    decode_differences,
+    frames_of,
+    parse_difference,
+    starts_whole,
+)
 from dcp_ext.load.requests import LoadJob
 from dcp_ext.load.sinks import Destination, ItemSink, StreamSink, Target
 from dcp_ext.pauses import autograd_paused
-from dcp_ext.tensors.boxes import Box
-from dcp_ext.tensors.buffers import Bytes
-from dcp_ext.tensors.fingerprints import digest_of_words, fingerprint_of
-from dcp_ext.tensors.views import INTEGER_OF_SIZE, Layout, address_range
+from dcp_ext.tensors.boxes import Box, Positions
+from dcp_ext.tensors.buffers import Bytes, as_bytes
+from dcp_ext.tensors.devices import download, uploaded
+from dcp_ext.tensors.fingerprints import digests_of_words, fingerprint_tensors
+from dcp_ext.tensors.views import (
+    INTEGER_OF_SIZE,
+    Layout,
+    address_range,
+    memory_of,
+)
+
+_BYTES_PER_CHANGE = 16  # of a task's size. With them, a worker holds about twice that size.
+_PATCHED_PER_TASK = 4  # A patch touches few of its blocks' bytes, so its tasks span that many.
 
 
 class _Place(NamedTuple):
@@ -52,7 +69,7 @@ class _PartialDigest(NamedTuple):
     """Of a block whose changes lie on several ranks. Replicas report equal ones."""
 
     place: _Place
-    block: int
+    block: int  # its start
     own: int
     whole: int
 
@@ -88,11 +105,18 @@ class _Fetched(ItemSink):
     def wanted_blocks(self) -> list[Block]:
         return self.sink.wanted_blocks()
 
-    def reads_of(self, blocks: Iterable[Block], file: BlockFile) -> list[BlockRead]:
-        return [(self, block, block.size) for block in blocks]
+    def reads_of(self, blocks: Iterable[Block]) -> list[BlockRead]:
+        return Sink.reads_of(self, blocks)
 
-    def take(self, block: Block, stored: Bytes, worker: Worker, in_place: bool = False) -> None:
-        self.blocks[block] = stored.copy()
+    def take(self, run: list[Block], stored: list[Bytes], worker: Worker) -> None:
+        self.blocks.update(zip(run, (as_bytes(each.tobytes()) for each in stored), strict=True))
+
+    def tasks(self, size: int) -> Iterator[dict[Block, Bytes]]:
+        """Hands its blocks over in order, about `size` raw bytes at a time, or a stream's all."""
+        blocks, self.blocks = self.blocks, {}
+        in_order = sorted(blocks, key=lambda block: block.number)
+        for _, of_task in itertools.groupby(in_order, lambda block: max(block.start, 0) // size):
+            yield {block: blocks[block] for block in of_task}
 
 
 class Patching:
@@ -131,12 +155,20 @@ class Patching:
     @autograd_paused
     def apply(self, budget: Budget) -> Outcome:
         fetched, self._fetched = self._fetched, []
+        stale = self._altered([each.sink for each in fetched], budget)
         with Pipeline(budget) as pipeline:
             queue = ReadQueue(pipeline)
             for each in fetched:
-                each.sink.claim_targets(queue)
-                pipeline.submit(functools.partial(self._apply, each), 0)
-                pipeline.then(functools.partial(self._commit, each.sink))
+                sink, keys = each.sink, {target.key for target in each.sink.targets}
+                if sink in stale:
+                    self._outcome.stale |= keys
+                    continue
+                (self._patched if sink.item.held_at else self._outcome.unpatched).update(keys)
+                sink.claim_targets(queue)
+                for blocks in each.tasks(_PATCHED_PER_TASK * budget.task_size):
+                    work = functools.partial(self._apply, sink, blocks, budget.task_size)
+                    pipeline.submit(work, 0)
+                pipeline.then(functools.partial(self._commit, sink))
         return self._outcome
 
     def load_again(self, keys: set[str]) -> None:
@@ -146,17 +178,7 @@ class Patching:
 
     def finish(self, budget: Budget) -> None:
         """Notes what the tensors hold now."""
-        fingerprints: dict[_Place, int] = {}
-
-        def note(place: _Place, _: Worker) -> None:
-            fingerprints[place] = fingerprint_of(self._filled[place])
-
-        with Pipeline(budget) as pipeline:
-            for place, tensor in self._filled.items():
-                if tensor.is_cpu:
-                    pipeline.submit(functools.partial(note, place), 0)
-                else:  # on the stream that waits for the load
-                    note(place, pipeline.caller_worker)
+        fingerprints = _fingerprints(self._filled, budget)
         self._held.save_id, self._held.fingerprints = self._save_id, fingerprints
 
     def _note_filled(self, sink: ItemSink) -> None:
@@ -171,47 +193,89 @@ class Patching:
             sink.commit()
             self._note_filled(sink)
 
-    def _apply(self, fetched: _Fetched, worker: Worker) -> None:
-        sink, blocks, fetched.blocks = fetched.sink, fetched.blocks, {}
-        keys, held_at = {target.key for target in sink.targets}, sink.item.held_at
-        if held_at and not all(self._holds(each, sink, held_at, worker) for each in sink.targets):
-            self._outcome.stale.update(keys)
-            return
-        (self._patched if held_at else self._outcome.unpatched).update(keys)
+    def _altered(self, sinks: Sequence[ItemSink], budget: Budget) -> set[ItemSink]:
+        """Those that are to be patched, and have a target which is not as the last load left it."""
+        places = {
+            (sink, _Place(base, target.box, target.key)): _patchable(target, sink.item.layout)
+            for sink in sinks
+            if (base := sink.item.held_at)
+            for target in sink.targets
+        }
+        known = self._held.fingerprints
+        tensors = {at: each for (_, at), each in places.items() if each is not None and at in known}
+        found = _fingerprints(tensors, budget)
+        return {sink for sink, at in places if at not in found or found[at] != known[at]}
+
+    def _apply(
+        self, sink: ItemSink, blocks: dict[Block, Bytes], task_size: int, worker: Worker
+    ) -> None:
         if isinstance(sink, StreamSink):
-            sink.take_stream(
-                map(blocks.__getitem__, sorted(blocks, key=lambda b: b.number)), worker
-            )
+            sink.take_stream(iter(blocks.values()), worker)
             return
+        stacks = {}
         for block, stack in blocks.items():
-            if held_at and block.start >= 0 and not starts_whole(stack):
-                with NamingDamage(sink.key, sink.url):
-                    self._patch(sink, block, stack, worker)
+            if sink.item.held_at and block.start >= 0 and not starts_whole(stack):
+                stacks[block] = stack
             else:
-                sink.take(block, stack, worker)
-            worker.reset()
+                sink.take([block], [stack], worker)
+                worker.reset()
+        with NamingDamage(sink.key, sink.url):
+            self._patch(sink, stacks, task_size // _BYTES_PER_CHANGE, worker)
 
-    def _holds(self, target: Target, sink: ItemSink, base: ItemAddress, worker: Worker) -> bool:
-        known = self._held.fingerprints.get(_Place(base, target.box, target.key))
-        if known is None or (tensor := _patchable(target, sink.item.layout)) is None:
-            return False
-        with worker.copying(target.ready):
-            return fingerprint_of(tensor) == known
-
-    def _patch(self, sink: ItemSink, block: Block, stack: Bytes, worker: Worker) -> None:
-        layout, whole = sink.item.layout, 0
+    def _patch(
+        self, sink: ItemSink, stacks: dict[Block, Bytes], most_changes: int, worker: Worker
+    ) -> None:
+        layout = sink.item.layout
         assert layout
-        own: dict[Target, int] = defaultdict(int)
-        for frame in frames_of(stack):
-            difference = decode_difference(frame, block.raw_size, worker.codec)
-            whole += difference.digest
+        whole = Counter[int]()  # the stored digests, by the block's start
+        own = {target: Counter[int]() for target in sink.targets}
+        for batch in _batches(stacks, most_changes):
+            if any(each.width != layout.dtype.itemsize for each in batch):
+                raise CorruptCheckpointError("a difference has words of another width")
+            positions, steps = decode_differences(batch, worker.codec)
+            whole.update({each.start: each.digest for each in batch})
             for target in sink.targets:
-                with worker.copying(target.ready):
-                    own[target] += _add(difference, block.start, layout, target)
-        for target, digest in own.items():
-            if (digest - whole) % (1 << 64) and digest:
-                place = _Place(address_of(sink.item.location), target.box, target.key)
-                self._outcome.digests.append(_PartialDigest(place, block.number, digest, whole))
+                own[target].update(_apply_to(target, layout, batch, positions, steps, worker))
+            worker.reset()
+        for target, digests in own.items():
+            place = _Place(address_of(sink.item.location), target.box, target.key)
+            self._outcome.digests += [
+                _PartialDigest(place, start, digest, whole[start])
+                for start, digest in digests.items()
+                if digest and (digest - whole[start]) % (1 << 64)
+            ]
+
+
+def _fingerprints(tensors: Mapping[_Place, torch.Tensor], budget: Budget) -> dict[_Place, int]:
+    """The workers hash the host's tensors, while this thread has the devices do theirs."""
+    found: dict[_Place, int] = {}
+
+    def note(place: _Place, _: Worker) -> None:
+        found.update(fingerprint_tensors({place: tensors[place]}))
+
+    with Pipeline(budget) as pipeline:
+        for place in (place for place, tensor in tensors.items() if tensor.is_cpu):
+            pipeline.submit(functools.partial(note, place), 0)
+        found.update(fingerprint_tensors({at: t for at, t in tensors.items() if not t.is_cpu}))
+    return found
+
+
+def _batches(stacks: dict[Block, Bytes], most_changes: int) -> Iterator[list[Difference]]:
+    """Differences that can be applied together: each is of another block, and of the same depth."""
+    parsed = (
+        [parse_difference(frame, block.start, block.raw_size) for frame in frames_of(stack)]
+        for block, stack in stacks.items()
+    )
+    for layer in itertools.zip_longest(*parsed):
+        batch: list[Difference] = []
+        changes = 0
+        for difference in filter(None, layer):
+            if batch and changes + difference.changes > most_changes:
+                yield batch
+                batch, changes = [], 0
+            batch.append(difference)
+            changes += difference.changes
+        yield batch
 
 
 def _patchable(target: Target, layout: Layout | None) -> torch.Tensor | None:
@@ -222,22 +286,45 @@ def _patchable(target: Target, layout: Layout | None) -> torch.Tensor | None:
     return None if tensor.is_neg() else tensor
 
 
-def _add(difference: Difference, start: int, layout: Layout, target: Target) -> int:
-    """Applies what lies in the target's box, and returns the digest of those words."""
-    tensor, width = target.tensor, layout.dtype.itemsize
-    assert tensor is not None
-    if difference.steps.itemsize != width:
-        raise CorruptCheckpointError("a difference has words of another width")
-    chosen, offsets = target.box.locate(
-        difference.positions + start // width, layout.shape, tensor.stride()
-    )
+def _apply_to(
+    target: Target,
+    layout: Layout,
+    batch: Sequence[Difference],
+    positions: Positions,
+    steps: Words,
+    worker: Worker,
+) -> dict[int, int]:
+    """Applies the changes in the target's box. Returns their digests, by their blocks' starts."""
+    assert target.tensor is not None
+    chosen, offsets = target.box.locate(positions, layout.shape, target.tensor.stride())
     if not len(offsets):
-        return 0
+        return {}
+    values = _add(target, offsets, steps[chosen], worker)
+    own, firsts = positions[chosen], [each.start // steps.itemsize for each in batch]
+    edges = [*own.searchsorted(firsts).tolist(), len(own)]
+    in_block = np.repeat(firsts, np.diff(edges))
+    digests = digests_of_words(np.subtract(own, in_block, out=in_block), values, edges)
+    return {each.start: digest for each, digest in zip(batch, digests, strict=True)}
+
+
+def _add(target: Target, offsets: Positions, steps: Words, worker: Worker) -> Words:
+    """Adds `steps` to the words at `offsets` of the target's memory, and returns the sums."""
+    tensor, width = target.tensor, steps.itemsize
+    assert tensor is not None
     low, high = address_range(tensor)
-    words = tensor.view(INTEGER_OF_SIZE[width]).as_strided([(high - low) // width], [1])
-    index = torch.from_numpy(offsets).to(tensor.device)
-    old = words.index_select(0, index).cpu()
-    new = old.numpy().view(difference.steps.dtype)
-    np.add(new, difference.steps[chosen], out=new)
-    words.index_copy_(0, index, old.to(tensor.device))
-    return digest_of_words(difference.positions[chosen], new)
+    words = tensor.as_strided([(high - low) // width], [1]).view(INTEGER_OF_SIZE[width])
+    # On the host, torch would start a team of threads for each worker.
+    if (memory := memory_of(words)) is not None:
+        sums: Words = memory.view(steps.dtype).take(offsets) + steps
+        memory.view(steps.dtype)[offsets] = sums
+        return sums
+    staging = worker.staging(offsets.nbytes + steps.nbytes, target.stream)
+    places, data = staging[: offsets.nbytes], staging[offsets.nbytes :]
+    places[:], data[:] = offsets.view(np.uint8), steps.view(np.uint8)
+    with worker.on(target.stream):
+        index = uploaded(places, torch.int64, words.device)
+        new = uploaded(data, words.dtype, words.device).add_(words[index])
+        words.index_copy_(0, index, new)
+        download(new.untyped_storage(), data)
+    worker.await_device()
+    return data.view(steps.dtype)

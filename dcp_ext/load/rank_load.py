@@ -33,7 +33,7 @@ class LoadOptions:
     process_group: dist.ProcessGroup | None
     timeout: float
     thread_count: int | None
-    memory_limit: int
+    memory_limit: int | None
     progress: bool
     unconnected: str | None = None  # why gloo cannot connect, if the caller knows and has warned
     changes_state: bool = True  # Otherwise a rank need not wait for the others' checks.
@@ -77,7 +77,7 @@ class Load:
         requests = ReadRequests(self._job, items, route.sources)
         total = sum(request.location.length for request in requests.by_address.values())
         shown = self._options.progress and self._assignment.rank == 0
-        pipeline = Pipeline(self._budget(route))
+        pipeline = Pipeline(self._budget(route, total))
         try:
             with progress_bar("Loading", total, shown=shown) as requests.advance, pipeline:
                 self._load(route, requests, pipeline)
@@ -168,7 +168,7 @@ class Load:
         by_rank = [*[()] * self._assignment.rank, items]
         return Route(choose_sources(by_rank, self._job.catalog).sources[-1])
 
-    def _budget(self, route: Route) -> Budget:
+    def _budget(self, route: Route, size: int) -> Budget:
         job, options = self._job, self._options
         remote = not job.directory.is_local or (
             job.fallback is not None and not job.fallback.is_local
@@ -179,6 +179,8 @@ class Load:
             self._assignment.ranks_on_host,
             remote=remote,
         )
+        if not job.catalog.bases:  # A delta's own files say little of its size.
+            budget = budget.for_size(size)
         if not route.transfers:
             return budget
         # Messages that wait to be sent take half, and a worker reads while the caller receives.

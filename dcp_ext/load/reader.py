@@ -35,7 +35,7 @@ from dcp_ext.engine.discovery import (
     is_replaced,
 )
 from dcp_ext.engine.endpoint import Endpoint
-from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT, check_limits
+from dcp_ext.engine.resources import check_limits
 from dcp_ext.engine.safetensors_catalog import entry_of
 from dcp_ext.errors import (
     CheckpointError,
@@ -100,7 +100,8 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
             private gloo group.
         timeout: Seconds to wait for the other ranks before an exchange is given up.
         thread_count: By default this rank's share of the host's cores, or 16 for a URL.
-        memory_limit: The most extra bytes that loading takes on this rank.
+        memory_limit: The most extra bytes that loading takes on this rank. By default it is
+            256 MiB, or what the threads need.
         progress: Show a progress bar on rank 0.
     """
 
@@ -116,7 +117,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
         process_group: dist.ProcessGroup | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         thread_count: int | None = None,
-        memory_limit: int = DEFAULT_MEMORY_LIMIT,
+        memory_limit: int | None = None,
         progress: bool = False,
     ) -> None:
         if locality not in get_args(Locality):

@@ -21,7 +21,7 @@ from dcp_ext.format import names
 from dcp_ext.format.blocks import StoredItem
 from dcp_ext.format.catalog import Catalog, ItemAddress, address_of
 from dcp_ext.fs.directory import Directory
-from dcp_ext.load.sinks import ItemSink, MemorySink
+from dcp_ext.load.sinks import ItemSink
 from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.routing import Piece
 from dcp_ext.planning.sources import Sources
@@ -160,7 +160,7 @@ class ReadRequests:
             assert request.item
             batch.append(sink := self.job.sink_for(request.item, file.url, request.reads))
             size += sink.raw_size
-            if size >= _BATCH_SIZE or not isinstance(sink, MemorySink):
+            if size >= _BATCH_SIZE or sink.holds_copy:
                 yield batch
                 batch, size = [], 0
         yield batch

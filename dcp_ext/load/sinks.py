@@ -2,6 +2,8 @@
 
 import functools
 import io
+import itertools
+import operator
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO
@@ -10,8 +12,8 @@ import msgspec
 import torch
 
 from dcp_ext.engine.data_file import NamingDamage
-from dcp_ext.engine.pipeline import Worker, caller_event
-from dcp_ext.engine.read_loop import BlockFile, BlockRead, ReadQueue, Sink
+from dcp_ext.engine.pipeline import Worker
+from dcp_ext.engine.read_loop import BlockFile, BlockRead, Landing, ReadQueue, Sink
 from dcp_ext.errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -26,9 +28,12 @@ from dcp_ext.format.differences import decode_block
 from dcp_ext.format.transform import DELTA, FRAMED, read_up_to, stream_of
 from dcp_ext.format.values import load_item
 from dcp_ext.tensors.boxes import Box
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, empty_bytes
+from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes
 from dcp_ext.tensors.casts import check_cast, describe_cast, may_lose
-from dcp_ext.tensors.views import Layout, Window, address_range, is_dense, memory_of
+from dcp_ext.tensors.devices import stream_for
+from dcp_ext.tensors.views import Layout, Window, address_range, is_dense
+
+_FORM = operator.itemgetter(0)
 
 
 class Target:
@@ -43,7 +48,7 @@ class Target:
     ) -> None:
         self.key, self.box = key, box
         self.tensor = given if given is not None and is_dense(given) else None
-        self.ready = None if self.tensor is None else caller_event(self.tensor)
+        self.stream = None if self.tensor is None else stream_for(self.tensor)
         self.cast: str | None = None
         self._given, self._checks_casts = given, checks_casts
         self._temporary: torch.Tensor | None = None
@@ -53,26 +58,20 @@ class Target:
         """The given one, if workers write straight into it."""
         return self.tensor if self._temporary is None else None
 
-    def memory_for(self, layout: Layout) -> Bytes | None:
-        """The tensor's own, if all of the stored bytes belong there as they are."""
-        tensor = self.tensor
-        if tensor is None or tensor.dtype != layout.dtype or layout.order:
-            return None
-        is_whole = self.box.sizes == layout.shape and not any(self.box.offsets)
-        return memory_of(tensor) if is_whole else None
-
     def window(self, layout: Layout, part: Box | None) -> Window:
         """On the stored tensor, or on the `part` of it that will arrive."""
-        self._check_within(layout.shape)
-        if self.tensor is None:
-            self.tensor = torch.empty(self.box.sizes, dtype=layout.dtype, device="cpu")
-            self._temporary = self.tensor
-        check = self._note_cast(layout.dtype, self.tensor)
+        tensor, check = self.tensor, None
+        if self.box.sizes != layout.shape:
+            self._check_within(layout.shape)
+        if tensor is None:
+            tensor = torch.empty(self.box.sizes, dtype=layout.dtype, device="cpu")
+            self.tensor = self._temporary = tensor
+        if tensor.dtype != layout.dtype:
+            check = self._note_cast(layout.dtype, tensor)
         if part:
-            return Window(
-                self.tensor, self.box.relative_to(part), Layout(layout.dtype, part.sizes), check
-            )
-        return Window(self.tensor, self.box, layout, check)
+            box = self.box.relative_to(part)
+            return Window(tensor, box, Layout(layout.dtype, part.sizes), check)
+        return Window(tensor, self.box, layout, check)
 
     def take_from(self, stored: torch.Tensor) -> None:
         """For a tensor that could only be loaded whole."""
@@ -131,6 +130,7 @@ class ItemSink(Sink):
     """Created and committed on the calling thread, and filled by workers in between."""
 
     raw_size, stored_share = 0, 1.0
+    holds_copy = True  # of all of its item, perhaps, until it is committed
     _windows: Sequence[Window] = ()
 
     def __init__(self, item: StoredItem, url: str, destination: Destination) -> None:
@@ -139,13 +139,7 @@ class ItemSink(Sink):
 
     @staticmethod
     def of(item: StoredItem, url: str, destination: Destination) -> "ItemSink":
-        if item.layout is None:
-            return StreamSink(item, url, destination)
-        if not item.has_crc and len(destination.targets) == 1 and not destination.take_bytes:
-            memory = destination.targets[0].memory_for(item.layout)
-            if memory is not None:
-                return MemorySink(item, url, destination, memory)
-        return WindowSink(item, url, destination)
+        return (StreamSink if item.layout is None else TensorSink)(item, url, destination)
 
     @property
     def cast(self) -> str | None:
@@ -164,8 +158,8 @@ class ItemSink(Sink):
         self.claim_targets(queue)
         queue.read(file, self, self.wanted_blocks() if blocks is None else blocks)
 
-    def reads_of(self, blocks: Iterable[Block], file: BlockFile) -> list[BlockRead]:
-        return [(self, block, max(block.size, block.raw_size)) for block in blocks]
+    def reads_of(self, blocks: Iterable[Block]) -> list[BlockRead]:
+        return [(self, b, b.size if b.size > b.raw_size else b.raw_size) for b in blocks]
 
     def commit(self) -> None:
         for target in self.targets:
@@ -182,86 +176,69 @@ class ItemSink(Sink):
         if self._destination.take_bytes:
             raise located(StateMismatchError(f"{self.key!r} was saved as a tensor."), key=self.key)
         self._windows = [target.window(layout, self.item.part) for target in self.targets]
-        self.raw_size = sum(target.box.volume for target in self.targets) * layout.dtype.itemsize
-        self.stored_share = min(1.0, self.raw_size / layout.size) if layout.size else 1.0
+        self.raw_size = sum([window.size for window in self._windows])
+        if len(self._windows) != 1 or not self._windows[0].is_whole or self.item.part:
+            self.stored_share = min(1.0, self.raw_size / layout.size) if layout.size else 1.0
 
-    def _put(self, start: int, data: Bytes, worker: Worker) -> None:
+    def _put(self, start: int, data: Bytes, worker: Worker, *, is_staged: bool = False) -> None:
+        """`data` is flat, or else it is split into planes, as `Window.put_planes` takes it."""
         for target, window in zip(self.targets, self._windows, strict=True):
-            with worker.copying(target.ready):
-                window.put(start, data)
+            source = data
+            if target.stream is not None and not is_staged:
+                (source := worker.staging(data.size, target.stream))[:] = data
+            with worker.on(target.stream):
+                (window.put if data.ndim == 1 else window.put_planes)(start, source)
 
 
-class MemorySink(ItemSink):
-    """The usual item: a whole tensor, for a like one on the host.
+class TensorSink(ItemSink):
+    """A dense tensor's blocks. They are read and decoded in place if the target allows it.
 
-    `WindowSink` would do, but with tensors of a megabyte its set-up slows a load by a third.
+    Otherwise a run of them is staged, and goes to each target with one copy.
     """
 
-    def __init__(self, item: StoredItem, url: str, destination: Destination, memory: Bytes) -> None:
-        super().__init__(item, url, destination)
-        self.raw_size, self._memory, self._is_framed = len(memory), memory, item.is_framed
-
-    def claim_targets(self, queue: ReadQueue) -> None:
-        [target] = self.targets
-        assert target.tensor is not None
-        queue.claim(target.key, start := target.tensor.data_ptr(), start + self.raw_size)
-
-    def reads_of(self, blocks: Iterable[Block], file: BlockFile) -> list[BlockRead]:
-        # From a local file, only one request's blocks need scratch memory, so tasks can be larger.
-        share = 2 if file.is_local else 1
-        return [(self, block, max(block.size, block.raw_size) // share) for block in blocks]
-
-    def buffer_for(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
-        if block.start < 0 or self._is_framed:
-            return worker.arena.take(block.size), False
-        return self._memory[block.start : block.start + block.raw_size], True
-
-    def take(self, block: Block, stored: Bytes, worker: Worker, in_place: bool = False) -> None:
-        if in_place or block.start < 0:
-            return
-        place = self._memory[block.start : block.start + block.raw_size]
-        if self._is_framed:
-            with self._naming_damage:
-                decode_block(block, stored, place, worker.codec)
-        else:
-            place[:] = stored
-
-
-class WindowSink(ItemSink):
-    """A dense tensor's blocks, for targets that want part of it, another dtype or a device."""
+    _tail = b""
 
     def __init__(self, item: StoredItem, url: str, destination: Destination) -> None:
         super().__init__(item, url, destination)
         assert item.layout
         self._layout, self._is_framed = item.layout, item.is_framed
-        self._ready = next((target.ready for target in self.targets if target.ready), None)
         self._crcs: dict[int, tuple[int, int]] = {}
-        self._tail = b""
-        with self._naming_damage:
+        try:
             self._bind(item.layout)
-
-    def buffer_for(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
-        if block.start < 0 or self._is_framed:
-            return worker.arena.take(block.size), False
-        return self._space_for(block, worker)
-
-    def take(self, block: Block, stored: Bytes, worker: Worker, in_place: bool = False) -> None:
-        if self.item.has_crc:
-            self._note_for_crc(block, stored)
-        if in_place or block.start < 0 or not self._wants(block):
-            return
-        data = stored
-        if self._is_framed:
-            data, in_place = self._space_for(block, worker)
-            if self._ready and block.rebuilt is None and self._joins_on_device(block):
-                with self._naming_damage, worker.copying(self._ready):
-                    planes = worker.codec.decode_split(stored, data)
-                    self._windows[0].put_planes(block.start, data, planes)
-                return
+        except CorruptCheckpointError:
             with self._naming_damage:
-                decode_block(block, stored, data, worker.codec)
-        if not in_place:
-            self._put(block.start, data, worker)
+                raise
+        first, *others = self.targets
+        self._only = None if others else self._windows[0]
+        self.holds_copy = bool(others) or first.own_tensor is None
+        has_host = others and any(each.stream is None for each in others)
+        self._stream = None if has_host else first.stream
+        self.takes_whole_tasks = self._is_framed and self._stream is not None
+
+    def landing_for(self, run: list[Block], worker: Worker) -> Landing:
+        if self._is_framed or not (data := [block for block in run if block.start >= 0]):
+            return super().landing_for(run, worker)
+        start, (raw, in_place) = data[0].start, self._space_for(data, worker)
+        stored = [
+            raw[b.start - start :][: b.size] if b.start >= 0 else worker.arena.take(b.size)
+            for b in run
+        ]
+
+        def finish() -> None:
+            self._note_for_crc(run, stored)
+            if not in_place:
+                self._put(start, raw, worker, is_staged=self._stream is not None)
+
+        return stored, None if in_place and not self.item.has_crc else finish
+
+    def take(self, run: list[Block], stored: list[Bytes], worker: Worker) -> None:
+        self._note_for_crc(run, stored)
+        data = [pair for pair in zip(run, stored, strict=True) if pair[0].start >= 0]
+        if self._is_framed and data:
+            self._decode(data, worker)
+            return
+        for block, raw in data:
+            self._put(block.start, raw, worker)
 
     def commit(self) -> None:
         # Stock's CRC covers only a whole tensor.
@@ -275,7 +252,7 @@ class WindowSink(ItemSink):
 
     def wanted_blocks(self) -> list[Block]:
         item = self.item
-        if len(self._windows) == 1 and self.stored_share == 1:
+        if self._only and self.stored_share == 1:
             return item.blocks
         blocks = [block for block in item.blocks[1:-1] if self._wants(block)]
         if blocks and not item.has_checksums:
@@ -288,31 +265,51 @@ class WindowSink(ItemSink):
         stop = block.start + block.raw_size
         return any(window.wants(block.start, stop) for window in self._windows)
 
-    def _joins_on_device(self, block: Block) -> bool:
-        stop = block.start + block.raw_size
-        return len(self._windows) == 1 and self._windows[0].joins_planes(block.start, stop)
+    def _space_for(self, run: list[Block], worker: Worker) -> tuple[Bytes, bool]:
+        """Room for the raw bytes of `run`, and whether that is their place in the target."""
+        start, stop = run[0].start, run[-1].start + run[-1].raw_size
+        if self._only and (memory := self._only.memory(start, stop)) is not None:
+            return memory, True
+        return worker.staging(stop - start, self._stream), False
 
-    def _space_for(self, block: Block, worker: Worker) -> tuple[Bytes, bool]:
-        if len(self._windows) == 1:
-            memory = self._windows[0].memory(block.start, block.start + block.raw_size)
-            if memory is not None:
-                return memory, True
-        return worker.staging(block.raw_size, self._ready), False
+    def _decode(self, data: list[tuple[Block, Bytes]], worker: Worker) -> None:
+        """For a device, planes are left apart. It joins those of like blocks with one kernel."""
+        first, codec = data[0][0].start, worker.codec
+        raw, in_place = self._space_for([block for block, _ in data], worker)
+        forms = []  # each block's planes and their size, or None if its bytes are in their order
+        with self._naming_damage:
+            for block, stored in data:
+                out, planes = raw[block.start - first :][: block.raw_size], 1
+                if self._stream is None or block.rebuilt is not None:
+                    decode_block(block, stored, out, codec)
+                else:
+                    planes = codec.decode_split(stored, out)
+                forms.append((planes, block.raw_size // planes) if planes > 1 else None)
+        if in_place:
+            return
+        for form, like in itertools.groupby(zip(forms, data, strict=True), _FORM):
+            blocks = [block for _, (block, _) in like]
+            start, stop = blocks[0].start, blocks[-1].start + blocks[-1].raw_size
+            part = raw[start - first : stop - first]
+            part = part.reshape(-1, *form) if form and part.size else part
+            self._put(start, part, worker, is_staged=self._stream is not None)
 
-    def _note_for_crc(self, block: Block, stored: Bytes) -> None:
-        if block.start >= 0:
-            self._crcs[block.start] = zlib.crc32(stored.data), block.size
-        elif block.number:
-            self._tail = stored[: archive.DESCRIPTOR.size].tobytes()
+    def _note_for_crc(self, run: list[Block], stored: list[Bytes]) -> None:
+        for block, content in zip(run, stored, strict=True) if self.item.has_crc else ():
+            if block.start >= 0:
+                self._crcs[block.start] = zlib.crc32(content.data), block.size
+            elif block.number:
+                self._tail = content[: archive.DESCRIPTOR.size].tobytes()
 
 
 class CheckingSink(ItemSink):
     """Rebuilds a delta's blocks only to verify them."""
 
-    def take(self, block: Block, stored: Bytes, worker: Worker, in_place: bool = False) -> None:
-        if block.rebuilt is not None:
-            with self._naming_damage:
-                decode_block(block, stored, empty_bytes(block.raw_size), worker.codec)
+    def take(self, run: list[Block], stored: list[Bytes], worker: Worker) -> None:
+        for block, stack in zip(run, stored, strict=True):
+            if block.rebuilt is not None:
+                with self._naming_damage:
+                    decode_block(block, stack, worker.arena.take(block.raw_size), worker.codec)
 
 
 class StreamSink(ItemSink):
@@ -327,16 +324,16 @@ class StreamSink(ItemSink):
         else:
             queue.read(file, self, self.item.blocks)
 
-    def reads_of(self, blocks: Iterable[Block], file: BlockFile) -> list[BlockRead]:
+    def reads_of(self, blocks: Iterable[Block]) -> list[BlockRead]:
         """A stream's dtype is not known before it is decoded, and most take four bytes or fewer."""
         decoded = self.item.location.length if self.targets else 0
         if self.item.location.transform_descriptors:
             decoded = 4 * sum(target.box.volume for target in self.targets)
         return [(self, block, max(block.size, decoded)) for block in blocks]
 
-    def take(self, block: Block, stored: Bytes, worker: Worker, in_place: bool = False) -> None:
+    def take(self, run: list[Block], stored: list[Bytes], worker: Worker) -> None:
         """For an item of one block."""
-        self.take_stream(iter([stored]), worker)
+        self.take_stream(iter(stored), worker)
 
     def take_stream(self, blocks: Iterator[Bytes], worker: Worker) -> None:
         descriptors = self.item.location.transform_descriptors or ()
@@ -397,7 +394,7 @@ class StreamSink(ItemSink):
             if not self.item.has_checksums:
                 crc = zlib.crc32(data, crc)
             self._put(start, as_bytes(data), worker)
-            worker.await_copies()
+            worker.release_pinned()
         if not self.item.has_checksums:
             archive.check_crc(crc, rest + read_up_to(stream, archive.DESCRIPTOR.size))
 

@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.planner import ReadItem
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.errors import CorruptCheckpointError, LocalityError, located, some_of
 from dcp_ext.format import names
+from dcp_ext.format.blocks import block_size_for
 from dcp_ext.format.catalog import (
     Catalog,
     ItemAddress,
@@ -408,7 +409,9 @@ class Router:
         ):
             return [(None, location.length, ranks)]
 
-        step = max(self._block_size // entry.properties.dtype.itemsize, 1) if has_blocks else 1
+        itemsize = entry.properties.dtype.itemsize
+        block_size = block_size_for(shape.numel() * itemsize, self._block_size)
+        step = max(block_size // itemsize, 1) if has_blocks else 1
         segments = _overlay(
             [
                 (span.start - span.start % step, span.stop + -span.stop % step, rank)

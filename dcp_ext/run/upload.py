@@ -62,7 +62,7 @@ class Upload:
         self._channel = StoreChannel(
             f"upload-{plan.id}", job.timeout, None if is_shared else dist.HashStore()
         )
-        self._memory_limit: int = job.options.given.get("memory_limit", DEFAULT_MEMORY_LIMIT)
+        self._memory_limit: int = job.options.given.get("memory_limit") or DEFAULT_MEMORY_LIMIT
         self._stop, self._hurry = Flag(), Flag()
         self._thread = Call(lambda: None)
         self._thread.cancel()

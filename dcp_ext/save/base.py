@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import msgspec
+import numpy as np
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import WriteItem
 
@@ -13,7 +14,7 @@ from dcp_ext.engine.data_file import NamingDamage
 from dcp_ext.engine.delta_file import DeltaFile, StoredFile, stored_file
 from dcp_ext.engine.discovery import find_base, find_metadata, save_id_in
 from dcp_ext.engine.pipeline import Worker
-from dcp_ext.engine.read_loop import Sink, read_blocks
+from dcp_ext.engine.read_loop import Sink, fill_sinks
 from dcp_ext.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -21,18 +22,27 @@ from dcp_ext.errors import (
     located,
 )
 from dcp_ext.format import names
-from dcp_ext.format.blocks import StoredItem
+from dcp_ext.format.blocks import Block, StoredItem
 from dcp_ext.format.catalog import address_of
 from dcp_ext.format.codec import Codec
 from dcp_ext.format.delta_table import BaseFile, DeltaTable, ItemDelta
-from dcp_ext.format.differences import decode_block, encode_smallest
+from dcp_ext.format.differences import (
+    BYTES_PER_CHANGE,
+    changed_words,
+    decode_block,
+    encode_smallest,
+    seems_sparse,
+)
 from dcp_ext.format.manifest import MAX_DELTAS, Base
 from dcp_ext.fs.directory import Directory
 from dcp_ext.planning.replicas import planned_size
 from dcp_ext.save.peer_copies import link_ranks
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, checksum, empty_bytes
-from dcp_ext.tensors.views import Layout
+from dcp_ext.tensors.boxes import Positions
+from dcp_ext.tensors.buffers import BLOCK_SIZE, LARGE_BLOCK_SIZE, Bytes, checksum, cut, empty_bytes
+from dcp_ext.tensors.devices import download, uploaded
+from dcp_ext.tensors.views import INTEGER_OF_SIZE, DeviceBytes, Layout
 
+_BLOCK_SIZES = (BLOCK_SIZE, 2 * BLOCK_SIZE, LARGE_BLOCK_SIZE)
 ItemKey: TypeAlias = tuple[str, Sequence[int] | None]  # a key, and a chunk's offsets
 
 
@@ -53,32 +63,61 @@ class BaseCopy:
     """
 
     save_id: str | None = None
-    items: dict[ItemKey, Bytes] = field(default_factory=dict)
+    items: "dict[ItemKey, _Kept]" = field(default_factory=dict)
+
+
+class _Kept(NamedTuple):
+    memory: Bytes
+    stack_sizes: dict[int, int]  # by the block's number, so that the chain need not be walked
 
 
 class BaseItem(NamedTuple):
     file: StoredFile
-    item: StoredItem
+    item: StoredItem  # as that file itself has it, without the frames of its own bases
+
+    @property
+    def block_size(self) -> int:
+        """A delta's tensor is cut as its base is."""
+        return max(BLOCK_SIZE, self.item.blocks[1].raw_size)
+
+    def blocks_from(self, start: int, size: int, *, stacked: bool = False) -> list[Block]:
+        item, first = self.item, 1 + start // self.block_size
+        try:
+            if stacked and isinstance(self.file, DeltaFile):
+                item = self.file.item(item.key, item.location, BLOCK_SIZE, in_part=False)
+        except CorruptCheckpointError as error:
+            raise _unreadable(error) from None
+        return item.blocks[first : first - (-size // self.block_size)]
 
     def read(self, start: int, out: Bytes, codec: Codec) -> None:
         """Whole blocks, from byte `start` of the tensor."""
-        item, sink = self.item, Sink()
-        sink.key, first = item.key, 1 + start // BLOCK_SIZE
-        blocks = item.blocks[first : first - (-len(out) // BLOCK_SIZE)]
+        blocks = self.blocks_from(start, out.size, stacked=True)
+        reads = _BaseSink(self, start, out, codec).reads_of(blocks)
         worker = Worker(0, has_own_thread=False)  # The caller's holds what it has encoded so far.
-        reads = sink.reads_of(blocks, self.file)
+        request_size = LARGE_BLOCK_SIZE if self.file.is_local else out.size
         try:
-            for _, block, stored, _ in read_blocks(self.file, reads, len(out), worker):
-                place = out[block.start - start :][: block.raw_size]
-                if not item.is_framed:
-                    place[:] = stored
-                    continue
-                with NamingDamage(item.key, self.file.url):
-                    decode_block(block, stored, place, codec)
+            fill_sinks(self.file, reads, request_size, worker)
         except CorruptCheckpointError as error:
             raise _unreadable(error) from None
         finally:
             self.file.close()
+
+
+class _BaseSink(Sink):
+    """Decodes blocks into `out`, which holds the tensor's bytes from `start`."""
+
+    def __init__(self, base: BaseItem, start: int, out: Bytes, codec: Codec) -> None:
+        self.key, self._base, self._start, self._out = base.item.key, base, start, out
+        self._codec = codec
+
+    def take(self, run: list[Block], stored: list[Bytes], worker: Worker) -> None:
+        for block, content in zip(run, stored, strict=True):
+            place = self._out[block.start - self._start :][: block.raw_size]
+            if self._base.item.is_framed:
+                with NamingDamage(self.key, self._base.file.url):
+                    decode_block(block, content, place, self._codec)
+            else:
+                place[:] = content
 
 
 @dataclass(frozen=True)
@@ -184,45 +223,79 @@ class RankBase:
         if not (file := self._files.get(at.relative_path)):
             return None
         try:
-            stored = file.item(item.index.fqn, at, BLOCK_SIZE, in_part=False)
+            own = file.own if isinstance(file, DeltaFile) else file
+            stored = own.item(item.index.fqn, at, BLOCK_SIZE, in_part=False)
         except CorruptCheckpointError as error:
             raise _unreadable(error) from None
-        starts = [block.start for block in stored.blocks[1:-1]]
-        is_like = stored.layout == Layout(tensor.properties.dtype, tuple(tensor.chunk.sizes))
-        is_cut_alike = starts == list(range(0, planned_size(item), BLOCK_SIZE))
-        return BaseItem(file, stored) if is_like and is_cut_alike else None
+        if stored.layout != Layout(tensor.properties.dtype, tuple(tensor.chunk.sizes)):
+            return None
+        base, starts = BaseItem(file, stored), [block.start for block in stored.blocks[1:-1]]
+        is_regular = starts == list(range(0, planned_size(item), base.block_size))
+        return base if is_regular and base.block_size in _BLOCK_SIZES else None
 
 
 class ItemComparison:
     """One tensor's. Workers use it side by side, each for blocks of its own."""
 
-    def __init__(self, base: BaseItem | None, memory: Bytes | None, holds_base: bool) -> None:
-        self.base, self._memory, self._holds_base = base, memory, holds_base
+    def __init__(self, base: BaseItem | None, kept: _Kept | None, holds_base: bool) -> None:
+        self.base, self._holds_base = base, holds_base
+        self._memory = kept.memory if kept else None
+        self._stack_sizes = kept.stack_sizes if kept else {}
+        if not (base and holds_base):
+            self._stack_sizes.clear()
         self.rebuilt: list[int | None] = [None] * (len(base.item.blocks) - 2 if base else 0)
 
     def encode(
-        self, start: int, blocks: list[Bytes], width: int, worker: Worker
+        self, start: int, data: Bytes, width: int, worker: Worker, on_device: DeviceBytes | None
     ) -> list[list[Bytes]]:
-        """The frames of blocks that follow each other from the tensor's byte `start`."""
+        """The frames of whole blocks from the tensor's byte `start`, whose new bytes are `data`."""
         assert self.base
-        size, frames = sum(map(len, blocks)), []
-        old = empty_bytes(size) if self._memory is None else self._memory[start : start + size]
+        if self._memory is None:
+            old = worker.arena.take(data.size)
+        else:
+            old = self._memory[start : start + data.size]
         if not self._holds_base:
             self.base.read(start, old, worker.codec)
-        for number, block in enumerate(blocks, start // BLOCK_SIZE):
-            before, old = old[: len(block)], old[len(block) :]
-            # A stack stays within twice its block's size, which bounds the memory of a load.
-            room = 2 * len(block) - self.base.item.blocks[1 + number].size
-            frame, needs_base = encode_smallest(
-                block, before, width, room, worker.codec, worker.arena
-            )
-            self.rebuilt[number] = checksum([block]) if needs_base else None
-            frames.append(frame)
-        return frames
+        if not seems_sparse(data, old, width):
+            positions = None
+        elif on_device:
+            positions = _changed_on_device(on_device, start, old, width, worker)
+        else:
+            positions = changed_words(data, old, width)
+        size, stacks = self.base.block_size, self._stack_sizes
+        blocks = self.base.blocks_from(start, data.size)
+        if any(block.number not in stacks for block in blocks):
+            stacked = self.base.blocks_from(start, data.size, stacked=True)
+            stacks.update({block.number: block.size for block in stacked})
+        # A stack stays within twice its block's size, which bounds the memory of a load.
+        rooms = [2 * block.raw_size - stacks[block.number] for block in blocks]
+        encoded = encode_smallest(
+            data, old, size, width, rooms, worker.codec, worker.arena, positions
+        )
+        for block, raw, (parts, needs_base) in zip(blocks, cut(data, size), encoded, strict=True):
+            self.rebuilt[block.number - 1] = checksum([raw]) if needs_base else None
+            stacks[block.number] = needs_base * stacks[block.number] + sum(map(len, parts))
+        return [each.parts for each in encoded]
 
     def keep(self, start: int, content: Bytes) -> None:
         if self._memory is not None:
             self._memory[start : start + len(content)] = content
+
+
+def _changed_on_device(
+    new: DeviceBytes, start: int, old: Bytes, width: int, worker: Worker
+) -> Positions | None:
+    """As `changed_words`, by the device's kernels."""
+    staging = worker.staging(old.size, new.stream)
+    staging[:] = old
+    dtype, shape = INTEGER_OF_SIZE[width], (old.size // width,)
+    with worker.on(new.stream):
+        found = (uploaded(staging, dtype, new.device) != new.words(start, shape, dtype)).nonzero()
+        if not 0 < len(found) <= old.size // BYTES_PER_CHANGE:
+            return None if len(found) else np.empty(0, np.int64)
+        download(found.untyped_storage()[: found.nbytes], positions := staging[: found.nbytes])
+    worker.await_device()
+    return positions.view(np.int64)
 
 
 class Comparison:
@@ -235,28 +308,26 @@ class Comparison:
         self._matches = base.match(items) if base else {}
         self.is_delta = bool(self._matches)
         self._holds_base = bool(base and copy and copy.save_id == base.save_id)
-        self._spare: dict[ItemKey, Bytes] = {}
+        self._spare: dict[ItemKey, _Kept] = {}
         if copy:
             sizes = {item_key(item.index): planned_size(item) for item in items}
             self._spare = {
-                key: old for key, old in copy.items.items() if len(old) == sizes.get(key)
+                key: old for key, old in copy.items.items() if old.memory.size == sizes.get(key)
             }
             copy.save_id, copy.items = None, {}
 
     def of(self, index: MetadataIndex, layout: Layout) -> ItemComparison | None:
         """`layout` is that of the tensor which the planner has resolved."""
-        key, memory, is_kept = item_key(index), None, False
+        key, kept, holds_base = item_key(index), None, False
         base = self._matches.get(key)
         base = base if base and base.item.layout == layout else None
         if self._copy:
-            memory = self._spare.pop(key, None)
-            if not (is_kept := memory is not None and len(memory) == layout.size):
-                memory = empty_bytes(layout.size)
-            assert memory is not None
-            self._copy.items[key] = memory
-        if not base and memory is None:
-            return None
-        return ItemComparison(base, memory, is_kept and self._holds_base)
+            if (kept := self._spare.pop(key, None)) and kept.memory.size == layout.size:
+                holds_base = self._holds_base
+            else:
+                kept = _Kept(empty_bytes(layout.size), {})
+            self._copy.items[key] = kept
+        return ItemComparison(base, kept, holds_base) if base or kept else None
 
     def footer_fields(self, compared: Mapping[int, ItemComparison]) -> dict[str, object]:
         """Of one file, given its tensors by their offsets."""

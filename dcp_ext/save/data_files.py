@@ -5,19 +5,32 @@ import heapq
 import io
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple, TypeAlias
 
 import msgspec
+import numpy as np
 import torch
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
-from dcp_ext.engine.pipeline import Pipeline, Task, Worker, caller_event
-from dcp_ext.engine.resources import REMOTE_THREADS, Budget, fair_share, most_open_files
+from dcp_ext.engine.pipeline import Pipeline, Task, Worker
+from dcp_ext.engine.resources import (
+    DEFAULT_MEMORY_LIMIT,
+    REMOTE_THREADS,
+    Budget,
+    fair_share,
+    most_open_files,
+)
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StateMismatchError
 from dcp_ext.format.archive import envelope
-from dcp_ext.format.blocks import BlockRecord, ItemRecord, decode_footer, encode_footer
+from dcp_ext.format.blocks import (
+    BlockRecord,
+    ItemRecord,
+    block_size_for,
+    decode_footer,
+    encode_footer,
+)
 from dcp_ext.format.codec import Codec, plane_count
 from dcp_ext.format.manifest import FileRecord
 from dcp_ext.format.transform import DELTA, FRAMED, BlockCutter
@@ -27,19 +40,12 @@ from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.fs.remote.upload import Senders
 from dcp_ext.save.base import Comparison, ItemComparison
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Arena, Bytes, MiB, as_bytes, checksum
-from dcp_ext.tensors.views import (
-    DTYPE_NAMES,
-    Layout,
-    copy_range,
-    copy_range_as_planes,
-    is_dense,
-    memory_of,
-)
+from dcp_ext.tensors.buffers import BLOCK_SIZE, Arena, Bytes, MiB, as_bytes, checksum, cut
+from dcp_ext.tensors.views import DTYPE_NAMES, DeviceBytes, Layout, copy_range, is_dense, memory_of
 
 # Wraps the stream that an item is written to, and names the transforms that it applies.
 Transform: TypeAlias = Callable[[io.IOBase], tuple[IO[bytes], list[str]]]
-_Encoded: TypeAlias = tuple[list[BlockRecord], list[Bytes]]  # blocks, and their stored bytes
+_Encoded: TypeAlias = tuple[BlockRecord, list[Bytes]]  # a block, and its stored bytes
 
 _MOST_SPANS_PER_TASK = 768
 
@@ -57,84 +63,80 @@ class Source(msgspec.Struct, frozen=True):
     transform: Transform | None = None
 
 
-class _StagedTensor:
-    """A tensor whose bytes must be gathered first: it is strided, or on a device."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor
-        self._ready = caller_event(tensor)
-
-    def __len__(self) -> int:
-        return self._tensor.nbytes
-
-    @property
-    def is_on_device(self) -> bool:
-        return self._ready is not None
-
-    def stage(self, start: int, stop: int, worker: Worker, planes: int) -> Bytes:
-        staging = worker.staging(stop - start, self._ready)
-        with worker.copying(self._ready):
-            if planes > 1:
-                copy_range_as_planes(self._tensor, start, torch.from_numpy(staging), planes)
-            else:
-                copy_range(self._tensor, start, torch.from_numpy(staging))
-        return staging
-
-
 @dataclass
 class OutgoingItem:
     source: Source
     raw_size: int
     record: ItemRecord  # its offset and blocks are filled in as it is written
-    transforms: list[str] = field(default_factory=list)
+    block_size: int = BLOCK_SIZE
+    planes: int = 1
     comparison: ItemComparison | None = None
+    transforms: list[str] = field(default_factory=list)
 
 
 class Span(msgspec.Struct, frozen=True):
     """Whole blocks of one item. Half of an envelope is `bytes`, the same for all like tensors."""
 
     item: OutgoingItem
-    content: bytes | Bytes | _StagedTensor
+    content: bytes | Bytes | torch.Tensor | DeviceBytes  # A tensor is a strided one on the host.
     start: int
     stop: int
-    planes: int = 1
     is_last: bool = False
 
     @property
     def splits_on_device(self) -> bool:
-        """A comparison needs the bytes in their own order."""
-        is_on_device = isinstance(self.content, _StagedTensor) and self.content.is_on_device
-        return is_on_device and self.item.comparison is None
+        """If it is compressed. A comparison needs the bytes in their own order."""
+        item = self.item
+        return type(self.content) is DeviceBytes and item.planes > 1 and not item.comparison
 
     def data(self, worker: Worker, *, compress: bool) -> bytes | Bytes:
-        """Valid after `worker.await_copies()`."""
-        if isinstance(self.content, _StagedTensor):
-            planes = self.planes if compress and self.splits_on_device else 1
-            return self.content.stage(self.start, self.stop, worker, planes)
-        return self.content[self.start : self.stop]
+        """Valid after `worker.await_device()`."""
+        content, start, item = self.content, self.start, self.item
+        if isinstance(content, bytes | np.ndarray):
+            return content[start : self.stop]
+        stream = content.stream if isinstance(content, DeviceBytes) else None
+        staging = worker.staging(self.stop - start, stream)
+        with worker.on(stream):
+            if isinstance(content, torch.Tensor):
+                copy_range(content, start, torch.from_numpy(staging))
+            elif compress and self.splits_on_device:
+                content.download_planes(start, staging, item.planes, item.block_size)
+            else:
+                content.download(start, staging)
+        return staging
 
 
-def spans_of(source: Source, size: int, comparison: Comparison | None = None) -> Iterator[Span]:
-    """Reads `source`, and cuts it into spans of at most `size` bytes."""
+def spans_of(source: Source, budget: Budget, comparison: Comparison | None) -> Iterator[Span]:
+    """Reads `source`, and cuts it into spans that fit into a task."""
     data = source.read()
     if isinstance(data, torch.Tensor) and is_dense(data):
-        return _tensor_spans(
-            source, data.detach() if data.requires_grad else data, size, comparison
-        )
-    return _stream_spans(source, data if isinstance(data, io.BytesIO) else _saved(data), size)
+        tensor = data.detach() if data.requires_grad else data
+        return _tensor_spans(source, tensor, budget, comparison)
+    stream = data if isinstance(data, io.BytesIO) else _saved(data)
+    return _stream_spans(source, stream, budget.task_size)
 
 
 def _tensor_spans(
-    source: Source, tensor: torch.Tensor, size: int, comparison: Comparison | None
+    source: Source, tensor: torch.Tensor, budget: Budget, comparison: Comparison | None
 ) -> Iterator[Span]:
     dtype, shape, body = tensor.dtype, tuple(tensor.shape), _bytes_of(source, tensor)
-    item = OutgoingItem(source, len(body), ItemRecord(0, [], DTYPE_NAMES[dtype], shape))
-    item.comparison = comparison.of(source.index, Layout(dtype, shape)) if comparison else None
+    total = tensor.nbytes
+    compared = comparison.of(source.index, Layout(dtype, shape)) if comparison else None
+    base = compared.base if compared else None
+    item = OutgoingItem(
+        source,
+        total,
+        ItemRecord(0, [], DTYPE_NAMES[dtype], shape),
+        base.block_size if base else block_size_for(total, budget.largest_block),
+        plane_count(dtype),
+        compared,
+    )
     # Only stock reads an envelope, and it reads no delta.
-    head, tail = (b"", b"") if item.comparison and item.comparison.base else envelope(dtype, shape)
+    head, tail = (b"", b"") if base else envelope(dtype, shape)
+    size = max(1, budget.task_size // item.block_size) * item.block_size
     yield Span(item, head, 0, len(head))
-    for start in range(0, item.raw_size, size):
-        yield Span(item, body, start, min(start + size, item.raw_size), plane_count(dtype))
+    for start in range(0, total, size):
+        yield Span(item, body, start, min(start + size, total))
     yield Span(item, tail, 0, len(tail), is_last=True)
 
 
@@ -146,16 +148,17 @@ def _stream_spans(source: Source, stream: io.BytesIO, size: int) -> Iterator[Spa
         yield Span(item, content, start, stop, is_last=stop == len(content))
 
 
-def _bytes_of(source: Source, tensor: torch.Tensor) -> Bytes | _StagedTensor:
+def _bytes_of(source: Source, tensor: torch.Tensor) -> Bytes | torch.Tensor | DeviceBytes:
     try:
-        if tensor.is_meta and tensor.numel():
+        if not tensor.nbytes:
+            return as_bytes(b"")
+        if tensor.is_meta:
             raise ValueError("it is on the meta device and has no values")
-        memory = memory_of(tensor)
+        if not tensor.is_cpu:
+            return DeviceBytes(tensor)
+        return tensor if (memory := memory_of(tensor)) is None else memory
     except ValueError as error:
         raise StateMismatchError(f"Cannot save {source.index.fqn!r}: {error}.") from None
-    if memory is not None:
-        return memory
-    return _StagedTensor(tensor) if tensor.numel() else as_bytes(b"")
 
 
 def _saved(tensor: torch.Tensor) -> io.BytesIO:
@@ -206,7 +209,7 @@ class FileWriter:
         batch: list[Span] = []
         size = 0
         for source in self._sources:
-            for span in spans_of(source, limit, job.comparison):
+            for span in spans_of(source, job.pipeline.budget, job.comparison):
                 length = span.stop - span.start
                 # Envelopes may overshoot, or each would be a task between two full ones.
                 if size + length > limit + BLOCK_SIZE // 8 or len(batch) == _MOST_SPANS_PER_TASK:
@@ -224,30 +227,45 @@ class FileWriter:
         self, job: WriteJob, spans: list[Span], previous: Task | None, worker: Worker
     ) -> None:
         contents = [span.data(worker, compress=job.compress) for span in spans]
-        worker.await_copies()
+        worker.await_device()
         encoded = [
             _encode(content, span, worker, compress=job.compress)
             for span, content in zip(spans, contents, strict=True)
         ]
+        # Unless the file is busy, blocks are encoded as they are written, while still in the cache.
+        if previous and not previous.is_set:
+            encoded = [list(blocks) for blocks in encoded]
         if previous:
             job.pipeline.wait_for(previous)
-        if self._file is None:
-            self._file = job.create(self.name, total_size(self._sources))
-        for span, (blocks, parts) in zip(spans, encoded, strict=True):
-            item = span.item
-            if not self.items or self.items[-1] is not item:
-                self._begin(item, job)
+        self._append(job, zip(spans, encoded, strict=True))
+
+    def _append(self, job: WriteJob, spans: Iterable[tuple[Span, Iterable[_Encoded]]]) -> None:
+        file = self._file = self._file or job.create(self.name, total_size(self._sources))
+        unwritten: list[Bytes] = []
+        written, enough = self._size, job.pipeline.budget.write_size
+        for span, blocks in spans:
+            if not self.items or self.items[-1] is not span.item:
+                self._begin(span.item, job)
             if self._transformed:
-                for part in parts:
-                    self._transformed.write(part.data)
-                if span.is_last:
-                    self._transformed.close()
-                    self._cutter.close()
-            else:
-                item.record.blocks += blocks
-                self._size += sum(map(len, parts))
-        if not self._transformed:
-            self._file.write([part for _, parts in encoded for part in parts])
+                self._transform(span, blocks, self._transformed)
+                continue
+            for record, parts in blocks:
+                span.item.record.blocks += (record,)
+                unwritten += parts
+                self._size += record.stored_size
+                if self._size - written >= enough:
+                    file.write(unwritten)
+                    unwritten, written = [], self._size
+        if unwritten:
+            file.write(unwritten)
+
+    def _transform(self, span: Span, blocks: Iterable[_Encoded], stream: IO[bytes]) -> None:
+        for _, parts in blocks:
+            for part in parts:
+                stream.write(part.data)
+        if span.is_last:
+            stream.close()
+            self._cutter.close()
 
     def _begin(self, item: OutgoingItem, job: WriteJob) -> None:
         self.items.append(item)
@@ -285,32 +303,35 @@ class FileWriter:
         self.record = FileRecord(self.name, self._size, len(footer), checksum([footer]), transforms)
 
 
-def _encode(content: bytes | Bytes, span: Span, worker: Worker, *, compress: bool) -> _Encoded:
+def _encode(
+    content: bytes | Bytes, span: Span, worker: Worker, *, compress: bool
+) -> Iterable[_Encoded]:
     if isinstance(content, bytes):
         return _encode_envelope(content, compress)
-    blocks = [content[start : start + BLOCK_SIZE] for start in range(0, len(content), BLOCK_SIZE)]
-    comparison, is_split = span.item.comparison, span.splits_on_device
+    return _encode_blocks(content, span, worker, compress)
+
+
+def _encode_blocks(data: Bytes, span: Span, worker: Worker, compress: bool) -> Iterator[_Encoded]:
+    item, comparison, frames = span.item, span.item.comparison, None
     if comparison and comparison.base:
-        frames = comparison.encode(span.start, blocks, span.planes, worker)
+        on_device = span.content if isinstance(span.content, DeviceBytes) else None
+        frames = comparison.encode(span.start, data, item.planes, worker, on_device)
     elif compress:
-        frames = [
-            worker.codec.encode(b, span.planes, worker.arena, is_split=is_split) for b in blocks
-        ]
-    else:
-        frames = [[block] for block in blocks]
+        frames = worker.codec.encode_blocks(
+            data, item.block_size, item.planes, worker.arena, is_split=span.splits_on_device
+        )
     if comparison:
-        comparison.keep(span.start, content)
-    records = [
-        BlockRecord(sum(map(len, parts)), len(block), checksum(parts))
-        for block, parts in zip(blocks, frames, strict=True)
-    ]
-    return records, [part for parts in frames for part in parts]
+        comparison.keep(span.start, data)
+    for number, block in enumerate(cut(data, item.block_size)):
+        parts = frames[number] if frames else [block]
+        size = sum(map(len, parts)) if frames else block.size
+        yield BlockRecord(size, block.size, checksum(parts)), parts
 
 
 @functools.lru_cache(maxsize=2048)
-def _encode_envelope(half: bytes, compress: bool) -> _Encoded:
+def _encode_envelope(half: bytes, compress: bool) -> list[_Encoded]:
     parts = Codec().encode(as_bytes(half), 1, Arena(0)) if compress else [as_bytes(half)]
-    return [BlockRecord(sum(map(len, parts)), len(half), checksum(parts))], parts
+    return [(BlockRecord(sum(map(len, parts)), len(half), checksum(parts)), parts)]
 
 
 class WriteResources(NamedTuple):
@@ -322,42 +343,38 @@ class WriteResources(NamedTuple):
 def plan_resources(
     directories: Sequence[Directory],
     size: int,
-    memory_limit: int,
+    memory_limit: int | None,
     thread_count: int | None,
     ranks_on_host: int,
     *,
     is_direct: bool = False,
+    is_delta: bool = False,
     in_background: bool = False,
 ) -> WriteResources:
     """Shares out a rank's memory and threads. Remote directories get half, for their parts."""
-    remotes = [each for each in directories if isinstance(each, RemoteDirectory)]
-    if remotes:
-        resources = _for_uploads(remotes, size, memory_limit, thread_count or REMOTE_THREADS)
+    threads = fair_share(ranks_on_host, spare=in_background)
+    if remotes := [each for each in directories if isinstance(each, RemoteDirectory)]:
+        memory = (memory_limit or DEFAULT_MEMORY_LIMIT) // 2 // len(remotes)
+        for remote in remotes:
+            remote.senders = senders = Senders(memory, thread_count or REMOTE_THREADS)
+        # Where parts go side by side, one file keeps all connections busy and is cheapest to load.
+        # Elsewhere each file has one connection, for which a thread waits.
+        needed = senders.most_files if any(r.service.sends_in_order for r in remotes) else 1
+        threads = min(max(threads, needed, 2), thread_count or REMOTE_THREADS)
+        budget = Budget.for_threads(memory_limit and memory_limit // 2, threads, is_delta=is_delta)
+        most_open, files = senders.most_files, max(needed, math.ceil(size / senders.largest_file))
     else:
-        threads = fair_share(ranks_on_host, spare=in_background)
         threads = thread_count or (max(threads, _DIRECT_THREADS) if is_direct else threads)
-        budget = Budget.of(memory_limit, threads, ranks_on_host, remote=False)
+        budget = Budget.for_threads(memory_limit, threads, is_delta=is_delta)
         # With one to spare, a thread that is ahead does not wait for another's file.
-        files = min(budget.threads + (budget.threads > 1), most_open_files())
-        resources = WriteResources(budget, files, files)
+        most_open = files = min(budget.threads + (budget.threads > 1), most_open_files())
     for each in (each for each in directories if isinstance(each, LocalDirectory)):
-        each.asks_for_huge_pages = not in_background  # Each request would interrupt the loop.
+        # Each request interrupts all cores, and so a training loop or many threads.
+        each.asks_for_huge_pages = budget.has_few_threads and not in_background
         if is_direct:  # The buffers take what is set aside for data on its way.
-            room = resources.budget.in_flight // len(directories) // resources.most_open
+            room = budget.in_flight // len(directories) // most_open
             each.direct_io = DirectIO(min(_LARGEST_DIRECT_WRITE, room))
-    return resources
-
-
-def _for_uploads(
-    remotes: Sequence[RemoteDirectory], size: int, memory_limit: int, threads: int
-) -> WriteResources:
-    for remote in remotes:
-        remote.senders = Senders(memory_limit // 2 // len(remotes), threads)
-    senders = remotes[0].senders
-    # Where parts go side by side, one file keeps all connections busy and is cheapest to load.
-    needs_files = any(remote.service.sends_in_order for remote in remotes)
-    files = max(senders.most_files if needs_files else 1, math.ceil(size / senders.largest_file))
-    return WriteResources(Budget.for_uploads(memory_limit // 2, threads), senders.most_files, files)
+    return WriteResources(budget.for_size(size), most_open, files)
 
 
 def total_size(sources: Sequence[Source]) -> int:

@@ -28,7 +28,7 @@ from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_parts, encode_in_p
 from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.results import Columns, Locator, Results, Written
 from dcp_ext.save.data_files import FileWriter
-from dcp_ext.tensors.buffers import Bytes
+from dcp_ext.tensors.buffers import LARGE_BLOCK_SIZE, Bytes
 
 
 def results_of(
@@ -99,6 +99,7 @@ def finalize_metadata(
         host=socket.gethostname(),
         world_size=world_size,
         directories=directories,
+        block_size=LARGE_BLOCK_SIZE,
         files=[],
         run_step=run_step,
         peer_copies=min(peer_copies, directories - 1),

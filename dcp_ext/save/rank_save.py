@@ -19,6 +19,7 @@ from dcp_ext.audit.operation import Operation, progress_bar
 from dcp_ext.compat.workarounds import ScatteredData, note_scattered, take_scattered
 from dcp_ext.distributed.job import NO_STORE, has_store, job_size
 from dcp_ext.engine.pipeline import Pipeline
+from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT
 from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError, warn
 from dcp_ext.format import names
 from dcp_ext.format.manifest import RunStep
@@ -82,7 +83,7 @@ class SaveOptions:
     durable: bool
     overwrite: bool
     thread_count: int | None
-    memory_limit: int
+    memory_limit: int | None
     progress: bool
     peer_copies: int
     is_coordinator: bool
@@ -311,7 +312,7 @@ class Save:
         if not (self._has_peers(assignment) and has_store()):
             return None
         place = assignment.save_id, assignment.rank, assignment.world_size
-        return PeerCopies(directory, *place, options.memory_limit)
+        return PeerCopies(directory, *place, options.memory_limit or DEFAULT_MEMORY_LIMIT)
 
     def _has_peers(self, assignment: SaveAssignment) -> bool:
         return assignment.world_size > 1 and self._options.uncoordinated_rank is None
@@ -362,7 +363,7 @@ class Save:
             same_ranks = base and base.world_size == assignment.world_size
             comparison = Comparison(items, base if same_ranks else None, options.base_copy)
         directories = self._directories()
-        total = total_size(sources)
+        total, is_delta = total_size(sources), bool(comparison and comparison.is_delta)
         budget, most_open, most_files = plan_resources(
             directories,
             total,
@@ -370,11 +371,11 @@ class Save:
             options.thread_count,
             assignment.ranks_on_host,
             is_direct=options.direct_io,
+            is_delta=is_delta,
             in_background=options.in_background,
         )
-        if base and comparison and comparison.is_delta:
-            compress, budget = True, budget.for_differences(options.memory_limit)
-            self._operation.base = base.chain[0].name
+        if base and is_delta:
+            compress, self._operation.base = True, base.chain[0].name
         if one_at_a_time:
             most_open = 1
         contents = [[source] for source in sources]

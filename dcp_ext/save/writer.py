@@ -16,7 +16,7 @@ from dcp_ext.compat.internals import StreamTransformExtension
 from dcp_ext.compat.overrides import Overrides
 from dcp_ext.compat.workarounds import ConcurrentSaveGuard, attach, detach
 from dcp_ext.engine.endpoint import Endpoint
-from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT, check_limits, fair_share
+from dcp_ext.engine.resources import check_limits, fair_share
 from dcp_ext.errors import failures_reported
 from dcp_ext.fs.locations import Locations, PathLike, are_siblings, normalise, shown
 from dcp_ext.pauses import autograd_paused
@@ -46,7 +46,8 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         base: A checkpoint in a folder beside `path`. Only the difference from it is stored.
         peer_copies: On node-local disks, how many other nodes also store each data file.
         direct_io: Write local files past the page cache.
-        memory_limit: The most extra bytes that saving takes on this rank.
+        memory_limit: The most extra bytes that saving takes on this rank. By default it is
+            256 MiB, or what the threads need.
         progress: Show a progress bar on rank 0. The others are `FileSystemWriter`'s.
     """
 
@@ -69,7 +70,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         base: PathLike | None = None,
         peer_copies: int = 0,
         direct_io: bool = False,
-        memory_limit: int = DEFAULT_MEMORY_LIMIT,
+        memory_limit: int | None = None,
         progress: bool = False,
     ) -> None:
         if compression not in (None, "zstd"):

@@ -10,7 +10,8 @@ import xxhash
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 
 MiB = 1 << 20
-BLOCK_SIZE = MiB
+BLOCK_SIZE = MiB  # of all but large tensors
+LARGE_BLOCK_SIZE = 4 * MiB
 CACHE_LINE = 64
 _WORTH_THE_GIL = 64 * 1024  # Less is hashed faster than another thread hands the lock back.
 
@@ -30,13 +31,18 @@ def aligned_bytes(size: int, alignment: int = CACHE_LINE) -> Bytes:
 
 def checksum(parts: Sequence[Bytes]) -> int:
     """XXH3-64 of the concatenated parts."""
-    if len(parts) == 1 and len(parts[0]) < _WORTH_THE_GIL:
+    if not parts[1:] and parts and parts[0].size < _WORTH_THE_GIL:
         return xxhash.xxh3_64_intdigest(parts[0].data)
     # Only `update` releases the GIL in every supported version of xxhash.
     hasher = xxhash.xxh3_64()
     for part in parts:
         hasher.update(part.data)
     return hasher.intdigest()
+
+
+def cut(data: Bytes, size: int) -> list[Bytes]:
+    """Views of `size` bytes each, and one of the rest."""
+    return [data[start : start + size] for start in range(0, data.size, size)]
 
 
 def checksum_of(data: bytes) -> int:
@@ -65,5 +71,4 @@ class Arena:
         return self._buffer[start : start + size]
 
     def reset(self) -> None:
-        self._used = 0
-        self._overflow.clear()
+        self._used, self._overflow = 0, []

@@ -74,6 +74,8 @@ def _losses(values: torch.Tensor, target: torch.dtype) -> Iterator[str]:
         values = torch.view_as_real(values.resolve_conj())
     if target.is_complex:
         target = target.to_real()
+    if values.numel() and _is_in_range(values, target):  # A device is then waited for only once.
+        return
     for slab in values.reshape(-1).split(_SLAB):
         if slab.numel() and not _is_in_range(slab, target):
             cast = slab.to(target)

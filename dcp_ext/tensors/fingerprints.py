@@ -1,6 +1,7 @@
 """Digests by which ranks learn whether values are the same, without sending them."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,33 +11,31 @@ import xxhash
 
 from dcp_ext.tensors.boxes import Box, boxes_of_range
 from dcp_ext.tensors.buffers import MiB, checksum, checksum_of
-from dcp_ext.tensors.views import INTEGER_OF_SIZE, copy_range, memory_of
+from dcp_ext.tensors.views import INTEGER_OF_SIZE, DeviceBytes, copy_range, memory_of
 
 Key = TypeVar("Key")
 
 _SLAB_SIZE = 8 * MiB
-_WORDS_IN_CACHE = 32 * 1024
+_ROW = 32 * 1024  # words that a device sums into one number
+_WORDS_AT_ONCE = 256 * 1024
 # Odd 64-bit constants, as signed integers: those of the SplitMix64 generator.
 _STEP = 0x9E3779B97F4A7C15 - (1 << 64)
 _MIXES = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)))
 
 
-def fingerprint_tensors(tensors: dict[Key, torch.Tensor]) -> dict[Key, int]:
-    """64 bits for each dense tensor, over its dtype, shape and raw bits in row-major order."""
-    # Every kernel is queued before the first result is waited for.
-    digests = {
-        key: _host_digest(tensor) if tensor.is_cpu else device_digest(tensor)
-        for key, tensor in tensors.items()
-    }
+def fingerprint_tensors(tensors: Mapping[Key, torch.Tensor]) -> dict[Key, int]:
+    """64 bits for each dense tensor, over its dtype, shape and raw bits in row-major order.
+
+    They can be compared only between tensors on the same kind of device.
+    """
+    digests = {key: _host_digest(tensor) for key, tensor in tensors.items() if tensor.is_cpu}
+    for device in {tensor.device for key, tensor in tensors.items() if key not in digests}:
+        there = {key: tensor for key, tensor in tensors.items() if tensor.device == device}
+        digests |= zip(there, device_digests(list(there.values())), strict=True)
     return {
-        key: checksum_of(f"{tensor.dtype}{tuple(tensor.shape)}{int(digests[key])}".encode())
+        key: checksum_of(f"{tensor.dtype}{tuple(tensor.shape)}{digests[key]}".encode())
         for key, tensor in tensors.items()
     }
-
-
-def fingerprint_of(tensor: torch.Tensor) -> int:
-    """To be compared with another of the same form, on the same kind of device."""
-    return _host_digest(tensor) if tensor.is_cpu else int(device_digest(tensor))
 
 
 def _host_digest(tensor: torch.Tensor) -> int:
@@ -50,18 +49,23 @@ def _host_digest(tensor: torch.Tensor) -> int:
     return hasher.intdigest()
 
 
-def device_digest(tensor: torch.Tensor) -> torch.Tensor:
-    """The sum of a mix of each 64-bit word with its position, from elementwise kernels alone."""
-    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
-    for start in range(0, tensor.nbytes, _SLAB_SIZE):
-        size = min(_SLAB_SIZE, tensor.nbytes - start)
-        slab = torch.zeros(size + -size % 8, dtype=torch.uint8, device=tensor.device)
-        copy_range(tensor, start, slab[:size])
-        words = slab.view(torch.int64)
-        first = start // 8 + 1
-        words += torch.arange(first, first + len(words), device=tensor.device) * _STEP
-        total += _mixed(words).sum()
-    return total
+def device_digests(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Digests of tensors on one device, which is waited for once.
+
+    The device multiplies each row of 16-bit words by fixed, random-looking 64-bit factors and sums
+    it, which takes few kernels. Two different rows have the same sum with a chance below 2**-48.
+    """
+    factors = _mixed(torch.arange(1, _ROW + 1, device=tensors[0].device) * _STEP)
+    sums, edges = [factors[:0]], [0]
+    for tensor in map(DeviceBytes, tensors):
+        for start in range(0, tensor.size, 2 * _SLAB_SIZE):
+            size = min(2 * _SLAB_SIZE, tensor.size - start)
+            new = torch.zeros if size % (2 * _ROW) else torch.empty
+            rows = new((-(-size // (2 * _ROW)), _ROW), dtype=torch.int16, device=tensor.device)
+            sums.append((tensor.gather(start, start + size, rows) * factors).sum(1))
+        edges.append(edges[-1] - (-tensor.size // (2 * _ROW)))
+    on_host = torch.cat(sums).cpu().numpy()
+    return [checksum_of(on_host[a:b].tobytes()) for a, b in itertools.pairwise(edges)]
 
 
 def summable_digest(shard: torch.Tensor, box: Box, shape: Sequence[int]) -> int:
@@ -81,20 +85,27 @@ def summable_digest(shard: torch.Tensor, box: Box, shape: Sequence[int]) -> int:
     return int(total)
 
 
-def digest_of_words(positions: npt.NDArray[np.int64], words: npt.NDArray[Any]) -> int:
-    """Of some unsigned words. It can be summed over parts of them, modulo 2**64."""
-    total = 0
-    for start in range(0, len(words), _WORDS_IN_CACHE):
-        part = slice(start, start + _WORDS_IN_CACHE)
+def digests_of_words(
+    positions: npt.NDArray[np.int64], words: npt.NDArray[Any], edges: Sequence[int]
+) -> list[int]:
+    """A digest of the unsigned words between each two `edges`. Those of parts add up mod 2**64."""
+    totals = [0] * (len(edges) - 1)
+    for start in range(0, len(words), _WORDS_AT_ONCE):
+        part = slice(start, start + _WORDS_AT_ONCE)
         mixed = (positions[part] + 1).view(np.uint64)
         mixed *= _STEP % (1 << 64)
         mixed += words[part]
+        shifted = np.empty_like(mixed)
         for shift, factor in _MIXES:
-            mixed ^= mixed >> shift
+            mixed ^= np.right_shift(mixed, shift, out=shifted)
             mixed *= factor % (1 << 64)
-        mixed ^= mixed >> 31
-        total += int(mixed.sum())
-    return total % (1 << 64)
+        mixed ^= np.right_shift(mixed, 31, out=shifted)
+        spans = itertools.pairwise(min(max(edge - start, 0), len(mixed)) for edge in edges)
+        firsts = {at: low for at, (low, high) in enumerate(spans) if low < high}
+        sums = np.add.reduceat(mixed, [*firsts.values()]).tolist()
+        for at, each in zip(firsts, sums, strict=True):
+            totals[at] += each
+    return [total % (1 << 64) for total in totals]
 
 
 def _mixed(words: torch.Tensor) -> torch.Tensor:

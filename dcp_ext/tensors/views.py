@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from dcp_ext.tensors import devices
 from dcp_ext.tensors.boxes import Box, boxes_of_range
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, empty_bytes
+from dcp_ext.tensors.buffers import Bytes, empty_bytes
+from dcp_ext.tensors.devices import stream_for
 
 DTYPES = {
     str(dtype).removeprefix("torch."): dtype
@@ -57,14 +59,27 @@ class _ArrayInterface:
 
 def memory_of(tensor: torch.Tensor) -> Bytes | None:
     """A dense tensor's own memory, if that is its row-major bytes on the host."""
-    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.numel()):
+    if not (tensor.is_cpu and _is_row_major(tensor)):
         return None
-    if tensor.is_conj() or tensor.is_neg():
+    return np.asarray(_ArrayInterface(tensor))
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """The same as `memory_of`, on a device."""
+    if tensor.is_cpu or not _is_row_major(tensor):
         return None
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    storage: torch.UntypedStorage = tensor.untyped_storage()[start : start + tensor.nbytes]
+    return storage
+
+
+def _is_row_major(tensor: torch.Tensor) -> bool:
+    if not (tensor.is_contiguous() and tensor.nbytes) or tensor.is_conj() or tensor.is_neg():
+        return False
     end = int(tensor.storage_offset()) * tensor.itemsize + tensor.nbytes
     if tensor.untyped_storage().nbytes() < end:
         raise ValueError("the tensor's storage has been freed")
-    return np.asarray(_ArrayInterface(tensor))
+    return True
 
 
 def identity(tensor: torch.Tensor) -> Hashable | None:
@@ -118,18 +133,41 @@ def copy_range(tensor: torch.Tensor, start: int, out: torch.Tensor) -> None:
         elements = elements[box.volume :]
 
 
-def copy_range_as_planes(tensor: torch.Tensor, start: int, out: torch.Tensor, planes: int) -> None:
-    """As `copy_range`, with each block split into byte planes on the tensor's own device."""
-    plain, split = torch.empty(
-        2, len(out) + -len(out) % 16, dtype=torch.uint8, device=tensor.device
-    )
-    copy_range(tensor, start, plain[: len(out)])
-    whole_blocks = len(out) - len(out) % BLOCK_SIZE
-    for low, high in ((0, whole_blocks), (whole_blocks, len(out))):
-        if count := min(high - low, BLOCK_SIZE) // planes:
-            by_element = plain[low:high].view(-1, count, planes)
-            _copy(split[low:high].view(-1, planes, count), by_element.transpose(1, 2))
-    _copy(out, split[: len(out)])
+class DeviceBytes:
+    """The row-major bytes of a dense tensor on a device. Its methods use the current stream."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.size, self.device, self.stream = tensor.nbytes, tensor.device, stream_for(tensor)
+        self._tensor, self._storage = tensor, storage_of(tensor)
+
+    def gather(self, start: int, stop: int, out: torch.Tensor) -> torch.Tensor:
+        """Puts a range at the start of `out`, which is a new tensor on the device."""
+        if self._storage is None:
+            copy_range(self._tensor, start, out.view(-1).view(torch.uint8)[: stop - start])
+        else:
+            devices.copy_storage(out.untyped_storage()[: stop - start], self._storage[start:stop])
+        return out
+
+    def words(self, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """A copy of the bytes from `start`, as a tensor of that form."""
+        out = torch.empty(shape, dtype=dtype, device=self.device)
+        return self.gather(start, start + out.nbytes, out)
+
+    def download(self, start: int, pinned: Bytes) -> None:
+        if self._storage is None:
+            source = self.words(start, (pinned.size,), torch.uint8).untyped_storage()
+        else:
+            source = self._storage[start : start + pinned.size]
+        devices.download(source, pinned)
+
+    def download_planes(self, start: int, pinned: Bytes, planes: int, block_size: int) -> None:
+        """As `download`, with each block split into its byte planes."""
+        whole = pinned.size - pinned.size % block_size
+        for low, high in ((0, whole), (whole, pinned.size)):
+            if size := min(high - low, block_size):
+                shape = (high - low) // size, size // planes, planes
+                split = self.words(start + low, shape, torch.uint8).mT.contiguous()
+                devices.download(split.untyped_storage(), pinned[low:high])
 
 
 class Window:
@@ -142,25 +180,27 @@ class Window:
         layout: Layout,
         check: Callable[[torch.Tensor], None] | None = None,
     ) -> None:
-        self._check = check  # sees the values, on the host, before they are copied
-        shape = layout.shape
-        if layout.order:
-            target, box = target.permute(layout.order), box.permuted(layout.order)
-            shape = tuple(shape[dim] for dim in layout.order)
-        is_whole = box.sizes == shape
-        elements = range(box.volume) if is_whole else box.span(shape)
-        self._gapless = is_whole or len(elements) == box.volume
-        self._memory = memory_of(target) if self._gapless and target.dtype == layout.dtype else None
-        self._bytes: torch.Tensor | None = None  # the same on a device
-        if self._memory is None and self._gapless and target.is_contiguous():
-            # One copy for each block, not one for each of its boxes.
+        self._check = check  # sees the values before they are copied
+        dtype, shape, order = layout
+        if order:
+            target, box = target.permute(order), box.permuted(order)
+            shape = tuple(shape[dim] for dim in order)
+        self.is_whole = box.sizes == shape
+        elements = range(math.prod(shape)) if self.is_whole else box.span(shape)
+        volume = elements.stop if self.is_whole else box.volume
+        self._gapless, self.size = elements.stop - elements.start == volume, volume * dtype.itemsize
+        self.start, self.stop = elements.start * dtype.itemsize, elements.stop * dtype.itemsize
+        # If the target holds the stored bytes as they are, one of these two is its memory.
+        self._memory: Bytes | None = None
+        self._storage: torch.UntypedStorage | None = None
+        if self._gapless and target.dtype == dtype and target.is_cpu:
+            self._memory = memory_of(target)
+        elif self._gapless and target.dtype == dtype:
+            self._storage = storage_of(target)
+        elif self._gapless and target.is_contiguous():  # One cast for each run, not for each box.
             target, box = target.view(-1), Box((elements.start,), (len(elements),))
             shape = (math.prod(shape),)
-            if target.dtype == layout.dtype and not (target.is_conj() or target.is_neg()):
-                self._bytes = target.view(torch.uint8) if target.stride() == (1,) else None
-        self._target, self._box, self._shape, self._dtype = target, box, shape, layout.dtype
-        self.start = elements.start * layout.dtype.itemsize
-        self.stop = elements.stop * layout.dtype.itemsize
+        self._target, self._box, self._shape, self._dtype = target, box, shape, dtype
 
     def wants(self, start: int, stop: int) -> bool:
         if stop <= self.start or self.stop <= start:
@@ -173,33 +213,34 @@ class Window:
             return None
         return self._memory[start - self.start : stop - self.start]
 
-    def joins_planes(self, start: int, stop: int) -> bool:
-        """Whether `put_planes` can take these bytes."""
-        return self._bytes is not None and self.start <= start and stop <= self.stop
-
-    def put_planes(self, start: int, data: Bytes, planes: int) -> None:
-        """As `put`, for a block whose byte planes the target's device is to join."""
-        assert self._bytes is not None
-        split = torch.empty(len(data), dtype=torch.uint8, device=self._bytes.device)
-        _copy(split, torch.from_numpy(data))
-        place = self._bytes[start - self.start : start - self.start + len(data)]
-        _copy(place.view(-1, planes), split.view(planes, -1).t())
-
     def put(self, start: int, data: Bytes) -> None:
-        """Copies what the target wants of `data`, on the current stream."""
-        stop = start + len(data)
-        if self._bytes is not None and self.joins_planes(start, stop):
-            _copy(self._bytes[start - self.start : stop - self.start], torch.from_numpy(data))
+        """Copies what the target wants of `data`. For a device, that must be pinned."""
+        low, high = max(start, self.start), min(start + data.size, self.stop)
+        wanted, place = data[low - start : high - start], slice(low - self.start, high - self.start)
+        if low >= high:
             return
         if self._memory is not None:
-            low, high = max(start, self.start), min(stop, self.stop)
-            if low < high:
-                self._memory[low - self.start : high - self.start] = data[
-                    low - start : high - start
-                ]
-            return
-        elements = torch.from_numpy(data).view(self._dtype)
-        for box in self._boxes(start, stop):
+            self._memory[place] = wanted
+        elif self._storage is not None:
+            devices.upload(wanted, self._storage[place])
+        elif self._target.is_cpu:
+            self._put_boxes(low, torch.from_numpy(wanted))
+        else:  # A device cuts and casts far faster than the host.
+            self._put_boxes(low, devices.uploaded(wanted, torch.uint8, self._target.device))
+
+    def put_planes(self, start: int, split: Bytes) -> None:
+        """As `put`, for bytes by block, plane and element. The target's device joins the planes."""
+        stop = start + split.size
+        joined = devices.uploaded(split, torch.uint8, self._target.device).mT.contiguous()
+        if self._storage is not None and self.start <= start and stop <= self.stop:
+            place = self._storage[start - self.start : stop - self.start]
+            devices.copy_storage(place, joined.untyped_storage())
+        else:
+            self._put_boxes(start, joined.view(-1))
+
+    def _put_boxes(self, start: int, data: torch.Tensor) -> None:
+        elements = data.view(self._dtype)
+        for box in self._boxes(start, start + data.nbytes):
             if common := box.intersection(self._box):
                 source = common.relative_to(box).of(elements[: box.volume].view(box.sizes))
                 if self._check:

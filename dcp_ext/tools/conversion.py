@@ -37,7 +37,7 @@ from dcp_ext.fs.directory import Directory
 from dcp_ext.fs.locations import Locations, PathLike
 from dcp_ext.full_state.export import cast_dtype, check_export_cast
 from dcp_ext.full_state.single_file import SingleFile
-from dcp_ext.load.item_reader import MEMORY_LIMIT, ItemReader
+from dcp_ext.load.item_reader import ItemReader
 from dcp_ext.planning.results import Results
 from dcp_ext.run.run_files import RECORD
 from dcp_ext.save.claim import Claim, check_none_missing
@@ -385,15 +385,16 @@ def _write_rank(
 ) -> Results:
     distinct = {output.origin: output for output in outputs}
     size = sum(output.size for output in distinct.values())
-    budget, _, most_files = plan_resources([directory], size, MEMORY_LIMIT, None, 1)
+    budget, _, most_files = plan_resources([directory], size, None, None, 1)
     contents = partition([_source(output, advance) for output in distinct.values()], most_files)
     files = [
         FileWriter(names.data_file(outputs[0].rank, number), items)
         for number, items in enumerate(contents, first_number)
     ]
-    one_at_a_time = any(output.size > budget.in_flight // 8 for output in outputs)
-    job = WriteJob(Pipeline(budget), directory.create, one_at_a_time, compress, lambda _: None)
-    write_files(files, job, most_open=1)
+    # Each open file holds a whole item, beside those whose tasks are under way.
+    room = budget.in_flight // max(1, *(output.size for output in outputs))
+    job = WriteJob(Pipeline(budget), directory.create, room < 8, compress, lambda _: None)
+    write_files(files, job, most_open=max(1, room // 2) if room >= 8 else 1)
     places = {
         item.source.index: (number, item.record.offset, item.record.stored_size)
         for number, file in enumerate(files)

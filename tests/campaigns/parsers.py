@@ -96,7 +96,8 @@ def stacks():
         for every in (700, 9):
             new = old.copy()
             new[::every] += 1
-            parts += encode_smallest(new, old, width, len(old), Codec(), Arena(1))[0]
+            [delta] = encode_smallest(new, old, 1600, width, [1600], Codec(), Arena(1), None)
+            parts += delta.parts
             old = new
             yield b"".join(map(bytes, parts))
 

@@ -48,8 +48,10 @@ class Keeping(Sink):
     def __init__(self):
         self.taken = []
 
-    def take(self, block, stored, worker, in_place=False):
-        self.taken.append(stored.tobytes() == CONTENT[block.offset :][: block.size].tobytes())
+    def take(self, run, stored, worker):
+        assert [block.number - run[0].number for block in run] == list(range(len(run)))
+        for block, content in zip(run, stored, strict=True):
+            self.taken.append(content.tobytes() == CONTENT[block.offset :][: block.size].tobytes())
 
 
 @given(layouts, st.sampled_from([MiB, 4 * MiB]))

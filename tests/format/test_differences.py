@@ -9,9 +9,15 @@ from hypothesis import strategies as st
 from dcp_ext import CorruptCheckpointError
 from dcp_ext.format.blocks import Block
 from dcp_ext.format.codec import FRAME_HEADER, Codec
-from dcp_ext.format.differences import decode_block, decode_difference, encode_smallest
+from dcp_ext.format.differences import (
+    changed_words,
+    decode_block,
+    decode_differences,
+    encode_smallest,
+    parse_difference,
+)
 from dcp_ext.tensors.buffers import Arena, as_bytes, checksum, empty_bytes
-from dcp_ext.tensors.fingerprints import digest_of_words
+from dcp_ext.tensors.fingerprints import digests_of_words
 from dcp_ext.tensors.views import bytes_of
 from tests.deltas import drifting
 from tests.support import weights
@@ -26,8 +32,17 @@ def whole(block, width):
 
 
 def smallest(new, old, width, room=1 << 30):
-    parts, needs_base = encode_smallest(new, old, width, room, Codec(), Arena(0))
-    return joined(parts), needs_base
+    return smallest_blocks(new, old, len(new), width, room)[0]
+
+
+def smallest_blocks(new, old, size, width, room=1 << 30):
+    rooms, positions = [room] * -(-len(new) // size), changed_words(new, old, width)
+    encoded = encode_smallest(new, old, size, width, rooms, Codec(), Arena(0), positions)
+    return [(joined(parts), needs_base) for parts, needs_base in encoded]
+
+
+def digest_of_words(positions, words):
+    return digests_of_words(positions, words, [0, len(words)])[0]
 
 
 def rebuilt(stack, expected):
@@ -56,6 +71,37 @@ def test_a_stack_rebuilds_its_block_and_no_frame_is_larger_than_a_whole_one(
         assert len(frame) <= len(whole(new, width))
         stack, old = np.concatenate([stack, frame]) if needs_base else frame, new
         assert rebuilt(stack, new) == new.tobytes()
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(
+    st.sampled_from([1, 2, 4, 8]),
+    st.lists(st.sampled_from([0, 0, 1e-3, 0.02, 0.3]), min_size=1, max_size=6),
+    st.sampled_from([2, 1 << 62]),
+    st.integers(0, 4095),
+)
+def test_blocks_that_are_taken_together_get_the_frames_that_they_get_alone(
+    width, shares, reach, missing
+):
+    rng, size = np.random.default_rng(missing), 4096 * width
+    changes = rng.random(4096 * len(shares)) < np.repeat(shares, 4096)
+    steps = (rng.integers(1, reach, len(changes)) * changes).astype(f"<u{width}")[missing:]
+    old = rng.integers(0, 256, steps.nbytes, np.uint8)
+    new = (old.view(steps.dtype) + steps).view(np.uint8)
+    starts, parsed = range(0, len(new), size), []
+    for start, (frame, needs_base) in zip(
+        starts, smallest_blocks(new, old, size, width), strict=True
+    ):
+        block, before = new[start : start + size], old[start : start + size]
+        assert frame.tobytes() == smallest(block, before, width)[0].tobytes()
+        if not needs_base:
+            before[:] = block
+        elif len(frame):
+            parsed.append(parse_difference(frame, start, len(block)))
+    if parsed:
+        positions, found = decode_differences(parsed, Codec())
+        old.view(steps.dtype)[positions] += found
+    assert old.tobytes() == new.tobytes()
 
 
 def test_each_block_takes_the_smallest_of_its_three_forms():
@@ -91,10 +137,9 @@ def test_a_difference_on_another_base_is_refused():
 )
 def test_a_malformed_difference_is_damage(width, count, sizes, planes, problem):
     body = struct.pack(f"<QI{len(sizes)}I", 0, count, *sizes) + planes
+    frame = as_bytes(FRAME_HEADER.pack(3, width, 300, len(body)) + body)
     with pytest.raises(CorruptCheckpointError, match=problem):
-        decode_difference(
-            as_bytes(FRAME_HEADER.pack(3, width, 300, len(body)) + body), 300, Codec()
-        )
+        decode_differences([parse_difference(frame, 0, 300)], Codec())
 
 
 def test_a_digest_is_the_sum_of_its_parts_and_sees_errors_that_cancel():

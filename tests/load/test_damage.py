@@ -57,10 +57,10 @@ def test_a_flipped_bit_anywhere_is_caught(tmp_path, compression):
 
 
 def test_the_error_names_file_key_and_block(tmp_path):
-    save({"w": weights(MiB)}, tmp_path)
+    save({"w": weights(3 * MiB // 4)}, tmp_path)
     flip_bit(tmp_path / "__0_0.distcp", 2 * MiB + 5000)
     with fails_with(CorruptCheckpointError, r"Block 3 of 'w' in .*__0_0.distcp.* partly loaded"):
-        load({"w": torch.zeros(MiB)}, tmp_path)
+        load({"w": torch.zeros(3 * MiB // 4)}, tmp_path)
 
 
 @pytest.mark.parametrize("value", [weights(500), weights(2 * MiB), "x" * 3000], ids=range(3))

@@ -43,7 +43,7 @@ def test_only_a_tensor_that_was_altered_is_loaded_whole(tmp_path):
 
 
 def test_words_that_come_out_wrong_are_found_by_their_digest(tmp_path, monkeypatch):
-    monkeypatch.setattr(patching, "fingerprint_of", lambda _: 0)
+    monkeypatch.setattr(patching, "fingerprint_tensors", lambda of: dict.fromkeys(of, 0))
     steps = Checkpointer(tmp_path).follow(state := policy(999))
     for step in (1, 2):
         publish(tmp_path, [step])

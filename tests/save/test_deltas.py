@@ -1,7 +1,9 @@
 """`CheckpointWriter(base=)`, and loads of what it writes."""
 
 import shutil
+import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._extension import ZStandard
 
 from dcp_ext import (
+    Checkpointer,
     CheckpointError,
     CheckpointWriter,
     CorruptCheckpointError,
@@ -18,6 +21,7 @@ from dcp_ext import (
     extension_registry,
     open_checkpoint,
 )
+from dcp_ext.engine.delta_file import DeltaFile
 from tests.deltas import drifting, policy, save_chain
 from tests.ranks import data_files_opened, foreign, run_ranks
 from tests.support import (
@@ -88,6 +92,47 @@ def test_a_block_is_stored_whole_before_its_stack_outgrows_twice_its_size(tmp_pa
         sizes.append(load(state := blank({"w": words}), tmp_path / str(step)).needed_bytes)
         assert state["w"].equal(words)
     assert 1.5 * words.nbytes < max(sizes) < 2.01 * words.nbytes
+
+
+def test_a_save_from_memory_keeps_its_stacks_as_small_without_walking_them(tmp_path, monkeypatch):
+    words, sizes = torch.randint(1 << 30, (100_000,), dtype=torch.int32), []
+    state, walks, stacked = {"w": words, "frozen": weights(MiB)}, [], DeltaFile._stacked
+    with Checkpointer(tmp_path, max_deltas=99) as checkpoints:
+        for step in range(12):
+            words[step % 3 :: 3] = torch.randint(1 << 30, (len(words[step % 3 :: 3]),))
+            with monkeypatch.context() as patch:
+                patch.setattr(DeltaFile, "_stacked", lambda *a: walks.append(1) or stacked(*a))
+                checkpoints.save(step, state)
+            checkpoints.restore(target := blank(state), rng=False)
+            assert bits(target) == bits(state)
+            sizes.append(checkpoints.report.stored_bytes - state["frozen"].nbytes)
+    assert 1.5 * words.nbytes < max(sizes) < 2.01 * words.nbytes
+    assert not walks
+
+
+@pytest.mark.parametrize("limits", [(16 * MiB, None), (None, 16 * MiB)])
+def test_a_delta_is_cut_as_its_base_is_whatever_blocks_it_would_choose(tmp_path, limits):
+    first, second = ({"w": drifting(step, 4096, 1024)} for step in (0, 1))
+    save(first, tmp_path / "0", memory_limit=limits[0])
+    report = save(second, tmp_path / "1", base=tmp_path / "0", memory_limit=limits[1])
+    assert report.stored_bytes < second["w"].nbytes / 50
+    assert loaded(second, tmp_path / "1") == bits(second)
+
+
+def test_threads_that_share_an_open_delta_each_get_their_values(tmp_path):
+    states = [{str(n): drifting(step, 99, 99, seed=n) for n in range(60)} for step in range(3)]
+    for step, state in enumerate(states):
+        save(state, tmp_path / str(step), base=tmp_path / str(step - 1) if step else None)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for _ in range(5):
+            opened = open_checkpoint(tmp_path / "2")
+            with ThreadPoolExecutor(8) as pool:
+                values = dict(zip(state, pool.map(opened.__getitem__, state), strict=True))
+            assert bits(values) == bits(state)
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_stock_refuses_a_delta_and_reads_a_save_with_nothing_in_common(tmp_path):

@@ -1,0 +1,46 @@
+"""Bytes on their way between a device's tensors and pinned memory, on the current stream.
+
+They are copied between storages. Making a view of a tensor gives up the interpreter lock up to six
+times, and a storage is sliced and copied without giving it up at all.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy.typing as npt
+import torch
+
+# Workers queue their copies and kernels on the stream that was current for the calling thread. So
+# those follow the caller's work, and take their memory from its pool. None stands for the host.
+DeviceStream: TypeAlias = torch.Stream | None
+
+
+def stream_for(tensor: torch.Tensor) -> DeviceStream:
+    return None if tensor.is_cpu else torch.accelerator.current_stream(tensor.device)
+
+
+def pinned_bytes(size: int) -> npt.NDArray[Any]:
+    """Torch keeps them for the next call, and rounds their size up to a power of two."""
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+
+
+def copy_storage(target: torch.UntypedStorage, source: torch.UntypedStorage) -> None:
+    """Each must be pinned or on a device, or the copy would block while it holds the lock."""
+    target.copy_(source, non_blocking=True)
+
+
+def upload(pinned: npt.NDArray[Any], target: torch.UntypedStorage) -> None:
+    """`pinned` must not change until the stream has been waited for."""
+    copy_storage(target, torch.from_numpy(pinned).untyped_storage())
+
+
+def download(source: torch.UntypedStorage, pinned: npt.NDArray[Any]) -> None:
+    """`pinned` is valid once the stream has been waited for."""
+    copy_storage(torch.from_numpy(pinned).untyped_storage(), source)
+
+
+def uploaded(pinned: npt.NDArray[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A new tensor with those bytes. It has their shape, but for the last dimension's unit."""
+    *outer, last = pinned.shape
+    shape = (*outer, last * pinned.itemsize // dtype.itemsize)
+    upload(pinned, (tensor := torch.empty(shape, dtype=dtype, device=device)).untyped_storage())
+    return tensor
