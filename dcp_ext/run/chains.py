@@ -26,7 +26,7 @@ def choose_base(run: Run, root: Directory, step: int, ranks: int, most: int) -> 
     latest = run.latest()
     if not latest or latest.step >= step or latest.world_size != ranks:
         return None
-    name = run.name_of(latest, in_mirror=False)
+    name = run.name_of(latest, "root")
     with suppress(CheckpointError):
         folder = root.child(name)
         if any(map(names.is_marker, folder.names())):

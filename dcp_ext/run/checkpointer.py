@@ -39,8 +39,9 @@ from dcp_ext.run.restoring import Restoring
 from dcp_ext.run.retention import Retention, check_count
 from dcp_ext.run.run_files import MAX_INFO_SIZE, StepRecord
 from dcp_ext.run.saving import Saving
-from dcp_ext.run.scan import Run, RunLocation, Scan, merged
+from dcp_ext.run.scan import Run, Scan, TierName, merged
 from dcp_ext.run.schedule import Schedule
+from dcp_ext.run.tiers import Tiers
 from dcp_ext.save.base import BaseCopy
 from dcp_ext.save.slab import SharedSnapshot
 from dcp_ext.save.staging import Stager
@@ -126,10 +127,10 @@ class Checkpointer:
             raise TypeError(f"on_commit must be a function, not {type(on_commit).__name__}")
         self._retention = Retention(keep_last, keep_every, keep_best, best_by, best_mode)
         self._schedule = Schedule(save_every, save_interval, stop_on, stop_at)
-        self._location = RunLocation(root, options, is_mirror_late=bool(mirror_every))
+        self._tiers = Tiers(root, options, is_mirror_late=bool(mirror_every))
         self._keeps_buffers = options.get("cache_staged_state_dict", True)
-        checked = Options("Checkpointer", options, _REFUSED, self._location.root)
-        self._job = Job(self._location, checked, coordination_group)
+        checked = Options("Checkpointer", options, _REFUSED, self._tiers.root.path)
+        self._job = Job(self._tiers, checked, coordination_group)
         self._background = Background(coordination_group)
         self._stager: Stager | None = None
         self._max_deltas = max_deltas or 0
@@ -365,8 +366,9 @@ class Checkpointer:
     def path(self, step: SupportsIndex) -> str:
         """The folder of a committed step. What you put into it expires with the step."""
         record, run = self._find(_number(step))
-        in_mirror = all(f.in_mirror for f in run.having("committed") if f.id == record.id)
-        return self._location.path_of(run.name_of(record, in_mirror=in_mirror), in_mirror=in_mirror)
+        holders = {folder.tier for folder in run.having("committed") if folder.id == record.id}
+        tier: TierName = "root" if "root" in holders else "mirror"
+        return self._tiers[tier].path_of(run.name_of(record, tier))
 
     def wait(self) -> None:
         """Returns when no save is running, and raises the last one's error if it failed."""
@@ -463,7 +465,7 @@ class Checkpointer:
         except BaseException as error:
             # A save that has got to its thread goes on, and the ranks stay in step.
             is_over = in_background or not self._background.is_running
-            located(error, checkpoint=self._location.url)
+            located(error, checkpoint=self._tiers.root.url)
             if is_over and (cause := self._job.team.give_up(error)) is not error:
                 raise cause from error
             raise
@@ -513,7 +515,7 @@ class Checkpointer:
         self.wait()
         runs: list[Run] = []
         while len(runs) < _MOST_LOOKS:
-            scans = [self._location.scan(), *self._scan_of_mirror()]
+            scans = [self._tiers.root.scan(), *self._scan_of_mirror()]
             for scan in scans:
                 scan.examine(scan.steps.values() if step is None else [step])
             runs.append(merged([*(scan.run() for scan in scans), self._job.on_other_nodes]))
@@ -523,7 +525,7 @@ class Checkpointer:
 
     def _scan_of_mirror(self) -> list[Scan]:
         try:
-            return [self._location.scan(in_mirror=True)] if self._location.mirror else []
+            return [self._tiers.mirror.scan()] if self._tiers.mirror else []
         except StorageError as error:
             if not self._late_mirror:
                 raise

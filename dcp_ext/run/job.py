@@ -23,21 +23,20 @@ from dcp_ext.errors import (
 from dcp_ext.planning.plan_cache import PlanCache
 from dcp_ext.run.leaders import DirectoryLeaders, Survey
 from dcp_ext.run.run_files import Pin
-from dcp_ext.run.scan import Folder, Run, RunLocation
+from dcp_ext.run.scan import Folder, Run
+from dcp_ext.run.tiers import Tiers
 
 _Own = TypeVar("_Own")
 _Shared = TypeVar("_Shared")
 
 
 class Job:
-    def __init__(
-        self, location: RunLocation, options: Options, group: dist.ProcessGroup | None
-    ) -> None:
-        self.location, self.options = location, options
+    def __init__(self, tiers: Tiers, options: Options, group: dist.ProcessGroup | None) -> None:
+        self.tiers, self.options = tiers, options
         self.timeout: float = options.given.get("timeout", DEFAULT_TIMEOUT)
         self.team = PrivateRankGroup(group, self.timeout)
-        self.leaders = DirectoryLeaders(self.team, location)
-        self.history = History(location.url)
+        self.leaders = DirectoryLeaders(self.team, tiers)
+        self.history = History(tiers.root.url)
         self.on_other_nodes = Run()  # for a rank that looks at the run alone
         self.warned_of: set[int] = set()  # steps that retention cannot remove
         self.mirror_outage: StorageError | None = None
@@ -56,7 +55,7 @@ class Job:
     ) -> _Shared:
         def with_root() -> tuple[str, tuple[_Own, object]]:
             description, own = arrive()
-            root = None if is_save or not self.location.is_local() else self.location.open()
+            root = None if is_save or not self.tiers.root.is_local else self.tiers.root.open()
             return description, (own, root and root.identity(""))
 
         def combined(all_: list[tuple[_Own, object]]) -> tuple[_Shared, bool, History]:
@@ -68,7 +67,7 @@ class Job:
         team = self.leaders.team = self.team
         shared, self.has_one_root, self.history = team.begin_call(call, with_root, combined)
         if self._leaders_connection != team.connections:
-            self.leaders = DirectoryLeaders(team, self.location)
+            self.leaders = DirectoryLeaders(team, self.tiers)
             self.plan_cache = PlanCache(generations=1)
             self._leaders_connection = team.connections
         return shared
@@ -111,7 +110,7 @@ class Job:
     def check_mirror(self) -> None:
         """Training goes on without a late mirror."""
         self.mirror_outage = self.leaders.mirror_failure()
-        if self.mirror_outage and not self.location.is_mirror_late:
+        if self.mirror_outage and not self.tiers.is_mirror_late:
             raise self.mirror_outage
 
     def warn_of_outage(self) -> None:
@@ -245,7 +244,7 @@ class History:
         return CheckpointNotFoundError(f"{where} does not exist. It has {latest or 'no steps'}.")
 
     def _stranger(self, folder: Folder) -> str:
-        where = "the mirror" if folder.in_mirror else repr(self.url)
+        where = "the mirror" if folder.tier == "mirror" else repr(self.url)
         return f"{folder.name!r} in {where} is not Checkpointer's ({folder.problem})"
 
 

@@ -69,8 +69,8 @@ class LateMirror:
 
     def after_restore(self, step: int, run: Run) -> None:
         """If an earlier job's upload was cut short, `close` or a save makes up for it."""
-        there = [folder.step for folder in run.having("committed") if folder.in_mirror]
-        in_root = [folder.step for folder in run.having("committed") if not folder.in_mirror]
+        there = [folder.step for folder in run.having("committed") if folder.tier == "mirror"]
+        in_root = [folder.step for folder in run.having("committed") if folder.tier == "root"]
         if in_root and max(in_root) < step:
             warn(
                 f"Step {step} came from the mirror, and the root ends at step {max(in_root)}. "
@@ -84,7 +84,7 @@ class LateMirror:
             and step not in there
             and self.held != step
         ):
-            self._offer(record, run.name_of(record, in_mirror=False), run, may_start=False)
+            self._offer(record, run.name_of(record, "root"), run, may_start=False)
 
     def close(self, timeout: float | None, stop_at: float | None) -> None:
         deadline = min(
@@ -148,7 +148,7 @@ class LateMirror:
 
     def _files_of(self, record: StepRecord, name: str) -> list[str] | None:
         with suppress(CheckpointError):
-            present = (folder := self._job.location.open().child(name)).names()
+            present = (folder := self._job.tiers.root.open().child(name)).names()
             if (
                 names.METADATA in present
                 and run_files.read(folder, RECORD, StepRecord).id == record.id

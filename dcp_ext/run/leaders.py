@@ -18,15 +18,16 @@ from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.run import run_files, step_folder
 from dcp_ext.run.run_files import Pin, Rollback, StepRecord
-from dcp_ext.run.scan import Folder, Run, RunLocation, Scan, merged
+from dcp_ext.run.scan import Folder, Run, Scan, TierName, merged
 from dcp_ext.run.step_folder import Doomed, Sweep
+from dcp_ext.run.tiers import Tiers
 from dcp_ext.save.claim import DEAD_AFTER, revoke_all
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 Wanted: TypeAlias = Callable[["Survey"], Iterable[int]]  # the steps to examine next
-Names: TypeAlias = Mapping[bool, str]  # of a step's folder, by whether it is in the mirror
+Names: TypeAlias = Mapping[TierName, str]  # of a step's folder
 
 _NEWEST_EXAMINED = 4  # unasked, which usually saves a round
 
@@ -38,25 +39,25 @@ class Survey(NamedTuple):
 
 
 class DirectoryLeaders:
-    def __init__(self, team: RankGroup, location: RunLocation) -> None:
-        self.team, self._location = team, location
+    def __init__(self, team: RankGroup, tiers: Tiers) -> None:
+        self.team, self._tiers = team, tiers
         self._leaders: set[int] = set()  # of a save, once they are elected
         self._scans: list[Scan] = []  # of the directories that this rank keeps
         self._rollbacks: tuple[Rollback, ...] = ()
         self._pins: frozenset[Pin] = frozenset()
         self._mirror_failure: StorageError | None = None
-        self._cannot_move: set[bool] = set()  # folders, by whether they are in the mirror
+        self._cannot_move: set[TierName] = set()  # tiers that cannot rename folders
         # Folders that no save changes, so that a save need not look into them again.
-        self._inert: dict[bool, dict[str, Folder]] = {False: {}, True: {}}
+        self._inert: dict[TierName, dict[str, Folder]] = {"root": {}, "mirror": {}}
 
     @property
     def leads_root(self) -> bool:
         """Whether this rank looked at its root in the last survey."""
-        return any(not scan.in_mirror for scan in self._scans)
+        return any(scan.tier == "root" for scan in self._scans)
 
     def elect(self) -> set[int]:
         """The ranks that lead a save. They are elected once."""
-        self._leaders = self._leaders or (self._elect() if self._location.is_local() else {0})
+        self._leaders = self._leaders or (self._elect() if self._tiers.root.is_local else {0})
         return self._leaders
 
     def stand_down(self) -> None:
@@ -66,7 +67,7 @@ class DirectoryLeaders:
         """Writes nothing, so one rank on each node looks, even if the nodes share the directory."""
 
         def view() -> object:
-            root = self._location.open()
+            root = self._tiers.root.open()
             return (this_node(), root.url, tuple(sorted(root.names()))) if root.is_local else None
 
         readers = self.team.gather(view, _first_of_each)
@@ -77,7 +78,7 @@ class DirectoryLeaders:
         survey = self._survey(is_leader, wanted, below=step)
         self._each(self._catch_up)
         moved = False
-        if any(self._location.is_local(in_mirror=f.in_mirror) for f in _misplaced(survey.run)):
+        if any(self._tiers[f.tier].is_local for f in _misplaced(survey.run)):
             moved = self._each(self._move_aside, any)
         return self._survey(is_leader, wanted, below=step) if moved else survey
 
@@ -85,14 +86,14 @@ class DirectoryLeaders:
         """Of the steps from `first` on. The last survey stays what retention goes by."""
 
         def look(scan: Scan) -> Run:
-            again = self._scan(scan.in_mirror, below=step)
+            again = self._scan(scan.tier, below=step)
             again.examine([later for later in again.steps.values() if later >= first])
             return again.run()
 
         return self._each(look, merged)
 
     def mirror_failure(self) -> StorageError | None:
-        return self.team.decide(lambda: self._mirror_failure) if self._location.mirror else None
+        return self.team.decide(lambda: self._mirror_failure) if self._tiers.mirror else None
 
     def set_aside(self, save_ids: Collection[str], step: int, bases: Collection[int]) -> None:
         """The first directory to get the file decides it for all saves and all directories."""
@@ -150,7 +151,7 @@ class DirectoryLeaders:
         sweep = Sweep(doomed)
 
         def mark(scan: Scan) -> None:
-            sweep.mark_in(scan, self._rollbacks, names[scan.in_mirror])
+            sweep.mark_in(scan, self._rollbacks, names[scan.tier])
 
         for stage in (lambda: self._for_scans(mark), sweep.withdraw, sweep.clear):
 
@@ -162,7 +163,7 @@ class DirectoryLeaders:
         return sweep.spared
 
     def _elect(self) -> set[int]:
-        team, root = self.team, self._location.open()
+        team, root = self.team, self._tiers.root.open()
 
         def stand_first() -> str:
             """So ranks that share a mount never race, which a mounted bucket could not decide."""
@@ -190,27 +191,27 @@ class DirectoryLeaders:
     def _survey(
         self, looks: bool, wanted: Wanted, below: int, *, with_mirror: bool = False
     ) -> Survey:
-        def look() -> list[tuple[bool, Run]]:
+        def look() -> list[tuple[TierName, Run]]:
             self._scans, self._mirror_failure = [], None
             if looks:
-                self._scans.append(self._scan(False, below))
+                self._scans.append(self._scan("root", below))
             if (
-                self._location.mirror
+                self._tiers.mirror
                 and self.team.rank == 0
-                and (with_mirror or not self._location.is_mirror_late)
+                and (with_mirror or not self._tiers.is_mirror_late)
             ):
-                with self._noting_failure(in_mirror=True):
-                    self._scans.append(self._scan(True, below))
+                with self._noting_failure("mirror"):
+                    self._scans.append(self._scan("mirror", below))
             return examine(lambda scan: scan.newest(_NEWEST_EXAMINED))
 
-        def examine(steps: Callable[[Scan], Collection[int]]) -> list[tuple[bool, Run]]:
-            def of(scan: Scan) -> tuple[bool, Run]:
+        def examine(steps: Callable[[Scan], Collection[int]]) -> list[tuple[TierName, Run]]:
+            def of(scan: Scan) -> tuple[TierName, Run]:
                 scan.examine(steps(scan))
-                return scan.in_mirror, scan.run()
+                return scan.tier, scan.run()
 
             return self._for_scans(of)
 
-        def judge(reports: list[list[tuple[bool, Run]]]) -> tuple[Survey, set[int]]:
+        def judge(reports: list[list[tuple[TierName, Run]]]) -> tuple[Survey, set[int]]:
             survey = _combine([each for report in reports for each in report])
             run = survey.run
             # A step is known only once it has been examined in every directory.
@@ -223,14 +224,14 @@ class DirectoryLeaders:
         self._rollbacks, self._pins = survey.run.rollbacks, survey.run.pins
         for scan in self._scans if below else ():
             judged = self._judged(scan).having("set aside", "unrecognised")
-            self._inert[scan.in_mirror] = {f.name: f for f in judged if not f.error}
+            self._inert[scan.tier] = {f.name: f for f in judged if not f.error}
         return survey
 
-    def _scan(self, in_mirror: bool, below: int) -> Scan:
+    def _scan(self, tier: TierName, below: int) -> Scan:
         """Trusts what it knows of inert folders only if it is to save, and not for that step."""
-        inert = self._inert[in_mirror].items() if below else ()
+        inert = self._inert[tier].items() if below else ()
         known = {name: folder for name, folder in inert if folder.step != below}
-        return self._location.scan(in_mirror=in_mirror, known=known)
+        return self._tiers[tier].scan(known)
 
     def _judged(self, scan: Scan) -> Run:
         return scan.judged(self._rollbacks)
@@ -246,7 +247,7 @@ class DirectoryLeaders:
     def _move_aside(self, scan: Scan) -> bool:
         """Whether any folder has moved. Where none can, they stay, as they do behind a URL."""
         directory, has_moved = scan.root, False
-        if not isinstance(directory, LocalDirectory) or scan.in_mirror in self._cannot_move:
+        if not isinstance(directory, LocalDirectory) or scan.tier in self._cannot_move:
             return False
         taken = set(scan.present)
         for folder in _misplaced(self._judged(scan)):
@@ -256,19 +257,19 @@ class DirectoryLeaders:
             taken.add(name)
             with suppress(MissingFileError):  # Another job has moved it.
                 if not directory.move_if_possible(folder.name, name):
-                    self._cannot_move.add(scan.in_mirror)
+                    self._cannot_move.add(scan.tier)
                     break
             has_moved = True
         return has_moved
 
     def _reachable(self) -> list[Scan]:
-        return [scan for scan in self._scans if not (scan.in_mirror and self._mirror_failure)]
+        return [scan for scan in self._scans if scan.tier == "root" or not self._mirror_failure]
 
     def _for_scans(self, action: Callable[[Scan], T]) -> list[T]:
         """This rank's part of `_each`."""
         results = []
         for scan in self._reachable():
-            with self._noting_failure(in_mirror=scan.in_mirror):
+            with self._noting_failure(scan.tier):
                 results.append(action(scan))
         return results
 
@@ -278,11 +279,11 @@ class DirectoryLeaders:
         )
 
     @contextmanager
-    def _noting_failure(self, *, in_mirror: bool) -> Iterator[None]:
+    def _noting_failure(self, tier: TierName) -> Iterator[None]:
         try:
             yield
         except StorageError as error:
-            if not in_mirror:
+            if tier == "root":
                 raise
             self._mirror_failure = error
 
@@ -292,7 +293,7 @@ def _new_probe() -> str:
 
 
 def _folder(scan: Scan, names: Names) -> Directory:
-    return scan.root.child(names[scan.in_mirror])
+    return scan.root.child(names[scan.tier])
 
 
 def _misplaced(run: Run) -> list[Folder]:
@@ -310,11 +311,11 @@ def _all_reasons(by_rank: list[dict[int, str]]) -> dict[int, str]:
     return dict(sorted(item for spared in by_rank for item in spared.items()))
 
 
-def _combine(found: list[tuple[bool, Run]]) -> Survey:
+def _combine(found: list[tuple[TierName, Run]]) -> Survey:
     run = merged(each for _, each in found)
-    nodes = [each for in_mirror, each in found if not in_mirror]
+    nodes = [each for tier, each in found if tier == "root"]
     everywhere = set.intersection(*({f.id for f in each.having("committed")} for each in nodes))
-    elsewhere = (f for f in run.having("committed") if not f.in_mirror and f.id not in everywhere)
+    elsewhere = (f for f in run.having("committed") if f.tier == "root" and f.id not in everywhere)
     numbers = [each.all_numbers() for each in nodes]
     uneven = set.union(*numbers) - set.intersection(*numbers)
     return Survey(run, tuple(elsewhere), frozenset(uneven))

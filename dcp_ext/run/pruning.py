@@ -29,7 +29,7 @@ class WholeRun:
         record, folders = self.run.committed(step), []
         for scan in self.scans:
             own = scan.judged(self.run.rollbacks)
-            if record and (name := own.name_of(record, in_mirror=False)) in scan.present:
+            if record and (name := own.name_of(record, "root")) in scan.present:
                 folders.append(scan.root.child(name))
         return folders
 
@@ -66,9 +66,7 @@ class WholeRun:
         """Returns the steps that were spared, each with the failure that kept it, if any."""
         sweep = Sweep(doomed)
         for scan in self.scans if doomed.steps else ():
-            sweep.mark_in(
-                scan, self.run.rollbacks, self.run.name_to_save_as(doomed.newest, in_mirror=False)
-            )
+            sweep.mark_in(scan, self.run.rollbacks, self.run.name_to_save_as(doomed.newest, "root"))
         sweep.withdraw()
         sweep.clear()
         return sweep.spared

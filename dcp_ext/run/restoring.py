@@ -25,7 +25,7 @@ from dcp_ext.run import run_files
 from dcp_ext.run.job import Job, finished
 from dcp_ext.run.loading import OpenStep, Sizes
 from dcp_ext.run.run_files import RECORD, StepRecord
-from dcp_ext.run.scan import Run
+from dcp_ext.run.scan import TIERS, Run, TierName
 
 # What a load meets if its step expires or is replaced meanwhile.
 _MAY_BE_A_RACE = (CheckpointNotFoundError, CorruptCheckpointError, MissingFileError)
@@ -45,7 +45,7 @@ class _Saved(NamedTuple):
     run_step: RunStep | None
     world_size: int | None
     base_step: int | None
-    from_mirror: bool
+    tier: TierName
 
 
 class _Attempt(NamedTuple):
@@ -98,7 +98,7 @@ class Restoring:
         if wanted is not None:
             raise damage[newest]
         raise CorruptCheckpointError(
-            f"Every step of {job.location.url!r} is damaged. Step {newest}: {damage[newest]}"
+            f"Every step of {job.tiers.root.url!r} is damaged. Step {newest}: {damage[newest]}"
         ) from damage[newest]
 
     def _until_certain(self, wanted: int | None, damaged: Collection[int]) -> _Attempt:
@@ -120,7 +120,7 @@ class Restoring:
                 lambda: time.monotonic() - started > time_limit
             ):
                 raise CheckpointNotFoundError(
-                    f"Steps of {self.job.location.url!r} expire faster than they load: "
+                    f"Steps of {self.job.tiers.root.url!r} expire faster than they load: "
                     f"{len(failed)} attempts failed. Raise keep_last in the job that saves them."
                 )
             if (attempt := self._tried(attempt)).sizes:
@@ -160,7 +160,7 @@ class Restoring:
         assert record
 
         def load_from(saved: _Saved) -> Sizes:
-            reader = functools.partial(self._reader, record, run, saved.save_id, saved.from_mirror)
+            reader = functools.partial(self._reader, record, run, saved.save_id, saved.tier)
             world_size = saved.world_size or record.world_size
             return load(OpenStep(job, step, world_size, reader, self.started, saved.base_step))
 
@@ -168,10 +168,10 @@ class Restoring:
             sizes = load_from(saved)
         except CorruptCheckpointError as error:
             # If the step was saved twice, the mirror may have the first save, whole.
-            committed = run.having("committed")
-            if saved.from_mirror or not any(f.in_mirror and f.id == record.id for f in committed):
+            mirrored = (f.id for f in run.folders_in("mirror", step) if f.status == "committed")
+            if saved.tier == "mirror" or record.id not in mirrored:
                 raise
-            other = self._read_metadata(record, run, True)
+            other = self._read_metadata(record, run, "mirror")
             if other.save_id == saved.save_id or other.run_step != saved.run_step:
                 raise
             sizes = load_from(other)
@@ -193,28 +193,28 @@ class Restoring:
         if wanted not in run.all_numbers():
             return run.unexamined  # The error names those that exist.
         # A save that rolls back to it does not look into a late mirror.
-        is_late = self.job.location.is_mirror_late
+        is_late = self.job.tiers.is_mirror_late
         return [step for step in run.unexamined if step == wanted or (is_late and step > wanted)]
 
     def _identify(self, step: int, run: Run) -> _Saved:
         """In the mirror, if the root has another step's files."""
         if not (record := run.committed(step)):
             raise self.job.history.absence(step, run)
-        for from_mirror in (False, True)[: 1 + bool(self._path_in_mirror(record, run))]:
-            saved = self._read_metadata(record, run, from_mirror)
+        for tier in TIERS if self._path_in_mirror(record, run) else TIERS[:1]:
+            saved = self._read_metadata(record, run, tier)
             if (saved_as := saved.run_step) is None or saved_as.step == record.step:
                 return saved
             other = saved_as.step
         raise CorruptCheckpointError(
-            f"Step {record.step} of {self.job.location.url!r} holds the files of step {other}."
+            f"Step {record.step} of {self.job.tiers.root.url!r} holds the files of step {other}."
         )
 
-    def _read_metadata(self, record: StepRecord, run: Run, from_mirror: bool) -> _Saved:
+    def _read_metadata(self, record: StepRecord, run: Run, tier: TierName) -> _Saved:
         team = self.job.leaders.team
 
         def read() -> _Saved | CheckpointError:
             try:
-                found = find_metadata(*self._reader(record, run, None, from_mirror)._directories())
+                found = find_metadata(*self._reader(record, run, None, tier)._directories())
             except _MAY_BE_A_RACE as error:
                 return error
             manifest = found.catalog.manifest
@@ -223,7 +223,7 @@ class Restoring:
                 manifest.run_step if manifest else None,
                 manifest.world_size if manifest else None,
                 next((base.step for base in found.catalog.bases), None),
-                from_mirror,
+                tier,
             )
 
         def any_of(results: list[_Saved | CheckpointError]) -> _Saved | CheckpointError:
@@ -231,28 +231,28 @@ class Restoring:
             return next((r for r in results if isinstance(r, _Saved)), next(damage, results[0]))
 
         saved = team.decide(read)
-        if not isinstance(saved, _Saved) and self.job.location.is_local() and team.size > 1:
+        if not isinstance(saved, _Saved) and self.job.tiers.root.is_local and team.size > 1:
             saved = team.gather(read, any_of)  # Rank 0 may be on a new node, whose disk is empty.
         if not isinstance(saved, _Saved):
             raise saved
         return saved
 
     def _reader(
-        self, record: StepRecord, run: Run, save_id: str | None, from_mirror: bool, **options: Any
+        self, record: StepRecord, run: Run, save_id: str | None, tier: TierName, **options: Any
     ) -> CheckpointReader:
-        location, in_mirror = self.job.location, self._path_in_mirror(record, run)
-        if from_mirror:
+        root, in_mirror = self.job.tiers.root, self._path_in_mirror(record, run)
+        if tier == "mirror":
             return self.job.options.make(CheckpointReader, path=in_mirror, **options)
-        name = run.name_of(record, in_mirror=False)
-        if location.is_local() and self._is_stale(name, record, save_id):
-            name = run.free_name(record.step, in_mirror=False)
+        name = run.name_of(record, "root")
+        if root.is_local and self._is_stale(name, record, save_id):
+            name = run.free_name(record.step, "root")
         return self.job.options.make(
-            CheckpointReader, path=location.path_of(name), fallback=in_mirror, **options
+            CheckpointReader, path=root.path_of(name), fallback=in_mirror, **options
         )
 
     def _is_stale(self, name: str, record: StepRecord, save_id: str | None) -> bool:
         """A node that missed a rollback has the abandoned save under that name."""
-        folder = self.job.location.open().child(name)
+        folder = self.job.tiers.root.open().child(name)
         with suppress(MissingFileError, CorruptCheckpointError):
             if run_files.read(folder, RECORD, StepRecord).id != record.id:
                 # Two jobs that saved the step at once may each have written some node's record.
@@ -263,9 +263,9 @@ class Restoring:
         return False
 
     def _path_in_mirror(self, record: StepRecord, run: Run) -> str | None:
-        if not any(folder.in_mirror and folder.id == record.id for folder in run.folders):
+        if not any(folder.id == record.id for folder in run.folders_in("mirror", record.step)):
             return None
-        return self.job.location.path_of(run.name_of(record, in_mirror=True), in_mirror=True)
+        return self.job.tiers["mirror"].path_of(run.name_of(record, "mirror"))
 
 
 def _still_holds(attempt: _Attempt, run: Run, wanted: int | None) -> bool:

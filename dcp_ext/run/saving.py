@@ -30,7 +30,7 @@ from dcp_ext.run.leaders import Names
 from dcp_ext.run.loading import Sizes
 from dcp_ext.run.retention import Retention
 from dcp_ext.run.run_files import StepRecord, step_of
-from dcp_ext.run.scan import Run
+from dcp_ext.run.scan import TIERS, Run
 from dcp_ext.run.step_folder import Doomed
 from dcp_ext.save.base import BaseCopy, UnusableBaseError
 from dcp_ext.save.rank_save import SaveOptions
@@ -92,7 +92,7 @@ class _StepWriter(CheckpointWriter):
 class _StepOptions(NamedTuple):
     run_step: RunStep
     name: str  # of its folder. Each rank has the root's path by itself.
-    in_mirror: str | None
+    mirror_name: str | None
     from_zero: bool
     overwrite: bool
 
@@ -133,7 +133,7 @@ class Saving:
             raise
         if late_mirror:  # It must hold its step before retention acts.
             record = lead(lambda: self._finish(begun, sizes))
-            late_mirror.after_save(record, begun.names[False], begun.run)
+            late_mirror.after_save(record, begun.names["root"], begun.run)
             lead(lambda: self._remove_expired(begun, record))
         else:
             lead(lambda: self._remove_expired(begun, self._finish(begun, sizes)))
@@ -145,10 +145,7 @@ class Saving:
         record, base = leaders.team.decide(lambda: self._plan(run))
         # A delta may need an earlier save of the step, so that is not overwritten.
         is_careful = bool(self.max_deltas) or any(step in each.bases for each in run.rollbacks)
-        names = {
-            tier: run.name_to_save_as(step, in_mirror=tier, beside=is_careful)
-            for tier in (False, True)
-        }
+        names = {tier: run.name_to_save_as(step, tier, beside=is_careful) for tier in TIERS}
         job.history.own.add(record.id)
         try:
             leaders.begin(record, names)
@@ -157,11 +154,11 @@ class Saving:
         except BaseException:
             leaders.tidy_alone(names)
             raise
-        has_mirror = bool(job.location.mirror and not (failure or self.late_mirror))
+        has_mirror = bool(job.tiers.mirror and not (failure or self.late_mirror))
         options = _StepOptions(
             RunStep(step, record.id),
-            names[False],
-            names[True] if has_mirror else None,
+            names["root"],
+            names["mirror"] if has_mirror else None,
             # A later step's job may have cleared this folder of a save that is still writing.
             from_zero=max(now.all_numbers(), default=0) <= step,
             overwrite=not is_careful,
@@ -182,7 +179,7 @@ class Saving:
         job.history.own &= {record.id, *(f.id for f in begun.run.folders if f.step == step)}
         if failure := begun.mirror_failure:
             raise type(failure)(
-                f"Step {step} has committed in {job.location.url!r}, but the mirror did not "
+                f"Step {step} has committed in {job.tiers.root.url!r}, but the mirror did not "
                 f"get it. {failure}"
             )
         return record
@@ -204,7 +201,7 @@ class Saving:
             run = job.survey_to_write(self.step, self._to_examine)
             job.warn(
                 f"Training goes on from step {history.restored}, so the steps {some_of(steps)} of "
-                f"{job.location.url!r} were set aside. Retention never removes them."
+                f"{job.tiers.root.url!r} were set aside. Retention never removes them."
             )
         # What a crash has left may take the very space that this save needs.
         if superseded := {step for step in unfinished(run) if step <= self.step}:
@@ -222,7 +219,7 @@ class Saving:
     def _plan(self, run: Run) -> tuple[StepRecord, NextBase | None]:
         job, step, base = self.job, self.step, None
         if self.max_deltas:
-            base = choose_base(run, job.location.open(), step, job.team.size, self.max_deltas)
+            base = choose_base(run, job.tiers.root.open(), step, job.team.size, self.max_deltas)
         earlier, bases = run.committed(step), base.steps if base else ()
         # Of two records of a step the later counts, even if this host's clock is behind.
         times = [f.record.created + _LATER for f in run.folders if f.step == step and f.record]
@@ -248,13 +245,13 @@ class Saving:
         """Another job may have acted since the survey. Returns the run from the base on."""
         run = self.job.leaders.survey_again(self.step, base.steps[0] if base else self.step)
         self.job.history.check_may_save(self.step, run)
-        if any(f.is_being_removed and f.name == names[f.in_mirror] for f in run.folders):
+        if any(f.is_being_removed and f.name == names[f.tier] for f in run.folders):
             raise self._removed()
         return run
 
     def _removed(self) -> CheckpointError:
         return CheckpointError(
-            f"Step {self.step} was removed from {self.job.location.url!r} while it was being "
+            f"Step {self.step} was removed from {self.job.tiers.root.url!r} while it was being "
             "saved. Another job saves later steps there."
         )
 
@@ -273,10 +270,10 @@ class Saving:
         job, team, shared = self.job, self.job.team, self.shared
         writer = job.options.make(
             _StepWriter,
-            path=job.location.path_of(step.name),
-            mirror=step.in_mirror and job.location.path_of(step.in_mirror, in_mirror=True),
+            path=job.tiers.root.path_of(step.name),
+            mirror=step.mirror_name and job.tiers["mirror"].path_of(step.mirror_name),
             overwrite=step.overwrite,
-            base=job.location.path_of(base.name) if base else None,
+            base=job.tiers.root.path_of(base.name) if base else None,
         )
         writer.run_step, writer.may_number_from_zero = step.run_step, step.from_zero
         writer._run_call, writer.base_copy = call, self.base_copy
@@ -336,6 +333,6 @@ class Saving:
 
 def _if_there(base: NextBase | None, run: Run) -> NextBase | None:
     """A remover marks a folder and then reads the later records. So one sees the other."""
-    folders = [f for f in run.folders if base and f.name == base.name and not f.in_mirror]
+    folders = [f for f in run.folders if base and f.name == base.name and f.tier == "root"]
     is_there = any(f.status == "committed" for f in folders)
     return base if is_there and not any(f.is_being_removed for f in folders) else None

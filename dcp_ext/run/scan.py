@@ -1,24 +1,24 @@
-"""Where a run is, which steps it holds, and in which state. Needs no ranks."""
+"""Which steps a run holds, and in which state. Needs no ranks."""
 
 import errno
 import functools
 import itertools
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-from dcp_ext.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
+from dcp_ext.errors import CorruptCheckpointError, StorageError
 from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.fs.local import LocalDirectory
-from dcp_ext.fs.locations import Locations, PathLike, is_http, normalise, shown, split_query
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.run import run_files
 from dcp_ext.run.run_files import RECORD, UNFINISHED, Pin, Rollback, StepRecord
 from dcp_ext.tensors.buffers import checksum_of
 
 Status: TypeAlias = Literal["committed", "unfinished", "damaged", "set aside", "unrecognised"]
+TierName: TypeAlias = Literal["root", "mirror"]
+TIERS: tuple[TierName, ...] = ("root", "mirror")
 
 _BATCH = 16  # folders that are examined side by side
 
@@ -30,7 +30,7 @@ class Folder:
     status: Status
     record: StepRecord | None = None
     problem: str = ""  # why it is damaged or unrecognised
-    in_mirror: bool = False
+    tier: TierName = "root"
     is_being_removed: bool = False
     version: int = 0  # changes when a save commits here, or the folder goes
     error: StorageError | None = field(default=None, compare=False)  # if it could not be read
@@ -79,10 +79,13 @@ class Run:
         newest = sorted(self.unexamined, reverse=True)[:_BATCH]
         return [] if not newest or sum(step > newest[0] for step in known) >= count else newest
 
-    def name_of(self, record: StepRecord, *, in_mirror: bool) -> str:
+    def folders_in(self, tier: TierName, step: int) -> list[Folder]:
+        return [folder for folder in self.folders if (folder.tier, folder.step) == (tier, step)]
+
+    def name_of(self, record: StepRecord, tier: TierName) -> str:
         """Where that save is in that tier, or else a name that no other has in any directory."""
-        tier = [f for f in self.folders if f.step == record.step and f.in_mirror == in_mirror]
-        if own := [f for f in tier if f.id == record.id and f.status != "set aside"]:
+        folders = self.folders_in(tier, record.step)
+        if own := [f for f in folders if f.id == record.id and f.status != "set aside"]:
             return min(
                 own,
                 key=lambda f: (
@@ -91,17 +94,17 @@ class Run:
                     not f.record or f.record.created != record.created,
                 ),
             ).name
-        return self.free_name(record.step, in_mirror=in_mirror)
+        return self.free_name(record.step, tier)
 
-    def free_name(self, step: int, *, in_mirror: bool) -> str:
-        return _first_name_but(step, {f.name for f in self.folders if f.in_mirror == in_mirror})
+    def free_name(self, step: int, tier: TierName) -> str:
+        return _first_name_but(step, {folder.name for folder in self.folders_in(tier, step)})
 
-    def name_to_save_as(self, step: int, *, in_mirror: bool, beside: bool = False) -> str:
+    def name_to_save_as(self, step: int, tier: TierName, *, beside: bool = False) -> str:
         """With `beside`, an earlier save of the step keeps its folder."""
-        tier = [f for f in self.folders if f.step == step and f.in_mirror == in_mirror]
-        barred = {f.name for f in tier if f.status == "set aside" or f.is_being_removed}
-        barred |= {f.name for f in tier if beside and f.status != "unfinished"}
-        in_use = (f.name for f in tier if f.status == "committed" and f.name not in barred)
+        folders = self.folders_in(tier, step)
+        barred = {f.name for f in folders if f.status == "set aside" or f.is_being_removed}
+        barred |= {f.name for f in folders if beside and f.status != "unfinished"}
+        in_use = (f.name for f in folders if f.status == "committed" and f.name not in barred)
         return next(in_use, None) or _first_name_but(step, barred)
 
 
@@ -119,7 +122,7 @@ def merged(runs: Iterable[Run]) -> Run:
     for folder in (folder for run in runs for folder in run.folders):
         if folder.id in aside and (folder.record or folder.status == "damaged"):
             folder = replace(folder, status="set aside")
-        where = folder.step, folder.in_mirror, folder.name
+        where = folder.step, folder.tier, folder.name
         folders[(*where, folder.status, folder.id, folder.is_being_removed)] = folder
     return Run(
         tuple(folders[key] for key in sorted(folders)),
@@ -136,9 +139,9 @@ class Scan:
     """
 
     def __init__(
-        self, root: Directory, *, in_mirror: bool = False, known: Mapping[str, Folder] = {}
+        self, root: Directory, *, tier: TierName = "root", known: Mapping[str, Folder] = {}
     ) -> None:
-        self.root, self.in_mirror = root, in_mirror
+        self.root, self.tier = root, tier
         self.present = root.names()
         if not self.present and _leads_nowhere(root):
             raise StorageError(f"{root.url!r} is a link to something that does not exist.")
@@ -164,7 +167,7 @@ class Scan:
     def examine(self, steps: Collection[int]) -> None:
         def look(name: str) -> None:
             folder = _examine(self.root, name, self.steps[name])
-            self._folders[name] = replace(folder, in_mirror=self.in_mirror)
+            self._folders[name] = replace(folder, tier=self.tier)
 
         wanted = set(steps)
         self.root.for_each([n for n in self._unexamined() if self.steps[n] in wanted], look)
@@ -264,48 +267,3 @@ def _judge(
     if is_marked:
         return "unfinished", record, ""
     return "damaged", record, f"{folder.url!r} was committed, but its {names.METADATA} is gone."
-
-
-class RunLocation:
-    def __init__(
-        self, root: PathLike, options: Mapping[str, Any], *, is_mirror_late: bool = False
-    ) -> None:
-        self.is_mirror_late = is_mirror_late  # so saves leave it to `LateMirror`
-        self.root = normalise(root)
-        self._locations = Locations(options.get("storage_options"), options.get("mirror"), None)
-        self.mirror = self._locations.second_tier
-        self._durable = options.get("sync_files", True)
-        if self.mirror and str(self.mirror).rstrip("/") == str(self.root).rstrip("/"):
-            raise ValueError(f"The mirror must be another place than the root, {self.url!r}.")
-
-    @property
-    def url(self) -> str:
-        """The root, without any secrets."""
-        return str(shown(self.root))
-
-    def is_local(self, *, in_mirror: bool = False) -> bool:
-        return isinstance(self._tier(in_mirror), Path)
-
-    def open(self, *, in_mirror: bool = False) -> Directory:
-        return self._locations.open(self._tier(in_mirror), self.root, durable=self._durable)
-
-    def path_of(self, name: str, *, in_mirror: bool = False) -> str:
-        address, query = split_query(str(self._tier(in_mirror)))
-        return f"{address.rstrip('/')}/{name}{query}"
-
-    def scan(self, *, in_mirror: bool = False, known: Mapping[str, Folder] = {}) -> Scan:
-        directory = self.open(in_mirror=in_mirror)
-        scan = Scan(directory, in_mirror=in_mirror, known=known)
-        if not scan.steps and directory.size(names.METADATA) is not None:
-            raise CheckpointNotFoundError(
-                f"{directory.url!r} is one checkpoint. Give Checkpointer the run's directory, "
-                "which holds the checkpoint-N folders."
-            )
-        if not scan.steps and is_http(self._tier(in_mirror)):
-            raise CheckpointNotFoundError(
-                f"{directory.url!r} has no index page that lists steps, and HTTP is read-only."
-            )
-        return scan
-
-    def _tier(self, in_mirror: bool) -> Path | str:
-        return self.mirror if in_mirror and self.mirror else self.root

@@ -156,7 +156,7 @@ class Upload:
     def _attempt(self) -> None:
         self._check_wanted()
         mirror, newest = self._mirror(), StoredSave(self._source(self._name))
-        origin = Run((), self._rollbacks, pins=Scan(self._job.location.open()).pins)
+        origin = Run((), self._rollbacks, pins=Scan(self._job.tiers.root.open()).pins)
         for save in newest.with_lacking_bases(mirror.child(self._name)):
             is_newest = save is newest
             record = self.record if is_newest else run_files.read(save.folder, RECORD, StepRecord)
@@ -225,10 +225,10 @@ class Upload:
             raise CheckpointError("The upload was cancelled.")
 
     def _source(self, name: str) -> Directory:
-        return self._job.location.open().child(name)
+        return self._job.tiers.root.open().child(name)
 
     def _mirror(self) -> Directory:
-        mirror = self._job.location.open(in_mirror=True)
+        mirror = self._job.tiers["mirror"].open()
         if isinstance(mirror, RemoteDirectory):
             mirror.senders = Senders(self._memory_limit // 2)
         return mirror

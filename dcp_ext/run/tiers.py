@@ -1,0 +1,65 @@
+"""The places that keep a run: its root and, if it has one, its mirror."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dcp_ext.errors import CheckpointNotFoundError
+from dcp_ext.format import names
+from dcp_ext.fs.directory import Directory
+from dcp_ext.fs.locations import Locations, PathLike, is_http, normalise, shown, split_query
+from dcp_ext.run.scan import Folder, Scan, TierName
+
+
+class Tier:
+    """Opens and lists one of those places. Its path may hold secrets, so ranks exchange `name`."""
+
+    def __init__(
+        self, name: TierName, path: Path | str, locations: Locations, root: PathLike, durable: bool
+    ) -> None:
+        self.name, self.path = name, path
+        self.url = str(shown(path))
+        self.is_local = isinstance(path, Path)
+        self._locations, self._root, self._durable = locations, root, durable
+
+    def open(self) -> Directory:
+        return self._locations.open(self.path, self._root, durable=self._durable)
+
+    def path_of(self, folder: str) -> str:
+        address, query = split_query(str(self.path))
+        return f"{address.rstrip('/')}/{folder}{query}"
+
+    def scan(self, known: Mapping[str, Folder] = {}) -> Scan:
+        directory = self.open()
+        scan = Scan(directory, tier=self.name, known=known)
+        if not scan.steps and directory.size(names.METADATA) is not None:
+            raise CheckpointNotFoundError(
+                f"{directory.url!r} is one checkpoint. Give Checkpointer the run's directory, "
+                "which holds the checkpoint-N folders."
+            )
+        if not scan.steps and is_http(self.path):
+            raise CheckpointNotFoundError(
+                f"{directory.url!r} has no index page that lists steps, and HTTP is read-only."
+            )
+        return scan
+
+
+class Tiers:
+    """The root and the mirror that a `Checkpointer` was given."""
+
+    def __init__(
+        self, root: PathLike, options: Mapping[str, Any], *, is_mirror_late: bool = False
+    ) -> None:
+        self.is_mirror_late = is_mirror_late  # so saves leave it to `LateMirror`
+        root = normalise(root)
+        locations = Locations(options.get("storage_options"), options.get("mirror"), None)
+        mirror, durable = locations.second_tier, options.get("sync_files", True)
+        self.root = Tier("root", root, locations, root, durable)
+        self.mirror = Tier("mirror", mirror, locations, root, durable) if mirror else None
+        if mirror and str(mirror).rstrip("/") == str(root).rstrip("/"):
+            raise ValueError(f"The mirror must be another place than the root, {self.root.url!r}.")
+
+    def __getitem__(self, name: TierName) -> Tier:
+        tier = self.root if name == "root" else self.mirror
+        assert tier
+        return tier
