@@ -93,6 +93,10 @@ class Locations:
         second_tier: PathLike | None,
         audit: PathLike | None,
     ) -> None:
+        if second_tier == "":  # as from os.environ.get("MIRROR", "")
+            raise ValueError(
+                "A mirror or a fallback cannot be an empty string. For none, pass None."
+            )
         self.options = dict(storage_options or {})
         self.second_tier = None if second_tier is None else normalise(second_tier)
         self.audit = None if audit is None else normalise(audit)

@@ -55,6 +55,10 @@ def bases_needed(
 ) -> set[int]:
     """By the `kept` steps, and by those that were set aside. `chains` adds to the records'."""
     held = {base for rollback in run.rollbacks for base in rollback.bases}
+    for record in filter(None, (folder.record for folder in run.having("set aside"))):
+        # A rollback lists only the bases of what it saw, which may be less than a mirror has.
+        if (last := run.last_step_of(record.timeline.id)) < record.step:
+            held.update(base for base in record.bases if base <= last)
     ends = sorted({*kept, *held})
     numbers = sorted(run.all_numbers())
     for first, last in (*_known(run).items(), *chains):

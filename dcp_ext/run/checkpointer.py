@@ -266,9 +266,12 @@ class Checkpointer:
                 functools.partial(restore_state, state, with_rng=on) for on in (rng, False)
             )
             restoring = Restoring(self._job, load, without_rng if rng else None, started=started)
+            history = self._job.history
             if not (restored := restoring.run(wanted())):
+                history.head, history.rolls_back = None, False
                 return None
-            self._job.history.go_back_to(restored.step, restored.run)
+            is_unsure = step is not None or self._job.mirror_outage is not None
+            history.note_restored(restored.step, restored.run, may_have_later_steps=is_unsure)
             if self._late_mirror:
                 self._late_mirror.after_restore(restored.step, restored.run)
             self._note("restore", RunCall(restored.step, started), restored.sizes)
@@ -519,6 +522,7 @@ class Checkpointer:
             for scan in scans:
                 scan.examine(scan.steps.values() if step is None else [step])
             runs.append(merged([*(scan.run() for scan in scans), self._job.on_other_nodes]))
+            runs[-1].check_is_one(repr(self._tiers.root.url))
             if step is not None or runs[-1].steps() or runs[-3:] == [runs[-1]] * 3:
                 break
         return runs[-1]

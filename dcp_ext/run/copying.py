@@ -8,6 +8,7 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from dcp_ext.engine.data_file import DataFile
 from dcp_ext.engine.discovery import committed_save_id, find_base
@@ -23,9 +24,9 @@ from dcp_ext.format.manifest import FileRecord, manifest_of
 from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata
 from dcp_ext.fs.directory import Directory
 from dcp_ext.run import run_files, step_folder
-from dcp_ext.run.job import finished
-from dcp_ext.run.run_files import RECORD, UNFINISHED, StepRecord
-from dcp_ext.run.scan import Run, Scan, merged
+from dcp_ext.run.history import finished
+from dcp_ext.run.run_files import RECORD, UNFINISHED, Rollback, StepRecord
+from dcp_ext.run.scan import NEWEST_EXAMINED, Run, Scan, merged
 from dcp_ext.run.step_folder import Doomed, Sweep
 from dcp_ext.save.claim import Claim, check_none_missing
 from dcp_ext.tensors.buffers import as_bytes
@@ -154,14 +155,13 @@ class StepCopy:
     ) -> None:
         self._root, self._record, self._save = root, record, save
         scan, step = Scan(root), record.step
-        scan.examine(
-            [
-                each
-                for each in scan.steps.values()
-                if each == step or (each > step and must_be_newest)
-            ]
-        )
-        run = merged([scan.run(), Run((), origin.rollbacks, pins=origin.pins)])
+        later = [each for each in scan.steps.values() if each > step and must_be_newest]
+        # The newest steps tell which run this is.
+        scan.examine([step, *later, *scan.newest(NEWEST_EXAMINED)])
+        own = (Rollback.starting(record.timeline, 0),) if record.timeline.forks else ()
+        run = merged([scan.run(), Run((), (*origin.rollbacks, *own), pins=origin.pins)])
+        run.check_is_one(f"A copy to {root.url!r}", record.timeline)
+        run = replace(run, folders=tuple(f for f in run.folders if f.step in (step, *later)))
         self._check_way_is_clear(run)
         scan.catch_up(run)
         self._replaced = [
@@ -207,12 +207,12 @@ class StepCopy:
             raise folder.error or CheckpointExistsError(
                 f"{where}: {folder.name!r} there is not Checkpointer's ({folder.problem})."
             )
-        if any(record.id in rollback.set_aside for rollback in run.rollbacks):
+        if run.has_abandoned(record.save):
             raise CheckpointExistsError(f"{where}: a rollback there has set it aside.")
         in_the_way = {
             f.step
             for f in finished(run)
-            if f.id != record.id or (f.record and f.record.created > record.created)
+            if f.record and (f.id != record.id or f.record.created > record.created)
         }
         if in_the_way:
             raise CheckpointExistsError(

@@ -5,10 +5,13 @@ import time
 from collections.abc import Callable
 
 from dcp_ext.errors import CorruptCheckpointError, warn
-from dcp_ext.run.job import Job, finished
+from dcp_ext.run.history import finished
+from dcp_ext.run.job import Job
 from dcp_ext.run.loading import OpenStep, Sizes
 from dcp_ext.run.restoring import Restored, Restoring
-from dcp_ext.run.scan import Run
+from dcp_ext.run.run_files import SaveRef
+from dcp_ext.run.scan import Folder, Run
+from dcp_ext.run.timelines import Timeline
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 5.0
 
@@ -17,8 +20,9 @@ class Follower:
     def __init__(self, job: Job, load: Callable[[OpenStep], Sizes], timeout: float | None) -> None:
         self._job, self._load = job, load
         self._timeout = math.inf if timeout is None else timeout
-        self._seen, self._seen_id = -1, ""  # the newest step that was loaded or found damaged
-        self._yielded: int | None = None
+        self._seen: SaveRef | None = None  # the newest save that was loaded or found damaged
+        self._yielded: str | None = None  # the id of the save that the caller believes it holds
+        self._timeline: Timeline | None = None  # of that save
         self._damage: CorruptCheckpointError | None = None  # while the state holds no whole step
         self.begin_waiting()
 
@@ -29,22 +33,23 @@ class Follower:
         """The step that it has loaded, or else the seconds to pause, or None at the end."""
         job = self._job
         is_over, run = job.lead(self._survey, alone=job.has_one_root)
+        run.check_is_one(f"Following {job.tiers.root.url!r}", self._timeline)
         newest = max(finished(run), key=lambda folder: folder.step, default=None)
-        if newest and newest.step > (floor := self._floor(run)):
-            self._seen, self._seen_id, restored = newest.step, newest.id, None
+        if newest and self._is_new(newest, run):
+            self._seen, restored = _save_in(newest, run), None
             try:
                 # It tries until the state holds a whole step, however often that expires meanwhile.
                 restored, self._damage = Restoring(job, self._load, is_patient=True).run(None), None
             except CorruptCheckpointError as error:
                 self._damage = error
                 warn(f"The state may be partly loaded until the next step comes. {error}")
-            # Damage may have taken the state back, past the step that the caller believes it holds.
-            if restored and (restored.step > floor or restored.step != self._yielded):
-                self._yielded = restored.step
-                record = restored.run.committed(restored.step)
-                if record and record.step >= newest.step:
-                    self._seen, self._seen_id = record.step, record.id
-                return restored
+            if restored and (record := restored.run.committed(restored.step)):
+                if record.step >= newest.step or restored.run.has_abandoned(self._seen):
+                    self._seen = record.save
+                # Damage may have taken the state back, past the step that the caller holds.
+                if record.id != self._yielded:
+                    self._yielded, self._timeline = record.id, record.timeline
+                    return restored
         if is_over and self._damage:
             raise self._damage
         waited = time.monotonic() - self._since
@@ -56,8 +61,12 @@ class Follower:
         is_over = job.leaders.team.decide(lambda: time.monotonic() - self._since >= self._timeout)
         return is_over, job.survey_to_read(lambda run: run.next_to_examine(run.steps(), 1))
 
-    def _floor(self, run: Run) -> int:
-        """Later steps are new. After a rollback, those include numbers that have come before."""
-        return min(
-            [self._seen, *(each.step for each in run.rollbacks if self._seen_id in each.set_aside)]
-        )
+    def _is_new(self, newest: Folder, run: Run) -> bool:
+        """After a rollback, a step with a number that has come before is new too."""
+        return not self._seen or newest.step > self._seen.step or run.has_abandoned(self._seen)
+
+
+def _save_in(folder: Folder, run: Run) -> SaveRef:
+    """A save whose record is damaged is taken to be on the run's timeline."""
+    timeline = folder.record.timeline if folder.record else run.timeline()
+    return SaveRef(folder.step, folder.id, timeline.id if timeline else "")

@@ -1,7 +1,7 @@
 """What a job's saves and restores share: its ranks, and where it stands in its run."""
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -11,19 +11,14 @@ from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
 from dcp_ext.distributed.private_group import PrivateRankGroup
 from dcp_ext.drop_in.options import Options
 from dcp_ext.errors import (
-    CheckpointError,
-    CheckpointExistsError,
     CheckpointNotFoundError,
-    CorruptCheckpointError,
     StorageError,
-    UnfinishedCheckpointError,
-    some_of,
     warn,
 )
 from dcp_ext.planning.plan_cache import PlanCache
+from dcp_ext.run.history import History
 from dcp_ext.run.leaders import DirectoryLeaders, Survey
-from dcp_ext.run.run_files import Pin
-from dcp_ext.run.scan import Folder, Run
+from dcp_ext.run.scan import Run
 from dcp_ext.run.tiers import Tiers
 
 _Own = TypeVar("_Own")
@@ -103,7 +98,7 @@ class Job:
         self.team.close()
 
     def survey_to_read(self, wanted: Callable[[Run], Iterable[int]]) -> Run:
-        survey = self.leaders.survey_to_read(self._also_uneven(wanted))
+        survey = self.leaders.survey_to_read(self._also_uneven(wanted), self.on_other_nodes)
         self.check_mirror()
         return self._noted(survey)
 
@@ -118,16 +113,17 @@ class Job:
             warn(f"The mirror cannot be reached, so only the root was used. {self.mirror_outage}")
 
     def survey_to_write(self, step: int, wanted: Callable[[Run], Iterable[int]]) -> Run:
-        return self._noted(self.leaders.survey_to_write(step, self._also_uneven(wanted)))
+        survey = self.leaders.survey_to_write(step, self._also_uneven(wanted), self.on_other_nodes)
+        return self._noted(survey)
 
     def pin(self, step: int) -> None:
-        """A remover marks the folder and then looks for pins. So one of the two sees the other."""
+        """Writes the pin and then looks for a removal marker. A remover does the reverse."""
         run = self.survey_to_read(
             lambda run: [step] if step in run.all_numbers() else run.unexamined
         )
         if not (record := run.committed(step)):
             raise self.history.absence(step, run)
-        self.leaders.pin(Pin(step, record.id))
+        self.leaders.pin(record.save)
         self.check_mirror()
         self.warn_of_outage()
         found = self.survey_to_read(lambda _: [step]).having("committed")
@@ -149,111 +145,20 @@ class Job:
         known = self.on_other_nodes.all_numbers()
         return lambda survey: [*wanted(survey.run), *survey.uneven - known]
 
+    def _check_mirror_is_own(self, run: Run) -> None:
+        is_empty = not any(f.tier == "root" and f.status != "unfinished" for f in run.folders)
+        if not (is_empty and (newest := run.latest())):
+            return
+        is_known = self.history.knows_mirror
+        if notice := self.leaders.team.decide(
+            lambda: None if is_known else self.tiers.check_mirror_is_own(newest)
+        ):
+            self.warn(notice)
+        self.history.knows_mirror = True
+
     def _noted(self, survey: Survey) -> Run:
+        self._check_mirror_is_own(survey.run)
         as_before = survey.uneven & survey.run.unexamined
         kept = (folder for folder in self.on_other_nodes.folders if folder.step in as_before)
         self.on_other_nodes = Run((*kept, *survey.elsewhere), survey.run.rollbacks)
         return survey.run
-
-
-@dataclass
-class History:
-    url: str
-    restored: int = 0
-    # Saves after the restored step. Until a save follows, a restore may be just to have a look.
-    abandoned: dict[str, int] = field(default_factory=dict)
-    abandoned_unexamined: frozenset[int] = frozenset()  # steps whose ids that save will look up
-    abandoned_bases: set[int] = field(default_factory=set)  # the steps that their deltas need
-    own: set[str] = field(default_factory=set)  # saves that this job restored or made
-
-    def go_back_to(self, step: int, run: Run) -> None:
-        self.restored = step
-        self.abandoned, self.abandoned_bases = {}, set()
-        self._abandon([folder for folder in finished(run) if folder.step > step])
-        self.abandoned_unexamined = frozenset(later for later in run.unexamined if later > step)
-        self.own |= {folder.id for folder in finished(run) if folder.step == step}
-
-    def look_up_abandoned(self, run: Run) -> None:
-        self._abandon([f for f in finished(run) if f.step in self.abandoned_unexamined])
-        self.abandoned_unexamined = frozenset()
-
-    def _abandon(self, folders: list[Folder]) -> None:
-        self.abandoned |= {folder.id: folder.step for folder in folders}
-        bases = (base for folder in folders if folder.record for base in folder.record.bases)
-        self.abandoned_bases |= {base for base in bases if base <= self.restored}
-
-    def check_may_save(self, step: int, run: Run) -> None:
-        """Judges the run as it will be once the abandoned saves are set aside."""
-        for folder in run.having("unrecognised"):
-            if folder.error and folder.step >= step:
-                raise folder.error
-            if folder.step == step:
-                raise CheckpointExistsError(
-                    f"Cannot save step {step}: {self._stranger(folder)}. Move it away."
-                )
-        in_the_way = {
-            folder.step
-            for folder in finished(run)
-            if folder.id not in self.abandoned
-            and (folder.step > step or (folder.step == step and folder.id not in self.own))
-        }
-        if in_the_way:
-            raise CheckpointExistsError(
-                f"Cannot save step {step}: {self.url!r} already has the steps "
-                f"{some_of(sorted(in_the_way))}. Call restore() first to continue that run, "
-                "restore(state, step=...) to roll it back, or give a new run another root."
-            )
-
-    def newest(self, run: Run, damaged: Collection[int]) -> int | None:
-        """The step to try next. Without any damage, None only if the run has really not begun."""
-        step = max({folder.step for folder in finished(run)} - {*damaged}, default=None)
-        if step is not None or not damaged:
-            self._check_recognised(run, since=step or 0)
-        if step is None and not damaged and (aside := run.having("set aside")):
-            raise CheckpointNotFoundError(
-                f"{self.url!r} has only steps that were set aside: "
-                f"{some_of([folder.name for folder in aside])}. To start afresh, use another root."
-            )
-        return step
-
-    def _check_recognised(self, run: Run, since: int) -> None:
-        """Older ones do no harm: they would not be restored even if they were ours."""
-        if strangers := [f for f in run.having("unrecognised") if f.step >= since]:
-            raise strangers[-1].error or CheckpointError(
-                f"Cannot tell where to resume: {self._stranger(strangers[-1])}. Load it by its "
-                "own path with dcp.load or load_full and save a later step, or move it away."
-            )
-
-    def absence(self, step: int, run: Run) -> CheckpointError:
-        """Why `step` is not among the committed ones."""
-        of_step = {folder.status: folder for folder in run.folders if folder.step == step}
-        where = f"Step {step} of {self.url!r}"
-        if error := next((f.error for f in run.folders if f.step == step and f.error), None):
-            return error
-        if folder := of_step.get("damaged"):
-            return CorruptCheckpointError(folder.problem)
-        if folder := of_step.get("unrecognised"):
-            return CheckpointNotFoundError(f"Cannot use step {step}: {self._stranger(folder)}.")
-        if folder := of_step.get("set aside"):
-            return CheckpointNotFoundError(
-                f"{where} was set aside by a rollback. dcp.load still reads it, in {folder.name!r}."
-            )
-        if "unfinished" in of_step:
-            return UnfinishedCheckpointError(f"{where} has not finished saving.")
-        latest = some_of(run.steps()[::-1])
-        return CheckpointNotFoundError(f"{where} does not exist. It has {latest or 'no steps'}.")
-
-    def _stranger(self, folder: Folder) -> str:
-        where = "the mirror" if folder.tier == "mirror" else repr(self.url)
-        return f"{folder.name!r} in {where} is not Checkpointer's ({folder.problem})"
-
-
-def finished(run: Run) -> list[Folder]:
-    return run.having("committed", "damaged")
-
-
-def unfinished(run: Run) -> set[int]:
-    """A save that is unfinished in one directory may have committed in another."""
-    in_doubt = {folder.step for folder in run.folders if folder.error}
-    done = {folder.step for folder in finished(run)}
-    return {folder.step for folder in run.having("unfinished")} - done - in_doubt

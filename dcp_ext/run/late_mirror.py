@@ -71,7 +71,8 @@ class LateMirror:
         """If an earlier job's upload was cut short, `close` or a save makes up for it."""
         there = [folder.step for folder in run.having("committed") if folder.tier == "mirror"]
         in_root = [folder.step for folder in run.having("committed") if folder.tier == "root"]
-        if in_root and max(in_root) < step:
+        has_id = (timeline := run.timeline()) and timeline.run_id
+        if in_root and max(in_root) < step and not has_id:
             warn(
                 f"Step {step} came from the mirror, and the root ends at step {max(in_root)}. "
                 "Either the root is out of date, or the mirror is another run's."

@@ -5,7 +5,6 @@ One rank, its leader, reads and changes each directory. The methods here are col
 until the next survey, and `mirror_failure` says why.
 """
 
-import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,8 +16,8 @@ from dcp_ext.errors import CheckpointError, StorageError
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.run import run_files, step_folder
-from dcp_ext.run.run_files import Pin, Rollback, StepRecord
-from dcp_ext.run.scan import Folder, Run, Scan, TierName, merged
+from dcp_ext.run.run_files import Rollback, SaveRef, StepRecord
+from dcp_ext.run.scan import NEWEST_EXAMINED, Folder, Run, Scan, TierName, merged
 from dcp_ext.run.step_folder import Doomed, Sweep
 from dcp_ext.run.tiers import Tiers
 from dcp_ext.save.claim import DEAD_AFTER, revoke_all
@@ -28,8 +27,6 @@ R = TypeVar("R")
 
 Wanted: TypeAlias = Callable[["Survey"], Iterable[int]]  # the steps to examine next
 Names: TypeAlias = Mapping[TierName, str]  # of a step's folder
-
-_NEWEST_EXAMINED = 4  # unasked, which usually saves a round
 
 
 class Survey(NamedTuple):
@@ -44,7 +41,7 @@ class DirectoryLeaders:
         self._leaders: set[int] = set()  # of a save, once they are elected
         self._scans: list[Scan] = []  # of the directories that this rank keeps
         self._rollbacks: tuple[Rollback, ...] = ()
-        self._pins: frozenset[Pin] = frozenset()
+        self._pins: frozenset[SaveRef] = frozenset()
         self._mirror_failure: StorageError | None = None
         self._cannot_move: set[TierName] = set()  # tiers that cannot rename folders
         # Folders that no save changes, so that a save need not look into them again.
@@ -63,7 +60,7 @@ class DirectoryLeaders:
     def stand_down(self) -> None:
         self._scans = []
 
-    def survey_to_read(self, wanted: Wanted) -> Survey:
+    def survey_to_read(self, wanted: Wanted, seen: Run) -> Survey:
         """Writes nothing, so one rank on each node looks, even if the nodes share the directory."""
 
         def view() -> object:
@@ -71,16 +68,16 @@ class DirectoryLeaders:
             return (this_node(), root.url, tuple(sorted(root.names()))) if root.is_local else None
 
         readers = self.team.gather(view, _first_of_each)
-        return self._survey(self.team.rank in readers, wanted, below=0, with_mirror=True)
+        return self._survey(self.team.rank in readers, wanted, seen, below=0, with_mirror=True)
 
-    def survey_to_write(self, step: int, wanted: Wanted) -> Survey:
+    def survey_to_write(self, step: int, wanted: Wanted, seen: Run) -> Survey:
         is_leader = self.team.rank in self.elect()
-        survey = self._survey(is_leader, wanted, below=step)
+        survey = self._survey(is_leader, wanted, seen, below=step)
         self._each(self._catch_up)
         moved = False
         if any(self._tiers[f.tier].is_local for f in _misplaced(survey.run)):
             moved = self._each(self._move_aside, any)
-        return self._survey(is_leader, wanted, below=step) if moved else survey
+        return self._survey(is_leader, wanted, seen, below=step) if moved else survey
 
     def survey_again(self, step: int, first: int) -> Run:
         """Of the steps from `first` on. The last survey stays what retention goes by."""
@@ -95,20 +92,20 @@ class DirectoryLeaders:
     def mirror_failure(self) -> StorageError | None:
         return self.team.decide(lambda: self._mirror_failure) if self._tiers.mirror else None
 
-    def set_aside(self, save_ids: Collection[str], step: int, bases: Collection[int]) -> None:
+    def roll_back(self, rollback: Rollback) -> None:
         """The first directory to get the file decides it for all saves and all directories."""
-        listed = tuple(sorted(save_ids)), tuple(sorted(bases))
-        rollback = self.team.decide(lambda: Rollback(uuid.uuid4().hex, step, time.time(), *listed))
         self._rollbacks += (rollback,)
         self._each(self._catch_up)
         self._each(self._move_aside)
 
-    def pin(self, pin: Pin) -> None:
+    def pin(self, pin: SaveRef) -> None:
         self._each(lambda scan: scan.catch_up(Run(pins=frozenset([pin]))))
 
     def unpin(self, step: int) -> None:
         self._each(
-            lambda scan: [scan.root.remove(pin.name) for pin in scan.pins if pin.step == step]
+            lambda scan: [
+                scan.root.remove(run_files.pin_name(pin)) for pin in scan.pins if pin.step == step
+            ]
         )
 
     def revoke(self, steps: Collection[int]) -> None:
@@ -189,8 +186,10 @@ class DirectoryLeaders:
         return leaders
 
     def _survey(
-        self, looks: bool, wanted: Wanted, below: int, *, with_mirror: bool = False
+        self, looks: bool, wanted: Wanted, seen: Run, below: int, *, with_mirror: bool = False
     ) -> Survey:
+        """`seen` has the rollbacks that the job knows of, which these directories may lack."""
+
         def look() -> list[tuple[TierName, Run]]:
             self._scans, self._mirror_failure = [], None
             if looks:
@@ -202,7 +201,7 @@ class DirectoryLeaders:
             ):
                 with self._noting_failure("mirror"):
                     self._scans.append(self._scan("mirror", below))
-            return examine(lambda scan: scan.newest(_NEWEST_EXAMINED))
+            return examine(lambda scan: scan.newest(NEWEST_EXAMINED))
 
         def examine(steps: Callable[[Scan], Collection[int]]) -> list[tuple[TierName, Run]]:
             def of(scan: Scan) -> tuple[TierName, Run]:
@@ -212,8 +211,9 @@ class DirectoryLeaders:
             return self._for_scans(of)
 
         def judge(reports: list[list[tuple[TierName, Run]]]) -> tuple[Survey, set[int]]:
-            survey = _combine([each for report in reports for each in report])
+            survey = _combine([each for report in reports for each in report], seen)
             run = survey.run
+            run.check_is_one(repr(self._tiers.root.url))
             # A step is known only once it has been examined in every directory.
             partly_known = [folder.step for folder in run.folders]
             return survey, set(run.unexamined.intersection([*partly_known, *wanted(survey)]))
@@ -311,8 +311,11 @@ def _all_reasons(by_rank: list[dict[int, str]]) -> dict[int, str]:
     return dict(sorted(item for spared in by_rank for item in spared.items()))
 
 
-def _combine(found: list[tuple[TierName, Run]]) -> Survey:
+def _combine(found: list[tuple[TierName, Run]], seen: Run) -> Survey:
     run = merged(each for _, each in found)
+    stored = {rollback.id for rollback in run.rollbacks}
+    if lacking := tuple(each for each in seen.rollbacks if each.id not in stored):
+        run = merged([run, Run(rollbacks=lacking)])
     nodes = [each for tier, each in found if tier == "root"]
     everywhere = set.intersection(*({f.id for f in each.having("committed")} for each in nodes))
     elsewhere = (f for f in run.having("committed") if f.tier == "root" and f.id not in everywhere)

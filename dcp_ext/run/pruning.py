@@ -7,7 +7,7 @@ from dcp_ext.engine.discovery import read_catalog
 from dcp_ext.errors import CheckpointError
 from dcp_ext.format.names import METADATA
 from dcp_ext.fs.directory import Directory
-from dcp_ext.run.job import unfinished
+from dcp_ext.run.history import unfinished
 from dcp_ext.run.retention import Retention
 from dcp_ext.run.scan import Folder, Scan, merged
 from dcp_ext.run.step_folder import Doomed, Sweep
@@ -23,6 +23,7 @@ class WholeRun:
         self.run = merged(scan.run() for scan in self.scans)
         if len(roots) > 1:
             self._check_is_one_run()
+        self.run.check_is_one(repr(roots[0].url))
 
     def folders_of(self, step: int) -> list[Directory]:
         """One in each directory that has the step, committed or not."""

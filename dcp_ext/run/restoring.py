@@ -22,7 +22,8 @@ from dcp_ext.format.manifest import RunStep
 from dcp_ext.fs.directory import MissingFileError
 from dcp_ext.load.reader import CheckpointReader
 from dcp_ext.run import run_files
-from dcp_ext.run.job import Job, finished
+from dcp_ext.run.history import finished
+from dcp_ext.run.job import Job
 from dcp_ext.run.loading import OpenStep, Sizes
 from dcp_ext.run.run_files import RECORD, StepRecord
 from dcp_ext.run.scan import TIERS, Run, TierName
@@ -192,21 +193,24 @@ class Restoring:
             return run.next_to_examine({folder.step for folder in finished(run)} - {*damaged}, 1)
         if wanted not in run.all_numbers():
             return run.unexamined  # The error names those that exist.
-        # A save that rolls back to it does not look into a late mirror.
-        is_late = self.job.tiers.is_mirror_late
-        return [step for step in run.unexamined if step == wanted or (is_late and step > wanted)]
+        return [wanted]
 
     def _identify(self, step: int, run: Run) -> _Saved:
-        """In the mirror, if the root has another step's files."""
+        """In the mirror, if the root has the files of another step or run."""
         if not (record := run.committed(step)):
             raise self.job.history.absence(step, run)
         for tier in TIERS if self._path_in_mirror(record, run) else TIERS[:1]:
             saved = self._read_metadata(record, run, tier)
-            if (saved_as := saved.run_step) is None or saved_as.step == record.step:
+            if not (saved_as := saved.run_step):
                 return saved
-            other = saved_as.step
+            if saved_as.run_id != record.timeline.run_id:
+                other = "another run"
+            elif saved_as.step != record.step:
+                other = f"step {saved_as.step}"
+            else:
+                return saved
         raise CorruptCheckpointError(
-            f"Step {record.step} of {self.job.tiers.root.url!r} holds the files of step {other}."
+            f"Step {record.step} of {self.job.tiers.root.url!r} holds the files of {other}."
         )
 
     def _read_metadata(self, record: StepRecord, run: Run, tier: TierName) -> _Saved:

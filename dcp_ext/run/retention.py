@@ -107,7 +107,7 @@ class Retention(Policy):
         return (self.keep_last or 1) - 1
 
     def _unprotected(self, steps: list[int], run: Run, newest: int, info: Any) -> set[int]:
-        held = {step for step, _ in (*self.kept_as_best(run, newest, info), *run.pins)}
+        held = {step for step, *_ in (*self.kept_as_best(run, newest, info), *run.pins)}
         return {step for step in steps if not self.keep_every or step % self.keep_every} - held
 
     def _metrics(self, run: Run) -> dict[int, float | None]:

@@ -11,9 +11,10 @@ import msgspec
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, UnsupportedFormatError
 from dcp_ext.fs.directory import Directory, FileTooLargeError
+from dcp_ext.run.timelines import Id, Timeline
 from dcp_ext.tensors.buffers import MiB, as_bytes, checksum
 
-RUN_VERSION = 1
+RUN_VERSION = 2
 MAX_INFO_SIZE = 1 * MiB
 
 RECORD = "checkpoint.json"
@@ -26,8 +27,7 @@ _ASIDE_FOLDER = re.compile(r"set-aside-([0-9]+)-[0-9a-f]+")
 _ROLLBACK = re.compile(r"rollback-[0-9a-f]{32}\.json")
 _REMOVAL = re.compile(r"checkpoint\.removing-[0-9a-f]{32}")
 _PROBE = re.compile(r"\.probe-[0-9a-f]{32}")
-_PIN = re.compile(r"pin-([0-9]+)-([0-9a-f]{32})")
-_ID = re.compile(r"[0-9a-f]{32}")
+_PIN = re.compile(r"pin-([0-9]+)-([0-9a-f]{32})(?:-([0-9a-f]{32}))?")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Policy:
 class StepRecord:
     """Makes a folder ours. Its `id` is the same in every node's directory and in the mirror."""
 
-    id: str
+    id: Id
     step: int
     created: float
     world_size: int
@@ -56,28 +56,39 @@ class StepRecord:
     best_steps: tuple[tuple[int, float], ...] = ()  # likewise, each with its metric
     bases: tuple[int, ...] = ()  # the steps that it needs, if it is a delta; the nearest first
     chains: tuple[tuple[int, int], ...] = ()  # see `chains.py`
-
-
-class Pin(NamedTuple):
-    """An empty file, so that the root's listing shows it and no two jobs write over each other."""
-
-    step: int
-    id: str  # the save's, so that it does not pass to the step that replaces it after a rollback
+    timeline: Timeline = Timeline()  # noqa: RUF009
+    root: str = ""  # where it was saved, which tells whose mirror a mirror is
 
     @property
-    def name(self) -> str:
-        return f"pin-{self.step}-{self.id}"
+    def save(self) -> "SaveRef":
+        return SaveRef(self.step, self.id, self.timeline.id)
+
+
+class SaveRef(NamedTuple):
+    """Names one save of a step. It is enough to tell whether a rollback has abandoned that."""
+
+    step: int
+    id: str
+    timeline_id: str
 
 
 @dataclass(frozen=True)
 class Rollback:
-    """Sets any number of saves aside in one atomic write."""
+    """Announces a timeline in a directory's listing, so that nobody need open old steps to find it.
 
-    id: str
+    In format version 1 it had no timeline, and listed every save that it set aside.
+    """
+
+    id: Id  # the timeline's
     step: int  # the one that training went back to
     created: float
-    set_aside: tuple[str, ...]  # the saves' ids
-    bases: tuple[int, ...] = ()  # the earlier steps that those need
+    set_aside: tuple[str, ...] = ()  # the ids of later saves whose record could not be read
+    bases: tuple[int, ...] = ()  # the earlier steps that the abandoned deltas need
+    timeline: Timeline = Timeline()  # noqa: RUF009
+
+    @classmethod
+    def starting(cls, timeline: Timeline, created: float) -> "Rollback":
+        return cls(timeline.id, timeline.forks[-1].step, created, timeline=timeline)
 
     @property
     def name(self) -> str:
@@ -115,8 +126,14 @@ def step_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def pins_among(names: Iterable[str]) -> frozenset[Pin]:
-    return frozenset(Pin(int(match[1]), match[2]) for match in map(_PIN.fullmatch, names) if match)
+def pin_name(save: SaveRef) -> str:
+    """An empty file, so that the root's listing shows it and no two jobs write over each other."""
+    return f"pin-{save.step}-{save.id}-{save.timeline_id}".removesuffix("-")
+
+
+def pins_among(names: Iterable[str]) -> frozenset[SaveRef]:
+    matches = filter(None, map(_PIN.fullmatch, names))
+    return frozenset(SaveRef(int(match[1]), match[2], match[3] or "") for match in matches)
 
 
 def is_aside_name(name: str) -> bool:
@@ -148,15 +165,12 @@ def read(directory: Directory, name: str, kind: type[_File]) -> _File:
         # The checksum comes first, so that a damaged version does not pass for a newer one.
         if fields.pop("checksum") != _checksum(fields):
             raise ValueError("it fails its checksum")
-        if fields["version"] != RUN_VERSION:
+        if fields["version"] not in range(1, RUN_VERSION + 1):
             raise UnsupportedFormatError(
-                f"{url!r} has version {fields['version']!r}, and this release reads version "
-                f"{RUN_VERSION}. Upgrade dcp_ext."
+                f"{url!r} has version {fields['version']!r}, and this release reads versions "
+                f"up to {RUN_VERSION}. Upgrade dcp_ext."
             )
-        content = msgspec.convert(fields, kind)
-        if not _ID.fullmatch(content.id):
-            raise ValueError("its id is malformed")
-        return content
+        return msgspec.convert(fields, kind)
     except (FileTooLargeError, AttributeError, LookupError, RecursionError, TypeError) as error:
         raise CorruptCheckpointError(f"{url!r} is damaged: {error!r}.") from None
     except ValueError as error:

@@ -17,14 +17,15 @@ from dcp_ext.audit.operation import RunCall
 from dcp_ext.compat.internals import save_plain_state, set_timeout
 from dcp_ext.distributed.collective import unwrapped
 from dcp_ext.distributed.job import job_timeout
-from dcp_ext.errors import CheckpointError, StorageError, some_of, warn
+from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError, some_of, warn
 from dcp_ext.format.manifest import RunStep
 from dcp_ext.fs.locations import split_name
 from dcp_ext.planning.results import Results
 from dcp_ext.planning.save_planner import LocalitySavePlanner
 from dcp_ext.run.background import save_in_process
 from dcp_ext.run.chains import NextBase, chains_with, choose_base
-from dcp_ext.run.job import Job, finished, unfinished
+from dcp_ext.run.history import finished, unfinished
+from dcp_ext.run.job import Job
 from dcp_ext.run.late_mirror import LateMirror
 from dcp_ext.run.leaders import Names
 from dcp_ext.run.loading import Sizes
@@ -32,6 +33,7 @@ from dcp_ext.run.retention import Retention
 from dcp_ext.run.run_files import StepRecord, step_of
 from dcp_ext.run.scan import TIERS, Run
 from dcp_ext.run.step_folder import Doomed
+from dcp_ext.run.timelines import Timeline
 from dcp_ext.save.base import BaseCopy, UnusableBaseError
 from dcp_ext.save.rank_save import SaveOptions
 from dcp_ext.save.slab import SharedSnapshot
@@ -149,14 +151,14 @@ class Saving:
         job.history.own.add(record.id)
         try:
             leaders.begin(record, names)
-            now = self._check_claim(names, base)
+            now = self._check_claim(record, names, base, is_first=not job.history.timeline(run))
             failure = leaders.mirror_failure()
         except BaseException:
             leaders.tidy_alone(names)
             raise
         has_mirror = bool(job.tiers.mirror and not (failure or self.late_mirror))
         options = _StepOptions(
-            RunStep(step, record.id),
+            RunStep(step, record.id, record.timeline.run_id),
             names["root"],
             names["mirror"] if has_mirror else None,
             # A later step's job may have cleared this folder of a save that is still writing.
@@ -176,6 +178,7 @@ class Saving:
             raise
         if not is_there:
             raise self._removed()
+        job.history.head = record
         job.history.own &= {record.id, *(f.id for f in begun.run.folders if f.step == step)}
         if failure := begun.mirror_failure:
             raise type(failure)(
@@ -185,33 +188,37 @@ class Saving:
         return record
 
     def _make_room(self) -> tuple[Run, bool]:
-        """Also says whether it has set any steps aside."""
+        """Also says whether it has rolled the run back."""
         job, history = self.job, self.job.history
         run = job.survey_to_write(self.step, self._to_examine)
-        history.look_up_abandoned(run)
-        history.check_may_save(self.step, run)
-        has_rolled_back = bool(history.abandoned)
+        rollback = (
+            job.leaders.team.decide(lambda: history.rollback(run)) if history.rolls_back else None
+        )
+        history.check_may_save(self.step, run, rollback)
         if self.late_mirror:
-            self.late_mirror.before_save(self.step, has_rolled_back=has_rolled_back)
-        if has_rolled_back:
-            job.leaders.set_aside(
-                history.abandoned.keys(), history.restored, history.abandoned_bases
-            )
-            steps, history.abandoned = sorted({*history.abandoned.values()}), {}
+            self.late_mirror.before_save(self.step, has_rolled_back=bool(rollback))
+        if rollback:
+            job.leaders.roll_back(rollback)
+            history.rolls_back = False
+            steps = sorted({f.step for f in finished(run) if f.step > rollback.step})
             run = job.survey_to_write(self.step, self._to_examine)
-            job.warn(
-                f"Training goes on from step {history.restored}, so the steps {some_of(steps)} of "
-                f"{job.tiers.root.url!r} were set aside. Retention never removes them."
-            )
+            if steps:
+                job.warn(
+                    f"Training goes on from step {rollback.step}, so the steps {some_of(steps)} of "
+                    f"{job.tiers.root.url!r} were set aside. They stay until you run "
+                    "`dcp-ext prune --set-aside`."
+                )
         # What a crash has left may take the very space that this save needs.
         if superseded := {step for step in unfinished(run) if step <= self.step}:
             job.leaders.revoke(superseded)
-        return run, has_rolled_back
+        return run, bool(rollback)
 
     def _to_examine(self, run: Run) -> Iterator[int]:
-        later = {step for step in run.unexamined if step >= self.step}
-        if first := [*later, *run.unexamined & self.job.history.abandoned_unexamined]:
-            yield from first
+        history, first = self.job.history, self.step
+        if history.head and history.rolls_back:
+            first = min(first, history.head.step + 1)
+        if later := [step for step in run.unexamined if step >= first]:
+            yield from later
         else:
             newest = run.next_to_examine(run.steps(), _COMMITTED_EXAMINED)
             yield from newest or self.retention.to_examine(run, self.step, self.info)
@@ -220,9 +227,10 @@ class Saving:
         job, step, base = self.job, self.step, None
         if self.max_deltas:
             base = choose_base(run, job.tiers.root.open(), step, job.team.size, self.max_deltas)
-        earlier, bases = run.committed(step), base.steps if base else ()
+        earlier, bases = job.history.earlier_save(step, run), base.steps if base else ()
         # Of two records of a step the later counts, even if this host's clock is behind.
-        times = [f.record.created + _LATER for f in run.folders if f.step == step and f.record]
+        records = earlier, *(folder.record for folder in run.folders if folder.step == step)
+        times = [each.created + _LATER for each in records if each]
         record = StepRecord(
             earlier.id if earlier else uuid.uuid4().hex,
             step,
@@ -234,6 +242,8 @@ class Saving:
             tuple(self.retention.kept_as_best(run, step, self.info)),
             bases,
             chains_with(run, step, bases),
+            job.history.timeline(run) or Timeline.of_new_run(),
+            job.tiers.root.url,
         )
         return record, base
 
@@ -241,10 +251,21 @@ class Saving:
         chains = chains_with(run, self.step, ())
         return dataclasses.replace(record, created=record.created + _LATER, bases=(), chains=chains)
 
-    def _check_claim(self, names: Names, base: NextBase | None) -> Run:
+    def _check_claim(
+        self, record: StepRecord, names: Names, base: NextBase | None, *, is_first: bool
+    ) -> Run:
         """Another job may have acted since the survey. Returns the run from the base on."""
-        run = self.job.leaders.survey_again(self.step, base.steps[0] if base else self.step)
-        self.job.history.check_may_save(self.step, run)
+        job, first = self.job, 0 if is_first else base.steps[0] if base else self.step
+        run = job.leaders.survey_again(self.step, first)
+        job.history.check_may_save(self.step, run)
+        job.history.check_not_abandoned(record, run)
+        run_ids = {
+            f.record.timeline.run_id for f in run.folders if f.record and f.step != self.step
+        }
+        if is_first and run_ids - {record.timeline.run_id}:
+            raise CheckpointExistsError(
+                f"Another job has just begun a run in {job.tiers.root.url!r}."
+            )
         if any(f.is_being_removed and f.name == names[f.tier] for f in run.folders):
             raise self._removed()
         return run

@@ -3,23 +3,27 @@
 import errno
 import functools
 import itertools
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
-from dcp_ext.errors import CorruptCheckpointError, StorageError
+from dcp_ext.engine.discovery import save_id_in
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StorageError
 from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.run import run_files
-from dcp_ext.run.run_files import RECORD, UNFINISHED, Pin, Rollback, StepRecord
+from dcp_ext.run.run_files import RECORD, UNFINISHED, Rollback, SaveRef, StepRecord
+from dcp_ext.run.timelines import Timeline, tips
 from dcp_ext.tensors.buffers import checksum_of
 
 Status: TypeAlias = Literal["committed", "unfinished", "damaged", "set aside", "unrecognised"]
 TierName: TypeAlias = Literal["root", "mirror"]
 TIERS: tuple[TierName, ...] = ("root", "mirror")
 
+NEWEST_EXAMINED = 4  # steps that are examined unasked, which usually saves a round
 _BATCH = 16  # folders that are examined side by side
 
 
@@ -34,11 +38,16 @@ class Folder:
     is_being_removed: bool = False
     version: int = 0  # changes when a save commits here, or the folder goes
     error: StorageError | None = field(default=None, compare=False)  # if it could not be read
+    data_id: str | None = None  # of the save in `.metadata`, if the record is damaged
 
     @property
     def id(self) -> str:
-        """Which save this is. Without a sound record, all that is known of it is its step."""
-        return self.record.id if self.record else f"{self.step:032x}"
+        """Which save this is. If both the record and the metadata are damaged, only its step."""
+        return self.record.id if self.record else self.data_id or _id_of_unknown(self.step)
+
+
+def _id_of_unknown(step: int) -> str:
+    return f"{step:032x}"
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,58 @@ class Run:
     folders: tuple[Folder, ...] = ()  # by step
     rollbacks: tuple[Rollback, ...] = ()
     unexamined: frozenset[int] = frozenset()
-    pins: frozenset[Pin] = frozenset()
+    pins: frozenset[SaveRef] = frozenset()
+
+    def timeline(self) -> Timeline | None:
+        """The one on which the run goes on. None if the run has not begun."""
+        begun = [each.timeline for each in self._records(self.having("unfinished"))[-1:]]
+        return next(iter(tips(self._timelines() or begun)), None)
+
+    def check_is_one(self, where: str, own: Timeline | None = None) -> None:
+        """Raises if the folders are of several runs, or of another run than `own`."""
+        if len({each.run_id for each in (*self._timelines(), own) if each}) > 1:
+            examples = {
+                f.record.timeline.run_id: f"{f.name!r} in the {f.tier}"
+                for f in self.having("committed", "damaged", "set aside")
+                if f.record
+            }
+            found = f" ({' and '.join(examples.values())})" if len(examples) > 1 else ""
+            raise CheckpointError(
+                f"{where} would mix the steps of different runs{found}. Give each run a root, a "
+                "mirror and a backup of its own, or move the other run's files away."
+            )
+
+    def last_step_of(self, timeline_id: str) -> float:
+        """The highest step of that timeline which no rollback has abandoned."""
+        return min((tip.last_step_of(timeline_id) for tip in self._tips), default=math.inf)
+
+    def has_abandoned(self, save: SaveRef) -> bool:
+        return save.id in self._listed_ids or save.step > self.last_step_of(save.timeline_id)
+
+    def sets_aside(self, folder: Folder) -> bool:
+        """Whether a rollback has abandoned the finished save in `folder`."""
+        if folder.status == "unfinished":
+            return folder.record is not None and folder.id in self._listed_ids
+        if folder.record:
+            return self.has_abandoned(folder.record.save)
+        ids = folder.id, _id_of_unknown(folder.step)
+        return folder.status == "damaged" and not self._listed_ids.isdisjoint(ids)
+
+    @functools.cached_property
+    def _tips(self) -> list[Timeline]:
+        return tips(rollback.timeline for rollback in self.rollbacks)
+
+    @functools.cached_property
+    def _listed_ids(self) -> set[str]:
+        return {save_id for rollback in self.rollbacks for save_id in rollback.set_aside}
+
+    def _timelines(self) -> list[Timeline]:
+        records = self._records(self.having("committed", "damaged", "set aside"))
+        return [each.timeline for each in self.rollbacks] + [each.timeline for each in records]
+
+    @staticmethod
+    def _records(folders: Iterable[Folder]) -> list[StepRecord]:
+        return [folder.record for folder in folders if folder.record]
 
     def having(self, *statuses: Status) -> list[Folder]:
         return [folder for folder in self.folders if folder.status in statuses]
@@ -103,6 +163,8 @@ class Run:
         """With `beside`, an earlier save of the step keeps its folder."""
         folders = self.folders_in(tier, step)
         barred = {f.name for f in folders if f.status == "set aside" or f.is_being_removed}
+        # A job that has not heard of a rollback may still be saving there.
+        barred |= {f.name for f in folders if f.record and self.has_abandoned(f.record.save)}
         barred |= {f.name for f in folders if beside and f.status != "unfinished"}
         in_use = (f.name for f in folders if f.status == "committed" and f.name not in barred)
         return next(in_use, None) or _first_name_but(step, barred)
@@ -116,20 +178,32 @@ def _first_name_but(step: int, taken: Collection[str]) -> str:
 def merged(runs: Iterable[Run]) -> Run:
     """A rollback holds for all directories, also for one that was away when it was made."""
     runs = list(runs)
-    rollbacks = {each.id: each for run in runs for each in run.rollbacks}
-    aside = {save_id for each in rollbacks.values() for save_id in each.set_aside}
+    known = Run(rollbacks=_all_rollbacks(runs))
     folders = {}
     for folder in (folder for run in runs for folder in run.folders):
-        if folder.id in aside and (folder.record or folder.status == "damaged"):
+        if known.sets_aside(folder):
             folder = replace(folder, status="set aside")
         where = folder.step, folder.tier, folder.name
         folders[(*where, folder.status, folder.id, folder.is_being_removed)] = folder
     return Run(
         tuple(folders[key] for key in sorted(folders)),
-        tuple(rollbacks[key] for key in sorted(rollbacks)),
+        known.rollbacks,
         frozenset().union(*(run.unexamined for run in runs)),
-        frozenset(pin for run in runs for pin in run.pins if pin.id not in aside),
+        frozenset(pin for run in runs for pin in run.pins if not known.has_abandoned(pin)),
     )
+
+
+def _all_rollbacks(runs: list[Run]) -> tuple[Rollback, ...]:
+    """Those that have a file, and those of which only a later step's record tells."""
+    from_records = (
+        Rollback.starting(folder.record.timeline, 0)
+        for run in runs
+        for folder in run.folders
+        if folder.record and folder.record.timeline.forks
+    )
+    found = [*from_records, *(each for run in runs for each in run.rollbacks)]
+    found.sort(key=lambda each: (each.id, each.created, each.bases))  # the fullest copy last
+    return tuple({each.id: each for each in found}.values())
 
 
 class Scan:
@@ -193,7 +267,8 @@ class Scan:
             for each in run.rollbacks
             if each.name not in self.present
         }
-        for name, content in (files | {pin.name: b"" for pin in run.pins - self.pins}).items():
+        pins = {run_files.pin_name(pin): b"" for pin in run.pins - self.pins}
+        for name, content in (files | pins).items():
             self.root.prepare()
             self.root.replace(name, content)
 
@@ -232,7 +307,10 @@ def _examine(root: Directory, name: str, step: int) -> Folder:
         return Folder(name, step, "unrecognised", problem=str(error), error=error)
     telling = [n for n in present if names.METADATA in present or n in (RECORD, UNFINISHED)]
     version = checksum_of(repr(sorted(telling)).encode())
-    return Folder(name, step, *found, is_being_removed=is_being_removed, version=version)
+    folder = Folder(name, step, *found, is_being_removed=is_being_removed, version=version)
+    if folder.status == "damaged" and not folder.record:
+        return replace(folder, data_id=save_id_in(root.child(name)))
+    return folder
 
 
 def _judge(

@@ -1,14 +1,17 @@
 """The places that keep a run: its root and, if it has one, its mirror."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dcp_ext.errors import CheckpointNotFoundError
+from dcp_ext.errors import CheckpointError, CheckpointNotFoundError, StorageError
 from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory
+from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.fs.locations import Locations, PathLike, is_http, normalise, shown, split_query
-from dcp_ext.run.scan import Folder, Scan, TierName
+from dcp_ext.run.run_files import StepRecord
+from dcp_ext.run.scan import NEWEST_EXAMINED, Folder, Scan, TierName
 
 
 class Tier:
@@ -63,3 +66,29 @@ class Tiers:
         tier = self.root if name == "root" else self.mirror
         assert tier
         return tier
+
+    def check_mirror_is_own(self, newest: StepRecord) -> str | None:
+        """For an empty root, which has either lost its steps or is a new run's.
+
+        Raises if the mirror's `newest` step was saved in another root that still serves its run.
+        If that root is gone, as a job's scratch directory is, it returns a warning.
+        """
+        own = {tier.url.rstrip("/") for tier in (self.root, self["mirror"])}
+        if not newest.root or newest.root.rstrip("/") in own:
+            return None
+        whose = f"The mirror {self['mirror'].url!r} has the steps of the run in {newest.root!r}"
+        # A URL is not opened, since only a file has named it. Nor does one vanish with a job.
+        if "://" in newest.root or _holds_run(Path(newest.root), newest.timeline.run_id):
+            raise CheckpointError(
+                f"{whose}, and {self.root.url!r} has none. Give a new run a new mirror. To go on "
+                "with that run, use its root, or copy its steps into this one with `dcp-ext cp`."
+            )
+        return f"{whose}, which is not to be found here. That run goes on in {self.root.url!r}."
+
+
+def _holds_run(path: Path, run_id: str) -> bool:
+    with suppress(StorageError):
+        scan = Scan(LocalDirectory(path, durable=False))
+        scan.examine(scan.newest(NEWEST_EXAMINED))
+        return any(f.record and f.record.timeline.run_id == run_id for f in scan.folders())
+    return False

@@ -128,6 +128,8 @@ def check_record(folder: Directory, manifest: Manifest | None) -> None:
         raise CorruptCheckpointError(
             f"{folder.url!r} is step {record.step}, but holds the files of step {saved_as.step}."
         )
+    if saved_as and saved_as.run_id != record.timeline.run_id:
+        raise CorruptCheckpointError(f"{folder.url!r} holds the files of another run.")
 
 
 def is_run(directories: Sequence[Directory]) -> bool:

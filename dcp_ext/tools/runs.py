@@ -20,7 +20,7 @@ from dcp_ext.fs.directory import Directory
 from dcp_ext.fs.locations import split_name
 from dcp_ext.run import run_files
 from dcp_ext.run.copying import StepCopy, StoredSave, copy_file
-from dcp_ext.run.job import finished
+from dcp_ext.run.history import finished
 from dcp_ext.run.pruning import WholeRun
 from dcp_ext.run.retention import Retention
 from dcp_ext.run.run_files import RECORD, Policy, StepRecord

@@ -34,7 +34,7 @@ from dcp_ext.format.transform import extension_registry
 from dcp_ext.fs.directory import Directory
 from dcp_ext.full_state.single_file import SingleFile
 from dcp_ext.load.item_reader import ItemReader, budget_for
-from dcp_ext.run.job import finished
+from dcp_ext.run.history import finished
 from dcp_ext.run.pruning import WholeRun
 from dcp_ext.run.run_files import RECORD
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum, empty_bytes

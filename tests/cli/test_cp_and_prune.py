@@ -41,8 +41,8 @@ def test_a_step_goes_into_a_run_and_a_plain_checkpoint_to_its_path(tmp_path):
     assert [restored(tmp_path / "a", step) for step in (1, 2)] == [1, 2]
     run("cp", tmp_path / "run/checkpoint-1", tmp_path / "a/checkpoint-7", code=2)
     run("cp", tmp_path / "run", tmp_path / "run/inside", code=2)
-    run_of(tmp_path / "other", [2])
-    run("cp", tmp_path / "other", tmp_path / "a", code=2)
+    run_of(tmp_path / "other", [3])
+    assert "different runs" in cannot_run("cp", tmp_path / "other", tmp_path / "a")
     for seed in (1, 2):
         save(state_at(seed), tmp_path / f"plain {seed}")
         run("cp", tmp_path / f"plain {seed}", tmp_path / "copy", code=2 * (seed - 1))

@@ -74,7 +74,8 @@ def test_a_pin_holds_for_other_jobs_and_in_the_mirror_until_it_is_taken_away(tmp
     assert restored(root, 1) == restored(options["mirror"], 1) == 1
     with pytest.raises(CheckpointNotFoundError, match="Step 2"):
         trainer.pin(2)
-    assert save_losses(tmp_path / "new disk", {4: 0}, **options) == [1, 4]
+    root.rename(tmp_path / "away")
+    assert save_losses(root, {4: 0}, **options) == [1, 4]
     trainer.unpin(1)
     trainer.save(5, state_at(5))
     assert trainer.steps() == [5]

@@ -273,9 +273,9 @@ def test_a_copy_under_another_number_and_a_steps_own_path_are_refused(tmp_path):
 
 def test_a_newer_format_is_refused_by_name(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(run_files, "RUN_VERSION", 2)
+        patch.setattr(run_files, "RUN_VERSION", 3)
         run_of(tmp_path, [1])
-    with pytest.raises(UnsupportedFormatError, match="version 2"):
+    with pytest.raises(UnsupportedFormatError, match="version 3"):
         restored(tmp_path)
 
 

@@ -134,11 +134,14 @@ def test_a_crash_in_an_upload_a_copy_or_pruning_is_made_good_by_the_next(tmp_pat
         else:
             runs.prune(open_directories([root], {}), {"keep_last": 1}, dry_run=False)
 
-    run_of(source := tmp_path / "source", [2], single_file_per_rank=False)
+    run_of(source := tmp_path / "source", [1])
+    first = shutil.copytree(source / "checkpoint-1", tmp_path / "checkpoint-1")
+    run_of(source, [2], single_file_per_rank=False, keep_last=1)
     outcomes = set()
     for changes in itertools.count():
         root, _ = places(kind, tmp_path / str(changes))
-        run_of(root, [1, 2] if chore == "prune" else [1])
+        runs.copy([str(first)], root, {}, lambda _: contextlib.nullcontext(int))
+        run_of(root, [2] if chore == "prune" else [])
         with pytest.MonkeyPatch.context() as patch, crashing_after(changes) as fuse:
             patch.setattr(upload, "_SHORTEST_PAUSE", 0.001)
             carry_out()

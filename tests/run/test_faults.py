@@ -405,9 +405,8 @@ def test_another_runs_files_of_the_same_step_are_noticed(tmp_path):
     for name in "ab":
         run_of(tmp_path / name, [1])
     copy_data(tmp_path / "a/checkpoint-1", tmp_path / "b/checkpoint-1")
-    with our_warnings() as messages:
+    with pytest.raises(CorruptCheckpointError, match="holds the files of another run"):
         restored(tmp_path / "b")
-    assert ["another save of that step" in message for message in messages] == [True]
 
 
 def test_damage_is_believed_only_if_it_shows_twice(tmp_path, before):

@@ -164,11 +164,11 @@ def test_damage_and_another_runs_steps_are_never_committed_over(tmp_path, mirror
     with warns("fails its checksum"):
         checkpoints.close()
     assert Checkpointer(mirror).steps() == []
+    fsspec.filesystem("far").rm(mirror, recursive=True)
     run_of(mirror, [5])
-    with warns("from other saves"):
-        run_of(tmp_path / "b", [5], mirror=mirror, mirror_every=1).close()
-    with warns("the mirror is another run's"):
-        assert restored(tmp_path / "a", mirror=mirror, mirror_every=1) == 5
+    with warns("different runs"):
+        run_of(tmp_path / "b", [6], mirror=mirror, mirror_every=1).close()
+    assert folders(mirror) == ["checkpoint-5"]
 
 
 @pytest.mark.slow
