@@ -9,7 +9,10 @@ from dcp_ext.cli import terminal
 from dcp_ext.cli.terminal import say, styled
 from dcp_ext.tools.text import human_size, moment
 
-_MARKS = [(mark, mark.replace("_", " ")) for mark in ("best", "pinned", "refused", "base_only")]
+_MARKS = [
+    (mark, mark.replace("_", " "))
+    for mark in ("best", "pinned", "refused", "base_only", "not_finite", "last_finite")
+]
 _STYLES = {"committed": "green", "unfinished": "yellow", "damaged": "bold red"}
 
 

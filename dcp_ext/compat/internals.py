@@ -213,6 +213,12 @@ def storage_class_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+@uses_private_names
+def norms_of(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """Each tensor's Euclidean norm, by the fused kernels that gradient clipping uses."""
+    return torch._foreach_norm(tensors)
+
+
 def inner_tensors(tensor: Any) -> list[torch.Tensor]:
     """Those that `with_inner_tensors` replaces."""
     names = tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else ()

@@ -6,7 +6,7 @@ import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from types import TracebackType
-from typing import Any, Literal, SupportsIndex, TypeVar
+from typing import Any, Literal, NamedTuple, SupportsIndex, TypeVar
 
 import torch.distributed as dist
 
@@ -35,8 +35,8 @@ from dcp_ext.run.following import Follower
 from dcp_ext.run.job import Job
 from dcp_ext.run.late_mirror import LateMirror
 from dcp_ext.run.loading import Sizes, load_by_rank, restore_state
-from dcp_ext.run.restoring import Restoring
-from dcp_ext.run.retention import Retention, check_count
+from dcp_ext.run.restoring import Restored, Restoring
+from dcp_ext.run.retention import Retention, check_count, non_finite_notice
 from dcp_ext.run.run_files import MAX_INFO_SIZE, StepRecord
 from dcp_ext.run.saving import Saving
 from dcp_ext.run.scan import Run, Scan, TierName, merged
@@ -47,16 +47,27 @@ from dcp_ext.save.slab import SharedSnapshot
 from dcp_ext.save.staging import Stager
 from dcp_ext.state import rng as generators
 from dcp_ext.state import state_tree
+from dcp_ext.state.finite import non_finite_weights
 
 T = TypeVar("T")
 
 _MOST_LOOKS = 100  # at a run whose steps expire while it is being listed
+_MOST_KEYS_RECORDED = 3  # of weights that are not finite
 _REFUSED = {
     "fallback": "it restores from mirror=",
     "base": "it chooses each step's base under max_deltas=",
     "overwrite": "it never replaces a step that the job has not saved or restored",
     "flatten_state_dict": "it always flattens",
 }
+
+
+class _Collected(NamedTuple):
+    """What one rank has taken from the arguments of `save`."""
+
+    plain: dict[str, Any]
+    shared: SharedSnapshot | None
+    info: Any
+    non_finite: list[str]
 
 
 class Checkpointer:
@@ -188,15 +199,14 @@ class Checkpointer:
         """
         job, started = self._job, time.perf_counter()
 
-        def collect() -> tuple[Saving, dict[str, Any]]:
+        def collect() -> _Collected:
             plain = state_tree.expanded(state)
+            non_finite = non_finite_weights(state, plain)
             plain[generators.key_of(job.team.rank)] = generators.capture()
-            number, as_json, shared = _number(step), _as_json(info), None
+            as_json = _as_json(info)
             self._retention.check_info(as_json)
-            if background:
-                plain, shared = self._snapshot(plain)
-            of_job = job, self._retention, self._late_mirror, self._max_deltas, self._base_copy
-            return Saving(*of_job, number, as_json, shared), plain
+            plain, shared = self._snapshot(plain) if background else (plain, None)
+            return _Collected(plain, shared, as_json, non_finite)
 
         def save() -> BaseException | None:
             earlier = self._meet(
@@ -206,7 +216,9 @@ class Checkpointer:
                 logger.error("An earlier background save has failed: %s", earlier)
             if background and self._in_process:
                 job.team.check_gloo()  # The processes connect by themselves, and would hang.
-            saving, plain = job.team.run(collect)
+            (plain, shared, as_json, _), non_finite = self._collect_together(collect)
+            of_job = job, self._retention, self._late_mirror, self._max_deltas, self._base_copy
+            saving = Saving(*of_job, _number(step), as_json, non_finite, shared)
             self._background.forget()
 
             call = RunCall(
@@ -274,7 +286,7 @@ class Checkpointer:
             history.note_restored(restored.step, restored.run, may_have_later_steps=is_unsure)
             if self._late_mirror:
                 self._late_mirror.after_restore(restored.step, restored.run)
-            self._note("restore", RunCall(restored.step, started), restored.sizes)
+            self._note_restored(restored, started)
             return restored.step
 
         started = time.perf_counter()
@@ -309,7 +321,7 @@ class Checkpointer:
                 if isinstance(found, float):
                     time.sleep(found)
                     continue
-                self._note("restore", RunCall(found.step, started), found.sizes)
+                self._note_restored(found, started)
                 yield found.step
                 follower.begin_waiting()
 
@@ -427,6 +439,11 @@ class Checkpointer:
             base_step=sizes.base_step,
         )
 
+    def _note_restored(self, restored: Restored, started: float) -> None:
+        self._note("restore", RunCall(restored.step, started), restored.sizes)
+        if (record := restored.run.committed(restored.step)) and record.non_finite:
+            warn(non_finite_notice(restored.run, record))
+
     def _tell_of_commit(self) -> None:
         """An error on one rank must not take it out of step with the others."""
         if self._on_commit and (report := self._report):
@@ -504,6 +521,23 @@ class Checkpointer:
             return result
 
         return self._call(call)
+
+    def _collect_together(
+        self, collect: Callable[[], _Collected]
+    ) -> tuple[_Collected, tuple[str, ...]]:
+        """Also returns some keys that are not finite on any rank. Only those take another round."""
+        team, own = self._job.team, list[_Collected]()
+
+        def count_non_finite() -> list[int]:
+            own.append(collect())
+            return [len(own[0].non_finite)]
+
+        def first_keys(by_rank: list[list[str]]) -> tuple[str, ...]:
+            return tuple(sorted(set[str]().union(*by_rank))[:_MOST_KEYS_RECORDED])
+
+        if team.add_up(count_non_finite, 1) == [0]:
+            return own[0], ()
+        return own[0], team.gather(lambda: own[0].non_finite[:_MOST_KEYS_RECORDED], first_keys)
 
     def _snapshot(self, state: dict[str, Any]) -> tuple[dict[str, Any], SharedSnapshot | None]:
         """Also packed for the background process, if that is to write it."""

@@ -25,6 +25,7 @@ class History:
     head: StepRecord | None = None  # the save that the job restored or made last
     # Whether the next save rolls back to `head`. Until then, a restore may be just to have a look.
     rolls_back: bool = False
+    is_diverged: bool = False  # The job's last save had weights that were not finite.
     knows_mirror: bool = False  # to be this run's, though the root is empty
     own: set[str] = field(default_factory=set)  # saves that this job restored or made
 

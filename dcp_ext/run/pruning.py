@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict, replace
 
 from dcp_ext.engine.discovery import read_catalog
 from dcp_ext.errors import CheckpointError
@@ -9,6 +10,7 @@ from dcp_ext.format.names import METADATA
 from dcp_ext.fs.directory import Directory
 from dcp_ext.run.history import unfinished
 from dcp_ext.run.retention import Retention
+from dcp_ext.run.run_files import OmittedRule
 from dcp_ext.run.scan import Folder, Scan, merged
 from dcp_ext.run.step_folder import Doomed, Sweep
 
@@ -57,9 +59,11 @@ class WholeRun:
         strangers = self.run.having("unrecognised")
         return [f for f in strangers if any(was_ours(f.name, scan.root) for scan in self.scans)]
 
-    def doomed(self, retention: Retention) -> Doomed:
+    def doomed(self, retention: Retention, omitted_rules: Sequence[OmittedRule] = ()) -> Doomed:
+        """What `retention` removes, but for what the `omitted_rules` have kept here."""
         if not (newest := self.run.latest()):
             return Doomed(set(), set(), 0)
+        newest = replace(newest, omitted_rules=tuple(map(self._with_own_best, omitted_rules)))
         superseded = {step for step in unfinished(self.run) if step < newest.step}
         return Doomed(retention.expired(self.run, newest), superseded, newest.step)
 
@@ -71,6 +75,12 @@ class WholeRun:
         sweep.withdraw()
         sweep.clear()
         return sweep.spared
+
+    def _with_own_best(self, omitted: OmittedRule) -> OmittedRule:
+        """A late mirror's best steps are the best of those that it got, and not the root's."""
+        ranked = Retention(**asdict(omitted.rule)).best_steps(self.run)
+        earlier = [step for step in ranked if step <= omitted.last_step]
+        return replace(omitted, best_steps=tuple(earlier[: omitted.rule.keep_best or 0]))
 
     def _check_is_one_run(self) -> None:
         """Nodes have a save in common, and no more of them have it than it was saved on."""

@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from difflib import get_close_matches
 from typing import Any
 
-from dcp_ext.errors import warn
+from dcp_ext.errors import some_of, warn
 from dcp_ext.run.chains import bases_needed
-from dcp_ext.run.run_files import Policy, StepRecord
+from dcp_ext.run.run_files import OmittedRule, Policy, StepRecord
 from dcp_ext.run.scan import Run
 
 _MOST_LISTED = 100_000  # keeps a record within its size; any others are examined
@@ -16,7 +16,7 @@ _MOST_LISTED = 100_000  # keeps a record within its size; any others are examine
 
 @dataclass(frozen=True)
 class Retention(Policy):
-    """`newest` is the step that is being saved, and `info` is that step's."""
+    """Applies a policy. `newest` is the record of the step that is being saved, or was last."""
 
     def __post_init__(self) -> None:
         for name in ("keep_last", "keep_every", "keep_best"):
@@ -34,36 +34,53 @@ class Retention(Policy):
         latest = run.latest()
         return cls(**asdict(latest.policy)) if latest and latest.policy else cls()
 
-    def to_examine(self, run: Run, newest: int, info: Any) -> list[int]:
+    def omitted_rules(self, previous: StepRecord | None, step: int) -> tuple[OmittedRule, ...]:
+        """The rules of the jobs up to `previous` that this one lacks. They hold up to `step`."""
+        if not previous:
+            return ()
+        policy, rules = previous.policy or Policy(), list(previous.omitted_rules)
+        if policy.keep_every:
+            rules.append(OmittedRule(Policy(keep_every=policy.keep_every), previous.step))
+        if policy.keep_best:
+            ranking = Policy(None, None, policy.keep_best, policy.best_by, policy.best_mode)
+            best = tuple(number for number, _ in previous.best_steps)
+            rules.append(OmittedRule(ranking, previous.step, best))
+        return tuple(
+            replace(each, last_step=min(each.last_step, step))
+            for each in rules
+            if not self._has_rule(each.rule)
+        )
+
+    def to_examine(self, run: Run, newest: StepRecord) -> list[int]:
         """Those that may be best, that may count among the last, and then that may expire."""
         if not self._expires_any:
             return []
-        if self.keep_best and self._known_best(run, newest) is None:
+        if self.keep_best and self._known_best(run, newest.step) is None:
             return list(run.unexamined)
-        if sum(step < newest for step in run.all_numbers()) <= self._room:
+        if sum(step < newest.step for step in run.all_numbers()) <= self._room:
             return []
-        kept = self._older(run, newest)[: self._room]
+        kept = self._older(run, newest.step)[: self._room]
         unknown = sorted(run.unexamined.difference(kept), reverse=True)
-        oldest_kept = min(kept, default=newest) if len(kept) == self._room else -1
+        oldest_kept = min(kept, default=newest.step) if len(kept) == self._room else -1
         may_count = [step for step in unknown if step > oldest_kept]
         if may_count[: self._room]:
             return may_count[: self._room]
-        unprotected = self._unprotected(unknown, run, newest, info)
-        staying = {*run.unexamined - unprotected, *run.steps()} - self.outdated(run, newest, info)
+        unprotected = self._unprotected(unknown, run, newest)
+        staying = {*run.unexamined - unprotected, *run.steps()} - self.outdated(run, newest)
         return list(unprotected - bases_needed(run, staying))
 
     def kept_by_count(self, run: Run, newest: int) -> tuple[int, ...]:
         return tuple(self._older(run, newest)[: min(self._room, _MOST_LISTED)])
 
-    def kept_as_best(self, run: Run, newest: int, info: Any) -> list[tuple[int, float]]:
+    def kept_as_best(self, run: Run, newest: StepRecord) -> list[tuple[int, float]]:
         if not self.keep_best:
             return []
         known = {
             step: value
-            for step, value in self._known_best(run, newest) or ()
+            for step, value in self._known_best(run, newest.step) or ()
             if step in run.unexamined
         }
-        metrics = {**known, **self._metrics(run), newest: self.metric(info)}
+        metrics = {**known, **self._metrics(run), newest.step: self.metric(newest.info)}
         return self._ranked(metrics)[: self.keep_best]
 
     def best_steps(self, run: Run) -> list[int]:
@@ -72,15 +89,15 @@ class Retention(Policy):
 
     def expired(self, run: Run, newest: StepRecord, held: Collection[int] = ()) -> set[int]:
         """The outdated steps, but for those that are `held` or that a remaining delta needs."""
-        outdated = self.outdated(run, newest.step, newest.info) - {*held}
+        outdated = self.outdated(run, newest) - {*held}
         staying = {*run.unexamined, *run.steps(), newest.step} - outdated
         return outdated - bases_needed(run, staying, newest.chains)
 
-    def outdated(self, run: Run, newest: int, info: Any) -> set[int]:
+    def outdated(self, run: Run, newest: StepRecord) -> set[int]:
         """The steps that no rule keeps."""
         if not self._expires_any:
             return set()
-        return self._unprotected(self._older(run, newest)[self._room :], run, newest, info)
+        return self._unprotected(self._older(run, newest.step)[self._room :], run, newest)
 
     def metric(self, info: Any) -> float | None:
         value: Any = info.get(self.best_by) if isinstance(info, dict) else None
@@ -106,9 +123,20 @@ class Retention(Policy):
     def _room(self) -> int:
         return (self.keep_last or 1) - 1
 
-    def _unprotected(self, steps: list[int], run: Run, newest: int, info: Any) -> set[int]:
-        held = {step for step, *_ in (*self.kept_as_best(run, newest, info), *run.pins)}
-        return {step for step in steps if not self.keep_every or step % self.keep_every} - held
+    def _has_rule(self, rule: Policy) -> bool:
+        """A ranking is the same rule whatever number of steps it keeps."""
+        if rule.keep_every:
+            return rule.keep_every == self.keep_every
+        is_same_ranking = (rule.best_by, rule.best_mode) == (self.best_by, self.best_mode)
+        return is_same_ranking and bool(self.keep_best)
+
+    def _unprotected(self, steps: list[int], run: Run, newest: StepRecord) -> set[int]:
+        held = {step for step, _ in self.kept_as_best(run, newest)}
+        held |= {pin.step for pin in run.pins}
+        held |= {step for step in steps if self.keep_every and step % self.keep_every == 0}
+        for omitted in newest.omitted_rules:
+            held |= _kept_by(omitted, steps)
+        return set(steps) - held - {last_finite_step(run, newest)}
 
     def _metrics(self, run: Run) -> dict[int, float | None]:
         records = (folder.record for folder in run.having("committed") if folder.record)
@@ -148,6 +176,37 @@ class Retention(Policy):
 
 def _latest(run: Run, newest: int) -> StepRecord | None:
     return run.committed(max((step for step in run.steps() if step <= newest), default=-1))
+
+
+def _kept_by(omitted: OmittedRule, steps: list[int]) -> set[int]:
+    every = omitted.rule.keep_every
+    kept = (step for step in steps if step % every == 0) if every else omitted.best_steps
+    return {step for step in kept if step <= omitted.last_step}
+
+
+def last_finite_step(run: Run, record: StepRecord) -> int | None:
+    """The newest step with finite weights that `run` has before `record`, if that one's are not."""
+    if not record.non_finite:
+        return None
+    earlier = (run.committed(step) for step in run.steps() if step < record.step)
+    finite = [each.step for each in earlier if each and not each.non_finite]
+    # The record vouches for a step that has not been examined. A late mirror may not have it.
+    if record.last_finite_step in run.unexamined:
+        finite.append(record.last_finite_step)
+    return max(finite, default=None)
+
+
+def non_finite_notice(run: Run, record: StepRecord) -> str:
+    """Tells the user that `record`'s weights are not finite, and where to go back to."""
+    finite = last_finite_step(run, record)
+    advice = (
+        "No earlier step is known to be finite."
+        if finite is None
+        else f"The newest finite step is {finite}, which retention keeps. To go back to it, call "
+        f"restore(state, {finite})."
+    )
+    keys = some_of(record.non_finite)
+    return f"Step {record.step} has NaN or infinity in weights such as {keys}. {advice}"
 
 
 def check_count(name: str, value: object) -> None:

@@ -42,6 +42,15 @@ class Policy:
 
 
 @dataclass(frozen=True)
+class OmittedRule:
+    """A `keep_every` or `keep_best` that a later job has left out. What it has kept stays."""
+
+    rule: Policy
+    last_step: int  # that was saved under it
+    best_steps: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class StepRecord:
     """Makes a folder ours. Its `id` is the same in every node's directory and in the mirror."""
 
@@ -58,6 +67,9 @@ class StepRecord:
     chains: tuple[tuple[int, int], ...] = ()  # see `chains.py`
     timeline: Timeline = Timeline()  # noqa: RUF009
     root: str = ""  # where it was saved, which tells whose mirror a mirror is
+    omitted_rules: tuple[OmittedRule, ...] = ()
+    non_finite: tuple[str, ...] = ()  # some keys of the weights that hold NaN or infinity
+    last_finite_step: int | None = None  # before this one, if this one is not finite
 
     @property
     def save(self) -> "SaveRef":

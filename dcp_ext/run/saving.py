@@ -29,7 +29,7 @@ from dcp_ext.run.job import Job
 from dcp_ext.run.late_mirror import LateMirror
 from dcp_ext.run.leaders import Names
 from dcp_ext.run.loading import Sizes
-from dcp_ext.run.retention import Retention
+from dcp_ext.run.retention import Retention, non_finite_notice
 from dcp_ext.run.run_files import StepRecord, step_of
 from dcp_ext.run.scan import TIERS, Run
 from dcp_ext.run.step_folder import Doomed
@@ -120,6 +120,7 @@ class Saving:
     base_copy: BaseCopy | None
     step: int
     info: Any
+    non_finite: tuple[str, ...]  # some keys of the weights that are not finite
     shared: SharedSnapshot | None  # if DCP's background process is to write the state
 
     def run(self, state: dict[str, Any], call: RunCall) -> Sizes:
@@ -143,8 +144,8 @@ class Saving:
 
     def _begin(self) -> _Begun:
         job, leaders, step = self.job, self.job.leaders, self.step
-        run, has_rolled_back = self._make_room()
-        record, base = leaders.team.decide(lambda: self._plan(run))
+        before, run = self._make_room()
+        record, base = leaders.team.decide(lambda: self._plan(before or run, run))
         # A delta may need an earlier save of the step, so that is not overwritten.
         is_careful = bool(self.max_deltas) or any(step in each.bases for each in run.rollbacks)
         names = {tier: run.name_to_save_as(step, tier, beside=is_careful) for tier in TIERS}
@@ -165,7 +166,7 @@ class Saving:
             from_zero=max(now.all_numbers(), default=0) <= step,
             overwrite=not is_careful,
         )
-        return _Begun(run, record, names, options, _if_there(base, now), has_rolled_back, failure)
+        return _Begun(run, record, names, options, _if_there(base, now), bool(before), failure)
 
     def _finish(self, begun: _Begun, sizes: Sizes) -> StepRecord:
         job, step, record = self.job, self.step, begun.record
@@ -179,6 +180,9 @@ class Saving:
         if not is_there:
             raise self._removed()
         job.history.head = record
+        if record.non_finite and not job.history.is_diverged:
+            job.warn(non_finite_notice(begun.run, record))
+        job.history.is_diverged = bool(record.non_finite)
         job.history.own &= {record.id, *(f.id for f in begun.run.folders if f.step == step)}
         if failure := begun.mirror_failure:
             raise type(failure)(
@@ -187,10 +191,10 @@ class Saving:
             )
         return record
 
-    def _make_room(self) -> tuple[Run, bool]:
-        """Also says whether it has rolled the run back."""
+    def _make_room(self) -> tuple[Run | None, Run]:
+        """Returns the run as it was before a rollback, if there is one, and as it is now."""
         job, history = self.job, self.job.history
-        run = job.survey_to_write(self.step, self._to_examine)
+        before = run = job.survey_to_write(self.step, self._to_examine)
         rollback = (
             job.leaders.team.decide(lambda: history.rollback(run)) if history.rolls_back else None
         )
@@ -211,7 +215,7 @@ class Saving:
         # What a crash has left may take the very space that this save needs.
         if superseded := {step for step in unfinished(run) if step <= self.step}:
             job.leaders.revoke(superseded)
-        return run, bool(rollback)
+        return before if rollback else None, run
 
     def _to_examine(self, run: Run) -> Iterator[int]:
         history, first = self.job.history, self.step
@@ -221,29 +225,48 @@ class Saving:
             yield from later
         else:
             newest = run.next_to_examine(run.steps(), _COMMITTED_EXAMINED)
-            yield from newest or self.retention.to_examine(run, self.step, self.info)
+            yield from newest or self.retention.to_examine(run, self._draft(run))
 
-    def _plan(self, run: Run) -> tuple[StepRecord, NextBase | None]:
-        job, step, base = self.job, self.step, None
+    def _draft(self, run: Run) -> StepRecord:
+        """What retention must know of this step, while the run is still being examined."""
+        previous = run.latest() or self.job.history.head
+        last_finite = None
+        if previous and self.non_finite:
+            last_finite = previous.last_finite_step if previous.non_finite else previous.step
+        return StepRecord(
+            id="",
+            step=self.step,
+            created=time.time(),
+            world_size=self.job.team.size,
+            info=self.info,
+            policy=self.retention,
+            root=self.job.tiers.root.url,
+            omitted_rules=self.retention.omitted_rules(previous, self.step),
+            non_finite=self.non_finite,
+            last_finite_step=last_finite,
+        )
+
+    def _plan(self, before: Run, run: Run) -> tuple[StepRecord, NextBase | None]:
+        job, step, base, draft = self.job, self.step, None, self._draft(run)
         if self.max_deltas:
             base = choose_base(run, job.tiers.root.open(), step, job.team.size, self.max_deltas)
         earlier, bases = job.history.earlier_save(step, run), base.steps if base else ()
         # Of two records of a step the later counts, even if this host's clock is behind.
         records = earlier, *(folder.record for folder in run.folders if folder.step == step)
         times = [each.created + _LATER for each in records if each]
-        record = StepRecord(
-            earlier.id if earlier else uuid.uuid4().hex,
-            step,
-            max([time.time(), *times]),
-            job.team.size,
-            self.info,
-            self.retention.kept_by_count(run, step),
-            self.retention,
-            tuple(self.retention.kept_as_best(run, step, self.info)),
-            bases,
-            chains_with(run, step, bases),
-            job.history.timeline(run) or Timeline.of_new_run(),
-            job.tiers.root.url,
+        previous = run.latest() or job.history.head
+        last_kept = previous.step if previous else step
+        record = dataclasses.replace(
+            draft,
+            id=earlier.id if earlier else uuid.uuid4().hex,
+            created=max([draft.created, *times]),
+            earlier_steps=self.retention.kept_by_count(run, step),
+            best_steps=tuple(self.retention.kept_as_best(run, draft)),
+            bases=bases,
+            chains=chains_with(run, step, bases),
+            timeline=job.history.timeline(run) or Timeline.of_new_run(),
+            # A rollback goes back on the weights, and not on what later jobs chose to keep.
+            omitted_rules=self.retention.omitted_rules(before.latest() or previous, last_kept),
         )
         return record, base
 

@@ -171,7 +171,8 @@ class Upload:
                 raise
         try:
             whole = WholeRun([mirror])
-            problems = [*whole.remove(whole.doomed(self._retention)).values()]
+            omitted = self._retention.omitted_rules(self.record, self.record.step)
+            problems = [*whole.remove(whole.doomed(self._retention, omitted)).values()]
         except CheckpointError as error:
             problems = [str(error)]
         for problem in filter(None, problems):

@@ -3,7 +3,7 @@
 import copy
 import functools
 import io
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -13,16 +13,14 @@ from torch.distributed.tensor import DTensor
 
 from dcp_ext.compat.internals import (
     ShardedTensor,
-    inner_tensors,
     is_declared_shard,
-    local_tensor,
     with_inner_tensors,
     with_local_tensors,
 )
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.save.slab import SharedSnapshot, Slab, can_pin, tensor_at
 from dcp_ext.tensors.buffers import CACHE_LINE, Bytes
-from dcp_ext.tensors.shards import tags_of
+from dcp_ext.tensors.shards import allocated_parts, dense_parts, tags_of
 from dcp_ext.tensors.tree import KeyPath, fold, leaves, members_if
 from dcp_ext.tensors.views import copy_whole, identity, is_dense
 
@@ -45,7 +43,7 @@ class Stager:
 
     @autograd_paused
     def snapshot(self, state: Any) -> Any:
-        dense = [part for _, value in leaves(state, _members) for part in _dense_parts(value)]
+        dense = [part for leaf in leaves(state, _members) for part in allocated_parts(*leaf)]
         distinct = {_identity(tensor) or at: tensor for at, tensor in enumerate(dense)}
         devices = {tensor.device for tensor in dense if not tensor.is_cpu}
         size = max(sum(map(_padded, distinct.values())), CACHE_LINE)
@@ -87,23 +85,8 @@ ForkingPickler.register(Stager, Stager._sent_to_process)
 def release(snapshot: Any) -> None:
     """Empties its tensors, so that whoever still refers to them keeps no slab alive."""
     for _, value in leaves(snapshot, _members):
-        for tensor in _dense_parts(value):
+        for tensor in dense_parts(value):
             tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu")
-
-
-def _dense_parts(value: Any) -> Iterator[torch.Tensor]:
-    """The tensors that `_Copier` will put into the slab."""
-    if isinstance(value, DTensor):
-        yield from _dense_parts(local_tensor(value))
-    elif isinstance(value, ShardedTensor):
-        for shard in value.local_shards():
-            yield from _dense_parts(shard.tensor)
-    elif isinstance(value, torch.Tensor) and not value.is_meta:
-        if is_dense(value):
-            yield value
-        else:
-            for inner in inner_tensors(value):
-                yield from _dense_parts(inner)
 
 
 def _identity(tensor: torch.Tensor) -> Hashable | None:

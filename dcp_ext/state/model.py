@@ -75,7 +75,7 @@ class ModelState:
 
     def stored(self, names: Container[str]) -> dict[str, Any]:
         return {
-            name: value.whole(value.local) if isinstance(value, FlatSlice) else value
+            name: _as_parameter(value.whole(value.local)) if isinstance(value, FlatSlice) else value
             for name, value in self._values.items()
             if name in names
         }
@@ -172,6 +172,11 @@ class ModelState:
         self._raw.append(raw)
         self._raw_keys.append(keys)
         self._values |= values
+
+
+def _as_parameter(tensor: torch.Tensor) -> torch.Tensor:
+    mark_parameter(tensor)
+    return tensor
 
 
 def _is_one(first: Any, second: Any) -> bool:

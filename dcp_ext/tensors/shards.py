@@ -16,6 +16,7 @@ from dcp_ext.compat.internals import (
     ShardedTensor,
     StridedShard,
     group_ranks,
+    inner_tensors,
     is_declared_shard,
     is_whole_tensor,
     layout_key,
@@ -24,7 +25,7 @@ from dcp_ext.compat.internals import (
 )
 from dcp_ext.errors import StateMismatchError, warn
 from dcp_ext.tensors.boxes import Box, Cut, box_of, boxes_of_cuts, overlap
-from dcp_ext.tensors.tree import KeyPath, all_members, leaves
+from dcp_ext.tensors.tree import KeyPath, all_members, dotted, leaves
 from dcp_ext.tensors.views import is_dense
 
 _NEVER_SHARDED = {torch.Tensor, torch.nn.Parameter, DTensor, int, float, str}  # and most of a state
@@ -245,6 +246,31 @@ def dense_shards(key: str, tensor: torch.Tensor) -> list[Shard]:
         if not is_dense(local) or local.shape != box.sizes:
             raise ValueError(f"The shards of {key!r} are not plain dense tensors.")
     return shards
+
+
+def dense_parts(value: Any) -> Iterator[torch.Tensor]:
+    """The plain tensors that hold this rank's values of a sharded, wrapped or plain tensor."""
+    if isinstance(value, DTensor):
+        yield from dense_parts(local_tensor(value))
+    elif isinstance(value, ShardedTensor):
+        for shard in value.local_shards():
+            yield from dense_parts(shard.tensor)
+    elif isinstance(value, torch.Tensor) and not value.is_meta:
+        if is_dense(value):
+            yield value
+        else:
+            for inner in inner_tensors(value):
+                yield from dense_parts(inner)
+
+
+def allocated_parts(path: KeyPath, value: Any) -> Iterator[torch.Tensor]:
+    """As `dense_parts`, for reading them. torch would crash on one that FSDP has freed."""
+    for part in dense_parts(value):
+        if part.numel() and not part.untyped_storage().nbytes():
+            raise StateMismatchError(
+                f"Cannot save {dotted(path)!r}: the tensor's storage has been freed."
+            )
+        yield part
 
 
 def warn_of_pickled_shards(key: str, value: Any) -> None:

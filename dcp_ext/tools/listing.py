@@ -19,7 +19,7 @@ from dcp_ext.errors import (
 from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory
 from dcp_ext.run import run_files
-from dcp_ext.run.retention import Retention
+from dcp_ext.run.retention import Retention, last_finite_step
 from dcp_ext.run.run_files import RECORD
 from dcp_ext.run.scan import Folder, Scan, Status
 from dcp_ext.tools.checkpoint import Checkpoint, check_record, utc, was_committed
@@ -43,6 +43,8 @@ class Step(msgspec.Struct, kw_only=True):
     refused: bool = False  # by `Checkpointer.restore`, though it is named like a step
     base: str | None = None  # the folder that a delta differs from
     base_only: bool = False  # Retention keeps it only because a delta needs it.
+    not_finite: bool = False  # Some of its weights hold NaN or infinity.
+    last_finite: bool = False  # It is the newest finite step, and later ones are not finite.
 
 
 class Listing(msgspec.Struct, kw_only=True):
@@ -69,10 +71,11 @@ def list_steps(root: Directory) -> Listing:
     run = scan.judged(rollbacks)
     folders, retention = {folder.name: folder for folder in run.folders}, Retention.recorded(run)
     best = retention.best_steps(run)[: retention.keep_best or 1]
-    outdated = set[int]()
+    outdated, last_finite = set[int](), None
     if latest := run.latest():
-        outdated = retention.outdated(run, latest.step, latest.info)
+        outdated = retention.outdated(run, latest)
         outdated -= retention.expired(run, latest)
+        last_finite = last_finite_step(run, latest)
 
     def steps_in(name: str) -> list[Step]:
         if folder := folders.get(name):
@@ -82,6 +85,8 @@ def list_steps(root: Directory) -> Listing:
                 step.best = is_committed and folder.step in best
                 step.pinned = is_committed and any(pin.step == folder.step for pin in run.pins)
                 step.base_only = is_committed and folder.step in outdated
+                step.not_finite = bool(folder.record and folder.record.non_finite)
+                step.last_finite = is_committed and folder.step == last_finite
                 step.refused = folder.status == "unrecognised" or step.status in (
                     "damaged",
                     "unrecognised",

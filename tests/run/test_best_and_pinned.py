@@ -6,6 +6,7 @@ import pytest
 
 from dcp_ext import Checkpointer, CheckpointNotFoundError
 from dcp_ext.run import scan
+from tests.cli.support import run_json
 from tests.runs import restored, run_of, state_at
 from tests.support import our_warnings, warns
 
@@ -87,3 +88,32 @@ def test_a_pin_does_not_pass_to_the_step_that_replaces_it(tmp_path):
     checkpoints.pin(2)
     with warns("set aside"):
         assert save_losses(tmp_path, {2: 0, 3: 0}, 1, keep_last=1) == [1, 3]
+
+
+@pytest.mark.parametrize("every", [None, 4])
+def test_what_an_omitted_rule_has_kept_stays_until_it_is_pruned(tmp_path, every):
+    root, mirror = tmp_path / "run", tmp_path / "mirror"
+    tiers = {"mirror": mirror, "mirror_every": every, "keep_last": 1}
+    losses = {step: abs(step - 4) for step in range(1, 12)}
+    save_losses(root, losses, keep_every=3, keep_best=1, best_by="loss", **tiers)
+    mirrored = Checkpointer(mirror).steps()[:-1]
+    assert save_losses(root, {12: 0, 13: 0}, **tiers) == sorted({3, 4, 6, 9, *mirrored, 13})
+    save_losses(root, {14: 0})
+    save_losses(root, {15: 0, 16: 0}, keep_every=5, **tiers)
+    assert Checkpointer(root).steps() == [3, 4, 6, 9, 15, 16]
+    assert {*mirrored} <= {*Checkpointer(mirror).steps()}
+    assert run_json("prune", root)["kept"] == [15, 16]
+
+
+def test_a_rule_that_is_given_again_decides_again(tmp_path):
+    ranking = {"keep_best": 1, "best_by": "loss"}
+    save_losses(tmp_path, {1: 5, 2: 1, 3: 6}, **ranking)
+    assert save_losses(tmp_path, {4: 0, 5: 7}, keep_last=1) == [2, 5]
+    assert save_losses(tmp_path, {6: 0, 7: 8}, **ranking) == [6, 7]
+
+
+def test_a_rollback_does_not_forget_the_rules_of_the_steps_that_it_abandons(tmp_path):
+    save_losses(tmp_path, {1: 0, 2: 0, 3: 0})
+    save_losses(tmp_path, {4: 0, 5: 0}, keep_last=3, keep_every=2)
+    with warns("set aside"):
+        assert save_losses(tmp_path, {4: 0, 5: 0, 6: 0}, 3, keep_last=1) == [2, 6]

@@ -80,6 +80,8 @@ def test_retention_keeps_what_kept_pinned_and_best_steps_need_and_no_more(root):
         checkpoints.unpin(2)
     assert run_json("prune", root, "--keep-every", 22)["kept"] == [13, 14, 15, 21, 22, 23]
     assert publish(root, [24], max_deltas=None, keep_last=1) == [None]
+    assert steps(root) == [13, 14, 15, 24]
+    run("prune", root)
     assert folders(root) == ["checkpoint-24"]
 
 
