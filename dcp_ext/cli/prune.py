@@ -1,5 +1,6 @@
 """`dcp-ext prune`."""
 
+import functools
 from typing import Annotated
 
 import typer
@@ -29,6 +30,9 @@ def prune(
     best_mode: Annotated[
         str | None, typer.Option(metavar="min|max", help="Which end is best.")
     ] = None,
+    set_aside: Annotated[
+        bool, typer.Option("--set-aside", help="Also remove what rollbacks have set aside.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     as_json: terminal.JsonFlag = False,
     storage_option: terminal.StorageOptions = None,
@@ -47,7 +51,11 @@ def prune(
     roots = open_directories(runs, terminal.parse_storage_options(storage_option))
     with damage_as_finding():
         result = prune_run(
-            roots, {name: rule for name, rule in rules.items() if rule is not None}, dry_run=dry_run
+            roots,
+            {name: rule for name, rule in rules.items() if rule is not None},
+            dry_run=dry_run,
+            set_aside=set_aside,
+            progress=functools.partial(terminal.progress, "Verifying"),
         )
     if as_json:
         terminal.print_json(result)
@@ -61,6 +69,8 @@ def prune(
         say(f"{verb}: {_listed(result.removed)}")
         if result.unfinished_removed:
             say(f"{verb}, as unfinished: {_listed(result.unfinished_removed)}")
+        if result.set_aside_removed:
+            say(f"{verb}, as set aside: {_listed(result.set_aside_removed)}")
         say(f"Kept: {_listed(result.kept)}")
     for problem in result.problems:
         say(styled("error: ", "bold red"), problem, stderr=True)

@@ -1,6 +1,6 @@
 """Opens a checkpoint's metadata, or says why there is none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
@@ -182,13 +182,36 @@ def find_base(delta: Directory, base: Base) -> Directory | None:
     """The folder beside `delta` that holds `base`, under the name that it had or any other."""
     if save_id_in(named := delta.sibling(base.name)) == base.save_id:
         return named
-    for parent in delta.parents():
+    for parent in _places_of_bases(delta):
         for name in parent.names():
             # A step keeps its number in any name that its run gives it.
             is_likely = base.step is None or f"-{base.step}" in name or name == base.name
             if is_likely and save_id_in(parent.child(name)) == base.save_id:
                 return parent.child(name)
     return None
+
+
+def _places_of_bases(delta: Directory) -> Iterator[Directory]:
+    """Beside the delta, and then where links there lead, since a linked base has its own bases."""
+    yield from (parents := delta.parents())
+    for parent in parents if delta.is_local else ():
+        for name in parent.names():
+            yield from parent.child(name).parents()[1:]
+
+
+def lost_bases(delta: Directory, bases: Sequence[Base]) -> list[Base]:
+    """Those of `bases` that are not beside `delta` with all their files, in the same order."""
+    by_id, whole = {base.save_id: base for base in bases}, set[str]()
+
+    def look(save_id: str) -> None:
+        with suppress(MissingFileError, CorruptCheckpointError):
+            if folder := find_base(delta, by_id[save_id]):
+                files = read_catalog(folder, names.METADATA).records
+                if files.keys() <= {*folder.names()}:
+                    whole.add(save_id)
+
+    delta.for_each(list(by_id), look)
+    return [base for base in bases if base.save_id not in whole]
 
 
 def is_replaced(directory: Directory, found: Found) -> bool:

@@ -29,6 +29,8 @@ def choose_base(run: Run, root: Directory, step: int, ranks: int, most: int) -> 
     name = run.name_of(latest, "root")
     with suppress(CheckpointError):
         folder = root.child(name)
+        if folder.is_link():
+            return None  # The run that it leads into may remove it, and has its bases.
         if any(map(names.is_marker, folder.names())):
             return None  # Another job is saving there, and may yet replace it.
         catalog = read_catalog(folder, names.METADATA)

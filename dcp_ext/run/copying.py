@@ -6,12 +6,13 @@ the save's marker, and moves on to the step's next folder if another save has be
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Literal, TypeAlias
 
 from dcp_ext.engine.data_file import DataFile
-from dcp_ext.engine.discovery import committed_save_id, find_base
+from dcp_ext.engine.discovery import find_base, lost_bases, save_id_in
 from dcp_ext.errors import (
     CheckpointError,
     CheckpointExistsError,
@@ -20,16 +21,20 @@ from dcp_ext.errors import (
     some_of,
 )
 from dcp_ext.format import names
-from dcp_ext.format.manifest import FileRecord, manifest_of
+from dcp_ext.format.manifest import Base, FileRecord, manifest_of
 from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata
 from dcp_ext.fs.directory import Directory
 from dcp_ext.run import run_files, step_folder
 from dcp_ext.run.history import finished
 from dcp_ext.run.run_files import RECORD, UNFINISHED, Rollback, StepRecord
-from dcp_ext.run.scan import NEWEST_EXAMINED, Run, Scan, merged
+from dcp_ext.run.scan import NEWEST_EXAMINED, Folder, Run, Scan, merged
 from dcp_ext.run.step_folder import Doomed, Sweep
 from dcp_ext.save.claim import Claim, check_none_missing
 from dcp_ext.tensors.buffers import as_bytes
+
+# Why a step is copied. An upload must be the run's newest step. A base only serves its deltas, so
+# it goes beside any other save of its step, and may be one that a rollback has abandoned.
+Purpose: TypeAlias = Literal["upload", "copy", "base"]
 
 _TEMPORARY = re.compile(r".*\.[0-9a-f]{32}\.tmp")
 
@@ -51,29 +56,27 @@ class StoredSave:
         self.manifest, self.id = manifest, manifest.save_id
         self.files = {file.name: file for file in manifest.files}
 
-    def base(self) -> "StoredSave":
-        """Of a delta."""
-        base = self.manifest.bases[0]
+    def lacks_files_in(self, folder: Directory) -> bool:
+        return not self.files.keys() <= {*folder.names()}
+
+    def bases_to_copy(self, folder: Directory, copied: Container[str] = ()) -> list[Base]:
+        """Those that a copy into `folder` would lack, the oldest first.
+
+        `copied` has the ids of saves that are known to be whole there.
+        """
+        bases = [base for base in self.manifest.bases if base.save_id not in copied]
+        lost = lost_bases(folder, bases)
+        if bases and bases[0] not in lost and not _is_staying(folder, bases[0]):
+            lost = bases  # The chain is being removed, from its newest step down.
+        return lost[::-1]
+
+    def find_base(self, base: Base) -> Directory:
         if not (folder := find_base(self.folder, base)):
             raise CorruptCheckpointError(
                 f"{self.folder.url!r} is a delta, and its base {base.name!r} is missing, replaced "
                 "or damaged."
             )
-        return StoredSave(folder)
-
-    def has_base_beside(self, folder: Directory) -> bool:
-        """Also if it needs none."""
-        if not (bases := self.manifest.bases):
-            return True
-        found = find_base(folder, bases[0])
-        return found is not None and not any(map(run_files.is_removal_marker, found.names()))
-
-    def with_lacking_bases(self, folder: Directory) -> "list[StoredSave]":
-        """What a copy into `folder` takes, the oldest first. A base that is there has its own."""
-        saves = [self]
-        while not saves[0].has_base_beside(folder):
-            saves.insert(0, saves[0].base())
-        return saves
+        return folder
 
     def claim(self, folder: Directory, *, is_step: bool) -> bool:
         """False if another save has been in `folder`."""
@@ -99,7 +102,7 @@ class StoredSave:
         return True
 
     def commit(self, folder: Directory) -> None:
-        if not self.has_base_beside(folder):
+        if self.manifest.bases and not _is_staying(folder, self.manifest.bases[0]):
             raise CheckpointError(f"The base of {folder.url!r} was removed during the copy.")
         claim = Claim(folder, self.id)
         try:
@@ -111,6 +114,11 @@ class StoredSave:
             claim.stand_down()
             raise
         claim.clean_up(self.files)
+
+
+def _is_staying(delta: Directory, base: Base) -> bool:
+    found = find_base(delta, base)
+    return found is not None and not any(map(run_files.is_removal_marker, found.names()))
 
 
 def copy_file(
@@ -141,7 +149,8 @@ def copy_file(
 class StepCopy:
     """Claims a folder in the run at `root`, once that has the rollbacks and pins of `origin`.
 
-    Unless the step `is_there`, the caller then copies the files into `folder`.
+    Unless the step `is_there`, the caller then copies the files into `folder`. If the save has
+    committed there and has lost files since, that mends it.
     """
 
     def __init__(
@@ -150,47 +159,40 @@ class StepCopy:
         record: StepRecord,
         save: StoredSave,
         origin: Run,
-        *,
-        must_be_newest: bool,
+        purpose: Purpose,
     ) -> None:
         self._root, self._record, self._save = root, record, save
         scan, step = Scan(root), record.step
-        later = [each for each in scan.steps.values() if each > step and must_be_newest]
+        later = [each for each in scan.steps.values() if each > step and purpose == "upload"]
         # The newest steps tell which run this is.
         scan.examine([step, *later, *scan.newest(NEWEST_EXAMINED)])
         own = (Rollback.starting(record.timeline, 0),) if record.timeline.forks else ()
         run = merged([scan.run(), Run((), (*origin.rollbacks, *own), pins=origin.pins)])
         run.check_is_one(f"A copy to {root.url!r}", record.timeline)
         run = replace(run, folders=tuple(f for f in run.folders if f.step in (step, *later)))
-        self._check_way_is_clear(run)
+        staying = [f for f in run.folders if f.step == step and not f.is_being_removed]
+        same = next((f for f in staying if _holds(f, save, root, purpose)), None)
+        self._check_way_is_clear(run, same, purpose)
         scan.catch_up(run)
-        self._replaced = [
-            f.name for f in run.having("committed") if f.step == step and not f.is_being_removed
-        ]
-        same = [name for name in self._replaced if committed_save_id(root.child(name)) == save.id]
-        self.is_there = bool(same)
-        taken = {f.name for f in run.folders if f.status != "unfinished"}
-        choices = (run_files.folder_name(step, generation) for generation in itertools.count())
-        self.name = (
-            same[0]
-            if same
-            else next(
-                n for n in choices if n not in taken and save.claim(root.child(n), is_step=True)
-            )
-        )
+        self._has_committed = same is not None
+        self.name = same.name if same else self._claim_folder(run)
         self.folder = root.child(self.name)
-        if not same:
+        self._replaces = purpose != "base" and any(
+            f.status == "committed" and f.name != self.name for f in staying
+        )
+        if not (same and same.record):
             self.folder.replace(RECORD, run_files.encode(record))
+        self.is_there = self._has_committed and not save.lacks_files_in(self.folder)
 
     def commit(self) -> None:
         """Also removes an earlier save of the step, unless a delta needs that."""
         step = self._record.step
-        if not self.is_there:
+        if not self._has_committed:
             self._save.commit(self.folder)
         if not step_folder.finish(self.folder, self._record):
             raise CheckpointError(f"Another job has removed {self.folder.url!r} during the copy.")
         sweep = Sweep(Doomed(set(), set(), step, replaces=True))
-        if {*self._replaced} - {self.name}:
+        if self._replaces:
             (scan := Scan(self._root)).examine([step])
             sweep.mark_in(scan, scan.rollbacks, self.name)
         sweep.withdraw()
@@ -201,12 +203,25 @@ class StepCopy:
         with suppress(CheckpointError):
             step_folder.finish(self.folder, None)
 
-    def _check_way_is_clear(self, run: Run) -> None:
+    def _claim_folder(self, run: Run) -> str:
+        taken = {folder.name for folder in run.folders if folder.status != "unfinished"}
+        for generation in itertools.count():
+            name = run_files.folder_name(self._record.step, generation)
+            if name not in taken and self._save.claim(self._root.child(name), is_step=True):
+                break
+        return name
+
+    def _check_way_is_clear(self, run: Run, same: Folder | None, purpose: Purpose) -> None:
         record, where = self._record, f"Cannot copy step {self._record.step} to {self._root.url!r}"
+        for error in filter(None, (folder.error for folder in run.folders)):
+            raise error
+        if purpose == "base":
+            return
         for folder in run.having("unrecognised"):
-            raise folder.error or CheckpointExistsError(
-                f"{where}: {folder.name!r} there is not Checkpointer's ({folder.problem})."
-            )
+            if folder != same:
+                raise CheckpointExistsError(
+                    f"{where}: {folder.name!r} there is not Checkpointer's ({folder.problem})."
+                )
         if run.has_abandoned(record.save):
             raise CheckpointExistsError(f"{where}: a rollback there has set it aside.")
         in_the_way = {
@@ -218,3 +233,10 @@ class StepCopy:
             raise CheckpointExistsError(
                 f"{where}: it has the steps {some_of(sorted(in_the_way))} from other saves."
             )
+
+
+def _holds(folder: Folder, save: StoredSave, root: Directory, purpose: Purpose) -> bool:
+    """Whether `save` has committed in `folder`, even if that has lost its record since."""
+    if folder.status == "unfinished" or (folder.status == "set aside" and purpose != "base"):
+        return False
+    return save_id_in(root.child(folder.name)) == save.id

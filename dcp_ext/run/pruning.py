@@ -1,18 +1,20 @@
 """Retention in one process, which sees all directories: for a late mirror, and for `prune`."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 
-from dcp_ext.engine.discovery import read_catalog
+from dcp_ext.engine.discovery import read_catalog, save_id_in
 from dcp_ext.errors import CheckpointError
 from dcp_ext.format.names import METADATA
 from dcp_ext.fs.directory import Directory
+from dcp_ext.run import run_files
 from dcp_ext.run.history import unfinished
 from dcp_ext.run.retention import Retention
 from dcp_ext.run.run_files import OmittedRule
 from dcp_ext.run.scan import Folder, Scan, merged
-from dcp_ext.run.step_folder import Doomed, Sweep
+from dcp_ext.run.step_folder import Doomed, Sweep, remove_folders
 
 
 class WholeRun:
@@ -75,6 +77,40 @@ class WholeRun:
         sweep.withdraw()
         sweep.clear()
         return sweep.spared
+
+    def remove_set_aside(self, *, dry_run: bool) -> list[int]:
+        """Returns their steps. One stays if it was pinned, or if a delta that stays needs it."""
+        found = [
+            (folder, scan.root.child(folder.name))
+            for scan in self.scans
+            for folder in scan.judged(self.run.rollbacks).having("committed", "set aside")
+        ]
+        aside = {folder.step for folder, _ in found if folder.status == "set aside"}
+        pinned = {pin.id for scan in self.scans for pin in scan.pins}
+        needed: set[str] = set()
+        doomed: dict[int, list[Directory]] = defaultdict(list)
+        for folder, directory in sorted(found, key=lambda each: -each[0].step):
+            is_doomed = folder.status == "set aside" and folder.id not in pinned
+            if is_doomed and not (needed and save_id_in(directory) in needed):
+                doomed[folder.step].append(directory)
+            elif folder.record and aside.intersection(folder.record.bases):
+                needed.update(base.save_id for base in read_catalog(directory, METADATA).bases)
+        for directories in () if dry_run else doomed.values():
+            remove_folders(directories)
+        if sum(map(len, doomed.values())) == sum(f.status == "set aside" for f, _ in found):
+            self._free_bases_of_set_aside(dry_run=dry_run)
+        return sorted(doomed)
+
+    def _free_bases_of_set_aside(self, *, dry_run: bool) -> None:
+        for scan in () if dry_run else self.scans:
+            for rollback in scan.rollbacks:
+                if rollback.bases:
+                    scan.root.replace(rollback.name, run_files.encode(replace(rollback, bases=())))
+        self.run = replace(
+            self.run,
+            folders=tuple(folder for folder in self.run.folders if folder.status != "set aside"),
+            rollbacks=tuple(replace(rollback, bases=()) for rollback in self.run.rollbacks),
+        )
 
     def _with_own_best(self, omitted: OmittedRule) -> OmittedRule:
         """A late mirror's best steps are the best of those that it got, and not the root's."""

@@ -322,7 +322,7 @@ def _judge(
     if RECORD not in present:
         is_empty = set(present) <= {names.WITHDRAWN}  # A job may leave that in a removed folder.
         is_unused = names.METADATA not in present and (is_marked or is_empty)
-        if not is_aside and (is_unused or is_being_removed):
+        if is_being_removed or (is_empty if is_aside else is_unused):
             return "unfinished", None, ""
         return "unrecognised", None, f"it has no {RECORD}"
     try:

@@ -7,7 +7,7 @@ no step that a save has reported is removed as unfinished.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError
 from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.run import run_files
+from dcp_ext.run.exports import hand_over_exports
 from dcp_ext.run.run_files import RECORD, UNFINISHED, Rollback, StepRecord
 from dcp_ext.run.scan import Folder, Scan, Status
 from dcp_ext.save.claim import DEAD_AFTER
@@ -149,6 +150,10 @@ class Sweep:
         own = (folder for folder in now.folders() if folder.name == newest_name)
         if not any(each.status == "committed" and not each.is_being_removed for each in own):
             spared |= {doomed.newest} & marked  # Another job has replaced this one's save in turn.
+        elif doomed.newest in marked:
+            for folder in before:
+                if folder.step == doomed.newest and folder.name != newest_name:
+                    self._hand_over(folder, newest_name, scan.root)
         for step in [*spared, *self.spared]:
             self._spare(step)
         for step in self._bases.keys() - marked - doomed.steps:
@@ -170,6 +175,12 @@ class Sweep:
                 with self._sparing(step):
                     removal.clear()
 
+    def _hand_over(self, replaced: Folder, name: str, root: Directory) -> None:
+        """A step that is saved again keeps its exports. Those behind a link are another run's."""
+        with self._sparing(replaced.step):
+            if not root.child(replaced.name).is_link():
+                hand_over_exports(root, replaced.name, name)
+
     def _spare(self, step: int, failure: str = "") -> None:
         self.spared[step] = self.spared.get(step) or failure
         for base in self._bases[step]:
@@ -185,6 +196,14 @@ class Sweep:
             yield
         except StorageError as error:
             self._spare(step, str(error))
+
+
+def remove_folders(folders: Sequence[Directory]) -> None:
+    """Removes the nodes' folders of a save that no job can be using, such as one set aside."""
+    removals = list(map(_Removal, folders))
+    for stage in (_Removal.mark, _Removal.withdraw, _Removal.clear):
+        for removal in removals:
+            stage(removal)
 
 
 class _Removal:

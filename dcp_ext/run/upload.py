@@ -157,10 +157,11 @@ class Upload:
         self._check_wanted()
         mirror, newest = self._mirror(), StoredSave(self._source(self._name))
         origin = Run((), self._rollbacks, pins=Scan(self._job.tiers.root.open()).pins)
-        for save in newest.with_lacking_bases(mirror.child(self._name)):
+        bases = newest.bases_to_copy(mirror.child(self._name))
+        for save in (*(StoredSave(newest.find_base(base)) for base in bases), newest):
             is_newest = save is newest
             record = self.record if is_newest else run_files.read(save.folder, RECORD, StepRecord)
-            copy = StepCopy(mirror, record, save, origin, must_be_newest=is_newest)
+            copy = StepCopy(mirror, record, save, origin, "upload" if is_newest else "base")
             try:
                 if not copy.is_there:
                     self._gather_files(save, copy)

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.planner import WriteItem
 
 from dcp_ext.engine.data_file import NamingDamage
 from dcp_ext.engine.delta_file import DeltaFile, StoredFile, stored_file
-from dcp_ext.engine.discovery import find_base, find_metadata, save_id_in
+from dcp_ext.engine.discovery import find_metadata, lost_bases, save_id_in
 from dcp_ext.engine.pipeline import Worker
 from dcp_ext.engine.read_loop import Sink, fill_sinks
 from dcp_ext.errors import (
@@ -183,7 +183,7 @@ class RankBase:
         url = self.directory.url
         if any(view.save_id != self.save_id for view in views):
             raise UnusableBaseError(f"The ranks have different saves at their base, {url!r}.")
-        if mirror and not find_base(mirror, self.chain[0]):
+        if mirror and lost_bases(mirror, self.chain):
             raise UnusableBaseError(f"The base {url!r} is not beside the mirror, {mirror.url!r}.")
         present = [view.present for view in views]
         for rank, links in enumerate(link_ranks(present, peer_copies) if peer_copies else ()):

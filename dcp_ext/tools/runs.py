@@ -1,13 +1,13 @@
 """`cp` and `prune`, which change a run from outside its job."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Container, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import msgspec
 
-from dcp_ext.engine.discovery import committed_save_id, find_base
+from dcp_ext.engine.discovery import committed_save_id, find_base, save_id_in
 from dcp_ext.errors import (
     CheckpointError,
     CheckpointExistsError,
@@ -19,15 +19,16 @@ from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory
 from dcp_ext.fs.locations import split_name
 from dcp_ext.run import run_files
-from dcp_ext.run.copying import StepCopy, StoredSave, copy_file
+from dcp_ext.run.copying import Purpose, StepCopy, StoredSave, copy_file
+from dcp_ext.run.exports import copy_exports
 from dcp_ext.run.history import finished
 from dcp_ext.run.pruning import WholeRun
 from dcp_ext.run.retention import Retention
 from dcp_ext.run.run_files import RECORD, Policy, StepRecord
 from dcp_ext.run.scan import Run
-from dcp_ext.tensors.buffers import MiB, empty_bytes
+from dcp_ext.tensors.buffers import MiB
 from dcp_ext.tools.checkpoint import Checkpoint, check_record, is_run, open_directories
-from dcp_ext.tools.verification import Progress
+from dcp_ext.tools.verification import Progress, verify
 
 _CHUNK_SIZE = 4 * MiB
 
@@ -52,6 +53,7 @@ class Pruning(msgspec.Struct, kw_only=True):
     kept: list[int]
     removed: list[int]
     unfinished_removed: list[int]
+    set_aside_removed: list[int]
     problems: list[str] = []
 
 
@@ -70,7 +72,7 @@ def copy(
         return Copying(steps=_copy_run(WholeRun(directories), target, progress))
     holding = [each for each in directories if RECORD in each.names()]
     if not holding:
-        *bases, _ = _chain_to_copy(directories, target)
+        bases = _bases_to_copy(directories, target)
         by_name = {split_name(each[0].url)[1]: each for each in bases}
         if name in by_name:
             raise ValueError(f"A base of this delta would go to {target.url!r} too. Rename DST.")
@@ -82,21 +84,35 @@ def copy(
             raise ValueError(f"This is step {record.step}, so it cannot be copied to {name!r}.")
         [target] = open_directories([parent], options)
     _check_can_be_run(target)
-    *bases, _ = _chain_to_copy(directories, target.child(run_files.folder_name(record.step)))
-    chain = [(each, run_files.read(each[0], RECORD, StepRecord)) for each in bases]
-    chain.append((directories, record))
-    return Copying(steps=[_copy_step(*each, Run(), target, progress) for each in chain])
+    return Copying(steps=_copy_chain(directories, record, Run(), target, progress))
 
 
-def _chain_to_copy(
-    directories: Sequence[Directory], target: Directory
-) -> list[Sequence[Directory]]:
-    """The nodes' folders of each base that `target` lacks, the oldest first, and then its own."""
-    chain = [directories]
-    while not (save := _save_in(chain[0])[0]).has_base_beside(target):
-        found = [find_base(each, save.manifest.bases[0]) for each in directories]
-        chain.insert(0, list(filter(None, found)) or [save.base().folder])
-    return chain
+def _bases_to_copy(
+    directories: Sequence[Directory], target: Directory, copied: Container[str] = ()
+) -> list[list[Directory]]:
+    """The nodes' folders of each base that `target` lacks, the oldest first."""
+    save, _ = _save_in(directories)
+    return [
+        list(filter(None, (find_base(each, base) for each in directories)))
+        or [save.find_base(base)]
+        for base in save.bases_to_copy(target, copied)
+    ]
+
+
+def _copy_chain(
+    folders: Sequence[Directory],
+    record: StepRecord,
+    origin: Run,
+    root: Directory,
+    progress: Progress,
+    copied: Container[str] = (),
+) -> list[Copied]:
+    """Copies a step, after those of its bases that the run in `root` lacks."""
+    steps = []
+    for base in _bases_to_copy(folders, root.child(run_files.folder_name(record.step)), copied):
+        its_record = run_files.read(base[0], RECORD, StepRecord)
+        steps.append(_copy_step(base, its_record, origin, root, progress, "base"))
+    return [*steps, _copy_step(folders, record, origin, root, progress, "copy")]
 
 
 def _check_can_be_run(root: Directory) -> None:
@@ -111,6 +127,7 @@ def _copy_run(whole: WholeRun, root: Directory, progress: Progress) -> list[Copi
     ]
     for error in filter(None, (folder.error for folder in whole.run.folders)):
         raise error
+    save_ids: set[str] = set()  # so that a long chain is not checked for each of its steps
     for step in sorted({folder.step for folder in finished(whole.run)}):
         folders = whole.folders_of(step)
         try:
@@ -118,12 +135,8 @@ def _copy_run(whole: WholeRun, root: Directory, progress: Progress) -> list[Copi
                 raise CorruptCheckpointError(
                     next(f.problem for f in finished(whole.run) if f.step == step)
                 )
-            *bases, _ = _chain_to_copy(folders, root.child(run_files.folder_name(step)))
-            for base in bases:  # an earlier save of a step, or one that was lost at the destination
-                _copy_step(
-                    base, run_files.read(base[0], RECORD, StepRecord), whole.run, root, progress
-                )
-            copied.append(_copy_step(folders, record, whole.run, root, progress))
+            copied.append(_copy_chain(folders, record, whole.run, root, progress, save_ids)[-1])
+            save_ids.update(filter(None, map(save_id_in, folders)))
         except (CorruptCheckpointError, FileNotFoundError) as error:
             if whole.has_changed(step):
                 copied.append(Copied(step, None, "expired"))
@@ -140,15 +153,15 @@ def _copy_step(
     origin: Run,
     root: Directory,
     progress: Progress,
+    purpose: Purpose,
 ) -> Copied:
     save, holder = _save_in(folders)
     check_record(holder, save.manifest)
-    copy, size = StepCopy(root, record, save, origin, must_be_newest=False), 0
+    copy, size = StepCopy(root, record, save, origin, purpose), 0
     try:
         if not copy.is_there:
             size = _copy_files(save, folders, copy.folder, progress)
-        for folder in folders:
-            size += _copy_exports(folder, copy.folder, is_top=True)
+        size += copy_exports(folders, copy.folder)
         copy.commit()
     except Exception:
         copy.abandon()
@@ -163,7 +176,9 @@ def _copy_checkpoint(
 ) -> Copied:
     save, _ = _save_in(directories)
     if committed_save_id(target) == save.id:
-        return Copied(None, target.url, "already there")
+        if not save.lacks_files_in(target):
+            return Copied(None, target.url, "already there")
+        return Copied(None, target.url, "copied", _copy_files(save, directories, target, progress))
     if is_run([target]) or not save.claim(target, is_step=False):
         raise CheckpointExistsError(f"{target.url!r} holds another save. Choose another path.")
     size = _copy_files(save, directories, target, progress)
@@ -211,36 +226,15 @@ def _copy_files(
     return sum(sizes)
 
 
-def _copy_exports(source: Directory, target: Directory, *, is_top: bool = False) -> int:
-    """What users have put into a step's folder. It has no checksums."""
-    files, copied = {*source.file_names()}, 0
-    for name in source.names():
-        if name not in files:
-            copied += _copy_exports(source.child(name), target.child(name))
-        elif not (is_top and (names.is_dcps(name) or name.endswith(".tmp"))) and (
-            size := source.size(name)
-        ) not in (None, target.size(name)):
-            _copy_plain(source, target, name, size or 0)
-            copied += size or 0
-    return copied
-
-
-def _copy_plain(source: Directory, target: Directory, name: str, size: int) -> None:
-    target.prepare()
-    copy = target.publish(name, size)
-    try:
-        with closing(source.reader(name)) as reader:
-            for start in range(0, size, _CHUNK_SIZE):
-                reader.read_into(start, [chunk := empty_bytes(min(_CHUNK_SIZE, size - start))])
-                copy.write([chunk])
-        copy.close()
-    except BaseException:
-        copy.discard()
-        raise
-
-
-def prune(roots: Sequence[Directory], changes: Mapping[str, Any], *, dry_run: bool) -> Pruning:
-    """By the run's own policy, with `changes`."""
+def prune(
+    roots: Sequence[Directory],
+    changes: Mapping[str, Any],
+    *,
+    dry_run: bool,
+    set_aside: bool = False,
+    progress: Progress = lambda _: nullcontext(lambda _: None),
+) -> Pruning:
+    """By the run's own policy, with `changes`. With `set_aside`, those steps go too."""
     whole = WholeRun(roots)
     for error in filter(None, (folder.error for folder in whole.run.folders)):
         raise error
@@ -251,9 +245,12 @@ def prune(roots: Sequence[Directory], changes: Mapping[str, Any], *, dry_run: bo
     retention = dataclasses.replace(Retention.recorded(whole.run), **changes)
     if "best_by" in changes and not retention.best_steps(whole.run):
         raise ValueError(f"No step has a number under {retention.best_by!r} in its info.")
+    if whole.doomed(retention).steps or (set_aside and whole.run.having("set aside")):
+        _check_all_is_seen(whole.folders_of(steps[-1]))
+        if not dry_run:
+            _check_is_sound(whole, steps[-1], progress)
+    set_aside_removed = whole.remove_set_aside(dry_run=dry_run) if set_aside else []
     doomed = whole.doomed(retention)
-    if doomed.steps:
-        _check_all_is_seen(whole.folders_of(doomed.newest))
     spared = {} if dry_run else whole.remove(doomed)
     removed = sorted(doomed.expired - spared.keys())
     return Pruning(
@@ -262,7 +259,20 @@ def prune(roots: Sequence[Directory], changes: Mapping[str, Any], *, dry_run: bo
         kept=[step for step in steps if step not in removed],
         removed=removed,
         unfinished_removed=sorted(doomed.unfinished - spared.keys()),
+        set_aside_removed=set_aside_removed,
         problems=[*filter(None, spared.values())],
+    )
+
+
+def _check_is_sound(whole: WholeRun, step: int, progress: Progress) -> None:
+    """Otherwise the steps that are about to go may be the only ones that load."""
+    if not (damage := verify(whole.folders_of(step), progress).damage):
+        return
+    if whole.has_changed(step):
+        raise CheckpointError(f"A job has replaced step {step} meanwhile. Run prune again.")
+    raise CorruptCheckpointError(
+        f"Nothing was removed, because the newest step, {step}, is damaged. {damage[0].file}: "
+        f"{damage[0].problem.rstrip('.')}. Mend it from a copy, or save a later step first."
     )
 
 

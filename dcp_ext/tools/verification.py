@@ -39,6 +39,7 @@ from dcp_ext.run.pruning import WholeRun
 from dcp_ext.run.run_files import RECORD
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum, empty_bytes
 from dcp_ext.tools.checkpoint import Checkpoint, check_record
+from dcp_ext.tools.non_finite import NonFinite
 from dcp_ext.tools.text import counted
 
 # Given a total of bytes, opens a bar, and yields the function that moves it on.
@@ -63,6 +64,7 @@ class Verification(msgspec.Struct, kw_only=True):
     damage: list[Damage] = []
     notes: list[str] = []
     steps: dict[int, bool] | None = None  # of a run: whether each is sound
+    non_finite: list[NonFinite] | None = None  # if they were looked for
 
     def add(self, damage: Damage) -> None:
         self.sound = False

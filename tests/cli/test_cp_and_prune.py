@@ -4,8 +4,9 @@ import os
 
 import pytest
 
-from dcp_ext import Checkpointer
+from dcp_ext import Checkpointer, open_checkpoint, save_full
 from tests.cli.support import cannot_run, run, run_json
+from tests.deltas import policy, publish
 from tests.run.test_best_and_pinned import save_losses
 from tests.run.test_checkpointer import write
 from tests.run.test_checkpointer_ranks import job
@@ -97,6 +98,7 @@ def test_node_local_directories_are_copied_into_one_and_pruned_only_together(tmp
     run("verify", *disks, code=1)
     run("cp", *disks, tmp_path / "copy")
     run("verify", tmp_path / "copy")
+    flip_bit(disks[0] / "checkpoint-2/__0_0.distcp", 5000)
     for roots in (disks, [tmp_path / "copy"]):
         run("prune", *roots, "--keep-last=1")
         assert [folders(root) for root in roots] == [["checkpoint-2"]] * len(roots)
@@ -120,3 +122,43 @@ def test_a_step_that_has_lost_its_record_is_damage(tmp_path):
     (root / "checkpoint-2/checkpoint.json").unlink()
     run("verify", root, code=1)
     assert statuses(root, tmp_path / "copy", code=1) == {1: "copied", 2: "damaged"}
+
+
+def test_prune_removes_nothing_while_the_newest_step_is_damaged(tmp_path):
+    run_of(tmp_path, [1, 2])
+    flip_bit(data_files(tmp_path / "checkpoint-2")[0], 100_000)
+    assert "Nothing was removed" in run("prune", tmp_path, "--keep-last=1", code=1).output
+    assert restored(tmp_path, 1) == 1
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+def test_prune_removes_what_was_set_aside_and_then_its_bases(tmp_path, scheme):
+    root = f"{scheme}{tmp_path}/run"
+    publish(root, [1, 2, 3, 4])
+    with Checkpointer(root, keep_last=1) as checkpoints, warns("set aside"):
+        checkpoints.pin(3)
+        checkpoints.restore(policy(0), 2)
+        checkpoints.save(3, policy(3))
+        assert run_json("prune", root, "--set-aside")["set_aside_removed"] == [4]
+        assert checkpoints.steps() == [1, 2, 3]
+        checkpoints.unpin(3)
+        before = folders(root)
+        for flags in (["--dry-run"], []):
+            assert folders(root) == before
+            result = run_json("prune", root, "--set-aside", *flags)
+            assert (result["set_aside_removed"], result["removed"]) == ([3], [1, 2])
+        checkpoints.save(4, policy(4))
+    assert [each["name"].partition(".")[0] for each in run_json("ls", root)["steps"]] == [
+        "checkpoint-4"
+    ]
+
+
+def test_an_export_that_has_changed_is_copied_again(tmp_path):
+    run_of(root := tmp_path / "run", [1])
+    for seed, options in enumerate([{}, {}, {"max_shard_size": 150_000}]):
+        state = {key: state_at(seed + n)["weights"] for n, key in enumerate("ab")}
+        save_full(root / "checkpoint-1/hf", state, **options)
+        for is_new in (True, False):
+            [step] = run_json("cp", root, tmp_path / "copy")["steps"]
+            assert bool(step["copied_bytes"]) == is_new
+        assert bits(dict(open_checkpoint(tmp_path / "copy/checkpoint-1/hf"))) == bits(state)

@@ -3,6 +3,7 @@
 import shutil
 import uuid
 
+import fsspec
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,8 +14,9 @@ from dcp_ext.run import step_folder
 from tests.cli.support import run, run_json
 from tests.deltas import policy, publish, restored
 from tests.ranks import run_ranks
+from tests.run.test_checkpointer import write
 from tests.runs import Unsavable, folders
-from tests.support import bits, bytes_read, data_files, flip_bit, loaded, warns, weights
+from tests.support import bits, bytes_read, data_files, flip_bit, loaded, save, warns, weights
 
 
 @pytest.fixture(params=["disk", "url"])
@@ -218,3 +220,48 @@ def test_replicas_are_cut_as_in_their_base_also_in_the_background_process(tmp_pa
     state = {"model": {key: torch.zeros_like(each) for key, each in policy(0)["model"].items()}}
     assert next(Checkpointer(tmp_path).follow(state)) == 2
     assert bits(state["model"]) == bits(policy(2)["model"])
+
+
+def test_a_step_that_is_saved_again_keeps_its_exports(root):
+    publish(root, [1, 2])
+    write(f"{root}/checkpoint-2/hf/weights", b"exported")
+    write(f"{root}/checkpoint-2/notes", b"noted")
+    publish(root, [2])
+    for name, content in (("hf/weights", b"exported"), ("notes", b"noted")):
+        with fsspec.open(f"{Checkpointer(root).path(2)}/{name}") as file:
+            assert file.read() == content
+    assert folders(root) == ["checkpoint-1", "checkpoint-2.1"]
+
+
+def test_what_follows_a_linked_delta_loads(tmp_path):
+    publish(old := tmp_path / "old", [1, 2])
+    (new := tmp_path / "new").mkdir()
+    (new / "checkpoint-2").symlink_to(old / "checkpoint-2")
+    assert publish(new, [3, 4]) == [None, 3]
+    assert steps(new) == [2, 3, 4]
+    save(policy(3), new / "plain", base=new / "checkpoint-2")
+    assert loaded(policy(0), new / "plain") == bits(policy(3))
+
+
+@pytest.mark.parametrize("lost", ["*.distcp", ".metadata", "[_c]*", "*"])
+@pytest.mark.parametrize("way", ["mirror", "late mirror", "cp"])
+def test_a_delta_loads_in_a_tier_that_had_lost_a_base_of_its_base(tmp_path, way, lost):
+    root, tier = tmp_path / "run", tmp_path / "tier"
+    options = {} if way == "cp" else {"mirror": tier, "mirror_every": 1 if "late" in way else None}
+    publish(root, [1, 2, 3], **options)
+    run("cp", root, tier)
+    for file in (tier / "checkpoint-1").glob(lost):
+        file.unlink()
+    with warns(*["Step 4 is saved in full"] * (way == "mirror")):
+        publish(root, [4], **options)
+    if way == "cp":
+        run("cp", root / "checkpoint-4", tier)
+    assert restored(tier) == 4
+
+
+def test_a_step_from_the_late_mirror_is_saved_again_and_its_deltas_get_there(tmp_path):
+    root, options = tmp_path / "run", {"mirror": tmp_path / "mirror", "mirror_every": 1}
+    publish(root, [5], **options)
+    shutil.rmtree(root)
+    assert publish(root, [5, 6, 7], **options) == [None, 5, 6]
+    assert steps(tmp_path / "mirror") == [5, 6, 7]

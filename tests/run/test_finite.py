@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dcp_ext import Checkpointer, StateMismatchError, TrainState
+from dcp_ext import Checkpointer, StateMismatchError, TrainState, save_full
 from dcp_ext.compat.internals import norms_of
 from dcp_ext.state import finite
 from dcp_ext.state.state_tree import expanded
@@ -136,3 +136,19 @@ def test_a_tensor_whose_storage_was_freed_is_refused_by_name(tmp_path, backgroun
     with pytest.raises(StateMismatchError, match=r"Cannot save 'a\.w'.*storage has been freed"):
         Checkpointer(tmp_path).save(1, {"a": {"w": freed}}, background=background)
     assert restored(tmp_path) is None
+
+
+def test_verify_names_the_tensors_that_are_not_finite(tmp_path):
+    bad = {"fp8": torch.tensor([1, math.nan]).to(torch.float8_e4m3fn), "count": torch.ones(2).int()}
+    bad["both"] = torch.tensor([math.nan, math.inf, -math.inf, 0])
+    with Checkpointer(root := tmp_path / "run") as checkpoints, warns("Step 2 has NaN"):
+        checkpoints.save(1, {"net": linear(), "note": "text"})
+        checkpoints.save(2, bad)
+    save_full(file := tmp_path / "bad.safetensors", bad)
+    assert run_json("verify", root)["non_finite"] is None
+    assert run_json("verify", root / "checkpoint-1", "--finite")["non_finite"] == []
+    for path, step in ((root, 2), (root / "checkpoint-2", None), (file, None)):
+        result = run_json("verify", path, "--finite", code=1)
+        found = sorted(tuple(each.values()) for each in result["non_finite"])
+        assert (result["sound"], found) == (True, [("both", 1, 2, step), ("fp8", 1, 0, step)])
+    assert "step 2, 'both': 1 NaN, 2 infinite" in run("verify", root, "--finite", code=1).stdout
