@@ -36,7 +36,7 @@ from torch.distributed.checkpoint.metadata import (
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.format.blocks import Count
 from dcp_ext.format.manifest import MANIFEST_ATTRIBUTE, check_unpacked_size, decompress
-from dcp_ext.format.pickles import PROTOCOL, unpickle_metadata
+from dcp_ext.format.pickles import common_fields, pickle_metadata, unpickle_metadata
 from dcp_ext.pauses import collector_paused
 from dcp_ext.tensors.buffers import Bytes, as_bytes
 
@@ -178,7 +178,7 @@ class EncodedEntries:
         lasting = copy.copy(metadata)
         vars(lasting).update(dict.fromkeys(vars(lasting).keys() & {*_OF_EACH_SAVE, "storage_data"}))
         # One opcode takes the place of STOP, so that the frame around it keeps its length.
-        self._head = pickle.dumps(lasting, PROTOCOL)[:-1] + pickle.EMPTY_DICT
+        self._head = pickle_metadata(lasting)[:-1] + pickle.EMPTY_DICT
         self._memo, layouts = _Memo(_FIRST_SLOT), dict[int, Rows]()
         self._classes = self._memo.slot(MetadataIndex), self._memo.slot(StorageInfo)
         by_key = [np.empty(0, np.uint32)]
@@ -226,7 +226,7 @@ class EncodedEntries:
         encoded = msgspec.msgpack.encode(
             msgspec.structs.replace(
                 index,
-                rest=pickle.dumps((rest, properties), PROTOCOL),
+                rest=pickle_metadata((rest, properties)),
                 files=list(table.files),
                 columns=np.ascontiguousarray(table.rows.T).data.cast("B") if len(table) else b"",
             )
@@ -251,7 +251,7 @@ def _index_of(metadata: Metadata, numbers: RowNumbers) -> tuple[_Index, list[Ten
     def form_of(entry: TensorStorageMetadata) -> int:
         identity = id(entry.properties), id(entry.chunks), entry.size
         if identity not in by_identity:
-            described = tuple(vars(entry.properties).values())
+            described = common_fields(entry.properties)
             number, _ = properties.setdefault(described, (len(properties), entry.properties))
             chunks = tuple((tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entry.chunks)
             form = _Form(number, tuple(entry.size), chunks)
@@ -280,7 +280,7 @@ def _encode_paths(paths: object, keys: Collection[str]) -> bytes | None:
 
 def decode_index(packed: bytes) -> Metadata:
     index = msgspec.msgpack.decode(decompress(packed), type=_Index)
-    rest: tuple[Metadata, list[TensorProperties]] = unpickle_metadata(index.rest)
+    rest: tuple[Metadata, list[TensorProperties]] = unpickle_metadata(index.rest, is_verified=True)
     metadata, properties = rest
     forms = [
         (
@@ -326,7 +326,7 @@ class _Memo:
 
 
 def _small_pickle(value: object) -> bytes:
-    return pickle.dumps(value, 3)[2:-1]  # Protocol 3, because its opcodes name their memo slots.
+    return pickle_metadata(value, 3)[2:-1]  # Protocol 3's opcodes name their memo slots.
 
 
 def _side_by_side(columns: Sequence[bytes | npt.NDArray[Any]], count: int) -> Bytes:

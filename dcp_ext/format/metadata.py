@@ -1,6 +1,6 @@
 """`.metadata`: stock's pickle, then our index and checksums, which `pickle.load` never reaches."""
 
-import pickle
+import functools
 import struct
 from collections.abc import Callable, Sequence
 
@@ -17,7 +17,7 @@ from dcp_ext.errors import CheckpointError, CorruptCheckpointError
 from dcp_ext.format.index import EncodedEntries, decode_index, table_of
 from dcp_ext.format.manifest import has_manifest
 from dcp_ext.format.names import check_file_names
-from dcp_ext.format.pickles import PROTOCOL, unpickle_metadata
+from dcp_ext.format.pickles import pickle_metadata, unpickle_metadata
 from dcp_ext.pauses import collector_paused
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.buffers import Bytes, MiB, as_bytes, checksum, checksum_of
@@ -38,7 +38,7 @@ def encode_metadata(metadata: Metadata) -> bytes:
 
 def encode_in_parts(metadata: Metadata, entries: EncodedEntries | None = None) -> list[Bytes]:
     if (table := table_of(metadata.storage_data)) is None:
-        parts = [as_bytes(pickle.dumps(metadata, PROTOCOL))]
+        parts = [as_bytes(pickle_metadata(metadata))]
     else:
         entries = entries or EncodedEntries(metadata, table.numbers)
         parts = entries.pickle(metadata, table)
@@ -65,7 +65,7 @@ def decode_metadata(data: bytes) -> Metadata:
             raise CorruptCheckpointError("it fails its checksum")
     if size := indexed_size(data[-TAIL_SIZE:]):
         return decode_indexed(data[-size:])
-    metadata = _decode(unpickle_metadata, data)
+    metadata = _decode(functools.partial(unpickle_metadata, is_verified=has_trailer), data)
     if has_manifest(metadata) and not has_trailer:
         raise CorruptCheckpointError("it has lost its checksum: it was cut short or rewritten")
     return metadata

@@ -1,17 +1,27 @@
-"""Unpickles metadata, allowing only DCP's own classes and no pickle that could do harm.
+"""Pickles metadata alike under every torch and Python, and unpickles it safely.
 
-Limiting the classes keeps a pickle from running code, but not from doing harm: five bytes make the
-unpickler allocate 64 GiB for its memo, deep tuples overflow the stack when hashed, shared ones take
-forever, and BUILD sets attributes on a class. So the opcodes are first run on sizes alone.
+Unpickling allows only DCP's own classes. That keeps a pickle from running code, but not from doing
+harm: five bytes make the unpickler allocate 64 GiB for its memo, deep tuples overflow the stack
+when hashed, shared ones take forever, and BUILD sets attributes on a class. So the opcodes are
+first run on sizes alone.
 """
 
+import copyreg
 import io
 import pathlib
 import pickle
+import sys
 from typing import Any
 
+from torch.distributed.checkpoint.metadata import StorageMeta, TensorProperties
+
 from dcp_ext.compat.internals import user_safe_globals
-from dcp_ext.errors import CorruptCheckpointError, UntrustedPickleError
+from dcp_ext.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    UnsupportedFormatError,
+    UntrustedPickleError,
+)
 from dcp_ext.tensors.views import DTYPES
 
 PROTOCOL = 4
@@ -46,6 +56,9 @@ _PATHS = {
     "PurePosixPath": pathlib.PurePosixPath,
     "WindowsPath": pathlib.PureWindowsPath,
 }
+
+# The fields of `TensorProperties` that every torch has. 2.16 adds the strides, which no load uses.
+_COMMON_FIELDS = 5
 
 MAX_NESTING = 200
 
@@ -97,13 +110,62 @@ _STACK_GLOBAL = pickle.STACK_GLOBAL[0]
 _LEAF: list[Any] = [1, 0, False]
 
 
-def unpickle_metadata(data: bytes) -> Any:
+def pickle_metadata(value: object, protocol: int = PROTOCOL) -> bytes:
+    """Stock reads the result under any torch and Python, whichever ones have written it."""
+    pickler = pickle.Pickler(stream := io.BytesIO(), protocol)
+    pickler.dispatch_table = copyreg.dispatch_table | {
+        TensorProperties: _reduce_properties,
+        StorageMeta: _reduce_storage_meta,
+    }
+    pickler.dump(value)
+    return stream.getvalue()
+
+
+def common_fields(properties: TensorProperties) -> tuple[Any, ...]:
+    return tuple(properties.__getstate__()[:_COMMON_FIELDS])
+
+
+def _reduce_properties(properties: TensorProperties) -> tuple[Any, ...]:
+    return (*properties.__reduce_ex__(PROTOCOL)[:2], common_fields(properties))
+
+
+def _reduce_storage_meta(meta: StorageMeta) -> tuple[Any, ...]:
+    """With its path as a string, since Python 3.13 pickles one by a module that 3.12 lacks."""
+    fields = dict(vars(meta))
+    if isinstance(meta.checkpoint_id, pathlib.PurePath):
+        fields["checkpoint_id"] = str(meta.checkpoint_id)
+    return (*meta.__reduce_ex__(PROTOCOL)[:2], fields)
+
+
+def unpickle_metadata(data: bytes, *, is_verified: bool = False) -> Any:
+    """If the bytes `is_verified` by a checksum, what this torch cannot build is not damage."""
     check_pickle(data)
-    return _MetadataUnpickler(io.BytesIO(data)).load()
+    try:
+        return _MetadataUnpickler(io.BytesIO(data)).load()
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:
+        if is_verified:
+            raise _of_newer_torch(f"what this one cannot build ({error!r:.200})") from None
+        raise
+
+
+def _of_newer_torch(what: str) -> UnsupportedFormatError:
+    return UnsupportedFormatError(f"another torch has put into it {what}. Upgrade torch or dcp_ext")
+
+
+class _AnyTensorProperties:
+    """Becomes this torch's `TensorProperties`, however many fields the saver's had."""
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.__class__ = TensorProperties  # type: ignore[assignment]
+        self.__setstate__(state[:_COMMON_FIELDS])
 
 
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (TensorProperties.__module__, TensorProperties.__name__):
+            return _AnyTensorProperties
         if name in _ALLOWED.get(module, ()):
             return super().find_class(module, name)
         if module in ("pathlib", "pathlib._local") and name in _PATHS:
@@ -111,6 +173,12 @@ class _MetadataUnpickler(pickle.Unpickler):
         dotted = f"{module}.{name}"
         if allowed := user_safe_globals().get(dotted):
             return allowed
+        if (
+            module.startswith("torch")
+            and module in _ALLOWED
+            and not hasattr(sys.modules.get(module), name)
+        ):
+            raise _of_newer_torch(repr(dotted))
         raise UntrustedPickleError(
             f"it names {dotted!r}, which is not part of DCP's metadata. If a planner of yours put "
             "that there, allow it with torch.serialization.add_safe_globals"

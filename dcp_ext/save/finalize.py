@@ -17,6 +17,7 @@ from dcp_ext.errors import (
     CheckpointError,
     CorruptCheckpointError,
     OverLimitError,
+    UnsupportedFormatError,
     UntrustedPickleError,
     some_of,
     warn,
@@ -170,7 +171,7 @@ def _encode_checked(metadata: Metadata, locator: Locator | None) -> list[Bytes]:
             locator.encoded = entries
     except UntrustedPickleError as error:
         warn(f"CheckpointReader will refuse this checkpoint's metadata: {error}.")
-    except CorruptCheckpointError as error:
+    except (CorruptCheckpointError, UnsupportedFormatError) as error:
         raise CheckpointError(
             f"Nothing was committed, because no reader would accept the metadata: {error}."
         ) from None

@@ -1,16 +1,26 @@
 """Checkpoints of released format versions. They are frozen: never write them again."""
 
+import pickletools
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from dcp_ext import Checkpointer, CorruptCheckpointError, LocalityLoadPlanner, extension_registry
+from dcp_ext import (
+    Checkpointer,
+    CorruptCheckpointError,
+    LocalityLoadPlanner,
+    UnsupportedFormatError,
+    extension_registry,
+)
+from dcp_ext.format.metadata import decode_metadata, encode_metadata
 from tests.ranks import data_files_opened, foreign, run_ranks
+from tests.runs import restored, run_of
 from tests.support import bits, blank, fails_with, flip_bit, load, loaded, save
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -103,3 +113,44 @@ def load_frozen_deltas(rank):
 
 def test_released_deltas_load():
     run_ranks(2, load_frozen_deltas)
+
+
+def test_what_torch_2_16_saved_loads_under_any_torch():
+    """Frozen: by stock, and by a release that still stored that torch's six tensor properties."""
+    state, saved = {"w": torch.arange(6.0).view(2, 3)}, FIXTURES / "torch-2.16"
+    assert loaded(state, saved / "stock") == bits(state)
+    assert Checkpointer(saved / "run").restore(target := blank(state), rng=False) == 1
+    assert bits(target) == bits(state)
+
+
+def test_what_is_written_does_not_depend_on_the_savers_torch_or_python(tmp_path, monkeypatch):
+    five = TensorProperties.__getstate__
+    monkeypatch.setattr(TensorProperties, "__getstate__", lambda self: (*five(self), "newer"))
+    save({"w": torch.ones(2)}, tmp_path)
+    data = (tmp_path / ".metadata").read_bytes()
+    texts = {text for _, text, _ in pickletools.genops(data) if isinstance(text, str)}
+    assert "TensorProperties" in texts
+    assert not [text for text in texts if text == "newer" or text.startswith("pathlib")]
+
+
+@pytest.mark.parametrize("novelty", ["a dtype", "a memory format"])
+def test_sound_metadata_that_this_torch_cannot_build_is_no_damage(tmp_path, novelty):
+    class NewDtype:
+        __module__ = "torch"
+
+        def __reduce__(self):
+            return "float3"
+
+    run_of(tmp_path, [1, 2])
+    metadata = decode_metadata((file := tmp_path / "checkpoint-2/.metadata").read_bytes())
+    metadata.storage_data, fields = (
+        dict(metadata.storage_data),
+        [*TensorProperties().__getstate__()],
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "float3", NewDtype(), raising=False)
+        patch.setattr(TensorProperties, "__getstate__", lambda _: fields)
+        fields[0 if novelty == "a dtype" else 3] = torch.float3 if novelty == "a dtype" else 7
+        file.write_bytes(encode_metadata(metadata))
+    with pytest.raises(UnsupportedFormatError, match="another torch"):
+        restored(tmp_path)
