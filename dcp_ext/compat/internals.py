@@ -31,8 +31,8 @@ with importing_private_names():
     from torch.distributed.checkpoint.planner_helpers import _create_chunk_list as stock_chunks
     from torch.distributed.checkpoint.state_dict_loader import _load_state_dict as load_plain_state
     from torch.distributed.checkpoint.state_dict_saver import _save_state_dict as save_plain_state
+    from torch.distributed.distributed_c10d import GroupName, _get_default_timeout, _world
     from torch.distributed.distributed_c10d import _get_default_store as default_store
-    from torch.distributed.distributed_c10d import _get_default_timeout, _world
     from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
     from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -136,14 +136,29 @@ def lazy_gloo_group(
 
 @uses_private_names
 def register_world(group: dist.ProcessGroup) -> None:
-    _world.pg_map[group] = (dist.Backend.GLOO, group.get_group_store())
+    """Enters a group of all ranks in each table that torch's collectives and its profiler read."""
+    _world.pg_names[group] = GroupName(f"dcp_ext {id(group):x}")
+    _world.pg_backend_config[group] = "cpu:gloo"
     _world.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}
+    _world.pg_map[group] = (dist.Backend.GLOO, group.get_group_store())
 
 
 @uses_private_names
 def unregister(group: dist.ProcessGroup) -> None:
-    _world.pg_map.pop(group, None)
-    _world.pg_group_ranks.pop(group, None)
+    for table in (_world.pg_map, _world.pg_group_ranks, _world.pg_backend_config, _world.pg_names):
+        table.pop(group, None)
+
+
+@uses_private_names
+def unregister_alone(group: dist.ProcessGroup) -> None:
+    """As `unregister`, at a moment that may differ between the ranks, as a garbage collection does.
+
+    Up to 2.13, torch derives the name of a new group from how many have names, on which the ranks
+    must agree. So a group without threads or sockets takes over this one's name.
+    """
+    if (name := _world.pg_names.get(group)) is not None:
+        _world.pg_names[dist.ProcessGroup(dist.HashStore(), 0, 1)] = name
+    unregister(group)
 
 
 def is_whole_tensor(tensor: torch.Tensor) -> bool:

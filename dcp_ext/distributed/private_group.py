@@ -15,6 +15,7 @@ up on those, so there a rank that was interrupted costs the others that group's 
 import pickle
 import time
 import uuid
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -22,7 +23,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from dcp_ext.compat.internals import has_cpu_backend, register_world, unregister
+from dcp_ext.compat.internals import has_cpu_backend, register_world, unregister, unregister_alone
 from dcp_ext.distributed.collective import (
     ContactLostError,
     RankGroup,
@@ -81,6 +82,7 @@ class PrivateRankGroup(RankGroup):
         self._job_id = ""  # the same on all ranks, from their first call until they close
         self._notes: StoreChannel | None = None
         self._connection: Connection | None = None
+        self._finalizer: weakref.finalize[Any, Any] | None = None
         self._is_in_step = False
         self._given_up: BaseException | None = None  # what the other ranks were told
 
@@ -225,6 +227,8 @@ class PrivateRankGroup(RankGroup):
         self.group, self._connection, self._is_in_step = None, None, False
         if connection and group is not None:
             unregister(group)
+        if self._finalizer:
+            self._finalizer.detach()
         if self._notes and self._is_same_job():
             self._notes.leave(self.size)
 
@@ -282,6 +286,9 @@ class PrivateRankGroup(RankGroup):
         else:
             self.group = connection.group
             register_world(self.group)
+            # torch's tables would keep its threads and sockets if this is dropped without `close`.
+            self._finalizer = weakref.finalize(self, unregister_alone, self.group)
+            self._finalizer.atexit = False
 
     def _fall_back(self, reason: str) -> None:
         self.group, self.unconnected = self._world, reason

@@ -6,6 +6,7 @@ The defaults stand for another writer or reader, which tells it nothing.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from torch.distributed.checkpoint import SavePlan
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 
 from dcp_ext.compat.workarounds import attached
@@ -17,6 +18,8 @@ from dcp_ext.planning.results import Locator
 @dataclass
 class SaveContext:
     on_failure: FailureListener | None = None  # the audit log
+    # Gets a rank's plan if the planner fails on it, since DCP then calls the writer no more.
+    on_unwritten: Callable[[SavePlan, BaseException], None] | None = None
     is_unwatched: bool = False  # No hook of a subclass sees the plans or the results.
     locator: Locator | None = None  # the planner's answer, if it keeps the entries for later saves
 

@@ -202,7 +202,12 @@ class LocalitySavePlanner(DefaultSavePlanner):
     def _finish_with_copies(self, hook: Callable[..., SavePlan], new_plan: SavePlan) -> SavePlan:
         """A subclass that does not call `super` must not lose the ranks' own values."""
         self._has_added_copies = False
-        plan = hook(new_plan)
+        try:
+            plan = hook(new_plan)
+        except BaseException as error:
+            if self._context.on_unwritten:
+                self._context.on_unwritten(new_plan, error)
+            raise
         copies = [] if self._has_added_copies else _copies_to_write(LocalityPlan.of(new_plan))
         return dataclasses.replace(plan, items=[*copies, *plan.items]) if copies else plan
 

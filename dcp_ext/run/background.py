@@ -1,10 +1,14 @@
 """One save at a time on a thread of its own, which may hand it to DCP's background process."""
 
 import atexit
+import ctypes
 import functools
+import multiprocessing
 import os
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from multiprocessing import resource_tracker, util
 from typing import Any
@@ -110,12 +114,36 @@ _unheard: set[Background] = set()
 def _finish_saves() -> None:
     for each in list(_unheard):
         each.join()
+    # A child of multiprocessing has tidied up by now, and may leave without running `atexit`.
+    if multiprocessing.parent_process() and _report_unheard():
+        sys.stdout.flush()
+        os._exit(1)
 
 
 @atexit.register
-def _raise_what_nobody_heard() -> None:
+def _fail_if_a_save_has() -> None:
+    """Python ignores what an exit handler raises, and `os._exit` would skip the later handlers.
+
+    So the C library is told to end with status 1, once Python has shut down.
+    """
+    if _report_unheard():
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+
+
+def _report_unheard() -> bool:
+    """Prints the failures that no call has raised. Returns whether there were any."""
+    has_failed = False
     for each in list(_unheard):
-        each.wait()
+        try:
+            each.wait()
+        except Exception as error:
+            error_text = "".join(traceback.format_exception(error))
+            print(
+                f"A background save has failed:\n{error_text}", end="", file=sys.stderr, flush=True
+            )
+            has_failed = True
+    return has_failed
 
 
 # Runs before Python shuts down the executors that storage clients and DCP's process type need.

@@ -4,6 +4,7 @@ import functools
 import json
 import operator
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeVar
@@ -154,6 +155,7 @@ class Checkpointer:
         self._on_commit = on_commit
         self._report: StepReport | None = None
         self._schedule.install_handlers()
+        weakref.finalize(self, _release, self._schedule, self._late_mirror).atexit = False
 
     @property
     def report(self) -> StepReport | None:
@@ -178,7 +180,11 @@ class Checkpointer:
 
         seconds = self._report.seconds if self._report else 0
         return self._schedule.should_save(
-            _number(step), job_id, seconds, is_saving=self._background.is_running
+            _number(step),
+            job_id,
+            seconds,
+            is_saving=self._background.is_running,
+            upload_seconds=self._late_mirror.seconds_to_close() if self._late_mirror else 0,
         )
 
     def save(
@@ -575,6 +581,13 @@ class Checkpointer:
         if record := run.committed(step):
             return record, run
         raise self._job.history.absence(step, self._look(None) if run.unexamined else run)
+
+
+def _release(schedule: Schedule, late_mirror: LateMirror | None) -> None:
+    """Ends what would outlive a `Checkpointer` that is dropped. It waits for no other rank."""
+    schedule.remove_handlers()
+    if late_mirror:
+        late_mirror.stop_retrying()
 
 
 def _number(step: SupportsIndex) -> int:

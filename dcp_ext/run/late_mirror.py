@@ -20,6 +20,7 @@ from dcp_ext.run.scan import Run
 from dcp_ext.run.upload import Upload, UploadPlan
 
 _FAILURES_AT_CLOSE = 2
+_MARGIN = 2  # on the time of an upload, which varies far more than that of a save
 
 
 class _RankStatus(NamedTuple):
@@ -45,6 +46,7 @@ class LateMirror:
         self._begun: Upload | None = None
         self._waiting: Upload | None = None  # the newest step, for `close`
         self._has_warned = False
+        self._longest_upload = 0.0  # in seconds, of those before `_begun`
 
     @property
     def held(self) -> int | None:
@@ -53,6 +55,18 @@ class LateMirror:
 
     def lag(self, step: int) -> int:
         return max(0, step - (self._mirrored or 0))
+
+    def seconds_to_close(self) -> float:
+        """What `close` may need for an upload that is running, and then for the last step's."""
+        begun = self._begun
+        longest = max(self._longest_upload, begun.seconds if begun else 0)
+        is_running = bool(begun and not begun.is_done)
+        return (_MARGIN + is_running) * longest
+
+    def stop_retrying(self) -> None:
+        """Lets the running upload end, for a `Checkpointer` that nobody will close."""
+        if self._begun:
+            self._begun.stop_retrying()
 
     def before_save(self, step: int, *, has_rolled_back: bool) -> None:
         """The mirror is to hear of a rollback, or of a step that is saved again, at once."""
@@ -126,6 +140,7 @@ class LateMirror:
         if verdict.plan:
             self._waiting = Upload(job, self._retention, record, name, run.rollbacks, verdict.plan)
         if self._waiting and verdict.starts:
+            self._longest_upload = max(self._longest_upload, begun.seconds if begun else 0)
             self._begun, self._waiting, self._last = self._waiting, None, record.step
             self._begun.start(begun)
         has_warned = self._has_warned

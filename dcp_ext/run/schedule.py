@@ -11,7 +11,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -82,10 +82,7 @@ class Schedule:
                 f"save_interval must be a positive number of seconds, not {interval!r}"
             )
         if stop_at is not None and not (_is_number(stop_at) and stop_at > _EARLIEST_TIME):
-            advice = (
-                "Call .timestamp()" if isinstance(stop_at, datetime) else "Add it to time.time()"
-            )
-            raise ValueError(f"stop_at must be a Unix time, not {stop_at!r}. {advice}.")
+            raise ValueError(f"stop_at must be a Unix time, not {stop_at!r}. {_advice(stop_at)}.")
         self.stop_at, self.should_stop = stop_at, False
         self._every, self._interval, self._signals = every, interval, _signals(stop_on)
         self._handlers: list[_Handler] = []
@@ -100,8 +97,15 @@ class Schedule:
         self._handlers = list(map(_Handler, self._signals))
 
     def should_save(
-        self, step: int, job_id: Callable[[], str], save_seconds: float, *, is_saving: bool
+        self,
+        step: int,
+        job_id: Callable[[], str],
+        save_seconds: float,
+        *,
+        is_saving: bool,
+        upload_seconds: float = 0,
     ) -> bool:
+        """`upload_seconds` is what a late mirror will need after the last save."""
         is_multiple = bool(self._every and step % self._every == 0)
         if (
             step != self._step
@@ -111,7 +115,7 @@ class Schedule:
             now, count = time.monotonic(), self._count + 1
             is_late = now - self._stored_at >= (self._interval or math.inf) and not self._is_owed
             saves = 1 + (is_saving or is_multiple or is_late)  # The last waits for the one before.
-            needed = max(0, now - self._step_began) + saves * save_seconds
+            needed = max(0, now - self._step_began) + saves * save_seconds + upload_seconds
             is_over = time.time() + needed >= (self.stop_at or math.inf)
             stop = is_over or any(each.has_fired for each in self._handlers)
             decided = self._agree(count, job_id, save=is_late, stop=stop)
@@ -125,9 +129,12 @@ class Schedule:
         self._stored_step, self._stored_at, self._is_owed = step, time.monotonic(), False
         self._step_began += blocked_seconds
 
-    def close(self) -> None:
+    def remove_handlers(self) -> None:
         for handler in self._handlers[::-1]:
             handler.remove()
+
+    def close(self) -> None:
+        self.remove_handlers()
         if self._channel:
             self._channel.leave(job_size())
         self._channel, self._decided, self._count = None, _Decided(), 0
@@ -147,6 +154,14 @@ class Schedule:
                 raise CheckpointError("The job's Store has lost what should_save keeps there.")
             self._decided = _Decided(*map(int, current.split()))
         return self._decided
+
+
+def _advice(stop_at: object) -> str:
+    if isinstance(stop_at, datetime):
+        return "Call its timestamp()"
+    if isinstance(stop_at, timedelta):
+        return "Add its total_seconds() to time.time()"
+    return "Add a duration to time.time()" if _is_number(stop_at) else "Convert it with float()"
 
 
 def _signals(stop_on: Iterable[int] | int) -> list[int]:

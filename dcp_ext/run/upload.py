@@ -67,11 +67,22 @@ class Upload:
         self._thread = Call(lambda: None)
         self._thread.cancel()
         self._rounds, self._last_sign = 0, 0.0
+        self._retries = True
+        self._began, self._ended = math.inf, math.inf  # the latest attempt
         self._sent: set[str] = set()  # URLs
 
     @property
     def is_cancelled(self) -> bool:
         return self._stop.is_set
+
+    @property
+    def seconds(self) -> float:
+        """How long its latest attempt took, or has run so far. Only the committer knows."""
+        return max(0.0, min(self._ended, time.monotonic()) - self._began)
+
+    def stop_retrying(self) -> None:
+        self._retries = False
+        self._hurry.set()
 
     def start(self, earlier: "Upload | None") -> None:
         """After `earlier` has ended, which may be in the middle of a slow request."""
@@ -95,6 +106,7 @@ class Upload:
 
     def cancel(self) -> None:
         """Does not wait, since the mirror may be slow to answer."""
+        self._ended = min(self._ended, time.monotonic())
         self._stop.set()
         self._hurry.set()
         self._channel.leave(self._members)
@@ -136,19 +148,22 @@ class Upload:
     def _lead(self, *, retries: bool) -> None:
         channel = self._channel
         for attempt in itertools.count():
+            self._began, self._ended = time.monotonic(), math.inf
             try:
                 self._attempt()
                 break
             except Exception as error:
+                self._began = math.inf  # A failure says nothing of how long an upload takes.
                 self._check_wanted()
                 self.failure = str(error) or repr(error)
                 logger.warning("Step %d has not reached the mirror: %s", self.record.step, error)
                 channel.put("failure", self.failure)
                 channel.count("failures", 1)
-                if not retries:
+                if not (retries and self._retries):
                     raise
             self._stop.wait(_SHORTEST_PAUSE)
             self._hurry.wait(min(2.0 ** min(attempt, 10) - 1, _LONGEST_PAUSE))
+        self._ended = time.monotonic()
         self.is_done, self.failure = True, None
         channel.put(f"round {self._rounds}", None)
         channel.put("done", True)

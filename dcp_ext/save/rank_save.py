@@ -7,6 +7,7 @@ import uuid
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -249,6 +250,14 @@ class Save:
         self._operation.end_phase("commit")
         self._operation.finish("committed")
 
+    def give_up(self, plan: SavePlan, error: BaseException) -> None:
+        """In place of `write`. The other nodes' threads are waiting to hear of this rank."""
+        with suppress(CheckpointError):
+            assignment = take_scattered(plan.storage_data, SaveAssignment)
+            self._operation.announce(assignment.save_id, assignment.rank, assignment.world_size)
+            self._join(assignment)
+        self._withdraw(error)
+
     def abandon(self, error: BaseException) -> None:
         """For a caller that knows that DCP's call has failed, as no hook may have heard."""
         if self._options.is_coordinator and not self._has_ended:
@@ -299,6 +308,8 @@ class Save:
             self._others = OtherDirectories(
                 claim, assignment.rank, assignment.world_size, is_coordinator=is_coordinator
             )
+            # Another planner tells of no failure, but a writer that is gone will never commit.
+            weakref.finalize(self, self._others.stop.set).atexit = False
             weakref.finalize(self, self._others.stop.set)  # The writer is gone, and so the save.
 
     def _peer_copies(self, assignment: SaveAssignment) -> PeerCopies | None:

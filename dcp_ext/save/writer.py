@@ -143,6 +143,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         options = self._save_options(is_coordinator)
         with failures_reported(operation.fail):
             self._save = Save(self.path, self._locations, options, operation)
+        self._context.on_unwritten = self._save.give_up
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         with self._current_save() as save:

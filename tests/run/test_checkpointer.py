@@ -32,6 +32,7 @@ from dcp_ext import (
 )
 from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.run import run_files
+from tests.ranks import _context as forkserver
 from tests.runs import Unsavable, age, folders, restored, run_of, state_at
 from tests.support import bits, data_files, flip_bit, loaded, our_warnings, warns
 
@@ -377,6 +378,7 @@ def test_a_background_failure_does_not_hide_the_loops_own(tmp_path, caplog):
 @pytest.mark.slow
 def test_a_script_that_just_ends_finishes_its_save_and_reports_a_failure(tmp_path):
     script = (
+        "import atexit; atexit.register(print, 'the last exit handler')\n"
         "import sys; from dcp_ext import Checkpointer; from tests.runs import Unsavable, state_at\n"
         "Checkpointer(sys.argv[1] + '/good').save(1, state_at(1), background=True)\n"
         "Checkpointer(sys.argv[1] + '/bad').save(1, {'bad': Unsavable()}, background=True)"
@@ -385,6 +387,19 @@ def test_a_script_that_just_ends_finishes_its_save_and_reports_a_failure(tmp_pat
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert restored(tmp_path / "good") == 1
     assert "CheckpointError: RuntimeError: this cannot be saved" in result.stderr.splitlines()[-1]
+    assert (result.returncode, result.stdout) == (1, "the last exit handler\n")
+
+
+def save_and_leave(root, fails):
+    Checkpointer(root).save(1, {"bad": Unsavable()} if fails else state_at(1), background=True)
+
+
+def test_a_child_of_multiprocessing_fails_with_its_last_save(tmp_path):
+    for status in (0, 1):
+        child = forkserver.Process(target=save_and_leave, args=(tmp_path / str(status), status))
+        child.start()
+        child.join(120)
+        assert child.exitcode == status
 
 
 def test_a_mirror_follows_the_run_and_stands_in_for_it(tmp_path, root):

@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import gc
+import operator
 import os
 import pickle
 import resource
@@ -23,7 +25,7 @@ from dcp_ext import (
     StorageError,
 )
 from dcp_ext.distributed.store import wait_until
-from tests.ranks import run_ranks
+from tests.ranks import run_ranks, sockets
 from tests.runs import folders, own_state, run_of
 from tests.support import bits, data_files, fails_with, loaded, our_warnings, save, weights
 
@@ -202,3 +204,60 @@ def test_the_process_outlives_sigterm_to_the_whole_job_and_ends_with_it(tmp_path
     )
     assert result.returncode == 0, result.stderr
     assert Checkpointer(tmp_path / "run").steps() == [1, 2, 3, 4]
+
+
+def drop_checkpointers(rank, root):
+    def in_use():
+        gc.collect()
+        return len(os.listdir("/proc/self/task")), sockets()
+
+    run_of(root, [0])
+    before, held = in_use(), []
+    for step in range(1, 9):
+        # One rank's are collected later than the other's.
+        held.append(run_of(root, [step], keep_last=1))
+        held = held if rank else []
+    group = dist.new_group([0, 1], use_local_synchronization=True)  # Its name is a hash.
+    dist.barrier(group)
+    dist.destroy_process_group(group)
+    del held, group
+    assert wait_until(lambda: all(map(operator.le, in_use(), before)), 60), (before, in_use())
+
+
+def test_checkpointers_that_are_dropped_leave_no_threads_or_sockets(tmp_path):
+    run_ranks(2, drop_checkpointers, tmp_path)
+
+
+def profile_while_open(rank, root):
+    with run_of(root, [1]) as checkpoints:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+            checkpoints.save(2, {"n": 2}, background=True)
+        described = dist.distributed_c10d._world.pg_config_info
+    return len(described), len(dist.distributed_c10d._world.pg_config_info)
+
+
+def test_the_profiler_starts_while_a_checkpointer_is_open(tmp_path):
+    assert run_ranks(2, profile_while_open, tmp_path) == [(2, 1)] * 2
+
+
+def planner_fails(rank, root, base, failing):
+    class Failing(base):
+        def finish_plan(self, plan):
+            assert rank != failing, "only this rank"
+            return super().finish_plan(plan)
+
+    path = root / "ABC"[rank]
+    writer = CheckpointWriter(path)
+    with fails_with(AssertionError, "only this rank"):
+        dcp.save(own_state(rank, 1), storage_writer=writer, planner=Failing())
+    if base is LocalitySavePlanner:
+        assert wait_until(lambda: not data_files(path), 60)
+    else:
+        del writer
+    assert wait_until(lambda: gc.collect() >= 0 and not our_threads(), 60)
+
+
+@pytest.mark.parametrize("failing", [0, 2])
+@pytest.mark.parametrize("base", [LocalitySavePlanner, dcp.DefaultSavePlanner])
+def test_a_planner_that_fails_on_one_node_leaves_no_thread_on_any(tmp_path, base, failing):
+    run_ranks(3, planner_fails, tmp_path, base, failing)

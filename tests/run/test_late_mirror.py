@@ -1,5 +1,6 @@
 """`mirror_every`: uploads beside training, to a mirror that is slow, down, or was left halfway."""
 
+import gc
 import shutil
 import threading
 
@@ -201,3 +202,12 @@ def one_rank_fails(rank, base):
 
 def test_the_commit_waits_for_a_node_whose_upload_has_failed(tmp_path):
     run_ranks(2, one_rank_fails, tmp_path)
+
+
+def test_the_upload_of_a_checkpointer_that_is_dropped_is_not_tried_forever(tmp_path, mirror, link):
+    link.is_down = True
+    settled(checkpoints := run_of(tmp_path, [1], mirror=mirror, mirror_every=1))
+    thread = checkpoints._late_mirror._begun._thread
+    del checkpoints
+    gc.collect()
+    assert thread.done.wait(60)

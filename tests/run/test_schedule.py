@@ -1,19 +1,22 @@
 """`should_save`, `should_stop`, `report` and `on_commit`."""
 
+import gc
 import os
 import random
 import signal
 import threading
 import time
+from datetime import datetime, timedelta
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dcp_ext import Checkpointer, CheckpointError
-from dcp_ext.run import schedule
+from dcp_ext.run import schedule, upload
 from tests.cli.support import run, run_json
 from tests.ranks import BACKENDS, run_ranks
+from tests.run.test_late_mirror import settled
 from tests.runs import restored, state_at
 from tests.support import data_files, warns
 
@@ -65,6 +68,43 @@ def test_stop_at_leaves_room_for_a_step_and_a_save(clock):
         if plan.should_save(step, str, 250, is_saving=False):
             break
     assert (step, plan.should_stop) == (7, True)  # Step 8 and its save would end at 1050.
+
+
+def test_stop_at_leaves_room_for_the_late_mirrors_upload(tmp_path, clock, monkeypatch):
+    def slowly(*arguments, copy_file=upload.copy_file):
+        clock.now += 100
+        return copy_file(*arguments)
+
+    monkeypatch.setattr(upload, "time", clock)
+    monkeypatch.setattr(upload, "copy_file", slowly)
+    options = {"mirror": tmp_path / "mirror", "mirror_every": 1000, "stop_at": clock.now + 1000}
+    with Checkpointer(tmp_path / "run", **options) as checkpoints:
+        checkpoints.save(0, state_at(0))
+        settled(checkpoints)
+        [last] = train(checkpoints, 99, lambda _: setattr(clock, "now", clock.now + 10))
+    assert restored(tmp_path / "mirror") == last
+    assert options["stop_at"] - 150 < clock.now < options["stop_at"]
+
+
+@pytest.mark.parametrize(
+    ("stop_at", "advice"),
+    [
+        ("1900000000", "float"),
+        (3600, "Add a duration"),
+        (datetime(2030, 1, 1), "timestamp"),
+        (timedelta(hours=1), "total_seconds"),
+    ],
+)
+def test_a_stop_at_that_is_no_unix_time_gets_the_advice_that_fits(tmp_path, stop_at, advice):
+    with pytest.raises(ValueError, match=advice):
+        Checkpointer(tmp_path, stop_at=stop_at)
+
+
+def test_a_checkpointer_that_is_dropped_gives_its_signals_back(tmp_path):
+    before = signal.getsignal(signal.SIGUSR1)
+    Checkpointer(tmp_path, stop_on=signal.SIGUSR1).save(1, state_at(1))
+    gc.collect()
+    assert signal.getsignal(signal.SIGUSR1) is before
 
 
 def test_a_signal_leads_to_one_save_and_the_users_handler_still_runs(tmp_path):
