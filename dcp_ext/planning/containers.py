@@ -74,7 +74,9 @@ class Conformer:
             for key in inner[:-1]:
                 holder, at = holder[key], _below(at, holder, key)
             self._adapted.add(at := _below(at, holder, inner[-1]))
-            self._replace(Slot(holder, inner[-1]), at, new, keeps_container=False)
+            self._replace(
+                Slot(holder, inner[-1]), at, new, keeps_container=inner in adapter.refills
+            )
         self._targets.unwanted += (f"{dotted((*path, key))}." for key in adapter.unwanted)
         self._targets.repeats += adapter.repeats
         self._targets.unwanted += [""] * adapter.reads_only_part

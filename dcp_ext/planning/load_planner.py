@@ -29,9 +29,9 @@ from dcp_ext.format.values import load_item
 from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.containers import Conformer, Targets, new_tensor
 from dcp_ext.planning.contexts import LoadContext
-from dcp_ext.planning.meshes import MeshChoice, warn_of_other_meshes
+from dcp_ext.planning.meshes import MeshChoice, check_meshes
 from dcp_ext.planning.plans import FailedPlan, LocalityLoadPlan, raise_if_failed
-from dcp_ext.planning.read_items import ReadPlanner, check_coverage, key_usage, warn_of_unread
+from dcp_ext.planning.read_items import ReadPlanner, check_coverage, check_unread, key_usage
 from dcp_ext.planning.renaming import Rename, check_rename, saved_keys_by_name, suggest_rename
 from dcp_ext.planning.routing import FileView
 from dcp_ext.planning.saved_tree import SavedTrees, same_form
@@ -110,9 +110,10 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         with failures_reported(context.on_failure):
             ours = [plan for plan in plans if isinstance(plan, LocalityLoadPlan)]
             if len(ours) == len(plans):
-                warn_of_unread([plan.key_usage for plan in ours], context.catalog.metadata)
+                usages = [plan.key_usage for plan in ours]
+                check_unread(usages, context.catalog.metadata, is_partial=self.allow_partial_load)
                 reads = (read for plan in ours for read in plan.mesh_reads)
-                warn_of_other_meshes(reads, context.catalog.mesh_keys)
+                check_meshes(reads, context.catalog.mesh_keys)
             if all(isinstance(plan.storage_data, FileView) for plan in plans):
                 return plans  # CheckpointReader does the routing.
             for plan in plans:

@@ -76,7 +76,8 @@ class MeshChoice:
         return read.saved_key
 
 
-def warn_of_other_meshes(reads: Iterable[MeshRead], saved: Mapping[str, set[str]]) -> None:
+def check_meshes(reads: Iterable[MeshRead], saved: Mapping[str, set[str]]) -> None:
+    """Raises unless each saved mesh's tensor goes to exactly one mesh."""
     chosen: dict[str, dict[int, str]] = defaultdict(dict)
     for key, mesh, saved_key in reads:
         chosen[key][mesh] = saved_key
@@ -86,8 +87,8 @@ def warn_of_other_meshes(reads: Iterable[MeshRead], saved: Mapping[str, set[str]
         if sorted(by_mesh.values()) != sorted([key, *saved.get(key, ())])
     ]
     if keys:
-        warn(
+        raise StateMismatchError(
             f"Each mesh saved a tensor of its own under {some_of(keys)}, and other meshes are "
-            "loading them. So some are lost or repeated: a mesh whose lowest rank began none gets "
-            f"the first. {HOW_TO_DECLARE}"
+            "loading them, so some would be lost or repeated. Load them on the meshes that saved "
+            f"them, or leave them out. {HOW_TO_DECLARE}"
         )

@@ -30,7 +30,6 @@ from dcp_ext.tensors.shards import LocalChunks, is_parameter, packing_of
 _ZERO = torch.Size([0])
 
 _NOT_WANTED, _UNREAD, _READ = range(3)
-_OF_OPTIMIZER = " An optimizer has no state before its first step. TrainState restores it anyway."
 
 
 @dataclass
@@ -280,14 +279,30 @@ def _users_keys(metadata: Metadata) -> list[str]:
     return [key for key in metadata.state_dict_metadata if not key.startswith(RNG_KEY_PREFIX)]
 
 
-def warn_of_unread(usages: Sequence[bytes], metadata: Metadata) -> None:
+def check_unread(usages: Sequence[bytes], metadata: Metadata, *, is_partial: bool) -> None:
+    """Warns of the saved keys that no rank reads. Raises if they are an optimizer's whole state."""
     keys = _users_keys(metadata)
     if any(len(usage) != len(keys) for usage in usages):
         return  # Some rank has planned for another save.
-    best = np.maximum.reduce([np.frombuffer(usage, np.uint8) for usage in set(usages)])
-    if unread := [key for key, usage in zip(keys, best.tolist(), strict=True) if usage == _UNREAD]:
-        is_optimizers = any("state" in key.split(".") for key in unread)
-        warn(
-            f"The state dict has no place for {len(unread)} of the saved keys, so they were not "
-            f"loaded: {some_of(unread)}.{_OF_OPTIMIZER if is_optimizers else ''}"
+    best = np.maximum.reduce([np.frombuffer(usage, np.uint8) for usage in set(usages)]).tolist()
+    if not (unread := [key for key, usage in zip(keys, best, strict=True) if usage == _UNREAD]):
+        return
+    read = [key for key, usage in zip(keys, best, strict=True) if usage == _READ]
+    if not is_partial and (lost := _of_fresh_optimizers(unread, read)):
+        raise StateMismatchError(
+            f"An optimizer has no state yet, so it would resume without {some_of(lost)}. Put it "
+            "in a TrainState, use torch's get_optimizer_state_dict, or let it take a step first. "
+            "To drop its state, leave it out or pass allow_partial_load=True."
         )
+    warn(
+        f"The state dict has no place for {len(unread)} of the saved keys, so they were not "
+        f"loaded: {some_of(unread)}."
+    )
+
+
+def _of_fresh_optimizers(unread: list[str], read: list[str]) -> list[str]:
+    """The state of each optimizer of which only the parameter groups are read."""
+    parts = (f".{key}".partition(".param_groups") for key in read)
+    states = {f"{optimizer}.state.".removeprefix(".") for optimizer, found, _ in parts if found}
+    fresh = tuple(state for state in states if not any(key.startswith(state) for key in read))
+    return [key for key in unread if key.startswith(fresh)]

@@ -10,7 +10,7 @@ import torch
 
 from dcp_ext.compat.internals import global_shape, is_whole_tensor
 from dcp_ext.compat.workarounds import attach, attached
-from dcp_ext.errors import some_of, warn
+from dcp_ext.errors import UntrustedPickleError, some_of, warn
 from dcp_ext.format.catalog import Catalog, address_of
 from dcp_ext.format.tree_spec import (
     KINDS,
@@ -58,6 +58,7 @@ class Adapter:
 
     unwanted: Collection[str] = ()  # members of the saved dict that it leaves out on purpose
     repeats: Collection[str] = ()  # saved keys whose values `adapt` has asked for under others
+    refills: Collection[KeyPath] = ()  # paths from `adapt` whose containers keep their identity
     reads_only_part = False  # so no key is worth a warning for being unread
 
     def adapt(
@@ -231,12 +232,12 @@ class Saved:
         if self._kind.startswith(PICKLED) and unknown:
             if isinstance(shell := self._shell, dict) and len(shell) == len(texts):
                 return list(shell)
-            warn(
-                f"{self.key!r} gets the keys {some_of(unknown)} as strings, because their class "
-                f"was not loaded ({shell}). Pass trust_pickle=True, or allow it with "
+            raise UntrustedPickleError(
+                f"The keys {some_of(unknown)} of {self.key!r} are of a class that was not loaded "
+                f"({shell}). Pass trust_pickle=True, or allow it with "
                 "torch.serialization.add_safe_globals."
             )
-        elif numbers and known and all(type(key) is int for key in like):
+        if numbers and known and all(type(key) is int for key in like):
             known |= {text: int(text) for text in numbers}
         elif numbers:
             warn(

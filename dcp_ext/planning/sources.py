@@ -84,11 +84,13 @@ def choose_sources(items: Sequence[Sequence[ReadItem]], catalog: Catalog) -> Cho
 
 
 def _notice(redistributed: dict[str, bool]) -> str | None:
+    """Another rank's loader position may do for a rank. Another rank's expert never does."""
     if parameters := [key for key, is_parameter in redistributed.items() if is_parameter]:
-        return (
+        raise StateMismatchError(
             f"The parameters {some_of(parameters)} were saved per rank, by other ranks than are "
-            "loading them, so some are lost or repeated: a rank that saved none gets the lowest "
-            f"saving rank's. {HOW_TO_DECLARE}"
+            "loading them, so some would be lost or repeated. Load them on the ranks that saved "
+            "them, or leave them out and read them with Checkpointer.states_by_rank. "
+            f"{HOW_TO_DECLARE}"
         )
     if not redistributed:
         return None

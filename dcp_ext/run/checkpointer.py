@@ -30,12 +30,11 @@ from dcp_ext.errors import (
 from dcp_ext.format.manifest import MAX_DELTAS
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.fs.locations import PathLike
-from dcp_ext.load.patching import HeldSave
 from dcp_ext.run.background import LINE, Background
 from dcp_ext.run.following import Follower
 from dcp_ext.run.job import Job
 from dcp_ext.run.late_mirror import LateMirror
-from dcp_ext.run.loading import Sizes, load_by_rank, restore_state
+from dcp_ext.run.loading import Followed, Sizes, load_by_rank, restore_state
 from dcp_ext.run.restoring import Restored, Restoring
 from dcp_ext.run.retention import Retention, check_count, non_finite_notice
 from dcp_ext.run.run_files import MAX_INFO_SIZE, StepRecord
@@ -316,7 +315,7 @@ class Checkpointer:
         """
         _check_timeout(timeout)
         _check_state(state)
-        load = functools.partial(restore_state, state, with_rng=False, held=HeldSave())
+        load = functools.partial(restore_state, state, with_rng=False, followed=Followed())
 
         def steps() -> Iterator[int]:
             follower = Follower(self._job, load, timeout)

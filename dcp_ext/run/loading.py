@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -24,9 +24,18 @@ from dcp_ext.planning.saved_tree import Adapter
 from dcp_ext.run.job import Job
 from dcp_ext.state import rng, state_tree
 from dcp_ext.state.model import refuse_meta
-from dcp_ext.state.targets import EveryRank, Preview, StatefulTargets, TrainStateTargets
+from dcp_ext.state.targets import EveryRank, Preview, StatefulTargets, TrainStateTargets, open_paths
 from dcp_ext.state.train_state import TrainState
 from dcp_ext.tensors.tree import KeyPath, dotted, leaves, members_if, value_at
+
+
+@dataclass
+class Followed:
+    """What a follower remembers of its state from one step to the next."""
+
+    held: HeldSave = field(default_factory=HeldSave)
+    # Where the state had no form before its first step. Later ones do not have that step's either.
+    open_paths: list[KeyPath] | None = None
 
 
 class Sizes(NamedTuple):
@@ -159,11 +168,15 @@ def _as_our_errors() -> Iterator[None]:
 
 
 def restore_state(
-    state: MutableMapping[str, Any], step: OpenStep, *, with_rng: bool, held: HeldSave | None = None
+    state: MutableMapping[str, Any],
+    step: OpenStep,
+    *,
+    with_rng: bool,
+    followed: Followed | None = None,
 ) -> Sizes:
-    """`held` is a follower's, whose `state` may well have no place for some saved keys."""
+    """A follower's `state` may well have no place for some saved keys."""
     team, statefuls = step.job.team, list(state_tree.statefuls(state))
-    target, check = _prepare(lambda: _target_of(state, statefuls, only_part=held is not None), step)
+    target, check = _prepare(lambda: _target_of(state, statefuls, followed), step)
     rng_key = rng.key_of(team.rank) if with_rng and team.rank < step.world_size else None
     if rng_key:
         target[rng_key] = None
@@ -174,7 +187,11 @@ def restore_state(
             rng.restore(target[rng_key])
 
     sizes = step.load_and_apply(
-        target, lambda: _planner(step.job), check=check, apply=apply, held=held
+        target,
+        lambda: _planner(step.job),
+        check=check,
+        apply=apply,
+        held=followed.held if followed else None,
     )
     if with_rng and team.size > step.world_size:
         warn(
@@ -204,7 +221,7 @@ def load_by_rank(paths: list[KeyPath], by_rank: dict[int, Any], step: OpenStep) 
 
 
 def _target_of(
-    state: Mapping[str, Any], statefuls: list[tuple[KeyPath, Any]], only_part: bool
+    state: Mapping[str, Any], statefuls: list[tuple[KeyPath, Any]], followed: Followed | None
 ) -> dict[Any, Any]:
     target = state_tree.expanded(state)
     for path, each in statefuls:
@@ -213,8 +230,22 @@ def _target_of(
         elif isinstance(each, nn.Module):
             refuse_meta(value_at(target, path))
     adapter = StatefulTargets(statefuls)
-    adapter.reads_only_part = only_part
+    if followed:
+        adapter.reads_only_part = True
+        if followed.open_paths is None:
+            followed.open_paths = open_paths(target)
+        else:
+            adapter.refills = [at for at in followed.open_paths if _is_filled(target, at)]
     return adapter.on(target)
+
+
+def _is_filled(tree: Any, path: KeyPath) -> bool:
+    """Whether a step has given it a form. The planner knows what to do with one that has none."""
+    for key in path:
+        if not (isinstance(tree, Mapping) and key in tree):
+            return False
+        tree = tree[key]
+    return bool(tree) if isinstance(tree, Mapping | list) else tree is not None
 
 
 def _prepare(

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from dcp_ext.compat.internals import is_declared_shard
 from dcp_ext.planning.saved_tree import Adapter
 from dcp_ext.state.model import state_dict_of
-from dcp_ext.state.unsaved import warn_of_unset_buffers
+from dcp_ext.state.unsaved import mend_unsaved_buffers
 from dcp_ext.tensors.shards import declare
 from dcp_ext.tensors.tree import (
     KeyPath,
@@ -106,7 +106,7 @@ def put_back(state: MutableMapping[Any, Any], loaded: Mapping[Any, Any]) -> None
         if _is_stateful(value):
             value.load_state_dict(value_at(loaded, path))
             if isinstance(value, nn.Module):
-                warn_of_unset_buffers([value], {})
+                mend_unsaved_buffers([value], {})
         else:
             value_at(state, path[:-1])[path[-1]] = value_at(loaded, path)
 

@@ -1,12 +1,14 @@
 """Gives the targets of a load the form that was saved, which a fresh object cannot foresee."""
 
 import functools
-from collections.abc import Container, Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Container, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from dcp_ext.compat.internals import global_shape, is_whole_tensor
 from dcp_ext.distributed.job import job_size
@@ -20,7 +22,7 @@ from dcp_ext.state.optimizer import Optimizers, is_optimizer_state
 from dcp_ext.state.stages import RESPLIT, STAGES
 from dcp_ext.state.state_tree import held_by
 from dcp_ext.tensors.shards import is_parameter
-from dcp_ext.tensors.tree import KeyPath, children, holds, leaves, value_at, versions_of
+from dcp_ext.tensors.tree import KeyPath, children, holds, leaves, members_if, value_at, versions_of
 from dcp_ext.tensors.views import identity
 
 Replacements = Iterator[tuple[KeyPath, Any]]
@@ -201,8 +203,7 @@ def _tied(
 
 
 def _states_in(stage: Saved, like: Any) -> list[tuple[Any, Saved]]:
-    states = stage.get("optimizer", "state")
-    return states.members(like) if states else []
+    return _members(stage.get("optimizer", "state"), like)
 
 
 def _is_split(stages: Sequence[Saved]) -> bool:
@@ -242,12 +243,25 @@ class Preview(Adapter):
 
 @dataclass
 class StatefulTargets(Adapter):
-    """Lets the unsharded tensors of the `Stateful`s at these paths have their saved size."""
+    """Lets the unsharded tensors of the `Stateful`s at these paths have their saved size.
+
+    An optimizer also gets targets for the state that it lacks. The values at `refills` take the
+    saved form whatever they hold.
+    """
 
     statefuls: Sequence[tuple[KeyPath, Any]]
+    refills: Collection[KeyPath] = ()
     _fixed: set[Hashable] = field(default_factory=set)  # the memory of modules
 
     def adapt(self, container: Mapping[Any, Any], trees: SavedTrees, path: KeyPath) -> Replacements:
+        replaced = dict(self._of_statefuls(container, trees))
+        yield from replaced.items()
+        for at in self.refills:
+            is_replaced = any(at[:end] in replaced for end in range(len(at) + 1))
+            if not is_replaced and (saved := trees.at(at)) and not saved.is_renamed:
+                yield at, saved.target(value_at(container, at))
+
+    def _of_statefuls(self, container: Mapping[Any, Any], trees: SavedTrees) -> Replacements:
         for at, stateful in self.statefuls:
             target = value_at(container, at)
             if Adapter.of(target) or not (saved := next(trees.holders(at), None)):
@@ -259,6 +273,8 @@ class StatefulTargets(Adapter):
             tensors = (each for m in modules for each in (*m.parameters(), *m.buffers()))
             self._fixed = {identity(tensor) for tensor in tensors} - {None}
             yield from self._resized(target, saved, at)
+            if isinstance(stateful, Optimizer) and is_optimizer_state(target):
+                yield from _lacking_state(stateful, target, saved, at)
 
     def _extra_state(self, target: Any, saved: Saved, path: KeyPath) -> Replacements:
         for name, like in children(target):
@@ -266,7 +282,7 @@ class StatefulTargets(Adapter):
                 yield (*path, name), _unsharded(member, like)
 
     def _resized(self, target: Any, saved: Saved, path: KeyPath) -> Replacements:
-        if Adapter.of(target):
+        if Adapter.of(target) or path in self.refills:
             return
         if versions_of(target) is not None:
             yield from self._extra_state(target, saved, path)
@@ -294,6 +310,60 @@ class StatefulTargets(Adapter):
         if not torch.is_tensor(value):
             return bool(Adapter.of(value)) or versions_of(value) is not None
         return not is_whole_tensor(value) or is_parameter(value) or identity(value) in self._fixed
+
+
+def _lacking_state(
+    optimizer: Optimizer, live: Mapping[str, Any], saved: Saved, path: KeyPath
+) -> Replacements:
+    """Targets for the saved state of each parameter that has not been stepped yet."""
+    numbers = (number for group in live["param_groups"] for number in group["params"])
+    in_order = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    parameters = dict(zip(numbers, in_order, strict=False))
+    lacking = {
+        number: member.target(None, functools.partial(_like_parameter, member, parameters[number]))
+        for number, member in _members(saved.get("state"), parameters)
+        if number in parameters and not live["state"].get(number) and not member.is_renamed
+    }
+    if lacking:
+        stepped = {
+            number: member.target(live["state"][number], _must_fit)
+            for number, member in _members(saved.get("state"), parameters)
+            if live["state"].get(number) and not member.is_renamed
+        }
+        yield (*path, "state"), stepped | lacking
+
+
+def _members(saved: Saved | None, like: Any) -> list[tuple[Any, Saved]]:
+    return saved.members(like) if saved else []
+
+
+def _like_parameter(
+    state: Saved, parameter: torch.Tensor, form: Form, _: Any
+) -> torch.Tensor | None:
+    """Only its parameter can say how state is sharded. The optimizer moves the rest by itself."""
+    if is_whole_tensor(parameter) or not form.shape:
+        return None
+    if isinstance(parameter, DTensor) and parameter.shape == form.shape:
+        return torch.empty_like(parameter, dtype=form.dtype)
+    raise StateMismatchError(
+        f"The optimizer has no {state.key!r} yet, and its sharding cannot be foreseen. Let the "
+        "optimizer take a step before you restore it, and save it in a TrainState from then on."
+    )
+
+
+def open_paths(target: Mapping[Any, Any]) -> list[KeyPath]:
+    """Where `target` leaves the form to the checkpoint, as with `None` or an empty dict."""
+
+    def is_named(value: Any) -> bool:
+        return isinstance(value, Mapping) and selects(value) and not Adapter.of(value)
+
+    return [
+        (key, *path)
+        for key, member in target.items()
+        for path, value in leaves(member, members_if(is_named))
+        if (value is None or (isinstance(value, Mapping | list) and not holds(value)))
+        and not Adapter.of(value)
+    ]
 
 
 def _keep_precision(form: Form, like: Any) -> torch.Tensor | torch.device | None:

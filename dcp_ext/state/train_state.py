@@ -26,7 +26,7 @@ from dcp_ext.state.stages import (
 )
 from dcp_ext.state.strides import restore_strides, unusual_strides
 from dcp_ext.state.targets import TrainStateTargets
-from dcp_ext.state.unsaved import buffer_fingerprints, fingerprint, warn_of_unset_buffers
+from dcp_ext.state.unsaved import buffer_fingerprints, fingerprint, mend_unsaved_buffers
 
 
 class TrainState(Stateful):
@@ -148,7 +148,7 @@ class TrainState(Stateful):
                 ) from error
 
         buffers = {k: v for each in notes[::-1] for k, v in each.buffers.items() if are_loaded}
-        warn_of_unset_buffers(model.parts, buffers)
+        mend_unsaved_buffers(model.parts, buffers)
         if self._trainable_only and notes[0].base:
             self._trained |= state_dict["model"].keys()
             own = fingerprint(model.base(state_dict["model"]))

@@ -90,23 +90,26 @@ def buffer_fingerprints(parts: Sequence[nn.Module]) -> dict[str, str]:
     }
 
 
-def warn_of_unset_buffers(parts: Sequence[nn.Module], saved: Mapping[str, str]) -> None:
-    """`to_empty` leaves arbitrary memory in them. They stay, since a change may be meant."""
+def mend_unsaved_buffers(parts: Sequence[nn.Module], saved: Mapping[str, str]) -> None:
+    """Computes what `to_empty` has left arbitrary, where the model can, and warns of the rest.
+
+    `saved` has the fingerprints that the buffers had in the job that saved, if it recorded any.
+    """
     names = []
     for name, buffer, key, lineage in _unsaved(parts):
+        known = saved.get(_labelled(name, buffer))
         if buffer.is_meta:
-            is_set = False
-        elif known := saved.get(_labelled(name, buffer)):
-            is_set = known == fingerprint({name: buffer})
-        else:
-            is_set = _is_as_initialised(key, lineage)
-        names += [] if is_set else [name]
+            names.append(name)
+        elif not known or known != fingerprint({name: buffer}):
+            if not _has_grown(lineage[-1]) and not _is_as_initialised(key, lineage):
+                _initialise(buffer, key, lineage)
+            if known and known != fingerprint({name: buffer}):
+                names.append(name)
     if names:
         warn(
             f"The buffers {some_of(names)} are not persistent, so they were not loaded, and they "
-            "differ from what the model had when it was saved or built. If it was on the meta "
-            "device, compute them again after to_empty(), as load_full does for a model directory. "
-            "If you changed them, all is well."
+            "differ from what the model had when it was saved. If it was on the meta "
+            "device, compute them again after to_empty(). If you changed them, all is well."
         )
 
 
@@ -131,18 +134,31 @@ def _unsaved(
 
 def initialise_buffers(model: nn.Module) -> None:
     """Computes a transformers model's non-persistent buffers, as `from_pretrained` does."""
-    left = []
-    for name, buffer, key, lineage in _unsaved([model]):
-        if (fresh := _as_initialised(key, lineage)) is not None and fresh.shape == buffer.shape:
-            with torch.inference_mode(buffer.is_inference()), torch.no_grad():
-                buffer.copy_(fresh)
-        else:
-            left.append(name)
+    left = [
+        name
+        for name, buffer, key, lineage in _unsaved([model])
+        if not _initialise(buffer, key, lineage)
+    ]
     if left:
         warn(
             f"The buffers {some_of(left)} are in no file, and could not be computed. If the model "
             "was on the meta device, set them yourself."
         )
+
+
+def _initialise(buffer: torch.Tensor, key: str, lineage: list[nn.Module]) -> bool:
+    """False if the model cannot compute it."""
+    if (fresh := _as_initialised(key, lineage)) is None or fresh.shape != buffer.shape:
+        return False
+    with torch.inference_mode(buffer.is_inference()), torch.no_grad():
+        buffer.copy_(fresh)
+    return True
+
+
+def _has_grown(module: nn.Module) -> bool:
+    """transformers' dynamic rotary embeddings change their buffer after a longer sequence."""
+    longest = getattr(module, "max_seq_len_cached", 0)
+    return bool(longest > getattr(module, "original_max_seq_len", longest))
 
 
 def _is_as_initialised(key: str, lineage: list[nn.Module]) -> bool:

@@ -431,10 +431,10 @@ def _export(rank, source, folder):
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=cpu_mesh(2))
     model.to_empty(device="cpu")
-    with warns("'model.rotary_emb.inv_freq'.* not persistent"):
-        load_full(source, model)  # The file has no lm_head, which is tied.
-    model.model.rotary_emb = type(model.model.rotary_emb)(config)
-    load_full(source, model)
+    load_full(source, model)  # The file has no lm_head, which is tied.
+    assert bits(model.model.rotary_emb.inv_freq) == bits(
+        type(model.model.rotary_emb)(config).inv_freq
+    )
     save_full(folder / "model.safetensors", model, max_shard_size=100 * 10**6)
     if rank == 0:
         config.save_pretrained(folder)

@@ -197,10 +197,8 @@ def test_each_mesh_gets_its_own_tensor_and_equal_ones_are_stored_once(tmp_path):
     assert "The parameters 'net.model.bias', 'net.model.weight' have different" in messages[0]
     assert "'weight', 'bias' differ between ranks" in messages[1]
     assert torch.equal(torch.load(tmp_path / "one.pt")["weight"], first)
-    with our_warnings() as messages:
-        load(alone := nn.Linear(1024, 1024).state_dict(), tmp_path / "1")
-    assert ["other meshes are loading them" in each for each in messages] == [True]
-    assert torch.equal(alone["weight"], first)
+    with fails_with(StateMismatchError, "other meshes are loading them"):
+        load(nn.Linear(1024, 1024).state_dict(), tmp_path / "1")
 
 
 def own_experts(rank, ranks, *, is_declared):
@@ -235,19 +233,23 @@ def save_expert_list(rank, root):
 
 
 def restore_experts(rank, root):
-    with our_warnings() as messages, Checkpointer(root / "list") as checkpoints:
-        checkpoints.restore({"experts": nn.ModuleList([nn.Linear(2, 2, bias=False)])}, rng=False)
+    experts = nn.ModuleList(nn.Linear(2, 2, bias=False) for _ in range(2))
+    with Checkpointer(root / "list") as checkpoints:
+        with pytest.raises(StateMismatchError, match="would be lost or repeated") as refusal:
+            checkpoints.restore({"experts": experts}, rng=False)
+        assert checkpoints.restore({}, rng=False) == 1
+        assert checkpoints.states_by_rank(1, "experts")[1]["1.weight"].tolist() == [[3, 3]] * 2
     model = own_experts(rank, 4, is_declared=True)
     nn.init.zeros_(model.experts)
     with Checkpointer(root / "stacked") as checkpoints:
         checkpoints.restore({"moe": model}, rng=False)
-    return messages, model.experts.tolist()
+    return str(refusal.value), model.experts.tolist()
 
 
-def test_each_ranks_own_experts_are_warned_of_until_they_are_declared(tmp_path):
+def test_each_ranks_own_experts_load_on_no_other_ranks_until_they_are_declared(tmp_path):
     [at_save], _ = run_ranks(2, save_expert_list, tmp_path)
     results = run_ranks(4, restore_experts, tmp_path)
-    for message in (at_save, results[0][0][-1]):
+    for message in (at_save, results[0][0]):
         assert "The parameters 'experts.0.weight'" in message
         assert "global_shape, global_offsets, local_offsets, local_sizes" in message
     assert [experts for _, experts in results] == [[[float(rank)] * 3] for rank in range(4)]

@@ -142,7 +142,9 @@ def fresh_adam(rank, path):
     adam.step()
     save({"model": model, "adam": adam, f"only {rank}": {"w": weights(2)}}, path)
     target = {"adam": torch.optim.Adam(model.parameters()), f"only {rank}": {"w": weights(2)}}
-    return load_with(CheckpointReader, target, path)
+    with fails_with(StateMismatchError, "An optimizer has no state yet"):
+        load_with(CheckpointReader, target, path)
+    return load_with(CheckpointReader, target, path, allow_partial_load=True)
 
 
 def test_one_warning_names_the_keys_that_no_rank_reads(tmp_path):

@@ -94,3 +94,35 @@ def test_if_the_only_step_is_damaged_it_waits_for_the_next_or_raises(tmp_path):
         patch.setattr(following, "warn", lambda _: trainer.save(2, state_at(2)))
         assert next(Checkpointer(tmp_path).follow(state, timeout=60)) == 2
     assert bits(state) == bits(state_at(2))
+
+
+class Settings:
+    def __init__(self, scales):
+        self.scales = scales
+
+    def state_dict(self):
+        return {"scales": self.scales}
+
+    def load_state_dict(self, state):
+        self.scales = state["scales"]
+
+
+@pytest.mark.parametrize("blank", [lambda: None, dict], ids=["None", "an empty dict"])
+def test_a_target_without_a_form_takes_that_of_each_step(tmp_path, blank):
+    def state_with(scales):
+        return {"top": scales(), "inner": {"scales": scales()}, "held": Settings(scales())}
+
+    trainer, state = Checkpointer(tmp_path, max_deltas=5), state_with(blank)
+    own, steps = state["top"], Checkpointer(tmp_path).follow(state, timeout=0)
+    forms = [
+        {"a": 1},
+        {"a": 2, "b": weights(9)},
+        {"b": weights(9, seed=1), "c": {"d": 1}},
+        {"b": 3},
+    ]
+    for step, form in enumerate(forms):
+        trainer.save(step, state_with(form.copy))
+        assert next(steps) == step
+        found = [state["top"], state["inner"]["scales"], state["held"].scales]
+        assert bits(found) == bits([form] * 3)
+        assert own is None or state["top"] is own

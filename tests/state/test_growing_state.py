@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.data import DistributedSampler
 
@@ -246,21 +247,80 @@ def test_a_buffer_that_to_empty_left_unset_is_named_and_never_overwritten(tmp_pa
     assert fresh.frequencies.tolist() == [3] * 4
 
 
-@pytest.mark.slow
-def test_a_transformers_models_buffers_are_checked_without_anything_saved_of_them(tmp_path):
+def llama(**settings):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    def llama():
-        sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 8}
-        return LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2))
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+    return LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, **settings))
 
-    save_full(file := tmp_path / "model.safetensors", saved := llama())
-    load_full(file, llama().bfloat16().float())
-    with warns(r"The buffers 'model\.rotary_emb\.inv_freq'"):
-        load_full(file, fresh := from_meta(llama))
-    with warns(r"The buffers 'model\.rotary_emb\.inv_freq'"):
-        carry({"net": saved}, {"net": fresh}, tmp_path / "run")
-    assert bits(fresh.state_dict()) == bits(saved.state_dict())
+
+def llama_with_lora():
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(llama(), LoraConfig(target_modules=["q_proj"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [llama, llama_with_lora])
+def test_a_transformers_model_from_the_meta_device_gets_its_buffers(tmp_path, make):
+    saved, tokens = make(), torch.arange(8).unsqueeze(0)
+    bare, wrapped, from_file = (from_meta(make) for _ in range(3))
+    carry({"net": saved}, {"net": bare}, tmp_path / "bare")
+    carry({"net": TrainState(saved)}, {"net": TrainState(wrapped)}, tmp_path / "wrapped")
+    save_full(file := tmp_path / "weights.pt", saved)
+    load_full(file, from_file)
+    for fresh in (bare, wrapped, from_file):
+        assert torch.equal(fresh(tokens).logits, saved(tokens).logits)
+
+
+@pytest.mark.slow
+def test_a_rotary_embedding_that_has_grown_keeps_its_frequencies(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10.0}
+    model, tokens = llama(max_position_embeddings=4, rope_parameters=rope), torch.arange(16)[None]
+    expected = model(tokens).logits
+    carry({"net": model}, {"net": model}, tmp_path)
+    assert torch.equal(model(tokens).logits, expected)
+
+
+def stepped_with_bare_optimizer(seed, steps, is_sharded):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4))
+    if is_sharded:
+        fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    for _ in range(steps):
+        take_step(**state)
+    return state
+
+
+def take_step(model, optimizer):
+    model(torch.ones(2, 4)).square().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def resume_bare_optimizer(rank, root, is_sharded):
+    saved, fresh = (stepped_with_bare_optimizer(n, 2 - 2 * n, is_sharded) for n in (0, 1))
+    carry(saved, fresh, root)
+    for state in (saved, fresh):
+        take_step(**state)
+    for key, each in saved.items():
+        assert bits(fresh[key].state_dict()) == bits(each.state_dict())
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_bare_optimizer_that_has_not_stepped_gets_its_state(tmp_path, is_sharded):
+    run_ranks(2, resume_bare_optimizer, tmp_path, is_sharded)
+
+
+def test_a_fresh_optimizers_state_dict_does_not_resume_without_its_moments(tmp_path):
+    def state(steps):
+        return {"optim": stepped_with_bare_optimizer(0, steps, False)["optimizer"].state_dict()}
+
+    with pytest.raises(StateMismatchError, match=r"resume without 'optim\.state\.0\.step'"):
+        carry(state(1), state(0), tmp_path)
+    with warns("no place for 12 of the saved keys"):
+        assert Checkpointer(tmp_path, allow_partial_load=True).restore(state(0)) == 1
 
 
 @pytest.mark.parametrize(

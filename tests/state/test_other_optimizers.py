@@ -22,7 +22,7 @@ from dcp_ext import (
 from tests.campaigns.optimizers import Job, all_optimizers, by_checkpointer, by_torch, resumes
 from tests.cli.support import run
 from tests.ranks import run_ranks
-from tests.support import bits, load, save, warns
+from tests.support import bits, load, save
 
 SAMPLE = [
     "torch.optim.LBFGS",
@@ -149,9 +149,9 @@ def test_state_of_any_form_key_type_and_stride_comes_back(tmp_path):
     assert repr({key: ours[key] for key in theirs}) == repr(theirs)
     for key in ("transposed", "expanded"):
         assert ours[0][key].stride() == theirs[0][key].stride()
-    with Checkpointer(tmp_path) as checkpoints, warns("gets the keys .* as strings.*trust_pickle"):
-        fresh = Hoarder(models[1].parameters())
-        checkpoints.restore({"net": TrainState(models[1], fresh)})
+    fresh = Hoarder(models[1].parameters())
+    with pytest.raises(UntrustedPickleError, match=r"keys .* are of a class.*trust_pickle"):
+        Checkpointer(tmp_path).restore({"net": TrainState(models[1], fresh)})
 
 
 def test_a_setting_that_is_newer_than_the_checkpoint_gets_its_default(tmp_path):
