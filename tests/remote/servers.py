@@ -108,8 +108,9 @@ def gcs(home):
         yield Place(f"gs://{BUCKET}", gcs_options, port)
 
 
-def sftp_options(key, port):
-    return {"port": port, "client_keys": [key], "agent_path": None, "config": None}
+def sftp_options(home, port):
+    keys = {"client_keys": [f"{home}/user"], "known_hosts": f"{home}/known_hosts"}
+    return {"port": port, "agent_path": None, "config": None, **keys}
 
 
 @contextlib.contextmanager
@@ -122,6 +123,7 @@ def sftp(home):
         key.write_private_key(home / name)
         key.write_public_key(home / f"{name}.pub")
         (home / name).chmod(0o600)
+    (home / "known_hosts").write_text(f"* {(home / 'host.pub').read_text()}")  # on any port
     settings = {
         "ListenAddress": f"127.0.0.1:{port}",
         "HostKey": home / "host",
@@ -136,7 +138,7 @@ def sftp(home):
     if os.getuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)  # where sshd drops its privileges
     with Server([sshd, "-D", "-e", "-f", home / "config"], port, home):
-        options = functools.partial(sftp_options, str(home / "user"))
+        options = functools.partial(sftp_options, home)
         yield Place(f"sftp://{getpass.getuser()}@127.0.0.1{home}", options, port)
 
 

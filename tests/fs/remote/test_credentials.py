@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -10,7 +11,8 @@ from google.auth.exceptions import RefreshError
 from google.oauth2.credentials import Credentials
 
 from benchmarks.servers import s3_options
-from dcp_ext import AccessDeniedError
+from dcp_ext import AccessDeniedError, StorageError
+from dcp_ext.fs.remote.directory import RemoteDirectory
 from tests.fs.remote.test_conformance import large_state
 from tests.fs.remote.test_failures import first_time, on_s3, unfinished_uploads
 from tests.remote import servers
@@ -104,3 +106,22 @@ def test_the_doctor_passes_on_a_bucket_and_never_shows_a_wrong_secret(place):
     result = examine(place.options | {"secret": "d3Jvbmctc2VjcmV0"})
     assert (result.returncode, "credentials" in result.stdout) == (1, True)
     assert "d3Jvbmctc2VjcmV0" not in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::"])
+@pytest.mark.parametrize("place", ["sftp"], indirect=True)
+def test_an_sftp_hosts_key_is_checked_as_by_ssh(place, chain, tmp_path, monkeypatch):
+    import asyncssh
+
+    options = place.options
+    trusted = Path(options.pop("known_hosts")).read_text()
+    impostor = asyncssh.generate_private_key("ssh-ed25519").export_public_key().decode()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".ssh").mkdir()
+    for known in ("", f"* {impostor}"):
+        (tmp_path / ".ssh/known_hosts").write_text(known)
+        with pytest.raises(StorageError, match="Host key is not trusted"):
+            RemoteDirectory(chain + place.url, {"sftp": options}).prepare()
+    (tmp_path / ".ssh/known_hosts").write_text(trusted)
+    (directory := RemoteDirectory(chain + place.url, {"sftp": options})).prepare()
+    assert directory.names() == []

@@ -48,6 +48,7 @@ def filesystem_classes(url: str) -> list[Any]:
 def open_service(url: str, options: Mapping[str, Any]) -> tuple[Service, str]:
     """The service, and the path at which it knows `url`."""
     filesystem, *wrapped = filesystem_classes(url)
+    options = _with_host_key_check(url, options)
     if wrapped or filesystem.__module__ not in _SERVICES:
         fs, root = fsspec.url_to_fs(url, **options)
         is_memory = type(fs).__module__ == "fsspec.implementations.memory"
@@ -68,6 +69,21 @@ def open_service(url: str, options: Mapping[str, Any]) -> tuple[Service, str]:
     if key not in _connected:
         _connected.setdefault(key, kind(filesystem, arguments | {"skip_instance_cache": True}))
     return _connected[key], kind.root_of(filesystem, origin, path)
+
+
+def _with_host_key_check(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """sshfs trusts any host by default. With `()`, asyncssh reads the files that `ssh` does."""
+    checked = dict(options)
+    for protocol in _CHAIN.findall(url):
+        modules = {base.__module__ for base in _filesystem_class(protocol).__mro__}
+        if "sshfs.spec" in modules:
+            checked[protocol] = {"known_hosts": (), **checked.get(protocol, {})}
+        elif _filesystem_class(protocol).__module__ == "fsspec.implementations.sftp":
+            raise MissingExtraError(
+                f"fsspec's own {protocol}:// accepts any host's key. Run: pip install "
+                '"dcp-ext[sftp]"'
+            )
+    return checked
 
 
 def _filesystem_class(protocol: str) -> Any:

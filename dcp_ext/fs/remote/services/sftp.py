@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from asyncssh import SFTPClient, SFTPClientFile, SFTPOpUnsupported
+from asyncssh import HostKeyNotVerifiable, SFTPClient, SFTPClientFile, SFTPOpUnsupported
 
 from dcp_ext.errors import StorageError
 from dcp_ext.fs.remote.download import Download
@@ -138,6 +138,12 @@ class SftpService(Service):
             try:
                 fs = self._filesystem(**timeouts | self._options)
                 link = self._link = fs, _start_sftp(fs, self._options.get("sftp_client_kwargs"))
+            except HostKeyNotVerifiable as error:
+                self._failure = StorageError(
+                    f"{error.reason}. Connect once with ssh to add it to ~/.ssh/known_hosts, or "
+                    "name another file with known_hosts in storage_options"
+                )
+                raise self._failure from None
             except Exception as error:
                 self._failure = error
                 raise
