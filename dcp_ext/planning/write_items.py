@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -158,15 +159,10 @@ def common_ties(
 
 def tied_items_of(items: Sequence[WriteItem], ties: Mapping[str, str]) -> list[WriteItem]:
     """For each of `items` that other keys are tied to, the same item under those keys."""
-    if not (originals := set(ties.values())):
-        return []
-    return [
-        under_key(item, key)
-        for item in items
-        if item.index.fqn in originals
-        for key, original in ties.items()
-        if original == item.index.fqn
-    ]
+    tied_to: dict[str, list[str]] = defaultdict(list)
+    for key, original in ties.items():
+        tied_to[original].append(key)
+    return [under_key(item, key) for item in items for key in tied_to.get(item.index.fqn, ())]
 
 
 def under_key(item: WriteItem, key: str) -> WriteItem:

@@ -1,5 +1,6 @@
 """`diff`: which keys differ and by how much. Holds one tensor of each side at a time."""
 
+import io
 import math
 import pickle
 from collections.abc import Mapping
@@ -166,7 +167,22 @@ def _are_equal(a: Any, b: Any) -> bool:
         return bool(a == b)
     if isinstance(a, np.ndarray):
         return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
-    return pickle.dumps(a) == pickle.dumps(b)  # also for NaN, and for classes without `==`
+    return _pickled(a) == _pickled(b)  # also for NaN, and for classes without `==`
+
+
+class _PicklerOfValues(pickle.Pickler):
+    """A tensor's own pickle names its storage by address, so no two are equal."""
+
+    def persistent_id(self, value: Any) -> tuple[str, bytes] | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        flat = _dense(value).reshape(-1)
+        return _shown(value), bytes_of(flat.contiguous()).tobytes() if flat.numel() else b""
+
+
+def _pickled(value: Any) -> bytes:
+    _PicklerOfValues(stream := io.BytesIO()).dump(value)
+    return stream.getvalue()
 
 
 def _shown(value: Any) -> str:

@@ -1,4 +1,5 @@
 import argparse
+import collections
 import math
 
 import numpy as np
@@ -90,3 +91,13 @@ def test_a_checkpoint_against_its_export(tmp_path, samples):
     assert run_json("diff", *sides, "--include=rows")["keys"] == 1
     assert run_json("diff", *sides, "--exclude=optim", "--exclude=loader")["keys"] == 5
     assert "No key" in cannot_run("diff", *sides, "--exclude=*")
+
+
+def test_tensors_inside_a_pickled_value_are_compared_by_their_values(tmp_path):
+    for name, seed in (("a", 0), ("same", 0), ("other", 1)):
+        save(
+            {"recent": collections.deque([weights(3, 2, seed=seed).T, torch.ones(0)], 4)},
+            tmp_path / name,
+        )
+    for name, code in (("a", 0), ("same", 0), ("other", 1)):
+        run("diff", tmp_path / "a", tmp_path / name, code=code)
