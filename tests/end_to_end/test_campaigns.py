@@ -4,7 +4,16 @@ import random
 import pytest
 
 from dcp_ext import CheckpointError
-from tests.campaigns import damage, deltas, interleavings, interrupts, kills, peers, preemptions
+from tests.campaigns import (
+    damage,
+    deltas,
+    histories,
+    interleavings,
+    interrupts,
+    kills,
+    peers,
+    preemptions,
+)
 from tests.campaigns.parsers import PARSERS
 
 
@@ -22,6 +31,12 @@ def test_damaged_missing_and_swapped_bases_never_load_wrong_values(tmp_path):
 def test_deltas_and_their_follower_outlast_kills_and_rollbacks(tmp_path):
     counts = deltas.run(tmp_path, 25)
     assert min(counts["listed deltas"], counts["steps yielded"]) > 1
+
+
+def test_no_history_of_rollbacks_nodes_and_copies_brings_an_abandoned_step_back(tmp_path):
+    counts, failures = histories.run(tmp_path, range(16))
+    assert failures == {}
+    assert min(counts["restores beside abandoned steps"], counts["steps followed"]) > 10
 
 
 def test_a_kill_during_an_overwrite_leaves_a_whole_checkpoint(tmp_path):

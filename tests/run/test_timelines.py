@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from dcp_ext import Checkpointer, CheckpointError, CheckpointExistsError, CheckpointWriter
 from dcp_ext.run.timelines import Timeline, tips
@@ -192,3 +193,18 @@ def test_a_run_of_version_1_keeps_its_rollback_and_gets_timelines(tmp_path):
     assert Checkpointer(root, mirror=stale).steps() == [1, 3]
     run("cp", root, stale)
     assert (Checkpointer(stale).steps(), restored(stale)) == ([1, 3], 3)
+
+
+def test_a_run_of_version_2_is_read_and_goes_on(tmp_path):
+    """Frozen, on an object store: steps 2, 3 and 9 under keep_every=2, then a rollback to 3 without
+    that rule. Steps 9 and 4 were pinned, and step 6 is not finite."""
+    root, state = shutil.copytree(FIXTURES / "run-v2", tmp_path / "run"), {"w": torch.zeros(2)}
+    with Checkpointer(root, keep_last=1) as checkpoints:
+        with warns("Step 6 has NaN.*newest finite step is 5"):
+            assert checkpoints.restore(state, rng=False) == 6
+        assert (checkpoints.steps(), checkpoints.info(6)) == ([2, 4, 5, 6], {"timeline": "second"})
+        Checkpointer(root).restore(state, 4, rng=False)
+        assert state["w"].tolist() == [40, 1]
+        for step in (9, 10):
+            checkpoints.save(step, state)
+        assert checkpoints.steps() == [2, 4, 10]
