@@ -41,6 +41,12 @@ class History:
             return self.head.timeline  # The root may be empty, and the mirror late.
         return run.timeline()
 
+    def latest(self, run: Run) -> StepRecord | None:
+        """The run's newest save, even if only a late mirror has it."""
+        return max(
+            filter(None, (run.latest(), self.head)), key=lambda each: each.step, default=None
+        )
+
     def earlier_save(self, step: int, run: Run) -> StepRecord | None:
         """The save that a new one of `step` replaces, even if only a late mirror has it."""
         return run.committed(step) or (self.head if self.head and self.head.step == step else None)

@@ -61,11 +61,11 @@ class WholeRun:
         strangers = self.run.having("unrecognised")
         return [f for f in strangers if any(was_ours(f.name, scan.root) for scan in self.scans)]
 
-    def doomed(self, retention: Retention, omitted_rules: Sequence[OmittedRule] = ()) -> Doomed:
-        """What `retention` removes, but for what the `omitted_rules` have kept here."""
+    def doomed(self, retention: Retention, *, honours_omitted_rules: bool = False) -> Doomed:
         if not (newest := self.run.latest()):
             return Doomed(set(), set(), 0)
-        newest = replace(newest, omitted_rules=tuple(map(self._with_own_best, omitted_rules)))
+        omitted = self._rules_omitted_by(retention) if honours_omitted_rules else ()
+        newest = replace(newest, omitted_rules=omitted)
         superseded = {step for step in unfinished(self.run) if step < newest.step}
         return Doomed(retention.expired(self.run, newest), superseded, newest.step)
 
@@ -111,6 +111,13 @@ class WholeRun:
             folders=tuple(folder for folder in self.run.folders if folder.status != "set aside"),
             rollbacks=tuple(replace(rollback, bases=()) for rollback in self.run.rollbacks),
         )
+
+    def _rules_omitted_by(self, retention: Retention) -> tuple[OmittedRule, ...]:
+        """From every record here, since the job may never have seen a late mirror's."""
+        records = filter(None, (folder.record for folder in self.run.having("committed")))
+        rules = [rule for each in records for rule in retention.omitted_rules(each, each.step)]
+        latest = {each.rule: each for each in sorted(rules, key=lambda each: each.last_step)}
+        return tuple(map(self._with_own_best, latest.values()))
 
     def _with_own_best(self, omitted: OmittedRule) -> OmittedRule:
         """A late mirror's best steps are the best of those that it got, and not the root's."""

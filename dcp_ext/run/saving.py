@@ -229,7 +229,7 @@ class Saving:
 
     def _draft(self, run: Run) -> StepRecord:
         """What retention must know of this step, while the run is still being examined."""
-        previous = run.latest() or self.job.history.head
+        previous = self.job.history.latest(run)
         last_finite = None
         if previous and self.non_finite:
             last_finite = previous.last_finite_step if previous.non_finite else previous.step
@@ -254,8 +254,7 @@ class Saving:
         # Of two records of a step the later counts, even if this host's clock is behind.
         records = earlier, *(folder.record for folder in run.folders if folder.step == step)
         times = [each.created + _LATER for each in records if each]
-        previous = run.latest() or job.history.head
-        last_kept = previous.step if previous else step
+        last_kept = previous.step if (previous := job.history.latest(run)) else step
         record = dataclasses.replace(
             draft,
             id=earlier.id if earlier else uuid.uuid4().hex,
@@ -266,7 +265,7 @@ class Saving:
             chains=chains_with(run, step, bases),
             timeline=job.history.timeline(run) or Timeline.of_new_run(),
             # A rollback goes back on the weights, and not on what later jobs chose to keep.
-            omitted_rules=self.retention.omitted_rules(before.latest() or previous, last_kept),
+            omitted_rules=self.retention.omitted_rules(job.history.latest(before), last_kept),
         )
         return record, base
 
@@ -277,9 +276,12 @@ class Saving:
     def _check_claim(
         self, record: StepRecord, names: Names, base: NextBase | None, *, is_first: bool
     ) -> Run:
-        """Another job may have acted since the survey. Returns the run from the base on."""
-        job, first = self.job, 0 if is_first else base.steps[0] if base else self.step
-        run = job.leaders.survey_again(self.step, first)
+        """Another job may have acted since the survey. Returns the run from the base on.
+
+        If this `is_first` in the run, it has drawn the run's id, as another job may just have.
+        """
+        job, first = self.job, base.steps[0] if base else self.step
+        run = job.leaders.survey_again(self.step, 0 if is_first else first)
         job.history.check_may_save(self.step, run)
         job.history.check_not_abandoned(record, run)
         run_ids = {

@@ -54,6 +54,8 @@ class Tiers:
         self, root: PathLike, options: Mapping[str, Any], *, is_mirror_late: bool = False
     ) -> None:
         self.is_mirror_late = is_mirror_late  # so saves leave it to `LateMirror`
+        if root == "":  # as from os.environ.get("ROOT", "")
+            raise ValueError("root cannot be an empty string. For the working directory, pass '.'.")
         root = normalise(root)
         locations = Locations(options.get("storage_options"), options.get("mirror"), None)
         mirror, durable = locations.second_tier, options.get("sync_files", True)

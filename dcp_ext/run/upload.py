@@ -187,8 +187,8 @@ class Upload:
                 raise
         try:
             whole = WholeRun([mirror])
-            omitted = self._retention.omitted_rules(self.record, self.record.step)
-            problems = [*whole.remove(whole.doomed(self._retention, omitted)).values()]
+            doomed = whole.doomed(self._retention, honours_omitted_rules=True)
+            problems = [*whole.remove(doomed).values()]
         except CheckpointError as error:
             problems = [str(error)]
         for problem in filter(None, problems):

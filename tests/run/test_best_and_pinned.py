@@ -1,6 +1,7 @@
 """`keep_best`, `best_step`, `pin` and `unpin`."""
 
 import random
+import shutil
 
 import pytest
 
@@ -117,3 +118,14 @@ def test_a_rollback_does_not_forget_the_rules_of_the_steps_that_it_abandons(tmp_
     save_losses(tmp_path, {4: 0, 5: 0}, keep_last=3, keep_every=2)
     with warns("set aside"):
         assert save_losses(tmp_path, {4: 0, 5: 0, 6: 0}, 3, keep_last=1) == [2, 6]
+
+
+def test_a_late_mirror_keeps_the_milestones_of_a_job_that_the_root_never_saw(tmp_path):
+    root, tiers = tmp_path / "run", {"mirror": tmp_path / "mirror", "mirror_every": 1}
+    save_losses(root, {1: 0}, **tiers)
+    stale = shutil.copytree(root, tmp_path / "stale")
+    for step in (2, 3):
+        save_losses(root, {step: 0}, keep_every=2, **tiers)
+    for step in (4, 5):
+        run_of(stale, [step], keep_last=1, **tiers).close()
+    assert Checkpointer(tmp_path / "mirror").steps() == [2, 5]

@@ -182,6 +182,8 @@ def test_a_follower_does_not_take_a_new_run_for_the_old(tmp_path):
 def test_an_empty_mirror_is_not_the_working_directory(tmp_path, make):
     with pytest.raises(ValueError, match="empty string"):
         make(tmp_path, mirror="")
+    with pytest.raises(ValueError, match="empty string"):
+        Checkpointer("")
 
 
 def test_a_run_of_version_1_keeps_its_rollback_and_gets_timelines(tmp_path):
