@@ -60,6 +60,7 @@ class RunStep(msgspec.Struct, array_like=True, frozen=True):
     step: Count
     record_id: str
     run_id: str = ""
+    timeline_id: str = ""
 
 
 class Manifest(msgspec.Struct, kw_only=True):

@@ -172,8 +172,8 @@ class StepCopy:
         run = replace(run, folders=tuple(f for f in run.folders if f.step in (step, *later)))
         staying = [f for f in run.folders if f.step == step and not f.is_being_removed]
         same = next((f for f in staying if _holds(f, save, root, purpose)), None)
+        scan.catch_up(run)  # The rollbacks hold even if this step cannot be copied.
         self._check_way_is_clear(run, same, purpose)
-        scan.catch_up(run)
         self._has_committed = same is not None
         self.name = same.name if same else self._claim_folder(run)
         self.folder = root.child(self.name)

@@ -67,6 +67,6 @@ class Follower:
 
 
 def _save_in(folder: Folder, run: Run) -> SaveRef:
-    """A save whose record is damaged is taken to be on the run's timeline."""
-    timeline = folder.record.timeline if folder.record else run.timeline()
-    return SaveRef(folder.step, folder.id, timeline.id if timeline else "")
+    """A save that is too damaged to tell is taken to be on the run's timeline."""
+    timeline = run.timeline() or Timeline()
+    return folder.save or SaveRef(folder.step, folder.id, timeline.id)

@@ -61,7 +61,7 @@ class History:
         bases = {base for f in later if f.record for base in f.record.bases if base <= step}
         return replace(
             Rollback.starting(timeline.forked_at(step), time.time()),
-            set_aside=tuple(sorted({folder.id for folder in later if not folder.record})),
+            set_aside=tuple(sorted({folder.id for folder in later if not folder.save})),
             bases=tuple(sorted(bases)),
         )
 

@@ -173,7 +173,7 @@ class Restoring:
             if saved.tier == "mirror" or record.id not in mirrored:
                 raise
             other = self._read_metadata(record, run, "mirror")
-            if other.save_id == saved.save_id or other.run_step != saved.run_step:
+            if other.save_id == saved.save_id or _record_id(other) != _record_id(saved):
                 raise
             sizes = load_from(other)
             warn(
@@ -270,6 +270,10 @@ class Restoring:
         if not any(folder.id == record.id for folder in run.folders_in("mirror", record.step)):
             return None
         return self.job.tiers["mirror"].path_of(run.name_of(record, "mirror"))
+
+
+def _record_id(saved: _Saved) -> str | None:
+    return saved.run_step.record_id if saved.run_step else None
 
 
 def _still_holds(attempt: _Attempt, run: Run, wanted: int | None) -> bool:

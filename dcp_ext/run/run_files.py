@@ -94,7 +94,7 @@ class Rollback:
     id: Id  # the timeline's
     step: int  # the one that training went back to
     created: float
-    set_aside: tuple[str, ...] = ()  # the ids of later saves whose record could not be read
+    set_aside: tuple[str, ...] = ()  # the ids of later saves whose timeline could not be read
     bases: tuple[int, ...] = ()  # the earlier steps that the abandoned deltas need
     timeline: Timeline = Timeline()  # noqa: RUF009
 

@@ -159,7 +159,7 @@ class Saving:
             raise
         has_mirror = bool(job.tiers.mirror and not (failure or self.late_mirror))
         options = _StepOptions(
-            RunStep(step, record.id, record.timeline.run_id),
+            RunStep(step, record.id, record.timeline.run_id, record.timeline.id),
             names["root"],
             names["mirror"] if has_mirror else None,
             # A later step's job may have cleared this folder of a save that is still writing.

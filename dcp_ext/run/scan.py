@@ -5,10 +5,11 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
-from dcp_ext.engine.discovery import save_id_in
+from dcp_ext.engine.discovery import read_catalog
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StorageError
 from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory, MissingFileError
@@ -38,12 +39,16 @@ class Folder:
     is_being_removed: bool = False
     version: int = 0  # changes when a save commits here, or the folder goes
     error: StorageError | None = field(default=None, compare=False)  # if it could not be read
-    data_id: str | None = None  # of the save in `.metadata`, if the record is damaged
+    data_save: SaveRef | None = None  # what `.metadata` says, if the record is damaged or gone
+
+    @property
+    def save(self) -> SaveRef | None:
+        return self.record.save if self.record else self.data_save
 
     @property
     def id(self) -> str:
-        """Which save this is. If both the record and the metadata are damaged, only its step."""
-        return self.record.id if self.record else self.data_id or _id_of_unknown(self.step)
+        """Which save this is. If neither the record nor the metadata tells, only its step."""
+        return self.save.id if self.save else _id_of_unknown(self.step)
 
 
 def _id_of_unknown(step: int) -> str:
@@ -92,10 +97,11 @@ class Run:
         """Whether a rollback has abandoned the finished save in `folder`."""
         if folder.status == "unfinished":
             return folder.record is not None and folder.id in self._listed_ids
-        if folder.record:
-            return self.has_abandoned(folder.record.save)
-        ids = folder.id, _id_of_unknown(folder.step)
-        return folder.status == "damaged" and not self._listed_ids.isdisjoint(ids)
+        if folder.save and self.has_abandoned(folder.save):
+            return True
+        is_unreadable = folder.status == "damaged" and not folder.record
+        # Version 1 listed such a step by its number, whatever its metadata said.
+        return is_unreadable and _id_of_unknown(folder.step) in self._listed_ids
 
     @functools.cached_property
     def _tips(self) -> list[Timeline]:
@@ -308,9 +314,17 @@ def _examine(root: Directory, name: str, step: int) -> Folder:
     telling = [n for n in present if names.METADATA in present or n in (RECORD, UNFINISHED)]
     version = checksum_of(repr(sorted(telling)).encode())
     folder = Folder(name, step, *found, is_being_removed=is_being_removed, version=version)
-    if folder.status == "damaged" and not folder.record:
-        return replace(folder, data_id=save_id_in(root.child(name)))
+    if not folder.record and folder.status != "unfinished" and names.METADATA in present:
+        return replace(folder, data_save=_save_of_data(root.child(name), step))
     return folder
+
+
+def _save_of_data(folder: Directory, step: int) -> SaveRef | None:
+    with suppress(CheckpointError):
+        manifest = read_catalog(folder, names.METADATA).manifest
+        if manifest and (saved_as := manifest.run_step) and saved_as.step == step:
+            return SaveRef(step, saved_as.record_id, saved_as.timeline_id)
+    return None
 
 
 def _judge(

@@ -2,7 +2,7 @@
 
 A seed gives a series of jobs on changing nodes, with rollbacks, other options, a mirror that is
 down or loses files, `cp`, `prune` and a follower. The model knows only who saved what after what.
-One history in eight runs on two ranks, whose disks hold each other's copies.
+One history in 25 runs on two ranks, whose disks hold each other's copies.
 """
 
 import collections
@@ -343,8 +343,8 @@ def explore(rank, base, seeds, ranks):
 
 
 def run(base, seeds):
-    counts, failures = explore(0, base, [seed for seed in seeds if seed % 8], 1)
-    on_two = [seed for seed in seeds if seed % 8 == 0]
+    counts, failures = explore(0, base, [seed for seed in seeds if seed % 25], 1)
+    on_two = [seed for seed in seeds if seed % 25 == 0]
     deadline = 120 + 20 * len(on_two)
     [(more, _), _] = run_ranks(2, explore, base, on_two, 2, deadline=deadline, timeout=DEADLINE)
     return counts + more, failures

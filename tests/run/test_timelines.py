@@ -112,6 +112,15 @@ def test_a_steps_record_alone_tells_of_the_rollback(tmp_path):
     assert len(list(backup.glob("rollback-*"))) == 1
 
 
+@pytest.mark.parametrize("every", [None, 1])
+def test_an_abandoned_step_that_has_lost_its_record_is_in_nobodys_way(tmp_path, every):
+    root, options = tmp_path / "run", {"mirror": tmp_path / "mirror", "mirror_every": every}
+    run_of(root, [1, 5], **options).close()
+    (tmp_path / "mirror/checkpoint-5/checkpoint.json").unlink()
+    roll_back(root, 1, [2], **options)
+    assert restored(tmp_path / "mirror") == 2
+
+
 def test_a_follower_hears_of_a_rollback_after_its_step_has_expired(tmp_path):
     trainer, state = run_of(tmp_path, [100, 160], **MILESTONES), state_at(0)
     steps = Checkpointer(tmp_path).follow(state, timeout=0)
