@@ -255,10 +255,11 @@ class Restoring:
         )
 
     def _is_stale(self, name: str, record: StepRecord, save_id: str | None) -> bool:
-        """A node that missed a rollback has the abandoned save under that name."""
+        """A node that was away may have an abandoned or an earlier save under that name."""
         folder = self.job.tiers.root.open().child(name)
         with suppress(MissingFileError, CorruptCheckpointError):
-            if run_files.read(folder, RECORD, StepRecord).id != record.id:
+            own = run_files.read(folder, RECORD, StepRecord)
+            if own.id != record.id or own.created < record.created:
                 # Two jobs that saved the step at once may each have written some node's record.
                 return save_id is None or not (
                     folder.size(names.marker(save_id)) is not None

@@ -190,7 +190,8 @@ def merged(runs: Iterable[Run]) -> Run:
         if known.sets_aside(folder):
             folder = replace(folder, status="set aside")
         where = folder.step, folder.tier, folder.name
-        folders[(*where, folder.status, folder.id, folder.is_being_removed)] = folder
+        created = folder.record.created if folder.record else 0  # A step's saves share its id.
+        folders[(*where, folder.status, folder.id, created, folder.is_being_removed)] = folder
     return Run(
         tuple(folders[key] for key in sorted(folders)),
         known.rollbacks,

@@ -61,6 +61,19 @@ def test_a_node_that_returns_does_not_undo_a_rollback(tmp_path):
         assert (returned[:2], after[:2]) == ((120, 1120), (150, 1150))
 
 
+def save_again_while_a_node_is_away(rank, base):
+    def job(disks, saves):
+        return resume(rank, [base / disk for disk in disks], None, saves, {"peer_copies": 1})[:2]
+
+    job("AB", {1: 1, 2: 2})
+    job("AC", {2: 20})
+    return job("AB", {}), job("BA", {})
+
+
+def test_a_node_that_returns_with_a_steps_earlier_save_is_no_damage(tmp_path):
+    assert run_ranks(2, save_again_while_a_node_is_away, tmp_path) == [((2, 20), (2, 20))] * 2
+
+
 @pytest.mark.parametrize("every", [None, 1])
 def test_a_job_without_the_mirror_rolls_back_the_mirrors_steps_too(tmp_path, every):
     root, options = tmp_path / "run", {"mirror": f"memory://{tmp_path}", "mirror_every": every}
