@@ -43,9 +43,6 @@ class Stream:
     def copy_storage(self, target: torch.UntypedStorage, source: torch.UntypedStorage) -> None:
         self.copy(*(torch.empty(0, dtype=torch.uint8).set_(each) for each in (target, source)))
 
-    def record_event(self) -> "Stream":
-        return self
-
     def synchronize(self) -> None:
         with self._counting:
             self.waits += 1
@@ -72,6 +69,7 @@ def stand_in_device(*, is_late: bool) -> Iterator[Stream]:
             (torch.accelerator, "set_stream", lambda stream: None),
             (devices, "pinned_bytes", stream.pinned_bytes),
             (devices, "copy_storage", stream.copy_storage),
+            (devices, "wait_for", Stream.synchronize),
             (views, "_copy", stream.copy),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))

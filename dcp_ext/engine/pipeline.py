@@ -54,9 +54,9 @@ class Worker:
         return torch.inference_mode()  # It may write to any tensor, whichever mode created it.
 
     def await_device(self) -> None:
-        """Waits for this worker's copies and kernels, and not for those that others add later."""
+        """Waits for this worker's copies and kernels."""
         while self._busy:
-            self._busy.pop().record_event().synchronize()
+            devices.wait_for(self._busy.pop())
 
     def release_pinned(self) -> None:
         """Waits for the device, after which the pinned memory is free again."""

@@ -18,6 +18,13 @@ def stream_for(tensor: torch.Tensor) -> DeviceStream:
     return None if tensor.is_cpu else torch.accelerator.current_stream(tensor.device)
 
 
+def wait_for(stream: torch.Stream) -> None:
+    """For what is queued now, and not for what other threads add meanwhile."""
+    event = torch.Event(stream.device)
+    event.record(stream)
+    event.synchronize()
+
+
 def pinned_bytes(size: int) -> npt.NDArray[Any]:
     """Torch keeps them for the next call, and rounds their size up to a power of two."""
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
