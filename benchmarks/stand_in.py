@@ -33,6 +33,8 @@ class Stream:
         to_host, from_host = self._is_pinned(target), self._is_pinned(source)
         with self._counting:
             self.copies += to_host or from_host
+        if to_host and (source.is_conj() or source.is_neg()):
+            raise AssertionError("The signs would be flipped before the bytes arrive.")
         if not (self._is_late and to_host):
             self._copy(target, source)
         if self._is_late and (to_host or from_host):

@@ -83,9 +83,9 @@ def coalesce(
     for read in reads:
         _, block, cost = read
         gap = block.offset - end if adjacent and group else 0
-        # Otherwise a request of 7 MiB would hold only one block of 4.
-        slack = _SLACK + (BLOCK_SIZE if cost >= LARGE_BLOCK_SIZE else 0)
-        is_full = total > _SLACK and total + cost > limit + slack
+        # Rounded up, or a request of 7 MiB would hold only one block of 4.
+        room = limit + -limit % LARGE_BLOCK_SIZE if LARGE_BLOCK_SIZE <= cost < limit else limit
+        is_full = total > _SLACK and total + cost > room + _SLACK
         if is_full or count == _MOST_BLOCKS or not 0 <= gap <= _LARGEST_GAP:
             yield group, total
             group, total, gap, count = [], 0, 0, 0

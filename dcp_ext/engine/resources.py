@@ -57,8 +57,8 @@ class Budget:
         smallest = LARGE_BLOCK_SIZE if limit >= 32 * LARGE_BLOCK_SIZE else BLOCK_SIZE
         while task_size > smallest and threads * needed(task_size) > limit:
             task_size //= 2
-        # A large block does not fit into the scratch of small tasks, and takes its size twice.
-        in_flight = limit // (2 if task_size >= LARGE_BLOCK_SIZE else 4)
+        # Small tasks may meet large blocks, which outgrow the scratch and so must be fewer.
+        in_flight = limit // (2 if task_size >= LARGE_BLOCK_SIZE else 8 if is_delta else 4)
         return cls(max(1, min(threads, limit // needed(task_size))), task_size, in_flight)
 
     @classmethod

@@ -8,7 +8,7 @@ on at once, so that only zstd is called for each.
 
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,8 +28,9 @@ _GAP = np.dtype("<u4")
 _SAMPLE_SIZE = 2048
 _GLANCE = 250  # words; numpy keeps the interpreter lock for up to 500
 _SURELY_SMALLER = 0.8  # than a size that was estimated from a sample
-# A change takes some 30 bytes while it is encoded, so denser blocks are taken one at a time.
+# A change takes some 30 bytes while it is worked on, so dense ones are taken a piece at a time.
 BYTES_PER_CHANGE = 32
+_PIECE = 96 * 1024
 
 
 class Difference(NamedTuple):
@@ -112,8 +113,8 @@ def decode_block(block: Block, stored: Bytes, out: Bytes, codec: Codec) -> None:
     whole, *differences = frames_of(stored)
     codec.decode(whole, out)
     for frame in differences:
-        positions, steps = decode_differences([parse_difference(frame, 0, out.size)], codec)
-        out.view(steps.dtype)[positions] += steps
+        for positions, steps in decode_differences([parse_difference(frame, 0, out.size)], codec):
+            out.view(steps.dtype)[positions] += steps
     if checksum([out]) != block.rebuilt:
         raise CorruptCheckpointError(
             f"block {block.number}, rebuilt from its base, is not the one that was saved"
@@ -134,23 +135,33 @@ def parse_difference(frame: Bytes, start: int, raw_size: int) -> Difference:
     return Difference(start, raw_size, width, digest, changes, planes)
 
 
-def decode_differences(of_blocks: Sequence[Difference], codec: Codec) -> tuple[Positions, Words]:
+def decode_differences(
+    of_blocks: Sequence[Difference], codec: Codec, most_at_once: int = _PIECE
+) -> Iterator[tuple[Positions, Words]]:
     """The ascending positions of the changed words in their tensor, and the steps to add to them.
 
     The blocks must be in order, and have words of one width.
     """
     width, edges = of_blocks[0].width, [0, *itertools.accumulate(d.changes for d in of_blocks)]
-    gaps = _joined([d.planes[: _GAP.itemsize] for d in of_blocks], edges, np.int64, codec)
-    gaps += 1
-    # A block's first gap counts from its start. Here it is to count from the change before.
-    last = 0
-    for block, at, span in zip(of_blocks, edges, np.add.reduceat(gaps, edges[:-1]), strict=False):
-        if span > block.raw_size // width:
-            raise CorruptCheckpointError("a difference reaches beyond its block")
-        gaps[at] += block.start // width - 1 - last
-        last = block.start // width - 1 + int(span)
-    zigzag = _joined([d.planes[_GAP.itemsize :] for d in of_blocks], edges, f"<u{width}", codec)
-    return np.cumsum(gaps, out=gaps), (zigzag >> 1) ^ -(zigzag & 1)
+    of_gaps = _expanded([each.planes[: _GAP.itemsize] for each in of_blocks], edges, codec)
+    of_steps = _expanded([each.planes[_GAP.itemsize :] for each in of_blocks], edges, codec)
+    by_first, block, end = dict(zip(edges, of_blocks, strict=False)), of_blocks[0], 0
+    for start in range(0, edges[-1], most_at_once):
+        piece = slice(start, start + most_at_once)
+        gaps = _joined(of_gaps, piece, np.int64)
+        gaps += 1
+        firsts = [0, *(first - start for first in edges[:-1] if start < first < piece.stop)]
+        spans = np.add.reduceat(gaps, firsts).tolist()
+        gaps[0] += end - 1  # `end` is just past the last change so far.
+        for first, span in zip(firsts, spans, strict=True):
+            if start + first in by_first:  # A block's first gap counts from the block's start.
+                block = by_first[start + first]
+                gaps[first] += block.start // width - end
+                end = block.start // width
+            if (end := end + span) > (block.start + block.raw_size) // width:
+                raise CorruptCheckpointError("a difference reaches beyond its block")
+        zigzag = _joined(of_steps, piece, f"<u{width}")
+        yield np.cumsum(gaps, out=gaps), (zigzag >> 1) ^ -(zigzag & 1)
 
 
 def _smallest(
@@ -170,13 +181,29 @@ def _smallest(
 
 def _dense_frame(new: Words, old: Words, codec: Codec) -> list[Bytes] | None:
     """None if most words have changed, and a sample shows that the whole block is smaller."""
-    differs = new != old
-    if np.count_nonzero(differs) > len(new) // 2:
+    starts = range(0, len(new), _PIECE)
+    changes = sum(int(np.count_nonzero(new[at:][:_PIECE] != old[at:][:_PIECE])) for at in starts)
+    if changes > len(new) // 2:
         stride = len(new) // _SAMPLE_SIZE | 1
         steps = _zigzag(new[::stride] - old[::stride])
         if sum(_sizes_by_plane(steps, codec)) >= sum(_sizes_by_plane(new[::stride], codec)):
             return None
-    return next(_frames(new, old, np.flatnonzero(differs), new.nbytes, codec))
+    # The planes that stay zero take no memory, since they are never written.
+    gap_planes, step_planes = (np.zeros((count, changes), np.uint8) for count in (4, new.itemsize))
+    used, digest, done, last = [0, 0], 0, 0, -1
+    for at in starts:
+        if len(positions := at + np.flatnonzero(new[at:][:_PIECE] != old[at:][:_PIECE])):
+            values, gaps, steps = _changes(new, old, positions)
+            gaps[0], last = positions[0] - last - 1, positions[-1]
+            digest += digests_of_words(positions, values, [0, len(values)])[0]
+            for kind, (words, planes) in enumerate(((gaps, gap_planes), (steps, step_planes))):
+                used[kind] = max(used[kind], count := _bytes_in(int(words.max())))
+                for byte, plane in enumerate(_low_planes(words, count)):
+                    planes[byte, done : done + len(plane)] = plane
+            done += len(positions)
+    of_gaps = _stored(gap_planes[: used[0]], _GAP.itemsize, codec)
+    of_steps = _stored(step_planes[: used[1]], new.itemsize, codec)
+    return _frame(new, digest % (1 << 64), changes, [*of_gaps, *of_steps])
 
 
 def _is_surely_smaller(size: int, block: Words, codec: Codec) -> bool:
@@ -195,25 +222,33 @@ def _frames(
     new: Words, old: Words, positions: Positions, block_size: int, codec: Codec
 ) -> Iterator[list[Bytes]]:
     """Each block's difference, given the positions of all changes. It overwrites those."""
-    width, starts = new.itemsize, range(0, len(new), block_size // new.itemsize)
+    starts = range(0, len(new), block_size // new.itemsize)
     edges = [*positions.searchsorted(starts).tolist(), len(positions)]
-    values = new.take(positions)
-    steps = _zigzag(values - old.take(positions))
-    gaps = np.empty(len(positions), _GAP)
-    np.subtract(positions[1:], positions[:-1], out=gaps[1:], casting="unsafe")
-    gaps -= 1
+    values, gaps, steps = _changes(new, old, positions)
     positions &= starts.step - 1 if len(starts) > 1 else -1  # Several blocks are powers of two.
     firsts = [low for low, high in itertools.pairwise(edges) if low < high]
     gaps[firsts] = positions[firsts]
     digests = digests_of_words(positions, values, edges)
     by_block = zip(_planes(gaps, edges, codec), _planes(steps, edges, codec), strict=True)
     for at, (of_gaps, of_steps) in enumerate(by_block):
-        planes, changes = [*of_gaps, *of_steps], edges[at + 1] - edges[at]
-        head = _BODY_HEADER.pack(digests[at], changes)
-        head += struct.pack(f"<{len(planes)}I", *map(len, planes))
-        raw_size = min(block_size, new.nbytes - starts[at] * width)
-        header = FRAME_HEADER.pack(DIFFERENCE, width, raw_size, len(head) + _size(planes))
-        yield [as_bytes(header + head), *planes] if changes else []
+        block, changes = new[starts[at] :][: starts.step], edges[at + 1] - edges[at]
+        yield _frame(block, digests[at], changes, [*of_gaps, *of_steps])
+
+
+def _changes(new: Words, old: Words, positions: Positions) -> tuple[Words, Words, Words]:
+    """The new values, the gaps and the steps. The first gap is left for the caller to set."""
+    values, gaps = new.take(positions), np.empty(len(positions), _GAP)
+    np.subtract(positions[1:], positions[:-1], out=gaps[1:], casting="unsafe")
+    gaps -= 1
+    return values, gaps, _zigzag(values - old.take(positions))
+
+
+def _frame(block: Words, digest: int, changes: int, planes: list[Bytes]) -> list[Bytes]:
+    if not changes:
+        return []
+    head = _BODY_HEADER.pack(digest, changes) + struct.pack(f"<{len(planes)}I", *map(len, planes))
+    header = FRAME_HEADER.pack(DIFFERENCE, block.itemsize, block.nbytes, len(head) + _size(planes))
+    return [as_bytes(header + head), *planes]
 
 
 def _zigzag(steps: Words) -> Words:
@@ -225,38 +260,51 @@ def _zigzag(steps: Words) -> Words:
 
 
 def _planes(words: Words, edges: Sequence[int], codec: Codec) -> Iterator[list[Bytes]]:
-    """For each block, from the lowest byte up. Those above its largest word's are left empty."""
+    """The stored planes of each block's words."""
     firsts = [low for low, high in itertools.pairwise(edges) if low < high]
-    largest = dict(zip(firsts, np.maximum.reduceat(words, firsts).tolist(), strict=True))
-    used = {low: -(-word.bit_length() // 8) for low, word in largest.items()}
-    planes = [
-        (words >> 8 * byte if byte else words).astype(np.uint8)
-        for byte in range(max(used.values(), default=0))
-    ]
+    largest = np.maximum.reduceat(words, firsts).tolist()
+    used = dict(zip(firsts, map(_bytes_in, largest), strict=True))
+    planes = _low_planes(words, max(used.values(), default=0))
     for low, high in itertools.pairwise(edges):
-        stored = [codec.shrink(plane[low:high]) for plane in planes[: (low < high) and used[low]]]
-        yield stored + [empty_bytes(0)] * (words.itemsize - len(stored))
+        own = [plane[low:high] for plane in planes[: used[low] if low < high else 0]]
+        yield _stored(own, words.itemsize, codec)
 
 
-def _joined(
-    by_block: Sequence[list[Bytes]], edges: Sequence[int], dtype: npt.DTypeLike, codec: Codec
-) -> npt.NDArray[Any]:
-    """The words whose stored planes these are, from the highest plane down."""
-    words, plane = None, empty_bytes(edges[-1])
-    for of_blocks in reversed([*zip(*by_block, strict=True)]):
-        if words is None and not any(map(len, of_blocks)):
-            continue
+def _bytes_in(word: int) -> int:
+    return -(-word.bit_length() // 8)
+
+
+def _low_planes(words: Words, count: int) -> list[Bytes]:
+    return [(words >> 8 * byte if byte else words).astype(np.uint8) for byte in range(count)]
+
+
+def _stored(planes: Iterable[Bytes], width: int, codec: Codec) -> list[Bytes]:
+    """From the lowest byte up. Those above `planes` are all zeros, and are left empty."""
+    stored = list(map(codec.shrink, planes))
+    return stored + [empty_bytes(0)] * (width - len(stored))
+
+
+def _expanded(by_block: Sequence[list[Bytes]], edges: Sequence[int], codec: Codec) -> list[Bytes]:
+    """Each plane for all blocks together, from the lowest up to the last that is not empty."""
+    by_byte = [*zip(*by_block, strict=True)]
+    while len(by_byte) > 1 and not any(map(len, by_byte[-1])):
+        by_byte.pop()
+    planes = [empty_bytes(edges[-1]) for _ in by_byte]
+    for plane, of_blocks in zip(planes, by_byte, strict=True):
         for stored, (low, high) in zip(of_blocks, itertools.pairwise(edges), strict=True):
             if stored.size:
                 codec.expand(stored, plane[low:high])
             else:
                 plane[low:high] = 0
-        if words is None:
-            words = plane.astype(dtype)
-        else:
-            words <<= 8
-            words |= plane
-    return np.zeros(edges[-1], dtype) if words is None else words
+    return planes
+
+
+def _joined(planes: list[Bytes], piece: slice, dtype: npt.DTypeLike) -> npt.NDArray[Any]:
+    words = planes[-1][piece].astype(dtype)
+    for plane in reversed(planes[:-1]):
+        words <<= 8
+        words |= plane[piece]
+    return words
 
 
 def _size(parts: list[Bytes]) -> int:

@@ -232,11 +232,11 @@ class Patching:
         for batch in _batches(stacks, most_changes):
             if any(each.width != layout.dtype.itemsize for each in batch):
                 raise CorruptCheckpointError("a difference has words of another width")
-            positions, steps = decode_differences(batch, worker.codec)
             whole.update({each.start: each.digest for each in batch})
-            for target in sink.targets:
-                own[target].update(_apply_to(target, layout, batch, positions, steps, worker))
-            worker.reset()
+            for positions, steps in decode_differences(batch, worker.codec, most_changes):
+                for target in sink.targets:
+                    own[target].update(_apply_to(target, layout, batch, positions, steps, worker))
+                worker.reset()
         for target, digests in own.items():
             place = _Place(address_of(sink.item.location), target.box, target.key)
             self._outcome.digests += [

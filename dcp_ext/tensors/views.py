@@ -120,7 +120,8 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
 
 def copy_whole(tensor: torch.Tensor, out: torch.Tensor) -> None:
     """Bit for bit, on the current stream."""
-    _copy(out, tensor)
+    # Torch would flip the signs in pinned memory at once, before the device's bytes arrive there.
+    _copy(out, tensor if tensor.is_cpu else tensor.resolve_conj().resolve_neg())
 
 
 def copy_range(tensor: torch.Tensor, start: int, out: torch.Tensor) -> None:

@@ -33,6 +33,8 @@ def on_device(rank=0):
         "replicated": weights(3 * MiB, dtype=torch.bfloat16).to(DEVICE),
         "strided": weights(900, 700).to(DEVICE).t(),
         f"of rank {rank}": weights(9, seed=rank).to(DEVICE),
+        "conjugate": torch.view_as_complex(weights(MiB, 2)).to(DEVICE).conj(),
+        "in large blocks": weights(2048, 2048, dtype=torch.bfloat16).to(DEVICE),
         "one element": weights(1, 4).to(DEVICE)[:, 0],
     }
 

@@ -110,3 +110,13 @@ def test_a_model_directory_goes_out_and_in(tmp_path):
         load_full(tmp_path, target := blank(state))
     assert stream.copies
     assert bits(target) == bits({key: tensor.half().float() for key, tensor in state.items()})
+
+
+def test_a_view_with_flipped_signs_is_resolved_on_the_device(tmp_path):
+    state = {"conjugate": torch.view_as_complex(weights(500, 2)).conj()}
+    with stand_in_device(is_late=True):
+        save_full(tmp_path / "model", state)
+        save(state, tmp_path / "checkpoint")
+    assert (
+        loaded(state, tmp_path / "model") == loaded(state, tmp_path / "checkpoint") == bits(state)
+    )

@@ -1,4 +1,5 @@
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from dcp_ext.tensors.buffers import Arena, as_bytes, checksum, empty_bytes
 from dcp_ext.tensors.fingerprints import digests_of_words
 from dcp_ext.tensors.views import bytes_of
 from tests.deltas import drifting
-from tests.support import weights
+from tests.support import MiB, weights
 
 
 def joined(parts):
@@ -99,9 +100,32 @@ def test_blocks_that_are_taken_together_get_the_frames_that_they_get_alone(
         elif len(frame):
             parsed.append(parse_difference(frame, start, len(block)))
     if parsed:
-        positions, found = decode_differences(parsed, Codec())
-        old.view(steps.dtype)[positions] += found
+        for positions, found in decode_differences(parsed, Codec(), missing + 1):
+            old.view(steps.dtype)[positions] += found
     assert old.tobytes() == new.tobytes()
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_dense_difference_of_a_large_block_takes_little_memory(width):
+    rng = np.random.default_rng(0)
+    old = rng.integers(0, 256, 4 * MiB, np.uint8)
+    steps = rng.random(old.size // width) < 0.9
+    steps[100_000:400_000] = False
+    new = (old.view(f"<u{width}") + steps).view(np.uint8)
+    [(parts, _)] = encode_smallest(new, old, new.size, width, [new.size], Codec(), Arena(0), None)
+    sparse = encode_smallest(
+        new, old, new.size, width, [new.size], Codec(), Arena(0), np.flatnonzero(steps)
+    )
+    assert joined(parts).tobytes() == joined(sparse[0].parts).tobytes()
+    stack, out = joined([whole(old, width), *parts]), empty_bytes(new.size)
+    tracemalloc.start()
+    try:
+        decode_block(
+            Block(1, 0, stack.size, 0, out.size, None, checksum([new])), stack, out, Codec()
+        )
+        assert tracemalloc.get_traced_memory()[1] < 16 * MiB // width + 2 * MiB
+    finally:
+        tracemalloc.stop()
 
 
 def test_each_block_takes_the_smallest_of_its_three_forms():
@@ -139,7 +163,7 @@ def test_a_malformed_difference_is_damage(width, count, sizes, planes, problem):
     body = struct.pack(f"<QI{len(sizes)}I", 0, count, *sizes) + planes
     frame = as_bytes(FRAME_HEADER.pack(3, width, 300, len(body)) + body)
     with pytest.raises(CorruptCheckpointError, match=problem):
-        decode_differences([parse_difference(frame, 0, 300)], Codec())
+        next(decode_differences([parse_difference(frame, 0, 300)], Codec()))
 
 
 def test_a_digest_is_the_sum_of_its_parts_and_sees_errors_that_cancel():
