@@ -128,13 +128,13 @@ def _read(file: BlockFile, request: list[BlockRead], worker: Worker) -> list[Byt
 
 def _runs(request: list[BlockRead]) -> list[tuple[Sink, list[Block]]]:
     runs: list[tuple[Sink, list[Block]]] = []
-    follower = None
+    last_sink, run, number, end = None, list[Block](), 0, 0
     for sink, block, _ in request:
-        if follower == (sink, block.number, block.offset):
-            runs[-1][1].append(block)
+        if sink is last_sink and block.number == number and block.offset == end:
+            run += (block,)
         else:
-            runs.append((sink, [block]))
-        follower = sink, block.number + 1, block.offset + block.size
+            runs += ((sink, run := [block]),)
+        last_sink, number, end = sink, block.number + 1, block.offset + block.size
     return runs
 
 

@@ -31,7 +31,7 @@ from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes
 from dcp_ext.tensors.casts import check_cast, describe_cast, may_lose
 from dcp_ext.tensors.devices import stream_for
-from dcp_ext.tensors.views import Layout, Window, address_range, is_dense
+from dcp_ext.tensors.views import Layout, Window, address_range, is_dense, memory_of
 
 _FORM = operator.itemgetter(0)
 
@@ -58,20 +58,26 @@ class Target:
         """The given one, if workers write straight into it."""
         return self.tensor if self._temporary is None else None
 
+    def memory_for(self, layout: Layout) -> Bytes | None:
+        """The tensor's own, if all of the stored bytes belong there as they are."""
+        tensor = self.tensor
+        if tensor is None or tensor.dtype != layout.dtype or layout.order:
+            return None
+        is_whole = self.box.sizes == layout.shape and not any(self.box.offsets)
+        return memory_of(tensor) if is_whole else None
+
     def window(self, layout: Layout, part: Box | None) -> Window:
         """On the stored tensor, or on the `part` of it that will arrive."""
-        tensor, check = self.tensor, None
-        if self.box.sizes != layout.shape:
-            self._check_within(layout.shape)
-        if tensor is None:
-            tensor = torch.empty(self.box.sizes, dtype=layout.dtype, device="cpu")
-            self.tensor = self._temporary = tensor
-        if tensor.dtype != layout.dtype:
-            check = self._note_cast(layout.dtype, tensor)
+        self._check_within(layout.shape)
+        if self.tensor is None:
+            self.tensor = torch.empty(self.box.sizes, dtype=layout.dtype, device="cpu")
+            self._temporary = self.tensor
+        check = self._note_cast(layout.dtype, self.tensor)
         if part:
-            box = self.box.relative_to(part)
-            return Window(tensor, box, Layout(layout.dtype, part.sizes), check)
-        return Window(tensor, self.box, layout, check)
+            return Window(
+                self.tensor, self.box.relative_to(part), Layout(layout.dtype, part.sizes), check
+            )
+        return Window(self.tensor, self.box, layout, check)
 
     def take_from(self, stored: torch.Tensor) -> None:
         """For a tensor that could only be loaded whole."""
@@ -139,7 +145,13 @@ class ItemSink(Sink):
 
     @staticmethod
     def of(item: StoredItem, url: str, destination: Destination) -> "ItemSink":
-        return (StreamSink if item.layout is None else TensorSink)(item, url, destination)
+        if item.layout is None:
+            return StreamSink(item, url, destination)
+        if not item.has_crc and len(destination.targets) == 1 and not destination.take_bytes:
+            memory = destination.targets[0].memory_for(item.layout)
+            if memory is not None:
+                return MemorySink(item, url, destination, memory)
+        return WindowSink(item, url, destination)
 
     @property
     def cast(self) -> str | None:
@@ -176,9 +188,8 @@ class ItemSink(Sink):
         if self._destination.take_bytes:
             raise located(StateMismatchError(f"{self.key!r} was saved as a tensor."), key=self.key)
         self._windows = [target.window(layout, self.item.part) for target in self.targets]
-        self.raw_size = sum([window.size for window in self._windows])
-        if len(self._windows) != 1 or not self._windows[0].is_whole or self.item.part:
-            self.stored_share = min(1.0, self.raw_size / layout.size) if layout.size else 1.0
+        self.raw_size = sum(target.box.volume for target in self.targets) * layout.dtype.itemsize
+        self.stored_share = min(1.0, self.raw_size / layout.size) if layout.size else 1.0
 
     def _put(self, start: int, data: Bytes, worker: Worker, *, is_staged: bool = False) -> None:
         """`data` is flat, or else it is split into planes, as `Window.put_planes` takes it."""
@@ -190,10 +201,46 @@ class ItemSink(Sink):
                 (window.put if data.ndim == 1 else window.put_planes)(start, source)
 
 
-class TensorSink(ItemSink):
-    """A dense tensor's blocks. They are read and decoded in place if the target allows it.
+class MemorySink(ItemSink):
+    """The usual item on the host: a whole tensor, for a like one.
 
-    Otherwise a run of them is staged, and goes to each target with one copy.
+    `WindowSink` would do, but with tensors of a megabyte its set-up slows a load by a tenth.
+    """
+
+    holds_copy = False
+
+    def __init__(self, item: StoredItem, url: str, destination: Destination, memory: Bytes) -> None:
+        super().__init__(item, url, destination)
+        self.raw_size, self._memory, self._is_framed = memory.size, memory, item.is_framed
+
+    def claim_targets(self, queue: ReadQueue) -> None:
+        [target] = self.targets
+        assert target.tensor is not None
+        queue.claim(target.key, start := target.tensor.data_ptr(), start + self.raw_size)
+
+    def landing_for(self, run: list[Block], worker: Worker) -> Landing:
+        if self._is_framed:
+            return super().landing_for(run, worker)
+        memory, take = self._memory, worker.arena.take
+        stored = [memory[b.start : b.start + b.size] if b.start >= 0 else take(b.size) for b in run]
+        return stored, None
+
+    def take(self, run: list[Block], stored: list[Bytes], worker: Worker) -> None:
+        for block, content in zip(run, stored, strict=True):
+            if block.start < 0:
+                continue
+            place = self._memory[block.start : block.start + block.raw_size]
+            if self._is_framed:
+                with self._naming_damage:
+                    decode_block(block, content, place, worker.codec)
+            else:
+                place[:] = content
+
+
+class WindowSink(ItemSink):
+    """A dense tensor's blocks, for targets that want part of it, another dtype or a device.
+
+    A run of blocks is staged and goes to each target with one copy, unless it can lie in place.
     """
 
     _tail = b""
@@ -203,11 +250,8 @@ class TensorSink(ItemSink):
         assert item.layout
         self._layout, self._is_framed = item.layout, item.is_framed
         self._crcs: dict[int, tuple[int, int]] = {}
-        try:
+        with self._naming_damage:
             self._bind(item.layout)
-        except CorruptCheckpointError:
-            with self._naming_damage:
-                raise
         first, *others = self.targets
         self._only = None if others else self._windows[0]
         self.holds_copy = bool(others) or first.own_tensor is None

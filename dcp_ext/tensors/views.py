@@ -186,10 +186,9 @@ class Window:
         if order:
             target, box = target.permute(order), box.permuted(order)
             shape = tuple(shape[dim] for dim in order)
-        self.is_whole = box.sizes == shape
-        elements = range(math.prod(shape)) if self.is_whole else box.span(shape)
-        volume = elements.stop if self.is_whole else box.volume
-        self._gapless, self.size = elements.stop - elements.start == volume, volume * dtype.itemsize
+        is_whole = box.sizes == shape
+        elements = range(box.volume) if is_whole else box.span(shape)
+        self._gapless = is_whole or len(elements) == box.volume
         self.start, self.stop = elements.start * dtype.itemsize, elements.stop * dtype.itemsize
         # If the target holds the stored bytes as they are, one of these two is its memory.
         self._memory: Bytes | None = None
