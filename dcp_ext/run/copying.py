@@ -169,6 +169,7 @@ class StepCopy:
         own = (Rollback.starting(record.timeline, 0),) if record.timeline.forks else ()
         run = merged([scan.run(), Run((), (*origin.rollbacks, *own), pins=origin.pins)])
         run.check_is_one(f"A copy to {root.url!r}", record.timeline)
+        _check_abandons_only_copies(scan, run)
         run = replace(run, folders=tuple(f for f in run.folders if f.step in (step, *later)))
         staying = [f for f in run.folders if f.step == step and not f.is_being_removed]
         same = next((f for f in staying if _holds(f, save, root, purpose)), None)
@@ -223,7 +224,10 @@ class StepCopy:
                     f"{where}: {folder.name!r} there is not Checkpointer's ({folder.problem})."
                 )
         if run.has_abandoned(record.save):
-            raise CheckpointExistsError(f"{where}: a rollback there has set it aside.")
+            raise CheckpointExistsError(
+                f"{where}: a rollback there has set it aside. If a job has resumed in that copy, "
+                "it is a branch of its own now, so copy to a new directory."
+            )
         in_the_way = {
             f.step
             for f in finished(run)
@@ -233,6 +237,24 @@ class StepCopy:
             raise CheckpointExistsError(
                 f"{where}: it has the steps {some_of(sorted(in_the_way))} from other saves."
             )
+
+
+def _check_abandons_only_copies(scan: Scan, run: Run) -> None:
+    """A rollback that a copy brings along must not end the training in the destination itself."""
+    if not (new := [each for each in run.rollbacks if each.name not in scan.present]):
+        return
+    first = min(fork.step for each in new for fork in each.timeline.forks or [each])
+    scan.examine([step for step in scan.steps.values() if step > first])
+    here = scan.root.url.rstrip("/")
+    if own := [
+        folder.step
+        for folder in scan.run().having("committed")
+        if folder.record and folder.record.root.rstrip("/") == here and run.sets_aside(folder)
+    ]:
+        raise CheckpointExistsError(
+            f"A copy to {scan.root.url!r} would set aside the steps {some_of(own)}, which were "
+            "saved there: the source has branched off before them. Copy to a new directory."
+        )
 
 
 def _holds(folder: Folder, save: StoredSave, root: Directory, purpose: Purpose) -> bool:

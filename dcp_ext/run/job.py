@@ -11,6 +11,7 @@ from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
 from dcp_ext.distributed.private_group import PrivateRankGroup
 from dcp_ext.drop_in.options import Options
 from dcp_ext.errors import (
+    CheckpointError,
     CheckpointNotFoundError,
     StorageError,
     warn,
@@ -114,7 +115,7 @@ class Job:
 
     def survey_to_write(self, step: int, wanted: Callable[[Run], Iterable[int]]) -> Run:
         survey = self.leaders.survey_to_write(step, self._also_uneven(wanted), self.on_other_nodes)
-        return self._noted(survey)
+        return self._noted(survey, is_save=True)
 
     def pin(self, step: int) -> None:
         """Writes the pin and then looks for a removal marker. A remover does the reverse."""
@@ -145,7 +146,7 @@ class Job:
         known = self.on_other_nodes.all_numbers()
         return lambda survey: [*wanted(survey.run), *survey.uneven - known]
 
-    def _check_mirror_is_own(self, run: Run) -> None:
+    def _check_mirror_is_own(self, run: Run, *, is_save: bool) -> None:
         is_empty = not any(f.tier == "root" and f.status != "unfinished" for f in run.folders)
         if not (is_empty and (newest := run.latest())):
             return
@@ -153,11 +154,16 @@ class Job:
         if notice := self.leaders.team.decide(
             lambda: None if is_known else self.tiers.check_mirror_is_own(newest)
         ):
-            self.warn(notice)
+            if is_save:  # Retention would remove the other root's steps from the mirror.
+                raise CheckpointError(
+                    f"{notice} To go on with that run, call restore() first. Give a new run a new "
+                    "mirror."
+                )
+            self.warn(f"{notice} That run goes on in {self.tiers.root.url!r}.")
         self.history.knows_mirror = True
 
-    def _noted(self, survey: Survey) -> Run:
-        self._check_mirror_is_own(survey.run)
+    def _noted(self, survey: Survey, *, is_save: bool = False) -> Run:
+        self._check_mirror_is_own(survey.run, is_save=is_save)
         as_before = survey.uneven & survey.run.unexamined
         kept = (folder for folder in self.on_other_nodes.folders if folder.step in as_before)
         self.on_other_nodes = Run((*kept, *survey.elsewhere), survey.run.rollbacks)

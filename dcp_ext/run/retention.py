@@ -80,7 +80,7 @@ class Retention(Policy):
             for step, value in self._known_best(run, newest.step) or ()
             if step in run.unexamined
         }
-        metrics = {**known, **self._metrics(run), newest.step: self.metric(newest.info)}
+        metrics = {**known, **self._metrics(run), newest.step: self._metric_of(newest)}
         return self._ranked(metrics)[: self.keep_best]
 
     def best_steps(self, run: Run) -> list[int]:
@@ -136,12 +136,19 @@ class Retention(Policy):
         held |= {step for step in steps if self.keep_every and step % self.keep_every == 0}
         for omitted in newest.omitted_rules:
             held |= _kept_by(omitted, steps)
-        return set(steps) - held - {last_finite_step(run, newest)}
+        if (finite := last_finite_step(run, newest)) is not None:
+            held.add(finite)
+        elif newest.non_finite:  # Any step that was never checked may be the last finite one.
+            held |= {step for step in steps if (r := run.committed(step)) and not r.non_finite}
+        return set(steps) - held
+
+    def _metric_of(self, record: StepRecord) -> float | None:
+        return None if record.non_finite else self.metric(record.info)
 
     def _metrics(self, run: Run) -> dict[int, float | None]:
         records = (folder.record for folder in run.having("committed") if folder.record)
         return {
-            each.step: self.metric(each.info)
+            each.step: self._metric_of(each)
             for each in sorted(records, key=lambda each: each.created)
         }
 
@@ -189,7 +196,7 @@ def last_finite_step(run: Run, record: StepRecord) -> int | None:
     if not record.non_finite:
         return None
     earlier = (run.committed(step) for step in run.steps() if step < record.step)
-    finite = [each.step for each in earlier if each and not each.non_finite]
+    finite = [each.step for each in earlier if each and each.is_known_finite]
     # The record vouches for a step that has not been examined. A late mirror may not have it.
     if record.last_finite_step in run.unexamined:
         finite.append(record.last_finite_step)

@@ -72,6 +72,11 @@ class StepRecord:
     last_finite_step: int | None = None  # before this one, if this one is not finite
 
     @property
+    def is_known_finite(self) -> bool:
+        """Format version 1, which had no `root`, did not check the weights."""
+        return bool(self.root) and not self.non_finite
+
+    @property
     def save(self) -> "SaveRef":
         return SaveRef(self.step, self.id, self.timeline.id)
 

@@ -232,7 +232,7 @@ class Saving:
         previous = self.job.history.latest(run)
         last_finite = None
         if previous and self.non_finite:
-            last_finite = previous.last_finite_step if previous.non_finite else previous.step
+            last_finite = previous.step if previous.is_known_finite else previous.last_finite_step
         return StepRecord(
             id="",
             step=self.step,

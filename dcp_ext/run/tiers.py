@@ -73,7 +73,7 @@ class Tiers:
         """For an empty root, which has either lost its steps or is a new run's.
 
         Raises if the mirror's `newest` step was saved in another root that still serves its run.
-        If that root is gone, as a job's scratch directory is, it returns a warning.
+        If that root is gone, as a job's scratch directory is, it returns a notice.
         """
         own = {tier.url.rstrip("/") for tier in (self.root, self["mirror"])}
         if not newest.root or newest.root.rstrip("/") in own:
@@ -85,7 +85,7 @@ class Tiers:
                 f"{whose}, and {self.root.url!r} has none. Give a new run a new mirror. To go on "
                 "with that run, use its root, or copy its steps into this one with `dcp-ext cp`."
             )
-        return f"{whose}, which is not to be found here. That run goes on in {self.root.url!r}."
+        return f"{whose}, which is not to be found here."
 
 
 def _holds_run(path: Path, run_id: str) -> bool:

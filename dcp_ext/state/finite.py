@@ -13,8 +13,8 @@ from dcp_ext.pauses import autograd_paused
 from dcp_ext.planning.containers import is_state_of_optimizer
 from dcp_ext.planning.saved_tree import Adapter
 from dcp_ext.state.state_tree import held_by, statefuls
-from dcp_ext.tensors.shards import allocated_parts, is_parameter
-from dcp_ext.tensors.tree import KeyPath, all_members, dotted, leaves, value_at
+from dcp_ext.tensors.shards import allocated_parts, is_parameter, is_trained_parameter
+from dcp_ext.tensors.tree import KeyPath, all_members, dotted, holds, leaves, versions_of
 
 _CHECKED_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
@@ -22,7 +22,7 @@ _CHECKED_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 class _Weight(NamedTuple):
     path: KeyPath
     part: torch.Tensor  # this rank's
-    may_be_infinite: bool  # It is not known to be a parameter, so it may be a mask.
+    may_be_infinite: bool  # It is not known to be trained, so it may be a mask.
 
     def rules_out(self, value: float) -> bool:
         return math.isnan(value) if self.may_be_infinite else not math.isfinite(value)
@@ -41,35 +41,46 @@ def non_finite_weights(state: Mapping[Any, Any], plain: Mapping[Any, Any]) -> li
 
 
 def _weights(state: Mapping[Any, Any], plain: Mapping[Any, Any]) -> Iterator[_Weight]:
-    """A model's parameters. Where no model tells which those are, every tensor but a scalar."""
-    owners = dict(statefuls(state))
+    """Models' parameters, and the tensors of their plain state dicts.
+
+    In a state without any model, the weights may be anywhere, so every tensor but a scalar counts.
+    """
+    owners, marked, unmarked = dict(statefuls(state)), list[KeyPath](), list[KeyPath]()
 
     def members(path: KeyPath, value: Any) -> Any:
-        if path in owners and not _may_hold_weights(owners[path], value):
-            return ()
+        if isinstance(owners.get(path), nn.Module) or Adapter.of(value) is not None:
+            marked.append(path)
+        elif _is_of_model(value) or any(map(_is_module, held_by(owners.get(path)))):
+            unmarked.append(path)
+        elif path in owners and not holds(value, _is_of_model):
+            return ()  # such as a data loader, whose samples may well hold NaN
         if isinstance(value, Mapping):
             return [(k, each) for k, each in value.items() if not is_state_of_optimizer(value, k)]
         return all_members(path, value)
 
-    models = {at for at, each in owners.items() if _is_model(each, value_at(plain, at))}
-    for path, value in leaves(plain, members):
-        if not torch.is_tensor(value):
-            continue
-        is_known = is_parameter(value)
-        if is_known or (value.dim() and not any(path[: len(at)] == at for at in models)):
+    def lies_in(path: KeyPath, containers: list[KeyPath]) -> bool:
+        return any(path[: len(at)] == at for at in containers)
+
+    tensors = [(path, value) for path, value in leaves(plain, members) if torch.is_tensor(value)]
+    anywhere = not (marked or unmarked)
+    for path, value in tensors:
+        if is_parameter(value) or (
+            value.dim() and not lies_in(path, marked) and (anywhere or lies_in(path, unmarked))
+        ):
             parts = (p for p in allocated_parts(path, value) if p.dtype in _CHECKED_DTYPES)
-            yield from (_Weight(path, part, not is_known) for part in parts if part.numel())
+            may_be_infinite = not is_trained_parameter(value)
+            yield from (_Weight(path, part, may_be_infinite) for part in parts if part.numel())
 
 
-def _is_model(stateful: object, state_dict: Any) -> bool:
-    """Whether its parameters are marked, as those of a module and of a `TrainState` are."""
-    return isinstance(stateful, nn.Module) or Adapter.of(state_dict) is not None
+def _is_module(value: object) -> bool:
+    return isinstance(value, nn.Module)
 
 
-def _may_hold_weights(stateful: object, state_dict: Any) -> bool:
-    """A data loader does not, and its samples may well hold NaN."""
-    has_module = any(isinstance(each, nn.Module) for each in held_by(stateful))
-    return has_module or _is_model(stateful, state_dict)
+def _is_of_model(value: object) -> bool:
+    """Whether it is the state dict of a module or of a `TrainState`."""
+    if not isinstance(value, dict):
+        return False
+    return versions_of(value) is not None or Adapter.of(value) is not None
 
 
 def _failing(

@@ -49,7 +49,7 @@ def state_dict_of(model: nn.Module) -> dict[str, Any]:
         if isinstance(state_dict[key], torch.Tensor):
             state_dict[key] = declared_like(state_dict[key], tensor)
             if isinstance(tensor, nn.Parameter):
-                mark_parameter(state_dict[key])
+                mark_parameter(state_dict[key], is_trained=tensor.requires_grad)
     return state_dict
 
 

@@ -196,8 +196,12 @@ def declare(tensor: torch.Tensor, like: torch.Tensor) -> None:
     vars(tensor).update({tag: getattr(like, tag) for tag in SHARD_TAGS})
 
 
-def mark_parameter(tensor: torch.Tensor) -> None:
-    vars(tensor)[_PARAMETER_TAG] = True
+def mark_parameter(tensor: torch.Tensor, *, is_trained: bool = True) -> None:
+    vars(tensor)[_PARAMETER_TAG] = is_trained
+
+
+def is_trained_parameter(tensor: torch.Tensor) -> bool:
+    return is_parameter(tensor) and bool(getattr(tensor, _PARAMETER_TAG, tensor.requires_grad))
 
 
 def is_parameter(value: object) -> bool:

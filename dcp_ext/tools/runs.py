@@ -1,6 +1,7 @@
 """`cp` and `prune`, which change a run from outside its job."""
 
 import dataclasses
+import functools
 from collections.abc import Container, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal
@@ -23,7 +24,7 @@ from dcp_ext.run.copying import Purpose, StepCopy, StoredSave, copy_file
 from dcp_ext.run.exports import copy_exports
 from dcp_ext.run.history import finished
 from dcp_ext.run.pruning import WholeRun
-from dcp_ext.run.retention import Retention
+from dcp_ext.run.retention import Retention, last_finite_step
 from dcp_ext.run.run_files import RECORD, Policy, StepRecord
 from dcp_ext.run.scan import Run
 from dcp_ext.tensors.buffers import MiB
@@ -245,12 +246,18 @@ def prune(
     retention = dataclasses.replace(Retention.recorded(whole.run), **changes)
     if "best_by" in changes and not retention.best_steps(whole.run):
         raise ValueError(f"No step has a number under {retention.best_by!r} in its info.")
-    if whole.doomed(retention).steps or (set_aside and whole.run.having("set aside")):
+    # To clear away a rollback's steps is not to give up the milestones.
+    doom = functools.partial(
+        whole.doomed, retention, honours_omitted_rules=set_aside and not changes
+    )
+    if doom().steps or (set_aside and whole.run.having("set aside")):
         _check_all_is_seen(whole.folders_of(steps[-1]))
-        if not dry_run:
-            _check_is_sound(whole, steps[-1], progress)
+        if not dry_run and (newest := whole.run.latest()):
+            _check_is_sound(whole, newest.step, "newest", progress)
+            if (finite := last_finite_step(whole.run, newest)) is not None:
+                _check_is_sound(whole, finite, "last finite", progress)
     set_aside_removed = whole.remove_set_aside(dry_run=dry_run) if set_aside else []
-    doomed = whole.doomed(retention)
+    doomed = doom()
     spared = {} if dry_run else whole.remove(doomed)
     removed = sorted(doomed.expired - spared.keys())
     return Pruning(
@@ -264,14 +271,14 @@ def prune(
     )
 
 
-def _check_is_sound(whole: WholeRun, step: int, progress: Progress) -> None:
+def _check_is_sound(whole: WholeRun, step: int, role: str, progress: Progress) -> None:
     """Otherwise the steps that are about to go may be the only ones that load."""
     if not (damage := verify(whole.folders_of(step), progress).damage):
         return
     if whole.has_changed(step):
         raise CheckpointError(f"A job has replaced step {step} meanwhile. Run prune again.")
     raise CorruptCheckpointError(
-        f"Nothing was removed, because the newest step, {step}, is damaged. {damage[0].file}: "
+        f"Nothing was removed, because the {role} step, {step}, is damaged. {damage[0].file}: "
         f"{damage[0].problem.rstrip('.')}. Mend it from a copy, or save a later step first."
     )
 

@@ -1,6 +1,8 @@
 """A run that diverges keeps its last finite step, and says which that is."""
 
 import math
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from tests.cli.support import run, run_json
 from tests.layouts import trained
 from tests.ranks import run_ranks
 from tests.runs import restored
-from tests.support import our_warnings, warns
+from tests.support import data_files, flip_bit, our_warnings, warns
 
 
 def linear(value=None, dtype=torch.float32):
@@ -68,10 +70,46 @@ def test_masks_buffers_samples_and_figures_are_no_weights():
         "plain": {"mask": mask, "loss": torch.tensor(math.nan), "empty": torch.ones(0)},
         "loader": Holder(None, {"samples": torch.full((2,), math.nan)}),
     }
+    model.frozen = torch.nn.Parameter(mask, requires_grad=False)
+    state["losses"] = torch.full((9,), math.nan)
     assert found_in(state) == []
+    assert found_in({"losses": state["losses"]}) == ["losses"]
     bad = linear(math.nan)
     state = {"plain": bad.state_dict(), "app": Holder(bad, {"model": bad.state_dict()})}
     assert found_in(state) == ["app.model.weight", "plain.weight"]
+    state = {"net": model, "app": Holder(None, {"inner": TrainState(bad).state_dict()})}
+    assert found_in(state | {"far": Holder(None, bad.state_dict())}) == [
+        "app.inner.model.weight",
+        "far.weight",
+    ]
+
+
+def test_a_step_that_is_not_finite_is_never_the_best(tmp_path):
+    checkpoints = Checkpointer(tmp_path, keep_last=1, keep_best=1, best_by="loss")
+    with warns("Step 2 has NaN"):
+        for step, value, loss in ((1, None, 1), (2, math.nan, 0), (3, None, 2)):
+            checkpoints.save(step, {"net": linear(value)}, info={"loss": loss})
+    assert (checkpoints.steps(), checkpoints.best_step()) == ([1, 3], 1)
+
+
+def test_steps_that_were_never_checked_stay_while_no_later_one_is_finite(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "run-v1", root := tmp_path / "run")
+    checkpoints = Checkpointer(root, keep_last=1)
+    earlier = checkpoints.steps()
+    with warns("No earlier step is known to be finite"):
+        for step in (1000, 1001):
+            checkpoints.save(step, {"net": linear(math.nan)})
+    assert earlier
+    assert checkpoints.steps() == [*earlier, 1001]
+
+
+def test_prune_removes_nothing_if_the_last_finite_step_is_damaged(tmp_path):
+    with Checkpointer(tmp_path) as checkpoints, warns("Step 3 has NaN"):
+        for step, value in ((1, None), (2, None), (3, math.nan)):
+            checkpoints.save(step, {"net": linear(value)})
+    flip_bit(data_files(tmp_path / "checkpoint-2")[0], 900)
+    run("prune", tmp_path, "--keep-last", "1", code=1)
+    assert checkpoints.steps() == [1, 2, 3]
 
 
 @pytest.mark.parametrize("options", [{}, {"max_deltas": 2}, {"mirror_every": 1}])
