@@ -28,8 +28,7 @@ class Worker:
     """What one thread needs to run tasks."""
 
     def __init__(self, task_size: int, *, has_own_thread: bool, folds: bool = False) -> None:
-        self._folds = folds
-        self._task_size, self._has_own_thread = task_size, has_own_thread
+        self._task_size, self._has_own_thread, self._folds = task_size, has_own_thread, folds
         self.arena = Arena(task_size + min(task_size, 2 * LARGE_BLOCK_SIZE) + _SLACK)
         self._pinned = Arena(task_size, devices.pinned_bytes)
         self._current: DeviceStream = None

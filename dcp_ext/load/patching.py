@@ -10,14 +10,14 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch.distributed.checkpoint.planner import ReadItem
 
 from dcp_ext.engine.data_file import NamingDamage
-from dcp_ext.engine.pipeline import Pipeline, Worker
+from dcp_ext.engine.pipeline import Pipeline, Task, Worker
 from dcp_ext.engine.read_loop import BlockRead, ReadQueue, Sink
 from dcp_ext.engine.resources import Budget
 from dcp_ext.errors import CorruptCheckpointError
@@ -47,6 +47,8 @@ from dcp_ext.tensors.views import (
 
 _BYTES_PER_CHANGE = 16  # of a task's size. With them, a worker holds about twice that size.
 _PATCHED_PER_TASK = 4  # A patch touches few of its blocks' bytes, so its tasks span that many.
+
+_Blocks: TypeAlias = dict[Block, Bytes]
 
 
 class _Place(NamedTuple):
@@ -100,7 +102,7 @@ class _Fetched(ItemSink):
     def __init__(self, sink: ItemSink) -> None:
         super().__init__(sink.item, sink.url, Destination())
         self.sink, self.raw_size, self.stored_share = sink, sink.raw_size, sink.stored_share
-        self.blocks: dict[Block, Bytes] = {}
+        self.blocks: _Blocks = {}
 
     def wanted_blocks(self) -> list[Block]:
         return self.sink.wanted_blocks()
@@ -111,12 +113,12 @@ class _Fetched(ItemSink):
     def take(self, run: list[Block], stored: list[Bytes], worker: Worker) -> None:
         self.blocks.update(zip(run, (as_bytes(each.tobytes()) for each in stored), strict=True))
 
-    def tasks(self, size: int) -> Iterator[dict[Block, Bytes]]:
+    def tasks(self, size: int) -> list[_Blocks]:
         """Hands its blocks over in order, about `size` raw bytes at a time, or a stream's all."""
         blocks, self.blocks = self.blocks, {}
         in_order = sorted(blocks, key=lambda block: block.number)
-        for _, of_task in itertools.groupby(in_order, lambda block: max(block.start, 0) // size):
-            yield {block: blocks[block] for block in of_task}
+        groups = itertools.groupby(in_order, lambda block: max(block.start, 0) // size)
+        return [{block: blocks[block] for block in of_task} for _, of_task in groups] or [{}]
 
 
 class Patching:
@@ -155,20 +157,27 @@ class Patching:
     @autograd_paused
     def apply(self, budget: Budget) -> Outcome:
         fetched, self._fetched = self._fetched, []
-        stale = self._altered([each.sink for each in fetched], budget)
+        places = (pair for each in fetched for pair in _held_places(each.sink).items())
+        # A device is waited for once. A host tensor is checked and patched while in the cache.
+        found = fingerprint_tensors({at: t for at, t in places if t is not None and not t.is_cpu})
         with Pipeline(budget) as pipeline:
+
+            def work(sink: ItemSink, blocks: _Blocks, first: Task | None, worker: Worker) -> None:
+                if first:
+                    pipeline.wait_for(first)
+                else:
+                    self._check(sink, found)
+                if not self._is_stale(sink):
+                    self._apply(sink, blocks, budget.task_size, worker)
+
             queue = ReadQueue(pipeline)
             for each in fetched:
-                sink, keys = each.sink, {target.key for target in each.sink.targets}
-                if sink in stale:
-                    self._outcome.stale |= keys
-                    continue
-                (self._patched if sink.item.held_at else self._outcome.unpatched).update(keys)
-                sink.claim_targets(queue)
+                each.sink.claim_targets(queue)
+                first = None
                 for blocks in each.tasks(_PATCHED_PER_TASK * budget.task_size):
-                    work = functools.partial(self._apply, sink, blocks, budget.task_size)
-                    pipeline.submit(work, 0)
-                pipeline.then(functools.partial(self._commit, sink))
+                    task = pipeline.submit(functools.partial(work, each.sink, blocks, first), 0)
+                    first = first or task
+                pipeline.then(functools.partial(self._commit, each.sink))
         return self._outcome
 
     def load_again(self, keys: set[str]) -> None:
@@ -189,26 +198,25 @@ class Patching:
                 )
 
     def _commit(self, sink: ItemSink) -> None:
-        if not any(target.key in self._outcome.stale for target in sink.targets):
+        if not self._is_stale(sink):
             sink.commit()
             self._note_filled(sink)
 
-    def _altered(self, sinks: Sequence[ItemSink], budget: Budget) -> set[ItemSink]:
-        """Those that are to be patched, and have a target which is not as the last load left it."""
-        places = {
-            (sink, _Place(base, target.box, target.key)): _patchable(target, sink.item.layout)
-            for sink in sinks
-            if (base := sink.item.held_at)
-            for target in sink.targets
-        }
-        known = self._held.fingerprints
-        tensors = {at: each for (_, at), each in places.items() if each is not None and at in known}
-        found = _fingerprints(tensors, budget)
-        return {sink for sink, at in places if at not in found or found[at] != known[at]}
+    def _is_stale(self, sink: ItemSink) -> bool:
+        return any(target.key in self._outcome.stale for target in sink.targets)
 
-    def _apply(
-        self, sink: ItemSink, blocks: dict[Block, Bytes], task_size: int, worker: Worker
-    ) -> None:
+    def _check(self, sink: ItemSink, found: Mapping[_Place, int]) -> None:
+        """Notes its keys as stale unless each target to be patched is as the last load left it."""
+        keys, known = {target.key for target in sink.targets}, self._held.fingerprints
+        for at, tensor in _held_places(sink).items():
+            on_host = {at: tensor} if tensor is not None and tensor.is_cpu else None
+            now = (fingerprint_tensors(on_host) if on_host else found).get(at)
+            if now is None or now != known.get(at):
+                self._outcome.stale.update(keys)
+                return
+        (self._patched if sink.item.held_at else self._outcome.unpatched).update(keys)
+
+    def _apply(self, sink: ItemSink, blocks: _Blocks, task_size: int, worker: Worker) -> None:
         if isinstance(sink, StreamSink):
             sink.take_stream(iter(blocks.values()), worker)
             return
@@ -222,9 +230,7 @@ class Patching:
         with NamingDamage(sink.key, sink.url):
             self._patch(sink, stacks, task_size // _BYTES_PER_CHANGE, worker)
 
-    def _patch(
-        self, sink: ItemSink, stacks: dict[Block, Bytes], most_changes: int, worker: Worker
-    ) -> None:
+    def _patch(self, sink: ItemSink, stacks: _Blocks, most_changes: int, worker: Worker) -> None:
         layout = sink.item.layout
         assert layout
         whole = Counter[int]()  # the stored digests, by the block's start
@@ -246,6 +252,13 @@ class Patching:
             ]
 
 
+def _held_places(sink: ItemSink) -> dict[_Place, torch.Tensor | None]:
+    """What the targets must hold for their patches, each with its tensor if that can take one."""
+    if not (base := sink.item.held_at):
+        return {}
+    return {_Place(base, t.box, t.key): _patchable(t, sink.item.layout) for t in sink.targets}
+
+
 def _fingerprints(tensors: Mapping[_Place, torch.Tensor], budget: Budget) -> dict[_Place, int]:
     """The workers hash the host's tensors, while this thread has the devices do theirs."""
     found: dict[_Place, int] = {}
@@ -260,7 +273,7 @@ def _fingerprints(tensors: Mapping[_Place, torch.Tensor], budget: Budget) -> dic
     return found
 
 
-def _batches(stacks: dict[Block, Bytes], most_changes: int) -> Iterator[list[Difference]]:
+def _batches(stacks: _Blocks, most_changes: int) -> Iterator[list[Difference]]:
     """Differences that can be applied together: each is of another block, and of the same depth."""
     parsed = (
         [parse_difference(frame, block.start, block.raw_size) for frame in frames_of(stack)]

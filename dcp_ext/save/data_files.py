@@ -48,6 +48,7 @@ Transform: TypeAlias = Callable[[io.IOBase], tuple[IO[bytes], list[str]]]
 _Encoded: TypeAlias = tuple[BlockRecord, list[Bytes]]  # a block, and its stored bytes
 
 _MOST_SPANS_PER_TASK = 768
+_ENVELOPES = BLOCK_SIZE // 8
 
 _BYTES_PER_EXTRA_FILE = 32 * MiB
 _DIRECT_THREADS = 4  # They wait for the disk, which needs several requests at a time.
@@ -205,14 +206,15 @@ class FileWriter:
             self._file.discard()
 
     def _batches(self, job: WriteJob) -> Iterator[tuple[list[Span], int]]:
-        limit = job.pipeline.budget.task_size
+        limit = job.pipeline.budget.write_size  # A large tensor's span may be a task by itself.
         batch: list[Span] = []
         size = 0
         for source in self._sources:
             for span in spans_of(source, job.pipeline.budget, job.comparison):
                 length = span.stop - span.start
                 # Envelopes may overshoot, or each would be a task between two full ones.
-                if size + length > limit + BLOCK_SIZE // 8 or len(batch) == _MOST_SPANS_PER_TASK:
+                is_full = size > _ENVELOPES and size + length > limit + _ENVELOPES
+                if is_full or len(batch) == _MOST_SPANS_PER_TASK:
                     yield batch, size
                     batch, size = [], 0
                 batch.append(span)
