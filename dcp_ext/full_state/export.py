@@ -68,7 +68,7 @@ class _Writers(NamedTuple):
     share_files: bool
 
 
-class _Gathering(NamedTuple):
+class _SpanInputs(NamedTuple):
     """What the calling thread has found of a span, for a worker to complete."""
 
     data: Bytes | None  # with all but the `own` parts, unless those are all that there is
@@ -268,8 +268,8 @@ class Export:
         total = sum(span.size for span in self._written(rounds))
         pipeline, last = Pipeline(self._budget), None
 
-        def write(span: Span, gathering: _Gathering, after: Task | None, worker: Worker) -> None:
-            data = _completed(span, gathering, worker)
+        def write(span: Span, inputs: _SpanInputs, after: Task | None, worker: Worker) -> None:
+            data = _completed(span, inputs, worker)
             checksums[span.file, span.offset] = [checksum([b]) for b in cut(data, BLOCK_SIZE)]
             if after:
                 pipeline.wait_for(after)
@@ -285,10 +285,10 @@ class Export:
                         for span in spans:
                             if span.writer != self._channel.rank:
                                 self._send(span, failure)
-                            elif gathering := self._collect(span, failure):
+                            elif inputs := self._collect(span, failure):
                                 with failure.deferring():
                                     after = last if in_order else None
-                                    work = functools.partial(write, span, gathering, after)
+                                    work = functools.partial(write, span, inputs, after)
                                     last = pipeline.submit(work, span.size, after)
                                     pipeline.then(functools.partial(advance, span.size))
                         failure.raise_if_any()
@@ -309,7 +309,7 @@ class Export:
                 await_copies(message if view.is_cpu else view)
             self._channel.send(message, span.writer)
 
-    def _collect(self, span: Span, failure: FirstFailure) -> _Gathering | None:
+    def _collect(self, span: Span, failure: FirstFailure) -> _SpanInputs | None:
         """Receives the other ranks' parts. None once this rank has failed."""
         data, own = None, []
         for part in span.parts:
@@ -325,7 +325,7 @@ class Export:
                     for (_, place), values in zip(_places(span, part, data), arrived, strict=True):
                         copy_whole(values, place)
                     await_copies(message)
-        return None if failure.error else _Gathering(data, own)
+        return None if failure.error else _SpanInputs(data, own)
 
     def _message(self, span: Span, boxes: list[Box]) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """It holds the boxes one after the other."""
@@ -399,9 +399,9 @@ def _places(span: Span, part: Part, data: Bytes) -> Iterator[tuple[Box, torch.Te
         yield box, box.relative_to(outer).of(elements[start:][: outer.volume].view(outer.sizes))
 
 
-def _completed(span: Span, gathering: _Gathering, worker: Worker) -> Bytes:
+def _completed(span: Span, inputs: _SpanInputs, worker: Worker) -> Bytes:
     """The span's bytes. They are valid until the worker's task ends."""
-    data, own = gathering
+    data, own = inputs
     if data is None:
         if len(span.parts) == 1 and (memory := _own_memory(span, *own[0][:2])) is not None:
             return memory
