@@ -191,15 +191,17 @@ class LocalDirectory(Directory):
         if not self.durable:
             return
         opened: list[int] = []
+        # No interrupt can come within a `map`, and this one closes once, however often it is run.
+        closing = map(os.close, opened)
         try:
-            opened.extend(map(os.open, [path], [os.O_RDONLY]))  # No interrupt can come between.
+            opened.extend(map(os.open, [path], [os.O_RDONLY]))
             os.fsync(opened[0])
+            list(closing)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts sync only files
                 raise
         finally:
-            for descriptor in opened:
-                os.close(descriptor)
+            list(closing)
 
 
 class _FailingAs:

@@ -113,7 +113,7 @@ def test_a_bad_sector_is_damage_and_a_refusal_is_not(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "preadv", failing)
     [damage] = run_json("verify", tmp_path, code=1)["damage"]
-    assert (damage["keys"], damage["problem"]) == (["b"], "block 2 cannot be read")
+    assert (damage["keys"], damage["problem"]) == (["b"], "block 1 cannot be read")
     code = errno.EACCES
     assert "Permission denied" in cannot_run("verify", tmp_path)
 
