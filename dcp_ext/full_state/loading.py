@@ -26,10 +26,10 @@ from dcp_ext.format.blocks import StoredItem
 from dcp_ext.format.catalog import Catalog, whole_index
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.full_state.calls import FullCall, full_call
+from dcp_ext.full_state.from_pretrained import LoadRules
 from dcp_ext.full_state.matching import Converted, KeyedShard, Matching, Saved
 from dcp_ext.full_state.safetensors_files import tensors_of
 from dcp_ext.full_state.scattering import Scattering, Wants
-from dcp_ext.full_state.transformers_model import TransformersModel
 from dcp_ext.load.dispatch import LoadAssignment
 from dcp_ext.load.item_reader import ItemReader
 from dcp_ext.load.rank_load import Load, LoadOptions, channel_of
@@ -115,7 +115,8 @@ class _Loading:
     ) -> None:
         self._call, self._state, self._rename = call, state, rename
         self._is_strict, self._allows_loss = strict, allows_loss
-        self._model = TransformersModel.of(state)
+        model = LoadRules.of(state)
+        self._model = model if model and model.library == "transformers" else None
         self._scattering = Scattering(call.channel, allow_lossy_cast=allows_loss)
         self._reads: dict[int, list[ReadItem]] = {}  # by the saved tensor's number
         self._targets: list[Target] = []  # by the `index` of a read's `dest_index`
@@ -285,7 +286,7 @@ def _without(reads: Mapping[int, list[ReadItem]], numbers: set[int]) -> list[Rea
 
 
 def _for_transformers(
-    model: TransformersModel, state: nn.Module, saved: Mapping[str, Saved], *, is_directory: bool
+    model: LoadRules, state: nn.Module, saved: Mapping[str, Saved], *, is_directory: bool
 ) -> Tree:
     own_keys = ModelState([state]).names
     tree: dict[str, Saved | Converted] = dict(saved)

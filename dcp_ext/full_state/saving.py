@@ -20,9 +20,9 @@ from dcp_ext.full_state.export import Export, cast_dtype, check_export_cast, che
 from dcp_ext.full_state.export_plan import Distributed, assembled
 from dcp_ext.full_state.gathering import Gathering
 from dcp_ext.full_state.safetensors_files import Replacement, check_can_hold
+from dcp_ext.full_state.save_pretrained import SaveRules
 from dcp_ext.full_state.single_file import DEFAULT_SHARD_SIZE
 from dcp_ext.full_state.statefuls import StateDicts, without_notes
-from dcp_ext.full_state.transformers_model import TransformersModel
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.fingerprints import summable_digest
 from dcp_ext.tensors.shards import dense_shards
@@ -79,7 +79,8 @@ def save_full(
             return call.own_file.kind, call.own_file.is_directory
 
         kind, is_directory = call.channel.decide(check)
-        model = TransformersModel.of(state) if is_directory else None
+        model = SaveRules.of(state) if is_directory else None
+        model = model if model and model.library == "transformers" else None
         gathering = Gathering(call.channel)
 
         def describe() -> tuple[Any, _Digests]:
@@ -164,7 +165,7 @@ def _write_torch_file(
 
 
 def _cast(
-    tensors: Mapping[str, Distributed], dtype: torch.dtype | None, model: TransformersModel | None
+    tensors: Mapping[str, Distributed], dtype: torch.dtype | None, model: SaveRules | None
 ) -> dict[str, Distributed]:
     """Tied tensors stay one object."""
     cast = {
@@ -188,7 +189,7 @@ def _digests(state: Mapping[str, Any], ties: Mapping[str, str]) -> _Digests:
 
 
 def _for_transformers(
-    model: TransformersModel,
+    model: SaveRules,
     tensors: dict[str, Distributed],
     dtype: torch.dtype | None,
     digests: list[_Digests],

@@ -1,0 +1,90 @@
+"""Recognises the models of transformers, PEFT and diffusers.
+
+These libraries are optional. If the user has such a model, they have imported its library.
+"""
+
+import copy
+import functools
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from dcp_ext.errors import StateMismatchError, some_of
+from dcp_ext.state.parameters import plain_names
+
+Library: TypeAlias = Literal["transformers", "peft", "diffusers"]
+_P = TypeVar("_P", bound="Pretrained")
+
+_BASE_CLASSES: dict[Library, tuple[str, str]] = {
+    "transformers": ("transformers.modeling_utils", "PreTrainedModel"),
+    "peft": ("peft.peft_model", "PeftModel"),
+    "diffusers": ("diffusers.models.modeling_utils", "ModelMixin"),
+}
+
+
+def library_of(module: object) -> Library | None:
+    for library, (path, name) in _BASE_CLASSES.items():
+        if isinstance(module, getattr(sys.modules.get(path), name, ())):
+            return library
+    return None
+
+
+class Pretrained:
+    """A model that has `from_pretrained` and `save_pretrained`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.library = model, library_of(model)
+        classes = type(model).__mro__
+        self.model_class: Any = next(c for c in classes if not issubclass(c, FSDPModule))
+        # From each key that the config ties to the one that files keep.
+        self.ties: dict[str, str] = dict(vars(model).get("all_tied_weights_keys") or {})
+
+    @classmethod
+    def of(cls: type[_P], state: object) -> _P | None:
+        """Returns the model that `state` is, perhaps inside wrappers such as DDP's."""
+        if isinstance(state, nn.Module):
+            for path, module in state.named_modules():
+                if library_of(module):
+                    is_only_a_part = "." in plain_names(state)(f"{path}.key".lstrip("."))
+                    return None if is_only_a_part else cls(module)
+        return None
+
+    @functools.cached_property
+    def bare(self) -> Any:
+        """A whole transformers model without values, for applying transformers' rules.
+
+        They go by class names and paths, which wrappers change. A pipeline's stage lacks layers.
+        """
+        with suppress(Exception), torch.device("meta"):  # A subclass may take other arguments.
+            bare = self.model_class(copy.deepcopy(self.model.config))
+            bare._weight_conversions = getattr(self.model, "_weight_conversions", None)
+            return bare
+        return self.model
+
+
+def rules_module() -> Any:
+    """None before transformers 5, whose files had their models' layouts."""
+    return sys.modules.get("transformers.core_model_loading")
+
+
+@contextmanager
+def naming_the_rule(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
+        rule = next((at for at in frames if "layer_name" in at and "op" in at), None)
+        if rule is None:
+            raise
+        sources = some_of(rule["self"].source_patterns)
+        raise StateMismatchError(
+            f"transformers gets {rule['layer_name']!r} from {sources} by its rule "
+            f"{type(rule['op']).__name__}, which cannot be done by cutting, joining and "
+            f"transposing these tensors ({error}). {advice}"
+        ) from error
