@@ -1,39 +1,21 @@
 """Whole tensors at one path: a file, whose suffix chooses its format, or a model directory."""
 
-import functools
-import json
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
-import torch
-
-from dcp_ext.distributed.point_to_point import TensorChannel
 from dcp_ext.engine.safetensors_catalog import entry_of, read_safetensors
-from dcp_ext.errors import CheckpointExistsError, CheckpointNotFoundError, some_of, warn
+from dcp_ext.errors import CheckpointNotFoundError, some_of
 from dcp_ext.format import names
 from dcp_ext.format.catalog import Catalog
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.fs.locations import Locations, PathLike, shown, split_name
 from dcp_ext.full_state import safetensors_files, torch_file
-from dcp_ext.full_state.export import Export
-from dcp_ext.full_state.export_plan import Distributed, Part
 from dcp_ext.load.item_reader import ItemReader
-from dcp_ext.tensors.boxes import Box
-from dcp_ext.tensors.tree import Tree, flattened
-from dcp_ext.tensors.views import DTYPE_NAMES
+from dcp_ext.tensors.tree import Tree
 
 DEFAULT_SHARD_SIZE = 5 * 10**9
-
-_WEIGHTS = re.compile(
-    r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onnx|onnx_data|ot|tflite|distcp|tmp)$"
-    r"|\.index\.json$|^\.|^adapter_config\.json$",
-    re.IGNORECASE,
-)
-_ADAPTER = "adapter_config.json"
-_TEMPLATES = "additional_chat_templates"  # the one folder that a tokenizer has
 
 
 def kind_of(path: PathLike) -> Literal["safetensors", "pt"] | None:
@@ -108,72 +90,11 @@ class SingleFile:
         catalog = self.catalog()
         return safetensors_files.tensors_of(catalog, ItemReader(catalog, [self.directory]))
 
-    def write(
-        self, tree: Tree, max_shard_size: int, beside: Mapping[str, bytes] | None = None
-    ) -> None:
-        """From `LazyTensor`s, in one process. A reader, or a crash, finds the old or the new."""
-        if self.kind == "pt":
-            torch_file.write(self.directory, self.name, tree)
-            return
-        safetensors_files.check_can_hold(flat := flattened(tree))
-        distinct = list(dict.fromkeys(flat.values()))
-        held = {
-            each: Distributed(
-                each.dtype,
-                each.shape,
-                (Part.of_shard(Box.whole(each.shape), (0, n)),) * bool(each.size),
-            )
-            for n, each in enumerate(distinct)
-        }
-        read = functools.lru_cache(1)(lambda number: distinct[number].read())
-        export = Export(TensorChannel(None), self.directory, read, reads_lazily=True)
-        tensors = {key: held[each] for key, each in flat.items()}
-        replacement = self.begin(tensors, max_shard_size, beside or {})
-        with replacement.writing():
-            export.write(replacement.files, replacement.write_other_files)
-        replacement.commit()
-
-    def begin(
-        self, tensors: Mapping[str, Distributed], max_shard_size: int, beside: Mapping[str, bytes]
-    ) -> safetensors_files.Replacement:
-        """Plans the safetensors, and the files that go `beside` them."""
-        present = self.directory.names() if self.is_directory else []
-        if own := sorted(filter(names.is_dcps, present)):
-            raise CheckpointExistsError(
-                f"{self.url!r} has a checkpoint's files, such as {own[0]!r}, so it cannot be a "
-                "model directory too. Save to a folder in it, or elsewhere."
-            )
-        if _ADAPTER in present:
-            warn(f"{self.url!r} has an {_ADAPTER}, so transformers will load that adapter too.")
-        return safetensors_files.Replacement(
-            self.directory, self.name, tensors, max_shard_size, beside
-        )
-
     def generation_config(self) -> bytes | None:
         with suppress(MissingFileError):
             return self.directory.read("generation_config.json") if self.is_directory else None
         return None
 
-    def assets_of(self, source: PathLike, dtype: torch.dtype | None) -> dict[str, bytes]:
-        return self.assets_in(self._locations.open(source, self._path), dtype)
-
-    @staticmethod
-    def assets_in(directory: Directory, dtype: torch.dtype | None) -> dict[str, bytes]:
-        """The files of a model directory but its weights. Its config is given `dtype`."""
-        if not (present := directory.names()):
-            raise CheckpointNotFoundError(f"assets_from: there are no files in {directory.url!r}.")
-        files = directory.file_names()
-        if _TEMPLATES in present:
-            files += (f"{_TEMPLATES}/{name}" for name in directory.child(_TEMPLATES).file_names())
-        wanted = (name for name in files if not (_WEIGHTS.search(name) or names.is_dcps(name)))
-        assets = {name: directory.read(name) for name in wanted}
-        if dtype and "config.json" in assets:
-            config = json.loads(
-                assets["config.json"], object_hook=lambda of: _with_dtype(of, dtype)
-            )
-            assets["config.json"] = json.dumps(config, indent=2).encode() + b"\n"
-        return assets
-
-
-def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    return config | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, DTYPE_NAMES[dtype])
+    def other_directory(self, path: PathLike) -> Directory:
+        """Opens `path` with the same storage options."""
+        return self._locations.open(path, self._path)
