@@ -28,7 +28,9 @@ class _Float(str, Enum):
 def convert(
     sources: Annotated[
         list[str],
-        typer.Argument(metavar="SRC", help="A file, a checkpoint, or its nodes' directories."),
+        typer.Argument(
+            metavar="SRC", help="A file, a checkpoint, a run, or its nodes' directories."
+        ),
     ],
     destination: Annotated[
         str, typer.Argument(metavar="DST", help="A .safetensors or .pt file, or else a checkpoint.")
@@ -39,10 +41,22 @@ def convert(
     to_format: Annotated[
         _Format | None, typer.Option("--format", help="Make DST a Hugging Face model directory.")
     ] = None,
+    step: Annotated[
+        str | None,
+        typer.Option(metavar="WHICH", help="Of a run: latest (the default), best, or a number."),
+    ] = None,
+    assets_from: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="A model directory to copy the tokenizer and such from."),
+    ] = None,
     dtype: Annotated[_Float | None, typer.Option(help="Cast floats to this.")] = None,
     include: Include = None,
     exclude: Exclude = None,
     strip_prefix: StripPrefix = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OLD=NEW", help="Replace this prefix of the keys; repeatable."),
+    ] = None,
     max_shard_size: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help="Split safetensors past this size; by default 5GB."),
@@ -60,6 +74,7 @@ def convert(
     from dcp_ext.tools.contents import open_source
     from dcp_ext.tools.conversion import Converter, open_destination
     from dcp_ext.tools.keys import Selection
+    from dcp_ext.tools.runs import open_step
 
     if to_format and kind_of(destination):
         raise ValueError("--format hf writes a directory, and DST has a file's suffix.")
@@ -67,19 +82,25 @@ def convert(
         raise ValueError("--compress is for checkpoints, and DST is a single file or a model.")
     if max_shard_size and not (to_format or kind_of(destination) == "safetensors"):
         raise ValueError("--max-shard-size is for --format hf, or a DST that ends in .safetensors.")
+    if assets_from is not None and not (to_format and assets_from):
+        raise ValueError("--assets-from names a model directory, and is for --format hf.")
     shard_size = _parse_size(max_shard_size) if max_shard_size else DEFAULT_SHARD_SIZE
     options = terminal.parse_storage_options(storage_option)
-    selection = Selection(include or (), exclude or (), strip_prefix or ())
+    selection = Selection(
+        include or (), exclude or (), strip_prefix or (), [*map(_parse_rename, rename or ())]
+    )
     progress = functools.partial(terminal.progress, "Converting")
     with damage_as_finding():
-        source = open_source(sources, options)
+        source = open_step(sources, step, options) or open_source(sources, options)
         target = open_destination(
             destination, source, options, as_model=bool(to_format), overwrite=overwrite
         )
         cast = DTYPES[dtype.value] if dtype else None
         converter = Converter(source, selection, progress, dtype=cast, trust_pickle=trust_pickle)
-        if isinstance(target, SingleFile):
-            result = converter.to_file(target, shard_size)
+        if isinstance(target, SingleFile) and target.kind == "pt":
+            result = converter.to_torch_file(target)
+        elif isinstance(target, SingleFile):
+            result = converter.to_safetensors(target, shard_size, assets_from)
         else:
             result = converter.to_checkpoint(target, compress=compress)
     if dropped := result.dropped_keys:
@@ -95,6 +116,13 @@ def convert(
         kind = "checkpoint" if result.format == "dcp_ext" else f"{result.format} file"
         kind = "model directory" if to_format else kind
         say(f"Wrote {counted(result.keys, 'key')}, {size}, to the {kind} {result.path}")
+
+
+def _parse_rename(text: str) -> tuple[str, str]:
+    old, equals, new = text.partition("=")
+    if not equals:
+        raise ValueError(f"--rename takes OLD=NEW, such as net.backbone=model, not {text!r}.")
+    return old, new
 
 
 def _parse_size(text: str) -> int:

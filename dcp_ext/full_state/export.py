@@ -27,6 +27,7 @@ from dcp_ext.fs.directory import Appender, Directory, temporary_name
 from dcp_ext.fs.local import LocalDirectory, Patcher
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.fs.remote.upload import Senders
+from dcp_ext.full_state.export_casts import check_export_cast
 from dcp_ext.full_state.export_plan import Distributed, Part, Rounds, Span, plan_export
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.tensors.boxes import Box, boxes_of_range
@@ -39,7 +40,6 @@ from dcp_ext.tensors.buffers import (
     cut,
     empty_bytes,
 )
-from dcp_ext.tensors.casts import describe_cast, loss_of
 from dcp_ext.tensors.devices import DeviceStream, stream_for
 from dcp_ext.tensors.pieces import reoriented
 from dcp_ext.tensors.views import copy_whole, memory_of
@@ -361,26 +361,6 @@ class Export:
     def _local(self) -> LocalDirectory:
         assert isinstance(self._directory, LocalDirectory)
         return self._directory
-
-
-def check_export_dtype(dtype: object) -> None:
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and _is_wide_float(dtype)):
-        raise ValueError(f"dtype must be a torch float of 16 bits or more, not {dtype!r}")
-
-
-def cast_dtype(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
-    return wanted if wanted and _is_wide_float(own) else own
-
-
-def _is_wide_float(dtype: torch.dtype) -> bool:
-    """Floats of one byte are quantized, and mean nothing without their scales."""
-    return dtype.is_floating_point and dtype.itemsize > 1
-
-
-def check_export_cast(key: str, values: torch.Tensor, dtype: torch.dtype) -> None:
-    if loss := loss_of(values, dtype):
-        cast = describe_cast(values.dtype, dtype)
-        raise ValueError(f"{key!r} does not survive the cast from {cast}: {loss}.")
 
 
 def _regions(span: Span, part: Part) -> Iterator[tuple[Box, Box, int]]:

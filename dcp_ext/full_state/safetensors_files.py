@@ -60,7 +60,7 @@ class Replacement:
         name: str,
         tensors: Mapping[str, Distributed],
         limit: int,
-        beside: Mapping[str, bytes],
+        beside: Mapping[str, bytes | None],
     ) -> None:
         self._directory, self._name, self._beside = directory, name, beside
         first_keys = {tensor: key for key, tensor in [*tensors.items()][::-1]}
@@ -102,13 +102,16 @@ class Replacement:
             raise
 
     def write_other_files(self) -> None:
-        """As late as can be, since a new config may not fit the old weights."""
+        """As late as can be, since a new config may not fit the old weights. None removes one."""
         for name, content in self._beside.items():
-            folder, _, base = name.rpartition("/")
-            directory = self._directory.child(folder) if folder else self._directory
-            if folder:
-                directory.prepare()
-            directory.replace(base, content)
+            *folders, base = name.split("/")
+            directory = self._directory
+            for folder in folders:
+                (directory := directory.child(folder)).prepare()
+            if content is None:
+                directory.remove(base)
+            else:
+                directory.replace(base, content)
 
     def commit(self) -> None:
         directory, index_name, obsolete = self._directory, self._name + INDEX_SUFFIX, self._replaced

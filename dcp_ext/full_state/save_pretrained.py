@@ -1,39 +1,114 @@
 """What `save_pretrained` would write for a model. The library is asked for its rules."""
 
 import copy
+import dataclasses
 import re
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from dcp_ext.state.pretrained import Pretrained, naming_the_rule, rules_module
+from dcp_ext.errors import StateMismatchError, some_of
+from dcp_ext.format import names
+from dcp_ext.full_state.export_casts import cast_tensors
+from dcp_ext.full_state.export_plan import Distributed, assembled
+from dcp_ext.full_state.model_directory import ADAPTER_WEIGHTS, ModelFiles
+from dcp_ext.state.pretrained import (
+    GENERATION_CONFIG,
+    Pretrained,
+    naming_the_rule,
+    rules_module,
+)
 from dcp_ext.tensors.pieces import Traced
 from dcp_ext.tensors.tree import TensorStub
-from dcp_ext.tensors.views import DTYPE_NAMES
+
+_DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
+_USE_THEIRS = "Gather the model on one rank, and call its save_pretrained."
 
 
 class SaveRules(Pretrained):
-    def is_unsaved(self, key: str) -> bool:
-        return key in (self.model._keys_to_ignore_on_save or ())
+    def files(
+        self,
+        tensors: Mapping[str, Distributed],
+        dtype: torch.dtype | None,
+        are_equal: Callable[[str, str], bool],
+    ) -> ModelFiles:
+        """Returns the directory's files, given the model's tensors under its own keys.
 
-    def keeps_float32(self, key: str) -> bool:
-        names = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
-        return any(re.search(name.replace("*", ".*"), key) for name in names)
+        `are_equal` compares two that the config ties, which may have been parted.
+        """
+        ties = {
+            key: kept
+            for key, kept in self.ties.items()
+            if key in tensors and kept in tensors and are_equal(key, kept)
+        }
+        tensors = cast_tensors(tensors, dtype, self.dtypes(dtype) if dtype else {})
+        # `from_pretrained` knows only of the config's ties, so any other tensor is stored again.
+        tensors = {key: dataclasses.replace(each) for key, each in tensors.items()}
+        floats = (each.dtype for each in tensors.values() if each.dtype.is_floating_point)
+        with tempfile.TemporaryDirectory() as folder:
+            if self.adapter_config:
+                name, tensors = ADAPTER_WEIGHTS, self._adapter(tensors)
+                self._save_adapter_config(folder)
+            elif self.library == "diffusers":
+                name = _DIFFUSERS_WEIGHTS
+                self._save_diffusers_config(folder)
+            else:
+                name, tensors = names.MODEL, self._converted(tensors, ties)
+                self._save_config(folder, dtype, next(floats, None))
+            if self.library == "transformers" and self.model.can_generate():
+                self.model.generation_config.save_pretrained(folder)
+            configs = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+        # A job that has resumed may never have read the base model's.
+        defaults = {GENERATION_CONFIG} if self.has_default_generation_config() else set()
+        return ModelFiles(name, tensors, configs, frozenset(defaults))
 
-    def configs(self, dtype: torch.dtype | None, *, is_tied: bool) -> dict[str, bytes]:
-        config = copy.deepcopy(self.model.config)
-        config.architectures = [self.model_class.__name__]
-        for each in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
-            each.dtype = DTYPE_NAMES[dtype] if dtype else None
-            if not is_tied and hasattr(each, "tie_word_embeddings"):
-                each.tie_word_embeddings = False
-        files = {"config.json": config}
-        if self.model.can_generate():
-            files["generation_config.json"] = self.model.generation_config
-        return {name: each.to_json_string(use_diff=True).encode() for name, each in files.items()}
+    def dtypes(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
+        """Returns what `from_pretrained(dtype=)` gives each key, of the model and of its files."""
+        if self.library == "diffusers":
+            kept = set(self.model._keep_in_fp32_modules or ())
+            return {
+                key: torch.float32 if kept.intersection(key.split(".")) else dtype
+                for key in self.model.state_dict()
+            }
+        if self.library != "transformers":
+            return {}
+        model = self.built_on_meta(dtype) or self.model
+        state = {} if model is self.model else model.state_dict()
+        dtypes = {key: each.dtype for key, each in state.items()}
+        for pattern, kept_as in model._get_dtype_plan(dtype).items():
+            matches = re.compile(pattern.replace("*", ".*")).search
+            dtypes |= dict.fromkeys(
+                filter(matches, state or dict(model.named_parameters())), kept_as
+            )
+        stubs = {key: TensorStub(dtypes[key], each.shape) for key, each in state.items()}
+        with suppress(StateMismatchError):  # Then no file has them under other names.
+            dtypes = {key: each.dtype for key, each in self._traced(stubs).items()} | dtypes
+        return dtypes
 
-    def to_files(self, tensors: Mapping[str, TensorStub]) -> dict[str, Traced]:
-        """The tensors that `save_pretrained` would write, as pieces of the model's."""
+    def _converted(
+        self, tensors: dict[str, Distributed], ties: Mapping[str, str]
+    ) -> dict[str, Distributed]:
+        """Returns the tensors of a transformers model under its files' keys and layouts."""
+        self._check_quantization()
+        unsaved = self.model._keys_to_ignore_on_save or ()
+        tensors |= {key: tensors[kept] for key, kept in ties.items()}
+        # Of tied keys, the file keeps the first.
+        keys = sorted((key for key in tensors if key not in unsaved), key=ties.__contains__)
+        order = {key: at for at, key in enumerate(keys)}
+        in_files = self._traced({key: tensors[key] for key in keys}).items()
+        known: dict[object, Distributed] = {}
+        converted = {}
+        for key, traced in sorted(in_files, key=lambda item: order[item[1].pieces[0].key]):
+            same = tuple((tensors[piece.key], *piece[1:]) for piece in traced.pieces)
+            converted[key] = known.setdefault(same, assembled(traced, tensors))
+        return converted
+
+    def _traced(self, tensors: Mapping[str, TensorStub]) -> dict[str, Traced]:
+        """Returns the files' tensors as pieces of the model's."""
         traced = {key: Traced.of(key, each.dtype, each.shape) for key, each in tensors.items()}
         if not (rules := rules_module()):
             return traced
@@ -41,3 +116,69 @@ class SaveRules(Pretrained):
         with naming_the_rule(advice):
             reverted: dict[str, Traced] = rules.revert_weight_conversion(self.bare, traced)
         return reverted
+
+    def _check_quantization(self) -> None:
+        if (quantizer := getattr(self.model, "hf_quantizer", None)) is None:
+            return
+        from transformers.quantizers import HfQuantizer
+
+        packs = type(quantizer).get_state_dict_and_metadata
+        if packs is not HfQuantizer.get_state_dict_and_metadata or not quantizer.is_serializable():
+            raise StateMismatchError(
+                f"{type(quantizer).__name__} does not store the model's tensors as they are. "
+                f"{_USE_THEIRS}"
+            )
+
+    def _save_config(
+        self, folder: str, cast_to: torch.dtype | None, own_dtype: torch.dtype | None
+    ) -> None:
+        from transformers.dynamic_module_utils import custom_object_save
+
+        config = copy.deepcopy(self.model.config)
+        config.architectures, config.dtype = [self.class_name], cast_to or own_dtype
+        for part in filter(None, (getattr(config, name) for name in config.sub_configs)):
+            part.dtype = cast_to or part.dtype
+        if self.model._auto_class is not None:  # Its code came with `trust_remote_code`.
+            custom_object_save(self.bare, folder, config=config)
+        config.save_pretrained(folder)
+
+    def _save_diffusers_config(self, folder: str) -> None:
+        unwrapped = object.__new__(self.model_class)  # The config names the class.
+        vars(unwrapped)["_internal_dict"] = copy.deepcopy(self.model.config)
+        unwrapped.save_config(folder)
+
+    def _adapter(self, tensors: Mapping[str, Distributed]) -> dict[str, Distributed]:
+        """Returns the tensors that PEFT chooses, under the keys that it gives them."""
+        from peft import get_peft_model_state_dict
+
+        is_peft_model = self.library == "peft"
+        adapters = list(self.model.peft_config) if is_peft_model else self.model.active_adapters()
+        if len(adapters) > 1 or (is_peft_model and adapters != ["default"]):
+            raise StateMismatchError(
+                f"A directory gets one adapter, which in a PeftModel must be named 'default'. This "
+                f"model has {some_of(adapters)}. {_USE_THEIRS}"
+            )
+        stand_ins = {
+            key: torch.empty(each.shape, dtype=each.dtype, device="meta")
+            for key, each in tensors.items()
+        }
+        by_id = {id(each): tensors[key] for key, each in stand_ins.items()}
+        refusal = f"PEFT computes what it stores of this {type(self.adapter_config).__name__}"
+        try:
+            chosen = get_peft_model_state_dict(self.model, stand_ins, adapters[0])
+        except (RuntimeError, NotImplementedError) as error:  # It has asked for values.
+            raise StateMismatchError(f"{refusal} ({error}). {_USE_THEIRS}") from error
+        if computed := [key for key, each in chosen.items() if id(each) not in by_id]:
+            raise StateMismatchError(f"{refusal}: {some_of(computed)}. {_USE_THEIRS}")
+        prefix = "" if is_peft_model else "base_model.model."
+        return {prefix + key: dataclasses.replace(by_id[id(each)]) for key, each in chosen.items()}
+
+    def _save_adapter_config(self, folder: str) -> None:
+        config: Any = copy.deepcopy(self.adapter_config)
+        origin = None
+        if self.library == "peft":
+            config.inference_mode = True
+            if config.task_type is None:
+                base = Pretrained(self.model.get_base_model()).model_class
+                origin = {"base_model_class": base.__name__, "parent_library": base.__module__}
+        config.save_pretrained(folder, auto_mapping_dict=origin)

@@ -1,6 +1,5 @@
 """`save_full`: a sharded state to whole tensors, in a file or in a model directory."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
 
 from dcp_ext.audit import records
@@ -16,13 +16,21 @@ from dcp_ext.compat.internals import global_shape
 from dcp_ext.errors import some_of, warn
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.full_state.calls import FullCall, full_call
-from dcp_ext.full_state.export import Export, cast_dtype, check_export_cast, check_export_dtype
-from dcp_ext.full_state.export_plan import Distributed, assembled
+from dcp_ext.full_state.export import Export
+from dcp_ext.full_state.export_casts import (
+    cast_dtypes,
+    cast_tensors,
+    check_export_cast,
+    check_export_dtype,
+)
+from dcp_ext.full_state.export_plan import Distributed
 from dcp_ext.full_state.gathering import Gathering
+from dcp_ext.full_state.model_directory import ModelFiles, assets_in, plan_directory
 from dcp_ext.full_state.safetensors_files import Replacement, check_can_hold
 from dcp_ext.full_state.save_pretrained import SaveRules
 from dcp_ext.full_state.single_file import DEFAULT_SHARD_SIZE
 from dcp_ext.full_state.statefuls import StateDicts, without_notes
+from dcp_ext.state.train_state import TrainState, listed
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.fingerprints import summable_digest
 from dcp_ext.tensors.shards import dense_shards
@@ -55,9 +63,9 @@ def save_full(
             tensors. A `.pt`, `.pth` or `.bin` file is nested, and rank 0 holds all of it in memory.
             Any other path is a Hugging Face model directory.
         state: A dict, or an object with `state_dict`, such as a model or a `TrainState`. It may
-            hold more of both. In a directory, a transformers model gets its configs, and the keys
-            and layouts that `save_pretrained` would give it.
-        dtype: Cast floats to this.
+            hold more of both. In a directory, a model of transformers, PEFT or diffusers gets
+            the files that its `save_pretrained` would write.
+        dtype: Cast floats to this, but for counters, scales and what a model keeps in float32.
         assets_from: A model directory whose tokenizer and other such files are to be copied.
         max_shard_size: Past this many bytes, safetensors are split into Hugging Face's shards
             and index.
@@ -80,7 +88,6 @@ def save_full(
 
         kind, is_directory = call.channel.decide(check)
         model = SaveRules.of(state) if is_directory else None
-        model = model if model and model.library == "transformers" else None
         gathering = Gathering(call.channel)
 
         def describe() -> tuple[Any, _Digests]:
@@ -98,18 +105,24 @@ def save_full(
 
         def begin() -> None:
             check_can_hold(tensors := flattened(without_notes(merged())))
-            beside = {} if assets_from is None else call.own_file.assets_of(assets_from, dtype)
-            if "config.json" in beside and any(".base_layer." in key for key in tensors):
-                warn(
-                    "The adapters are not merged, so from_pretrained will not find the weights. "
-                    "Call merge_and_unload() first."
-                )
+            file, digests = call.own_file, [each for _, each in described]
             if model:
-                tensors, configs = _for_transformers(
-                    model, tensors, dtype, [d for _, d in described]
-                )
-                beside |= configs
-            begun.append(call.own_file.begin(_cast(tensors, dtype, model), max_shard_size, beside))
+                files = model.files(tensors, dtype, functools.partial(_are_equal, tensors, digests))
+            else:
+                tensors = cast_tensors(tensors, dtype, _dtypes_of_models(state, dtype))
+                files = ModelFiles(file.name, tensors, {})
+            if not is_directory:
+                begun.append(Replacement(file.directory, file.name, tensors, max_shard_size, {}))
+                return
+            source = None if assets_from is None else file.other_directory(assets_from)
+            assets = assets_in(source, dtype) if source else {}
+            begun.append(plan_directory(file.directory, files, assets, max_shard_size))
+
+        def write_torch_file() -> None:
+            tree = merged()
+            values = {dotted(path): value for path, value in leaves(tree)}
+            dtypes = cast_dtypes(values, dtype, _dtypes_of_models(state, dtype))
+            _write_torch_file(call, gathering, tree, dtypes)
 
         described, begun = call.channel.collect(describe), list[Replacement]()
         if kind == "pt":
@@ -118,7 +131,7 @@ def save_full(
                     gathering.serve()
                 else:
                     with gathering.served():
-                        _write_torch_file(call, gathering, merged(), dtype)
+                        write_torch_file()
             return
         call.channel.decide(begin)
         call.operation.end_phase("plan")
@@ -138,7 +151,7 @@ def save_full(
 
 
 def _write_torch_file(
-    call: FullCall, gathering: Gathering, tree: Any, dtype: torch.dtype | None
+    call: FullCall, gathering: Gathering, tree: Any, dtypes: Mapping[str, torch.dtype]
 ) -> None:
     file, known = call.own_file, dict[Distributed, LazyTensor]()
 
@@ -153,9 +166,7 @@ def _write_torch_file(
 
     def deferred(path: KeyPath, tensor: Distributed) -> LazyTensor:
         fetch = functools.partial(read, dotted(path), tensor)
-        return known.setdefault(
-            tensor, LazyTensor(cast_dtype(tensor.dtype, dtype), tensor.shape, fetch)
-        )
+        return known.setdefault(tensor, LazyTensor(dtypes[dotted(path)], tensor.shape, fetch))
 
     total = sum(each.size for each in {v for _, v in leaves(tree) if isinstance(v, Distributed)})
     with progress_bar("Saving", total, shown=call.progress) as advance:
@@ -164,16 +175,18 @@ def _write_torch_file(
     call.operation.files.append(records.File(file=file.name, writer_rank=0, stored_bytes=size))
 
 
-def _cast(
-    tensors: Mapping[str, Distributed], dtype: torch.dtype | None, model: SaveRules | None
-) -> dict[str, Distributed]:
-    """Tied tensors stay one object."""
-    cast = {
-        tensor: dataclasses.replace(tensor, dtype=cast_dtype(tensor.dtype, dtype))
-        for key, tensor in tensors.items()
-        if not (model and model.keeps_float32(key))
-    }
-    return {key: cast.get(tensor, tensor) for key, tensor in tensors.items()}
+def _dtypes_of_models(state: Any, dtype: torch.dtype | None) -> dict[str, torch.dtype]:
+    """Returns what `from_pretrained` would give the keys of each model within `state`."""
+    dtypes: dict[str, torch.dtype] = {}
+    if dtype is None:
+        return dtypes
+    for path, value in leaves(state):
+        if isinstance(value, TrainState):
+            path, value = (*path, "model"), value.model
+        for part in (each for each in listed(value) if isinstance(each, nn.Module)):
+            for prefix, model in SaveRules.within(part):
+                dtypes |= {dotted((*path, prefix + k)): v for k, v in model.dtypes(dtype).items()}
+    return dtypes
 
 
 def _digests(state: Mapping[str, Any], ties: Mapping[str, str]) -> _Digests:
@@ -188,34 +201,12 @@ def _digests(state: Mapping[str, Any], ties: Mapping[str, str]) -> _Digests:
     return digests
 
 
-def _for_transformers(
-    model: SaveRules,
-    tensors: dict[str, Distributed],
-    dtype: torch.dtype | None,
-    digests: list[_Digests],
-) -> tuple[dict[str, Distributed], dict[str, bytes]]:
-    """The files' tensors, and the configs."""
-
+def _are_equal(
+    tensors: Mapping[str, Distributed], digests: list[_Digests], key: str, other: str
+) -> bool:
     def content(key: str) -> object:
         each = tensors[key]
         sums = [digests[part.holders[0][0]].get(key, {}).get(part.box) for part in each.parts]
         return each if None in sums else (each.dtype, each.shape, sum(filter(None, sums)) % 2**64)
 
-    pairs = {key: kept for key, kept in model.ties.items() if key in tensors and kept in tensors}
-    if parted := [key for key, kept in pairs.items() if content(key) != content(kept)]:
-        warn(
-            f"The config ties {some_of(parted)} to other weights, but their values differ. Both "
-            "are saved, and the saved config does not tie them."
-        )
-    tensors |= {key: tensors[kept] for key, kept in pairs.items() if not parted}
-    # Of tied keys, the file keeps the first.
-    keys = sorted((key for key in tensors if not model.is_unsaved(key)), key=pairs.__contains__)
-    order = {key: at for at, key in enumerate(keys)}
-    in_files = model.to_files({key: tensors[key] for key in keys}).items()
-    known: dict[object, Distributed] = {}
-    converted = {}
-    for key, traced in sorted(in_files, key=lambda item: order[item[1].pieces[0].key]):
-        same = tuple((tensors[piece.key], *piece[1:]) for piece in traced.pieces)
-        converted[key] = known.setdefault(same, assembled(traced, tensors))
-    floats = (tensors[key].dtype for key in keys if tensors[key].dtype.is_floating_point)
-    return converted, model.configs(dtype or next(floats, None), is_tied=not parted)
+    return content(key) == content(other)

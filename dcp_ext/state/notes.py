@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
+from dcp_ext.state.description import Description
 from dcp_ext.tensors.tree import leaves
 
 NOTES = "dcp_ext"
@@ -31,6 +32,7 @@ class Notes(msgspec.Struct):
     strides: dict[str, list[int]] | None = None
     buffers: dict[str, str] = {}
     ties: dict[str, str] = {}  # from a parameter's other names to the one that has its state
+    model: Description | None = None
 
     def encoded(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -5,6 +5,7 @@ These libraries are optional. If the user has such a model, they have imported i
 
 import copy
 import functools
+import json
 import sys
 import traceback
 from collections.abc import Iterator
@@ -20,6 +21,10 @@ from dcp_ext.state.parameters import plain_names
 
 Library: TypeAlias = Literal["transformers", "peft", "diffusers"]
 _P = TypeVar("_P", bound="Pretrained")
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 _BASE_CLASSES: dict[Library, tuple[str, str]] = {
     "transformers": ("transformers.modeling_utils", "PreTrainedModel"),
@@ -42,6 +47,7 @@ class Pretrained:
         self.model, self.library = model, library_of(model)
         classes = type(model).__mro__
         self.model_class: Any = next(c for c in classes if not issubclass(c, FSDPModule))
+        self.class_name: str = self.model_class.__name__
         # From each key that the config ties to the one that files keep.
         self.ties: dict[str, str] = dict(vars(model).get("all_tied_weights_keys") or {})
 
@@ -55,17 +61,58 @@ class Pretrained:
                     return None if is_only_a_part else cls(module)
         return None
 
+    @classmethod
+    def within(cls: type[_P], state: nn.Module) -> Iterator[tuple[str, _P]]:
+        """Yields each outermost model in `state`, or base of adapters, with its keys' prefix."""
+        plain, found = plain_names(state), list[str]()
+        for path, module in state.named_modules():
+            if library_of(module) in ("transformers", "diffusers"):
+                prefix = plain(f"{path}.key".lstrip(".")).removesuffix("key")
+                if not prefix.startswith(tuple(found)):
+                    found.append(prefix)
+                    yield prefix, cls(module)
+
+    @property
+    def adapter_config(self) -> Any:
+        """The active adapter's, of a `PeftModel` or after `add_adapter`. Otherwise None."""
+        if self.library == "peft":
+            return self.model.active_peft_config
+        if self.library == "transformers" and getattr(self.model, "_hf_peft_config_loaded", False):
+            return self.model.peft_config[self.model.active_adapters()[0]]
+        return None
+
     @functools.cached_property
     def bare(self) -> Any:
         """A whole transformers model without values, for applying transformers' rules.
 
         They go by class names and paths, which wrappers change. A pipeline's stage lacks layers.
         """
-        with suppress(Exception), torch.device("meta"):  # A subclass may take other arguments.
-            bare = self.model_class(copy.deepcopy(self.model.config))
+        return self.built_on_meta(None) or self.model
+
+    def built_on_meta(self, dtype: torch.dtype | None) -> Any:
+        """Builds the model again from its config. None if its class takes other arguments."""
+        with suppress(Exception), torch.device("meta"):
+            config = copy.deepcopy(self.model.config)
+            bare = (
+                self.model_class._from_config(config, dtype=dtype)
+                if dtype
+                else self.model_class(config)
+            )
             bare._weight_conversions = getattr(self.model, "_weight_conversions", None)
             return bare
-        return self.model
+        return None
+
+    def has_default_generation_config(self) -> bool:
+        """Whether it has one, which neither the user nor a file has set."""
+        if self.library != "transformers" or not self.model.can_generate():
+            return False
+        own = self.model.generation_config
+        return bool(own.to_diff_dict() == own.from_model_config(self.model.config).to_diff_dict())
+
+    def adopt_generation_config(self, saved: str | bytes | None) -> None:
+        """Takes a saved one, as `from_pretrained` does, unless the user has changed the model's."""
+        if saved and self.has_default_generation_config():
+            self.model.generation_config = self.model.generation_config.from_dict(json.loads(saved))
 
 
 def rules_module() -> Any:

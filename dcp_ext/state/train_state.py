@@ -11,10 +11,12 @@ from torch.optim import Optimizer
 from dcp_ext.distributed.job import job_size
 from dcp_ext.errors import StateMismatchError, warn
 from dcp_ext.pauses import autograd_paused
+from dcp_ext.state.description import Description, base_of
 from dcp_ext.state.model import ModelState
 from dcp_ext.state.notes import NOTES, Notes, count_entries
 from dcp_ext.state.optimizer import Optimizers
 from dcp_ext.state.placeholders import is_blank
+from dcp_ext.state.pretrained import Pretrained
 from dcp_ext.state.stages import (
     RESPLIT,
     STAGES,
@@ -76,7 +78,7 @@ class TrainState(Stateful):
     @autograd_paused
     def state_dict(self) -> dict[str, Any]:
         model, optimizers = self._live()
-        notes = Notes(buffers=buffer_fingerprints(model.parts))
+        notes = Notes(buffers=buffer_fingerprints(model.parts), model=Description.of(model.parts))
         state: dict[str, Any] = {"model": {}}
         if optimizers:
             state["optimizer"], notes.lazy, notes.optimizers = optimizers.stored()
@@ -149,6 +151,8 @@ class TrainState(Stateful):
 
         buffers = {k: v for each in notes[::-1] for k, v in each.buffers.items() if are_loaded}
         mend_unsaved_buffers(model.parts, buffers)
+        if notes[0].model and (pretrained := Pretrained.of(model.parts[0])):
+            base_of(pretrained).adopt_generation_config(notes[0].model.generation_config)
         if self._trainable_only and notes[0].base:
             self._trained |= state_dict["model"].keys()
             own = fingerprint(model.base(state_dict["model"]))

@@ -8,7 +8,8 @@ import math
 import os
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -35,7 +36,10 @@ from dcp_ext.format.safetensors_header import can_hold
 from dcp_ext.format.tree_spec import attach_tree_specs, encode_tree_spec, encoded_tree_spec
 from dcp_ext.fs.directory import Directory
 from dcp_ext.fs.locations import Locations, PathLike
-from dcp_ext.full_state.export import cast_dtype, check_export_cast
+from dcp_ext.full_state import torch_file
+from dcp_ext.full_state.export_casts import cast_dtypes, cast_tensors, check_export_cast
+from dcp_ext.full_state.model_directory import ModelFiles, adapted_config, assets_in, plan_directory
+from dcp_ext.full_state.safetensors_files import Replacement, files_of
 from dcp_ext.full_state.single_file import SingleFile
 from dcp_ext.load.item_reader import ItemReader
 from dcp_ext.planning.results import Results
@@ -50,6 +54,7 @@ from dcp_ext.save.data_files import (
     write_files,
 )
 from dcp_ext.save.finalize import finalize_metadata
+from dcp_ext.state.pretrained import CONFIG
 from dcp_ext.tensors.tree import LazyTensor
 from dcp_ext.tools.checkpoint import Checkpoint, is_run, open_directories
 from dcp_ext.tools.contents import (
@@ -59,6 +64,8 @@ from dcp_ext.tools.contents import (
     contents_of,
 )
 from dcp_ext.tools.keys import Ending, Selection, TypedPath, endings_by_rank, key_of, nested
+from dcp_ext.tools.lazy_export import LazyShards
+from dcp_ext.tools.model_export import IncompleteModelError, find_model, model_dtypes, model_files
 from dcp_ext.tools.verification import Progress
 
 
@@ -150,44 +157,101 @@ class Converter:
         self._contents: Contents = contents_of(source, trust_pickle=trust_pickle)
         selection.check_against(list(self._contents.values))
         self._typed_paths = selection.apply(self._contents.typed_paths)
+        is_model = isinstance(source, SingleFile) and source.is_directory
+        self._model_directory = (
+            source.directory if isinstance(source, SingleFile) and is_model else None
+        )
+        known = model_dtypes(self._contents, self._model_directory, dtype) if dtype else {}
+        self._dtypes = cast_dtypes(self._contents.values, dtype, known)
         if isinstance(source, Checkpoint):
             if lost := list(map(names.rank_metadata, source.uncommitted_ranks())):
                 raise CorruptCheckpointError(f"The checkpoint lacks {some_of(lost)}.")
             if holes := [key for key in self._typed_paths if not source.catalog.is_complete(key)]:
                 raise CorruptCheckpointError(f"The checkpoint holds only part of {some_of(holes)}.")
 
-    def to_file(self, file: SingleFile, max_shard_size: int) -> Conversion:
+    def to_torch_file(self, file: SingleFile) -> Conversion:
         values, typed_paths = self._contents.values, self._typed_paths
-        if file.kind == "safetensors":
-            typed_paths = {
-                key: at for key, at in typed_paths.items() if can_hold(key_of(at), values[key])
-            }
-            if not typed_paths:
-                raise ValueError("A safetensors file holds only tensors, and none was chosen.")
-        elif isinstance(self._source, Checkpoint):
+        if isinstance(self._source, Checkpoint):
             typed_paths = _in_one_tree(typed_paths, self._source)
-        distinct = {values[key] for key in typed_paths}
-        with self._progress(sum(value.size for value in distinct)) as advance:
-            keys = {values[key]: key for key in reversed(typed_paths)}
-            ready = {each: _counted(self._cast(keys[each], each), advance) for each in distinct}
+        keys = {values[key]: key for key in reversed(typed_paths)}
+        with self._progress(sum(value.size for value in keys)) as advance:
+            ready = {each: _counted(self._cast(key, each), advance) for each, key in keys.items()}
             members = [(typed_path, ready[values[key]]) for key, typed_path in typed_paths.items()]
-            if file.kind == "pt":
-                tree = nested([*members, *self._chosen(self._contents.empty_mappings)])
+            tree = nested([*members, *self._chosen(self._contents.empty_mappings)])
+            torch_file.write(file.directory, file.name, tree)
+        return self._result(file, [file.name], self._typed_paths, typed_paths)
+
+    def to_safetensors(
+        self, file: SingleFile, max_shard_size: int, assets_from: PathLike | None
+    ) -> Conversion:
+        """A model directory gets the model alone, and its configs, if any config is known."""
+        chosen = self._typed_paths
+        assets = self._assets(file, assets_from) if file.is_directory else {}
+        is_step = file.is_directory and not self._model_directory
+        saved = (
+            find_model(self._contents, chosen, assets if assets_from else {}) if is_step else None
+        )
+        if saved:
+            # Whoever picks a part of a model's tensors, and no config, wants those tensors.
+            is_picked = bool(self._selection.include or self._selection.exclude) and not assets_from
+            with suppress(*[IncompleteModelError] * is_picked), self._shards(saved.keys) as shards:
+                files = model_files(saved, shards, self._dtype, assets)
+                shards.write(
+                    file.directory, plan_directory(file.directory, files, assets, max_shard_size)
+                )
+                return self._written(file, files, saved.keys)
+        with self._shards(chosen) as shards:
+            known = {
+                key_of(chosen[key]): self._dtypes[key] for key in chosen if key in self._dtypes
+            }
+            files = ModelFiles(file.name, cast_tensors(shards.tensors, self._dtype, known), {})
+            if file.is_directory:
+                plan = plan_directory(file.directory, files, assets, max_shard_size)
             else:
-                tree = {key_of(typed_path): value for typed_path, value in members}
-            source, assets = self._source, None
-            if file.is_directory and isinstance(source, SingleFile) and source.is_directory:
-                assets = file.assets_in(source.directory, self._dtype)
-            elif file.is_directory and self._dtype and file.directory.size("config.json"):
-                assets = {"config.json": file.assets_in(file.directory, self._dtype)["config.json"]}
-            file.write(tree, max_shard_size, assets)
+                plan = Replacement(file.directory, file.name, files.tensors, max_shard_size, {})
+            shards.write(file.directory, plan)
+        return self._written(file, files, chosen)
+
+    def _assets(self, file: SingleFile, assets_from: PathLike | None) -> dict[str, bytes]:
+        source = file.other_directory(assets_from) if assets_from else self._model_directory
+        if source:
+            return assets_in(source, self._dtype)
+        if file.directory.size(CONFIG):
+            return {CONFIG: adapted_config(file.directory.read(CONFIG), self._dtype)}
+        return {}
+
+    def _tensor_keys(self, keys: Iterable[str]) -> list[str]:
+        """Those that a safetensors file can hold."""
+        values = self._contents.values
+        return [key for key in keys if can_hold(key_of(self._typed_paths[key]), values[key])]
+
+    @contextmanager
+    def _shards(self, keys: Iterable[str]) -> Iterator[LazyShards]:
+        """The tensors among `keys`, under their new names. Reading them advances a progress bar."""
+        if not (values := {key: self._contents.values[key] for key in self._tensor_keys(keys)}):
+            raise ValueError("A safetensors file holds only tensors, and none was chosen.")
+        distinct = {*values.values()}
+        with self._progress(sum(each.size for each in distinct)) as advance:
+            ready = {each: _counted(each, advance) for each in distinct}
+            yield LazyShards({key_of(self._typed_paths[k]): ready[v] for k, v in values.items()})
+
+    def _written(self, file: SingleFile, files: ModelFiles, wanted: Collection[str]) -> Conversion:
+        written = files_of(file.directory, files.name)
+        result = self._result(file, written, wanted, self._tensor_keys(wanted))
+        result.keys = len(files.tensors)
+        return result
+
+    def _result(
+        self, file: SingleFile, written: list[str], wanted: Collection[str], kept: Collection[str]
+    ) -> Conversion:
+        kept = dict.fromkeys(kept)
         return Conversion(
             path=file.url,
             format=file.kind,
-            keys=len(typed_paths),
-            stored_bytes=sum(file.sizes().values()),
-            dropped_keys=[key for key in self._typed_paths if key not in typed_paths],
-            lowest_rank_only=[key for key in typed_paths if key in self._contents.per_rank],
+            keys=len(kept),
+            stored_bytes=sum(file.directory.size(name) or 0 for name in written),
+            dropped_keys=[key for key in wanted if key not in kept],
+            lowest_rank_only=[key for key in kept if key in self._contents.per_rank],
         )
 
     def to_checkpoint(self, directory: Directory, *, compress: bool) -> Conversion:
@@ -200,7 +264,7 @@ class Converter:
             entries = {key: _entry_of(self._contents.values[key]) for key in typed_paths}
             outputs, world_size = list(map(self._output_of, typed_paths)), 1
         metadata = self._metadata(
-            {key_of(typed_paths[key]): self._cast_entry(each) for key, each in entries.items()}
+            {key_of(typed_paths[key]): self._cast_entry(key, each) for key, each in entries.items()}
         )
         metadata.storage_meta = StorageMeta(checkpoint_id=directory.url)
         total = sum({(each.rank, each.origin): each.size for each in outputs}.values())
@@ -221,20 +285,20 @@ class Converter:
     def _cast(self, key: str, value: Value) -> Value:
         if not (self._dtype and isinstance(value, LazyTensor)):
             return value
-        dtype = cast_dtype(value.dtype, self._dtype)
-        return LazyTensor(dtype, value.shape, functools.partial(self._read_cast, key, value.read))
+        read = functools.partial(self._read_cast, key, value.read)
+        return LazyTensor(self._dtypes[key], value.shape, read)
 
-    def _cast_entry(self, entry: STORAGE_TYPES) -> STORAGE_TYPES:
+    def _cast_entry(self, key: str, entry: STORAGE_TYPES) -> STORAGE_TYPES:
         if not (self._dtype and isinstance(entry, TensorStorageMetadata)):
             return entry
-        dtype = cast_dtype(entry.properties.dtype, self._dtype)
+        dtype = self._dtypes.get(key, entry.properties.dtype)
         properties = dataclasses.replace(entry.properties, dtype=dtype)
         return TensorStorageMetadata(properties, entry.size, entry.chunks)
 
     def _read_cast(self, key: str, read: Callable[[], Any]) -> Any:
         if not isinstance(stored := read(), torch.Tensor):
             return stored
-        check_export_cast(key, stored, dtype := cast_dtype(stored.dtype, self._dtype))
+        check_export_cast(key, stored, dtype := self._dtypes.get(key, stored.dtype))
         return stored.to(dtype)
 
     def _chosen(self, endings: list[Ending]) -> list[Ending]:

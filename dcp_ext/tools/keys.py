@@ -65,15 +65,16 @@ class Selection(NamedTuple):
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
     strip_prefixes: Sequence[str] = ()
+    renames: Sequence[tuple[str, str]] = ()  # of prefixes, in turn, once those are stripped
 
     def wants(self, key: str) -> bool:
         is_included = not self.include or self._fits(key, self.include)
         return is_included and not self._fits(key, self.exclude)
 
     def stripped(self, typed_path: TypedPath) -> TypedPath:
-        for prefix in self._prefixes():
-            if key_of(typed_path).startswith(prefix):
-                typed_path = _without(typed_path, len(prefix))
+        for old, new in self._prefixes():
+            if f"{key_of(typed_path)}.".startswith(old) and (new or key_of(typed_path) != old[:-1]):
+                typed_path = _with_prefix(typed_path, len(old), new)
         return typed_path
 
     def apply(self, by_key: Mapping[str, TypedPath]) -> dict[str, TypedPath]:
@@ -91,10 +92,10 @@ class Selection(NamedTuple):
         """A glob or a prefix that fits no key is most likely mistyped."""
         globs, left = (*self.include, *self.exclude), keys
         idle = [glob for glob in globs if not any(self._fits(key, [glob]) for key in keys)]
-        for prefix in self._prefixes():
-            if not any(key.startswith(prefix) for key in left):
-                idle.append(prefix)
-            left = [key.removeprefix(prefix) for key in left]
+        for old, new in self._prefixes():
+            if not any(f"{key}.".startswith(old) for key in left):
+                idle.append(old)
+            left = [new + key[len(old) :] if key.startswith(old) else key for key in left]
         if idle:
             raise ValueError(f"No key matches {some_of(idle)}. There are {some_of(keys)}.")
         if any(self) and not any(map(self.wants, keys)):
@@ -104,8 +105,14 @@ class Selection(NamedTuple):
         forms = {key, key_of(self.stripped((PathStep(dict, key),)))}
         return any(_matches(form, glob) for form in forms for glob in globs)
 
-    def _prefixes(self) -> list[str]:
-        return [f"{prefix.removesuffix('.')}." for prefix in self.strip_prefixes]
+    def _prefixes(self) -> list[tuple[str, str]]:
+        """Each old prefix and its new one. They end in a dot, unless they are empty."""
+        pairs = [*((prefix, "") for prefix in self.strip_prefixes), *self.renames]
+        return [(_dotted_prefix(old), _dotted_prefix(new)) for old, new in pairs]
+
+
+def _dotted_prefix(prefix: str) -> str:
+    return prefix and f"{prefix.removesuffix('.')}."
 
 
 def _matches(key: str, glob: str) -> bool:
@@ -114,14 +121,15 @@ def _matches(key: str, glob: str) -> bool:
     return f"{key}.".startswith(below) or fnmatchcase(key, glob) or fnmatchcase(key, f"{below}*")
 
 
-def _without(typed_path: TypedPath, length: int) -> TypedPath:
-    """Drops the first `length` characters of the dotted key, which end in a dot."""
-    while length > len(str(typed_path[0].key)):
+def _with_prefix(typed_path: TypedPath, length: int, new: str) -> TypedPath:
+    """Puts `new` in place of the dotted key's first `length` characters, which end in a dot."""
+    while typed_path and length > len(str(typed_path[0].key)):
         length -= len(str(typed_path[0].key)) + 1
         typed_path = typed_path[1:]
-    return PathStep(
-        dict, str(typed_path[0].key)[length:] if length else typed_path[0].key
-    ), *typed_path[1:]
+    if length:  # The prefix ends within a dotted key.
+        return PathStep(dict, new + str(typed_path[0].key)[length:]), *typed_path[1:]
+    outer = (PathStep(dict, part) for part in new.split(".")[:-1])
+    return *outer, *(PathStep(dict, step.key) for step in typed_path[:1]), *typed_path[1:]
 
 
 # A path, and the empty mapping at its end, or None if it leads to a stored value.

@@ -1,4 +1,4 @@
-"""`cp` and `prune`, which change a run from outside its job."""
+"""A run from outside its job: `cp`, `prune`, and the step that `convert` takes."""
 
 import dataclasses
 import functools
@@ -29,6 +29,7 @@ from dcp_ext.run.run_files import RECORD, Policy, StepRecord
 from dcp_ext.run.scan import Run
 from dcp_ext.tensors.buffers import MiB
 from dcp_ext.tools.checkpoint import Checkpoint, check_record, is_run, open_directories
+from dcp_ext.tools.contents import single_file_among
 from dcp_ext.tools.verification import Progress, verify
 
 _CHUNK_SIZE = 4 * MiB
@@ -56,6 +57,47 @@ class Pruning(msgspec.Struct, kw_only=True):
     unfinished_removed: list[int]
     set_aside_removed: list[int]
     problems: list[str] = []
+
+
+def open_step(
+    sources: Sequence[str], which: str | None, options: Mapping[str, Any]
+) -> Checkpoint | None:
+    """Opens the "latest" step of a run, its "best", or one by number. None if it is no run."""
+    if single_file_among(sources, options) or not is_run(
+        roots := open_directories(sources, options)
+    ):
+        if which is not None:
+            raise ValueError("--step is for a run, and SRC has no steps of one.")
+        return None
+    whole = WholeRun(roots)
+    for error in filter(None, (folder.error for folder in whole.run.folders)):
+        raise error
+    steps, retention = whole.run.steps(), Retention.recorded(whole.run)
+    if which == "best":
+        if not (best := retention.best_steps(whole.run) if retention.best_by else []):
+            raise ValueError("No step is the best: the run has no numbers under a best_by= key.")
+        step = best[0]
+    elif which in (None, "latest"):
+        step = max((folder.step for folder in finished(whole.run)), default=0)
+    elif which and which.isdecimal():
+        step = int(which)
+    else:
+        raise ValueError(f"--step takes latest, best or a number, not {which!r}.")
+    if not (record := whole.run.committed(step)):
+        problems = (f" {f.problem}." for f in finished(whole.run) if f.step == step)
+        raise CheckpointNotFoundError(
+            f"{roots[0].url!r} has no sound step {step}.{next(problems, '')} Its steps are {steps}."
+        )
+    if record.non_finite and which in (None, "latest"):
+        raise CheckpointError(
+            f"The latest step, {step}, has NaN or infinity in {some_of(record.non_finite)}. Choose "
+            f"one of {steps} with --step."
+        )
+    checkpoint = Checkpoint(folders := whole.folders_of(step))
+    check_record(
+        next(each for each in folders if RECORD in each.names()), checkpoint.catalog.manifest
+    )
+    return checkpoint
 
 
 def copy(

@@ -262,19 +262,20 @@ def test_a_file_that_is_replaced_during_a_load_is_noticed(tmp_path, monkeypatch)
 
 def test_assets_are_copied_and_weights_never(tmp_path):
     kept = ["tokenizer.model", "additional_chat_templates/tools.jinja", "modeling_mine.py"]
+    kept += ["1_Pooling/config.json", "second_tokenizer/tokenizer_config.json"]
     left = [
         "pytorch_model.bin",
         "model.safetensors.index.json",
         "model-1-of-2.safetensors",
         ".git/x",
     ]
-    for name in (*kept, *left, "onnx/config.json"):
+    for name in (*kept, *left, "onnx/config.json", "onnx/model.onnx", "logs/debug.log"):
         (tmp_path / "base" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "base" / name).write_text(name)
     (tmp_path / "base/config.json").write_text('{"torch_dtype": "float32", "layers": 2}')
     save_full(out := tmp_path / "out", model(), assets_from=tmp_path / "base", dtype=torch.float16)
     files = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
-    assert files == {*kept, "config.json", "model.safetensors"}
+    assert files == {*kept, "config.json", "model.safetensors", ".tokenizer_checksum"}
     assert json.loads((out / "config.json").read_text()) == {"torch_dtype": "float16", "layers": 2}
     with pytest.raises(CheckpointNotFoundError, match="assets_from"):
         save_full(tmp_path / "never", model(), assets_from=tmp_path / "absent")
@@ -399,7 +400,8 @@ def test_shards_of_two_exports_are_not_mixed(tmp_path):
         load_full(tmp_path / "0", small(0))
 
 
-def test_an_adapter_that_transformers_would_load_on_top_is_named(tmp_path):
+def test_a_folder_with_an_adapter_that_transformers_would_load_on_top_is_refused(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
-    with warns("adapter"):
+    with pytest.raises(CheckpointExistsError, match="adapter_config"):
         save_full(tmp_path, small(0))
+    assert os.listdir(tmp_path) == ["adapter_config.json"]

@@ -198,8 +198,7 @@ def test_a_cast_keeps_ties_and_is_in_the_config(tmp_path):
 def test_weights_that_were_trained_apart_are_not_tied_again(tmp_path):
     model = tiny("llama")
     model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().flip(0))
-    with warns("their values differ"):
-        save_full(tmp_path, model)
+    save_full(tmp_path, model)
     assert bits(pretrained(tmp_path).state_dict()) == bits(model.state_dict())
 
 

@@ -1,0 +1,50 @@
+"""Writes safetensors in one process, from tensors that are read one at a time."""
+
+import functools
+from collections.abc import Mapping
+
+import torch
+
+from dcp_ext.distributed.point_to_point import TensorChannel
+from dcp_ext.fs.directory import Directory
+from dcp_ext.full_state.export import Export
+from dcp_ext.full_state.export_plan import Distributed, Part
+from dcp_ext.full_state.safetensors_files import Replacement
+from dcp_ext.tensors.boxes import Box
+from dcp_ext.tensors.tree import LazyTensor
+
+
+class LazyShards:
+    """Lets stored tensors stand in for the shards of a job with one rank."""
+
+    def __init__(self, values: Mapping[str, LazyTensor]) -> None:
+        self._distinct = list(dict.fromkeys(values.values()))
+        held = {
+            each: Distributed(
+                each.dtype,
+                each.shape,
+                (Part.of_shard(Box.whole(each.shape), (0, number)),) * bool(each.size),
+            )
+            for number, each in enumerate(self._distinct)
+        }
+        self.tensors = {key: held[each] for key, each in values.items()}
+
+    def are_equal(self, first: Distributed, second: Distributed) -> bool:
+        if (first.dtype, first.shape) != (second.dtype, second.shape):
+            return False
+        numbers = _sources(first) | _sources(second)
+        return len(numbers) < 2 or torch.equal(*(self._distinct[n].read() for n in numbers))
+
+    def write(self, directory: Directory, replacement: Replacement) -> None:
+        """A reader, or a crash, finds the old files or the new."""
+        tensors = (each for file in replacement.files.values() for each in file.tensors.values())
+        most_sources = max((len(_sources(each)) for each in tensors), default=1)
+        read = functools.lru_cache(most_sources)(lambda number: self._distinct[number].read())
+        export = Export(TensorChannel(None), directory, read, reads_lazily=True)
+        with replacement.writing():
+            export.write(replacement.files, replacement.write_other_files)
+        replacement.commit()
+
+
+def _sources(tensor: Distributed) -> set[int]:
+    return {part.holders[0][1] for part in tensor.parts}
