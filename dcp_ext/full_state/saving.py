@@ -15,6 +15,7 @@ from dcp_ext.audit.operation import progress_bar
 from dcp_ext.compat.internals import global_shape
 from dcp_ext.errors import some_of, warn
 from dcp_ext.fs.locations import PathLike
+from dcp_ext.full_state import torch_file
 from dcp_ext.full_state.calls import FullCall, full_call
 from dcp_ext.full_state.export import Export
 from dcp_ext.full_state.export_casts import (
@@ -170,7 +171,8 @@ def _write_torch_file(
 
     total = sum(each.size for each in {v for _, v in leaves(tree) if isinstance(v, Distributed)})
     with progress_bar("Saving", total, shown=call.progress) as advance:
-        file.write(mapped(tree, deferred, lambda each: isinstance(each, Distributed)), 0)
+        lazy = mapped(tree, deferred, lambda each: isinstance(each, Distributed))
+        torch_file.write(file.directory, file.name, lazy)
     size = sum(key.stored_bytes for key in call.operation.keys)
     call.operation.files.append(records.File(file=file.name, writer_rank=0, stored_bytes=size))
 

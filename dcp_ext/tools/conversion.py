@@ -199,7 +199,7 @@ class Converter:
                 shards.write(
                     file.directory, plan_directory(file.directory, files, assets, max_shard_size)
                 )
-                return self._written(file, files, saved.keys)
+                return self._written(file, files, self._tensor_keys(saved.keys))
         with self._shards(chosen) as shards:
             known = {
                 key_of(chosen[key]): self._dtypes[key] for key in chosen if key in self._dtypes

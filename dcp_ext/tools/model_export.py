@@ -53,7 +53,7 @@ def model_dtypes(
     models = dict(_train_states(contents))
     if model_directory and model_directory.size(CONFIG):
         models[""] = _described_by({CONFIG: model_directory.read(CONFIG)})
-    dtypes = {}
+    dtypes: dict[str, torch.dtype] = {}
     for prefix, described in models.items():
         if described and (rules := rules_of(described)):
             for inner, model in SaveRules.within(rules.model):
@@ -175,5 +175,5 @@ def _without_rules(
 
 
 def _several(prefixes: Collection[str]) -> ValueError:
-    listed = ", ".join(map(repr, prefixes))
+    listed = ", ".join(map(repr, sorted(prefixes)))
     return ValueError(f"The source has several models: {listed}. Choose one with --include.")

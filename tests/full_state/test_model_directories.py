@@ -35,7 +35,7 @@ from dcp_ext.full_state import export_plan
 from tests.cli.support import run, run_json
 from tests.layouts import cpu_mesh
 from tests.ranks import run_ranks
-from tests.support import MiB, bits, blank, fails_with, flip_bit, load, loaded, save, warns, weights
+from tests.support import MiB, bits, blank, fails_with, flip_bit, load, loaded, save, weights
 
 
 def model(seed=0):

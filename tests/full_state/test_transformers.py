@@ -17,7 +17,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from dcp_ext import StateMismatchError, load_full, save_full
 from tests.layouts import cpu_mesh
 from tests.ranks import run_ranks
-from tests.support import bits, warns
+from tests.support import bits
 
 pytestmark = pytest.mark.slow  # transformers takes seconds to import
 
