@@ -1,7 +1,6 @@
 """What `from_pretrained` would make of a model's files. The library is asked for its rules."""
 
 import copy
-import json
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -15,16 +14,6 @@ class LoadRules(Pretrained):
     def is_ignored_on_load(self, key: str) -> bool:
         patterns = self.model._keys_to_ignore_on_load_unexpected or ()
         return any(re.search(pattern, key) for pattern in (*patterns, r"rotary_emb\.inv_freq"))
-
-    def adopt_generation_config(self, saved: bytes | None) -> None:
-        """As `from_pretrained` does, unless the user has changed the model's."""
-        own = self.model.generation_config if self.model.can_generate() else None
-        if (
-            saved
-            and own
-            and own.to_diff_dict() == own.from_model_config(self.model.config).to_diff_dict()
-        ):
-            self.model.generation_config = own.from_dict(json.loads(saved))
 
     def from_files(
         self, tensors: Mapping[str, TensorStub], own_keys: Collection[str], *, is_directory: bool
