@@ -29,6 +29,7 @@ LARGEST_HEADER = 100_000_000  # the library's limit
 _NOTES = "__metadata__"
 _FORMAT_NOTE = {"format": "pt"}  # by which transformers knows torch's layout
 _CHECKSUMS, _SAVE = "dcp_ext_checksums", "dcp_ext_save"
+_ESCAPE = "dcp_ext_tie:"  # before a tied key that would be taken for another note
 # A program that rewrites the file may keep the note and change the tensors. It drops the space.
 _SIGNATURE = f'"{_CHECKSUMS}" :"'.encode()
 _DIGITS = 16  # of a checksum
@@ -70,11 +71,7 @@ def _codes() -> dict[torch.dtype, _Code]:
 
 
 def can_hold(key: str, value: object) -> bool:
-    if (
-        not isinstance(value, TensorStub)
-        or value.dtype not in _codes()
-        or key in (_NOTES, _CHECKSUMS, _SAVE)
-    ):
+    if not isinstance(value, TensorStub) or value.dtype not in _codes() or key == _NOTES:
         return False
     return bool(value.shape) or _codes()[value.dtype].packing == 1
 
@@ -91,7 +88,8 @@ def encode_header(
     """
     note = "".join(f"{each:016x}" for each in (0, *checksums))
     of_save = {_SAVE: save_id} if save_id else {}
-    entries: dict[str, object] = {_NOTES: {_CHECKSUMS: note, **of_save, **ties, **_FORMAT_NOTE}}
+    of_ties = {_note_of_tie(key): kept for key, kept in ties.items()}
+    entries: dict[str, object] = {_NOTES: {_CHECKSUMS: note, **of_save, **of_ties, **_FORMAT_NOTE}}
     offset = 0
     for key, tensor in tensors.items():
         name, packing = _codes()[tensor.dtype]
@@ -103,6 +101,11 @@ def encode_header(
     if len(text) > LARGEST_HEADER:
         raise ValueError("There are too many keys for one safetensors file. Use smaller shards.")
     return LENGTH.pack(len(text)) + _sealed(text)
+
+
+def _note_of_tie(key: str) -> str:
+    is_taken = key in (_CHECKSUMS, _SAVE, *_FORMAT_NOTE) or key.startswith(_ESCAPE)
+    return _ESCAPE + key if is_taken else key
 
 
 def _sealed(text: bytes) -> bytes:
@@ -140,7 +143,12 @@ def decode_header(text: bytes, data_size: int) -> Header:
     if is_ours and len(checksums) != sum(block_count(stub.size) for stub, _ in tensors.values()):
         raise CorruptCheckpointError("its checksums do not fit its tensors")
     save_id = notes.pop(_SAVE, None)
-    ties = {key: kept for key, kept in notes.items() if key not in _FORMAT_NOTE}
+    # `save_model` notes a tied key "format" as any other, unless it is given the usual note.
+    ties = {
+        key.removeprefix(_ESCAPE): kept
+        for key, kept in notes.items()
+        if kept != _FORMAT_NOTE.get(key)
+    }
     in_order = {key: tensors[key] for key in entries}
     return (
         Header(in_order, ties, checksums, save_id)
