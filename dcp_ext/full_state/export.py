@@ -1,12 +1,13 @@
 """Writes safetensors files from all ranks in one pass, and never holds a whole tensor.
 
-On a filesystem that allows it, the ranks write their ranges into the same files, and rank 0 adds
+On a filesystem that allows it, the ranks write their pages into the same files, and rank 0 adds
 the headers. Elsewhere a file is streamed by one rank. Its header then comes first, so the ranks go
 through the data once before, for the checksums alone.
 """
 
 import functools
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
@@ -28,7 +29,7 @@ from dcp_ext.fs.local import LocalDirectory, Patcher
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.fs.remote.upload import Senders
 from dcp_ext.full_state.export_casts import check_export_cast
-from dcp_ext.full_state.export_plan import Distributed, Part, Rounds, Span, plan_export
+from dcp_ext.full_state.export_plan import PAGE_SIZE, Distributed, Part, Rounds, Span, plan_export
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.tensors.boxes import Box, boxes_of_range
 from dcp_ext.tensors.buffers import (
@@ -56,6 +57,10 @@ class PlannedFile:
     @property
     def data_size(self) -> int:
         return sum(tensor.size for tensor in self.tensors.values())
+
+    @functools.cached_property
+    def header_size(self) -> int:
+        return len(self.header())
 
     def header(self, checksums: list[int] | None = None, digest: int = 0) -> bytes:
         blank = [0] * sum(block_count(tensor.size) for tensor in self.tensors.values())
@@ -106,13 +111,18 @@ class Export:
 
         Rank 0 calls `on_ready` once every value has passed its cast, and before any file appears.
         """
-        channel, self._on_ready = self._channel, on_ready
-        writers = self._find_writers(files)
+        self._on_ready = on_ready
+        with ExitStack() as cleanup:
+            self._write(files, self._find_writers(files, cleanup))
+
+    def _write(self, files: Mapping[str, PlannedFile], writers: _Writers) -> None:
+        channel = self._channel
 
         def plan(_: object) -> list[Rounds]:
             tensors = {name: file.tensors for name, file in files.items()}
             return plan_export(
                 tensors,
+                {name: file.header_size for name, file in files.items()},
                 writers.ranks,
                 channel.size,
                 min(MESSAGE_SIZE, self._budget.task_size),
@@ -130,25 +140,34 @@ class Export:
         if self._operation:
             self._note(rounds, self._operation)
 
-    def _find_writers(self, files: Collection[str]) -> _Writers:
-        """A rank shares the storage if it sees a file that rank 0 has just made there."""
-        channel, directory = self._channel, self._directory
-        probe, patchers = "", list[Patcher]()
+    def _find_writers(self, files: Collection[str], cleanup: ExitStack) -> _Writers:
+        """Finds the ranks that share rank 0's storage: they see a file that it has just made.
 
-        def make_probe() -> tuple[bool, str]:
-            nonlocal probe
+        The probes stay until `cleanup`, since a service may throttle an early removal.
+        """
+        channel, directory, patchers = self._channel, self._directory, list[Patcher]()
+
+        def make_probe() -> tuple[bool, list[str]]:
+            """All ranks sign one local file. At a URL, each that may get a file makes its own."""
             is_local = isinstance(directory, LocalDirectory)
-            if channel.size > 1 and (is_local or len(files) > 1):
-                self._own().mark(probe := temporary_name(min(files)))
-            return is_local, probe
+            candidates = channel.size if is_local else min(channel.size, len(files))
+            if candidates <= 1:
+                return is_local, []
+            names = [temporary_name(min(files)) for _ in range(1 if is_local else candidates)]
+            cleanup.callback(self._remove, names)
+            self._own().mark(names[0])
+            return is_local, names
 
         def can_write() -> bool:
+            is_candidate = is_local or channel.rank < len(probes)
+            if not (is_candidate and directory and directory.is_local == is_local):
+                return False
             with suppress(StorageError):
-                if directory and directory.is_local == is_local and directory.size(probe) == 0:
+                if directory.size(probes[0]) == 0:
                     if isinstance(directory, LocalDirectory):
-                        patchers.append(directory.patcher(probe))
-                    else:
-                        directory.mark(probe)
+                        patchers.append(directory.patcher(probes[0]))
+                    elif channel.rank:
+                        directory.mark(probes[channel.rank])
                     return True
             return False
 
@@ -157,24 +176,35 @@ class Export:
             with suppress(StorageError):
                 while patchers:
                     with closing(patchers.pop()) as patcher:
-                        patcher.write_at(channel.rank, as_bytes(b"\1"))
+                        patcher.write_at(channel.rank * PAGE_SIZE, as_bytes(b"\1"))
                 return True
             return False
 
         def all_have_signed(signed: list[bool]) -> bool:
-            return all(signed) and self._own().read(probe).count(1) == len(ranks)
+            signatures = empty_bytes(len(ranks))
+            with suppress(StorageError), closing(self._own().reader(probes[0])) as reader:
+                for at, rank in enumerate(ranks):
+                    reader.read_into(rank * PAGE_SIZE, [signatures[at : at + 1]])
+                return all(signed) and all(signatures)
+            return False
 
         try:
-            is_local, probe = channel.decide(make_probe)
-            if not probe:
+            is_local, probes = channel.decide(make_probe)
+            if not probes:
                 return _Writers([0], is_local)
             ranks = channel.gather(can_write, lambda able: [r for r, it in enumerate(able) if it])
+            if isinstance(directory, RemoteDirectory) and channel.rank == 0:
+                cleanup.callback(_sleep_until, time.monotonic() + directory.service.change_interval)
             return _Writers(ranks or [0], is_local and channel.gather(sign, all_have_signed))
         finally:
             sign()
-            if probe and channel.rank == 0:
-                with suppress(StorageError):
-                    self._own().remove(probe)
+
+    def _remove(self, temporaries: Collection[str]) -> None:
+        def remove(name: str) -> None:
+            with suppress(StorageError):
+                self._own().remove(name)
+
+        self._own().for_each(list(temporaries), remove)
 
     def _patch(self, files: Mapping[str, PlannedFile], rounds: Rounds) -> None:
         channel, patchers = self._channel, dict[str, Patcher]()
@@ -184,14 +214,14 @@ class Export:
         def create() -> dict[str, tuple[str, int]]:
             for temporary in temporaries.values():
                 self._local().mark(temporary)
-            return {name: (temporaries[name], len(file.header())) for name, file in files.items()}
+            return {name: (temporaries[name], file.header_size) for name, file in files.items()}
 
         def put(span: Span, data: Bytes) -> None:
             temporary, data_at = places[span.file]
             with opening:
                 if span.file not in patchers:
                     patchers[span.file] = self._local().patcher(temporary)
-            patchers[span.file].write_at(data_at + span.offset, data)
+            patchers[span.file].write_at(data_at + span.offset + span.skipped, data[span.skipped :])
 
         def sync() -> None:
             with ExitStack() as stack:
@@ -213,9 +243,8 @@ class Export:
         finally:
             with suppress(StorageError):
                 sync()
-            for temporary in temporaries.values():
-                with suppress(StorageError):
-                    self._local().remove(temporary)
+            if temporaries:
+                self._remove(temporaries.values())
 
     def _stream(self, files: Mapping[str, PlannedFile], rounds: Rounds, writers: list[int]) -> None:
         channel, opened = self._channel, list[tuple[str, Appender]]()
@@ -265,12 +294,13 @@ class Export:
     ) -> _Checksums:
         """Workers gather, checksum and `put` the spans. A rank that fails keeps to the round."""
         checksums: _Checksums = {}
-        total = sum(span.size for span in self._written(rounds))
+        total = sum(span.written_size for span in self._written(rounds))
         pipeline, last = Pipeline(self._budget), None
 
         def write(span: Span, inputs: _SpanInputs, after: Task | None, worker: Worker) -> None:
             data = _completed(span, inputs, worker)
-            checksums[span.file, span.offset] = [checksum([b]) for b in cut(data, BLOCK_SIZE)]
+            if not span.is_seam:
+                checksums[span.file, span.offset] = [checksum([b]) for b in cut(data, BLOCK_SIZE)]
             if after:
                 pipeline.wait_for(after)
             if put:
@@ -290,7 +320,7 @@ class Export:
                                     after = last if in_order else None
                                     work = functools.partial(write, span, inputs, after)
                                     last = pipeline.submit(work, span.size, after)
-                                    pipeline.then(functools.partial(advance, span.size))
+                                    pipeline.then(functools.partial(advance, span.written_size))
                         failure.raise_if_any()
                         pipeline.drain()
                         end_round()
@@ -344,7 +374,7 @@ class Export:
         """For the audit log."""
         rank, sizes = self._channel.rank, defaultdict[str, dict[str, int]](dict)
         for span in self._written(rounds):
-            sizes[span.file][span.key] = sizes[span.file].get(span.key, 0) + span.size
+            sizes[span.file][span.key] = sizes[span.file].get(span.key, 0) + span.written_size
         for file, by_key in sizes.items():
             operation.files.append(
                 records.File(file=file, writer_rank=rank, stored_bytes=sum(by_key.values()))
@@ -361,6 +391,10 @@ class Export:
     def _local(self) -> LocalDirectory:
         assert isinstance(self._directory, LocalDirectory)
         return self._directory
+
+
+def _sleep_until(moment: float) -> None:
+    time.sleep(max(0, moment - time.monotonic()))
 
 
 def _regions(span: Span, part: Part) -> Iterator[tuple[Box, Box, int]]:

@@ -16,6 +16,9 @@ from dcp_ext.tensors.tree import TensorStub
 
 # The ranks meet after a writer's threads have each written this much, so that none waits long.
 ROUND_SIZE = 64 * MiB
+# An NFS client may send a whole cached page for a write to a part of it, with zeros in place of
+# other clients' bytes. So each page of a file has one writer. This is Linux's largest usual page.
+PAGE_SIZE = 64 * 1024
 
 
 class Part(NamedTuple):
@@ -50,7 +53,11 @@ def assembled(traced: Traced, sources: Mapping[str, Distributed]) -> Distributed
 
 
 class Span(NamedTuple):
-    """Whole blocks of one tensor, which one rank puts together, checksums and writes."""
+    """Whole blocks of one tensor, which one rank puts together, checksums and writes.
+
+    If it begins on another writer's page, that writer gets those bytes as a *seam*: a further span,
+    which is written and not checksummed.
+    """
 
     file: str
     offset: int  # in the file's data
@@ -60,10 +67,16 @@ class Span(NamedTuple):
     elements: range
     writer: int
     parts: list[Part]  # each with the one holder that provides it
+    skipped: int = 0  # the bytes at its start that its seam writes
+    is_seam: bool = False
 
     @property
     def size(self) -> int:
         return len(self.elements) * self.dtype.itemsize
+
+    @property
+    def written_size(self) -> int:
+        return self.size - self.skipped
 
 
 Rounds: TypeAlias = list[list[Span]]
@@ -71,6 +84,7 @@ Rounds: TypeAlias = list[list[Span]]
 
 def plan_export(
     files: Mapping[str, Mapping[str, Distributed]],
+    header_sizes: Mapping[str, int],
     writers: Sequence[int],
     world_size: int,
     span_size: int,
@@ -82,28 +96,34 @@ def plan_export(
     """Each rank's spans, as writer or as sender. They have one common order, so none can deadlock.
 
     With `one_writer_each`, a file's spans go to one of `writers`, in the order of the bytes.
-    Otherwise `files_at_once` files take turns, since each takes only one write at a time.
+    Otherwise `files_at_once` files take turns, since each takes only one write at a time, and
+    a page is written by the writer of its first byte. For the header's pages, that is rank 0.
     """
     turns, may_write = itertools.count(), set(writers)
     in_turns: list[tuple[tuple[int, float], Span]] = []
     for number, (file, owner) in enumerate(zip(files, itertools.cycle(writers))):
         offset, size = 0, sum(tensor.size for tensor in files[file].values())
         group = number if one_writer_each else number // files_at_once
+        page_writer = 0
         for key, tensor in files[file].items():
             for elements, parts in _cut(tensor, span_size):
                 turn, writer = next(turns), owner
-                if not one_writer_each:
+                left_on_page = 0 if one_writer_each else -(header_sizes[file] + offset) % PAGE_SIZE
+                if len(elements) * tensor.dtype.itemsize <= left_on_page:
+                    writer = page_writer
+                elif not one_writer_each:
                     most = max(parts, key=lambda part: _share(part, tensor.shape, elements))
                     writer = most.holders[turn % len(most.holders)][0]
                     writer = writer if writer in may_write else writers[turn % len(writers)]
                 chosen = [_from_one_holder(part, writer, turn) for part in parts]
                 span = Span(file, offset, key, tensor.dtype, tensor.shape, elements, writer, chosen)
-                in_turns.append(((group, offset / size), span))
-                offset += span.size
+                spans = _with_seam(span, left_on_page, page_writer)
+                in_turns += (((group, offset / size), each) for each in spans)
+                offset, page_writer = offset + span.size, writer
     written, timeline = Counter[int](), list[tuple[int, Span]]()
     for _, span in sorted(in_turns, key=lambda each: each[0]):
         timeline.append((written[span.writer], span))
-        written[span.writer] += span.size
+        written[span.writer] += span.written_size
     round_size = ROUND_SIZE * (1 if one_writer_each else threads)
     count = -(-max(written.values(), default=0) // round_size)
     plans: list[Rounds] = [[[] for _ in range(count)] for _ in range(world_size)]
@@ -129,6 +149,16 @@ def _cut(tensor: Distributed, span_size: int) -> Iterator[tuple[range, list[Part
         ):
             touching[at].append(part)
     return zip(itertools.starmap(range, itertools.pairwise(edges)), touching, strict=True)
+
+
+def _with_seam(span: Span, left_on_page: int, page_writer: int) -> list[Span]:
+    """The seam's parts come from the same holders, so that they are what was checksummed."""
+    if not left_on_page or span.writer == page_writer:
+        return [span]
+    elements = span.elements[: left_on_page // span.dtype.itemsize]
+    parts = [part for part in span.parts if _share(part, span.shape, elements) > 0]
+    seam = span._replace(elements=elements, writer=page_writer, parts=parts, is_seam=True)
+    return [seam, span._replace(skipped=seam.size)]
 
 
 def _share(part: Part, shape: Sequence[int], elements: range) -> int:

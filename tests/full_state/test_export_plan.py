@@ -16,7 +16,7 @@ def files_in_order(**options):
         )
 
     files = {"a": {"x": tensor(4)}, "b": {"y": tensor(1), "z": tensor(1)}, "c": {"w": tensor(2)}}
-    [rounds] = plan_export(files, [0], 1, MiB, **options)
+    [rounds] = plan_export(files, dict.fromkeys(files, 8), [0], 1, MiB, **options)
     spans = list(itertools.chain(*rounds))
     for name, tensors in files.items():
         size = sum(each.size for each in tensors.values())

@@ -1,6 +1,8 @@
 """Model directories behind URLs."""
 
 import contextlib
+import time
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 import torch
@@ -60,6 +62,37 @@ def test_four_ranks_send_and_fetch_each_byte_once(place):
     files = [load(ours.read(name)) for name in ours.names() if name.endswith(".safetensors")]
     assert len(files) == len(ours.names()) - 1 == 3
     assert bits({key: value for file in files for key, value in file.items()}) == bits(model())
+
+
+def small_tensors():
+    return {key: weights(30, seed=seed) for seed, key in enumerate("abcdef")}
+
+
+def export_small_files(rank, url, options):
+    save_full(url, small_tensors(), max_shard_size=120, storage_options=options)
+
+
+@pytest.mark.parametrize("place", ["gcs"], indirect=True)
+def test_no_object_changes_twice_in_a_second_which_gcs_would_throttle(place):
+    changed_at = {}
+
+    def throttle(request):
+        if request.method not in ("POST", "DELETE"):
+            return None
+        url, now = urlsplit(request.path), time.monotonic()
+        [name] = parse_qs(url.query).get("name", [unquote(url.path.rpartition("/")[2])])
+        if now < changed_at.get(name, -1) + 1:
+            return 429
+        changed_at[name] = now
+        return None
+
+    with place.behind_proxy() as (seen, proxy):
+        proxy.fault = throttle
+        run_ranks(4, export_small_files, seen.url, seen.options)
+        assert [request.path for request in proxy.take() if request.fault] == []
+    assert len([name for name in changed_at if name.endswith(".tmp")]) == 4
+    assert len(place.directory().names()) == 7  # the shards and the index
+    assert loaded(small_tensors(), place.url, **place.keywords) == bits(small_tensors())
 
 
 def extra_memory(rank, url, options):

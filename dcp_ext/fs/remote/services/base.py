@@ -56,6 +56,7 @@ class Service(ABC):
     renames = False  # Otherwise a file is trusted to appear only whole.
     can_abort = True  # a transfer, so that what it has sent never appears
     sends_in_order = False  # one part of a file at a time
+    change_interval = 0.0  # seconds after a file is written in which removing it is throttled
     denial_hint = ""
 
     @abstractmethod

@@ -28,6 +28,7 @@ _BINARY = "application/octet-stream"
 
 class GcsService(Service):
     sends_in_order = True
+    change_interval = 1.0
 
     def __init__(self, filesystem: Any, options: dict[str, Any]) -> None:
         self._filesystem, self._options = filesystem, options
