@@ -208,6 +208,31 @@ def unsaved_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
 
 
 @uses_private_names
+def has_own_saver(module: torch.nn.Module) -> bool:
+    """Whether it has a hook or an override that may change what its state dict holds."""
+    kind, plain = type(module), torch.nn.Module
+    return (
+        kind._save_to_state_dict is not plain._save_to_state_dict
+        or kind.state_dict is not plain.state_dict
+        or not all(map(_is_wrappers_hook, module._state_dict_hooks.values()))
+    )
+
+
+@uses_private_names
+def has_own_loader(module: torch.nn.Module) -> bool:
+    """Whether it has a hook or an override that sees a state dict as it is loaded."""
+    is_overridden = type(module)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
+    hooks = module._load_state_dict_pre_hooks.values()
+    return is_overridden or not all(map(_is_wrappers_hook, hooks))
+
+
+def _is_wrappers_hook(hook: object) -> bool:
+    """Those of FSDP2 and of activation checkpointing keep the values. FSDP1's gather them."""
+    origin = str(getattr(hook, "__module__", ""))
+    return origin.startswith("torch.distributed.") and not origin.endswith("._state_dict_utils")
+
+
+@uses_private_names
 def weights_only_globals() -> dict[str, Any]:
     """What `torch.load(weights_only=True)` lets a pickle name, by dotted name."""
     allowed: dict[str, Any] = _weights_only_unpickler._get_allowed_globals()

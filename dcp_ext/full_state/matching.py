@@ -21,6 +21,7 @@ from dcp_ext.full_state.statefuls import (
 )
 from dcp_ext.planning.renaming import Rename, renamed, saved_keys_by_name, suggest_rename
 from dcp_ext.state.optimizer import is_optimizer_state
+from dcp_ext.state.restorable import refuse_unrestorable
 from dcp_ext.state.stages import settings_of
 from dcp_ext.tensors.casts import describe_cast, is_possible
 from dcp_ext.tensors.pieces import Piece, reoriented
@@ -108,6 +109,8 @@ class Matching:
                 filled = self._fill(state_dict, saved, path)
             self.steps.append(functools.partial(load_state_dict, target, filled))
             return target
+        if self._state_dicts.unrestorable and saved is not ABSENT:
+            refuse_unrestorable(self._state_dicts.unrestorable, {dotted(path)})
         if is_shardable(target):
             return self._bind(target, saved, path)
         if path[-1:] == ("scheduler",) and isinstance(target, Mapping) and type(saved) is tuple:

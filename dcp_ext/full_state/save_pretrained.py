@@ -51,7 +51,8 @@ class SaveRules(Pretrained):
         floats = (each.dtype for each in tensors.values() if each.dtype.is_floating_point)
         with tempfile.TemporaryDirectory() as folder:
             if self.adapter_config:
-                name, tensors = ADAPTER_WEIGHTS, self._adapter(tensors)
+                name, chosen = ADAPTER_WEIGHTS, self._adapter_keys(tensors)
+                tensors = {key: dataclasses.replace(tensors[own]) for key, own in chosen.items()}
                 self._save_adapter_config(folder)
             elif self.library == "diffusers":
                 name = _DIFFUSERS_WEIGHTS
@@ -65,6 +66,11 @@ class SaveRules(Pretrained):
         # A job that has resumed may never have read the base model's.
         defaults = {GENERATION_CONFIG} if self.has_default_generation_config() else set()
         return ModelFiles(name, tensors, configs, frozenset(defaults))
+
+    def exported_keys(self, state_dict: Mapping[str, Any]) -> set[str]:
+        """Returns the model's keys that `files` may draw on. An adapter leaves out its base."""
+        tensors = {key: each for key, each in state_dict.items() if torch.is_tensor(each)}
+        return set(self._adapter_keys(tensors).values() if self.adapter_config else state_dict)
 
     def dtypes(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
         """Returns what `from_pretrained(dtype=)` gives each key, of the model and of its files."""
@@ -147,8 +153,8 @@ class SaveRules(Pretrained):
         vars(unwrapped)["_internal_dict"] = copy.deepcopy(self.model.config)
         unwrapped.save_config(folder)
 
-    def _adapter(self, tensors: Mapping[str, Distributed]) -> dict[str, Distributed]:
-        """Returns the tensors that PEFT chooses, under the keys that it gives them."""
+    def _adapter_keys(self, tensors: Mapping[str, TensorStub | torch.Tensor]) -> dict[str, str]:
+        """Returns the keys of the tensors that PEFT chooses, by the keys that it gives them."""
         from peft import get_peft_model_state_dict
 
         is_peft_model = self.library == "peft"
@@ -162,7 +168,7 @@ class SaveRules(Pretrained):
             key: torch.empty(each.shape, dtype=each.dtype, device="meta")
             for key, each in tensors.items()
         }
-        by_id = {id(each): tensors[key] for key, each in stand_ins.items()}
+        by_id = {id(each): key for key, each in stand_ins.items()}
         refusal = f"PEFT computes what it stores of this {type(self.adapter_config).__name__}"
         try:
             chosen = get_peft_model_state_dict(self.model, stand_ins, adapters[0])
@@ -171,7 +177,7 @@ class SaveRules(Pretrained):
         if computed := [key for key, each in chosen.items() if id(each) not in by_id]:
             raise StateMismatchError(f"{refusal}: {some_of(computed)}. {_USE_THEIRS}")
         prefix = "" if is_peft_model else "base_model.model."
-        return {prefix + key: dataclasses.replace(by_id[id(each)]) for key, each in chosen.items()}
+        return {prefix + key: by_id[id(each)] for key, each in chosen.items()}
 
     def _save_adapter_config(self, folder: str) -> None:
         config: Any = copy.deepcopy(self.adapter_config)

@@ -31,6 +31,7 @@ from dcp_ext.full_state.safetensors_files import Replacement, check_can_hold
 from dcp_ext.full_state.save_pretrained import SaveRules
 from dcp_ext.full_state.single_file import DEFAULT_SHARD_SIZE
 from dcp_ext.full_state.statefuls import StateDicts, without_notes
+from dcp_ext.state.restorable import refuse_unrestorable
 from dcp_ext.state.train_state import TrainState, listed
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.fingerprints import summable_digest
@@ -92,7 +93,10 @@ def save_full(
         gathering = Gathering(call.channel)
 
         def describe() -> tuple[Any, _Digests]:
-            expanded = StateDicts(state).expanded
+            state_dicts = StateDicts(state)
+            expanded = state_dicts.expanded
+            if reasons := state_dicts.unrestorable:
+                refuse_unrestorable(reasons, model.exported_keys(expanded) if model else None)
             return gathering.describe(expanded), _digests(expanded, model.ties) if model else {}
 
         def merged() -> Any:

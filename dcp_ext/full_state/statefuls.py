@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 from dcp_ext.distributed.collective import FirstFailure
 from dcp_ext.state.model import ModelState
 from dcp_ext.state.notes import NOTES
+from dcp_ext.state.restorable import prepare_for_load, refuse_stand_ins_in
+from dcp_ext.state.state_tree import held_by
 from dcp_ext.state.train_state import TrainState, listed
-from dcp_ext.tensors.tree import KeyPath, fold, mapped, members_if, with_versions
+from dcp_ext.tensors.tree import KeyPath, dotted, fold, mapped, members_if, with_versions
 
 
 def is_stateful(value: object) -> bool:
@@ -31,18 +33,28 @@ class StateDicts:
             )
         self._by_id: dict[int, Any] = {}
         self._failure = FirstFailure()
+        # Of bare models, by dotted key. A call may not touch them, as with an adapter's base.
+        self.unrestorable: dict[str, str] = {}
         self.expanded = mapped(state, self._expand, is_stateful)
         self._failure.raise_if_any()
 
     def of(self, stateful: Stateful) -> Any:
         return self._by_id[id(stateful)]
 
-    def _expand(self, _: KeyPath, stateful: Stateful) -> Any:
+    def _expand(self, path: KeyPath, stateful: Stateful) -> Any:
         with self._failure.deferring():
             if id(stateful) not in self._by_id:
-                self._by_id[id(stateful)] = _state_dict(stateful)
-            return mapped(self.of(stateful), self._expand, is_stateful)
+                self._by_id[id(stateful)] = self._ask(path, stateful)
+            return mapped(self.of(stateful), self._expand, is_stateful, path)
         return None
+
+    def _ask(self, path: KeyPath, stateful: Stateful) -> Any:
+        if not isinstance(stateful, nn.Module):
+            return _state_dict(stateful)
+        model = ModelState([stateful])  # sharded, and under plain names
+        for name, reason in model.unrestorable().items():
+            self.unrestorable[dotted((*path, name))] = reason
+        return with_versions(model.stored(model.names), model.versions())
 
 
 def is_notes(key: object, value: object) -> bool:
@@ -64,8 +76,6 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def _state_dict(stateful: Stateful) -> Any:
-    if isinstance(stateful, nn.Module):
-        return _state_dict(TrainState(stateful))["model"]  # sharded, and under plain names
     if isinstance(stateful, Optimizer) and any(map(_is_fsdp1s, parameters_of(stateful))):
         raise ValueError(
             "The optimizer of a FullyShardedDataParallel model holds flat shards, which only the "
@@ -79,6 +89,8 @@ def _state_dict(stateful: Stateful) -> Any:
         if "model" in state_dict:
             versions = ModelState(listed(stateful.model)).versions()
             state_dict["model"] = with_versions(state_dict["model"], versions)
+    else:
+        refuse_stand_ins_in(state_dict, held_by(stateful))
     return state_dict
 
 
@@ -89,5 +101,8 @@ def _is_fsdp1s(parameter: torch.Tensor) -> bool:
 def load_state_dict(stateful: Stateful, state_dict: Any) -> None:
     if isinstance(stateful, nn.Module):
         TrainState(stateful).load_state_dict({"model": state_dict})
-    else:
-        stateful.load_state_dict(state_dict)
+        return
+    for model in held_by(stateful):
+        if isinstance(model, nn.Module):
+            prepare_for_load(model, state_dict)
+    stateful.load_state_dict(state_dict)

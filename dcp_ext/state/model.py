@@ -3,7 +3,6 @@
 import copy
 from collections import defaultdict
 from collections.abc import Container, Iterator, KeysView, Mapping, Sequence, Set
-from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from dcp_ext.compat.fsdp1 import fsdp1_hooks_muted
 from dcp_ext.compat.internals import ShardedTensor
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.state.parameters import FlatSlice, flat_slices, plain_names
+from dcp_ext.state.restorable import live_tensors, prepare_for_load, unrestorable
 from dcp_ext.tensors.shards import declared_like, mark_parameter
 from dcp_ext.tensors.ties import find_ties
 
@@ -35,12 +35,7 @@ def _is_meta(value: Any) -> bool:
 def state_dict_of(model: nn.Module) -> dict[str, Any]:
     """With what `detach` drops: which tensors are parameters, and which are declared as shards."""
     state_dict = model.state_dict()  # FSDP2 also puts its sharded parameters back.
-    live = dict(
-        chain(
-            model.named_parameters(remove_duplicate=False),
-            model.named_buffers(remove_duplicate=False),
-        )
-    )
+    live = live_tensors(model)
     if not state_dict.keys() >= live.keys():
         plain = plain_names(model)
         by_name = {plain(key): tensor for key, tensor in live.items()}
@@ -80,6 +75,14 @@ class ModelState:
             if name in names
         }
 
+    def unrestorable(self) -> dict[str, str]:
+        """Returns the names whose values would not restore the model, each with the reason."""
+        reasons: dict[str, str] = {}
+        for part, raw in zip(self.parts, self._raw, strict=True):
+            with fsdp1_hooks_muted(part):
+                reasons |= unrestorable(part, raw)
+        return reasons
+
     def versions(self) -> dict[str, Any]:
         """What a module's `load_state_dict` looks for in a state dict's `_metadata`."""
         return {
@@ -111,11 +114,16 @@ class ModelState:
             raw = copy.copy(live)  # for the modules' versions, which are in an attribute
             raw.clear()
             raw.update({keys[name]: value for name, value in values.items() if name in keys})
+            if len(raw) < len(keys):
+                raw.update({key: live[key] for key in _packed_keys(part, live) if key not in raw})
+            prepare_for_load(part, raw)
             with fsdp1_hooks_muted(part):
                 try:
-                    part.load_state_dict(raw, strict=False)
+                    outcome = part.load_state_dict(raw, strict=False)
                 except RuntimeError as error:
                     raise StateMismatchError(str(error)) from error
+            for key in raw.keys() & getattr(outcome, "unexpected_keys", ()):
+                _load_unclaimed(key, live[key], raw[key])
 
     def trains(self, trained: Set[str]) -> dict[str, bool]:
         """Whether each parameter is trainable. The `trained` names count as that."""
@@ -172,6 +180,26 @@ class ModelState:
         self._raw.append(raw)
         self._raw_keys.append(keys)
         self._values |= values
+
+
+def _load_unclaimed(key: str, own: Any, saved: Any) -> None:
+    """Loads what a state dict hook has renamed or added, and no module has taken back."""
+    if isinstance(own, torch.Tensor):
+        own.detach().copy_(saved)
+    elif isinstance(own, str | int) and own != saved:
+        raise StateMismatchError(
+            f"{key!r} was saved as {saved!r}, but the model has {own!r} and no hook that loads it."
+        )
+
+
+def _packed_keys(model: nn.Module, state_dict: Mapping[str, Any]) -> list[str]:
+    """Returns the keys of modules that have state but no tensors, as torch.ao's quantized layers.
+
+    Those fail on a state dict that lacks their keys, even if it is not loaded strictly.
+    """
+    plain = plain_names(model)
+    packed = {plain(path) for path, module in model.named_modules() if not live_tensors(module)}
+    return [key for key in state_dict if plain(key).rpartition(".")[0] in packed]
 
 
 def _as_parameter(tensor: torch.Tensor) -> torch.Tensor:

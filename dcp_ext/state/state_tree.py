@@ -13,6 +13,12 @@ from torch.optim import Optimizer
 from dcp_ext.compat.internals import is_declared_shard
 from dcp_ext.planning.saved_tree import Adapter
 from dcp_ext.state.model import state_dict_of
+from dcp_ext.state.restorable import (
+    prepare_for_load,
+    refuse_stand_ins_in,
+    refuse_unrestorable,
+    unrestorable,
+)
 from dcp_ext.state.unsaved import mend_unsaved_buffers
 from dcp_ext.tensors.shards import declare
 from dcp_ext.tensors.tree import (
@@ -77,9 +83,12 @@ def held_by(stateful: object) -> Iterator[Any]:
 def _state_dict(stateful: Any) -> Any:
     """With the declarations of shards, which a module's or an optimizer's `state_dict` drops."""
     if isinstance(stateful, nn.Module):
-        return state_dict_of(stateful)
+        state_dict = state_dict_of(stateful)
+        refuse_unrestorable(unrestorable(stateful, state_dict))
+        return state_dict
     state_dict = stateful.state_dict()
     owners = () if Adapter.of(state_dict) else (stateful, *held_by(stateful))
+    refuse_stand_ins_in(state_dict, owners)
     declared = {identity(tensor): like for each in owners for tensor, like in _declarations(each)}
     for _, value in leaves(state_dict) if declared else ():
         if torch.is_tensor(value) and (memory := identity(value)) and memory in declared:
@@ -104,6 +113,9 @@ def put_back(state: MutableMapping[Any, Any], loaded: Mapping[Any, Any]) -> None
     )
     for path, value in leaves(state, members):
         if _is_stateful(value):
+            for model in [value] if isinstance(value, nn.Module) else held_by(value):
+                if isinstance(model, nn.Module):
+                    prepare_for_load(model, value_at(loaded, path))
             value.load_state_dict(value_at(loaded, path))
             if isinstance(value, nn.Module):
                 mend_unsaved_buffers([value], {})

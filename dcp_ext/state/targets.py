@@ -19,6 +19,7 @@ from dcp_ext.planning.saved_tree import Adapter, Choose, Form, Saved, SavedTrees
 from dcp_ext.state.model import ModelState, is_extra_state
 from dcp_ext.state.notes import NOTES
 from dcp_ext.state.optimizer import Optimizers, is_optimizer_state
+from dcp_ext.state.restorable import refuse_unrestorable
 from dcp_ext.state.stages import RESPLIT, STAGES
 from dcp_ext.state.state_tree import held_by
 from dcp_ext.tensors.shards import is_parameter
@@ -70,6 +71,7 @@ class TrainStateTargets(Adapter):
 
     def _model_targets(self, live: Mapping[str, Any], stages: Sequence[Saved]) -> Replacements:
         saved = {name: each for stage in stages[::-1] for name, each in _names_in(stage).items()}
+        _refuse_quantized(live, saved)
         if len(self._needed) == len(self._model.names):
             for name, like in live.items():
                 if name in saved and (is_extra_state(name) or not torch.is_tensor(like)):
@@ -77,7 +79,9 @@ class TrainStateTargets(Adapter):
             return
         # Under `trainable_only`, the checkpoint says which of the frozen layers were once trained.
         if all(name in saved for name in live if name in self._needed):
-            kept = self._model.stored(saved.keys() - live.keys()) | dict(live)
+            if frozen := saved.keys() - live.keys():
+                refuse_unrestorable(self._model.unrestorable(), frozen)
+            kept = self._model.stored(frozen) | dict(live)
             targets = {
                 name: saved[name].target(like, same_form if is_extra_state(name) else _must_fit)
                 for name, like in kept.items()
@@ -156,6 +160,19 @@ class TrainStateTargets(Adapter):
             is_fixed = not is_whole_tensor(like) and global_shape(like) == form.shape
             return like if is_fixed else _device_of(like)
         return _device_of(parameter) if form.shape and parameter is not None else None
+
+
+def _refuse_quantized(live: Mapping[str, Any], saved: Mapping[Any, Saved]) -> None:
+    """Raises if a quantized weight would be cast into a float layer, and its scales ignored."""
+    layers = {str(name).rpartition(".")[0] for name in saved.keys() - live.keys()}
+    for name, like in live.items() if layers else ():
+        if str(name).rpartition(".")[0] in layers and is_parameter(like) and name in saved:
+            form = saved[name].form()
+            if form and form.dtype.itemsize == 1 < like.dtype.itemsize:
+                raise StateMismatchError(
+                    f"{name!r} was saved quantized, as {form.dtype}, with values beside it that "
+                    "this model lacks. Quantize the model in the same way before you restore it."
+                )
 
 
 def _device_of(tensor: torch.Tensor) -> torch.device | None:
@@ -277,6 +294,8 @@ class StatefulTargets(Adapter):
                 yield from _lacking_state(stateful, target, saved, at)
 
     def _extra_state(self, target: Any, saved: Saved, path: KeyPath) -> Replacements:
+        if isinstance(target, Mapping):
+            _refuse_quantized(target, saved.parts)
         for name, like in children(target):
             if is_extra_state(name) and (member := saved.get(name)) and not member.is_renamed:
                 yield (*path, name), _unsharded(member, like)

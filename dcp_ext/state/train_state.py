@@ -17,6 +17,7 @@ from dcp_ext.state.notes import NOTES, Notes, count_entries
 from dcp_ext.state.optimizer import Optimizers
 from dcp_ext.state.placeholders import is_blank
 from dcp_ext.state.pretrained import Pretrained
+from dcp_ext.state.restorable import refuse_unrestorable
 from dcp_ext.state.stages import (
     RESPLIT,
     STAGES,
@@ -98,6 +99,7 @@ class TrainState(Stateful):
                 )
             stored = self._trained = model.changing(trained)
             notes.base = fingerprint(model.base(stored))
+        refuse_unrestorable(model.unrestorable(), stored)
         state["model"] = model.stored(stored)
         if schedulers := listed(self.scheduler):
             # DCP keeps a tuple whole. Of a dict it loads only the keys that the target has.
