@@ -336,15 +336,15 @@ def test_a_kill_at_any_storage_call_leaves_the_old_weights_or_the_new(
     tmp_path, old_size, new_size, victim
 ):
     (tmp_path / "base").mkdir()
-    (tmp_path / "base/config.json").write_text("new")
+    (tmp_path / "base/config.json").write_text('{"age": "new"}')
     outcomes = set()
     for call in itertools.count():
         save_full(path := tmp_path / str(call), small(0), max_shard_size=old_size)
-        (path / "config.json").write_text("old")
+        (path / "config.json").write_text('{"age": "old"}')
         results = run_ranks(2, killed_at, path, victim, call, new_size, may_die=True)
         is_new = [bits(small(0)), bits(small(10))].index(in_files(path))
         assert loaded(small(0), path) == in_files(path)
-        outcomes.add((is_new, (path / "config.json").read_text()))
+        outcomes.add((is_new, json.loads((path / "config.json").read_text())["age"]))
         if results[victim]:
             break
     before = (0, "old" if victim else "new")  # Rank 0 alone writes the config and then commits.
