@@ -54,7 +54,7 @@ def main() -> None:
             plain.mkdir(parents=True)
             save_file(whole, plain / "model.safetensors")
         save_full(ours, state)
-        rows: dict[str, Callable[[], None]] = {
+        rows: dict[str, Callable[[], object]] = {
             "load, torch's reader": functools.partial(torchs_load, state, plain),
             "load, load_full": functools.partial(load_full, plain, state),
             "load, load_full, with checksums": functools.partial(load_full, ours, state),

@@ -26,7 +26,7 @@ from dcp_ext.errors import (
 from dcp_ext.format.blocks import RawFile
 from dcp_ext.format.catalog import Catalog
 from dcp_ext.format.manifest import Headers, with_headers
-from dcp_ext.format.names import INDEX_SUFFIX, stays_inside
+from dcp_ext.format.names import INDEX_SUFFIX, is_index, stays_inside
 from dcp_ext.format.safetensors_header import (
     LARGEST_HEADER,
     LENGTH,
@@ -52,11 +52,11 @@ class _Shard(msgspec.Struct):
 
 def entry_of(directory: Directory, name: str) -> str:
     """The file that says what `name` holds."""
-    return name if directory.size(name) is not None else name + INDEX_SUFFIX
+    return name if is_index(name) or directory.size(name) is not None else name + INDEX_SUFFIX
 
 
 def read_index(directory: Directory, name: str) -> dict[str, str] | None:
-    name += INDEX_SUFFIX
+    name += "" if is_index(name) else INDEX_SUFFIX
     try:
         index = msgspec.json.decode(directory.read(name, LARGEST_HEADER), type=_Index).weight_map
         if not index:
@@ -74,7 +74,7 @@ def read_index(directory: Directory, name: str) -> dict[str, str] | None:
 def read_safetensors(directory: Directory, name: str) -> Catalog:
     entry = entry_of(directory, name)
     identity, index = directory.identity(entry), None
-    if entry != name and (index := read_index(directory, name)) is None:
+    if is_index(entry) and (index := read_index(directory, name)) is None:
         raise CheckpointNotFoundError(f"There is no file at {directory.url_of(name)!r}.")
     files, shards = [name] if index is None else sorted({*index.values()}), dict[str, _Shard]()
     directory.for_each(files, lambda file: shards.update({file: _read_shard(directory, file)}))

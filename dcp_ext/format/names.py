@@ -11,6 +11,14 @@ WITHDRAWN = ".withdrawn"
 MODEL = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
 
+# The weights' files that transformers, diffusers and PEFT look for, in the order of preference.
+WEIGHTS = (
+    *(MODEL, "pytorch_model.bin"),
+    *("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
+    *("adapter_model.safetensors", "adapter_model.bin"),
+)
+
+_INDEX = re.compile(r"\.index(\.[\w-]+)?\.json$")  # perhaps of a variant, such as fp16
 _OF_A_RUN = re.compile(r"checkpoint\.(json|unfinished|removing-.*)|rollback-[0-9a-f]{32}\.json")
 _DATA_FILE = re.compile(r"__([0-9]+)_([0-9]+)\.distcp")
 _RANK_METADATA = re.compile(r"__([0-9]+)\.metadata")
@@ -87,7 +95,16 @@ def is_model_directory(present: Collection[str]) -> bool:
 
 
 def is_safetensors(name: str) -> bool:
-    return name.lower().removesuffix(INDEX_SUFFIX).endswith(".safetensors")
+    return without_index(name.lower()).endswith(".safetensors")
+
+
+def is_index(name: str) -> bool:
+    return _INDEX.search(name) is not None
+
+
+def without_index(name: str) -> str:
+    """Returns the name of the file that an index stands for. Any other name stays as it is."""
+    return _INDEX.sub("", name)
 
 
 def stays_inside(name: object) -> bool:

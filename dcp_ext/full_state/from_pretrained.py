@@ -2,54 +2,158 @@
 
 import copy
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import torch
+from torch import nn
+
+from dcp_ext.errors import StateMismatchError, some_of
+from dcp_ext.full_state import quantization
+from dcp_ext.full_state.stubs import Converted, Saved, sources_of
 from dcp_ext.state.pretrained import Pretrained, naming_the_rule, rules_module
 from dcp_ext.tensors.pieces import Traced
 from dcp_ext.tensors.tree import TensorStub
 
 
+class Translation(NamedTuple):
+    """A model's files, under the model's keys."""
+
+    tree: dict[str, Any]
+    ties: dict[str, str]  # those of the config that the files do not contradict
+    ignored: set[int]  # the saved tensors that nobody needs to load
+
+
 class LoadRules(Pretrained):
-    def is_ignored_on_load(self, key: str) -> bool:
-        patterns = self.model._keys_to_ignore_on_load_unexpected or ()
-        return any(re.search(pattern, key) for pattern in (*patterns, r"rotary_emb\.inv_freq"))
+    """Of a model without adapters. If it is of no library, its files need no rules."""
 
-    def from_files(
-        self, tensors: Mapping[str, TensorStub], own_keys: Collection[str], *, is_directory: bool
-    ) -> dict[str, Traced]:
-        """Those of the model's tensors that the files hold under other keys or in another layout.
+    def translate(
+        self,
+        saved: Mapping[str, Any],
+        own_keys: Collection[str],
+        are_equal: Callable[[Any, Any], bool],
+        *,
+        is_model: bool,
+    ) -> Translation:
+        """Gives the files' tensors the model's keys and layouts, and settles which are tied.
 
-        A key that the model has needs no rule, unless the rule keeps the name. That one holds for a
-        model directory, as in `from_pretrained`.
+        `is_model` says that they are a model directory's. Another file may have the model's own.
         """
-        if not (rules := rules_module()):
+        tree, ignored = dict(saved), set[int]()
+        if self.library == "diffusers":
+            self.model._fix_state_dict_keys_on_load(tree)
+        elif self.library == "transformers":
+            tree = self._converted(saved, own_keys, is_model=is_model)
+        tensors = {key: each for key, each in tree.items() if isinstance(each, Saved | Converted)}
+        for key in tensors.keys() - self._worth_reporting(unexpected=tensors).unexpected_keys:
+            ignored.update(each.number for each in sources_of(tensors[key]))
+        groups, ties = defaultdict[str, list[str]](list), dict[str, str]()
+        for key, kept in self.ties.items():
+            groups[kept].append(key)
+        for kept, keys in groups.items():
+            # The files may have any of them. One with values of its own is no longer tied.
+            shared = next((tensors[key] for key in (kept, *keys) if key in tensors), None)
+            tied = [key for key in keys if key not in tensors or are_equal(tensors[key], shared)]
+            ties |= dict.fromkeys(tied, kept)
+            for key in (kept, *tied) if shared else ():
+                if tensors.get(key, shared) is not shared:
+                    ignored.update(each.number for each in sources_of(tensors[key]))
+                tree[key] = shared
+        return Translation(tree, ties, ignored)
+
+    def may_be_missing(self, keys: Collection[str]) -> set[str]:
+        """Returns those of the keys that files leave out on purpose."""
+        return {*keys}.difference(self._worth_reporting(missing=keys).missing_keys)
+
+    def check_quantization(self, url: str, method: str | None) -> None:
+        quantizer = getattr(self.model, "hf_quantizer", None)
+        own = quantizer and quantization.method_of(quantizer.quantization_config.to_dict())
+        if method and method not in (own, quantization.FP8):
+            raise quantization.refusal(repr(url), method)
+
+    def forget_quantization(self) -> None:
+        """Takes it out of the config of a model that holds floats, so that an export opens."""
+        if self.library == "transformers" and not getattr(self.model, "hf_quantizer", None):
+            for config in (self.model.config, self.model.config.get_text_config(decoder=True)):
+                vars(config).pop("quantization_config", None)
+
+    def fresh(self, wanted: Mapping[str, TensorStub]) -> dict[str, torch.Tensor]:
+        """Returns what `from_pretrained` would put into tensors that the files lack.
+
+        Those that the model does not know how to initialise are left out.
+        """
+        model = self.built_on_meta(None) if wanted and self.library == "transformers" else None
+        if model is None:
             return {}
+        for each in (*model.modules(), *model.parameters(), *model.buffers()):
+            each._is_hf_initialized = True
+        keys = [key for key in model.state_dict() if key in wanted]
+        for key in keys:
+            *path, name = key.split(".")
+            lineage = [model.get_submodule(".".join(path[:end])) for end in range(len(path) + 1)]
+            for module in lineage:  # Any of them may be the one that initialises it.
+                module._is_hf_initialized = False
+            blank = wanted[key].empty()
+            blank.fill_(torch.nan if blank.is_floating_point() else 0)
+            is_parameter = isinstance(getattr(lineage[-1], name), nn.Parameter)
+            setattr(lineage[-1], name, nn.Parameter(blank, False) if is_parameter else blank)
+        try:
+            model.initialize_weights()
+        except Exception as error:
+            raise StateMismatchError(
+                f"The files lack {some_of(keys)}, which {self.class_name} cannot initialise "
+                f"without its other weights ({error!r}). Load it with from_pretrained once, and "
+                "save that."
+            ) from error
+        tensors = {key: model.get_parameter_or_buffer(key).detach() for key in keys}
+        return {key: each for key, each in tensors.items() if not each.isnan().any()}
+
+    def _worth_reporting(
+        self, missing: Collection[str] = (), unexpected: Collection[str] = ()
+    ) -> SimpleNamespace:
+        report = SimpleNamespace(missing_keys={*missing}, unexpected_keys={*unexpected})
+        if self.library == "transformers":
+            self.bare._adjust_missing_and_unexpected_keys(report)
+        elif self.library == "diffusers":
+            for pattern in self.model._keys_to_ignore_on_load_unexpected or ():
+                report.unexpected_keys -= {key for key in unexpected if re.search(pattern, key)}
+        return report
+
+    def _converted(
+        self, saved: Mapping[str, Any], own_keys: Collection[str], *, is_model: bool
+    ) -> dict[str, Any]:
+        """Applies transformers' renamings and conversions."""
+        if not (rules := rules_module()):
+            return dict(saved)
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        model, found, groups = self.bare, {}, dict[str, Any]()
+        model, tree, groups = self.bare, dict[str, Any](), dict[str, Any]()
         wanted = dict.fromkeys([*model.state_dict(), *own_keys], True)
         transforms = get_model_conversion_mapping(model)
         renamings = [each for each in transforms if isinstance(each, rules.WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, rules.WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-        for key in sorted(tensors, key=rules.dot_natural_key):
+        for key in sorted(saved, key=rules.dot_natural_key):
             name, pattern = rules.rename_source_key(
                 key, renamings, converters, model.base_model_prefix, wanted
             )
-            keeps_name = is_directory and pattern is not None and name == key
-            if name in wanted and (keeps_name or not (key in wanted or name in tensors)):
-                traced = Traced.of(key, tensors[key].dtype, tensors[key].shape)
-                if pattern is None:
-                    found[name] = traced
-                    continue
-                if name not in groups:
-                    groups[name] = copy.deepcopy(by_pattern[pattern])
-                groups[name].add_tensor(name, key, pattern, traced)
+            if key in wanted and not (is_model and name in wanted):
+                name, pattern = key, None
+            if pattern is None or name not in wanted or not isinstance(saved[key], Saved):
+                if name == key or name not in tree:
+                    tree[name] = saved[key]
+                continue
+            if name not in groups:
+                groups[name] = copy.deepcopy(by_pattern[pattern])
+            traced = Traced.of(key, saved[key].dtype, saved[key].shape)
+            groups[name].add_tensor(name, key, pattern, traced)
         for name, converter in groups.items():
             with naming_the_rule("Load it with from_pretrained, and save_full that to a file."):
                 converted = converter.convert(name, model=model, config=model.config)
-            found |= {
-                key: each[0] if type(each) is list else each for key, each in converted.items()
-            }
-        return found
+            for key, value in converted.items():
+                traced = value[0] if type(value) is list else value
+                pieces = [(saved[piece.key], piece) for piece in traced.pieces]
+                tree.setdefault(key, Converted(traced.dtype, tuple(traced.shape), pieces))
+        return tree

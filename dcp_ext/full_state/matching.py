@@ -4,7 +4,6 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch.optim import Optimizer
 
 from dcp_ext.compat.internals import global_shape
 from dcp_ext.errors import StateMismatchError, some_of
+from dcp_ext.full_state import quantization
 from dcp_ext.full_state.statefuls import (
     StateDicts,
     is_notes,
@@ -19,10 +19,12 @@ from dcp_ext.full_state.statefuls import (
     load_state_dict,
     parameters_of,
 )
+from dcp_ext.full_state.stubs import Converted, Saved, sources_of
 from dcp_ext.planning.renaming import Rename, renamed, saved_keys_by_name, suggest_rename
 from dcp_ext.state.optimizer import is_optimizer_state
 from dcp_ext.state.restorable import refuse_unrestorable
 from dcp_ext.state.stages import settings_of
+from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.casts import describe_cast, is_possible
 from dcp_ext.tensors.pieces import Piece, reoriented
 from dcp_ext.tensors.shards import Shard, declared_like, dense_shards, is_shardable
@@ -47,28 +49,28 @@ _MOMENTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
 ABSENT = object()
 
 
-@dataclass(frozen=True, eq=False)
-class Saved(TensorStub):
-    """A tensor of the file, as all ranks know it."""
-
-    number: int
-    key: str  # the first, if it has several
-
-
-@dataclass(frozen=True, eq=False)
-class Converted(TensorStub):
-    """A tensor of the model that the file holds in another layout."""
-
-    pieces: list[tuple[Saved, Piece]]
-
-
 class KeyedShard(NamedTuple):
     key: str
     shard: Shard
 
 
 class Matching:
-    def __init__(self, state: Any, saved: Tree, rename: Rename | None) -> None:
+    def __init__(
+        self,
+        state: Any,
+        saved: Tree,
+        rename: Rename | None,
+        codes: Mapping[int, quantization.Codes],
+        *,
+        skips_other_sizes: bool,
+        checks_casts: bool,
+    ) -> None:
+        self.has_found_any = False
+        self.of_other_size: dict[str, list[Saved]] = {}  # what was skipped for that, by key
+        self._codes, self._skips_other_sizes = codes, skips_other_sizes
+        self._checks_casts = checks_casts
+        self._dequantized: set[object] = set()
+        self._stubs: dict[str, TensorStub] = {}  # of the unmatched tensors
         # By the saved tensor's number.
         self.targets: dict[int, list[KeyedShard]] = defaultdict(list)
         self.steps: list[Callable[[], object]] = []  # to run once the tensors have arrived
@@ -93,6 +95,13 @@ class Matching:
             for key, shards in self._unmatched.items()
             if shards is None or any(identity_of(shard.tensor) not in loaded for shard in shards)
         ]
+
+    def stub_of(self, key: str) -> TensorStub | None:
+        """Returns the dtype and shape of a missing key, if it is a tensor's."""
+        return self._stubs.get(key)
+
+    def bind_missing(self, key: str, saved: Saved) -> None:
+        self.targets[saved.number] += (KeyedShard(key, each) for each in self._unmatched[key] or ())
 
     def advice(self) -> str:
         return self._saved.advice([*self._unmatched, *self._bound])
@@ -187,8 +196,15 @@ class Matching:
     def _bind(self, target: Any, saved: Any, path: KeyPath) -> Any:
         key = dotted(path)
         shards, shape = dense_shards(key, target), tuple(global_shape(target))
+        if (
+            self._skips_other_sizes
+            and isinstance(saved, Saved | Converted)
+            and shape != saved.shape
+        ):
+            self.of_other_size[key] = sources_of(saved)
+            saved = ABSENT
         if saved is ABSENT:
-            self._unmatched[key] = shards
+            self._unmatched[key], self._stubs[key] = shards, TensorStub(target.dtype, shape)
         elif not isinstance(saved, Saved | Converted):
             raise StateMismatchError(
                 f"{key!r} is a dense tensor, but it was saved as a {type(saved).__name__}."
@@ -196,20 +212,42 @@ class Matching:
         elif shape != saved.shape:
             raise StateMismatchError(
                 f"Size mismatch for {key!r}: it was saved as {list(saved.shape)}, but the state "
-                f"has {list(shape)}."
+                f"has {list(shape)}. To load the rest, pass ignore_mismatched_sizes=True."
             )
         elif not is_possible(saved.dtype, target.dtype):
             cast = describe_cast(saved.dtype, target.dtype)
             raise StateMismatchError(f"{key!r} needs a cast from {cast}, which torch cannot do.")
         else:
             self._bound.append(key)
+            self.has_found_any = True
             if isinstance(saved, Saved):
-                self.targets[saved.number] += (KeyedShard(key, shard) for shard in shards)
+                self._receive(key, saved, shards, target.dtype)
             for source, piece in saved.pieces if isinstance(saved, Converted) else ():
                 parts = (_as_saved(shard, piece.reversed()) for shard in shards)
-                self.targets[source.number] += (KeyedShard(key, part) for part in parts if part)
+                self._receive(key, source, [part for part in parts if part], target.dtype)
             self._filled += shards
         return target
+
+    def _receive(self, key: str, saved: Saved, shards: list[Shard], dtype: torch.dtype) -> None:
+        """Sends boxes of `saved` to `shards`, with their scales if it has to be dequantized."""
+        self.targets[saved.number] += (KeyedShard(key, shard) for shard in shards)
+        codes = self._codes.get(saved.number)
+        if codes is None or dtype == saved.dtype or not dtype.is_floating_point:
+            return
+        if codes.scales is None or dtype.itemsize == 1:
+            raise quantization.refusal(repr(saved.key), codes.method)
+        scales, block = codes.scales, codes.block_of(saved)
+        receivers = self.targets[scales.number]
+        for shard in shards:
+            if not shard.box.volume or identity_of(shard.tensor) in self._dequantized:
+                continue
+            self._dequantized.add(identity_of(shard.tensor))
+            box = quantization.scales_for(shard.box, block)
+            box = box if len(scales.shape) == len(block) else Box.whole(scales.shape)
+            own = TensorStub(scales.dtype, box.sizes).empty()
+            receivers.append(KeyedShard(scales.key, Shard(box, own)))
+            step = functools.partial(quantization.dequantize, checks_casts=self._checks_casts)
+            self.steps.append(functools.partial(step, key, shard, own, block))
 
     def _whole(self, saved: Any, path: KeyPath) -> Any:
         """The saved value, with new tensors that get all of theirs. Tied ones stay tied."""
@@ -219,6 +257,7 @@ class Matching:
                 self._new_tensors[each.number] = self._bind(each.empty(), each, at)
             return self._new_tensors[each.number]
 
+        self.has_found_any = True
         return mapped(saved, new_tensor, is_saved, path)
 
 

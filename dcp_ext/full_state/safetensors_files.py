@@ -11,7 +11,7 @@ from typing import Any
 from dcp_ext.engine.safetensors_catalog import entry_of, read_index
 from dcp_ext.errors import CorruptCheckpointError, StorageError, logger, some_of
 from dcp_ext.format.catalog import Catalog
-from dcp_ext.format.names import INDEX_SUFFIX
+from dcp_ext.format.names import INDEX_SUFFIX, is_index
 from dcp_ext.format.safetensors_header import can_hold
 from dcp_ext.fs.directory import Directory, temporary_name
 from dcp_ext.full_state.export import PlannedFile
@@ -22,7 +22,7 @@ from dcp_ext.tensors.tree import SliceableTensor
 
 def files_of(directory: Directory, name: str) -> list[str]:
     entry = entry_of(directory, name)
-    return [name] if entry == name else [entry, *_indexed_shards(directory, name)]
+    return [entry, *_indexed_shards(directory, name)] if is_index(entry) else [name]
 
 
 def tensors_of(catalog: Catalog, reader: ItemReader) -> dict[str, SliceableTensor]:
@@ -62,6 +62,8 @@ class Replacement:
         limit: int,
         beside: Mapping[str, bytes | None],
     ) -> None:
+        if is_index(name):
+            raise ValueError(f"{name!r} is the index of a variant, which can only be loaded.")
         self._directory, self._name, self._beside = directory, name, beside
         first_keys = {tensor: key for key, tensor in [*tensors.items()][::-1]}
         ties = {key: first_keys[each] for key, each in tensors.items() if first_keys[each] != key}

@@ -13,8 +13,9 @@ from dcp_ext.distributed.point_to_point import (
     pack,
     unpack,
 )
-from dcp_ext.errors import some_of
-from dcp_ext.full_state.matching import KeyedShard, Saved
+from dcp_ext.errors import StateMismatchError
+from dcp_ext.full_state.matching import KeyedShard
+from dcp_ext.full_state.stubs import Converted, Saved, sources_of
 from dcp_ext.tensors.casts import check_cast
 from dcp_ext.tensors.fingerprints import fingerprint_tensors
 from dcp_ext.tensors.ties import find_ties
@@ -29,7 +30,8 @@ class Wants:
     """One rank's needs, or all ranks' together."""
 
     dtypes: dict[int, set[torch.dtype]] = field(default_factory=dict)  # by saved tensor
-    tied: set[tuple[int, int]] = field(default_factory=set)  # tensors bound for the same memory
+    # Saved tensors that are bound for the same memory, with the keys that it has in the state.
+    tied: dict[tuple[int, int], tuple[str, str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, targets: Mapping[int, list[KeyedShard]]) -> "Wants":
@@ -38,8 +40,9 @@ class Wants:
         for number, each in targets.items():
             wants.dtypes[number] = {target.shard.tensor.dtype for target in each}
             tensors |= {(number, at): target.shard.tensor for at, target in enumerate(each)}
-        ties = find_ties(tensors).items()
-        wants.tied = {(first, number) for (number, _), (first, _) in ties if first != number}
+        for (number, at), (first, first_at) in find_ties(tensors).items():
+            if first != number:
+                wants.tied[first, number] = targets[first][first_at].key, targets[number][at].key
         return wants
 
     def add(self, other: "Wants") -> None:
@@ -54,7 +57,6 @@ class Scattering:
         self._allows_loss = allow_lossy_cast
         self._sources: list[tuple[str, LazyTensor]] = []  # on rank 0
         self._wants = Wants()
-        self._fingerprints: dict[int, int] = {}
 
     def describe(self, tree: Tree) -> tuple[Tree, list[Saved]]:
         """On rank 0: the file's state without its tensors' values, and those tensors."""
@@ -62,16 +64,30 @@ class Scattering:
 
         def number(path: KeyPath, lazy: LazyTensor) -> Saved:
             if lazy not in known:
-                known[lazy] = Saved(lazy.dtype, lazy.shape, len(known), dotted(path))
+                known[lazy] = Saved(lazy.dtype, lazy.shape, len(self._sources), dotted(path))
                 self._sources.append((dotted(path), lazy))
             return known[lazy]
 
         return mapped(tree, number, _is_lazy), list(known.values())
 
+    def are_equal(self, first: Saved | Converted, second: Saved | Converted) -> bool:
+        """On rank 0: whether two tensors of the files have the same values."""
+        if first.shape != second.shape or _cuts(first) != _cuts(second):
+            return False
+        pairs = zip(sources_of(first), sources_of(second), strict=True)
+        return all(self._are_equal(one.number, other.number) for one, other in pairs)
+
     def choose(self, wants: list[Wants], *, only_tied: bool) -> list[int]:
-        """On rank 0: the tensors to pass on. Only it can compare those bound for one memory."""
+        """On rank 0: the tensors to pass on. Those bound for one memory must not race for it."""
         for each in wants:
             self._wants.add(each)
+        for pair, (key, other) in self._wants.tied.items():
+            if not self._are_equal(*pair):
+                raise StateMismatchError(
+                    f"{key!r} and {other!r} are one tensor here, but were saved with different "
+                    "values. Part them before the model is sharded or given to an optimizer, as "
+                    "with `module.weight = nn.Parameter(module.weight.clone())`."
+                )
         tied = {number for pair in self._wants.tied for number in pair}
         return sorted(tied if only_tied else self._wants.dtypes)
 
@@ -96,25 +112,24 @@ class Scattering:
             note(saved[number], targets.get(number, []))
         failure.raise_if_any()
 
-    def unread_keys(self) -> list[str]:
-        wanted = self._wants.dtypes
-        return [key for number, (key, _) in enumerate(self._sources) if number not in wanted]
+    def is_wanted(self, saved: Saved) -> bool:
+        """On rank 0, once it has chosen: whether any rank loads it."""
+        return saved.number in self._wants.dtypes
 
-    def conflicts(self) -> list[str]:
-        """The tied targets that got different values."""
-        return [
-            some_of([self._sources[number][0] for number in sorted(pair)])
-            for pair in sorted(self._wants.tied)
-            if len({self._fingerprints[number] for number in pair}) > 1
-        ]
+    def _are_equal(self, *numbers: int) -> bool:
+        """Holds only one of the tensors at a time."""
+        sources = {self._sources[number][1] for number in numbers}
+        if len(sources) == 1:
+            return True
+        dtypes = {each.dtype for each in sources}
+        common = dtypes.pop() if len(dtypes) == 1 else torch.float64
+        return len({fingerprint_tensors({0: each.read().to(common)})[0] for each in sources}) == 1
 
     def _read(self, number: int) -> torch.Tensor:
         key, lazy = self._sources[number]
         tensor = lazy.read()
-        for dtype in () if self._allows_loss else self._wants.dtypes[number]:
+        for dtype in () if self._allows_loss else self._wants.dtypes.get(number, ()):
             check_cast(key, tensor, dtype)
-        if any(number in pair for pair in self._wants.tied):
-            self._fingerprints[number] = fingerprint_tensors({key: tensor})[key]
         return tensor
 
     def _pass_on(
@@ -141,6 +156,10 @@ class Scattering:
                     data = unpack(message)
                     for window in wanting:
                         window.put(start, data)
+
+
+def _cuts(stub: Saved | Converted) -> list[object]:
+    return [piece[1:] for _, piece in stub.pieces] if isinstance(stub, Converted) else []
 
 
 def _is_lazy(value: Any) -> bool:

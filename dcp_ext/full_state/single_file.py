@@ -1,28 +1,49 @@
 """Whole tensors at one path: a file, whose suffix chooses its format, or a model directory."""
 
+import copy
+import functools
+import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from dcp_ext.engine.safetensors_catalog import entry_of, read_safetensors
-from dcp_ext.errors import CheckpointNotFoundError, some_of
+from dcp_ext.engine.safetensors_catalog import entry_of, read_index, read_safetensors
+from dcp_ext.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    StateMismatchError,
+    some_of,
+)
 from dcp_ext.format import names
 from dcp_ext.format.catalog import Catalog
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.fs.locations import Locations, PathLike, shown, split_name
-from dcp_ext.full_state import safetensors_files, torch_file
+from dcp_ext.full_state import quantization, safetensors_files, torch_file
 from dcp_ext.load.item_reader import ItemReader
+from dcp_ext.state.pretrained import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 from dcp_ext.tensors.tree import Tree
 
 DEFAULT_SHARD_SIZE = 5 * 10**9
 
 
+class Configs(NamedTuple):
+    """What the files beside some weights say about them."""
+
+    is_model: bool = False  # a whole model's, as opposed to an adapter's or a lone file
+    quantization: Mapping[str, Any] = {}
+    generation: bytes | None = None
+    adapter: Mapping[str, Any] | None = None
+
+
 def kind_of(path: PathLike) -> Literal["safetensors", "pt"] | None:
-    name = split_name(path)[1]
+    return _kind_of_name(split_name(path)[1])
+
+
+def _kind_of_name(name: str) -> Literal["safetensors", "pt"] | None:
     if names.is_safetensors(name):
         return "safetensors"
-    return "pt" if name.lower().endswith((".pt", ".pth", ".bin")) else None
+    return "pt" if names.without_index(name.lower()).endswith((".pt", ".pth", ".bin")) else None
 
 
 class SingleFile:
@@ -69,32 +90,87 @@ class SingleFile:
         )
         return found
 
+    def weights_name(self) -> str:
+        """Returns the file that `from_pretrained` would choose in a directory, or else this one."""
+        if not self.is_directory:
+            return self.name
+        present = self.directory.names()
+        stated = self._config(CONFIG).get("transformers_weights") if CONFIG in present else None
+        choices = [stated] if stated and names.stays_inside(stated) else names.WEIGHTS
+        found = [each for each in choices if {each, each + names.INDEX_SUFFIX} & {*present}]
+        if any(map(names.is_dcps, present)):
+            why = "it has a checkpoint's files. Load those with dcp.load or Checkpointer"
+        elif found and ADAPTER_CONFIG in present and not _is_adapters(found[0]):
+            raise StateMismatchError(
+                f"{self.url!r} has both a model and an adapter. Load {found[0]!r} in it by its own "
+                "path, and then the adapter's file."
+            )
+        elif found:
+            return found[0].removesuffix(names.INDEX_SUFFIX)
+        elif weights := sorted(filter(_kind_of_name, present)):
+            why = (
+                f"it has no {names.MODEL} and no index of it, only {some_of(weights)}. To load one "
+                "of those, pass its own path"
+            )
+        else:
+            why = f"it has no {names.MODEL}" if present else "the path is empty or does not exist"
+        raise CheckpointNotFoundError(f"There is no model in {self.url!r}: {why}.")
+
+    def with_name(self, name: str) -> "SingleFile":
+        """Returns the same path, with its weights in the file `name`."""
+        file = copy.copy(self)
+        file.name, file.kind = name, _kind_of_name(name) or self.kind
+        return file
+
+    def configs(self) -> Configs:
+        """Reads them for a directory, or for a file of one, such as a variant's."""
+        stems = {each.partition(".")[0] for each in names.WEIGHTS}
+        if not self.is_directory and self.name.partition(".")[0] not in stems:
+            return Configs()
+        if _is_adapters(self.name):
+            return Configs(adapter=self._config(ADAPTER_CONFIG) or None)
+        if not (config := self._config(CONFIG)):
+            return Configs(self.is_directory)
+        return Configs(True, quantization.settings_in(config), self._beside(GENERATION_CONFIG))
+
     def catalog(self) -> Catalog:
         """Of safetensors."""
-        if self.is_directory and not names.is_model_directory(present := self.directory.names()):
-            if any(map(names.is_dcps, present)):
-                why = "it has a checkpoint's files. Load those with dcp.load or Checkpointer"
-            elif weights := sorted(filter(kind_of, present)):
-                why = f"it has no {names.MODEL} and no index of it, only {some_of(weights)}"
-            else:
-                why = (
-                    f"it has no {names.MODEL}" if present else "the path is empty or does not exist"
-                )
-            raise CheckpointNotFoundError(f"There is no model in {self.url!r}: {why}.")
         return read_safetensors(self.directory, self.name)
 
     def read(self, *, trust_pickle: bool = False, check: bool = True) -> Tree:
         """The state, with a `LazyTensor` for each dense tensor. `check` reads a zip's CRCs."""
-        if self.kind == "pt":
-            return torch_file.read(self.directory, self.name, trust=trust_pickle, check=check)
-        catalog = self.catalog()
-        return safetensors_files.tensors_of(catalog, ItemReader(catalog, [self.directory]))
-
-    def generation_config(self) -> bytes | None:
-        with suppress(MissingFileError):
-            return self.directory.read("generation_config.json") if self.is_directory else None
-        return None
+        if self.kind != "pt":
+            catalog = self.catalog()
+            return safetensors_files.tensors_of(catalog, ItemReader(catalog, [self.directory]))
+        read = functools.partial(torch_file.read, self.directory, trust=trust_pickle, check=check)
+        entry = entry_of(self.directory, self.name)
+        if not (index := names.is_index(entry) and read_index(self.directory, entry)):
+            return read(self.name)
+        shards = {name: read(name) for name in sorted({*index.values()})}
+        if lost := [key for key, name in index.items() if key not in shards[name]]:
+            raise CorruptCheckpointError(
+                f"{self.directory.url_of(entry)!r} lists {some_of(lost)}, which its shards do not "
+                "hold."
+            )
+        return {key: shards[name][key] for key, name in index.items()}
 
     def other_directory(self, path: PathLike) -> Directory:
         """Opens `path` with the same storage options."""
         return self._locations.open(path, self._path)
+
+    def _beside(self, name: str) -> bytes | None:
+        with suppress(MissingFileError):
+            return self.directory.read(name)
+        return None
+
+    def _config(self, name: str) -> dict[str, Any]:
+        content = self._beside(name)
+        try:
+            return {} if content is None else dict(json.loads(content))
+        except (ValueError, TypeError) as error:
+            url = self.directory.url_of(name)
+            raise CorruptCheckpointError(f"{url!r} is malformed: {error}.") from None
+
+
+def _is_adapters(name: str) -> bool:
+    return name.startswith("adapter_model.")

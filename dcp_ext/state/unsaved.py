@@ -18,6 +18,7 @@ from dcp_ext.compat.internals import (
 )
 from dcp_ext.errors import some_of, warn
 from dcp_ext.state.parameters import FlatSlice, plain_names
+from dcp_ext.state.pretrained import Pretrained, library_of
 from dcp_ext.tensors.buffers import MiB, as_bytes, checksum
 from dcp_ext.tensors.shards import local_chunks, shards_of
 from dcp_ext.tensors.views import is_dense
@@ -102,7 +103,7 @@ def mend_unsaved_buffers(parts: Sequence[nn.Module], saved: Mapping[str, str]) -
             names.append(name)
         elif not known or known != fingerprint({name: buffer}):
             if not _has_grown(lineage[-1]) and not _is_as_initialised(key, lineage):
-                _initialise(buffer, key, lineage)
+                _set(buffer, _as_initialised(key, lineage))
             if known and known != fingerprint({name: buffer}):
                 names.append(name)
     if names:
@@ -133,12 +134,18 @@ def _unsaved(
 
 
 def initialise_buffers(model: nn.Module) -> None:
-    """Computes a transformers model's non-persistent buffers, as `from_pretrained` does."""
-    left = [
-        name
-        for name, buffer, key, lineage in _unsaved([model])
-        if not _initialise(buffer, key, lineage)
-    ]
+    """Computes a pretrained model's non-persistent buffers, as `from_pretrained` does."""
+    left, constructed = [], dict[nn.Module, dict[str, torch.Tensor]]()
+    for name, buffer, key, lineage in _unsaved([model]):
+        owner = next((each for each in lineage if library_of(each) == "diffusers"), None)
+        if owner is None:
+            fresh = _as_initialised(key, lineage)
+        else:
+            if owner not in constructed:
+                constructed[owner] = _as_constructed(owner)
+            fresh = constructed[owner].get(_name_in(owner, buffer))
+        if not _set(buffer, fresh):
+            left.append(name)
     if left:
         warn(
             f"The buffers {some_of(left)} are in no file, and could not be computed. If the model "
@@ -146,9 +153,23 @@ def initialise_buffers(model: nn.Module) -> None:
         )
 
 
-def _initialise(buffer: torch.Tensor, key: str, lineage: list[nn.Module]) -> bool:
-    """False if the model cannot compute it."""
-    if (fresh := _as_initialised(key, lineage)) is None or fresh.shape != buffer.shape:
+def _as_constructed(model: Any) -> dict[str, torch.Tensor]:
+    """diffusers' models compute their buffers in `__init__`. It is run without weights."""
+    with suppress(Exception), torch.random.fork_rng([]):
+        from accelerate import init_empty_weights
+
+        with init_empty_weights(include_buffers=False):
+            return dict(Pretrained(model).model_class.from_config(model.config).named_buffers())
+    return {}
+
+
+def _name_in(model: nn.Module, buffer: torch.Tensor) -> str:
+    return plain_names(model)(next(key for key, each in model.named_buffers() if each is buffer))
+
+
+def _set(buffer: torch.Tensor, fresh: torch.Tensor | None) -> bool:
+    """False if the model could not compute it."""
+    if fresh is None or fresh.shape != buffer.shape:
         return False
     with torch.inference_mode(buffer.is_inference()), torch.no_grad():
         buffer.copy_(fresh)
@@ -175,12 +196,14 @@ def _as_initialised(key: str, lineage: list[nn.Module]) -> torch.Tensor | None:
     if owner is None or any(each.is_meta for _, each in unsaved_buffers(lineage[-1])):
         return None
     with suppress(Exception), torch.random.fork_rng([]), torch.no_grad():
-        owner._init_weights(twin := _without_weights(lineage[-1]))
+        owner._init_weights(twin := without_weights(lineage[-1]))
         return twin.get_buffer(key)
     return None
 
 
-def _without_weights(module: nn.Module) -> nn.Module:
+def without_weights(module: nn.Module) -> nn.Module:
+    """Returns a stand-in for `module`, whose saved tensors are whole and on the meta device."""
+
     def on_meta(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty(tensor.size(), device="meta")
 
@@ -193,6 +216,6 @@ def _without_weights(module: nn.Module) -> nn.Module:
         },
         _buffers={name: on_meta(each) for name, each in module.named_buffers(recurse=False)}
         | {name: each.to("cpu", copy=True) for name, each in unsaved.items()},
-        _modules={name: _without_weights(each) for name, each in module.named_children()},
+        _modules={name: without_weights(each) for name, each in module.named_children()},
     )
     return twin

@@ -183,8 +183,8 @@ def test_an_export_in_a_step_does_not_stand_in_for_it(tmp_path):
 def test_a_directory_without_a_model_says_what_it_has(tmp_path):
     with pytest.raises(CheckpointNotFoundError, match="does not exist"):
         load_full(tmp_path / "absent", {})
-    torch.save({}, tmp_path / "pytorch_model.bin")
-    with pytest.raises(CheckpointNotFoundError, match=r"only 'pytorch_model\.bin'"):
+    torch.save({}, tmp_path / "weights.bin")
+    with pytest.raises(CheckpointNotFoundError, match=r"only 'weights\.bin'"):
         load_full(tmp_path, {})
 
 

@@ -286,13 +286,25 @@ def test_nested_and_dotted_keys_find_each_other(tmp_path):
     assert (bits(one), bits(two)) == (bits(nested), bits(flat))
 
 
-def test_tied_targets_that_get_different_values_are_warned_of(tmp_path):
-    tied = torch.zeros(2)
-    for second, count in ((torch.ones(2), 0), (weights(2), 1)):
-        save_file({"a": torch.ones(2), "b": second}, tmp_path / "m.safetensors")
-        with our_warnings() as messages:
-            load_full(tmp_path / "m.safetensors", {"a": tied, "b": tied})
-        assert ["'a', 'b'" in message for message in messages] == [True] * count
+def test_tied_targets_take_equal_values_and_refuse_different_ones(tmp_path):
+    tied, path = torch.zeros(2), tmp_path / "m.safetensors"
+    save_file({"a": torch.ones(2), "b": weights(2)}, path)
+    with pytest.raises(StateMismatchError, match="'a' and 'b' are one tensor here"):
+        load_full(path, {"a": tied, "b": tied})
+    assert not tied.any()
+    save_file({"a": torch.ones(2), "b": torch.ones(2).half()}, path)
+    load_full(path, {"a": tied, "b": tied})
+    assert tied.tolist() == [1, 1]
+
+
+def test_the_result_lists_what_was_not_loaded_and_nothing_is_an_error(tmp_path):
+    save_file({"a": torch.ones(2), "b": torch.ones(3)}, path := tmp_path / "m.safetensors")
+    assert load_full(path, {"a": torch.zeros(2), "c": 1}, strict=False) == (["c"], ["b"])
+    state = {"a": torch.zeros(4), "b": torch.zeros(3)}
+    assert load_full(path, state, ignore_mismatched_sizes=True).missing_keys == ["a"]
+    assert (state["a"].tolist(), state["b"].tolist()) == ([0] * 4, [1] * 3)
+    with pytest.raises(StateMismatchError, match=r"Nothing in .* fits"):
+        load_full(path, {"c": torch.zeros(2)}, strict=False)
 
 
 def _awkward_shards(rank, folder):

@@ -102,6 +102,7 @@ def in_and_out(rank, source, folder, assets):
     logits = {}
     for layout in (fsdp2, tensor_parallel):
         layout(model := on_meta(source))
+        model.requires_grad_(False)  # The plan parts tied weights.
         load_full(source, emptied(model))
         assert any(isinstance(each, DTensor) for each in model.parameters())
         save_full(folder / layout.__name__, model, assets_from=assets, max_shard_size=10**8)
@@ -150,6 +151,9 @@ def test_a_model_goes_from_the_meta_device_into_shards_and_out_again(tmp_path, k
 
 
 def wrapped(rank, source, folder):
+    def parted():
+        return emptied(on_meta(source))
+
     cpu = torch.device("cpu")
     wrappers = {
         "ddp": nn.parallel.DistributedDataParallel,
@@ -157,7 +161,10 @@ def wrapped(rank, source, folder):
         "compiled": torch.compile,
     }
     for name, wrap in wrappers.items():
-        load_full(source, model := wrap(emptied(on_meta(source))))
+        with pytest.raises(StateMismatchError, match=r"model\.tie_weights\(\) after to_empty"):
+            load_full(source, (wrappers["ddp"] if name == "compiled" else wrap)(parted()))
+        (model := parted()).tie_weights()
+        load_full(source, model := wrap(model))
         save_full(folder / name, model)
         assert tensors_in(folder / name) == tensors_in(source), name
     stage = emptied(on_meta(source))

@@ -1,0 +1,136 @@
+"""PEFT's adapters in a load: which keys are theirs, and what new ones start with."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from dcp_ext.errors import StateMismatchError, some_of
+from dcp_ext.state.parameters import plain_names
+from dcp_ext.state.pretrained import Pretrained
+from dcp_ext.state.unsaved import without_weights
+from dcp_ext.tensors.tree import TensorStub
+
+# These neither read nor change the base model's weights, as PiSSA and others do.
+_PLAIN_INITS = (True, False, "gaussian")
+# Settings that show in the keys and shapes, or that do not change what a loaded adapter computes.
+_HARMLESS = {
+    *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"),
+    *("exclude_modules", "layers_pattern", "layers_to_transform", "modules_to_save"),
+    *("target_modules", "target_parameters", "task_type", "lora_dropout", "runtime_config"),
+}
+
+
+class BaseKey(NamedTuple):
+    """A tensor's key in the model without adapters."""
+
+    key: str
+    is_copy: bool  # which `modules_to_save` trains in the original's place
+
+
+def base_keys(model: nn.Module, base: nn.Module, keys: Collection[str]) -> dict[str, BaseKey]:
+    """Returns what `base` called each of `model`'s keys before PEFT. Adapters' keys are absent."""
+    prefix = next(_prefixes(model, lambda module: module is base))
+    tuners = {*_prefixes(model, _is_a("peft.tuners.tuners_utils", "BaseTunerLayer"))}
+    wrappers = {*_prefixes(model, _is_a("peft.utils.other", "AuxiliaryTrainingWrapper"))}
+    found = {}
+    for key in (key for key in keys if key.startswith(prefix)):
+        at, kept, is_copy = prefix, [], False
+        parts = iter(key.removeprefix(prefix).split("."))
+        for part in parts:
+            if at in tuners and part != "base_layer":
+                break
+            if at in wrappers and part == "modules_to_save":
+                part, is_copy = f"{part}.{next(parts)}", True  # with the adapter's name
+            elif at not in tuners and at not in wrappers:
+                kept.append(part)
+            at += f"{part}."
+        else:
+            found[key] = BaseKey(".".join(kept), is_copy)
+    return found
+
+
+def keys_in_files(pretrained: Pretrained, keys: Collection[str]) -> dict[str, str]:
+    """Returns the key that an adapter's file has for each tensor of the active adapter."""
+    from peft import get_peft_model_state_dict
+
+    model, config = pretrained.model, pretrained.adapter_config
+    name = next(name for name, each in model.peft_config.items() if each is config)
+    stand_ins = {key: torch.empty(0, device="meta") for key in keys}
+    by_id = {id(each): key for key, each in stand_ins.items()}
+    refusal = f"PEFT computes what it stores of this {type(config).__name__}"
+    advice = "Load it with PeftModel.from_pretrained."
+    try:
+        chosen = get_peft_model_state_dict(model, stand_ins, name, save_embedding_layers=False)
+    except (RuntimeError, NotImplementedError, IndexError) as error:  # It has asked for values.
+        raise StateMismatchError(f"{refusal} ({error}). {advice}") from error
+    if computed := [key for key, each in chosen.items() if id(each) not in by_id]:
+        raise StateMismatchError(f"{refusal}: {some_of(computed)}. {advice}")
+    return {by_id[id(each)]: key for key, each in chosen.items()}
+
+
+def check_same_settings(url: str, own: Any, saved: Mapping[str, Any]) -> None:
+    """Refuses an adapter whose weights would mean something else here, as with another alpha."""
+    from peft import PeftConfig
+
+    ours, theirs = _settings(own), _settings(PeftConfig.from_peft_type(**saved))
+    for name in ours:
+        if ours[name] != theirs.get(name):
+            raise StateMismatchError(
+                f"The adapter in {url!r} has {name}={theirs.get(name)!r}, and the model's has "
+                f"{ours[name]!r}. Build the model with PeftConfig.from_pretrained of that path."
+            )
+
+
+def fresh_adapters(model: Any, wanted: Mapping[str, TensorStub]) -> dict[str, torch.Tensor]:
+    """Returns what `get_peft_model` would put into the wanted tensors, if they are plain LoRA's."""
+    plain, fresh = plain_names(model), dict[str, torch.Tensor]()
+    is_lora = _is_a("peft.tuners.lora.layer", "LoraLayer")
+    for path, layer in model.named_modules():
+        for name, config in model.peft_config.items() if is_lora(layer) else ():
+            if not _is_plain_lora(config) or name in layer.lora_variant:
+                continue
+            twin: Any = without_weights(layer)
+            own = {}
+            for key, _ in list(twin.named_parameters()):
+                if name in key.split(".") and (stub := wanted.get(plain(f"{path}.{key}"))):
+                    owner, _, attribute = key.rpartition(".")
+                    if not owner.startswith("base_layer"):
+                        own[plain(f"{path}.{key}")] = tensor = nn.Parameter(stub.empty())
+                        setattr(twin.get_submodule(owner), attribute, tensor)
+            if name in twin.lora_A:
+                twin.lora_A[name].reset_parameters()
+                twin.lora_B[name].reset_parameters()
+            elif not config.init_lora_weights:  # An embedding's start is its constructor's alone.
+                continue
+            twin.reset_lora_parameters(name, config.init_lora_weights)
+            fresh |= {key: tensor.detach() for key, tensor in own.items()}
+    return fresh
+
+
+def _is_plain_lora(config: Any) -> bool:
+    is_tied = getattr(config, "ensure_weight_tying", False)
+    return config.peft_type == "LORA" and config.init_lora_weights in _PLAIN_INITS and not is_tied
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    settings = {k: v for k, v in dataclasses.asdict(config).items() if k not in _HARMLESS}
+    if settings.get("init_lora_weights") in _PLAIN_INITS:
+        settings["init_lora_weights"] = True
+    return settings
+
+
+def _is_a(module: str, name: str) -> Callable[[object], bool]:
+    kind = getattr(sys.modules.get(module), name, ())
+    return lambda value: isinstance(value, kind)
+
+
+def _prefixes(model: nn.Module, is_wanted: Callable[[object], bool]) -> Iterator[str]:
+    """Yields what the keys of each wanted module start with."""
+    plain = plain_names(model)
+    for path, module in model.named_modules(remove_duplicate=False):
+        if is_wanted(module):
+            yield plain(f"{path}.key".lstrip(".")).removesuffix("key")

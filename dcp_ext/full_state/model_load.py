@@ -1,0 +1,118 @@
+"""The steps that `load_full` adds for a model of transformers, PEFT or diffusers."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from dcp_ext.errors import StateMismatchError
+from dcp_ext.full_state import adapters
+from dcp_ext.full_state.from_pretrained import LoadRules, Translation
+from dcp_ext.full_state.quantization import method_of
+from dcp_ext.full_state.retying import Retying
+from dcp_ext.full_state.single_file import Configs
+from dcp_ext.state.model import ModelState
+from dcp_ext.state.pretrained import Pretrained
+from dcp_ext.state.unsaved import initialise_buffers
+from dcp_ext.tensors.tree import TensorStub
+
+
+class ModelLoad:
+    """One rank's. Rank 0 also translates the files, and initialises what they lack, for all.
+
+    The files know the model without its adapters, whose keys are the *base keys*.
+    """
+
+    _configs: Configs
+    _ties: dict[str, str]
+    _retying: Retying
+
+    def __init__(self, state: nn.Module, pretrained: Pretrained) -> None:
+        self._state, self._pretrained, model = state, pretrained, pretrained.model
+        self._rules = LoadRules(model.get_base_model() if pretrained.library == "peft" else model)
+        self._keys = list(ModelState([state]).names)
+        self._base_keys = adapters.base_keys(model, self._rules.model, self._keys)
+        self._in_adapter_file: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, state: Any) -> "ModelLoad | None":
+        pretrained = Pretrained.of(state)
+        return cls(state, pretrained) if pretrained else None
+
+    def translate(
+        self,
+        url: str,
+        saved: Mapping[str, Any],
+        configs: Configs,
+        are_equal: Callable[[Any, Any], bool],
+    ) -> Translation:
+        """Returns the files' tensors under the base keys, or an adapter's as they are."""
+        if configs.adapter is None:
+            self._rules.check_quantization(url, method_of(configs.quantization))
+            own_keys = [each.key for each in self._base_keys.values()]
+            return self._rules.translate(saved, own_keys, are_equal, is_model=configs.is_model)
+        if not self._pretrained.adapter_config:
+            raise StateMismatchError(
+                f"{url!r} holds an adapter, and the model has none. Wrap the model with "
+                "get_peft_model, load its base, and then load the adapter."
+            )
+        adapters.check_same_settings(url, self._pretrained.adapter_config, configs.adapter)
+        # The files have a PeftModel's keys, even after `add_adapter`.
+        prefix = "" if self._pretrained.library == "peft" else "base_model.model."
+        return Translation({key.removeprefix(prefix): saved[key] for key in saved}, {}, set())
+
+    def for_own_keys(
+        self, tree: Mapping[str, Any], ties: dict[str, str], configs: Configs
+    ) -> dict[str, Any]:
+        """Returns a translation's tensors under this rank's keys, and takes note of the rest."""
+        self._configs, self._ties = configs, ties
+        sources = {key: each.key for key, each in self._base_keys.items() if key not in tree}
+        if configs.adapter is not None:
+            sources = self._in_adapter_file = adapters.keys_in_files(self._pretrained, self._keys)
+        found = {key: tree[source] for key, source in sources.items() if source in tree}
+        return {**tree, **found}
+
+    def check_ties(self) -> None:
+        own = {each.key: key for key, each in self._base_keys.items() if not each.is_copy}
+        ties = {
+            own[key]: own[kept] for key, kept in self._ties.items() if {key, kept} <= own.keys()
+        }
+        self._retying = Retying(self._state, ties)
+
+    def expects(self, key: str) -> bool:
+        """Whether these files are meant to fill `key`. An adapter's leave the base as it is."""
+        return self._configs.adapter is None or key in self._in_adapter_file
+
+    def optional(self, keys: Collection[str]) -> set[str]:
+        """Returns those that no directory has: new adapters, and what the model computes."""
+        if not self._configs.is_model:
+            return set()
+        base = {key: self._base_keys[key].key for key in keys if key in self._base_keys}
+        computed = self._rules.may_be_missing(base.values())
+        return {key for key in keys if key not in base or base[key] in computed}
+
+    def origin_of(self, key: str) -> str:
+        """Returns the key whose initial value `key` gets. Tied weights and copies share one."""
+        base = self._base_keys[key].key if key in self._base_keys else key
+        return self._ties.get(base, base)
+
+    def fresh(self, wanted: Mapping[str, TensorStub]) -> dict[str, torch.Tensor]:
+        """Returns the initial values of those origins that have any."""
+        model, fresh = self._pretrained.model, self._rules.fresh(wanted)
+        if getattr(model, "peft_config", None):
+            fresh |= adapters.fresh_adapters(model, wanted)
+        return fresh
+
+    def complete(self) -> None:
+        """Gives the model what a directory implies but does not hold as tensors."""
+        if self._configs.is_model:
+            initialise_buffers(self._state)
+            self._rules.adopt_generation_config(self._configs.generation)
+            self._rules.forget_quantization()
+
+    def tie(self) -> None:
+        self._retying.apply()
+        if self._configs.adapter is None:
+            for key in self._rules.ties.keys() - self._ties.keys():
+                del self._rules.model.all_tied_weights_keys[key]
