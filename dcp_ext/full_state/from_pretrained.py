@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
@@ -16,6 +17,8 @@ from dcp_ext.full_state.stubs import Converted, Saved, sources_of
 from dcp_ext.state.pretrained import Pretrained, naming_the_rule, rules_module
 from dcp_ext.tensors.pieces import Traced
 from dcp_ext.tensors.tree import TensorStub
+
+_OLDEST_TRANSFORMERS = (5, 1)
 
 
 class Translation(NamedTuple):
@@ -41,20 +44,29 @@ class LoadRules(Pretrained):
 
         `is_model` says that they are a model directory's. Another file may have the model's own.
         """
-        tree, ignored = dict(saved), set[int]()
+        tree, strays = dict(saved), dict[str, str]()
         if self.library == "diffusers":
             self.model._fix_state_dict_keys_on_load(tree)
         elif self.library == "transformers":
-            tree = self._converted(saved, own_keys, is_model=is_model)
+            _check_transformers_version()
+            tree, strays = self._converted(saved, own_keys, is_model=is_model)
         tensors = {key: each for key, each in tree.items() if isinstance(each, Saved | Converted)}
-        for key in tensors.keys() - self._worth_reporting(unexpected=tensors).unexpected_keys:
-            ignored.update(each.number for each in sources_of(tensors[key]))
+        names = {key: strays.get(key, key) for key in tensors}
+        reported = self._worth_reporting(unexpected=names.values()).unexpected_keys
+        ignored = {
+            source.number
+            for key, name in names.items()
+            if name not in reported
+            for source in sources_of(tensors[key])
+        }
         groups, ties = defaultdict[str, list[str]](list), dict[str, str]()
         for key, kept in self.ties.items():
             groups[kept].append(key)
         for kept, keys in groups.items():
             # The files may have any of them. One with values of its own is no longer tied.
             shared = next((tensors[key] for key in (kept, *keys) if key in tensors), None)
+            if shared is None and not is_model:
+                continue  # A file of some other weights leaves these as they are.
             tied = [key for key in keys if key not in tensors or are_equal(tensors[key], shared)]
             ties |= dict.fromkeys(tied, kept)
             for key in (kept, *tied) if shared else ():
@@ -67,9 +79,15 @@ class LoadRules(Pretrained):
         """Returns those of the keys that files leave out on purpose."""
         return {*keys}.difference(self._worth_reporting(missing=keys).missing_keys)
 
-    def check_quantization(self, url: str, method: str | None) -> None:
+    def check_quantization(self, url: str, method: str | None, *, is_model: bool) -> None:
+        """Refuses files and a model that are not quantized alike, unless FP8 can be undone."""
         quantizer = getattr(self.model, "hf_quantizer", None)
         own = quantizer and quantization.method_of(quantizer.quantization_config.to_dict())
+        if own and own != method and is_model:
+            raise StateMismatchError(
+                f"The model is quantized with {own}, and {url!r} is not. Only from_pretrained "
+                "quantizes weights as it loads them."
+            )
         if method and method not in (own, quantization.FP8):
             raise quantization.refusal(repr(url), method)
 
@@ -114,7 +132,7 @@ class LoadRules(Pretrained):
         self, missing: Collection[str] = (), unexpected: Collection[str] = ()
     ) -> SimpleNamespace:
         report = SimpleNamespace(missing_keys={*missing}, unexpected_keys={*unexpected})
-        if self.library == "transformers":
+        if self.library == "transformers" and (missing or unexpected):
             self.bare._adjust_missing_and_unexpected_keys(report)
         elif self.library == "diffusers":
             for pattern in self.model._keys_to_ignore_on_load_unexpected or ():
@@ -123,13 +141,15 @@ class LoadRules(Pretrained):
 
     def _converted(
         self, saved: Mapping[str, Any], own_keys: Collection[str], *, is_model: bool
-    ) -> dict[str, Any]:
-        """Applies transformers' renamings and conversions."""
-        if not (rules := rules_module()):
-            return dict(saved)
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """Applies transformers' renamings and conversions.
+
+        A key that leads to none of the model's is kept. The second result has what it led to.
+        """
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        model, tree, groups = self.bare, dict[str, Any](), dict[str, Any]()
+        rules, model, strays = rules_module(), self.bare, dict[str, str]()
+        tree, groups = dict[str, Any](), dict[str, Any]()
         wanted = dict.fromkeys([*model.state_dict(), *own_keys], True)
         transforms = get_model_conversion_mapping(model)
         renamings = [each for each in transforms if isinstance(each, rules.WeightRenaming)]
@@ -141,7 +161,9 @@ class LoadRules(Pretrained):
             )
             if key in wanted and not (is_model and name in wanted):
                 name, pattern = key, None
-            if pattern is None or name not in wanted or not isinstance(saved[key], Saved):
+            elif name not in wanted:
+                strays[key], name, pattern = name, key, None
+            if pattern is None or not isinstance(saved[key], Saved):
                 if name == key or name not in tree:
                     tree[name] = saved[key]
                 continue
@@ -156,4 +178,15 @@ class LoadRules(Pretrained):
                 traced = value[0] if type(value) is list else value
                 pieces = [(saved[piece.key], piece) for piece in traced.pieces]
                 tree.setdefault(key, Converted(traced.dtype, tuple(traced.shape), pieces))
-        return tree
+        return tree, strays
+
+
+def _check_transformers_version() -> None:
+    version = sys.modules["transformers"].__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRANSFORMERS:
+        oldest = ".".join(map(str, _OLDEST_TRANSFORMERS))
+        raise StateMismatchError(
+            f"load_full asks transformers for its rules, which needs version {oldest} or later, "
+            f"and this is {version}. Upgrade it, or pass model.state_dict(), which takes the "
+            "files' keys as they are."
+        )

@@ -49,7 +49,8 @@ class ModelLoad:
     ) -> Translation:
         """Returns the files' tensors under the base keys, or an adapter's as they are."""
         if configs.adapter is None:
-            self._rules.check_quantization(url, method_of(configs.quantization))
+            method = method_of(configs.quantization)
+            self._rules.check_quantization(url, method, is_model=configs.is_model)
             own_keys = [each.key for each in self._base_keys.values()]
             return self._rules.translate(saved, own_keys, are_equal, is_model=configs.is_model)
         if not self._pretrained.adapter_config:
@@ -113,6 +114,6 @@ class ModelLoad:
 
     def tie(self) -> None:
         self._retying.apply()
-        if self._configs.adapter is None:
+        if self._configs.is_model:
             for key in self._rules.ties.keys() - self._ties.keys():
                 del self._rules.model.all_tied_weights_keys[key]

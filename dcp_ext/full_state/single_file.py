@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from dcp_ext.engine.safetensors_catalog import entry_of, read_index, read_safetensors
 from dcp_ext.errors import (
+    AccessDeniedError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
     StateMismatchError,
@@ -159,7 +160,8 @@ class SingleFile:
         return self._locations.open(path, self._path)
 
     def _beside(self, name: str) -> bytes | None:
-        with suppress(MissingFileError):
+        # Whoever may read a file need not be allowed to read those beside it.
+        with suppress(MissingFileError, *(() if self.is_directory else [AccessDeniedError])):
             return self.directory.read(name)
         return None
 

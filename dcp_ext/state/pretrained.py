@@ -87,7 +87,8 @@ class Pretrained:
 
         They go by class names and paths, which wrappers change. A pipeline's stage lacks layers.
         """
-        return self.built_on_meta(None) or self.model
+        with torch.random.fork_rng([]):  # Some constructors draw numbers even on the meta device.
+            return self.built_on_meta(None) or self.model
 
     def built_on_meta(self, dtype: torch.dtype | None) -> Any:
         """Builds the model again from its config. None if its class takes other arguments."""

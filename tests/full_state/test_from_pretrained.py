@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 
 import pytest
 import torch
@@ -76,7 +77,8 @@ def test_weights_are_tied_as_the_files_allow(tmp_path, in_files):
 
     tiny("llama").save_pretrained(tmp_path)
     change_weights(tmp_path, change)
-    assert load_full(tmp_path, model := spoiled(on_meta(tmp_path))) == ([], [])
+    model = spoiled(on_meta(tmp_path))
+    assert load_full(tmp_path, model) == ([], [])
     expected = pretrained(tmp_path)
     assert everything(model) == everything(expected)
     assert model.all_tied_weights_keys == expected.all_tied_weights_keys
@@ -171,6 +173,20 @@ def test_a_lone_file_leaves_the_other_weights_as_they_are(tmp_path):
     assert bits(model.state_dict()) == expected
 
 
+def test_a_lone_file_of_other_weights_ties_nothing(tmp_path):
+    (model := tiny("llama")).lm_head.weight = head = nn.Parameter(torch.ones(50, 24))
+    save_file({"model.norm.weight": torch.ones(24)}, tmp_path / "norm.safetensors")
+    load_full(tmp_path / "norm.safetensors", model, strict=False)
+    assert model.lm_head.weight is head
+
+
+def test_an_old_transformers_is_refused_by_its_version(tmp_path, monkeypatch):
+    (model := tiny("llama")).save_pretrained(tmp_path)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.0.0")
+    with pytest.raises(StateMismatchError, match=r"5\.1 or later, and this is 5\.0\.0"):
+        load_full(tmp_path, model)
+
+
 def test_a_weight_that_the_model_cannot_initialise_is_named(tmp_path):
     (model := tiny("llama")).save_pretrained(tmp_path)
     model.gain = nn.Parameter(torch.ones(2))
@@ -240,6 +256,16 @@ def test_another_quantization_is_refused_by_name(tmp_path):
     for state in (model, model.state_dict()):
         with pytest.raises(StateMismatchError, match="quantized with compressed-tensors"):
             load_full(tmp_path, state, strict=False)
+
+
+def test_a_quantized_model_refuses_files_of_floats(tmp_path):
+    from transformers import FineGrainedFP8Config
+    from transformers.quantizers import AutoHfQuantizer
+
+    (model := tiny("llama")).save_pretrained(tmp_path)
+    model.hf_quantizer = AutoHfQuantizer.from_config(FineGrainedFP8Config())
+    with pytest.raises(StateMismatchError, match="The model is quantized with fp8"):
+        load_full(tmp_path, model, strict=False)
 
 
 def lora(base, **options):
@@ -383,6 +409,15 @@ def test_keys_that_from_pretrained_ignores_are_silent(tmp_path):
     change_weights(tmp_path, lambda tensors: tensors | positions)
     assert load_full(tmp_path, model := spoiled(built(AutoModel, tmp_path))) == ([], [])
     assert everything(model) == everything(AutoModel.from_pretrained(tmp_path))
+
+
+def test_the_experts_of_an_ignored_layer_are_silent(tmp_path, monkeypatch):
+    (model := tiny("mixtral")).save_pretrained(tmp_path)
+    change_config(tmp_path, num_hidden_layers=1)
+    monkeypatch.setattr(type(model), "_keys_to_ignore_on_load_unexpected", [r"layers\.1\."])
+    model = spoiled(on_meta(tmp_path))
+    assert load_full(tmp_path, model) == ([], [])
+    assert everything(model) == everything(pretrained(tmp_path))
 
 
 def test_marians_positions_are_computed(tmp_path):
