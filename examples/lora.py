@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import typer
-from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
@@ -31,12 +31,6 @@ def build(base: str) -> tuple[PeftModel, torch.optim.AdamW]:
     return model, torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
 
 
-def export(model: PeftModel, folder: Path) -> None:
-    save_full(folder / "adapter_model.safetensors", get_peft_model_state_dict(model))
-    if dist.get_rank() == 0:
-        model.peft_config["default"].save_pretrained(str(folder))
-
-
 def train(model: PeftModel, optimizer: torch.optim.AdamW, root: Path, steps: int) -> None:
     state = {"net": TrainState(model, optimizer, trainable_only=True)}
     with Checkpointer(root, keep_last=2) as checkpoints:
@@ -46,7 +40,7 @@ def train(model: PeftModel, optimizer: torch.optim.AdamW, root: Path, steps: int
             say(f"step {step}: loss {loss}")
             if step % SAVE_EVERY == 0:
                 checkpoints.save(step, state, background=True)
-    export(model, root / "adapter")
+    save_full(root / "adapter", model)
 
 
 def main(root: Path, steps: int = 20, base: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
