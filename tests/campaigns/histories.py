@@ -345,9 +345,12 @@ def explore(rank, base, seeds, ranks):
 def run(base, seeds):
     counts, failures = explore(0, base, [seed for seed in seeds if seed % 25], 1)
     on_two = [seed for seed in seeds if seed % 25 == 0]
-    deadline = 120 + 20 * len(on_two)
-    [(more, _), _] = run_ranks(2, explore, base, on_two, 2, deadline=deadline, timeout=DEADLINE)
-    return counts + more, failures
+    # The ranks' Store is a file that only grows, and that each new client reads from its start.
+    for at in range(0, len(on_two), 4):
+        batch = on_two[at : at + 4]
+        [(more, _), _] = run_ranks(2, explore, base, batch, 2, deadline=200, timeout=DEADLINE)
+        counts += more
+    return counts, failures
 
 
 if __name__ == "__main__":

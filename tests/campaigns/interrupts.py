@@ -9,6 +9,7 @@ import contextlib
 import errno
 import faulthandler
 import gc
+import itertools
 import logging
 import os
 import random
@@ -17,6 +18,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from datetime import timedelta
 from pathlib import Path
 
@@ -63,7 +65,9 @@ class Interrupter:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _fire(self, frame, error):
-        self.has_fired, self.where = True, f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        self.has_fired = True
+        stack = itertools.islice(traceback.walk_stack(frame), 3)
+        self.where = ", from ".join(f"{each.f_code.co_filename}:{line}" for each, line in stack)
         raise error
 
     def _traced(self, fatal, error):
@@ -167,10 +171,10 @@ def check_nothing_is_left(descriptors):
         return [t for t in threading.enumerate() if t.name.startswith("dcp_ext") and t.is_alive()]
 
     def open_files():
-        return len(os.listdir("/proc/self/fd"))
+        return [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
 
     deadline = time.monotonic() + TIMEOUT
-    while threads() or open_files() > descriptors:
+    while threads() or len(open_files()) > descriptors:
         assert time.monotonic() < deadline, (threads(), open_files(), descriptors)
         gc.collect()
     assert (gc.isenabled(), torch.is_grad_enabled()) == (True, True)
