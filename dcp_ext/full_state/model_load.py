@@ -59,6 +59,7 @@ class ModelLoad:
                 "get_peft_model, load its base, and then load the adapter."
             )
         adapters.check_same_settings(url, self._pretrained.adapter_config, configs.adapter)
+        adapters.check_needs_no_upgrade(url, configs.adapter, saved)
         # The files have a PeftModel's keys, even after `add_adapter`.
         prefix = "" if self._pretrained.library == "peft" else "base_model.model."
         return Translation({key.removeprefix(prefix): saved[key] for key in saved}, {}, set())

@@ -141,7 +141,7 @@ class SaveRules(Pretrained):
         from transformers.dynamic_module_utils import custom_object_save
 
         config = copy.deepcopy(self.model.config)
-        config.architectures, config.dtype = [self.class_name], cast_to or own_dtype
+        config.architectures, config.dtype = [self.class_name], own_dtype
         for part in filter(None, (getattr(config, name) for name in config.sub_configs)):
             part.dtype = cast_to or part.dtype
         if self.model._auto_class is not None:  # Its code came with `trust_remote_code`.

@@ -8,16 +8,24 @@ import sys
 import tempfile
 import warnings
 from collections import Counter, defaultdict
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 import transformers
 from safetensors.torch import load_file
 
-from dcp_ext import Checkpointer, CheckpointError, CheckpointWarning, TrainState, load_full, save_full
+from dcp_ext import (
+    Checkpointer,
+    CheckpointError,
+    CheckpointWarning,
+    TrainState,
+    load_full,
+    save_full,
+)
 from tests.campaigns.tiny_models import model_class, tiny_model
 from tests.cli.support import CliRunner, app
-from tests.support import bits
+from tests.support import bits, our_warnings
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 GARBAGE = 77  # stands for what `to_empty` leaves in memory
@@ -28,10 +36,26 @@ class NoReferenceError(Exception):
 
 
 def by_transformers(function, *arguments, **options):
+    torch.use_deterministic_algorithms(True, warn_only=True)  # Memory that it leaves is then NaN.
     try:
         return function(*arguments, **options)
     except Exception as error:
         raise NoReferenceError(repr(error)) from error
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def uninitialised(model):
+    return {key for key, each in tensors_of(model).items() if each.isnan().any()}
+
+
+@contextmanager
+def warning_if(is_expected):
+    """Where `from_pretrained` leaves a tensor without values, `load_full` must say so."""
+    with our_warnings() as messages:
+        yield
+    assert bool(messages) == bool(is_expected), (messages, is_expected)
+    assert all("set them yourself" in each for each in messages), messages
 
 
 def assert_equal(ours, theirs, what):
@@ -76,12 +100,16 @@ class Architecture:
 
     def load(self, dtype):
         theirs = self.opened(dtype)
-        load_full(self.source, ours := self._emptied(DTYPES[dtype]))
-        self._assert_loaded(ours, theirs, {})
+        ours = self._emptied(DTYPES[dtype])
+        with warning_if(uninitialised(theirs)):
+            load_full(self.source, ours)
+        self._assert_loaded(ours, theirs, set())
 
     def save(self, dtype):
         theirs = self._saved(dtype)
-        save_full(ours := self.folder / f"ours {dtype}", self.opened("float32"), dtype=DTYPES[dtype])
+        save_full(
+            ours := self.folder / f"ours {dtype}", self.opened("float32"), dtype=DTYPES[dtype]
+        )
         assert_equal(files_in(ours), files_in(theirs), "tensors and settings")
 
     def export(self, dtype):
@@ -101,7 +129,9 @@ class Architecture:
         by_transformers(lambda: copy.deepcopy(self.model).base_model.save_pretrained(base))
         options = {"config": self._config(), "output_loading_info": True}
         theirs, notes = by_transformers(self.cls.from_pretrained, base, **options)
-        result = load_full(base, ours := self._emptied(torch.float32), strict=False)
+        ours = self._emptied(torch.float32)
+        with warning_if(uninitialised(theirs)):
+            result = load_full(base, ours, strict=False)
         assert_equal(*map(dict.fromkeys, (result.missing_keys, notes["missing_keys"])), "new keys")
         ties = ties_of(theirs)
         new = {*notes["missing_keys"], *(k for k in ties if ties[k] in notes["missing_keys"])}
@@ -112,7 +142,9 @@ class Architecture:
         got, expected = tensors_of(ours), tensors_of(theirs)
         # The target has chosen its dtypes.
         expected = {key: each.to(got.get(key, each).dtype) for key, each in expected.items()}
-        for key in new:
+        for key in (left := uninitialised(theirs)):
+            del got[key], expected[key]
+        for key in new - left:
             mine, other = got.pop(key).double(), expected.pop(key).double()
             assert not (mine == GARBAGE).any(), f"{key} is not initialised"
             if other.numel() > 50 and other.isfinite().all():

@@ -163,6 +163,8 @@ def interrupt(interrupter, fraction, error, by_signal):
     except BaseException as failure:
         if not (interrupter.has_fired or isinstance(failure, CheckpointError | type(error))):
             raise
+    # A file that is caught between `open` and its owner is closed only as its frames go.
+    error.__traceback__ = None
 
 
 def check_nothing_is_left(descriptors):

@@ -9,8 +9,7 @@ from transformers.models.auto import modeling_auto
 MOST_ELEMENTS = 12_000_000
 
 # Models with a head come first, since they have the ties.
-_TASKS = """CAUSAL_LM IMAGE_TEXT_TO_TEXT SEQ_TO_SEQ_CAUSAL_LM SPEECH_SEQ_2_SEQ MASKED_LM CTC
-IMAGE_CLASSIFICATION OBJECT_DETECTION SEQUENCE_CLASSIFICATION""".split()
+_TASKS = ["CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CTC", "IMAGE_CLASSIFICATION", "OBJECT_DETECTION", "SEQUENCE_CLASSIFICATION"]
 
 _DEPTH = re.compile(r"layers?$|^depths?$|^num_blocks$")
 # The first pattern that fits a number's name gives its largest value.
@@ -47,6 +46,9 @@ def tiny_model(kind):
     for tensor in model.state_dict().values():
         if tensor.is_floating_point():
             tensor.uniform_(0.1, 1)
+    for module in model.modules():  # `from_pretrained` zeroes some of these rows.
+        if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
+            module.weight.data[module.padding_idx] = 0
     return model
 
 

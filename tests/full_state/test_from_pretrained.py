@@ -348,6 +348,19 @@ def test_adapters_that_would_compute_something_else_are_refused(tmp_path):
             load_full(path, model)
 
 
+def test_an_old_adapter_whose_values_peft_would_change_is_refused(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    attention = nn.ModuleDict({"attention": nn.MultiheadAttention(8, 2)})
+    model = get_peft_model(attention, LoraConfig(target_modules=["attention"]))
+    model.save_pretrained(tmp_path)
+    assert load_full(tmp_path, model) == ([], [])
+    config = tmp_path / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"peft_version": "0.19.1"}))
+    with pytest.raises(StateMismatchError, match=r"before PEFT 0\.22"):
+        load_full(tmp_path, model)
+
+
 def test_a_file_of_a_peft_models_own_keys_keeps_its_adapters(tmp_path):
     save_full(tmp_path / "all.safetensors", saved := trained(lora(tiny("llama"))))
     assert load_full(tmp_path / "all.safetensors", model := lora(tiny("llama"))) == ([], [])
