@@ -9,7 +9,17 @@ from transformers.models.auto import modeling_auto
 MOST_ELEMENTS = 12_000_000
 
 # Models with a head come first, since they have the ties.
-_TASKS = ["CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CTC", "IMAGE_CLASSIFICATION", "OBJECT_DETECTION", "SEQUENCE_CLASSIFICATION"]
+_TASKS = [
+    "CAUSAL_LM",
+    "IMAGE_TEXT_TO_TEXT",
+    "SEQ_TO_SEQ_CAUSAL_LM",
+    "SPEECH_SEQ_2_SEQ",
+    "MASKED_LM",
+    "CTC",
+    "IMAGE_CLASSIFICATION",
+    "OBJECT_DETECTION",
+    "SEQUENCE_CLASSIFICATION",
+]
 
 _DEPTH = re.compile(r"layers?$|^depths?$|^num_blocks$")
 # The first pattern that fits a number's name gives its largest value.
