@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.compat.workarounds import saved_key_of
-from dcp_ext.errors import warn
+from dcp_ext.errors import StateMismatchError, located
 from dcp_ext.format.catalog import Catalog
 from dcp_ext.tensors.casts import check_cast, may_lose
 from dcp_ext.tensors.fingerprints import fingerprint_tensors
@@ -121,12 +121,13 @@ class TargetChecks:
             return
         seen = self._seen.pop(winner)
         of_winner = {each.box: each.fingerprint for each in seen if each.key == winner}
-        for key, part in {each.key: each.part for each in seen if each.differs(of_winner)}.items():
-            outcome = "" if part is None else f" It gets those of {winner!r}."
-            warn(
+        if key := next((each.key for each in seen if each.differs(of_winner)), None):
+            error = StateMismatchError(
                 f"{key!r} and {winner!r} are one tensor in the state dict, but were saved with "
-                f"different values.{outcome}"
+                "different values. The state dict is now partly loaded. Give each a tensor of its "
+                "own, or leave one of them out."
             )
+            raise located(error, key=key)
 
 
 class _Seen(NamedTuple):

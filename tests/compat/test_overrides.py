@@ -19,7 +19,7 @@ from dcp_ext import (
 )
 from dcp_ext.compat.overrides import Overrides
 from tests.ranks import run_ranks
-from tests.support import fails_with, save, warns
+from tests.support import fails_with, save
 
 HOOKS = [
     "set_up_planner",
@@ -90,15 +90,15 @@ def test_casts_and_ties_are_checked_whichever_hook_is_overridden(tmp_path, load,
     save({"a": torch.tensor([1e30]), "b": torch.tensor([2.0])}, tmp_path)
     with fails_with(StateMismatchError, "'a' does not survive the cast"):
         load({"a": torch.zeros(1, dtype=torch.half), "b": torch.zeros(1)}, planner)
-    with warns("'a' and 'b' are one tensor.*It gets those of 'b'"):
-        assert load(dict.fromkeys("ab", torch.zeros(1)), planner)["a"] == 2
+    with fails_with(StateMismatchError, "'a' and 'b' are one tensor"):
+        load(dict.fromkeys("ab", torch.zeros(1)), planner)
 
 
 def test_casts_and_ties_are_checked_for_a_subclass_that_never_calls_super(tmp_path, load):
     save({"a": torch.tensor([1e30]), "b": torch.tensor([2.0])}, tmp_path)
     with fails_with(StateMismatchError, "'a' does not survive the cast"):
         load({"a": torch.zeros(1, dtype=torch.half), "b": torch.zeros(1)}, OnItsOwn())
-    with warns("'a' and 'b' are one tensor"):
+    with fails_with(StateMismatchError, "'a' and 'b' are one tensor"):
         load(dict.fromkeys("ab", torch.zeros(1)), OnItsOwn())
     assert load({"a": torch.zeros(1), "b": torch.zeros(1, dtype=torch.half)}, OnItsOwn())["b"] == 2
 

@@ -21,7 +21,6 @@ from tests.support import (
     loaded,
     save,
     stored_size,
-    warns,
     weights,
 )
 
@@ -176,13 +175,14 @@ def test_a_target_of_another_dtype_is_cast(tmp_path):
 
 
 @pytest.mark.parametrize("compression", COMPRESSIONS)
-def test_tied_targets_get_one_whole_value(tmp_path, compression):
-    state = {"a": weights(MiB, seed=1), "b": weights(MiB, seed=2)}
+def test_tied_targets_must_have_been_saved_equal(tmp_path, compression):
+    state = {"a": weights(MiB, seed=1), "b": weights(MiB, seed=2), "c": weights(MiB, seed=1)}
     save(state, tmp_path, compression=compression)
     tied = torch.zeros(MiB)
-    with warns("'a' and 'b' are one tensor"):
-        load({"a": tied, "b": tied}, tmp_path, thread_count=4)
-    assert torch.equal(tied, state["b"])
+    with fails_with(StateMismatchError, "'a' and 'b' are one tensor"):
+        load({"a": tied, "b": tied, "c": torch.zeros(MiB)}, tmp_path, thread_count=4)
+    load({"a": tied, "b": torch.zeros(MiB), "c": tied}, tmp_path, thread_count=4)
+    assert torch.equal(tied, state["a"])
 
 
 def test_tensors_stay_resizable_and_autograd_sees_the_load(tmp_path):
