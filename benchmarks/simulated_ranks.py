@@ -118,13 +118,13 @@ class ImitatedRanks:
             for sizes in [form.chunk.sizes]
         ]
         items = [dataclasses.replace(i, index=MetadataIndex(rng.key_of(rank))) for i in own.items]
-        fingerprints = _with_rng_of(rank, own.facts.fingerprints)
+        fingerprints = _with_rng_of(rank, own.state_info.fingerprints)
         return dataclasses.replace(  # type: ignore[no-any-return]
             own,
             items=items,
             planner_data={item.index.fqn: (item.index.fqn,) for item in items},
             sole_shards=own.sole_shards._replace(forms=forms),
-            facts=dataclasses.replace(own.facts, fingerprints=fingerprints, rank=rank),
+            state_info=dataclasses.replace(own.state_info, fingerprints=fingerprints, rank=rank),
         )
 
     def _results(self, own: Results, rank: int, known: Sequence[int]) -> Results:

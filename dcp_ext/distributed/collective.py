@@ -28,10 +28,10 @@ class _Outcome(NamedTuple):
 
 
 class RankGroup:
-    """The ranks of `group`, by default all. `gather` and `deal` take two collectives."""
+    """The ranks of `group`, by default all. `gather` and `scatter` take two collectives."""
 
     def __init__(self, group: dist.ProcessGroup | None, *, is_alone: bool = False) -> None:
-        self.group = group
+        self.process_group = group
         is_alone = is_alone or job_size() == 1
         self.rank = 0 if is_alone else dist.get_rank(group)
         self.size = 1 if is_alone else dist.get_world_size(group)
@@ -55,24 +55,24 @@ class RankGroup:
     def run(self, step: Callable[[], _Own]) -> _Own:
         """This rank's result of `step`, once it has succeeded on all."""
         kept: list[_Own] = []
-        self.add_up(lambda: kept.append(step()) or (), 0)  # type: ignore[func-returns-value]
+        self.all_reduce(lambda: kept.append(step()) or (), 0)  # type: ignore[func-returns-value]
         return kept[0]
 
-    def add_up(self, step: Callable[[], Sequence[int]], count: int) -> list[int]:
+    def all_reduce(self, step: Callable[[], Sequence[int]], count: int) -> list[int]:
         """The sums of the `count` numbers that `step` gives on each rank."""
         if self.size == 1:
             return self.gather(step, lambda all_: list(all_[0]))
         own = self._attempt(step)
         numbers = [1, *[0] * count] if own.error else [0, *pickle.loads(own.pickled)]
-        sums = torch.tensor(numbers, device=device_for(self.group))
+        sums = torch.tensor(numbers, device=device_for(self.process_group))
         with noticing_lost_contact():
-            dist.all_reduce(sums, group=self.group)
+            dist.all_reduce(sums, group=self.process_group)
         failures, *totals = sums.tolist()
         if failures:
             self._pool(own, len)
         return totals
 
-    def decide(self, step: Callable[[], _Shared]) -> _Shared:
+    def broadcast(self, step: Callable[[], _Shared]) -> _Shared:
         """Rank 0's result of `step`. It does not wait for the others before it begins."""
         if self.size == 1:
             return self.gather(lambda: None, lambda _: step())
@@ -80,26 +80,26 @@ class RankGroup:
         shared: _Shared = self._broadcast(own, own)
         return shared
 
-    def deal(
+    def scatter(
         self, step: Callable[[], _Own], combine: Callable[[list[_Own]], Sequence[_Shared]]
     ) -> _Shared:
         """As `gather`, but each rank gets only its own of the results that `combine` gives."""
         if self.size == 1:
             return self.gather(step, combine)[0]
-        own, hands = self._attempt(step), list[_Outcome]()
+        own, by_rank = self._attempt(step), list[_Outcome]()
 
         def pack(all_: list[_Own]) -> None:
-            hands.extend([_Outcome(0, None, pickle.dumps(each)) for each in combine(all_)])
+            by_rank.extend([_Outcome(0, None, pickle.dumps(each)) for each in combine(all_)])
 
         if (verdict := self._judge(own, pack)).error:
-            hands, own = [verdict] * self.size, own if own.error else verdict
+            by_rank, own = [verdict] * self.size, own if own.error else verdict
         received = [own]
         with noticing_lost_contact():
             dist.scatter_object_list(
-                received, None if self.rank else hands, group=self.group, group_src=0
+                received, None if self.rank else by_rank, group=self.process_group, group_src=0
             )
-        dealt: _Shared = self._opened(received[0], own)
-        return dealt
+        own_result: _Shared = self._opened(received[0], own)
+        return own_result
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -123,7 +123,9 @@ class RankGroup:
         """On rank 0, the main failure or else the result of `combine`."""
         outcomes = [own] * self.size
         with noticing_lost_contact():
-            dist.gather_object(own, None if self.rank else outcomes, group=self.group, group_dst=0)
+            dist.gather_object(
+                own, None if self.rank else outcomes, group=self.process_group, group_dst=0
+            )
         if self.rank:
             return own
         if errors := [each.error for each in outcomes if each.error is not None]:
@@ -135,7 +137,7 @@ class RankGroup:
     def _broadcast(self, verdict: _Outcome, own: _Outcome) -> Any:
         verdicts = [verdict]
         with noticing_lost_contact():
-            dist.broadcast_object_list(verdicts, group=self.group, group_src=0)
+            dist.broadcast_object_list(verdicts, group=self.process_group, group_src=0)
         return self._opened(verdicts[0], own)
 
     def _opened(self, verdict: _Outcome, own: _Outcome) -> Any:

@@ -86,12 +86,14 @@ class Peers:
 
 
 class TensorChannel(RankGroup):
-    """Their buffers are allocated once, so a transfer cannot fail halfway and leave the other side
-    waiting."""
+    """Sends tensors and integers between ranks.
+
+    Its buffers are allocated once, so a transfer cannot fail halfway and leave a rank waiting.
+    """
 
     def allocate(self) -> None:
         """Comes first, in a step whose failure reaches all ranks."""
-        device = device_for(self.group) if self.size > 1 else "cpu"
+        device = device_for(self.process_group) if self.size > 1 else "cpu"
         self.message = torch.empty(MESSAGE_SIZE, dtype=torch.uint8, device=device)
         self._signal = torch.empty(1, dtype=torch.int64, device=device)
 
@@ -101,25 +103,25 @@ class TensorChannel(RankGroup):
     def receive(self, data: torch.Tensor, rank: int) -> None:
         self._transfer(dist.irecv, data, rank)
 
-    def broadcast(self, data: torch.Tensor) -> None:
+    def broadcast_tensor(self, data: torch.Tensor) -> None:
         if self.size > 1:
-            dist.broadcast(data, group=self.group, group_src=0)
+            dist.broadcast(data, group=self.process_group, group_src=0)
 
-    def tell(self, number: int, rank: int) -> None:
+    def send_int(self, number: int, rank: int) -> None:
         self.send(self._signal.fill_(number), rank)
 
-    def hear(self, rank: int) -> int:
+    def recv_int(self, rank: int) -> int:
         self.receive(self._signal, rank)
         return int(self._signal)
 
-    def announce(self, number: int) -> int:
+    def broadcast_int(self, number: int) -> int:
         """Rank 0's number, on every rank."""
-        self.broadcast(self._signal.fill_(number))
+        self.broadcast_tensor(self._signal.fill_(number))
         return int(self._signal)
 
     def _transfer(self, way: Callable[..., Any], data: torch.Tensor, rank: int) -> None:
         """Outside a batch, NCCL would make a communicator for each pair of ranks."""
-        operation = dist.P2POp(way, data, group=self.group, group_peer=rank)
+        operation = dist.P2POp(way, data, group=self.process_group, group_peer=rank)
         for work in dist.batch_isend_irecv([operation]):
             work.wait()
 
@@ -133,17 +135,17 @@ def tensor_channel(group: dist.ProcessGroup | None, call: str) -> Iterator[Tenso
     if group is not None or job_size() == 1 or has_cpu_backend(dist.group.WORLD):  # type: ignore[arg-type]
         yield TensorChannel(group)
         return
-    team = PrivateRankGroup()
+    private = PrivateRankGroup()
     try:
-        team.begin_call(team.count_call(), lambda: (call, None), len)
-        yield TensorChannel(team.group)
-        team.end_call()
+        private.begin_call(private.count_call(), lambda: (call, None), len)
+        yield TensorChannel(private.process_group)
+        private.end_call()
     except BaseException as error:
-        if (cause := team.give_up(error)) is not error:
+        if (cause := private.give_up(error)) is not error:
             raise cause from error
         raise
     finally:
-        team.close()
+        private.close()
 
 
 def message_ranges(size: int) -> Iterator[tuple[int, int]]:

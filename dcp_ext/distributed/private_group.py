@@ -66,7 +66,7 @@ class _Start(NamedTuple):
 class PrivateRankGroup(RankGroup):
     """A call is counted, begins with `begin_call`, and ends with `end_call` or `give_up`.
 
-    `group` is another one after each failure, unless it is the `given` one.
+    `process_group` is another one after each failure, unless it is the `given` one.
     """
 
     def __init__(
@@ -132,15 +132,15 @@ class PrivateRankGroup(RankGroup):
 
     def for_another_thread(self, work: Callable[[], None]) -> Callable[[], None]:
         """`work`, fit to run beside training."""
-        if self.size == 1 or self.group is None:
+        if self.size == 1 or self.process_group is None:
             return work
-        if self.group is self._world:
+        if self.process_group is self._world:
             raise CheckpointError(
                 "A background save needs a group that training does not use, but "
                 f"{self.unconnected or 'coordination_group is the default group'}. Pass "
                 "coordination_group=dist.new_group(), or save with background=False."
             )
-        if has_cpu_backend(self.group):
+        if has_cpu_backend(self.process_group):
             return work
         device = torch.accelerator.current_device_index()
 
@@ -223,8 +223,8 @@ class PrivateRankGroup(RankGroup):
             self.give_up(CheckpointError(f"Rank {self.rank} did not finish its last call."))
 
     def _disconnect(self) -> None:
-        group, connection = self.group, self._connection
-        self.group, self._connection, self._is_in_step = None, None, False
+        group, connection = self.process_group, self._connection
+        self.process_group, self._connection, self._is_in_step = None, None, False
         if connection and group is not None:
             unregister(group)
         if self._finalizer:
@@ -233,7 +233,7 @@ class PrivateRankGroup(RankGroup):
             self._notes.leave(self.size)
 
     def _connect(self, timeout: float) -> None:
-        if self.size == 1 and self.group is not None and self._is_same_job():
+        if self.size == 1 and self.process_group is not None and self._is_same_job():
             return  # A rank that is alone cannot fall out of step.
         self._disconnect()
         if not self._is_same_job():
@@ -246,7 +246,7 @@ class PrivateRankGroup(RankGroup):
         if has_store():
             self._meet(timeout)
         if self.given is not None:
-            self.group = self.given
+            self.process_group = self.given
         elif self._notes:
             self._open_own_group(self._notes)
         else:
@@ -284,14 +284,14 @@ class PrivateRankGroup(RankGroup):
             self._connection = None
             self._fall_back(str(reason))
         else:
-            self.group = connection.group
-            register_world(self.group)
+            self.process_group = connection.group
+            register_world(self.process_group)
             # torch's tables would keep its threads and sockets if this is dropped without `close`.
-            self._finalizer = weakref.finalize(self, unregister_alone, self.group)
+            self._finalizer = weakref.finalize(self, unregister_alone, self.process_group)
             self._finalizer.atexit = False
 
     def _fall_back(self, reason: str) -> None:
-        self.group, self.unconnected = self._world, reason
+        self.process_group, self.unconnected = self._world, reason
         try:
             self.run(lambda: None)
         except Exception as error:
@@ -300,7 +300,7 @@ class PrivateRankGroup(RankGroup):
             ) from error
         told = f"dcp_ext uses the default process group instead of its own, because {reason}."
         had_warned, self._has_warned = self._has_warned, True
-        self.decide(lambda: None if had_warned else warn(told))
+        self.broadcast(lambda: None if had_warned else warn(told))
 
 
 def _current_world() -> dist.ProcessGroup | None:

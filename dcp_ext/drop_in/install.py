@@ -17,9 +17,10 @@ from torch.distributed.checkpoint.filesystem import (
     FileSystemWriter,
     SerializationFormat,
 )
+from typing_extensions import Unpack
 
 from dcp_ext.compat.workarounds import funnels, storage_namespaces
-from dcp_ext.drop_in.options import Options
+from dcp_ext.drop_in.options import InstallOptions, Options
 from dcp_ext.errors import warn
 from dcp_ext.load.reader import CheckpointReader
 from dcp_ext.planning.load_planner import LocalityLoadPlanner
@@ -81,7 +82,7 @@ def _warn_at_exit() -> None:
             installation._warn_if_idle()
 
 
-def install(**options: Any) -> Installation:
+def install(**options: Unpack[InstallOptions]) -> Installation:
     """Makes this process's DCP calls use dcp_ext, where they would use stock's plain classes.
 
     That is `checkpoint_id=`, `dcp.FileSystemWriter` and `dcp.FileSystemReader`, and planners that

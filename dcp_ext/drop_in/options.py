@@ -1,12 +1,20 @@
 """One set of keyword arguments, for whichever of the four classes take them."""
 
 import inspect
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict, TypeVar
 
+import torch.distributed as dist
+from torch.distributed.checkpoint.filesystem import SerializationFormat
+
+from dcp_ext.compat.internals import ExtensionRegistry, StreamTransformExtension
 from dcp_ext.errors import some_of
+from dcp_ext.fs.locations import PathLike
 from dcp_ext.load.reader import CheckpointReader
 from dcp_ext.planning.load_planner import LocalityLoadPlanner
+from dcp_ext.planning.renaming import Rename
+from dcp_ext.planning.replicas import Replicas
+from dcp_ext.planning.routing import Locality
 from dcp_ext.planning.save_planner import LocalitySavePlanner
 from dcp_ext.save.writer import CheckpointWriter
 
@@ -15,8 +23,57 @@ _CLASSES = (CheckpointWriter, CheckpointReader, LocalitySavePlanner, LocalityLoa
 _Made = TypeVar("_Made")
 
 
+class CommonOptions(TypedDict, total=False):
+    """The arguments of the four classes that both `Checkpointer` and `install` pass on."""
+
+    # Of the writer and the reader
+    storage_options: Mapping[str, Any] | None
+    audit: PathLike | None
+    thread_count: int | None
+    memory_limit: int | None
+    progress: bool
+    # Of the writer
+    compression: Literal["zstd"] | None
+    peer_copies: int
+    direct_io: bool
+    single_file_per_rank: bool
+    sync_files: bool
+    per_thread_copy_ahead: int
+    cache_staged_state_dict: bool
+    serialization_format: SerializationFormat
+    _extensions: Sequence[StreamTransformExtension] | None
+    # Of the reader
+    locality: Locality
+    process_group: dist.ProcessGroup | None
+    timeout: float
+    _extension_registry: ExtensionRegistry | None
+    # Of the planners
+    replicas: Replicas
+    dedup_replicated_tensors: bool | None
+    dedup_save_to_lowest_rank: bool
+    enable_plan_caching: bool
+    flatten_sharded_tensors: bool
+    allow_partial_load: bool
+    allow_lossy_cast: bool
+    trust_pickle: bool
+    rename: Rename | None
+
+
+class CheckpointerOptions(CommonOptions, total=False):
+    mirror: PathLike | None
+
+
+class InstallOptions(CommonOptions, total=False):
+    base: PathLike | None
+    overwrite: bool
+    flatten_state_dict: bool
+
+
 class Options:
-    """`refused` has the options that `owner` cannot pass on, each with the reason."""
+    """Checks a front end's options, and makes the four classes with them.
+
+    `refused` has the options that `owner` cannot pass on, each with the reason.
+    """
 
     def __init__(
         self, owner: str, given: Mapping[str, Any], refused: Mapping[str, str], path: Any

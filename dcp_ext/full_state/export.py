@@ -132,7 +132,7 @@ class Export:
             )
 
         is_streamed = not writers.share_files
-        rounds = channel.deal(lambda: None, plan)
+        rounds = channel.scatter(lambda: None, plan)
         if is_streamed:
             self._stream(files, rounds, writers.ranks)
         else:
@@ -189,7 +189,7 @@ class Export:
             return False
 
         try:
-            is_local, probes = channel.decide(make_probe)
+            is_local, probes = channel.broadcast(make_probe)
             if not probes:
                 return _Writers([0], is_local)
             ranks = channel.gather(can_write, lambda able: [r for r, it in enumerate(able) if it])
@@ -237,7 +237,7 @@ class Export:
                 del temporaries[name]
 
         try:
-            places = channel.decide(create)
+            places = channel.broadcast(create)
             own = self._pass(rounds, put, end_round=sync)
             channel.gather(lambda: own, finish)
         finally:
@@ -249,12 +249,12 @@ class Export:
     def _stream(self, files: Mapping[str, PlannedFile], rounds: Rounds, writers: list[int]) -> None:
         channel, opened = self._channel, list[tuple[str, Appender]]()
 
-        def deal(checksums: list[_Checksums]) -> list[dict[str, tuple[bytes, int]]]:
+        def headers_by_rank(checksums: list[_Checksums]) -> list[dict[str, tuple[bytes, int]]]:
             self._on_ready()
-            hands: list[dict[str, tuple[bytes, int]]] = [{} for _ in checksums]
+            by_rank: list[dict[str, tuple[bytes, int]]] = [{} for _ in checksums]
             for at, (name, header) in enumerate(_headers(files, checksums).items()):
-                hands[writers[at % len(writers)]][name] = header, files[name].data_size
-            return hands
+                by_rank[writers[at % len(writers)]][name] = header, files[name].data_size
+            return by_rank
 
         def turn_to(name: str | None) -> None:
             if opened:
@@ -271,7 +271,7 @@ class Export:
             opened[0][1].write([data])
 
         announced = self._pass(rounds, None)
-        unwritten = channel.deal(lambda: announced, deal)
+        unwritten = channel.scatter(lambda: announced, headers_by_rank)
         try:
             written = self._pass(rounds, put, in_order=True)
             with channel.together():

@@ -95,17 +95,17 @@ class Gathering:
             yield
         finally:
             for rank in range(1, self._channel.size):
-                self._channel.tell(_DONE, rank)
+                self._channel.send_int(_DONE, rank)
 
     def serve(self) -> None:
         channel = self._channel
-        while (number := channel.hear(0)) != _DONE:
+        while (number := channel.recv_int(0)) != _DONE:
             shard = self.shards[number]
             for start, length in message_ranges(shard.nbytes):
                 with self._failure.deferring():
                     pack(shard, start, channel.message[:length])
                 channel.send(channel.message[:length], 0)
-            channel.tell(self._failure.error is None, 0)
+            channel.send_int(self._failure.error is None, 0)
         self._failure.raise_if_any()
 
     def _describe(self, path: KeyPath, tensor: torch.Tensor) -> _Held:
@@ -163,7 +163,7 @@ class Gathering:
         for box, rank, number in sources:
             window = Window(box.of(whole), Box.whole(box.sizes), Layout(tensor.dtype, box.sizes))
             if rank:
-                channel.tell(number, rank)
+                channel.send_int(number, rank)
             for start, length in message_ranges(box.volume * tensor.dtype.itemsize):
                 message = channel.message[:length]
                 if rank:
@@ -172,7 +172,7 @@ class Gathering:
                     if not rank:
                         pack(self.shards[number], start, message)
                     window.put(start, unpack(message))
-            if rank and not channel.hear(rank):
+            if rank and not channel.recv_int(rank):
                 raise CheckpointError(f"Rank {rank} could not send its shard.")
             self._failure.raise_if_any()
         return whole

@@ -165,9 +165,9 @@ class _Loading:
 
     def run(self) -> IncompatibleKeys:
         call, channel = self._call, self._call.channel
-        opened = channel.decide(lambda: pickle.dumps(self._open()))
+        opened = channel.broadcast(lambda: pickle.dumps(self._open()))
         call.operation.end_phase("metadata")
-        plan, assignment = channel.deal(lambda: self._match(opened), self._assign)
+        plan, assignment = channel.scatter(lambda: self._match(opened), self._assign)
         call.operation.end_phase("plan")
         if assignment:
             with channel.together():
@@ -371,7 +371,7 @@ class _Loading:
             targets = [self._targets[read.dest_index.index or 0] for read in of_item]
             return ItemSink.of(item, url, Destination(targets))
 
-        group = call.channel.group or dist.group.WORLD
+        group = call.channel.process_group or dist.group.WORLD
         options = LoadOptions(
             locality="prefer",
             process_group=group if group and has_cpu_backend(group) and has_store() else None,

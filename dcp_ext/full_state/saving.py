@@ -88,7 +88,7 @@ def save_full(
                 raise ValueError("assets_from is for a model directory, and path names a file.")
             return call.own_file.kind, call.own_file.is_directory
 
-        kind, is_directory = call.channel.decide(check)
+        kind, is_directory = call.channel.broadcast(check)
         model = SaveRules.of(state) if is_directory else None
         gathering = Gathering(call.channel)
 
@@ -138,7 +138,7 @@ def save_full(
                     with gathering.served():
                         write_torch_file()
             return
-        call.channel.decide(begin)
+        call.channel.broadcast(begin)
         call.operation.end_phase("plan")
         export = Export(
             call.channel,
@@ -151,7 +151,7 @@ def save_full(
         with begun[0].writing() if begun else nullcontext():
             export.write(begun[0].files if begun else {}, lambda: begun[0].write_other_files())
         call.operation.end_phase("write")
-        call.channel.decide(lambda: begun[0].commit())
+        call.channel.broadcast(lambda: begun[0].commit())
         call.operation.end_phase("commit")
 
 

@@ -106,7 +106,7 @@ class Scattering:
                 with failure.deferring():
                     source = self._read(waiting[-1])
                     number = waiting.pop()
-            if (number := channel.announce(number)) == _DONE:
+            if (number := channel.broadcast_int(number)) == _DONE:
                 break
             self._pass_on(saved[number], source, targets.get(number, []), failure)
             note(saved[number], targets.get(number, []))
@@ -150,7 +150,7 @@ class Scattering:
             if source is not None:
                 with failure.deferring():
                     pack(source, start, message)
-            self._channel.broadcast(message)
+            self._channel.broadcast_tensor(message)
             with failure.deferring(), torch.inference_mode():
                 if wanting := [each for each in windows if each.wants(start, start + length)]:
                     data = unpack(message)

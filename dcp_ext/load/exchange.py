@@ -75,15 +75,17 @@ class Exchange:
         deque(messages, maxlen=0)
 
     def _relay(self, transfer: Transfer) -> Iterator[Outgoing]:
-        """Each message for this rank's party, once it is on its way to the rank's children."""
-        rank, parties = self._rank, transfer.parties
-        places = [transfer.place_of(rank, number) for number in range(len(parties))]
-        own = next((number for number, party in enumerate(parties) if rank in party), 0)
+        """Each message for this rank, once it is on its way to the rank's children."""
+        rank, receiver_sets = self._rank, transfer.receiver_sets
+        places = [transfer.place_of(rank, number) for number in range(len(receiver_sets))]
+        own = next(
+            (number for number, receivers in enumerate(receiver_sets) if rank in receivers), 0
+        )
         parent = places[own][0]
         while True:
             self._keep_reading_ahead()
             if parent is None:
-                outgoing = self._next_own_messages(len(parties))
+                outgoing = self._next_own_messages(len(receiver_sets))
                 for (_, children), (message, data) in zip(places, outgoing, strict=True):
                     self._peers.send(children, message.encode(), data)
                 message, data = outgoing[own]
@@ -112,14 +114,14 @@ class Exchange:
 
         self._read_ahead.append((self._pipeline.submit(read, message.size), outgoing))
 
-    def _next_own_messages(self, parties: int) -> list[Outgoing]:
+    def _next_own_messages(self, count: int) -> list[Outgoing]:
         if not self._failure:
             with self._keeping_to_schedule():
                 task, outgoing = self._read_ahead.popleft()
                 self._pipeline.wait_for(task)
                 return outgoing
         failure = f"{type(self._failure).__name__}: {self._failure}"
-        return [(Message(failure=failure), empty_bytes(0))] * parties
+        return [(Message(failure=failure), empty_bytes(0))] * count
 
     def _read_alone(self, transfer: Transfer) -> None:
         """The parts of a shared item that no other rank needs."""

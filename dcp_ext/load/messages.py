@@ -1,7 +1,7 @@
 """What a source sends of the pieces that it reads, with all that is needed to check them.
 
 Blocks travel as they are stored. Where ranks want different columns of them, the source decodes
-them, and cuts out each party's part.
+them, and cuts out each receiver set's part.
 """
 
 import itertools
@@ -112,7 +112,7 @@ def plan_messages(transfer: Transfer, requests: ReadRequests, limit: int) -> Ite
 def read_message(
     message: Message, transfer: Transfer, requests: ReadRequests, worker: Worker
 ) -> list[Outgoing]:
-    """Reads and verifies a message's blocks, and gives what each party is to get of them."""
+    """Reads and verifies a message's blocks, and gives each receiver set's part of them."""
     pieces, data = transfer.pieces, empty_bytes(message.size)
     by_file: dict[str, list[BlockRead]] = defaultdict(list)
     for entry, blocks in message.deliveries(data):
@@ -124,8 +124,8 @@ def read_message(
         requests.files[name].close()
     if pieces[0].boxes:
         decoded = [_decoded(*each, pieces, requests, worker) for each in message.deliveries(data)]
-        parties = range(len(transfer.parties))
-        return [_cut(decoded, pieces, party, is_last=message.is_last) for party in parties]
+        numbers = range(len(transfer.receiver_sets))
+        return [_cut(decoded, pieces, number, is_last=message.is_last) for number in numbers]
     for entry, blocks in message.deliveries(data):
         if not entry.has_checksums or entry.stacked_size is not None:
             entry.blocks = [_checksummed(*each) for each in blocks]
@@ -144,7 +144,7 @@ def _decoded(
     requests: ReadRequests,
     worker: Worker,
 ) -> Delivery:
-    """A tensor's own bytes. What was pickled stays as it is stored, and goes to every party."""
+    """A tensor's own bytes. What was pickled stays as it is stored, and goes to all."""
     piece = pieces[entry.piece]
     if not (item := requests.item_of(piece)).layout:
         return entry, blocks
@@ -161,18 +161,18 @@ def _decoded(
 
 
 def _cut(
-    decoded: Sequence[Delivery], pieces: Sequence[Piece], party: int, *, is_last: bool
+    decoded: Sequence[Delivery], pieces: Sequence[Piece], number: int, *, is_last: bool
 ) -> Outgoing:
     message, contents = Message([], is_last), []
     for whole, blocks in decoded:
         piece = pieces[whole.piece]
         message.entries.append(entry := msgspec.structs.replace(whole, blocks=[]))
         if layout := whole.item(piece).layout:
-            entry.part, entry.is_whole = piece.boxes[party], False
+            entry.part, entry.is_whole = piece.boxes[number], False
         for block, content in blocks:
             views = [content]
             if layout:
-                start, views = parts_within(piece.boxes[party], layout, block.start, content)
+                start, views = parts_within(piece.boxes[number], layout, block.start, content)
                 size = sum(view.size for view in views)
                 block = Block(block.number, 0, size, start, size, None)
             if views:

@@ -86,7 +86,7 @@ class Outcome:
 
 
 def keys_to_load_whole(outcomes: Sequence[Outcome]) -> set[str]:
-    """None at all if every rank is up to date."""
+    """Returns the keys that patching could not update."""
     missing: dict[tuple[ItemAddress, int, str], int] = {}
     for place, block, own, whole in {each for outcome in outcomes for each in outcome.digests}:
         where = place.address, block, place.key

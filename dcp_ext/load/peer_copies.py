@@ -70,8 +70,8 @@ class _Holder:
         size = self.ask(_Request(name))
         return size if isinstance(size, int) else None
 
-    def reader(self, name: str) -> "_HeldFile":
-        return _HeldFile(self, name)
+    def reader(self, name: str) -> "PeerFileReader":
+        return PeerFileReader(self, name)
 
     def ask(self, request: _Request) -> bytes | int | None:
         channel = self._channel
@@ -84,7 +84,7 @@ class _Holder:
         return answer
 
 
-class _HeldFile(NamedTuple):
+class PeerFileReader(NamedTuple):
     holder: _Holder
     name: str
 

@@ -20,7 +20,7 @@ class SaveContext:
     on_failure: FailureListener | None = None  # the audit log
     # Gets a rank's plan if the planner fails on it, since DCP then calls the writer no more.
     on_unwritten: Callable[[SavePlan, BaseException], None] | None = None
-    is_unwatched: bool = False  # No hook of a subclass sees the plans or the results.
+    not_overridden: bool = False  # No hook of a subclass sees the plans or the results.
     locator: Locator | None = None  # the planner's answer, if it keeps the entries for later saves
 
     @classmethod

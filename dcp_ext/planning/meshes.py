@@ -11,15 +11,15 @@ from typing import NamedTuple
 from dcp_ext.distributed.job import job_rank
 from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.format.catalog import Catalog, mesh_key
-from dcp_ext.planning.replicas import Facts, differing_keys
+from dcp_ext.planning.replicas import RankStateInfo, differing_keys
 from dcp_ext.tensors.shards import HOW_TO_DECLARE, Meshes
 
 
-def keys_by_mesh(facts: Sequence[Facts]) -> list[dict[str, str]]:
+def keys_by_mesh(infos: Sequence[RankStateInfo]) -> list[dict[str, str]]:
     """For each rank, the keys that its mesh stores under another."""
     held: dict[str, dict[int, set[object]]] = defaultdict(lambda: defaultdict(set))
     declared: dict[tuple[str, object], int] = {}
-    for of_rank in facts:
+    for of_rank in infos:
         for key, shards in of_rank.shard_fingerprints.items():
             if key in of_rank.meshes:
                 held[key][of_rank.meshes[key]].update(shards.items())
@@ -29,8 +29,8 @@ def keys_by_mesh(facts: Sequence[Facts]) -> list[dict[str, str]]:
                     "but its size or its values differ between them."
                 )
     # A plain tensor beside other ranks' sharded ones is on a mesh of one.
-    mesh_of = [of_rank.meshes for of_rank in facts]
-    for rank, of_rank in enumerate(facts):
+    mesh_of = [of_rank.meshes for of_rank in infos]
+    for rank, of_rank in enumerate(infos):
         for key in held.keys() & of_rank.fingerprints.keys():
             mesh_of[rank] = mesh_of[rank] | {key: of_rank.rank}
             held[key][of_rank.rank].add(of_rank.fingerprints[key])
@@ -45,9 +45,9 @@ def keys_by_mesh(facts: Sequence[Facts]) -> list[dict[str, str]]:
     ]
 
 
-def warn_of_own_parameters(facts: Sequence[Facts]) -> None:
-    parameters = frozenset[str]().union(*(of_rank.parameters for of_rank in facts))
-    if keys := parameters and parameters & differing_keys(facts).union(*keys_by_mesh(facts)):
+def warn_of_own_parameters(infos: Sequence[RankStateInfo]) -> None:
+    parameters = frozenset[str]().union(*(of_rank.parameters for of_rank in infos))
+    if keys := parameters and parameters & differing_keys(infos).union(*keys_by_mesh(infos)):
         warn(
             f"The parameters {some_of(sorted(keys))} have different values on different ranks "
             f"under one name, so only the same ranks will get them back. {HOW_TO_DECLARE}"

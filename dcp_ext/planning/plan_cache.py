@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.planner import SavePlan
 
 from dcp_ext.errors import CheckpointError
 from dcp_ext.planning.plans import LocalityPlan, SamePlan
-from dcp_ext.planning.replicas import Facts
+from dcp_ext.planning.replicas import RankStateInfo
 from dcp_ext.planning.results import Locator
 
 GlobalPlan: TypeAlias = tuple[list[SavePlan], Metadata]
@@ -30,11 +30,11 @@ class _Generation:
         self.name, self.settings = local_plans[0].generation, settings
         self.local_plans, self.metadata = local_plans, metadata
         self.locator = Locator(metadata)
-        compared = [name for plan in local_plans for name in _compared(plan.facts)]
+        compared = [name for plan in local_plans for name in _compared(plan.state_info)]
         first: dict[object, int] = {}
         self._firsts = np.array([first.setdefault(n, at) for at, n in enumerate(compared)], int)
         self._is_shard = np.array([not isinstance(name, str) for name in compared], bool)
-        self._differences = self._compare([_fingerprints(plan.facts) for plan in local_plans])
+        self._differences = self._compare([_fingerprints(plan.state_info) for plan in local_plans])
 
     def fits(self, plans: Sequence[SamePlan]) -> bool:
         return [plan.rank for plan in plans] == list(range(len(plans))) and np.array_equal(
@@ -70,10 +70,16 @@ class CachedPlanning:
 
     def shorten(self, plan: LocalityPlan, sole_keys: Set[str]) -> SamePlan | None:
         """None if the coordinator needs `plan`, which is then sent without its `sole_keys`."""
-        facts = dataclasses.replace(
-            plan.facts, fingerprints={}, shard_fingerprints={}, object_sizes={}
+        state_info = dataclasses.replace(
+            plan.state_info, fingerprints={}, shard_fingerprints={}, object_sizes={}
         )
-        self._offered = plan.items, plan.planner_data, facts, _compared(plan.facts), sole_keys
+        self._offered = (
+            plan.items,
+            plan.planner_data,
+            state_info,
+            _compared(plan.state_info),
+            sole_keys,
+        )
         try:
             # Taken out until `restore`, so that the save after a failed one sends everything.
             local, final = self._cache.finished.pop()
@@ -83,7 +89,10 @@ class CachedPlanning:
             return None
         self._kept = final
         return SamePlan(
-            [], generation=final.generation, rank=final.rank, fingerprints=_fingerprints(plan.facts)
+            [],
+            generation=final.generation,
+            rank=final.rank,
+            fingerprints=_fingerprints(plan.state_info),
         )
 
     def global_plan(
@@ -112,8 +121,10 @@ class CachedPlanning:
             whole = plan
             if isinstance(plan, SamePlan):
                 earlier = known[plan.generation].local_plans[plan.rank]
-                facts = _with_fingerprints(earlier.facts, plan.fingerprints)
-                whole = dataclasses.replace(earlier, storage_data=plan.storage_data, facts=facts)
+                state_info = _with_fingerprints(earlier.state_info, plan.fingerprints)
+                whole = dataclasses.replace(
+                    earlier, storage_data=plan.storage_data, state_info=state_info
+                )
             local_plans.append(dataclasses.replace(LocalityPlan.of(whole), generation=name))
         final_plans, metadata = create(list(local_plans))
         self._cache.generations.append(generation := _Generation(settings, local_plans, metadata))
@@ -129,23 +140,25 @@ class CachedPlanning:
         return final
 
 
-def _compared(facts: Facts) -> list[object]:
-    shards = facts.shard_fingerprints.items()
-    return [*facts.fingerprints, *((key, at) for key, of_key in shards for at in of_key)]
+def _compared(state_info: RankStateInfo) -> list[object]:
+    shards = state_info.shard_fingerprints.items()
+    return [*state_info.fingerprints, *((key, at) for key, of_key in shards for at in of_key)]
 
 
-def _fingerprints(facts: Facts) -> bytes:
-    of_shards = (each for of_key in facts.shard_fingerprints.values() for each in of_key.values())
-    return np.array([*facts.fingerprints.values(), *of_shards], np.uint64).tobytes()
+def _fingerprints(state_info: RankStateInfo) -> bytes:
+    of_shards = (
+        each for of_key in state_info.shard_fingerprints.values() for each in of_key.values()
+    )
+    return np.array([*state_info.fingerprints.values(), *of_shards], np.uint64).tobytes()
 
 
-def _with_fingerprints(facts: Facts, fingerprints: bytes) -> Facts:
+def _with_fingerprints(state_info: RankStateInfo, fingerprints: bytes) -> RankStateInfo:
     values = iter(np.frombuffer(fingerprints, np.uint64).tolist())
     return dataclasses.replace(
-        facts,
-        fingerprints={key: next(values) for key in facts.fingerprints},
+        state_info,
+        fingerprints={key: next(values) for key in state_info.fingerprints},
         shard_fingerprints={
             key: {at: next(values) for at in of_key}
-            for key, of_key in facts.shard_fingerprints.items()
+            for key, of_key in state_info.shard_fingerprints.items()
         },
     )

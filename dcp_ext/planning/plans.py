@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, W
 from dcp_ext.errors import CheckpointError
 from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.meshes import MeshRead
-from dcp_ext.planning.replicas import Facts
+from dcp_ext.planning.replicas import RankStateInfo
 from dcp_ext.planning.sole_shards import SoleShards
 from dcp_ext.planning.sources import Sources
 
@@ -23,7 +23,8 @@ from dcp_ext.planning.sources import Sources
 class LocalityPlan(SavePlan):
     """Extra fields, which leave `planner_data` to stock and to subclasses."""
 
-    facts: Facts = field(default_factory=Facts)  # this and the next: to the coordinator
+    # This and the next go to the coordinator.
+    state_info: RankStateInfo = field(default_factory=RankStateInfo)
     sole_shards: SoleShards | None = None
     rank: int = 0  # this and the next four: from the coordinator
     not_sole: frozenset[str] = frozenset()  # keys that it has planned for, after all
@@ -49,7 +50,7 @@ class SamePlan(SavePlan):
     usable: bool = False
     generation: str = ""
     rank: int = 0  # in that generation's group, which need not be this one
-    fingerprints: bytes = b""  # All other facts are as they were.
+    fingerprints: bytes = b""  # The rest of `state_info` is as it was.
 
 
 @dataclass

@@ -25,7 +25,7 @@ _SMALLEST_SLICE = 64 * 1024
 
 
 @dataclass(frozen=True)
-class Facts:
+class RankStateInfo:
     """What a rank tells the coordinator about the values behind its items."""
 
     node: str = ""
@@ -70,11 +70,11 @@ class _Group:
     ranks: list[int]
 
 
-def differing_keys(facts: Sequence[Facts]) -> frozenset[str]:
+def differing_keys(infos: Sequence[RankStateInfo]) -> frozenset[str]:
     first: dict[str, int] = {}
     return frozenset(
         key
-        for of_rank in facts
+        for of_rank in infos
         for key, fingerprint in of_rank.fingerprints.items()
         if first.setdefault(key, fingerprint) != fingerprint
     )
@@ -82,17 +82,17 @@ def differing_keys(facts: Sequence[Facts]) -> frozenset[str]:
 
 def assign(
     items: Sequence[Sequence[WriteItem]],
-    facts: Sequence[Facts],
+    infos: Sequence[RankStateInfo],
     replicas: Replicas,
     *,
     to_lowest_rank: bool,
     may_slice: bool,
 ) -> list[Share]:
-    """Each rank's share, from each rank's items and facts."""
+    """Each rank's share, from each rank's items and what it says of them."""
     shares = [Share() for _ in items]
-    loads = [float(of_rank.sole_size) for of_rank in facts]
+    loads = [float(of_rank.sole_size) for of_rank in infos]
     shared = []
-    for group in _groups(items, facts, shares, loads):
+    for group in _groups(items, infos, shares, loads):
         if len(group.ranks) == 1:
             shares[group.ranks[0]].originals.append(group.item)
             loads[group.ranks[0]] += group.size
@@ -113,7 +113,7 @@ def assign(
             large.append(group)
 
     loads = _coarse(loads, sum(group.size for group in large))
-    nodes = [of_rank.node if replicas == "node" else "" for of_rank in facts]
+    nodes = [of_rank.node if replicas == "node" else "" for of_rank in infos]
     by_node = [_by_node(group, nodes) for group in large]
     targets = _even_loads(loads, [of_node for of_group in by_node for of_node in of_group])
     for of_group in reversed(by_node):
@@ -123,7 +123,7 @@ def assign(
         # The largest node decides the cuts, because every copy must have the same chunks.
         largest = max(of_group, key=lambda of_node: len(of_node.ranks))
         pieces: Iterable[tuple[WriteItem, float]] = [(largest.item, largest.size)]
-        if may_slice and largest.item.index.fqn in facts[largest.ranks[0]].sliceable_keys:
+        if may_slice and largest.item.index.fqn in infos[largest.ranks[0]].sliceable_keys:
             pieces = _cut(largest, loads, targets)
         for item, size in pieces:
             writers = [min(of_node.ranks, key=loads.__getitem__) for of_node in of_group]
@@ -145,27 +145,27 @@ def planned_size(item: WriteItem) -> int:
     return item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
 
 
-def _size(item: WriteItem, facts: Facts) -> int:
+def _size(item: WriteItem, info: RankStateInfo) -> int:
     """An object's is rounded up, so that a few bytes do not move the cuts that a delta follows."""
     if item.tensor_data:
         return planned_size(item)
-    size = facts.object_sizes.get(item.index.fqn, 0)
+    size = info.object_sizes.get(item.index.fqn, 0)
     return size and 1 << (size - 1).bit_length()
 
 
 def _groups(
     items: Sequence[Sequence[WriteItem]],
-    facts: Sequence[Facts],
+    infos: Sequence[RankStateInfo],
     shares: list[Share],
     loads: list[float],
 ) -> list[_Group]:
     """Groups equal items. Values that differ from rank to rank go straight into `shares`."""
-    differing = differing_keys(facts)
+    differing = differing_keys(infos)
     has_original: set[str] = set()
     groups: dict[tuple[str, torch.Size | None], _Group] = {}
     for rank, of_rank in enumerate(items):
         for item in of_rank:
-            size, key = _size(item, facts[rank]), item.index.fqn
+            size, key = _size(item, infos[rank]), item.index.fqn
             group = groups.get((key, item.index.offset))
             if key in differing and item.type != WriteItemType.SHARD:
                 share = shares[rank]

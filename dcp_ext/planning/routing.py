@@ -35,15 +35,17 @@ TRANSFER_SIZE = 32 * MiB
 _WORTH_CUTTING = 0.9  # of the bytes that whole blocks would take
 _MOST_OVERLAP = 2  # The parts of a block take at most this many times its memory.
 
-Party: TypeAlias = tuple[int, ...]  # ranks that get the same bytes
-Link: TypeAlias = tuple[int, tuple[Party, ...], bool]  # a source, parties, and whether it cuts
+Receivers: TypeAlias = tuple[int, ...]  # ranks that get the same bytes
+Link: TypeAlias = tuple[
+    int, tuple[Receivers, ...], bool
+]  # a source, receivers, and whether it cuts
 
 _Segment: TypeAlias = tuple[range | None, int, list[int]]  # elements, their size, who needs them
 
 Locality: TypeAlias = Literal["prefer", "require", "off"]
 
 
-class Likes(NamedTuple):
+class KeyGroup(NamedTuple):
     """The keys for which one piece stands: the same part of the same chunk of each."""
 
     keys: bytes  # packed
@@ -58,39 +60,40 @@ class Piece(NamedTuple):
     location: StorageInfo
     elements: range | None
     size: int  # an estimate
-    boxes: tuple[Box, ...] = ()  # if the source cuts the blocks up: what each party gets
-    likes: Likes | None = None
+    boxes: tuple[Box, ...] = ()  # if the source cuts the blocks up: each receiver set's part
+    key_group: KeyGroup | None = None
 
 
 class Transfer(NamedTuple):
-    """`source` reads the pieces and passes them to the parties that need them.
+    """`source` reads the pieces and passes them to the receivers that need them.
 
     All ranks have their transfers in one common order, so none can wait in a cycle. Only the
-    source knows of other parties than its own.
+    source knows of other receiver sets than its own.
     """
 
     source: int
-    parties: tuple[Party, ...]  # one object for all transfers that have it, so it is pickled once
+    # One object serves all transfers that have it, so it is pickled once.
+    receiver_sets: tuple[Receivers, ...]
     pieces: list[Piece]
 
     @property
     def is_relayed(self) -> bool:
         """Otherwise the source reads for itself, straight into its tensors."""
-        return self.parties != ((self.source,),) or bool(self.pieces[0].boxes)
+        return self.receiver_sets != ((self.source,),) or bool(self.pieces[0].boxes)
 
-    def for_party(self, number: int) -> "Transfer":
-        if len(self.parties) == 1:
+    def for_receivers(self, number: int) -> "Transfer":
+        if len(self.receiver_sets) == 1:
             return self
         pieces = [each._replace(boxes=(each.boxes[number],)) for each in self.pieces]
-        return Transfer(self.source, (self.parties[number],), pieces)
+        return Transfer(self.source, (self.receiver_sets[number],), pieces)
 
-    def place_of(self, rank: int, party: int = 0) -> tuple[int | None, list[int]]:
-        """The parent and the children of `rank` in the tree down which a party's bytes travel.
+    def place_of(self, rank: int, number: int = 0) -> tuple[int | None, list[int]]:
+        """The parent and the children of `rank` in the tree of the receiver set `number`.
 
         The member at position i only ever sends to those at 2i and 2i + 1, counted round. So all
-        trees of one party, whatever their source in it, need four sockets on each rank.
+        trees of one set, whatever their source in it, need four sockets on each rank.
         """
-        members = sorted({self.source, *self.parties[party]})
+        members = sorted({self.source, *self.receiver_sets[number]})
         size, root, own = len(members), members.index(self.source), members.index(rank)
 
         def parent_of(position: int) -> int | None:
@@ -118,12 +121,14 @@ class _Schedule(list[Transfer]):
 def in_common_order(pieces_by_link: Mapping[Link, list[Piece]]) -> list[Transfer]:
     """Batches the pieces and interleaves the sources, so that they all read at once."""
     by_source: dict[int, list[Transfer]] = defaultdict(list)
-    known: dict[tuple[Party, ...], tuple[Party, ...]] = {}
-    for (source, parties, _), pieces in pieces_by_link.items():
+    known: dict[tuple[Receivers, ...], tuple[Receivers, ...]] = {}
+    for (source, receiver_sets, _), pieces in pieces_by_link.items():
         transfers, size = by_source[source], math.inf
         for piece in pieces:
             if size + piece.size > TRANSFER_SIZE:
-                transfers.append(Transfer(source, known.setdefault(parties, parties), []))
+                transfers.append(
+                    Transfer(source, known.setdefault(receiver_sets, receiver_sets), [])
+                )
                 size = 0
             transfers[-1].pieces.append(piece)
             size += piece.size
@@ -134,8 +139,8 @@ def in_common_order(pieces_by_link: Mapping[Link, list[Piece]]) -> list[Transfer
 def connected_ranks(links: Iterable[Link]) -> list[Sequence[int]]:
     """The sets of ranks that need a common group. A range is the same size for any number."""
     sets: dict[int, list[int]] = {}
-    for source, parties, _ in links:
-        for rank in itertools.chain(*parties):
+    for source, receiver_sets, _ in links:
+        for rank in itertools.chain(*receiver_sets):
             own, other = sets.setdefault(source, [source]), sets.setdefault(rank, [rank])
             if own is not other:
                 smaller, larger = sorted((own, other), key=len)
@@ -177,8 +182,8 @@ class Route:
 
     def neighbours_of(self, rank: int) -> set[int]:
         """Those that `rank`, whose route this is, sends to or receives from."""
-        links = {(each.source, id(each.parties)): each for each in self.transfers}.values()
-        places = [each.place_of(rank, n) for each in links for n in range(len(each.parties))]
+        links = {(each.source, id(each.receiver_sets)): each for each in self.transfers}.values()
+        places = [each.place_of(rank, n) for each in links for n in range(len(each.receiver_sets))]
         return {each for parent, rest in places for each in (parent, *rest) if each is not None}
 
     def unfold(self, catalog: Catalog) -> None:
@@ -186,13 +191,13 @@ class Route:
         keys_in = functools.cache(unpack)
 
         def pieces_of(piece: Piece) -> Iterator[Piece]:
-            if not (likes := piece.likes):
+            if not (key_group := piece.key_group):
                 yield piece
                 return
-            for key in map(keys_in(likes.keys).__getitem__, likes.chosen):
-                location = catalog.location_of(MetadataIndex(key, likes.chunk))
+            for key in map(keys_in(key_group.keys).__getitem__, key_group.chosen):
+                location = catalog.location_of(MetadataIndex(key, key_group.chunk))
                 yield Piece(
-                    key, location, piece.elements, piece.size // len(likes.chosen), piece.boxes
+                    key, location, piece.elements, piece.size // len(key_group.chosen), piece.boxes
                 )
 
         for transfer in self.transfers:
@@ -231,17 +236,22 @@ class Router:
         self._loads = [0] * len(views)
         self._pieces: dict[Link, list[Piece]] = defaultdict(list)
         self._unreachable: set[str] = set()
-        self._likes: dict[str, tuple[bytes, int]] = {}  # packed keys, and how many
+        self._key_groups: dict[str, tuple[bytes, int]] = {}  # packed keys, and how many
 
     def route(
-        self, items: Sequence[Sequence[ReadItem]], likes: Mapping[str, Sequence[str]] = {}
+        self, items: Sequence[Sequence[ReadItem]], key_groups: Mapping[str, Sequence[str]] = {}
     ) -> tuple[list[Route], str | None]:
-        """Each rank's route, and a notice for the user. `likes` has all that a key stands for."""
-        self._likes = {key: (pack(keys), len(keys)) for key, keys in likes.items() if len(keys) > 1}
+        """Returns each rank's route, and a notice for the user.
+
+        `key_groups` has all the keys that a key stands for.
+        """
+        self._key_groups = {
+            key: (pack(keys), len(keys)) for key, keys in key_groups.items() if len(keys) > 1
+        }
         choice = choose_sources(items, self._catalog)
         routes = [Route(sources) for sources in choice.sources]
         for item in self._stored_items(items, routes):
-            for location, reader, ranks in self._parties(item):
+            for location, reader, ranks in self._receiver_sets(item):
                 if len(item.locations) > 1:
                     for rank in ranks:
                         for read in item.reads[rank]:
@@ -251,9 +261,9 @@ class Router:
             raise self._unreachable_error()
         for transfer in in_common_order(self._pieces):
             routes[transfer.source].transfers.append(transfer)
-            for number, party in enumerate(transfer.parties):
-                own = transfer.for_party(number)
-                for rank in party:
+            for number, receivers in enumerate(transfer.receiver_sets):
+                own = transfer.for_receivers(number)
+                for rank in receivers:
                     if rank != transfer.source:
                         routes[rank].transfers.append(own)
         alike: dict[tuple[int, ...], _Schedule] = {}
@@ -283,10 +293,10 @@ class Router:
                 item.reads[rank].append(read)
         return [item for _, item in sorted(stored.items())]
 
-    def _parties(self, item: _Item) -> Iterator[tuple[StorageInfo, int | None, list[int]]]:
+    def _receiver_sets(self, item: _Item) -> Iterator[tuple[StorageInfo, int | None, list[int]]]:
         """Splits the ranks that need `item` by the copy that serves them.
 
-        With each copy comes the rank that must read it, or None if any of its party can.
+        With each copy comes the rank that must read it, or None if any of its receivers can.
         """
         views, first = self._views, item.locations[0]
         spreads = self._locality == "prefer" and not self._same_world and len(item.locations) == 1
@@ -306,24 +316,24 @@ class Router:
             if writer in item.reads or self._same_world or self._locality == "require"
         ]
         on_node = {views[writer].node: writer for writer in reversed(serving)}
-        parties: dict[int | None, list[int]] = defaultdict(list)
+        receiver_sets: dict[int | None, list[int]] = defaultdict(list)
         for rank in item.reads:
             if rank in at_hand:
-                parties[rank].append(rank)
+                receiver_sets[rank].append(rank)
             elif serving and self._locality != "off":
-                parties[on_node.get(views[rank].node, serving[0])].append(rank)
+                receiver_sets[on_node.get(views[rank].node, serving[0])].append(rank)
             else:
-                parties[None].append(rank)
-        for writer, ranks in parties.items():
+                receiver_sets[None].append(rank)
+        for writer, ranks in receiver_sets.items():
             if writer is not None:
                 yield at_hand[writer], writer, ranks
             elif self._locality == "off":
                 for rank in ranks:
-                    yield from self._party_without_writer(item, [rank], [rank])
+                    yield from self._receivers_without_writer(item, [rank], [rank])
             else:
-                yield from self._party_without_writer(item, ranks, range(len(views)))
+                yield from self._receivers_without_writer(item, ranks, range(len(views)))
 
-    def _party_without_writer(
+    def _receivers_without_writer(
         self, item: _Item, ranks: list[int], helpers: Sequence[int]
     ) -> Iterator[tuple[StorageInfo, int | None, list[int]]]:
         views = self._views
@@ -345,7 +355,7 @@ class Router:
     def _schedule(
         self, item: _Item, location: StorageInfo, reader: int | None, ranks: list[int]
     ) -> None:
-        keys, count = self._likes.get(item.index.fqn, (b"", 1))
+        keys, count = self._key_groups.get(item.index.fqn, (b"", 1))
         if len(ranks) == 1 and reader in (None, *ranks):
             self._loads[ranks[0]] += location.length * count
             return
@@ -361,16 +371,16 @@ class Router:
         step = max(1, min(TRANSFER_SIZE // max(largest, 1), -(-count // turns)))
         for start in range(0, count, step):
             chosen = range(count)[start : start + step]
-            likes = Likes(keys, chosen, item.index.offset) if keys else None
+            key_group = KeyGroup(keys, chosen, item.index.offset) if keys else None
             for elements, size, needing in segments:
                 source = self._least_loaded(needing) if reader is None else reader
                 self._loads[source] += size * len(chosen)
                 by_box = _by_box(parts, needing, source)
                 piece = Piece(
-                    item.index.fqn, location, elements, size * len(chosen), (*by_box,), likes
+                    item.index.fqn, location, elements, size * len(chosen), (*by_box,), key_group
                 )
-                parties = tuple(map(tuple, by_box.values() if parts else [needing]))
-                self._pieces[source, parties, bool(parts)].append(piece)
+                receiver_sets = tuple(map(tuple, by_box.values() if parts else [needing]))
+                self._pieces[source, receiver_sets, bool(parts)].append(piece)
 
     def _parts(
         self, item: _Item, location: StorageInfo, ranks: list[int], segments: Sequence[_Segment]
@@ -461,7 +471,7 @@ class Router:
 
 
 def _by_box(parts: Mapping[int, Box], needing: Sequence[int], source: int) -> dict[Box, list[int]]:
-    """The parties of a piece that is cut. The source is in one, even if it wants nothing."""
+    """The receiver sets of a piece that is cut. The source is in one, even if it wants nothing."""
     by_box = defaultdict(list)
     for rank in sorted({*needing, source}) if parts else ():
         by_box[parts.get(rank) or Box.empty(len(parts[needing[0]].sizes))].append(rank)

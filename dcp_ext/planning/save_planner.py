@@ -33,7 +33,14 @@ from dcp_ext.planning.contexts import SaveContext
 from dcp_ext.planning.meshes import keys_by_mesh, warn_of_own_parameters
 from dcp_ext.planning.plan_cache import CachedPlanning, PlanCache
 from dcp_ext.planning.plans import LocalityPlan, SamePlan
-from dcp_ext.planning.replicas import Facts, Replicas, Slice, assign, differing_keys, planned_size
+from dcp_ext.planning.replicas import (
+    RankStateInfo,
+    Replicas,
+    Slice,
+    assign,
+    differing_keys,
+    planned_size,
+)
 from dcp_ext.planning.sole_shards import SoleShards, pool, sole_keys
 from dcp_ext.planning.write_items import (
     common_ties,
@@ -124,8 +131,10 @@ class LocalitySavePlanner(DefaultSavePlanner):
     def create_local_plan(self) -> SavePlan:
         with failures_reported(self._context.on_failure):
             plan = LocalityPlan.of(self._unshortened_local_plan())
-            self.plan = plan = dataclasses.replace(plan, facts=self._facts(plan.items))
-            keys = sole_keys(self.state_dict, plan.facts.ties) if self._is_unwatched else set()
+            self.plan = plan = dataclasses.replace(plan, state_info=self._state_info(plan.items))
+            keys = (
+                sole_keys(self.state_dict, plan.state_info.ties) if self._not_overridden else set()
+            )
             self._sole_items = [item for item in plan.items if item.index.fqn in keys]
             same = self._cached.shorten(plan, keys) if self._cached else None
             return same or self._without_sole_items(plan, keys)
@@ -136,13 +145,15 @@ class LocalitySavePlanner(DefaultSavePlanner):
 
         def create(whole_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
             plans = [LocalityPlan.of(plan) for plan in whole_plans]
-            if untrusted := sorted({key for plan in plans for key in plan.facts.untrusted_keys}):
+            if untrusted := sorted(
+                {key for plan in plans for key in plan.state_info.untrusted_keys}
+            ):
                 warn(
                     f"The values of {some_of(untrusted)} hold classes that LocalityLoadPlanner "
                     "refuses by default. To load them, pass it trust_pickle=True or allow the "
                     "classes with torch.serialization.add_safe_globals."
                 )
-            warn_of_own_parameters([plan.facts for plan in plans])
+            warn_of_own_parameters([plan.state_info for plan in plans])
             return inherited(list(plans))
 
         with failures_reported(self._context.on_failure):
@@ -150,9 +161,9 @@ class LocalitySavePlanner(DefaultSavePlanner):
                 _warn_of_rebuilt_plan("create_local_plan")
             if not self._cached:
                 return create(all_plans)
-            settings = (self._replicas, self.dedup_save_to_lowest_rank, self._is_unwatched)
+            settings = (self._replicas, self.dedup_save_to_lowest_rank, self._not_overridden)
             planned = self._cached.global_plan(all_plans, settings, create)
-            self._context.locator = self._cached.locator if self._is_unwatched else None
+            self._context.locator = self._cached.locator if self._not_overridden else None
             return planned
 
     def finish_plan(self, new_plan: SavePlan) -> SavePlan:
@@ -189,9 +200,9 @@ class LocalitySavePlanner(DefaultSavePlanner):
         return without_wrapped_hooks(vars(self)) | forgotten
 
     @property
-    def _is_unwatched(self) -> bool:
+    def _not_overridden(self) -> bool:
         hooks = (*_PLAN_HOOKS, "_create_global_plan", "_dedup_save_plans")
-        return self._context.is_unwatched and not self._overrides.any_of(*hooks)
+        return self._context.not_overridden and not self._overrides.any_of(*hooks)
 
     def _note_overrides(self) -> None:
         self.__dict__ = without_wrapped_hooks(vars(self))
@@ -230,8 +241,10 @@ class LocalitySavePlanner(DefaultSavePlanner):
             items=[item for item in plan.items if item.index.fqn not in keys],
             planner_data=paths and {key: path for key, path in paths.items() if key not in keys},
             sole_shards=SoleShards.of(self._sole_items, paths or {}),
-            facts=dataclasses.replace(
-                plan.facts, sliceable_keys=plan.facts.sliceable_keys - keys, sole_size=size
+            state_info=dataclasses.replace(
+                plan.state_info,
+                sliceable_keys=plan.state_info.sliceable_keys - keys,
+                sole_size=size,
             ),
         )
 
@@ -255,13 +268,13 @@ class LocalitySavePlanner(DefaultSavePlanner):
             metadata.planner_data |= {key: (key,) for key in entries if without_mesh(key) != key}
             in_order = {key: entries[key] for key in metadata.planner_data if key in entries}
             metadata.state_dict_metadata = in_order | entries
-            attach_tree_specs(metadata, [plan.facts.tree_spec for plan in local])
+            attach_tree_specs(metadata, [plan.state_info.tree_spec for plan in local])
         return plans, metadata
 
     def _dedup_save_plans(self, all_plans: list[SavePlan]) -> list[SavePlan]:
         plans = [LocalityPlan.of(plan) for plan in all_plans]
-        items, facts = [plan.items for plan in plans], [plan.facts for plan in plans]
-        by_mesh = keys_by_mesh(facts)
+        items, infos = [plan.items for plan in plans], [plan.state_info for plan in plans]
+        by_mesh = keys_by_mesh(infos)
         items = [
             [under_key(i, own[i.index.fqn]) if i.index.fqn in own else i for i in of_rank]
             if own
@@ -270,13 +283,13 @@ class LocalitySavePlanner(DefaultSavePlanner):
         ]
         # Under use_collectives=False, another rank may hold different values under the two keys.
         sees_all = len(plans) > 1 or job_size() == 1
-        if ties := common_ties(items, [of_rank.ties for of_rank in facts]) if sees_all else {}:
-            differing = differing_keys(facts).union(*by_mesh)
+        if ties := common_ties(items, [of_rank.ties for of_rank in infos]) if sees_all else {}:
+            differing = differing_keys(infos).union(*by_mesh)
             ties = {key: original for key, original in ties.items() if key not in differing}
             items = [[item for item in of_rank if item.index.fqn not in ties] for of_rank in items]
         shares = assign(
             items,
-            facts,
+            infos,
             self._replicas,
             to_lowest_rank=self.dedup_save_to_lowest_rank,
             may_slice=not transforms_data(self),
@@ -285,7 +298,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
             dataclasses.replace(
                 plan,
                 items=share.originals + tied_items_of(share.originals, ties),
-                facts=Facts(),
+                state_info=RankStateInfo(),
                 sole_shards=None,
                 rank=rank,
                 replicas=share.replicas + tied_items_of(share.replicas, ties),
@@ -295,7 +308,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
             for rank, (plan, share) in enumerate(zip(plans, shares, strict=True))
         ]
 
-    def _facts(self, items: list[WriteItem]) -> Facts:
+    def _state_info(self, items: list[WriteItem]) -> RankStateInfo:
         has_peers = job_size() > 1
         tensors, fingerprints, object_sizes, untrusted = {}, {}, {}, []
         for item in items:
@@ -317,9 +330,9 @@ class LocalitySavePlanner(DefaultSavePlanner):
         fingerprints.update(fingerprint_tensors(tensors))
         untrusted += _untrusted_tensors(self.state_dict)
         sharded = (key for key, value in self.state_dict.items() if layout_key(value))
-        shard_fingerprints, meshes = self._shard_facts(items) if has_peers else ({}, {})
+        shard_fingerprints, meshes = self._shard_info(items) if has_peers else ({}, {})
         compared = [*fingerprints, *meshes] if has_peers else []
-        return Facts(
+        return RankStateInfo(
             this_node(),
             fingerprints,
             object_sizes,
@@ -333,7 +346,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
             rank=job_rank(),
         )
 
-    def _shard_facts(
+    def _shard_info(
         self, items: list[WriteItem]
     ) -> tuple[dict[str, dict[tuple[int, ...], int]], dict[str, int]]:
         """A mesh of all ranks vouches for its replicas. Any other shard may have a namesake."""

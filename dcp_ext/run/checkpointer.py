@@ -10,13 +10,14 @@ from types import TracebackType
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeVar
 
 import torch.distributed as dist
+from typing_extensions import Unpack
 
 from dcp_ext.audit.operation import RunCall
 from dcp_ext.audit.records import StepReport
 from dcp_ext.compat.internals import all_groups, has_cpu_backend
 from dcp_ext.distributed.collective import main_failure
 from dcp_ext.distributed.job import job_size
-from dcp_ext.drop_in.options import Options
+from dcp_ext.drop_in.options import CheckpointerOptions, Options
 from dcp_ext.errors import (
     AccessDeniedError,
     CheckpointError,
@@ -116,7 +117,7 @@ class Checkpointer:
         on_commit: Callable[[StepReport], object] | None = None,
         background_type: Literal["thread", "process"] = "thread",
         coordination_group: dist.ProcessGroup | None = None,
-        **options: Any,
+        **options: Unpack[CheckpointerOptions],
     ) -> None:
         if background_type not in ("thread", "process"):
             raise ValueError(
@@ -173,9 +174,9 @@ class Checkpointer:
         """
 
         def job_id() -> str:
-            if not self._job.team.job_id:
+            if not self._job.group.job_id:
                 self._together(lambda: "should_save", lambda: None)
-            return self._job.team.job_id
+            return self._job.group.job_id
 
         seconds = self._report.seconds if self._report else 0
         return self._schedule.should_save(
@@ -207,7 +208,7 @@ class Checkpointer:
         def collect() -> _Collected:
             plain = state_tree.expanded(state)
             non_finite = non_finite_weights(state, plain)
-            plain[generators.key_of(job.team.rank)] = generators.capture()
+            plain[generators.key_of(job.group.rank)] = generators.capture()
             as_json = _as_json(info)
             self._retention.check_info(as_json)
             plain, shared = self._snapshot(plain) if background else (plain, None)
@@ -220,7 +221,7 @@ class Checkpointer:
             if earlier:
                 logger.error("An earlier background save has failed: %s", earlier)
             if background and self._in_process:
-                job.team.check_gloo()  # The processes connect by themselves, and would hang.
+                job.group.check_gloo()  # The processes connect by themselves, and would hang.
             (plain, shared, as_json, _), non_finite = self._collect_together(collect)
             of_job = job, self._retention, self._late_mirror, self._max_deltas, self._base_copy
             saving = Saving(*of_job, _number(step), as_json, non_finite, shared)
@@ -232,14 +233,14 @@ class Checkpointer:
 
             def write() -> None:
                 self._note("save", call, saving.run(plain, call))
-                job.team.end_call()
+                job.group.end_call()
 
             def write_and_tell() -> None:
                 self._telling_ranks(write, in_background=True)
                 self._tell_of_commit()
 
             if background:
-                work = job.team.for_another_thread(write_and_tell)
+                work = job.group.for_another_thread(write_and_tell)
                 self._background.start(work, LINE if saving.shared else None)
             else:
                 write()
@@ -466,7 +467,7 @@ class Checkpointer:
     def _call(self, work: Callable[[], T]) -> T:
         """Runs a collective call. A signal handler may make one while this only waits."""
         self._refuse_in_callback()
-        call = self._job.team.count_call()
+        call = self._job.group.count_call()
         self._background.await_turn()
         try:
             self._calls.append(call)
@@ -491,7 +492,7 @@ class Checkpointer:
             # A save that has got to its thread goes on, and the ranks stay in step.
             is_over = in_background or not self._background.is_running
             located(error, checkpoint=self._tiers.root.url)
-            if is_over and (cause := self._job.team.give_up(error)) is not error:
+            if is_over and (cause := self._job.group.give_up(error)) is not error:
                 raise cause from error
             raise
 
@@ -522,7 +523,7 @@ class Checkpointer:
             if earlier:
                 raise earlier
             result = work()
-            self._job.team.end_call()
+            self._job.group.end_call()
             return result
 
         return self._call(call)
@@ -531,7 +532,7 @@ class Checkpointer:
         self, collect: Callable[[], _Collected]
     ) -> tuple[_Collected, tuple[str, ...]]:
         """Also returns some keys that are not finite on any rank. Only those take another round."""
-        team, own = self._job.team, list[_Collected]()
+        group, own = self._job.group, list[_Collected]()
 
         def count_non_finite() -> list[int]:
             own.append(collect())
@@ -540,13 +541,13 @@ class Checkpointer:
         def first_keys(by_rank: list[list[str]]) -> tuple[str, ...]:
             return tuple(sorted(set[str]().union(*by_rank))[:_MOST_KEYS_RECORDED])
 
-        if team.add_up(count_non_finite, 1) == [0]:
+        if group.all_reduce(count_non_finite, 1) == [0]:
             return own[0], ()
-        return own[0], team.gather(lambda: own[0].non_finite[:_MOST_KEYS_RECORDED], first_keys)
+        return own[0], group.gather(lambda: own[0].non_finite[:_MOST_KEYS_RECORDED], first_keys)
 
     def _snapshot(self, state: dict[str, Any]) -> tuple[dict[str, Any], SharedSnapshot | None]:
         """Also packed for the background process, if that is to write it."""
-        is_shared = self._in_process and self._job.team.group is not None
+        is_shared = self._in_process and self._job.group.process_group is not None
         stager = self._stager or Stager(keeps_buffers=True, is_shared=is_shared)
         self._stager = stager if self._keeps_buffers else None
         snapshot, slab = stager.snapshot(state), stager.slab

@@ -28,7 +28,7 @@ from dcp_ext.run import run_files, step_folder
 from dcp_ext.run.history import finished
 from dcp_ext.run.run_files import RECORD, UNFINISHED, Rollback, StepRecord
 from dcp_ext.run.scan import NEWEST_EXAMINED, Folder, Run, Scan, merged
-from dcp_ext.run.step_folder import Doomed, Sweep
+from dcp_ext.run.step_folder import RemovalPlan, Sweep
 from dcp_ext.save.claim import Claim, check_none_missing
 from dcp_ext.tensors.buffers import as_bytes
 
@@ -192,7 +192,7 @@ class StepCopy:
             self._save.commit(self.folder)
         if not step_folder.finish(self.folder, self._record):
             raise CheckpointError(f"Another job has removed {self.folder.url!r} during the copy.")
-        sweep = Sweep(Doomed(set(), set(), step, replaces=True))
+        sweep = Sweep(RemovalPlan(set(), set(), step, replaces=True))
         if self._replaces:
             (scan := Scan(self._root)).examine([step])
             sweep.mark_in(scan, scan.rollbacks, self.name)

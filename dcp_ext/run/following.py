@@ -58,7 +58,9 @@ class Follower:
 
     def _survey(self) -> tuple[bool, Run]:
         job = self._job
-        is_over = job.leaders.team.decide(lambda: time.monotonic() - self._since >= self._timeout)
+        is_over = job.leaders.group.broadcast(
+            lambda: time.monotonic() - self._since >= self._timeout
+        )
         return is_over, job.survey_to_read(lambda run: run.next_to_examine(run.steps(), 1))
 
     def _is_new(self, newest: Folder, run: Run) -> bool:

@@ -27,11 +27,11 @@ _Shared = TypeVar("_Shared")
 
 
 class Job:
-    def __init__(self, tiers: Tiers, options: Options, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, tiers: Tiers, options: Options, given: dist.ProcessGroup | None) -> None:
         self.tiers, self.options = tiers, options
         self.timeout: float = options.given.get("timeout", DEFAULT_TIMEOUT)
-        self.team = PrivateRankGroup(group, self.timeout)
-        self.leaders = DirectoryLeaders(self.team, tiers)
+        self.group = PrivateRankGroup(given, self.timeout)
+        self.leaders = DirectoryLeaders(self.group, tiers)
         self.history = History(tiers.root.url)
         self.on_other_nodes = Run()  # for a rank that looks at the run alone
         self.warned_of: set[int] = set()  # steps that retention cannot remove
@@ -60,43 +60,43 @@ class Job:
 
         # Only the leaders follow the history, and after an interrupt the ranks may know different
         # things. So all go by rank 0's, and elect their leaders again.
-        team = self.leaders.team = self.team
-        shared, self.has_one_root, self.history = team.begin_call(call, with_root, combined)
-        if self._leaders_connection != team.connections:
-            self.leaders = DirectoryLeaders(team, self.tiers)
+        group = self.leaders.group = self.group
+        shared, self.has_one_root, self.history = group.begin_call(call, with_root, combined)
+        if self._leaders_connection != group.connections:
+            self.leaders = DirectoryLeaders(group, self.tiers)
             self.plan_cache = PlanCache(generations=1)
-            self._leaders_connection = team.connections
+            self._leaders_connection = group.connections
         return shared
 
     def lead(self, work: Callable[[], _Shared], *, alone: bool) -> _Shared:
         """Runs the leaders' `work` on all ranks, or on rank 0 `alone`, which tells the rest."""
-        if not alone or self.team.size == 1:
+        if not alone or self.group.size == 1:
             return work()
 
         def work_alone() -> tuple[_Shared, StorageError | None, Run, list[str]]:
-            self.leaders.team = RankGroup(None, is_alone=True)
+            self.leaders.group = RankGroup(None, is_alone=True)
             try:
                 return work(), self.mirror_outage, self.on_other_nodes, self._warnings
             finally:
-                self.leaders.team = self.team
+                self.leaders.group = self.group
 
         self._warnings = []
-        if self.team.rank:
+        if self.group.rank:
             self.leaders.stand_down()
-        result, self.mirror_outage, self.on_other_nodes, warnings = self.team.decide(work_alone)
-        for message in warnings if self.team.rank else ():
+        result, self.mirror_outage, self.on_other_nodes, warnings = self.group.broadcast(work_alone)
+        for message in warnings if self.group.rank else ():
             warn(message)
         return result
 
     def warn(self, message: str) -> None:
         """On every rank, even from work that rank 0 does alone."""
-        if self.leaders.team is not self.team:
+        if self.leaders.group is not self.group:
             self._warnings.append(message)
         warn(message)
 
     def close(self) -> None:
         self.plan_cache = PlanCache(generations=1)
-        self.team.close()
+        self.group.close()
 
     def survey_to_read(self, wanted: Callable[[Run], Iterable[int]]) -> Run:
         survey = self.leaders.survey_to_read(self._also_uneven(wanted), self.on_other_nodes)
@@ -118,7 +118,11 @@ class Job:
         return self._noted(survey, is_save=True)
 
     def pin(self, step: int) -> None:
-        """Writes the pin and then looks for a removal marker. A remover does the reverse."""
+        """Pins `step`.
+
+        It writes the pin and then looks for a removal marker. A remover does the reverse, so one of
+        them notices.
+        """
         run = self.survey_to_read(
             lambda run: [step] if step in run.all_numbers() else run.unexamined
         )
@@ -151,7 +155,7 @@ class Job:
         if not (is_empty and (newest := run.latest())):
             return
         is_known = self.history.knows_mirror
-        if notice := self.leaders.team.decide(
+        if notice := self.leaders.group.broadcast(
             lambda: None if is_known else self.tiers.check_mirror_is_own(newest)
         ):
             if is_save:  # Retention would remove the other root's steps from the mirror.

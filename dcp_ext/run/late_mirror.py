@@ -133,7 +133,7 @@ class LateMirror:
                 return _RankStatus(None, False, None, files)
             return _RankStatus(begun.id, begun.is_done, begun.failure, files)
 
-        verdict = job.team.gather(status, lambda of: self._judge(of, record.step, may_start))
+        verdict = job.group.gather(status, lambda of: self._judge(of, record.step, may_start))
         self._mirrored, self._waiting = verdict.mirrored, None
         if begun and (verdict.starts or not verdict.is_running):
             begun.cancel()

@@ -1,7 +1,7 @@
 """Looks after a run's directories for a job: the root on each node's disk, and the mirror.
 
 One rank, its leader, reads and changes each directory. The methods here are collective over
-`team`, which is rank 0 alone while that is the only leader. A mirror that fails is left alone
+`group`, which is rank 0 alone while that is the only leader. A mirror that fails is left alone
 until the next survey, and `mirror_failure` says why.
 """
 
@@ -18,7 +18,7 @@ from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.run import run_files, step_folder
 from dcp_ext.run.run_files import Rollback, SaveRef, StepRecord
 from dcp_ext.run.scan import NEWEST_EXAMINED, Folder, Run, Scan, TierName, merged
-from dcp_ext.run.step_folder import Doomed, Sweep
+from dcp_ext.run.step_folder import RemovalPlan, Sweep
 from dcp_ext.run.tiers import Tiers
 from dcp_ext.save.claim import DEAD_AFTER, revoke_all
 
@@ -36,8 +36,8 @@ class Survey(NamedTuple):
 
 
 class DirectoryLeaders:
-    def __init__(self, team: RankGroup, tiers: Tiers) -> None:
-        self.team, self._tiers = team, tiers
+    def __init__(self, group: RankGroup, tiers: Tiers) -> None:
+        self.group, self._tiers = group, tiers
         self._leaders: set[int] = set()  # of a save, once they are elected
         self._scans: list[Scan] = []  # of the directories that this rank keeps
         self._rollbacks: tuple[Rollback, ...] = ()
@@ -67,11 +67,11 @@ class DirectoryLeaders:
             root = self._tiers.root.open()
             return (this_node(), root.url, tuple(sorted(root.names()))) if root.is_local else None
 
-        readers = self.team.gather(view, _first_of_each)
-        return self._survey(self.team.rank in readers, wanted, seen, below=0, with_mirror=True)
+        readers = self.group.gather(view, _first_of_each)
+        return self._survey(self.group.rank in readers, wanted, seen, below=0, with_mirror=True)
 
     def survey_to_write(self, step: int, wanted: Wanted, seen: Run) -> Survey:
-        is_leader = self.team.rank in self.elect()
+        is_leader = self.group.rank in self.elect()
         survey = self._survey(is_leader, wanted, seen, below=step)
         self._each(self._catch_up)
         moved = False
@@ -90,7 +90,7 @@ class DirectoryLeaders:
         return self._each(look, merged)
 
     def mirror_failure(self) -> StorageError | None:
-        return self.team.decide(lambda: self._mirror_failure) if self._tiers.mirror else None
+        return self.group.broadcast(lambda: self._mirror_failure) if self._tiers.mirror else None
 
     def roll_back(self, rollback: Rollback) -> None:
         """The first directory to get the file decides it for all saves and all directories."""
@@ -128,7 +128,7 @@ class DirectoryLeaders:
                     directory.for_each([] if step in spared else names, directory.remove)
 
         spared = self._each(lambda scan: set(stop(scan)), lambda found: set[int]().union(*found))
-        self.team.run(free)
+        self.group.run(free)
 
     def begin(self, record: StepRecord, names: Names) -> None:
         self._each(lambda scan: step_folder.begin(_folder(scan, names), record))
@@ -143,9 +143,9 @@ class DirectoryLeaders:
             with suppress(CheckpointError):
                 step_folder.finish(_folder(scan, names), None)
 
-    def remove(self, doomed: Doomed, names: Names) -> dict[int, str]:
+    def remove(self, plan: RemovalPlan, names: Names) -> dict[int, str]:
         """Returns the steps that were spared, each with the failure that kept it, if any."""
-        sweep = Sweep(doomed)
+        sweep = Sweep(plan)
 
         def mark(scan: Scan) -> None:
             sweep.mark_in(scan, self._rollbacks, names[scan.tier])
@@ -156,11 +156,11 @@ class DirectoryLeaders:
                 stage()
                 return sweep.spared
 
-            sweep.spared = self.team.gather(act, _all_reasons)
+            sweep.spared = self.group.gather(act, _all_reasons)
         return sweep.spared
 
     def _elect(self) -> set[int]:
-        team, root = self.team, self._tiers.root.open()
+        group, root = self.group, self._tiers.root.open()
 
         def stand_first() -> str:
             """So ranks that share a mount never race, which a mounted bucket could not decide."""
@@ -169,11 +169,11 @@ class DirectoryLeaders:
             root.mark(probe := _new_probe())
             return probe
 
-        probe = team.decide(stand_first)
+        probe = group.broadcast(stand_first)
 
         def stand() -> bool:
             root.prepare()
-            return team.rank == 0 or (root.size(probe) is None and root.mark(probe))
+            return group.rank == 0 or (root.size(probe) is None and root.mark(probe))
 
         def tidy() -> None:
             now = root.modified(probe) or 0
@@ -181,8 +181,8 @@ class DirectoryLeaders:
                 if name == probe or (root.modified(name) or now) < now - DEAD_AFTER:
                     root.remove(name)
 
-        leaders = team.gather(stand, lambda all_: {rank for rank, won in enumerate(all_) if won})
-        team.run(lambda: tidy() if team.rank in leaders else None)
+        leaders = group.gather(stand, lambda all_: {rank for rank, won in enumerate(all_) if won})
+        group.run(lambda: tidy() if group.rank in leaders else None)
         return leaders
 
     def _survey(
@@ -196,7 +196,7 @@ class DirectoryLeaders:
                 self._scans.append(self._scan("root", below))
             if (
                 self._tiers.mirror
-                and self.team.rank == 0
+                and self.group.rank == 0
                 and (with_mirror or not self._tiers.is_mirror_late)
             ):
                 with self._noting_failure("mirror"):
@@ -218,9 +218,9 @@ class DirectoryLeaders:
             partly_known = [folder.step for folder in run.folders]
             return survey, set(run.unexamined.intersection([*partly_known, *wanted(survey)]))
 
-        survey, more = self.team.gather(look, judge)
+        survey, more = self.group.gather(look, judge)
         while more:
-            survey, more = self.team.gather(lambda: examine(lambda _: more), judge)  # noqa: B023
+            survey, more = self.group.gather(lambda: examine(lambda _: more), judge)  # noqa: B023
         self._rollbacks, self._pins = survey.run.rollbacks, survey.run.pins
         for scan in self._scans if below else ():
             judged = self._judged(scan).having("set aside", "unrecognised")
@@ -274,7 +274,7 @@ class DirectoryLeaders:
         return results
 
     def _each(self, action: Callable[[Scan], T], combine: Callable[[list[T]], R] = len) -> R:  # type: ignore[assignment]
-        return self.team.gather(
+        return self.group.gather(
             lambda: self._for_scans(action), lambda all_: combine([r for of in all_ for r in of])
         )
 

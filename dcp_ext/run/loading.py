@@ -68,7 +68,7 @@ class OpenStep:
 
         No rank changes a tensor before `check` has passed on all, or applies before all have read.
         """
-        team, patching = self.job.team, Patching(held) if held else None
+        group, patching = self.job.group, Patching(held) if held else None
         load = _Load(self, planner, RunCall(self.number, self.started), patching)
 
         def checked_plan() -> LoadPlan:
@@ -82,15 +82,15 @@ class OpenStep:
 
         try:
             with state_tree.containers_kept_on_failure(target):
-                sizes = load.read_together(team.deal(checked_plan, load.route))
+                sizes = load.read_together(group.scatter(checked_plan, load.route))
             if patching and (
-                keys := team.gather(lambda: patching.apply(load.budget), keys_to_load_whole)
+                keys := group.gather(lambda: patching.apply(load.budget), keys_to_load_whole)
             ):
                 patching.load_again(keys)
                 again = _Load(self, planner, None, patching)
-                more = again.read_together(team.deal(lambda: again.plan(target), again.route))
+                more = again.read_together(group.scatter(lambda: again.plan(target), again.route))
                 sizes = list(map(operator.add, sizes, more))
-            team.run(finish)
+            group.run(finish)
         except BaseException as error:
             if load.reader and load.reader._operation:
                 load.reader._operation.fail(error)
@@ -119,7 +119,7 @@ class _Load:
         return Budget.of(options.memory_limit, options.thread_count, 1, remote=False)
 
     def plan(self, target: dict[Any, Any]) -> LoadPlan:
-        rank = self.step.job.team.rank
+        rank = self.step.job.group.rank
         reader, planner = self.reader, self._planner = self._open(), self.new_planner()
         with _as_our_errors():
             metadata = reader._metadata_to_plan_with()
@@ -141,18 +141,18 @@ class _Load:
         return (report.raw_bytes, report.needed_bytes) if report else (0, 0)
 
     def read_together(self, plan: LoadPlan) -> list[int]:
-        return self.step.job.team.add_up(lambda: self.read(plan), 2)
+        return self.step.job.group.all_reduce(lambda: self.read(plan), 2)
 
     def _open(self) -> CheckpointReader:
-        job, team = self.step.job, self.step.job.team
+        job, group = self.step.job, self.step.job.group
         # The load itself reads a preview's values again, and is the one to be logged.
         options: dict[str, Any] = {"audit": None, "progress": False} if self.is_preview else {}
-        if team.given is not None and has_cpu_backend(team.given):
-            options["process_group"] = job.options.given.get("process_group") or team.given
+        if group.given is not None and has_cpu_backend(group.given):
+            options["process_group"] = job.options.given.get("process_group") or group.given
         reader = self.step.reader(**options)
         reader._run_call, reader._patching = self.call, self.patching
         reader._options = replace(
-            reader._options, unconnected=team.unconnected, changes_state=not self.is_preview
+            reader._options, unconnected=group.unconnected, changes_state=not self.is_preview
         )
         return reader
 
@@ -175,9 +175,9 @@ def restore_state(
     followed: Followed | None = None,
 ) -> Sizes:
     """A follower's `state` may well have no place for some saved keys."""
-    team, statefuls = step.job.team, list(state_tree.statefuls(state))
+    group, statefuls = step.job.group, list(state_tree.statefuls(state))
     target, check = _prepare(lambda: _target_of(state, statefuls, followed), step)
-    rng_key = rng.key_of(team.rank) if with_rng and team.rank < step.world_size else None
+    rng_key = rng.key_of(group.rank) if with_rng and group.rank < step.world_size else None
     if rng_key:
         target[rng_key] = None
 
@@ -193,16 +193,16 @@ def restore_state(
         apply=apply,
         held=followed.held if followed else None,
     )
-    if with_rng and team.size > step.world_size:
+    if with_rng and group.size > step.world_size:
         warn(
-            f"Step {step.number} has RNG state for {step.world_size} of these {team.size} ranks. "
+            f"Step {step.number} has RNG state for {step.world_size} of these {group.size} ranks. "
             "The others keep the state that they had."
         )
     loaders = [dotted(path) for path, each in statefuls if _is_loader(each)]
-    if loaders and team.size != step.world_size:
+    if loaders and group.size != step.world_size:
         warn(
             f"The position of {some_of(loaders)} was saved on {step.world_size} ranks, so on these "
-            f"{team.size} it may skip or repeat samples. To work out a new one, leave it out of "
+            f"{group.size} it may skip or repeat samples. To work out a new one, leave it out of "
             "the state, and read every rank's with Checkpointer.states_by_rank."
         )
     return sizes
@@ -253,7 +253,7 @@ def _prepare(
 ) -> tuple[dict[Any, Any], Callable[[], None]]:
     """The target, and the check of its optimizers' groups. Whether those fit shows only in values,
     so a preview reads these before any tensor is touched."""
-    team, load = step.job.team, _Load(step, lambda: _planner(step.job), is_preview=True)
+    group, load = step.job.group, _Load(step, lambda: _planner(step.job), is_preview=True)
     target: dict[Any, Any] = {}
     preview, settings = Preview([]), dict[Any, Any]()
 
@@ -271,8 +271,10 @@ def _prepare(
     def route(plans: list[Any]) -> Sequence[LoadPlan | bool]:
         return load.route(plans) if all(plans) else [any(plans)] * len(plans)
 
-    if (plan := team.deal(plan_if_needed, route)) is True:  # Ranks without any may hold the files.
-        plan = team.deal(lambda: load.plan(settings), load.route)
+    if (
+        plan := group.scatter(plan_if_needed, route)
+    ) is True:  # Ranks without any may hold the files.
+        plan = group.scatter(lambda: load.plan(settings), load.route)
 
     def check() -> None:
         if isinstance(plan, LoadPlan):

@@ -14,7 +14,7 @@ from dcp_ext.run.history import unfinished
 from dcp_ext.run.retention import Retention
 from dcp_ext.run.run_files import OmittedRule
 from dcp_ext.run.scan import Folder, Scan, merged
-from dcp_ext.run.step_folder import Doomed, Sweep, remove_folders
+from dcp_ext.run.step_folder import RemovalPlan, Sweep, remove_folders
 
 
 class WholeRun:
@@ -61,19 +61,21 @@ class WholeRun:
         strangers = self.run.having("unrecognised")
         return [f for f in strangers if any(was_ours(f.name, scan.root) for scan in self.scans)]
 
-    def doomed(self, retention: Retention, *, honours_omitted_rules: bool = False) -> Doomed:
+    def plan_removal(
+        self, retention: Retention, *, honours_omitted_rules: bool = False
+    ) -> RemovalPlan:
         if not (newest := self.run.latest()):
-            return Doomed(set(), set(), 0)
+            return RemovalPlan(set(), set(), 0)
         omitted = self._rules_omitted_by(retention) if honours_omitted_rules else ()
         newest = replace(newest, omitted_rules=omitted)
         superseded = {step for step in unfinished(self.run) if step < newest.step}
-        return Doomed(retention.expired(self.run, newest), superseded, newest.step)
+        return RemovalPlan(retention.expired(self.run, newest), superseded, newest.step)
 
-    def remove(self, doomed: Doomed) -> dict[int, str]:
+    def remove(self, plan: RemovalPlan) -> dict[int, str]:
         """Returns the steps that were spared, each with the failure that kept it, if any."""
-        sweep = Sweep(doomed)
-        for scan in self.scans if doomed.steps else ():
-            sweep.mark_in(scan, self.run.rollbacks, self.run.name_to_save_as(doomed.newest, "root"))
+        sweep = Sweep(plan)
+        for scan in self.scans if plan.steps else ():
+            sweep.mark_in(scan, self.run.rollbacks, self.run.name_to_save_as(plan.newest, "root"))
         sweep.withdraw()
         sweep.clear()
         return sweep.spared
@@ -88,18 +90,18 @@ class WholeRun:
         aside = {folder.step for folder, _ in found if folder.status == "set aside"}
         pinned = {pin.id for scan in self.scans for pin in scan.pins}
         needed: set[str] = set()
-        doomed: dict[int, list[Directory]] = defaultdict(list)
+        by_step: dict[int, list[Directory]] = defaultdict(list)
         for folder, directory in sorted(found, key=lambda each: -each[0].step):
-            is_doomed = folder.status == "set aside" and folder.id not in pinned
-            if is_doomed and not (needed and save_id_in(directory) in needed):
-                doomed[folder.step].append(directory)
+            may_go = folder.status == "set aside" and folder.id not in pinned
+            if may_go and not (needed and save_id_in(directory) in needed):
+                by_step[folder.step].append(directory)
             elif folder.record and aside.intersection(folder.record.bases):
                 needed.update(base.save_id for base in read_catalog(directory, METADATA).bases)
-        for directories in () if dry_run else doomed.values():
+        for directories in () if dry_run else by_step.values():
             remove_folders(directories)
-        if sum(map(len, doomed.values())) == sum(f.status == "set aside" for f, _ in found):
+        if sum(map(len, by_step.values())) == sum(f.status == "set aside" for f, _ in found):
             self._free_bases_of_set_aside(dry_run=dry_run)
-        return sorted(doomed)
+        return sorted(by_step)
 
     def _free_bases_of_set_aside(self, *, dry_run: bool) -> None:
         for scan in () if dry_run else self.scans:

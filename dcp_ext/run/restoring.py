@@ -117,7 +117,7 @@ class Restoring:
             run = attempt.run
             if len(failed) >= 2 and all(_still_holds(each, run, wanted) for each in failed[-2:]):
                 return failed[-1]
-            if len(failed) >= _FEWEST_ATTEMPTS and self.job.team.decide(
+            if len(failed) >= _FEWEST_ATTEMPTS and self.job.group.broadcast(
                 lambda: time.monotonic() - started > time_limit
             ):
                 raise CheckpointNotFoundError(
@@ -214,7 +214,7 @@ class Restoring:
         )
 
     def _read_metadata(self, record: StepRecord, run: Run, tier: TierName) -> _Saved:
-        team = self.job.leaders.team
+        group = self.job.leaders.group
 
         def read() -> _Saved | CheckpointError:
             try:
@@ -234,9 +234,9 @@ class Restoring:
             damage = (each for each in results if isinstance(each, CorruptCheckpointError))
             return next((r for r in results if isinstance(r, _Saved)), next(damage, results[0]))
 
-        saved = team.decide(read)
-        if not isinstance(saved, _Saved) and self.job.tiers.root.is_local and team.size > 1:
-            saved = team.gather(read, any_of)  # Rank 0 may be on a new node, whose disk is empty.
+        saved = group.broadcast(read)
+        if not isinstance(saved, _Saved) and self.job.tiers.root.is_local and group.size > 1:
+            saved = group.gather(read, any_of)  # Rank 0 may be on a new node, whose disk is empty.
         if not isinstance(saved, _Saved):
             raise saved
         return saved

@@ -32,7 +32,7 @@ from dcp_ext.run.loading import Sizes
 from dcp_ext.run.retention import Retention, non_finite_notice
 from dcp_ext.run.run_files import StepRecord, step_of
 from dcp_ext.run.scan import TIERS, Run
-from dcp_ext.run.step_folder import Doomed
+from dcp_ext.run.step_folder import RemovalPlan
 from dcp_ext.run.timelines import Timeline
 from dcp_ext.save.base import BaseCopy, UnusableBaseError
 from dcp_ext.save.rank_save import SaveOptions
@@ -145,7 +145,7 @@ class Saving:
     def _begin(self) -> _Begun:
         job, leaders, step = self.job, self.job.leaders, self.step
         before, run = self._make_room()
-        record, base = leaders.team.decide(lambda: self._plan(before or run, run))
+        record, base = leaders.group.broadcast(lambda: self._plan(before or run, run))
         # A delta may need an earlier save of the step, so that is not overwritten.
         is_careful = bool(self.max_deltas) or any(step in each.bases for each in run.rollbacks)
         names = {tier: run.name_to_save_as(step, tier, beside=is_careful) for tier in TIERS}
@@ -196,7 +196,9 @@ class Saving:
         job, history = self.job, self.job.history
         before = run = job.survey_to_write(self.step, self._to_examine)
         rollback = (
-            job.leaders.team.decide(lambda: history.rollback(run)) if history.rolls_back else None
+            job.leaders.group.broadcast(lambda: history.rollback(run))
+            if history.rolls_back
+            else None
         )
         history.check_may_save(self.step, run, rollback)
         if self.late_mirror:
@@ -237,7 +239,7 @@ class Saving:
             id="",
             step=self.step,
             created=time.time(),
-            world_size=self.job.team.size,
+            world_size=self.job.group.size,
             info=self.info,
             policy=self.retention,
             root=self.job.tiers.root.url,
@@ -249,7 +251,7 @@ class Saving:
     def _plan(self, before: Run, run: Run) -> tuple[StepRecord, NextBase | None]:
         job, step, base, draft = self.job, self.step, None, self._draft(run)
         if self.max_deltas:
-            base = choose_base(run, job.tiers.root.open(), step, job.team.size, self.max_deltas)
+            base = choose_base(run, job.tiers.root.open(), step, job.group.size, self.max_deltas)
         earlier, bases = job.history.earlier_save(step, run), base.steps if base else ()
         # Of two records of a step the later counts, even if this host's clock is behind.
         records = earlier, *(folder.record for folder in run.folders if folder.step == step)
@@ -313,7 +315,7 @@ class Saving:
     def _write(
         self, state: dict[str, Any], step: _StepOptions, call: RunCall, base: NextBase | None
     ) -> Sizes:
-        job, team, shared = self.job, self.job.team, self.shared
+        job, group, shared = self.job, self.job.group, self.shared
         writer = job.options.make(
             _StepWriter,
             path=job.tiers.root.path_of(step.name),
@@ -329,13 +331,13 @@ class Saving:
         planner = job.options.make(LocalitySavePlanner, enable_plan_caching=caches)
         planner._own_cache = None if shared else job.plan_cache
         try:
-            with unwrapped(team.rank):
+            with unwrapped(group.rank):
                 if shared:
-                    metadata = save_in_process(shared, writer, planner, team.group)
+                    metadata = save_in_process(shared, writer, planner, group.process_group)
                 else:
-                    no_dist = team.group is None
+                    no_dist = group.process_group is None
                     metadata = save_plain_state(
-                        state, writer, team.group, no_dist=no_dist, planner=planner
+                        state, writer, group.process_group, no_dist=no_dist, planner=planner
                     )
         except BaseException as error:
             writer.abandon(error)
@@ -348,8 +350,8 @@ class Saving:
         is_saved_again = any(folder.step == step for folder in finished(run))
         replaces = is_saved_again and not begun.options.overwrite
         held = self.late_mirror.held if self.late_mirror else None
-        doomed = job.leaders.team.decide(
-            lambda: Doomed(
+        plan = job.leaders.group.broadcast(
+            lambda: RemovalPlan(
                 self.retention.expired(run, record, () if held is None else [held]),
                 unfinished(run) - {step},
                 step,
@@ -358,10 +360,10 @@ class Saving:
         )
         stuck = {folder.step: folder.problem for folder in run.folders if folder.error}
         failure = None
-        if doomed.steps or replaces:
+        if plan.steps or replaces:
             try:
-                spared = job.leaders.remove(doomed, begun.names)
-                job.forget(doomed.steps - spared.keys())
+                spared = job.leaders.remove(plan, begun.names)
+                job.forget(plan.steps - spared.keys())
                 stuck |= {old: reason for old, reason in spared.items() if reason}
                 failure = job.leaders.mirror_failure()
             except StorageError as error:

@@ -86,7 +86,9 @@ def _record_id_of_data(folder: Directory) -> str:
     return ""
 
 
-class Doomed(NamedTuple):
+class RemovalPlan(NamedTuple):
+    """The steps that retention is to remove."""
+
     expired: set[int]
     unfinished: set[int]  # They go if they are below the newest step, or dead.
     newest: int
@@ -104,17 +106,17 @@ class Sweep:
     removed holds up no other.
     """
 
-    def __init__(self, doomed: Doomed) -> None:
+    def __init__(self, plan: RemovalPlan) -> None:
         self.spared: dict[int, str] = {}  # each with the failure that kept it, if any
-        self._doomed = doomed
+        self._plan = plan
         self._removals: list[tuple[int, _Removal]] = []
         self._bases: dict[int, set[int]] = defaultdict(set)  # that each step needs
 
     def mark(self, step: int, folder: Directory, newest_folder: Directory) -> None:
         def may_go() -> bool:
-            if step in self._doomed.expired or step == self._doomed.newest:
+            if step in self._plan.expired or step == self._plan.newest:
                 return True
-            is_past = step < self._doomed.newest or removal.is_dead(newest_folder.modified(RECORD))
+            is_past = step < self._plan.newest or removal.is_dead(newest_folder.modified(RECORD))
             return is_past and not removal.has_committed()
 
         with self._sparing(step):
@@ -128,11 +130,11 @@ class Sweep:
 
     def mark_in(self, scan: Scan, rollbacks: tuple[Rollback, ...], newest_name: str) -> None:
         """Then looks again: another job may have pinned a step, rolled back, or begun a delta."""
-        doomed, before = self._doomed, scan.judged(rollbacks).having(*_LIVE)
+        plan, before = self._plan, scan.judged(rollbacks).having(*_LIVE)
         self._note_bases(before)
         for folder in reversed(before):
-            is_replaced = doomed.replaces and folder.step == doomed.newest
-            if folder.step in doomed.steps or (is_replaced and folder.name != newest_name):
+            is_replaced = plan.replaces and folder.step == plan.newest
+            if folder.step in plan.steps or (is_replaced and folder.name != newest_name):
                 self.mark(folder.step, scan.root.child(folder.name), scan.root.child(newest_name))
         marked, now = {step for step, _ in self._removals}, Scan(scan.root)
         settled = {folder.name for folder in before if folder.status == "committed"}
@@ -141,22 +143,22 @@ class Sweep:
         following = [later for step, later in itertools.pairwise(numbers) if step in marked]
         unsettled = {*news, *following, *(f.step for f in before if f.name not in settled)}
         known = {folder.step for folder in before if folder.name in settled} - {*news}
-        now.examine((unsettled - known) | ({doomed.newest} & marked))
+        now.examine((unsettled - known) | ({plan.newest} & marked))
         self._note_bases(now.judged(rollbacks).having(*_LIVE))
-        spared = doomed.expired & {pin.step for pin in now.judged(rollbacks).pins}
+        spared = plan.expired & {pin.step for pin in now.judged(rollbacks).pins}
         spared |= {base for rollback in rollbacks for base in rollback.bases} & marked
         if {*filter(run_files.is_rollback_name, now.present)} - {each.name for each in rollbacks}:
-            spared = marked | doomed.steps
+            spared = marked | plan.steps
         own = (folder for folder in now.folders() if folder.name == newest_name)
         if not any(each.status == "committed" and not each.is_being_removed for each in own):
-            spared |= {doomed.newest} & marked  # Another job has replaced this one's save in turn.
-        elif doomed.newest in marked:
+            spared |= {plan.newest} & marked  # Another job has replaced this one's save in turn.
+        elif plan.newest in marked:
             for folder in before:
-                if folder.step == doomed.newest and folder.name != newest_name:
+                if folder.step == plan.newest and folder.name != newest_name:
                     self._hand_over(folder, newest_name, scan.root)
         for step in [*spared, *self.spared]:
             self._spare(step)
-        for step in self._bases.keys() - marked - doomed.steps:
+        for step in self._bases.keys() - marked - plan.steps:
             for base in self._bases[step] & marked:
                 self._spare(base)
 

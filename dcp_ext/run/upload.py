@@ -55,10 +55,10 @@ class Upload:
         self.is_done = False  # Only the committer knows.
         self.failure: str | None = None
         self._job, self._retention, self._name, self._rollbacks = job, retention, name, rollbacks
-        self._files, self._rank = plan.files, job.team.rank
+        self._files, self._rank = plan.files, job.group.rank
         self._committer, *self._helpers = plan.files
-        is_shared = job.team.size > 1 and has_store()
-        self._members = job.team.size if is_shared else 1
+        is_shared = job.group.size > 1 and has_store()
+        self._members = job.group.size if is_shared else 1
         self._channel = StoreChannel(
             f"upload-{plan.id}", job.timeout, None if is_shared else dist.HashStore()
         )
@@ -187,8 +187,8 @@ class Upload:
                 raise
         try:
             whole = WholeRun([mirror])
-            doomed = whole.doomed(self._retention, honours_omitted_rules=True)
-            problems = [*whole.remove(doomed).values()]
+            plan = whole.plan_removal(self._retention, honours_omitted_rules=True)
+            problems = [*whole.remove(plan).values()]
         except CheckpointError as error:
             problems = [str(error)]
         for problem in filter(None, problems):

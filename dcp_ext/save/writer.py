@@ -137,7 +137,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         super().set_up_storage_writer(is_coordinator, *args, **kwargs)
         overrides = Overrides(self, CheckpointWriter)
         self._handles_results = overrides.any_of("write_data", "finish")
-        self._context.is_unwatched = not overrides.any_of(*_HOOKS)
+        self._context.not_overridden = not overrides.any_of(*_HOOKS)
         operation = self._begin("save", self.rank)
         self._context.on_failure = operation.fail
         options = self._save_options(is_coordinator)

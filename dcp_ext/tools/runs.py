@@ -289,25 +289,25 @@ def prune(
     if "best_by" in changes and not retention.best_steps(whole.run):
         raise ValueError(f"No step has a number under {retention.best_by!r} in its info.")
     # To clear away a rollback's steps is not to give up the milestones.
-    doom = functools.partial(
-        whole.doomed, retention, honours_omitted_rules=set_aside and not changes
+    plan_removal = functools.partial(
+        whole.plan_removal, retention, honours_omitted_rules=set_aside and not changes
     )
-    if doom().steps or (set_aside and whole.run.having("set aside")):
+    if plan_removal().steps or (set_aside and whole.run.having("set aside")):
         _check_all_is_seen(whole.folders_of(steps[-1]))
         if not dry_run and (newest := whole.run.latest()):
             _check_is_sound(whole, newest.step, "newest", progress)
             if (finite := last_finite_step(whole.run, newest)) is not None:
                 _check_is_sound(whole, finite, "last finite", progress)
     set_aside_removed = whole.remove_set_aside(dry_run=dry_run) if set_aside else []
-    doomed = doom()
-    spared = {} if dry_run else whole.remove(doomed)
-    removed = sorted(doomed.expired - spared.keys())
+    plan = plan_removal()
+    spared = {} if dry_run else whole.remove(plan)
+    removed = sorted(plan.expired - spared.keys())
     return Pruning(
         dry_run=dry_run,
         policy=retention,
         kept=[step for step in steps if step not in removed],
         removed=removed,
-        unfinished_removed=sorted(doomed.unfinished - spared.keys()),
+        unfinished_removed=sorted(plan.unfinished - spared.keys()),
         set_aside_removed=set_aside_removed,
         problems=[*filter(None, spared.values())],
     )

@@ -136,7 +136,7 @@ class Trainer:
         assert step_in(state) >= self.overwritten, "an overwrite was lost"
 
     def calls_begun(self):
-        return self.checkpoints._job.team._calls
+        return self.checkpoints._job.group._calls
 
     def operation(self, name):
         def work():

@@ -121,6 +121,14 @@ def test_single_files_become_checkpoints_and_come_back(tmp_path):
     assert loaded({"a.weight": weights(3)}, tmp_path / "e") == bits({"a.weight": weights(3)})
 
 
+def test_keys_are_renamed_into_a_file_and_into_a_checkpoint(tmp_path):
+    save({"net": {"trunk": {"w": weights(3)}, "head": weights(2)}}, tmp_path / "a")
+    expected = {"model": {"body": {"w": weights(3)}}, "net": {"head": weights(2)}}
+    for name in ("b.pt", "b"):
+        run("convert", tmp_path / "a", tmp_path / name, "--rename=net.trunk=model.body")
+    assert bits(torch.load(tmp_path / "b.pt")) == loaded(expected, tmp_path / "b") == bits(expected)
+
+
 def test_stocks_own_compression_and_odd_tensors(tmp_path):
     state = {"strided": weights(2000, 600).t(), "small": weights(3, 5).t(), "empty": torch.ones(0)}
     for extensions in ([], [ZStandard()]):

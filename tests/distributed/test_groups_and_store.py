@@ -23,7 +23,7 @@ from tests.support import bits, fails_with, loaded, our_warnings, save
 
 def timeout_of_group(rank, root):
     checkpoints = run_of(root, [1])
-    return checkpoints._job.team.group._get_backend(torch.device("cpu")).options._timeout
+    return checkpoints._job.group.process_group._get_backend(torch.device("cpu")).options._timeout
 
 
 @pytest.mark.parametrize("seconds", [1800, 3 * 3600])

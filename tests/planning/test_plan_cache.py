@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 from dcp_ext import CheckpointError
 from dcp_ext.planning.plan_cache import CachedPlanning, PlanCache
 from dcp_ext.planning.plans import LocalityPlan
-from dcp_ext.planning.replicas import Facts
+from dcp_ext.planning.replicas import RankStateInfo
 
 STATES = [
     {"model": torch.ones(2)},
@@ -37,9 +37,11 @@ class Save:
         return self
 
     def _steps(self, ranks, fingerprints):
-        facts = [Facts(fingerprints={"model": each}) for each in fingerprints or [0] * len(ranks)]
-        local = zip(ranks, self.states, facts, strict=True)
-        plans = [(rank, LocalityPlan(items_of(state), facts=f)) for rank, state, f in local]
+        infos = [
+            RankStateInfo(fingerprints={"model": each}) for each in fingerprints or [0] * len(ranks)
+        ]
+        local = zip(ranks, self.states, infos, strict=True)
+        plans = [(rank, LocalityPlan(items_of(state), state_info=f)) for rank, state, f in local]
         self.sent = [rank.shorten(plan, set()) or plan for rank, plan in plans]
         yield
         plans, self.metadata = ranks[0].global_plan(self.sent, None, self._create)

@@ -68,9 +68,9 @@ def route(metadata, rows_by_rank, views, locality="prefer"):
     for rank, own in enumerate(routes):
         exchanged = set()
         for transfer in own.transfers:
-            [party] = transfer.parties
-            assert {transfer.source, *party} <= {*own.members}
-            assert all(transfer in routes[other].transfers for other in party)
+            [receivers] = transfer.receiver_sets
+            assert {transfer.source, *receivers} <= {*own.members}
+            assert all(transfer in routes[other].transfers for other in receivers)
             for piece in transfer.pieces:
                 file = piece.location.relative_path
                 rows = {(file, element // COLUMNS) for element in piece.elements}
@@ -172,8 +172,8 @@ def test_ranks_that_exchange_nothing_share_no_group():
 
 @pytest.mark.parametrize("size", [2, 3, 5, 16, 17, 100])
 def test_every_sources_tree_is_shallow_and_all_together_need_four_neighbours(size):
-    party = tuple(range(3, 3 + 2 * size, 2))
-    transfers = [Transfer(source, (party,), []) for source in party]
+    receivers = tuple(range(3, 3 + 2 * size, 2))
+    transfers = [Transfer(source, (receivers,), []) for source in receivers]
     for transfer in transfers:
         level, reached = [transfer.source], [transfer.source]
         assert transfer.place_of(transfer.source)[0] is None
@@ -181,5 +181,5 @@ def test_every_sources_tree_is_shallow_and_all_together_need_four_neighbours(siz
             edges = [(rank, child) for rank in level for child in transfer.place_of(rank)[1]]
             assert all(transfer.place_of(child)[0] == rank for rank, child in edges)
             reached += (level := [child for _, child in edges])
-        assert sorted(reached) == list(party)
-    assert max(len(Route({}, transfers).neighbours_of(rank)) for rank in party) <= 4
+        assert sorted(reached) == list(receivers)
+    assert max(len(Route({}, transfers).neighbours_of(rank)) for rank in receivers) <= 4
