@@ -14,6 +14,7 @@ from dcp_ext.state.pretrained import Pretrained
 from dcp_ext.state.unsaved import without_weights
 from dcp_ext.tensors.tree import TensorStub
 
+_USE_THEIRS = "Use PEFT's own save_pretrained and from_pretrained, on a whole model."
 # These neither read nor change the base model's weights, as PiSSA and others do.
 _PLAIN_INITS = (True, False, "gaussian")
 # Settings that show in the keys and shapes, or that do not change what a loaded adapter computes.
@@ -53,23 +54,54 @@ def base_keys(model: nn.Module, base: nn.Module, keys: Collection[str]) -> dict[
     return found
 
 
-def keys_in_files(pretrained: Pretrained, keys: Collection[str]) -> dict[str, str]:
-    """Returns the key that an adapter's file has for each tensor of the active adapter."""
+def keys_in_files(
+    pretrained: Pretrained, keys: Collection[str], *, is_saving: bool
+) -> dict[str, str]:
+    """Returns the key that an adapter's file has for each tensor that PEFT would put there.
+
+    On saving, those may include embeddings, such as resized ones.
+    """
     from peft import get_peft_model_state_dict
 
     model, config = pretrained.model, pretrained.adapter_config
     name = next(name for name, each in model.peft_config.items() if each is config)
-    stand_ins = {key: torch.empty(0, device="meta") for key in keys}
-    by_id = {id(each): key for key, each in stand_ins.items()}
+    plain, compiled = plain_names(model), _compiled_paths(model)
+    stand_ins, by_id = {}, {}
+    for key in keys:
+        path, _, attribute = key.rpartition(".")
+        if path not in compiled and name in key.split("."):
+            raise StateMismatchError(
+                f"{key!r} is in a layer that rank 0 lacks, so PEFT cannot name it. {_USE_THEIRS}"
+            )
+        stand_in = stand_ins[key] = torch.empty(0, device="meta")
+        stand_ins[f"{compiled.get(path, path)}.{attribute}".lstrip(".")] = stand_in
+        by_id[id(stand_in)] = key
     refusal = f"PEFT computes what it stores of this {type(config).__name__}"
-    advice = "Load it with PeftModel.from_pretrained."
     try:
-        chosen = get_peft_model_state_dict(model, stand_ins, name, save_embedding_layers=False)
+        chosen = get_peft_model_state_dict(
+            model, stand_ins, name, save_embedding_layers="auto" if is_saving else False
+        )
     except (RuntimeError, NotImplementedError, IndexError) as error:  # It has asked for values.
-        raise StateMismatchError(f"{refusal} ({error}). {advice}") from error
+        raise StateMismatchError(f"{refusal} ({error}). {_USE_THEIRS}") from error
     if computed := [key for key, each in chosen.items() if id(each) not in by_id]:
-        raise StateMismatchError(f"{refusal}: {some_of(computed)}. {advice}")
-    return {by_id[id(each)]: key for key, each in chosen.items()}
+        raise StateMismatchError(f"{refusal}: {some_of(computed)}. {_USE_THEIRS}")
+    return {by_id[id(each)]: plain(key) for key, each in chosen.items()}
+
+
+def _compiled_paths(model: nn.Module) -> dict[str, str]:
+    """Returns each module's path as PEFT looks for it, which keeps what `torch.compile` adds."""
+    plain, paths = plain_names(model), {}
+    for path, _ in model.named_modules(remove_duplicate=False):
+        kept = [part for part in path.split(".") if part == "_orig_mod" or plain(part)]
+        paths[plain(path)] = ".".join(kept)
+    return paths
+
+
+def check_not_merged(model: nn.Module) -> None:
+    """A merged layer ignores its adapter, and subtracts it from the base when it is unmerged."""
+    is_tuner = _is_a("peft.tuners.tuners_utils", "BaseTunerLayer")
+    if any(is_tuner(each) and each.merged for each in model.modules()):
+        raise StateMismatchError("The model's adapter is merged. Call unmerge_adapter() first.")
 
 
 def check_same_settings(url: str, own: Any, saved: Mapping[str, Any]) -> None:

@@ -75,6 +75,11 @@ class LoadRules(Pretrained):
                 tree[key] = shared
         return Translation(tree, ties, ignored)
 
+    def finds_any(self, keys: Collection[str]) -> bool:
+        """Whether `from_pretrained` would take any tensor from files with these keys."""
+        tree, _ = self._converted(dict.fromkeys(keys), (), is_model=True)
+        return not tree.keys().isdisjoint(self.bare.state_dict())
+
     def may_be_missing(self, keys: Collection[str]) -> set[str]:
         """Returns those of the keys that files leave out on purpose."""
         return {*keys}.difference(self._worth_reporting(missing=keys).missing_keys)

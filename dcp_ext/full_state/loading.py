@@ -344,6 +344,8 @@ class _Loading:
             problem = (
                 f"{self._opened.url!r} lacks {some_of(left)}, which cannot be initialised here."
             )
+            if any(gaps[key].is_optional for key in left):
+                problem += " Only plain LoRA can, without ensure_weight_tying or trainable tokens."
             if self._options.strict:
                 raise StateMismatchError(f"{problem} Pass strict=False, and set them yourself.")
             warn(f"{problem} If the model was on the meta device, set them yourself.")

@@ -6,7 +6,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,7 +22,9 @@ from dcp_ext.errors import (
 from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory
 from dcp_ext.full_state.export_plan import Distributed
+from dcp_ext.full_state.from_pretrained import LoadRules
 from dcp_ext.full_state.safetensors_files import Replacement
+from dcp_ext.state.description import Description
 from dcp_ext.state.pretrained import ADAPTER_CONFIG, CONFIG
 from dcp_ext.tensors.buffers import checksum_of
 from dcp_ext.tensors.views import DTYPE_NAMES
@@ -34,13 +36,15 @@ _WEIGHTS = re.compile(
     r"|\.index(\.\w+)?\.json$",
     re.IGNORECASE,
 )
-_TOKENIZER = re.compile(
-    r"tokenizer|vocab|merges\.txt|special_tokens_map|added_tokens|chat_template|\.(model|spm)$"
-)
+_PREPROCESSORS = {
+    "tokenizer": re.compile(
+        r"tokenizer|vocab|merges\.txt|special_tokens_map|added_tokens|chat_template|\.(model|spm)$"
+    ),
+    "processor": re.compile(r"^\w*processor_config\.json$"),
+}
 _OF_A_COMPONENT = re.compile(r"config\.json$|\.jinja$")
 _MODULES = "modules.json"  # sentence-transformers' list of the folders that it needs
 _LANGUAGE_MODEL = "language_model"  # a speech decoder's folder, which has no config
-_COPIED = ".tokenizer_checksum"  # of the tokenizer that `assets_from` had at the last export
 
 
 class ModelFiles(NamedTuple):
@@ -82,31 +86,56 @@ def plan_directory(
             f"{some_of(unmerged)} lie under adapters, where from_pretrained would not find them. "
             "Export the PeftModel to get the adapter, or call merge_and_unload() first."
         )
-    beside = _with_the_right_tokenizer(directory, beside)
+    if not files.configs and (CONFIG in assets or CONFIG in present):
+        _check_config_fits(assets.get(CONFIG) or directory.read(CONFIG), files.tensors)
+    for kind in _PREPROCESSORS:
+        beside = _with_the_right(kind, directory, beside)
     return Replacement(directory, files.name, files.tensors, max_shard_size, beside)
 
 
-def _with_the_right_tokenizer(
-    directory: Directory, beside: dict[str, bytes | None]
-) -> dict[str, bytes | None]:
-    """Keeps a tokenizer that the user has saved for this model, as with added tokens.
+def _check_config_fits(config: bytes, keys: Collection[str]) -> None:
+    """Refuses tensors that came without a model, if their directory would open without them."""
+    if b'"_diffusers_version"' in config:
+        raise StateMismatchError(
+            f"The {CONFIG} is of diffusers, whose models only save_full exports. Pass it the model "
+            "itself, after restoring the step."
+        )
+    try:
+        described = Description.of_files({CONFIG: config})
+        model = described.on_meta() if described else None
+        fits = model is None or LoadRules(model).finds_any(keys)
+    except Exception:  # Without transformers, or without that class in it, nobody can tell.
+        return
+    if not fits:
+        raise StateMismatchError(
+            f"The {CONFIG} is of a {type(model).__name__}, which has no place for any of "
+            f"{some_of(keys)}, so it would open with random weights. Export the transformers model "
+            "itself, and not a dict or a wrapper that holds it. Or export without that config."
+        )
 
-    A tokenizer's files override each other, so those of two are never mixed. None removes a file.
+
+def _with_the_right(
+    kind: str, directory: Directory, beside: dict[str, bytes | None]
+) -> dict[str, bytes | None]:
+    """Keeps a tokenizer or processor that the user has saved for this model, as with added tokens.
+
+    Its files override each other, so those of two are never mixed. None removes a file.
     """
-    copied = {name: each for name, each in sorted(beside.items()) if _TOKENIZER.search(name)}
+    is_of_kind, note = _PREPROCESSORS[kind].search, f".{kind}_checksum"  # of the last export's
+    copied = {name: each for name, each in sorted(beside.items()) if is_of_kind(name)}
     if not copied:
         return beside
     present = directory.file_names()
-    own = [name for name in present if _TOKENIZER.search(name) and name != _COPIED]
+    own = [name for name in present if is_of_kind(name) and name != note]
     sums = [(name, checksum_of(each or b"")) for name, each in copied.items()]
-    beside = beside | {_COPIED: (source := f"{checksum_of(repr(sums).encode()):016x}".encode())}
+    beside = beside | {note: (source := f"{checksum_of(repr(sums).encode()):016x}".encode())}
     if all(directory.read(name) == copied.get(name) for name in own):
         return beside
-    if _COPIED in present and directory.read(_COPIED) != source:  # It is another model's.
+    if note in present and directory.read(note) != source:  # It is another model's.
         return dict.fromkeys(own) | beside
-    if _COPIED not in present and any(map(_WEIGHTS.search, present)):
+    if note not in present and any(map(_WEIGHTS.search, present)):
         raise CheckpointExistsError(
-            f"{directory.url!r} has weights, and a tokenizer that differs from the one among the "
+            f"{directory.url!r} has weights, and a {kind} that differs from the one among the "
             f"assets. To keep it, export without assets. To replace it, remove {some_of(own)}."
         )
     return {name: each for name, each in beside.items() if name not in copied}
@@ -114,7 +143,7 @@ def _with_the_right_tokenizer(
 
 def assets_in(directory: Directory, dtype: torch.dtype | None) -> dict[str, bytes]:
     """Reads a model directory's assets. Its config is given `dtype`."""
-    if not directory.names():
+    if not directory.file_names():
         raise CheckpointNotFoundError(f"assets_from: there are no files in {directory.url!r}.")
     assets = {
         name: directory.read(name)

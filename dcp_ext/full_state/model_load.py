@@ -48,6 +48,8 @@ class ModelLoad:
         are_equal: Callable[[Any, Any], bool],
     ) -> Translation:
         """Returns the files' tensors under the base keys, or an adapter's as they are."""
+        if configs.is_model or configs.adapter is not None:
+            adapters.check_not_merged(self._state)
         if configs.adapter is None:
             method = method_of(configs.quantization)
             self._rules.check_quantization(url, method, is_model=configs.is_model)
@@ -71,7 +73,9 @@ class ModelLoad:
         self._configs, self._ties = configs, ties
         sources = {key: each.key for key, each in self._base_keys.items() if key not in tree}
         if configs.adapter is not None:
-            sources = self._in_adapter_file = adapters.keys_in_files(self._pretrained, self._keys)
+            sources = self._in_adapter_file = adapters.keys_in_files(
+                self._pretrained, self._keys, is_saving=False
+            )
         found = {key: tree[source] for key, source in sources.items() if source in tree}
         return {**tree, **found}
 

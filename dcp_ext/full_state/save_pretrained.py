@@ -13,6 +13,7 @@ import torch
 
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.format import names
+from dcp_ext.full_state.adapters import keys_in_files
 from dcp_ext.full_state.export_casts import cast_tensors
 from dcp_ext.full_state.export_plan import Distributed, assembled
 from dcp_ext.full_state.model_directory import ADAPTER_WEIGHTS, ModelFiles
@@ -142,8 +143,8 @@ class SaveRules(Pretrained):
 
         config = copy.deepcopy(self.model.config)
         config.architectures, config.dtype = [self.class_name], own_dtype
-        for part in filter(None, (getattr(config, name) for name in config.sub_configs)):
-            part.dtype = cast_to or part.dtype
+        for part in _parts_of(config) if cast_to else ():
+            _set_dtype(part, cast_to)
         if self.model._auto_class is not None:  # Its code came with `trust_remote_code`.
             custom_object_save(self.bare, folder, config=config)
         config.save_pretrained(folder)
@@ -155,8 +156,6 @@ class SaveRules(Pretrained):
 
     def _adapter_keys(self, tensors: Mapping[str, TensorStub | torch.Tensor]) -> dict[str, str]:
         """Returns the keys of the tensors that PEFT chooses, by the keys that it gives them."""
-        from peft import get_peft_model_state_dict
-
         is_peft_model = self.library == "peft"
         adapters = list(self.model.peft_config) if is_peft_model else self.model.active_adapters()
         if len(adapters) > 1 or (is_peft_model and adapters != ["default"]):
@@ -164,20 +163,9 @@ class SaveRules(Pretrained):
                 f"A directory gets one adapter, which in a PeftModel must be named 'default'. This "
                 f"model has {some_of(adapters)}. {_USE_THEIRS}"
             )
-        stand_ins = {
-            key: torch.empty(each.shape, dtype=each.dtype, device="meta")
-            for key, each in tensors.items()
-        }
-        by_id = {id(each): key for key, each in stand_ins.items()}
-        refusal = f"PEFT computes what it stores of this {type(self.adapter_config).__name__}"
-        try:
-            chosen = get_peft_model_state_dict(self.model, stand_ins, adapters[0])
-        except (RuntimeError, NotImplementedError) as error:  # It has asked for values.
-            raise StateMismatchError(f"{refusal} ({error}). {_USE_THEIRS}") from error
-        if computed := [key for key, each in chosen.items() if id(each) not in by_id]:
-            raise StateMismatchError(f"{refusal}: {some_of(computed)}. {_USE_THEIRS}")
         prefix = "" if is_peft_model else "base_model.model."
-        return {prefix + key: by_id[id(each)] for key, each in chosen.items()}
+        in_files = keys_in_files(self, tensors, is_saving=True)
+        return {prefix + name: key for key, name in in_files.items()}
 
     def _save_adapter_config(self, folder: str) -> None:
         config: Any = copy.deepcopy(self.adapter_config)
@@ -188,3 +176,15 @@ class SaveRules(Pretrained):
                 base = Pretrained(self.model.get_base_model()).model_class
                 origin = {"base_model_class": base.__name__, "parent_library": base.__module__}
         config.save_pretrained(folder, auto_mapping_dict=origin)
+
+
+def _parts_of(config: Any) -> list[Any]:
+    return [part for name in config.sub_configs if (part := getattr(config, name)) is not None]
+
+
+def _set_dtype(config: Any, dtype: torch.dtype | None) -> None:
+    """A deeper config has a dtype only if a model of its own is built from it."""
+    config.dtype = dtype
+    for part in _parts_of(config):
+        if part.dtype:
+            _set_dtype(part, dtype)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from dcp_ext.errors import StateMismatchError
-from dcp_ext.state.pretrained import CONFIG, Pretrained
+from dcp_ext.state.pretrained import CONFIG, GENERATION_CONFIG, Pretrained
 
 
 class Description(msgspec.Struct, omit_defaults=True):
@@ -48,6 +48,14 @@ class Description(msgspec.Struct, omit_defaults=True):
                 described.adapter_names = list(outer.model.peft_config)
             return described
         return None
+
+    @staticmethod
+    def of_files(files: Mapping[str, bytes]) -> "Description | None":
+        """By a model directory's configs. None if they name no class."""
+        if not (classes := json.loads(files[CONFIG]).get("architectures")):
+            return None
+        generation = files.get(GENERATION_CONFIG, b"").decode() or None
+        return Description(classes, files[CONFIG].decode(), generation)
 
     def on_meta(self) -> Any:
         """Builds the model without values. None if no class of transformers itself fits.

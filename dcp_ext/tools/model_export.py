@@ -10,6 +10,7 @@ import torch
 from dcp_ext.errors import CheckpointError, StateMismatchError, some_of
 from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory
+from dcp_ext.full_state.adapters import keys_in_files
 from dcp_ext.full_state.export_plan import Distributed
 from dcp_ext.full_state.model_directory import ModelFiles, adapted_config
 from dcp_ext.full_state.save_pretrained import SaveRules
@@ -42,7 +43,7 @@ def find_model(
     name, (described, keys) = next(iter(models.items()), ("", (None, list(chosen))))
     if described:
         return SavedModel(described, keys, f"{name}.", True)
-    described = _described_by(assets)
+    described = Description.of_files(assets)
     return SavedModel(described, keys, f"{name}.", False) if described else None
 
 
@@ -52,7 +53,7 @@ def model_dtypes(
     """Returns what `from_pretrained(dtype=)` gives those of the source's keys that a model has."""
     models = dict(_train_states(contents))
     if model_directory and model_directory.size(CONFIG):
-        models[""] = _described_by({CONFIG: model_directory.read(CONFIG)})
+        models[""] = Description.of_files({CONFIG: model_directory.read(CONFIG)})
     dtypes: dict[str, torch.dtype] = {}
     for prefix, described in models.items():
         if described and (rules := rules_of(described)):
@@ -68,13 +69,6 @@ def _train_states(contents: Contents) -> Iterator[tuple[str, Description | None]
             yield f"{key.removesuffix(NOTES)}model.", Notes.of({NOTES: value.read()}).model
 
 
-def _described_by(assets: Mapping[str, bytes]) -> Description | None:
-    if not (classes := json.loads(assets[CONFIG]).get("architectures")):
-        return None
-    generation = assets.get(GENERATION_CONFIG, b"").decode() or None
-    return Description(classes, assets[CONFIG].decode(), generation)
-
-
 def model_files(
     saved: SavedModel,
     shards: LazyShards,
@@ -87,14 +81,14 @@ def model_files(
         return _without_rules(saved, tensors, dtype, assets)
     expected = rules.model.state_dict()
     own = _under_own_keys(tensors, expected)
-    if not rules.adapter_config:
-        present = {*own, *(key for key, kept in rules.ties.items() if kept in own)}
-        if missing := [key for key in expected if key not in present]:
-            raise IncompleteModelError(
-                f"The source lacks {some_of(missing)} of a {rules.class_name}. It has "
-                f"{some_of(tensors)}. Use --rename for other names. A step that was saved with "
-                "trainable_only must be restored onto its base, and exported with save_full."
-            )
+    needed = keys_in_files(rules, expected, is_saving=True) if rules.adapter_config else expected
+    present = {*own, *(key for key, kept in rules.ties.items() if kept in own)}
+    if missing := [key for key in needed if key not in present]:
+        raise IncompleteModelError(
+            f"The source lacks {some_of(missing)} of a {rules.class_name}. It has "
+            f"{some_of(tensors)}. Use --rename for other names. A step that was saved with "
+            "trainable_only must be restored onto its base, and exported with save_full."
+        )
     unfit = [k for k, v in own.items() if k not in expected or expected[k].shape != v.shape]
     if unfit and not saved.is_own:
         raise StateMismatchError(

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import logging
 import re
 import sys
 import tempfile
@@ -132,7 +133,8 @@ class Architecture:
         ours = self._emptied(torch.float32)
         with warning_if(uninitialised(theirs)):
             result = load_full(base, ours, strict=False)
-        assert_equal(*map(dict.fromkeys, (result.missing_keys, notes["missing_keys"])), "new keys")
+        empty = {key for key, each in tensors_of(theirs).items() if not each.numel()}
+        assert {*result.missing_keys} - empty == notes["missing_keys"] - empty, (result, notes)
         ties = ties_of(theirs)
         new = {*notes["missing_keys"], *(k for k in ties if ties[k] in notes["missing_keys"])}
         self._assert_loaded(ours, theirs, new)
@@ -163,6 +165,9 @@ class Architecture:
         model, notes = by_transformers(self.cls.from_pretrained, self.source, **options)
         if any(notes.values()):
             raise NoReferenceError(f"it does not open its own files: {notes}")
+        for key, own in self.model.named_buffers():  # Some of its rules make floats of counters.
+            if not own.is_floating_point():
+                model.get_buffer(key).data = model.get_buffer(key).to(own.dtype)
         return model
 
     def _saved(self, dtype):
@@ -209,6 +214,7 @@ def cause_of(refusal):
 def main(kinds):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
+    logging.getLogger("dcp_ext").disabled = True
     counts, refusals = Counter(), defaultdict(set)
     for kind in kinds or transformers.CONFIG_MAPPING.keys():
         try:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 
 from dcp_ext import (
@@ -14,6 +15,7 @@ from dcp_ext import (
     CheckpointExistsError,
     StateMismatchError,
     TrainState,
+    load_full,
     open_checkpoint,
     save_full,
 )
@@ -21,7 +23,7 @@ from tests.cli.support import cannot_run, run
 from tests.full_state.test_transformers import SMALL, TOKENS, pretrained, tensors_in, tiny
 from tests.layouts import cpu_mesh
 from tests.ranks import run_ranks
-from tests.support import bits, save
+from tests.support import bits, save, warns
 
 pytestmark = pytest.mark.slow  # transformers takes seconds to import
 
@@ -78,6 +80,50 @@ def test_adapters_are_exported_as_by_save_pretrained(tmp_path):
             assert torch.equal(opened(TOKENS).logits, model(TOKENS).logits)
 
 
+@pytest.mark.parametrize("how", ["PeftModel", "add_adapter"])
+def test_an_adapter_in_compiled_layers_is_exported_and_loaded(tmp_path, how):
+    (model := with_lora(how)).save_pretrained(theirs := tmp_path / "theirs")
+    [layers] = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
+    for at, layer in enumerate(layers):
+        layers[at] = torch.compile(checkpoint_wrapper(layer), backend="eager")
+    for weight in model.parameters():
+        weight.data.zero_()
+    assert load_full(theirs, model) == ([], [])
+    save_full(tmp_path / "ours", model)
+    assert_same_files(tmp_path / "ours", theirs)
+
+
+def test_a_merged_adapter_is_not_loaded_over(tmp_path):
+    (model := with_lora("PeftModel")).save_pretrained(tmp_path)
+    model.merge_adapter()
+    with pytest.raises(StateMismatchError, match="unmerge_adapter"):
+        load_full(tmp_path, model)
+
+
+def test_a_step_that_lacks_an_adapters_resized_embeddings_is_refused(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    tiny("llama").save_pretrained(tmp_path / "base")
+    (base := pretrained(tmp_path / "base")).resize_token_embeddings(60, mean_resizing=False)
+    model = get_peft_model(base, LoraConfig(target_modules=["q_proj"]))
+    save_step(tmp_path / "run", {"net": TrainState(model, trainable_only=True)})
+    with warns("has been resized"):  # PEFT's
+        result = run("convert", tmp_path / "run", tmp_path / "out", "--format=hf", code=2)
+    assert "embed_tokens.weight" in result.stderr
+
+
+def test_tensors_that_the_directorys_config_has_no_place_for_are_refused(tmp_path):
+    (model := tiny("llama")).save_pretrained(base := tmp_path / "base")
+    with pytest.raises(StateMismatchError, match="random weights"):
+        save_full(tmp_path / "out", {"net": model}, assets_from=base)
+    torch.save({"net": model.state_dict()}, tmp_path / "net.pt")
+    command = "convert", tmp_path / "net.pt", base, "--format=hf", "--overwrite"
+    assert "random weights" in cannot_run(*command)
+    save_full(tmp_path / "out", model.state_dict(), assets_from=base)
+    for folder in (base, tmp_path / "out"):
+        assert torch.equal(pretrained(folder)(TOKENS).logits, model(TOKENS).logits)
+
+
 def test_adapters_that_a_directory_cannot_hold_are_refused(tmp_path):
     from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
@@ -106,6 +152,9 @@ def test_a_diffusers_model_is_exported_as_by_save_pretrained(tmp_path):
     save_full(tmp_path / "ours", model, max_shard_size=10_000, dtype=torch.float16)
     opened = UNet2DModel.from_pretrained(tmp_path / "ours", torch_dtype=torch.float16)
     assert bits(opened.state_dict()) == bits(model.half().state_dict())
+    save_step(tmp_path / "run", {"net": TrainState(model)})
+    command = "convert", tmp_path / "run", tmp_path / "never", "--format=hf", "--assets-from"
+    assert "only save_full" in cannot_run(*command, tmp_path / "theirs")
 
 
 def test_a_resumed_job_exports_the_stop_tokens_of_an_unbroken_one(tmp_path):
@@ -191,6 +240,9 @@ def test_a_tokenizer_that_the_user_has_saved_stays_and_another_models_goes(tmp_p
     write("after", tokenizer="mine")
     assert after_export("after", "a")["tokenizer"] == "mine"
     assert after_export("after", "b") == {"tokenizer": "b", "processor_config": "a"}
+    write("processor", preprocessor_config="mine")
+    kept = after_export("processor", "a")
+    assert kept == {"tokenizer": "a", "added_tokens": "a", "preprocessor_config": "mine"}
     save_full(tmp_path / "b", {"w": torch.ones(1)})
     with pytest.raises(CheckpointExistsError, match="tokenizer that differs"):
         after_export("b", "a")
