@@ -91,6 +91,10 @@ class Architecture:
         self.cls, self.source = type(self.model), folder / "source"
         by_transformers(copy.deepcopy(self.model).save_pretrained, self.source)
         self.opened = functools.cache(self._opened)
+        # `from_pretrained` resets a few constants, such as a padding row. Real files have them so.
+        if bits(settled := self.opened("float32").state_dict()) != bits(self.model.state_dict()):
+            self.model.load_state_dict(settled)
+            copy.deepcopy(self.model).save_pretrained(self.source)
 
     def checks(self):
         for name in DTYPES:

@@ -56,9 +56,6 @@ def tiny_model(kind):
     for tensor in model.state_dict().values():
         if tensor.is_floating_point():
             tensor.uniform_(0.1, 1)
-    for module in model.modules():  # `from_pretrained` zeroes some of these rows.
-        if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
-            module.weight.data[module.padding_idx] = 0
     return model
 
 

@@ -5,6 +5,7 @@ import pytest
 pytestmark = pytest.mark.slow  # transformers takes seconds to import
 
 SAMPLE = ["t5", "mixtral", "whisper", "gemma3", "resnet", "wav2vec2", "blip-2", "data2vec-text"]
+SAMPLE += ["sam2", "chinese_clip"]
 
 
 @pytest.mark.parametrize("kind", SAMPLE)
