@@ -293,13 +293,14 @@ def test_a_cached_plan_follows_a_change_of_writer_or_of_a_subclasses_choice(tmp_
 
 
 @either_reader
-@pytest.mark.parametrize(("seed", "warnings"), [(0, 0), (1, 1)])
-def test_tied_targets_warn_if_their_saved_values_differ(tmp_path, reader, seed, warnings):
-    save({"a": weights(MiB, seed=seed), "b": weights(MiB)}, tmp_path)
+def test_tied_targets_are_refused_if_their_saved_values_differ(tmp_path, reader):
+    save({"a": weights(MiB), "b": weights(MiB)}, tmp_path)
     tied = torch.zeros(MiB)
-    messages = load_with(reader, {"a": tied, "b": tied.detach()}, tmp_path)
+    assert load_with(reader, {"a": tied, "b": tied.detach()}, tmp_path) == []
     assert torch.equal(tied, weights(MiB))
-    assert ["'a' and 'b'" in message for message in messages] == [True] * warnings
+    save({"a": weights(MiB, seed=1), "b": weights(MiB)}, tmp_path)
+    with fails_with(StateMismatchError, "'a' and 'b' are one tensor"):
+        load_with(reader, {"a": tied, "b": tied.detach()}, tmp_path)
 
 
 def test_tied_targets_load_from_a_reader_with_other_storage_data(tmp_path):
