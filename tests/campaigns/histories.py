@@ -12,6 +12,7 @@ import logging
 import os
 import queue
 import random
+import re
 import sys
 import tempfile
 import threading
@@ -85,6 +86,16 @@ def visible_in(*places):
             if name == "checkpoint.json" and is_live:
                 numbers.add(json.loads(fs.cat_file(file))["info"])
     return numbers
+
+
+def has_stranger(place, step):
+    """Whether a folder from `step` on has lost its record. A job refuses to guess whose it is."""
+    fs, path = fsspec.url_to_fs(place)
+    for folder, _, files in fs.walk(path):
+        found = re.search(r"/checkpoint-(\d+)[.\d]*$", folder)
+        if found and int(found[1]) >= step and files and "checkpoint.json" not in files:
+            return True
+    return False
 
 
 class Follower(threading.Thread):
@@ -197,7 +208,9 @@ class History:
                         thread.join(DEADLINE)
         self.last = None if number is None else (places, number)
         if number is not None and self.mirror in places:
-            assert self.read(self.mirror) == number, "the mirror lacks the job's last step"
+            found = self.read(self.mirror)
+            is_refused = found is None and has_stranger(self.mirror, self.model.saves[number].step)
+            assert found == number or is_refused, "the mirror lacks the job's last step"
 
     def resume_and_save(self, checkpoints, visible, expected, is_first):
         """Returns the number of its last save, or None if it has found nothing to resume."""
