@@ -211,6 +211,7 @@ class History:
             found = self.read(self.mirror)
             is_refused = found is None and has_stranger(self.mirror, self.model.saves[number].step)
             assert found == number or is_refused, "the mirror lacks the job's last step"
+            self.last = None if is_refused else self.last
 
     def resume_and_save(self, checkpoints, visible, expected, is_first):
         """Returns the number of its last save, or None if it has found nothing to resume."""
