@@ -10,7 +10,7 @@ from torch import nn
 
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.state.parameters import plain_names
-from dcp_ext.state.pretrained import Pretrained
+from dcp_ext.state.pretrained import Pretrained, release_of
 from dcp_ext.state.unsaved import without_weights
 from dcp_ext.tensors.tree import TensorStub
 
@@ -119,8 +119,8 @@ def check_same_settings(url: str, own: Any, saved: Mapping[str, Any]) -> None:
 
 def check_needs_no_upgrade(url: str, saved: Mapping[str, Any], keys: Collection[str]) -> None:
     """Refuses an older adapter of `nn.MultiheadAttention`, whose values PEFT doubles on loading."""
-    installed = _release(sys.modules["peft"].__version__)
-    is_older = _release(saved.get("peft_version") or "0.0") < (0, 22) <= installed
+    installed = release_of(sys.modules["peft"].__version__)
+    is_older = release_of(saved.get("peft_version") or "0.0") < (0, 22) <= installed
     if is_older and (changed := [key for key in keys if ".base_layer.out_proj.lora_B." in key]):
         raise StateMismatchError(
             f"The adapter in {url!r} is from before PEFT 0.22, which changed the meaning of "
@@ -152,10 +152,6 @@ def fresh_adapters(model: Any, wanted: Mapping[str, TensorStub]) -> dict[str, to
             twin.reset_lora_parameters(name, config.init_lora_weights)
             fresh |= {key: tensor.detach() for key, tensor in own.items()}
     return fresh
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, version.split(".")[:2]))
 
 
 def _is_plain_lora(config: Any) -> bool:

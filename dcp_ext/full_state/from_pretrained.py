@@ -14,7 +14,7 @@ from torch import nn
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.full_state import quantization
 from dcp_ext.full_state.stubs import Converted, Saved, sources_of
-from dcp_ext.state.pretrained import Pretrained, naming_the_rule, rules_module
+from dcp_ext.state.pretrained import Pretrained, naming_the_rule, release_of, rules_module
 from dcp_ext.tensors.pieces import Traced
 from dcp_ext.tensors.tree import TensorStub
 
@@ -188,7 +188,7 @@ class LoadRules(Pretrained):
 
 def _check_transformers_version() -> None:
     version = sys.modules["transformers"].__version__
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRANSFORMERS:
+    if release_of(version) < _OLDEST_TRANSFORMERS:
         oldest = ".".join(map(str, _OLDEST_TRANSFORMERS))
         raise StateMismatchError(
             f"load_full asks transformers for its rules, which needs version {oldest} or later, "

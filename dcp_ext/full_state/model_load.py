@@ -12,6 +12,7 @@ from dcp_ext.full_state.from_pretrained import LoadRules, Translation
 from dcp_ext.full_state.quantization import method_of
 from dcp_ext.full_state.retying import Retying
 from dcp_ext.full_state.single_file import Configs
+from dcp_ext.state.description import base_of
 from dcp_ext.state.model import ModelState
 from dcp_ext.state.pretrained import Pretrained
 from dcp_ext.state.unsaved import initialise_buffers
@@ -30,7 +31,7 @@ class ModelLoad:
 
     def __init__(self, state: nn.Module, pretrained: Pretrained) -> None:
         self._state, self._pretrained, model = state, pretrained, pretrained.model
-        self._rules = LoadRules(model.get_base_model() if pretrained.library == "peft" else model)
+        self._rules = LoadRules(base_of(pretrained).model)
         self._keys = list(ModelState([state]).names)
         self._base_keys = adapters.base_keys(model, self._rules.model, self._keys)
         self._in_adapter_file: dict[str, str] = {}

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import re
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -70,8 +70,8 @@ class SaveRules(Pretrained):
 
     def exported_keys(self, state_dict: Mapping[str, Any]) -> set[str]:
         """Returns the model's keys that `files` may draw on. An adapter leaves out its base."""
-        tensors = {key: each for key, each in state_dict.items() if torch.is_tensor(each)}
-        return set(self._adapter_keys(tensors).values() if self.adapter_config else state_dict)
+        keys = [key for key, each in state_dict.items() if torch.is_tensor(each)]
+        return set(self._adapter_keys(keys).values() if self.adapter_config else state_dict)
 
     def dtypes(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
         """Returns what `from_pretrained(dtype=)` gives each key, of the model and of its files."""
@@ -154,7 +154,7 @@ class SaveRules(Pretrained):
         vars(unwrapped)["_internal_dict"] = copy.deepcopy(self.model.config)
         unwrapped.save_config(folder)
 
-    def _adapter_keys(self, tensors: Mapping[str, TensorStub | torch.Tensor]) -> dict[str, str]:
+    def _adapter_keys(self, keys: Collection[str]) -> dict[str, str]:
         """Returns the keys of the tensors that PEFT chooses, by the keys that it gives them."""
         is_peft_model = self.library == "peft"
         adapters = list(self.model.peft_config) if is_peft_model else self.model.active_adapters()
@@ -164,7 +164,7 @@ class SaveRules(Pretrained):
                 f"model has {some_of(adapters)}. {_USE_THEIRS}"
             )
         prefix = "" if is_peft_model else "base_model.model."
-        in_files = keys_in_files(self, tensors, is_saving=True)
+        in_files = keys_in_files(self, keys, is_saving=True)
         return {prefix + name: key for key, name in in_files.items()}
 
     def _save_adapter_config(self, folder: str) -> None:

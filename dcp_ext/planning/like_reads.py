@@ -92,7 +92,7 @@ def unfold(
     for at, keys in enumerate(lists.values()):
         for key, number in keys.items():
             kinds[key] = numbered.setdefault((kinds.get(key), at, number), len(numbered))
-    key_group = {key: [key] for key in kinds}
+    key_groups = {key: [key] for key in kinds}
     if (table := table_of(catalog.metadata.storage_data)) is not None:
         tied = _tied_keys(table, {*kinds, *unfolded})
         routed |= tied if routed & tied else set()
@@ -100,8 +100,10 @@ def unfold(
         for key in filter(routed.__contains__, kinds):
             is_apart = key in tied or key in unfolded
             alike[key if is_apart else (kinds[key], storage.kind_of(key))].append(key)
-        key_group = {keys[0]: keys for keys in alike.values()}
-    wanted = {at: [(k, n) for k, n in keys.items() if k in key_group] for at, keys in lists.items()}
+        key_groups = {keys[0]: keys for keys in alike.values()}
+    wanted = {
+        at: [(k, n) for k, n in keys.items() if k in key_groups] for at, keys in lists.items()
+    }
     items = [
         [
             *rest,
@@ -109,7 +111,7 @@ def unfold(
         ]
         for each, rest in zip(ranks, others, strict=True)
     ]
-    return items, key_group
+    return items, key_groups
 
 
 def _read(key: str, chunk: Any, number: int | None, offsets: Any, lengths: Any) -> ReadItem:

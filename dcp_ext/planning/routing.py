@@ -36,9 +36,8 @@ _WORTH_CUTTING = 0.9  # of the bytes that whole blocks would take
 _MOST_OVERLAP = 2  # The parts of a block take at most this many times its memory.
 
 Receivers: TypeAlias = tuple[int, ...]  # ranks that get the same bytes
-Link: TypeAlias = tuple[
-    int, tuple[Receivers, ...], bool
-]  # a source, receivers, and whether it cuts
+# A source, its receivers, and whether it cuts the blocks up.
+Link: TypeAlias = tuple[int, tuple[Receivers, ...], bool]
 
 _Segment: TypeAlias = tuple[range | None, int, list[int]]  # elements, their size, who needs them
 

@@ -271,9 +271,8 @@ def _prepare(
     def route(plans: list[Any]) -> Sequence[LoadPlan | bool]:
         return load.route(plans) if all(plans) else [any(plans)] * len(plans)
 
-    if (
-        plan := group.scatter(plan_if_needed, route)
-    ) is True:  # Ranks without any may hold the files.
+    plan = group.scatter(plan_if_needed, route)
+    if plan is True:  # Ranks without any may hold the files.
         plan = group.scatter(lambda: load.plan(settings), load.route)
 
     def check() -> None:

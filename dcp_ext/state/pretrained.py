@@ -40,6 +40,11 @@ def library_of(module: object) -> Library | None:
     return None
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    """Returns the major and minor numbers of a library's version."""
+    return tuple(map(int, version.split(".")[:2]))
+
+
 class Pretrained:
     """A model that has `from_pretrained` and `save_pretrained`."""
 
