@@ -79,6 +79,8 @@ class Description(msgspec.Struct, omit_defaults=True):
             stored, config = (model_class.config_class.from_json_file(file) for _ in range(2))
         plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
         model = model_class._from_config(config, **plain)
+        # The rules build the model again from this one. Neither field is written to a file.
+        stored._attn_implementation = stored._experts_implementation = "eager"
         model.config = stored  # Building has changed the other.
         if self.generation_config and model.can_generate():
             generation = json.loads(self.generation_config)

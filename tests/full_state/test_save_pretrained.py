@@ -360,6 +360,22 @@ def test_a_step_imports_nothing_that_its_configs_name(tmp_path, monkeypatch):
     assert len(load_file(tmp_path / "out/adapter_model.safetensors")) == 9
 
 
+def test_an_export_asks_for_no_kernel_that_a_config_names(tmp_path, monkeypatch):
+    from transformers import PreTrainedModel
+
+    vars((model := tiny("llama")).config)["attn_implementation"] = "nobody/kernel"
+    save_step(tmp_path / "run", {"net": TrainState(model)})
+    asked = set()
+
+    def note(self, name, *_, **__):
+        asked.add(name)
+        return "eager"
+
+    monkeypatch.setattr(PreTrainedModel, "_check_and_adjust_attn_implementation", note)
+    export(tmp_path / "run", tmp_path / "out", "--dtype=bfloat16")
+    assert asked == {"eager"}
+
+
 def test_a_config_that_is_not_json_does_not_fail_a_save(tmp_path):
     (model := tiny("llama")).config.callback = object()
     with Checkpointer(tmp_path) as checkpoints:
