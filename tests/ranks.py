@@ -171,5 +171,13 @@ def foreign(names, rank):
 
 def sockets():
     """How many this process holds."""
-    links = (os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
-    return sum("socket:" in link for link in links)
+    return sum(target.startswith("socket:") for target in open_descriptors())
+
+
+def open_descriptors():
+    """What this process's descriptors point to, except those that another thread closes now."""
+    targets = []
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            targets.append(os.readlink(f"/proc/self/fd/{name}"))
+    return targets

@@ -11,7 +11,6 @@ import faulthandler
 import gc
 import itertools
 import logging
-import os
 import random
 import signal
 import sys
@@ -26,7 +25,7 @@ import torch
 import torch.distributed as dist
 
 from dcp_ext import Checkpointer, CheckpointError
-from tests.ranks import run_ranks
+from tests.ranks import open_descriptors, run_ranks
 from tests.support import MiB, load, save
 
 TIMEOUT = 6  # of the job
@@ -172,12 +171,9 @@ def check_nothing_is_left(descriptors):
         # An interrupt inside `Thread.start` can leave one listed that never started.
         return [t for t in threading.enumerate() if t.name.startswith("dcp_ext") and t.is_alive()]
 
-    def open_files():
-        return [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
-
     deadline = time.monotonic() + TIMEOUT
-    while threads() or len(open_files()) > descriptors:
-        assert time.monotonic() < deadline, (threads(), open_files(), descriptors)
+    while threads() or len(open_descriptors()) > descriptors:
+        assert time.monotonic() < deadline, (threads(), open_descriptors(), descriptors)
         gc.collect()
     assert (gc.isenabled(), torch.is_grad_enabled()) == (True, True)
 
@@ -201,7 +197,7 @@ def alone(_, root, count, seed):
     places = [(root / "threads", 4), (root / "no threads", 1), (f"memory://{root}", 4)]
     trainers = [Trainer(place, threads=threads) for place, threads in places]
     pairs = [(trainer, measured(trainer, names)) for trainer in trainers]
-    descriptors, outcomes = len(os.listdir("/proc/self/fd")), collections.Counter()
+    descriptors, outcomes = len(open_descriptors()), collections.Counter()
     while (number := outcomes.total()) < count:
         (trainer, interrupters), name = rng.choice(pairs), rng.choice(names)
         trainer.step += 1
