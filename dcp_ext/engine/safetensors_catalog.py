@@ -39,7 +39,7 @@ from dcp_ext.tensors.buffers import checksum_of, empty_bytes
 from dcp_ext.tensors.views import Layout
 
 
-class _Index(msgspec.Struct):
+class _ShardIndex(msgspec.Struct):
     weight_map: dict[str, str]
 
 
@@ -58,7 +58,9 @@ def entry_of(directory: Directory, name: str) -> str:
 def read_index(directory: Directory, name: str) -> dict[str, str] | None:
     name += "" if is_index(name) else INDEX_SUFFIX
     try:
-        index = msgspec.json.decode(directory.read(name, LARGEST_HEADER), type=_Index).weight_map
+        index = msgspec.json.decode(
+            directory.read(name, LARGEST_HEADER), type=_ShardIndex
+        ).weight_map
         if not index:
             raise ValueError("it lists no tensors")
         for file in {*index.values()}:

@@ -33,7 +33,7 @@ BYTES_PER_CHANGE = 32
 _PIECE = 96 * 1024
 
 
-class Difference(NamedTuple):
+class DifferenceFrame(NamedTuple):
     """One block's frame, parsed."""
 
     start: int  # of the block, in bytes of its tensor
@@ -121,7 +121,7 @@ def decode_block(block: Block, stored: Bytes, out: Bytes, codec: Codec) -> None:
         )
 
 
-def parse_difference(frame: Bytes, start: int, raw_size: int) -> Difference:
+def parse_difference(frame: Bytes, start: int, raw_size: int) -> DifferenceFrame:
     body = frame[FRAME_HEADER.size :]
     if frame_sizes(frame.data) != (raw_size, body.size) or body.size < _BODY_HEADER.size:
         raise CorruptCheckpointError("a difference's header disagrees with the block table")
@@ -132,11 +132,11 @@ def parse_difference(frame: Bytes, start: int, raw_size: int) -> Difference:
     if not 0 < changes <= raw_size // width:
         raise CorruptCheckpointError(f"a difference declares {changes} changes")
     planes = split_planes(body[_BODY_HEADER.size :], _GAP.itemsize + width)
-    return Difference(start, raw_size, width, digest, changes, planes)
+    return DifferenceFrame(start, raw_size, width, digest, changes, planes)
 
 
 def decode_differences(
-    of_blocks: Sequence[Difference], codec: Codec, most_at_once: int = _PIECE
+    of_blocks: Sequence[DifferenceFrame], codec: Codec, most_at_once: int = _PIECE
 ) -> Iterator[tuple[Positions, Words]]:
     """The ascending positions of the changed words in their tensor, and the steps to add to them.
 

@@ -154,7 +154,7 @@ def table_of(storage_data: object) -> LocationTable | None:
     return storage_data if is_table else None  # type: ignore[return-value]
 
 
-class _Form(msgspec.Struct, array_like=True, frozen=True):
+class _TensorForm(msgspec.Struct, array_like=True, frozen=True):
     """What like tensors have in common."""
 
     properties: Count
@@ -164,7 +164,7 @@ class _Form(msgspec.Struct, array_like=True, frozen=True):
 
 class _Index(msgspec.Struct):
     rest: bytes  # a pickle of the Metadata without its two dicts, and of the TensorProperties
-    forms: list[_Form]
+    forms: list[_TensorForm]
     keys: list[tuple[bytes, Count | None]]  # with its form, if it is a tensor's
     files: list[DataFileName]
     columns: bytes
@@ -245,7 +245,7 @@ def _is_indexable(metadata: Metadata) -> bool:
 
 def _index_of(metadata: Metadata, numbers: RowNumbers) -> tuple[_Index, list[TensorProperties]]:
     properties: dict[tuple[Any, ...], tuple[int, Any]] = {}
-    forms: dict[_Form, int] = {}
+    forms: dict[_TensorForm, int] = {}
     by_identity: dict[tuple[int, int, torch.Size], int] = {}
 
     def form_of(entry: TensorStorageMetadata) -> int:
@@ -254,7 +254,7 @@ def _index_of(metadata: Metadata, numbers: RowNumbers) -> tuple[_Index, list[Ten
             described = common_fields(entry.properties)
             number, _ = properties.setdefault(described, (len(properties), entry.properties))
             chunks = tuple((tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entry.chunks)
-            form = _Form(number, tuple(entry.size), chunks)
+            form = _TensorForm(number, tuple(entry.size), chunks)
             by_identity[identity] = forms.setdefault(form, len(forms))
         return by_identity[identity]
 

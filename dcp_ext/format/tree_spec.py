@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError
 from dcp_ext.format.pickles import MAX_NESTING, PROTOCOL, check_pickle, unpickle_metadata
 from dcp_ext.format.values import load_pickle
-from dcp_ext.tensors.tree import KeyPath, all_members, dotted, fold, is_tensor
+from dcp_ext.tensors.tree import KeyPath, all_members, dotted, is_tensor, reduce_tree
 
 # None for a value that is stored under one key; a list; or a mapping's kind and its members.
 TreeSpec: TypeAlias = "list[TreeSpec] | tuple[str, dict[Any, TreeSpec]] | None"
@@ -52,7 +52,7 @@ def encode_tree_spec(state_dict: Mapping[Any, Any], flat_keys: Container[str]) -
         return (type(container).__name__ if type(container) in KINDS.values() else "dict"), specs
 
     shared = {k: value for k, value in state_dict.items() if not str(k).startswith(RNG_KEY_PREFIX)}
-    encoded = pickle.dumps(fold(shared, _no_spec, spec_of, members), PROTOCOL)
+    encoded = pickle.dumps(reduce_tree(shared, _no_spec, spec_of, members), PROTOCOL)
     try:
         check_pickle(encoded)
     except CorruptCheckpointError:
@@ -135,7 +135,7 @@ def _checked(unpickled: Any) -> TreeSpec:
     def spec_of(node: Any, specs: dict[Any, TreeSpec]) -> TreeSpec:
         return list(specs.values()) if type(node) is list else (str(node[0]), specs)
 
-    return fold(unpickled, _no_spec, spec_of, spec_members)
+    return reduce_tree(unpickled, _no_spec, spec_of, spec_members)
 
 
 def _from_paths(paths: Mapping[str, Sequence[str | int]]) -> TreeSpec:
@@ -152,4 +152,4 @@ def _from_paths(paths: Mapping[str, Sequence[str | int]]) -> TreeSpec:
             return [specs.get(at, gap) for at in range(max(node) + 1)]
         return UNKNOWN_KEYS, specs
 
-    return fold(root, _no_spec, spec_of, lambda _, node: node.items() or None)
+    return reduce_tree(root, _no_spec, spec_of, lambda _, node: node.items() or None)

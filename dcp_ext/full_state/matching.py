@@ -26,7 +26,7 @@ from dcp_ext.state.restorable import refuse_unrestorable
 from dcp_ext.state.stages import settings_of
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.casts import describe_cast, is_possible
-from dcp_ext.tensors.pieces import Piece, reoriented
+from dcp_ext.tensors.pieces import TensorPiece, reoriented
 from dcp_ext.tensors.shards import Shard, declared_like, dense_shards, is_shardable
 from dcp_ext.tensors.ties import identity_of
 from dcp_ext.tensors.tree import (
@@ -261,7 +261,7 @@ class Matching:
         return mapped(saved, new_tensor, is_saved, path)
 
 
-def _as_saved(shard: Shard, piece: Piece) -> Shard | None:
+def _as_saved(shard: Shard, piece: TensorPiece) -> Shard | None:
     """A view of the part of `shard` that lies in the source of `piece`, as a shard of the other."""
     if (part := piece.from_within(shard.box)) is None:
         return None

@@ -13,7 +13,7 @@ from dcp_ext.state.notes import NOTES
 from dcp_ext.state.restorable import prepare_for_load, refuse_stand_ins_in
 from dcp_ext.state.state_tree import held_by
 from dcp_ext.state.train_state import TrainState, listed
-from dcp_ext.tensors.tree import KeyPath, dotted, fold, mapped, members_if, with_versions
+from dcp_ext.tensors.tree import KeyPath, dotted, mapped, members_if, reduce_tree, with_versions
 
 
 def is_stateful(value: object) -> bool:
@@ -63,7 +63,7 @@ def is_notes(key: object, value: object) -> bool:
 
 
 def without_notes(state: Any) -> Any:
-    return fold(
+    return reduce_tree(
         state,
         lambda _, value: value,
         lambda _, members: {key: each for key, each in members.items() if not is_notes(key, each)},

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dcp_ext.tensors.pieces import Piece
+from dcp_ext.tensors.pieces import TensorPiece
 from dcp_ext.tensors.tree import TensorStub
 
 
@@ -18,7 +18,7 @@ class Saved(TensorStub):
 class Converted(TensorStub):
     """A tensor of the model that the file holds in another layout."""
 
-    pieces: list[tuple[Saved, Piece]]
+    pieces: list[tuple[Saved, TensorPiece]]
 
 
 def sources_of(stub: Saved | Converted) -> list[Saved]:

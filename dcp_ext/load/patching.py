@@ -24,7 +24,7 @@ from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format.blocks import Block, StoredItem
 from dcp_ext.format.catalog import ItemAddress, address_of
 from dcp_ext.format.differences import (
-    Difference,
+    DifferenceFrame,
     Words,
     decode_differences,
     frames_of,
@@ -273,14 +273,14 @@ def _fingerprints(tensors: Mapping[_Place, torch.Tensor], budget: Budget) -> dic
     return found
 
 
-def _batches(stacks: _Blocks, most_changes: int) -> Iterator[list[Difference]]:
+def _batches(stacks: _Blocks, most_changes: int) -> Iterator[list[DifferenceFrame]]:
     """Differences that can be applied together: each is of another block, and of the same depth."""
     parsed = (
         [parse_difference(frame, block.start, block.raw_size) for frame in frames_of(stack)]
         for block, stack in stacks.items()
     )
     for layer in itertools.zip_longest(*parsed):
-        batch: list[Difference] = []
+        batch: list[DifferenceFrame] = []
         changes = 0
         for difference in filter(None, layer):
             if batch and changes + difference.changes > most_changes:
@@ -302,7 +302,7 @@ def _patchable(target: Target, layout: Layout | None) -> torch.Tensor | None:
 def _apply_to(
     target: Target,
     layout: Layout,
-    batch: Sequence[Difference],
+    batch: Sequence[DifferenceFrame],
     positions: Positions,
     steps: Words,
     worker: Worker,

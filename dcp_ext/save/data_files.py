@@ -75,7 +75,7 @@ class OutgoingItem:
     transforms: list[str] = field(default_factory=list)
 
 
-class Span(msgspec.Struct, frozen=True):
+class BlockSpan(msgspec.Struct, frozen=True):
     """Whole blocks of one item. Half of an envelope is `bytes`, the same for all like tensors."""
 
     item: OutgoingItem
@@ -107,7 +107,7 @@ class Span(msgspec.Struct, frozen=True):
         return staging
 
 
-def spans_of(source: Source, budget: Budget, comparison: Comparison | None) -> Iterator[Span]:
+def spans_of(source: Source, budget: Budget, comparison: Comparison | None) -> Iterator[BlockSpan]:
     """Reads `source`, and cuts it into spans that fit into a task."""
     data = source.read()
     if isinstance(data, torch.Tensor) and is_dense(data):
@@ -119,7 +119,7 @@ def spans_of(source: Source, budget: Budget, comparison: Comparison | None) -> I
 
 def _tensor_spans(
     source: Source, tensor: torch.Tensor, budget: Budget, comparison: Comparison | None
-) -> Iterator[Span]:
+) -> Iterator[BlockSpan]:
     dtype, shape, body = tensor.dtype, tuple(tensor.shape), _bytes_of(source, tensor)
     total = tensor.nbytes
     compared = comparison.of(source.index, Layout(dtype, shape)) if comparison else None
@@ -135,18 +135,18 @@ def _tensor_spans(
     # Only stock reads an envelope, and it reads no delta.
     head, tail = (b"", b"") if base else envelope(dtype, shape)
     size = max(1, budget.task_size // item.block_size) * item.block_size
-    yield Span(item, head, 0, len(head))
+    yield BlockSpan(item, head, 0, len(head))
     for start in range(0, total, size):
-        yield Span(item, body, start, min(start + size, total))
-    yield Span(item, tail, 0, len(tail), is_last=True)
+        yield BlockSpan(item, body, start, min(start + size, total))
+    yield BlockSpan(item, tail, 0, len(tail), is_last=True)
 
 
-def _stream_spans(source: Source, stream: io.BytesIO, size: int) -> Iterator[Span]:
+def _stream_spans(source: Source, stream: io.BytesIO, size: int) -> Iterator[BlockSpan]:
     content = as_bytes(stream.getvalue())
     item = OutgoingItem(source, len(content), ItemRecord(0, []))
     for start in range(0, len(content) or 1, size):
         stop = min(start + size, len(content))
-        yield Span(item, content, start, stop, is_last=stop == len(content))
+        yield BlockSpan(item, content, start, stop, is_last=stop == len(content))
 
 
 def _bytes_of(source: Source, tensor: torch.Tensor) -> Bytes | torch.Tensor | DeviceBytes:
@@ -205,9 +205,9 @@ class FileWriter:
         if self._file:
             self._file.discard()
 
-    def _batches(self, job: WriteJob) -> Iterator[tuple[list[Span], int]]:
+    def _batches(self, job: WriteJob) -> Iterator[tuple[list[BlockSpan], int]]:
         limit = job.pipeline.budget.write_size  # A large tensor's span may be a task by itself.
-        batch: list[Span] = []
+        batch: list[BlockSpan] = []
         size = 0
         for source in self._sources:
             for span in spans_of(source, job.pipeline.budget, job.comparison):
@@ -226,7 +226,7 @@ class FileWriter:
         yield batch, size
 
     def _write(
-        self, job: WriteJob, spans: list[Span], previous: Task | None, worker: Worker
+        self, job: WriteJob, spans: list[BlockSpan], previous: Task | None, worker: Worker
     ) -> None:
         contents = [span.data(worker, compress=job.compress) for span in spans]
         worker.await_device()
@@ -241,7 +241,7 @@ class FileWriter:
             job.pipeline.wait_for(previous)
         self._append(job, zip(spans, encoded, strict=True))
 
-    def _append(self, job: WriteJob, spans: Iterable[tuple[Span, Iterable[_Encoded]]]) -> None:
+    def _append(self, job: WriteJob, spans: Iterable[tuple[BlockSpan, Iterable[_Encoded]]]) -> None:
         file = self._file = self._file or job.create(self.name, total_size(self._sources))
         unwritten: list[Bytes] = []
         written, enough = self._size, job.pipeline.budget.write_size
@@ -261,7 +261,7 @@ class FileWriter:
         if unwritten:
             file.write(unwritten)
 
-    def _transform(self, span: Span, blocks: Iterable[_Encoded], stream: IO[bytes]) -> None:
+    def _transform(self, span: BlockSpan, blocks: Iterable[_Encoded], stream: IO[bytes]) -> None:
         for _, parts in blocks:
             for part in parts:
                 stream.write(part.data)
@@ -306,14 +306,16 @@ class FileWriter:
 
 
 def _encode(
-    content: bytes | Bytes, span: Span, worker: Worker, *, compress: bool
+    content: bytes | Bytes, span: BlockSpan, worker: Worker, *, compress: bool
 ) -> Iterable[_Encoded]:
     if isinstance(content, bytes):
         return _encode_envelope(content, compress)
     return _encode_blocks(content, span, worker, compress)
 
 
-def _encode_blocks(data: Bytes, span: Span, worker: Worker, compress: bool) -> Iterator[_Encoded]:
+def _encode_blocks(
+    data: Bytes, span: BlockSpan, worker: Worker, compress: bool
+) -> Iterator[_Encoded]:
     item, comparison, frames = span.item, span.item.comparison, None
     if comparison and comparison.base:
         on_device = span.content if isinstance(span.content, DeviceBytes) else None

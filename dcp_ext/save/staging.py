@@ -21,7 +21,7 @@ from dcp_ext.pauses import autograd_paused
 from dcp_ext.save.slab import SharedSnapshot, Slab, can_pin, tensor_at
 from dcp_ext.tensors.buffers import CACHE_LINE, Bytes
 from dcp_ext.tensors.shards import allocated_parts, dense_parts, tags_of
-from dcp_ext.tensors.tree import KeyPath, fold, leaves, members_if
+from dcp_ext.tensors.tree import KeyPath, leaves, members_if, reduce_tree
 from dcp_ext.tensors.views import copy_whole, identity, is_dense
 
 _MOST_WASTE = 1.05
@@ -49,7 +49,7 @@ class Stager:
         size = max(sum(map(_padded, distinct.values())), CACHE_LINE)
         slab = self._slab_for(size, min(filter(can_pin, devices), key=str, default=None))
         try:
-            return fold(state, _Copier(slab.lend()).leaf, _like, _members)
+            return reduce_tree(state, _Copier(slab.lend()).leaf, _like, _members)
         finally:
             for device in devices:
                 torch.accelerator.current_stream(device).synchronize()

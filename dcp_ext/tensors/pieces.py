@@ -13,7 +13,7 @@ from dcp_ext.tensors.boxes import Box
 Dims: TypeAlias = tuple[int | None, ...]
 
 
-class Piece(NamedTuple):
+class TensorPiece(NamedTuple):
     """The elements in `box` are those in the box `source` of the tensor `key`."""
 
     key: str
@@ -21,12 +21,12 @@ class Piece(NamedTuple):
     box: Box
     dims: Dims
 
-    def reversed(self) -> "Piece":
+    def reversed(self) -> "TensorPiece":
         own = range(len(self.source.sizes))
         dims = tuple(self.dims.index(dim) if dim in self.dims else None for dim in own)
-        return Piece(self.key, self.box, self.source, dims)
+        return TensorPiece(self.key, self.box, self.source, dims)
 
-    def from_within(self, source: Box) -> "Piece | None":
+    def from_within(self, source: Box) -> "TensorPiece | None":
         """The part of it that comes from this box of its source."""
         if (common := source.intersection(self.source)) is None:
             return None
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
             tuple(offset + (0 if dim is None else steps[dim]) for offset, dim in offsets),
             tuple(1 if dim is None else common.sizes[dim] for dim in self.dims),
         )
-        return Piece(self.key, common, box, self.dims)
+        return TensorPiece(self.key, common, box, self.dims)
 
 
 def reoriented(tensor: torch.Tensor, dims: Dims) -> torch.Tensor:
@@ -53,12 +53,14 @@ class Traced:
 
     dtype: torch.dtype
     shape: torch.Size
-    pieces: tuple[Piece, ...]
+    pieces: tuple[TensorPiece, ...]
 
     @classmethod
     def of(cls, key: str, dtype: torch.dtype, shape: Sequence[int]) -> "Traced":
         whole = Box.whole(shape)
-        return cls(dtype, torch.Size(shape), (Piece(key, whole, whole, (*range(len(shape)),)),))
+        return cls(
+            dtype, torch.Size(shape), (TensorPiece(key, whole, whole, (*range(len(shape)),)),)
+        )
 
     @classmethod
     def __torch_function__(
@@ -81,7 +83,7 @@ class Traced:
         kept = Box(_with(origin.offsets, dim, start), _with(origin.sizes, dim, length))
         parts = (piece.reversed().from_within(kept) for piece in self.pieces)
         pieces = (part._replace(source=part.source.relative_to(kept)) for part in parts if part)
-        return Traced(self.dtype, torch.Size(kept.sizes), (*map(Piece.reversed, pieces),))
+        return Traced(self.dtype, torch.Size(kept.sizes), (*map(TensorPiece.reversed, pieces),))
 
     def split(self, sizes: Any, dim: int = 0) -> tuple["Traced", ...]:
         return self._cut_as(self._meta().split(sizes, dim), dim)
@@ -134,7 +136,9 @@ class Traced:
             return tuple(new if dim is None else values[dim] for dim in order)
 
         pieces = (
-            Piece(key, source, Box(pick(box.offsets, 0), pick(box.sizes, 1)), pick(dims, None))
+            TensorPiece(
+                key, source, Box(pick(box.offsets, 0), pick(box.sizes, 1)), pick(dims, None)
+            )
             for key, source, box, dims in self.pieces
         )
         return Traced(self.dtype, torch.Size(pick(self.shape, 1)), tuple(pieces))

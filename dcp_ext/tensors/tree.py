@@ -1,4 +1,4 @@
-"""Walks nested states: `walk` visits one from the top, and `fold` builds another from the bottom.
+"""Walks nested states: `walk` visits one from the top, and `reduce_tree` from the bottom.
 
 What counts as a container differs from caller to caller, so each can pass its own `Members`.
 """
@@ -74,7 +74,7 @@ def walk(
         yield from walk(member, members, (*path, key))
 
 
-def fold(
+def reduce_tree(
     tree: Any,
     of_leaf: Callable[[KeyPath, Any], T],
     of_container: Callable[[Any, dict[Any, T]], T],
@@ -84,8 +84,10 @@ def fold(
     """`of_container` gets a container, and what has become of its members, by key."""
     if (inner := members(path, tree)) is None:
         return of_leaf(path, tree)
-    folded = {key: fold(each, of_leaf, of_container, members, (*path, key)) for key, each in inner}
-    return of_container(tree, folded)
+    reduced = {
+        key: reduce_tree(each, of_leaf, of_container, members, (*path, key)) for key, each in inner
+    }
+    return of_container(tree, reduced)
 
 
 def leaves(
@@ -109,7 +111,7 @@ def mapped(
     path: KeyPath = (),
 ) -> Any:
     """`tree` with `change` applied to what is `wanted`. Containers without any are not copied."""
-    return fold(
+    return reduce_tree(
         tree,
         lambda at, value: change(at, value) if wanted(value) else value,
         rebuilt,

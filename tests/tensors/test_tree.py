@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dcp_ext.tensors.tree import flattened, fold, leaves, mapped, rebuilt, value_at, walk
+from dcp_ext.tensors.tree import flattened, leaves, mapped, rebuilt, reduce_tree, value_at, walk
 
 
 def trees(*sequences):
@@ -29,7 +29,7 @@ def test_a_walk_meets_each_leaf_in_order_and_each_node_at_its_path(tree):
 
 @given(trees(list, tuple))
 def test_a_fold_can_copy_a_tree_and_mapping_changes_only_what_is_wanted(tree):
-    assert fold(tree, lambda _, value: value, rebuilt) == tree
+    assert reduce_tree(tree, lambda _, value: value, rebuilt) == tree
     assert mapped(tree, lambda *_: "seen") == tree_map_only(torch.Tensor, lambda _: "seen", tree)
 
 

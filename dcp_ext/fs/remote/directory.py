@@ -12,7 +12,7 @@ from dcp_ext.fs.remote.download import Download, RemoteReader, Whole
 from dcp_ext.fs.remote.retries import Retrier, Tally
 from dcp_ext.fs.remote.services import open_service
 from dcp_ext.fs.remote.services.base import FileStatus
-from dcp_ext.fs.remote.upload import Senders, Spool, Upload
+from dcp_ext.fs.remote.upload import RemoteAppender, Senders, Spool
 from dcp_ext.fs.secrets import redact_url, scrub
 from dcp_ext.threads import side_by_side
 
@@ -157,9 +157,13 @@ class RemoteDirectory(Directory):
 
         self._ask("read", name, request)
 
-    def _upload(self, name: str, expected_size: int, remove: Callable[[], None] | None) -> Upload:
+    def _upload(
+        self, name: str, expected_size: int, remove: Callable[[], None] | None
+    ) -> RemoteAppender:
         path, url = self._path_of(name), self.url_of(name)
-        return Upload(self.service, path, url, expected_size, self.retrier, self.senders, remove)
+        return RemoteAppender(
+            self.service, path, url, expected_size, self.retrier, self.senders, remove
+        )
 
     def _rename(self, temporary: str, name: str) -> None:
         source, attempts = self._path_of(temporary), 0

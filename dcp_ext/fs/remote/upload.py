@@ -10,7 +10,7 @@ from contextlib import suppress
 from dcp_ext.errors import StorageError
 from dcp_ext.fs.directory import Appender
 from dcp_ext.fs.remote.retries import Retrier
-from dcp_ext.fs.remote.services.base import Multipart, Part, Service
+from dcp_ext.fs.remote.services.base import Multipart, Service, UploadPart
 from dcp_ext.tensors.buffers import Bytes, MiB, as_bytes, empty_bytes
 from dcp_ext.threads import Call, Flag, in_background
 
@@ -97,7 +97,7 @@ class Senders:
         return in_background(run)
 
 
-class Upload:
+class RemoteAppender:
     """An `Appender`. A file of one part is one request, at `close`."""
 
     def __init__(
@@ -167,13 +167,13 @@ class Upload:
             self._retrier.run(self._what, self._transfer.begin)
         self._collect(most_left=0 if self._service.sends_in_order else self._count)
         self._count += 1
-        part = Part(self._count, self._offset, self._buffer[: self._filled].data, is_last)
+        part = UploadPart(self._count, self._offset, self._buffer[: self._filled].data, is_last)
         self._offset += self._filled
         request = functools.partial(self._send_part, self._transfer, part)
         self._sent.append(self._senders.send(self._buffer, request))
         self._buffer = None
 
-    def _send_part(self, transfer: Multipart, part: Part) -> None:
+    def _send_part(self, transfer: Multipart, part: UploadPart) -> None:
         try:
             self._retrier.run(
                 self._what,

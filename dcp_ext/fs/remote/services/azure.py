@@ -5,7 +5,7 @@ from typing import Any
 
 from dcp_ext.fs.remote.download import Download
 from dcp_ext.fs.remote.retries import LIMITS, stall_timeout
-from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Part, Service
+from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Service, UploadPart
 from dcp_ext.fs.remote.services.event_loop import Body, alive, blocking
 
 _FOLDER = "hdi_isfolder"  # marks a directory in an account with a hierarchical namespace
@@ -87,7 +87,7 @@ class _Blocks(Multipart):
         self._ids: dict[int, str] = {}
 
     @blocking
-    async def send(self, part: Part) -> None:
+    async def send(self, part: UploadPart) -> None:
         block = self._ids.setdefault(part.number, uuid.uuid4().hex)
         blob, once = self._service.blob(self._path), self._service.once
         await blob.stage_block(block, Body(part.data), length=len(part.data), **once)

@@ -22,7 +22,7 @@ class FileStatus(NamedTuple):
     version: str | None = None  # changes whenever the content does
 
 
-class Part(NamedTuple):
+class UploadPart(NamedTuple):
     number: int  # from 1
     offset: int
     data: memoryview  # valid until the request ends
@@ -38,7 +38,7 @@ class Multipart(ABC):
         pass
 
     @abstractmethod
-    def send(self, part: Part) -> None: ...
+    def send(self, part: UploadPart) -> None: ...
 
     def complete(self) -> None:  # noqa: B027
         pass

@@ -18,7 +18,7 @@ from dcp_ext.errors import BucketNotFoundError, StorageError
 from dcp_ext.fs.remote.download import Download
 from dcp_ext.fs.remote.retries import TransientError
 from dcp_ext.fs.remote.services.answers import NO_TIMEOUT, check, headers_for, receive
-from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Part, Service
+from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Service, UploadPart
 from dcp_ext.fs.remote.services.event_loop import Body, alive, blocking
 
 _INCOMPLETE = 308
@@ -148,7 +148,7 @@ class _Resumable(Multipart):
             self._session = answer.headers["Location"]
 
     @blocking
-    async def send(self, part: Part) -> None:
+    async def send(self, part: UploadPart) -> None:
         stop = part.offset + len(part.data)
         total = stop if part.is_last else "*"
         if self._stored is None:

@@ -13,7 +13,7 @@ from fsspec.spec import AbstractBufferedFile
 from dcp_ext.errors import StorageError
 from dcp_ext.fs.remote.download import Download
 from dcp_ext.fs.remote.retries import LIMITS
-from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Part, Service
+from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Service, UploadPart
 from dcp_ext.threads import in_background
 
 T = TypeVar("T")
@@ -147,7 +147,7 @@ class _Stream(Multipart):
     def begin(self) -> None:
         self._file = self._service.call(lambda: self._service.fs.open(self._path, "wb"))
 
-    def send(self, part: Part) -> None:
+    def send(self, part: UploadPart) -> None:
         content = bytes(part.data)
         self._service.call(lambda: self._file.write(content))
 
@@ -181,7 +181,7 @@ class _Gathered(Multipart):
         self._service, self._path = service, path
         self._content = bytearray()
 
-    def send(self, part: Part) -> None:
+    def send(self, part: UploadPart) -> None:
         self._content += part.data
 
     def complete(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from dcp_ext.fs.remote.download import Download, range_header
 from dcp_ext.fs.remote.retries import LIMITS
-from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Part, Service
+from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Service, UploadPart
 from dcp_ext.fs.remote.services.event_loop import Body, alive, blocking, stream_into
 
 _UPLOAD_TAG = "dcp-ext-upload"
@@ -130,7 +130,7 @@ class _Multipart(Multipart):
             self._proofs.append(f"Checksum{algorithm}")
 
     @blocking
-    async def send(self, part: Part) -> None:
+    async def send(self, part: UploadPart) -> None:
         answer = await self._call(
             "upload_part", UploadId=self._id, PartNumber=part.number, Body=Body(part.data)
         )

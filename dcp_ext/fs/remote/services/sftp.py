@@ -15,7 +15,7 @@ from asyncssh import HostKeyNotVerifiable, SFTPClient, SFTPClientFile, SFTPOpUns
 from dcp_ext.errors import StorageError
 from dcp_ext.fs.remote.download import Download
 from dcp_ext.fs.remote.retries import LIMITS, TransientError, kind_of
-from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Part, Service
+from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Service, UploadPart
 from dcp_ext.fs.remote.services.event_loop import alive, blocking
 from dcp_ext.tensors.buffers import MiB
 
@@ -163,7 +163,7 @@ class _AtOffsets(Multipart):
     def begin(self) -> None:
         self._write("wb", 0, memoryview(b""), sync=False)
 
-    def send(self, part: Part) -> None:
+    def send(self, part: UploadPart) -> None:
         self._write("r+b", part.offset, part.data, sync=False)
 
     def complete(self) -> None:
