@@ -28,7 +28,7 @@ _SHOW_STACKS = signal.SIGRTMIN
 BACKENDS = ["gloo", "cuda:gloo"]
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "torch._dynamo", "tests.layouts", "tests.support"])
+_context.set_forkserver_preload(["tests.preload"])
 
 
 def run_ranks(
