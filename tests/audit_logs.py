@@ -33,13 +33,15 @@ def start(**fields):
         "time": "2026-01-01T00:00:00.000+00:00",
         "user": "trainer",
         "host": "node",
+        "pid": 1,
         "world_size": 2,
+        "versions": {},
     } | fields
 
 
 def read(writer, size, reason, **fields):
     """The records of a file from which one item was read."""
-    shared = {"writer_rank": writer, "stored_bytes": size}
+    shared = {"file": f"__{writer}_0.distcp", "writer_rank": writer, "stored_bytes": size}
     key = {"event": "key", "key": "w", "raw_bytes": size, "reason": reason}
     return [{"event": "file"} | shared | fields, key | shared | fields]
 

@@ -1,60 +1,62 @@
 """The lines of an audit log, and one rank's report. `docs/audit.md` describes each field."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 
 AUDIT_VERSION = 1
 
+Amount: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+Seconds: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 Outcome: TypeAlias = Literal["written", "committed", "loaded", "failed", "abandoned"]
 Reason: TypeAlias = Literal["own file", "from peer", "for peers", "resharded", "no own copy"]
 
 
-class Record(msgspec.Struct, tag_field="event", kw_only=True):
-    pass
+class Record(msgspec.Struct, tag_field="event", kw_only=True, gc=False):
+    """One line of a log. A later release may add outcomes and reasons, so those are any text."""
 
 
 class Start(Record, tag="start"):
-    operation: Literal["save", "load"]
+    operation: str
     checkpoint: str
     time: str
     user: str
     host: str
     pid: int
-    world_size: int
+    world_size: Amount
     versions: dict[str, str]
-    step: int | None = None  # under Checkpointer
+    step: Annotated[int, msgspec.Meta(ge=0)] | None = None  # under Checkpointer
 
 
 class File(Record, tag="file"):
     file: str
-    writer_rank: int | None
-    stored_bytes: int = 0
-    requests: int = 0
-    fallback_bytes: int = 0
+    writer_rank: Amount | None
+    stored_bytes: Amount = 0
+    requests: Amount = 0
+    fallback_bytes: Amount = 0
 
 
 class Key(Record, tag="key"):
     key: str
     file: str
-    writer_rank: int | None
-    raw_bytes: int
-    stored_bytes: int
-    reason: Reason | None = None
+    writer_rank: Amount | None
+    raw_bytes: Amount
+    stored_bytes: Amount
+    reason: str | None = None
     cast: str | None = None  # such as "float32 to bfloat16"
 
 
 class End(Record, tag="end"):
-    outcome: Outcome
-    seconds: float
-    phases: dict[str, float]
-    peer_bytes: int = 0
-    retries: int = 0
+    outcome: str
+    seconds: Seconds
+    phases: dict[str, Seconds]
+    peer_bytes: Amount = 0
+    retries: Amount = 0
     error: str | None = None
-    blocked_seconds: float | None = None  # under Checkpointer
+    blocked_seconds: Seconds | None = None  # under Checkpointer
     base: str | None = None  # of a delta: its folder's name
-    base_bytes: int = 0  # that a save has read from its base's files
+    base_bytes: Amount = 0  # that a save has read from its base's files
 
 
 @dataclass(frozen=True, kw_only=True)

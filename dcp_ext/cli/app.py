@@ -1,19 +1,14 @@
-"""The `dcp-ext` command. Commands import torch only when they run."""
+"""Puts the commands together into `dcp-ext`."""
 
 from typing import Annotated
 
 import typer
 
 from dcp_ext.cli.audit import audit
+from dcp_ext.cli.checkpoints import diff, inspect, plan, verify
 from dcp_ext.cli.convert import convert
-from dcp_ext.cli.cp import cp
-from dcp_ext.cli.diff import diff
 from dcp_ext.cli.doctor import doctor
-from dcp_ext.cli.inspect import inspect
-from dcp_ext.cli.ls import ls
-from dcp_ext.cli.plan import plan
-from dcp_ext.cli.prune import prune
-from dcp_ext.cli.verify import verify
+from dcp_ext.cli.runs import cp, ls, prune
 from dcp_ext.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

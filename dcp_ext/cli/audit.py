@@ -1,4 +1,4 @@
-"""`dcp-ext audit`, which runs without torch."""
+"""The command `audit`, which sums up audit logs. It runs without torch."""
 
 from typing import Annotated
 
@@ -45,29 +45,18 @@ def audit(
     if html and html.endswith(LOG_SUFFIX):
         raise ValueError(f"--html names the report to write, and {html!r} would be a log's name.")
     files = LogFiles(logs, terminal.parse_storage_options(storage_option))
-    with terminal.progress("Reading", files.size) as advance:
+    with terminal.progress("Reading")(files.size) as advance:
         summary = summarise(files.read(advance), last=last, chosen=operation or ())
     if html:
         files.write_beside(html, render_page(summary, list(map(redact_url, logs))).encode())
-    if as_json:
-        terminal.print_json(summary)
-    else:
-        _print_summary(summary)
+    terminal.report(summary, _print_summary, as_json)
     if html:
         say("Wrote ", redact_url(html), stderr=True)
 
 
 def _print_summary(summary: Summary) -> None:
-    headers = [
-        "started (UTC)",
-        "id",
-        "operation",
-        "checkpoint",
-        "outcome",
-        "ranks",
-        "bytes",
-        "time",
-    ]
+    figures = ["ranks", "bytes", "time"]
+    headers = ["started (UTC)", "id", "operation", "checkpoint", "outcome", *figures, "stands out"]
     rows = (
         [
             moment(each.time),
@@ -82,7 +71,7 @@ def _print_summary(summary: Summary) -> None:
         ]
         for each in summary.operations
     )
-    terminal.print_table([*headers, "stands out"], rows, right=headers[-3:])
+    terminal.print_table(headers, rows, right=figures)
     for operation in summary.operations:
         if operation.detail:
             _print_operation(operation, len(operation.detail.ranks))
@@ -94,10 +83,8 @@ def _print_summary(summary: Summary) -> None:
 
 def _print_operation(operation: OperationSummary, logged: int) -> None:
     say()
-    say(
-        f"{operation.operation} {operation.operation_id[:8]} of {operation.checkpoint}",
-        style="bold",
-    )
+    title = f"{operation.operation} {operation.operation_id[:8]} of {operation.checkpoint}"
+    say(title, style="bold")
     ranks = counted(operation.world_size, "rank")
     say(f"{operation.outcome}, {ranks}, by {operation.user} at {moment(operation.time)} UTC")
     say("; ".join(f"{name}: {figure}" for name, figure in tables.key_figures(operation).items()))

@@ -1,6 +1,5 @@
-"""`dcp-ext convert`."""
+"""The command `convert`, which writes a checkpoint or a model in another format."""
 
-import functools
 import re
 from enum import Enum
 from typing import Annotated
@@ -8,8 +7,7 @@ from typing import Annotated
 import typer
 
 from dcp_ext.cli import terminal
-from dcp_ext.cli.parameters import Exclude, Include, StripPrefix, TrustPickle, damage_as_finding
-from dcp_ext.cli.terminal import say
+from dcp_ext.cli.terminal import Exclude, Include, StripPrefix, TrustPickle, say
 from dcp_ext.errors import some_of, warn
 from dcp_ext.tools.text import counted, human_size
 
@@ -17,10 +15,14 @@ _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 class _Format(str, Enum):
+    """The choices of `--format`."""
+
     hf = "hf"
 
 
 class _Float(str, Enum):
+    """The choices of `--dtype`."""
+
     bfloat16, float16, float32, float64 = "bfloat16", "float16", "float32", "float64"
 
 
@@ -89,20 +91,19 @@ def convert(
     selection = Selection(
         include or (), exclude or (), strip_prefix or (), [*map(_parse_rename, rename or ())]
     )
-    progress = functools.partial(terminal.progress, "Converting")
-    with damage_as_finding():
-        source = open_step(sources, step, options) or open_source(sources, options)
-        target = open_destination(
-            destination, source, options, as_model=bool(to_format), overwrite=overwrite
-        )
-        cast = DTYPES[dtype.value] if dtype else None
-        converter = Converter(source, selection, progress, dtype=cast, trust_pickle=trust_pickle)
-        if isinstance(target, SingleFile) and target.kind == "pt":
-            result = converter.to_torch_file(target)
-        elif isinstance(target, SingleFile):
-            result = converter.to_safetensors(target, shard_size, assets_from)
-        else:
-            result = converter.to_checkpoint(target, compress=compress)
+    source = open_step(sources, step, options) or open_source(sources, options)
+    target = open_destination(
+        destination, source, options, as_model=bool(to_format), overwrite=overwrite
+    )
+    cast, progress = DTYPES[dtype.value] if dtype else None, terminal.progress("Converting")
+    converter = Converter(source, selection, progress, dtype=cast, trust_pickle=trust_pickle)
+    if not isinstance(target, SingleFile):
+        result, kind = converter.to_checkpoint(target, compress=compress), "checkpoint"
+    elif target.kind == "pt":
+        result, kind = converter.to_torch_file(target), "pt file"
+    else:
+        result = converter.to_safetensors(target, shard_size, assets_from)
+        kind = "model directory" if to_format else "safetensors file"
     if dropped := result.dropped_keys:
         is_tree = result.format == "pt"
         cause = "The ranks' containers differ" if is_tree else "Safetensors hold only tensors"
@@ -113,8 +114,6 @@ def convert(
         terminal.print_json(result)
     else:
         size = human_size(result.stored_bytes)
-        kind = "checkpoint" if result.format == "dcp_ext" else f"{result.format} file"
-        kind = "model directory" if to_format else kind
         say(f"Wrote {counted(result.keys, 'key')}, {size}, to the {kind} {result.path}")
 
 

@@ -1,4 +1,4 @@
-"""`dcp-ext doctor`."""
+"""The command `doctor`, which checks that checkpoints work on this cluster."""
 
 import logging
 import signal
@@ -30,19 +30,19 @@ def doctor(
     from dcp_ext.tools.doctor.checks import Doctor
     from dcp_ext.tools.doctor.ranks import Ranks
 
-    options, ranks, findings = terminal.parse_storage_options(storage_option), Ranks(), {}
+    options, ranks, results = terminal.parse_storage_options(storage_option), Ranks(), {}
     with _examining():
-        for name, finding in Doctor(ranks, path, options).examine():
-            findings[name] = finding
+        for name, result in Doctor(ranks, path, options).examine():
+            results[name] = result
             if ranks.rank == 0 and not as_json:
-                status = styled(f"{finding.status:8}", _COLOURS[finding.status])
-                say(status, styled(f"{name:15}", "bold"), finding.detail)
-                if finding.advice:
-                    say(" " * 23, finding.advice)
-    is_healthy = all(finding.status != "failed" for finding in findings.values())
+                status = styled(f"{result.status:8}", _COLOURS[result.status])
+                say(status, styled(f"{name:15}", "bold"), result.detail)
+                if result.advice:
+                    say(" " * 23, result.advice)
+    is_healthy = all(result.status != "failed" for result in results.values())
     if ranks.rank == 0 and as_json:
         terminal.print_json(
-            {"version": 1, "healthy": is_healthy, "ranks": ranks.size, "checks": findings}
+            {"version": 1, "healthy": is_healthy, "ranks": ranks.size, "checks": results}
         )
         sys.stdout.flush()
     with suppress(CheckpointError):  # torchrun ends every rank as soon as one has failed.
@@ -54,7 +54,7 @@ def doctor(
 
 @contextmanager
 def _examining() -> Iterator[None]:
-    """Errors are findings, and are not logged too. SIGTERM ends it as Ctrl-C does, tidily."""
+    """Keeps errors out of the log, since the checks report them, and lets SIGTERM end tidily."""
     logger.addHandler(silence := logging.NullHandler())
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -7,8 +7,8 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Annotated, Any, ParamSpec, TypeAlias
+from contextlib import contextmanager
+from typing import Annotated, Any, ParamSpec, TypeAlias, TypeVar
 
 import msgspec
 import typer
@@ -18,17 +18,32 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from dcp_ext.audit.operation import progress_bar
-from dcp_ext.errors import CheckpointError
+from dcp_ext.errors import CheckpointError, CorruptCheckpointError
 from dcp_ext.fs.secrets import redact_urls
-from dcp_ext.tools.text import printable
+from dcp_ext.tools.text import Progress, printable
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 FOUND = 1  # damage or a difference
 COULD_NOT_RUN = 2
 
 _UNLIMITED_WIDTH = 1 << 16
 
+Include: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Only the keys that match, or lie below one; repeatable."),
+]
+Exclude: TypeAlias = Annotated[
+    list[str] | None, typer.Option(metavar="GLOB", help="Leave these keys out; repeatable.")
+]
+StripPrefix: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PREFIX", help="Remove this from the keys that have it; repeatable."),
+]
+TrustPickle: TypeAlias = Annotated[
+    bool, typer.Option("--trust-pickle", help="Unpickle any class, which may run its code.")
+]
 JsonFlag: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 StorageOptions: TypeAlias = Annotated[
     list[str] | None,
@@ -55,31 +70,33 @@ def parse_storage_options(pairs: Iterable[str] | None) -> dict[str, Any]:
 
 
 class _Console(Console):
+    """Rich's console, with our exit code for a closed pipe."""
+
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError  # Rich would exit with 1, which here means damage.
 
 
-def console(*, stderr: bool = False) -> Console:
-    """Reads no markup, and wraps nothing in a pipe. Strings must have been made `printable`."""
+def _console(*, stderr: bool = False) -> Console:
+    """Returns a console that reads no markup, and wraps nothing in a pipe."""
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() else _UNLIMITED_WIDTH
     return _Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
 
 
 def styled(text: object, style: str = "") -> Text:
-    """Any value as safe text. A `Text`, which this function or the caller made safe, is kept."""
+    """Returns any value as text that is safe to print. A `Text` is taken to be safe already."""
     return text if isinstance(text, Text) else Text(printable(text), style)
 
 
 def say(*parts: object, style: str = "", stderr: bool = False) -> None:
     """Prints one line, which is left to the terminal to wrap so that paths can be copied."""
-    console(stderr=stderr).print(Text.assemble(*map(styled, parts), style=style), soft_wrap=True)
+    _console(stderr=stderr).print(Text.assemble(*map(styled, parts), style=style), soft_wrap=True)
 
 
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], *, right: Collection[str] = ()
 ) -> None:
-    """The columns that `right` names hold figures. Long cells are folded, never cut."""
+    """Prints a table, whose columns in `right` align right. Long cells are folded, never cut."""
     columns = (
         Column(header, justify="right" if header in right else "left", overflow="fold")
         for header in headers
@@ -87,7 +104,7 @@ def print_table(
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*map(styled, row))
-    console().print(table)
+    _console().print(table)
 
 
 def print_json(value: object) -> None:
@@ -96,20 +113,27 @@ def print_json(value: object) -> None:
     print(json.dumps(finite, indent=2))
 
 
-def progress(label: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
-    """A bar of `total` bytes, if someone is watching. `label` must not hold users' text."""
-    return progress_bar(label, total, shown=sys.stderr.isatty())
+def progress(label: str) -> Progress:
+    """Makes bars with that label, which must not hold users' text, if someone is watching."""
+    return functools.partial(progress_bar, label, shown=sys.stderr.isatty())
+
+
+def report(result: T, print_text: Callable[[T], None], as_json: bool, found: object = None) -> None:
+    """Prints a command's result as text or as JSON. Exits with 1 if anything was `found`."""
+    (print_json if as_json else print_text)(result)
+    if found:
+        raise typer.Exit(FOUND)
 
 
 def command(function: Callable[P, None]) -> Callable[P, None]:
-    """Makes each warning one line, and any failure one line and the exit code 2."""
+    """Wraps a command, so that each warning or failure is one line, and sets the exit code."""
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal takes any key.
         with _failing_briefly(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _complain("warning", "yellow", message)
+            warnings.showwarning = lambda message, *_, **__: complain("warning", "yellow", message)
             try:
                 function(*args, **kwargs)
             finally:
@@ -127,13 +151,16 @@ def _failing_briefly() -> Iterator[None]:
     except BrokenPipeError:  # as under `| head`; the flush at exit must not fail again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise typer.Exit(COULD_NOT_RUN) from None
+    except CorruptCheckpointError as error:
+        complain("damage", "red", error)
+        raise typer.Exit(FOUND) from None
     except Exception as error:
         speaks_for_itself = isinstance(error, CheckpointError | OSError | ValueError)
         cause = str(error) if speaks_for_itself else f"{type(error).__name__}: {error}"
-        _complain("error", "red", cause)
+        complain("error", "red", cause)
         raise typer.Exit(COULD_NOT_RUN) from None
 
 
-def _complain(kind: str, colour: str, message: object) -> None:
+def complain(kind: str, colour: str, message: object) -> None:
     line = " ".join(redact_urls(str(message)).split("\n"))
     say(styled(f"{kind}: ", f"bold {colour}"), line, stderr=True)

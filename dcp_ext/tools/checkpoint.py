@@ -35,6 +35,8 @@ def open_directories(paths: Sequence[PathLike], options: Mapping[str, Any]) -> l
 
 
 class Checkpoint:
+    """The catalog of one save, and the directories that hold its files."""
+
     def __init__(self, directories: Sequence[Directory]) -> None:
         self.directories = directories
         found = _agreed(directories)
@@ -45,19 +47,20 @@ class Checkpoint:
         return list(map(names.rank_metadata, sorted(self.uncoordinated_ranks))) or [names.METADATA]
 
     def created(self) -> datetime | None:
-        """Stock records no time, so its metadata's stands in."""
+        """When it was saved. Stock records no time, so that of its metadata file stands in."""
         if manifest := self.catalog.manifest:
             return utc(manifest.created)
         times = (directory.modified(self.metadata_names[0]) for directory in self.directories)
         return utc(next(filter(None, times), None))
 
     def uncommitted_ranks(self) -> list[int]:
-        """Under `use_collectives=False`, the ranks whose metadata is not here."""
+        """Returns the ranks whose metadata is missing, under `use_collectives=False`."""
         ranks = range(self.catalog.world_size if self.uncoordinated_ranks else 0)
         return [rank for rank in ranks if rank not in self.uncoordinated_ranks]
 
 
 def _agreed(directories: Sequence[Directory]) -> Found:
+    """Finds the metadata that counts for all `directories`: that of the newest save."""
     found: dict[Directory, Found] = {}
     failures: list[CheckpointError] = []
     for directory in directories:
@@ -133,7 +136,7 @@ def check_record(folder: Directory, manifest: Manifest | None) -> None:
 
 
 def is_run(directories: Sequence[Directory]) -> bool:
-    """Whether they hold `Checkpointer`'s steps, and no save of their own."""
+    """Whether the directories hold `Checkpointer`'s steps, and no save of their own."""
     present = {directory: directory.names() for directory in directories}
     if any(names.is_metadata(name) for its_names in present.values() for name in its_names):
         return False

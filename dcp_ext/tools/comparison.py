@@ -15,7 +15,7 @@ from dcp_ext.tensors.tree import TensorStub
 from dcp_ext.tensors.views import DTYPE_NAMES, bytes_of, is_dense
 from dcp_ext.tools.contents import ChunkedTensor, Contents, LazyObject, Value
 from dcp_ext.tools.keys import Selection, key_of
-from dcp_ext.tools.verification import Progress
+from dcp_ext.tools.text import Progress
 
 _SLAB = 1 << 18  # elements that are widened at a time
 _LONGEST_SHOWN = 60
@@ -23,7 +23,9 @@ _LONGEST_SHOWN = 60
 Kind = Literal["only in a", "only in b", "ranks", "type", "shape", "dtype", "values"]
 
 
-class Difference(msgspec.Struct, kw_only=True):
+class KeyDifference(msgspec.Struct, kw_only=True):
+    """How the two sides differ under one key."""
+
     key: str
     rank: int | None = None  # for a value that was saved per rank
     kind: Kind
@@ -35,15 +37,17 @@ class Difference(msgspec.Struct, kw_only=True):
     relative: float | None = None  # the norm of the difference, over that of a
 
 
-class Comparison(msgspec.Struct, kw_only=True):
+class Diff(msgspec.Struct, kw_only=True):
+    """The result of `diff`, and its JSON."""
+
     version: int = 1
     equal: bool
     keys: int
-    differences: list[Difference]
+    differences: list[KeyDifference]
 
 
 class Tolerance(NamedTuple):
-    """With neither, values must be the same bit for bit, and in dtype."""
+    """How far floats may differ. With neither bound, their dtypes and bits must be the same."""
 
     absolute: float = 0
     relative: float = 0
@@ -51,7 +55,7 @@ class Tolerance(NamedTuple):
 
 def compare(
     a: Contents, b: Contents, selection: Selection, tolerance: Tolerance, progress: Progress
-) -> Comparison:
+) -> Diff:
     selection.check_against([*a.values, *b.values])
     ours, theirs = (
         {key_of(typed_path): key for key, typed_path in selection.apply(side.typed_paths).items()}
@@ -61,14 +65,14 @@ def compare(
     with progress(sum(a.values[ours[name]].size for name in ours.keys() & theirs)) as advance:
         for name in ours | theirs:
             if name not in theirs:
-                differences.append(Difference(key=name, kind="only in a"))
+                differences.append(KeyDifference(key=name, kind="only in a"))
             elif name not in ours:
-                differences.append(Difference(key=name, kind="only in b"))
+                differences.append(KeyDifference(key=name, kind="only in b"))
             else:
                 sides = (_by_rank(a, ours[name]), _by_rank(b, theirs[name]))
                 differences += _compare_ranks(name, *sides, tolerance)
                 advance(a.values[ours[name]].size)
-    return Comparison(equal=not differences, keys=len(ours | theirs), differences=differences)
+    return Diff(equal=not differences, keys=len(ours | theirs), differences=differences)
 
 
 def _by_rank(contents: Contents, key: str) -> Mapping[int | None, Value]:
@@ -77,11 +81,11 @@ def _by_rank(contents: Contents, key: str) -> Mapping[int | None, Value]:
 
 def _compare_ranks(
     key: str, a: Mapping[int | None, Value], b: Mapping[int | None, Value], tolerance: Tolerance
-) -> list[Difference]:
-    """A value that is not per rank is every rank's."""
+) -> list[KeyDifference]:
+    """Compares a key's values rank by rank. A value under None is every rank's."""
     differences = []
     if None not in a and None not in b and a.keys() != b.keys():
-        differences.append(Difference(key=key, kind="ranks", a=_shown([*a]), b=_shown([*b])))
+        differences.append(KeyDifference(key=key, kind="ranks", a=_shown([*a]), b=_shown([*b])))
     for rank in b if None in a else a:
         ours, theirs = a.get(rank, a.get(None)), b.get(rank, b.get(None))
         if ours and theirs and (difference := _compare_lazy(key, ours, theirs, tolerance)):
@@ -90,29 +94,31 @@ def _compare_ranks(
     return differences
 
 
-def _compare_lazy(key: str, a: Value, b: Value, tolerance: Tolerance) -> Difference | None:
+def _compare_lazy(key: str, a: Value, b: Value, tolerance: Tolerance) -> KeyDifference | None:
+    """Reads and compares two values. Those that cannot be unpickled are compared as stored."""
     if isinstance(a, TensorStub) and isinstance(b, TensorStub) and a.shape != b.shape:
-        return Difference(key=key, kind="shape", a=_shown(a), b=_shown(b))
+        return KeyDifference(key=key, kind="shape", a=_shown(a), b=_shown(b))
     try:
         ours, theirs = a.read(), b.read()
     except (UntrustedPickleError, StateMismatchError):  # Some subclasses have no dense form.
         stored = [e.stored() if isinstance(e, LazyObject | ChunkedTensor) else None for e in (a, b)]
         if _are_equal(*stored):
             return None
-        return Difference(key=key, kind="values", a="a pickle", b="another pickle")
+        return KeyDifference(key=key, kind="values", a="a pickle", b="another pickle")
     if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
         return _compare_tensors(key, ours, theirs, tolerance)
     if _are_equal(ours, theirs):
         return None
     kind: Kind = "values" if type(ours) is type(theirs) else "type"
-    return Difference(key=key, kind=kind, a=_shown(ours), b=_shown(theirs))
+    return KeyDifference(key=key, kind=kind, a=_shown(ours), b=_shown(theirs))
 
 
 def _compare_tensors(
     key: str, a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance
-) -> Difference | None:
+) -> KeyDifference | None:
+    """Compares two tensors in slabs, so that widening them takes little memory."""
     kind: Kind = "shape" if a.shape != b.shape else "dtype" if a.dtype != b.dtype else "values"
-    difference = Difference(key=key, kind=kind, a=_shown(a), b=_shown(b))
+    difference = KeyDifference(key=key, kind=kind, a=_shown(a), b=_shown(b))
     if kind == "shape":
         return difference
     a, b = _dense(a).reshape(-1), _dense(b).reshape(-1)
@@ -171,7 +177,7 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 
 class _PicklerOfValues(pickle.Pickler):
-    """A tensor's own pickle names its storage by address, so no two are equal."""
+    """Pickles tensors by value. Their own pickles name an address, so no two are equal."""
 
     def persistent_id(self, value: Any) -> tuple[str, bytes] | None:
         if not isinstance(value, torch.Tensor):

@@ -25,7 +25,7 @@ Openable: TypeAlias = Checkpoint | SingleFile
 
 @dataclass(frozen=True, eq=False)
 class LazyObject:
-    """Any value but a dense tensor."""
+    """Any value but a dense tensor, which is read when it is asked for."""
 
     stored: Callable[[], torch.Tensor | bytes]  # runs no unpickler
     read: Callable[[], Any]
@@ -34,7 +34,7 @@ class LazyObject:
 
 @dataclass(frozen=True, eq=False)
 class ChunkedTensor(SliceableTensor):
-    """A checkpoint's. Only its chunks tell whether it is of a subclass, and so is pickled."""
+    """A checkpoint's tensor. Only its chunks tell whether it is a subclass, and so pickled."""
 
     stored: Callable[[], list[torch.Tensor | bytes]]
 
@@ -44,6 +44,8 @@ Value: TypeAlias = LazyTensor | LazyObject
 
 @dataclass
 class Contents:
+    """The lazy values of a checkpoint or a file, and the containers that they were in."""
+
     values: dict[str, Value] = field(default_factory=dict)  # of a per-rank key, the lowest rank's
     per_rank: dict[str, dict[int, Value]] = field(default_factory=dict)
     typed_paths: dict[str, TypedPath] = field(default_factory=dict)
@@ -51,7 +53,7 @@ class Contents:
 
 
 def single_file_among(paths: Sequence[PathLike], options: Mapping[str, Any]) -> SingleFile | None:
-    """None if the paths are a checkpoint's directories, whose names may end in anything."""
+    """Opens the file or model directory in `paths`. None for a checkpoint's directories."""
     files = list(filter(None, (SingleFile.existing(path, options) for path in paths)))
     if files and len(paths) > 1:
         raise ValueError(
@@ -79,6 +81,8 @@ def contents_of(source: Openable, *, trust_pickle: bool = False, check: bool = T
 
 
 def _held(value: Any) -> LazyObject:
+    """Wraps a value of a `.pt` file, which may hold lazy tensors."""
+
     def read() -> Any:
         return mapped(value, lambda _, lazy: lazy.read(), lambda each: isinstance(each, LazyTensor))
 
@@ -90,27 +94,26 @@ def _held(value: Any) -> LazyObject:
 
 
 class _CheckpointValues:
+    """Makes the `Contents` of a checkpoint. Tied keys get one object."""
+
     def __init__(self, checkpoint: Checkpoint, trust_pickle: bool) -> None:
-        self._checkpoint = checkpoint
+        self._catalog = checkpoint.catalog
         self._reader = ItemReader(checkpoint.catalog, checkpoint.directories)
         self._trusts = trust_pickle
         self._by_address: dict[ItemAddress, tuple[str, LazyTensor]] = {}
 
     def contents(self) -> Contents:
-        checkpoint, contents = self._checkpoint, Contents()
-        contents.typed_paths, contents.empty_mappings = nesting_of(checkpoint.catalog)
-        for key in checkpoint.catalog.keys:
+        catalog, contents = self._catalog, Contents()
+        contents.typed_paths, contents.empty_mappings = nesting_of(catalog)
+        for key in catalog.keys:
             contents.values[key] = self._value(key)
-            if key in checkpoint.catalog.per_rank_keys:
-                by_rank = {
-                    piece.rank: self._object(piece) for piece in checkpoint.catalog.items_of(key)
-                }
-                contents.per_rank[key] = {**by_rank}
+            if key in catalog.per_rank_keys:
+                contents.per_rank[key] = {p.rank: self._object(p) for p in catalog.items_of(key)}
         return contents
 
     def _value(self, key: str) -> Value:
-        entry = self._checkpoint.catalog.metadata.state_dict_metadata[key]
-        first = next(self._checkpoint.catalog.originals_of(key), None)
+        entry = self._catalog.metadata.state_dict_metadata[key]
+        first = next(self._catalog.originals_of(key), None)
         if not isinstance(entry, TensorStorageMetadata):
             assert first
             return self._object(first)
@@ -119,21 +122,19 @@ class _CheckpointValues:
         if first and not is_dense and len(entry.chunks) == 1:
             return self._object(first)
         read = functools.partial(self._reader.assemble, key, trust_pickle=self._trusts)
-        lazy = ChunkedTensor(
-            dtype,
-            tuple(entry.size),
-            read,
-            read,
-            lambda: list(map(self._reader.read, self._checkpoint.catalog.originals_of(key))),
-        )
+        stored = functools.partial(self._stored_chunks, key)
+        lazy = ChunkedTensor(dtype, tuple(entry.size), read, read, stored)
         if first is None:
             return lazy
         other, its_lazy = self._by_address.setdefault(address_of(first.location), (key, lazy))
         return its_lazy if other != key and self._addresses(other) == self._addresses(key) else lazy
 
+    def _stored_chunks(self, key: str) -> list[torch.Tensor | bytes]:
+        return list(map(self._reader.read, self._catalog.originals_of(key)))
+
     def _addresses(self, key: str) -> list[ItemAddress]:
-        """Tied keys have the same."""
-        return [address_of(piece.location) for piece in self._checkpoint.catalog.originals_of(key)]
+        """Returns where a key's chunks are stored, which is the same for tied keys."""
+        return [address_of(piece.location) for piece in self._catalog.originals_of(key)]
 
     def _object(self, piece: ItemCopy) -> LazyObject:
         stored = functools.partial(self._reader.read, piece)

@@ -19,6 +19,8 @@ from dcp_ext.tools.keys import Selection
 
 
 class KeyDescription(msgspec.Struct, kw_only=True):
+    """One key's form, sharding and size."""
+
     key: str
     dtype: str | None = None  # None for a value that is not a tensor
     shape: list[int] | None = None
@@ -32,12 +34,16 @@ class KeyDescription(msgspec.Struct, kw_only=True):
 
 
 class FileDescription(msgspec.Struct):
+    """One data file, and the rank that wrote it."""
+
     file: str
     rank: int | None
     stored_bytes: int
 
 
-class Description(msgspec.Struct, kw_only=True):
+class Inspection(msgspec.Struct, kw_only=True):
+    """The result of `inspect`, and its JSON."""
+
     version: int = 1
     path: str
     format: Literal["dcp_ext", "stock", "safetensors", "pt"]
@@ -54,7 +60,7 @@ class Description(msgspec.Struct, kw_only=True):
     files: list[FileDescription]
 
 
-def describe(source: Openable, globs: Sequence[str], *, trust_pickle: bool = False) -> Description:
+def describe(source: Openable, globs: Sequence[str], *, trust_pickle: bool = False) -> Inspection:
     if isinstance(source, SingleFile):
         return _of_file(source, Selection(globs), trust_pickle)
     selection = Selection(globs)
@@ -64,7 +70,7 @@ def describe(source: Openable, globs: Sequence[str], *, trust_pickle: bool = Fal
         _stored_key(source, key, first_at) for key in source.catalog.keys if selection.wants(key)
     ]
     sizes, manifest = source.catalog.file_sizes(), source.catalog.manifest
-    return Description(
+    return Inspection(
         path=source.directories[0].url,
         format="dcp_ext" if manifest else "stock",
         transforms=source.catalog.transforms(),
@@ -90,14 +96,12 @@ def stored_bytes(keys: Sequence[KeyDescription]) -> int:
 
 
 def _stored_key(checkpoint: Checkpoint, key: str, first_at: dict[object, str]) -> KeyDescription:
-    entry, pieces = (
-        checkpoint.catalog.metadata.state_dict_metadata[key],
-        list(checkpoint.catalog.items_of(key)),
-    )
+    """Describes one key. `first_at` has the first key at each address, which reveals ties."""
+    entry = checkpoint.catalog.metadata.state_dict_metadata[key]
+    pieces = list(checkpoint.catalog.items_of(key))
     originals = [piece for piece in pieces if piece.copy_of_rank is None]
-    first = first_at.setdefault(
-        tuple(address_of(piece.location) for piece in originals) or key, key
-    )
+    addresses = tuple(address_of(piece.location) for piece in originals)
+    first = first_at.setdefault(addresses or key, key)
     described = KeyDescription(
         key=key,
         shards=len(originals),
@@ -114,7 +118,7 @@ def _stored_key(checkpoint: Checkpoint, key: str, first_at: dict[object, str]) -
     return described
 
 
-def _of_file(file: SingleFile, selection: Selection, trust_pickle: bool) -> Description:
+def _of_file(file: SingleFile, selection: Selection, trust_pickle: bool) -> Inspection:
     values = contents_of(file, trust_pickle=trust_pickle, check=False).values
     selection.check_against(list(values))
     first_keys: dict[LazyTensor, str] = {}
@@ -128,7 +132,7 @@ def _of_file(file: SingleFile, selection: Selection, trust_pickle: bool) -> Desc
             if (first := first_keys.setdefault(value, key)) != key:
                 described.tied_to, described.stored_bytes = first, 0
     sizes = file.sizes()
-    return Description(
+    return Inspection(
         path=file.url,
         format=file.kind,
         created=utc(file.directory.modified(next(iter(sizes)))),

@@ -15,7 +15,7 @@ _MAPPINGS = (collections.OrderedDict, collections.Counter)
 
 
 class PathStep(NamedTuple):
-    """From a container of this kind to one of its members."""
+    """One step of a path: from a container of this kind to its member under `key`."""
 
     kind: type
     key: Any
@@ -29,7 +29,7 @@ def key_of(typed_path: TypedPath) -> str:
 
 
 def typed_paths(state: Any) -> Iterator[tuple[TypedPath, Any]]:
-    """What DCP would store under a key of its own, and the empty mappings that it would drop."""
+    """Yields what DCP would store under a key of its own, and the empty mappings that it drops."""
 
     def members(path: KeyPath, value: Any) -> list[tuple[PathStep, Any]] | None:
         is_list = isinstance(value, list) and is_flattened(value)
@@ -42,7 +42,7 @@ def typed_paths(state: Any) -> Iterator[tuple[TypedPath, Any]]:
 
 
 def nested(values: Sequence[tuple[TypedPath, Any]], depth: int = 0) -> Any:
-    """The reverse of `typed_paths`. A list gets None in place of members that were left out."""
+    """Builds the containers that `typed_paths` took apart. A list gets None for missing members."""
     members = collections.defaultdict(list)
     for typed_path, value in values:
         if len(typed_path) > depth:
@@ -60,7 +60,7 @@ def nested(values: Sequence[tuple[TypedPath, Any]], depth: int = 0) -> Any:
 
 
 class Selection(NamedTuple):
-    """A glob may fit a key before its prefixes are stripped, or after."""
+    """Chooses and renames keys. A glob may fit a key before its prefixes are changed, or after."""
 
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
@@ -78,7 +78,7 @@ class Selection(NamedTuple):
         return typed_path
 
     def apply(self, by_key: Mapping[str, TypedPath]) -> dict[str, TypedPath]:
-        """The new path of each key that is wanted."""
+        """Returns the new path of each key that is wanted."""
         chosen = {
             key: self.stripped(typed_path) for key, typed_path in by_key.items() if self.wants(key)
         }
@@ -89,7 +89,7 @@ class Selection(NamedTuple):
         return chosen
 
     def check_against(self, keys: Sequence[str]) -> None:
-        """A glob or a prefix that fits no key is most likely mistyped."""
+        """Raises if a glob or a prefix fits none of `keys`, since it is most likely mistyped."""
         globs, left = (*self.include, *self.exclude), keys
         idle = [glob for glob in globs if not any(self._fits(key, [glob]) for key in keys)]
         for old, new in self._prefixes():
@@ -106,7 +106,7 @@ class Selection(NamedTuple):
         return any(_matches(form, glob) for form in forms for glob in globs)
 
     def _prefixes(self) -> list[tuple[str, str]]:
-        """Each old prefix and its new one. They end in a dot, unless they are empty."""
+        """Returns each old prefix with its new one. They end in a dot, unless they are empty."""
         pairs = [*((prefix, "") for prefix in self.strip_prefixes), *self.renames]
         return [(_dotted_prefix(old), _dotted_prefix(new)) for old, new in pairs]
 
@@ -116,7 +116,7 @@ def _dotted_prefix(prefix: str) -> str:
 
 
 def _matches(key: str, glob: str) -> bool:
-    """A glob also matches all below a key. Brackets may be meant as they stand."""
+    """Whether `glob` matches `key` or a key above it. Brackets may also be meant as they stand."""
     below = f"{glob.removesuffix('.')}."
     return f"{key}.".startswith(below) or fnmatchcase(key, glob) or fnmatchcase(key, f"{below}*")
 
@@ -137,7 +137,7 @@ Ending: TypeAlias = tuple[TypedPath, dict[Any, Any] | None]
 
 
 def endings_by_rank(catalog: Catalog) -> list[list[Ending]]:
-    """Ranks whose state dicts had the same form share one list."""
+    """Returns the paths in each rank's state dict. Ranks with the same form share one list."""
     metadata, known = catalog.metadata, {}
     encoded = [encoded_tree_spec(metadata, rank) for rank in range(catalog.world_size)]
     for rank, each in enumerate(encoded):
@@ -147,7 +147,7 @@ def endings_by_rank(catalog: Catalog) -> list[list[Ending]]:
 
 
 def nesting_of(catalog: Catalog) -> tuple[dict[str, TypedPath], list[Ending]]:
-    """Each key's path, and the empty mappings, of all ranks together."""
+    """Returns each key's path, and the empty mappings, of all ranks together."""
     distinct = {id(endings): endings for endings in endings_by_rank(catalog)}
     known: dict[str, Ending] = {}
     for endings in distinct.values():
@@ -162,9 +162,8 @@ def nesting_of(catalog: Catalog) -> tuple[dict[str, TypedPath], list[Ending]]:
         for typed_path in typed_paths.values()
         for depth in range(len(typed_path) + 1)
     }
-    return typed_paths, [
-        end for key, end in known.items() if end[1] is not None and key not in filled
-    ]
+    empty = [end for key, end in known.items() if end[1] is not None and key not in filled]
+    return typed_paths, empty
 
 
 def _endings(spec: TreeSpec) -> Iterator[Ending]:
@@ -179,16 +178,11 @@ def _endings(spec: TreeSpec) -> Iterator[Ending]:
 
 
 def _with_indices(typed_path: TypedPath, known: dict[str, Ending]) -> TypedPath:
-    """Stock turns an optimizer's indices into strings, which `load_state_dict` would pass over."""
+    """Turns an optimizer's indices, which stock made strings, back into integers."""
     for depth, (step, inner) in enumerate(itertools.pairwise(typed_path)):
         is_index = step.key == "state" and isinstance(inner.key, str) and inner.key.isdecimal()
-        if (
-            is_index
-            and key_of((*typed_path[:depth], PathStep(dict, "param_groups.0.params"))) in known
-        ):
-            return (
-                *typed_path[: depth + 1],
-                PathStep(inner.kind, int(inner.key)),
-                *typed_path[depth + 2 :],
-            )
+        sibling = (*typed_path[:depth], PathStep(dict, "param_groups.0.params"))
+        if is_index and key_of(sibling) in known:
+            index = PathStep(inner.kind, int(inner.key))
+            return *typed_path[: depth + 1], index, *typed_path[depth + 2 :]
     return typed_path

@@ -2,6 +2,7 @@
 
 import errno
 import re
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from typing import Any, Literal
@@ -21,14 +22,16 @@ from dcp_ext.fs.directory import Directory
 from dcp_ext.run import run_files
 from dcp_ext.run.retention import Retention, last_finite_step
 from dcp_ext.run.run_files import RECORD
-from dcp_ext.run.scan import Folder, Scan, Status
-from dcp_ext.tools.checkpoint import Checkpoint, check_record, utc, was_committed
+from dcp_ext.run.scan import Folder, Run, Scan, Status
+from dcp_ext.tools.checkpoint import Checkpoint, check_record, open_directories, utc, was_committed
 
 _NUMBER = re.compile(r"[0-9]+")
 _REMOTE_THREADS = 8
 
 
 class Step(msgspec.Struct, kw_only=True):
+    """One row of `ls`."""
+
     name: str
     step: int | None  # the last number in the folder's name
     status: Status
@@ -48,18 +51,45 @@ class Step(msgspec.Struct, kw_only=True):
 
 
 class Listing(msgspec.Struct, kw_only=True):
+    """The result of `ls`, and its JSON."""
+
     version: int = 1
     path: str
     steps: list[Step]
 
 
-def list_steps(root: Directory) -> Listing:
-    present = root.names()
-    if not present:
+def list_steps(path: str, options: Mapping[str, Any]) -> Listing:
+    """Lists the checkpoints in a directory, or that directory itself if it is one."""
+    [root] = open_directories([path], options)
+    if not (present := root.names()):
         raise CheckpointNotFoundError(f"{root.url!r} is empty or does not exist.")
     if _holds_a_save(present) or was_committed(root):
         last = _step_in(root.url.rstrip("/").rpartition("/")[2])
         return Listing(path=root.url, steps=_examine(root, ".", last))
+    run, steps = _judge_run(root)
+    folders, marks = {folder.name: folder for folder in run.folders}, _marks(run)
+
+    def steps_in(name: str) -> list[Step]:
+        if not (folder := folders.get(name)):
+            return _examine(root.child(name), name, _step_in(name))
+        found = _of_folder(root.child(name), folder)
+        for step in found:
+            for mark, numbers in marks.items():
+                setattr(step, mark, folder.status == "committed" and folder.step in numbers)
+            step.not_finite = bool(folder.record and folder.record.non_finite)
+            is_unusable = step.status in ("damaged", "unrecognised")
+            step.refused = is_unusable or folder.status == "unrecognised"
+        return found
+
+    with ThreadPoolExecutor(1 if root.is_local else _REMOTE_THREADS) as pool:
+        steps += (step for found in pool.map(steps_in, present) for step in found)
+    _spread_damage(steps)
+    steps.sort(key=lambda each: (each.step is None, each.step or 0, each.name))
+    return Listing(path=root.url, steps=steps)
+
+
+def _judge_run(root: Directory) -> tuple[Run, list[Step]]:
+    """Examines every step. Returns the run, and an entry for each damaged rollback file."""
     scan = Scan(root)
     scan.examine(scan.steps.values())
     rollbacks, damaged = [], []
@@ -68,42 +98,24 @@ def list_steps(root: Directory) -> Listing:
             rollbacks.append(run_files.read(root, name, run_files.Rollback))
         except CorruptCheckpointError as error:
             damaged.append(Step(name=name, step=None, status="damaged", problem=str(error)))
-    run = scan.judged(rollbacks)
-    folders, retention = {folder.name: folder for folder in run.folders}, Retention.recorded(run)
-    best = retention.best_steps(run)[: retention.keep_best or 1]
-    outdated, last_finite = set[int](), None
-    if latest := run.latest():
-        outdated = retention.outdated(run, latest)
-        outdated -= retention.expired(run, latest)
-        last_finite = last_finite_step(run, latest)
+    return scan.judged(rollbacks), damaged
 
-    def steps_in(name: str) -> list[Step]:
-        if folder := folders.get(name):
-            found = _of_folder(root.child(name), folder)
-            for step in found:
-                is_committed = folder.status == "committed"
-                step.best = is_committed and folder.step in best
-                step.pinned = is_committed and any(pin.step == folder.step for pin in run.pins)
-                step.base_only = is_committed and folder.step in outdated
-                step.not_finite = bool(folder.record and folder.record.non_finite)
-                step.last_finite = is_committed and folder.step == last_finite
-                step.refused = folder.status == "unrecognised" or step.status in (
-                    "damaged",
-                    "unrecognised",
-                )
-            return found
-        return _examine(root.child(name), name, _step_in(name))
 
-    with ThreadPoolExecutor(1 if root.is_local else _REMOTE_THREADS) as pool:
-        steps = [step for found in pool.map(steps_in, present) for step in found]
-    steps += damaged
-    _spread_damage(steps)
-    steps.sort(key=lambda each: (each.step is None, each.step or 0, each.name))
-    return Listing(path=root.url, steps=steps)
+def _marks(run: Run) -> dict[str, Collection[int | None]]:
+    """Returns the committed steps that get each of these fields of `Step`."""
+    if not (latest := run.latest()):
+        return {}
+    retention = Retention.recorded(run)
+    return {
+        "best": retention.best_steps(run)[: retention.keep_best or 1],
+        "pinned": {pin.step for pin in run.pins},
+        "base_only": retention.outdated(run, latest) - retention.expired(run, latest),
+        "last_finite": [last_finite_step(run, latest)],
+    }
 
 
 def _spread_damage(steps: list[Step]) -> None:
-    """From each damaged step to the deltas that need it."""
+    """Marks each delta as damaged whose base is."""
     damaged = set()
     for step in sorted(steps, key=lambda each: each.step or 0):
         if step.status == "committed" and step.base in damaged:
@@ -122,6 +134,7 @@ def _holds_a_save(present: list[str]) -> bool:
 
 
 def _of_folder(directory: Directory, folder: Folder) -> list[Step]:
+    """Describes a folder that is named like a step, by its files and by its record."""
     if folder.error and not isinstance(folder.error, AccessDeniedError):
         raise folder.error
     steps = _examine(directory, folder.name, folder.step)
@@ -140,7 +153,7 @@ def _of_folder(directory: Directory, folder: Folder) -> list[Step]:
 
 
 def _examine(directory: Directory, name: str, number: int | None) -> list[Step]:
-    """The save in `directory`, or else, if that is a numbered folder, those directly in it."""
+    """Describes the save in `directory`, or else those directly in it, if its name has a number."""
     step = Step(name=name, step=number, status="committed")
     try:
         present = directory.names()
@@ -171,6 +184,7 @@ def _examine(directory: Directory, name: str, number: int | None) -> list[Step]:
 
 
 def _describe(checkpoint: Checkpoint, step: Step) -> None:
+    """Fills in `step` from the metadata. Raises if its base or its record is damaged."""
     catalog = checkpoint.catalog
     step.format = "dcp_ext" if catalog.manifest else "stock"
     step.stored_bytes = sum(catalog.file_sizes().values())

@@ -23,12 +23,16 @@ from dcp_ext.tools.keys import endings_by_rank, key_of
 
 
 class FileNeed(msgspec.Struct):
+    """How much of one file a rank reads."""
+
     file: str
     size: int
     read_bytes: int
 
 
 class RankPlan(msgspec.Struct):
+    """What one rank reads from storage and gets from peers."""
+
     rank: int
     files: list[FileNeed]
     read_bytes: int
@@ -36,6 +40,8 @@ class RankPlan(msgspec.Struct):
 
 
 class LoadPlan(msgspec.Struct, kw_only=True):
+    """The result of `plan`, and its JSON."""
+
     version: int = 1
     path: str
     world_size: int
@@ -44,7 +50,7 @@ class LoadPlan(msgspec.Struct, kw_only=True):
 
 
 def plan_load(checkpoint: Checkpoint, only_rank: int | None) -> LoadPlan:
-    """Takes all files to be there, so that it runs where only the metadata has arrived."""
+    """Plans a load of the whole state. It needs only the metadata, and assumes all files exist."""
     count = checkpoint.catalog.world_size
     if only_rank is not None and not 0 <= only_rank < count:
         raise ValueError(f"There is no rank {only_rank}: ranks 0 to {count - 1} saved it.")
@@ -76,7 +82,7 @@ def plan_load(checkpoint: Checkpoint, only_rank: int | None) -> LoadPlan:
 
 
 def _add_files_of(base: Base, delta: Directory, ranks: list[RankPlan]) -> None:
-    """A rank needs at most the base's files of those ranks whose files it reads in the delta."""
+    """Adds a base's files: at most those of the ranks whose files are read in the delta."""
     if not (folder := find_base(delta, base)):
         raise CorruptCheckpointError(
             f"The base {base.name!r} of {delta.url!r} is missing or replaced."
@@ -86,15 +92,14 @@ def _add_files_of(base: Base, delta: Directory, ranks: list[RankPlan]) -> None:
         path = f"../{split_name(folder.url)[1]}/{name}"
         by_writer[names.writer_of(name)].append(FileNeed(path, size, size))
     for rank in ranks:
-        for writer in sorted(
-            {names.writer_of(need.file) for need in rank.files} & {*by_writer}, key=str
-        ):
+        writers = {names.writer_of(need.file) for need in rank.files}
+        for writer in sorted(writers & by_writer.keys(), key=str):
             rank.files += by_writer[writer]
             rank.read_bytes += sum(need.size for need in by_writer[writer])
 
 
 def _reads_by_rank(catalog: Catalog) -> list[list[ReadItem]]:
-    """A rank asks for what it stored, and for each unsharded value under a key that it had."""
+    """Guesses each rank's reads: what it stored, and the unsharded values under its keys."""
     count, by_rank = catalog.world_size, endings_by_rank(catalog)
     distinct = {id(endings): endings for endings in by_rank}
     keys = {form: {key_of(path) for path, _ in endings} for form, endings in distinct.items()}
@@ -121,6 +126,7 @@ def _read_of(piece: ItemCopy, kind: type[ReadItem]) -> ReadItem:
 def _rank_plan(
     catalog: Catalog, sizes: dict[str, int], rank: int, reads: list[ReadItem], route: Route
 ) -> RankPlan:
+    """Adds up, by file, the items that `route` has this rank read or receive."""
     served: dict[ItemAddress, int] = {}
     received: dict[ItemAddress, int] = {}
     for transfer in route.transfers:

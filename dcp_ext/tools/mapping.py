@@ -34,7 +34,7 @@ def open_checkpoint(
 
 
 class OpenCheckpoint(Mapping[str, Any]):
-    """Each look-up reads and verifies the value. Tensors come whole, on the CPU."""
+    """A checkpoint as a mapping. Each look-up reads and verifies a whole value, on the CPU."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # A mapping's would read everything.
 
@@ -78,7 +78,7 @@ class OpenCheckpoint(Mapping[str, Any]):
 
 
 class StoredTensor:
-    """Has `shape` and `dtype`. Indexing it with integers, slices and `...` reads only that part."""
+    """A tensor's `shape` and `dtype`. An index of integers, slices and `...` reads that part."""
 
     def __init__(
         self, dtype: torch.dtype, shape: torch.Size, read: Callable[[Box], torch.Tensor]

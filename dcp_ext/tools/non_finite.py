@@ -1,17 +1,11 @@
 """`verify --finite`: which stored tensors hold NaN or infinity."""
 
-from collections.abc import Sequence
-
 import msgspec
 import torch
 
-from dcp_ext.errors import CorruptCheckpointError
-from dcp_ext.fs.directory import Directory
-from dcp_ext.run.pruning import WholeRun
 from dcp_ext.tensors.buffers import MiB
 from dcp_ext.tensors.tree import LazyTensor
 from dcp_ext.tensors.views import DTYPE_NAMES, is_dense
-from dcp_ext.tools.checkpoint import Checkpoint
 from dcp_ext.tools.contents import ChunkedTensor, Openable, Value, contents_of
 
 _AT_ONCE = 4 * MiB  # elements
@@ -26,10 +20,13 @@ class NonFinite(msgspec.Struct):
     step: int | None = None
 
 
-def non_finite_in(source: Openable, *, trust_pickle: bool) -> list[NonFinite]:
+def non_finite_in(
+    source: Openable, *, trust_pickle: bool = False, step: int | None = None
+) -> list[NonFinite]:
+    """Returns the tensors that hold NaN or infinity. `step` only labels them."""
     contents, found = contents_of(source, trust_pickle=trust_pickle), []
     for key, first in contents.values.items():
-        entry = NonFinite(key, 0, 0)
+        entry = NonFinite(key, 0, 0, step)
         for value in contents.per_rank.get(key, {0: first}).values():
             for tensor in _float_tensors(value):
                 _count(tensor, entry)
@@ -38,22 +35,8 @@ def non_finite_in(source: Openable, *, trust_pickle: bool) -> list[NonFinite]:
     return found
 
 
-def non_finite_in_run(roots: Sequence[Directory], steps: Sequence[int]) -> list[NonFinite]:
-    """A step that a job removes or replaces meanwhile is left out."""
-    whole, found = WholeRun(roots), list[NonFinite]()
-    for step in filter(whole.run.committed, steps):
-        try:
-            of_step = non_finite_in(Checkpoint(whole.folders_of(step)), trust_pickle=False)
-        except (CorruptCheckpointError, FileNotFoundError):
-            if not whole.has_changed(step):
-                raise
-        else:
-            found += (msgspec.structs.replace(each, step=step) for each in of_step)
-    return found
-
-
 def _float_tensors(value: Value) -> list[torch.Tensor]:
-    """Nothing is unpickled, so a tensor inside another value or of a subclass is not seen."""
+    """Reads a value's float tensors. It unpickles nothing, so it misses those in a pickle."""
     if isinstance(value, LazyTensor):
         if not _is_float(value.dtype):
             return []
@@ -64,7 +47,7 @@ def _float_tensors(value: Value) -> list[torch.Tensor]:
 
 
 def _is_float(dtype: torch.dtype) -> bool:
-    """Four-bit floats have neither NaN nor infinity."""
+    """Whether the dtype can hold NaN or infinity, which four-bit floats cannot."""
     return (dtype.is_floating_point or dtype.is_complex) and "float4" not in DTYPE_NAMES[dtype]
 
 

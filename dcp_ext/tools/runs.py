@@ -30,7 +30,8 @@ from dcp_ext.run.scan import Run
 from dcp_ext.tensors.buffers import MiB
 from dcp_ext.tools.checkpoint import Checkpoint, check_record, is_run, open_directories
 from dcp_ext.tools.contents import single_file_among
-from dcp_ext.tools.verification import Progress, verify
+from dcp_ext.tools.text import Progress
+from dcp_ext.tools.verification import verify
 
 _CHUNK_SIZE = 4 * MiB
 

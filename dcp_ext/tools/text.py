@@ -1,10 +1,17 @@
-"""Figures and users' text, as people read them in a terminal or on a page."""
+"""Figures, progress and users' text, as people read them in a terminal or on a page."""
 
+import itertools
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from datetime import datetime
+from typing import TypeAlias
+
+# Given a total of bytes, opens a bar, and yields the function that moves it on.
+Progress: TypeAlias = Callable[[int], AbstractContextManager[Callable[[int], None]]]
 
 
 def printable(text: object) -> str:
-    """`text` on one line, with control, direction and other invisible characters spelled out."""
+    """Returns `text` on one line, with control and other invisible characters spelled out."""
     text = str(text)
     if text.isprintable():
         return text
@@ -12,7 +19,7 @@ def printable(text: object) -> str:
 
 
 def human_size(size: float) -> str:
-    """Bytes in decimal units, to three digits."""
+    """Formats bytes in decimal units, to three digits."""
     for unit in ("B", "kB", "MB", "GB", "TB", "PB"):
         if abs(size) < 999.5 or unit == "PB":
             break
@@ -30,5 +37,17 @@ def moment(time: datetime) -> str:
     return f"{time:%Y-%m-%d %H:%M:%S}"
 
 
-def counted(count: int, singular: str, plural: str | None = None) -> str:
-    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def consecutive(numbers: Iterable[int]) -> list[range]:
+    """Splits ascending numbers into runs without gaps."""
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = ([number for _, number in group] for _, group in groups)
+    return [range(run[0], run[-1] + 1) for run in runs]
+
+
+def span(numbers: range) -> str:
+    """Returns text such as "3" or "0-7"."""
+    return f"{numbers[0]}-{numbers[-1]}" if numbers[1:] else str(numbers[0])

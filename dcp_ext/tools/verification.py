@@ -3,14 +3,12 @@
 import errno
 import functools
 import io
-import itertools
 import os
 import threading
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import IO, Any, TypeAlias, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Any, cast
 
 import msgspec
 
@@ -38,17 +36,17 @@ from dcp_ext.run.history import finished
 from dcp_ext.run.pruning import WholeRun
 from dcp_ext.run.run_files import RECORD
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum, empty_bytes
-from dcp_ext.tools.checkpoint import Checkpoint, check_record
-from dcp_ext.tools.non_finite import NonFinite
-from dcp_ext.tools.text import counted
-
-# Given a total of bytes, opens a bar, and yields the function that moves it on.
-Progress: TypeAlias = Callable[[int], AbstractContextManager[Callable[[int], None]]]
+from dcp_ext.tools.checkpoint import Checkpoint, check_record, is_run, open_directories
+from dcp_ext.tools.contents import open_source, single_file_among
+from dcp_ext.tools.non_finite import NonFinite, non_finite_in
+from dcp_ext.tools.text import Progress, counted
 
 _ZIP_END, _ZIP_END_SIZE = b"PK\x05\x06", 22
 
 
 class Damage(msgspec.Struct):
+    """One damaged place, and the keys that it affects."""
+
     file: str
     problem: str
     keys: list[str] = []
@@ -56,6 +54,8 @@ class Damage(msgspec.Struct):
 
 
 class Verification(msgspec.Struct, kw_only=True):
+    """The result of `verify`, and its JSON."""
+
     version: int = 1
     paths: list[str]
     sound: bool = True
@@ -71,7 +71,28 @@ class Verification(msgspec.Struct, kw_only=True):
         self.damage.append(damage)
 
 
-def verify_file(file: SingleFile, progress: Progress, *, trust_pickle: bool) -> Verification:
+def verify_paths(
+    paths: Sequence[str],
+    options: Mapping[str, Any],
+    progress: Progress,
+    *,
+    finite: bool,
+    trust_pickle: bool,
+) -> Verification:
+    """Verifies a run, a checkpoint or a file. With `finite`, it also looks for NaN and infinity."""
+    is_file = any(SingleFile.named(path, options) for path in paths)
+    if not is_file and is_run(roots := open_directories(paths, options)):
+        return _verify_run(roots, progress, finite)
+    if file := single_file_among(paths, options):
+        result = _verify_file(file, progress, trust_pickle)
+    else:
+        result = verify(open_directories(paths, options), progress)
+    if finite and result.sound:
+        result.non_finite = non_finite_in(open_source(paths, options), trust_pickle=trust_pickle)
+    return result
+
+
+def _verify_file(file: SingleFile, progress: Progress, trust_pickle: bool) -> Verification:
     sizes = file.sizes()
     result = Verification(paths=[file.url], files=len(sizes))
     try:
@@ -89,6 +110,7 @@ def verify_file(file: SingleFile, progress: Progress, *, trust_pickle: bool) -> 
 
 
 def _check_safetensors(file: SingleFile, result: Verification, progress: Progress) -> None:
+    """Checks the blocks of those safetensors that have checksums."""
     catalog = file.catalog()
     raw_files = {name: raw for name, raw in catalog.raw_files.items() if raw.has_checksums}
     if len(raw_files) < len(catalog.raw_files):
@@ -100,9 +122,12 @@ def _check_safetensors(file: SingleFile, result: Verification, progress: Progres
     _run_checks(catalog, found, result, progress)
 
 
-def verify_run(roots: Sequence[Directory], progress: Progress) -> Verification:
-    """Every step that has committed, unless it was set aside."""
-    result = Verification(paths=[root.url for root in roots], steps={})
+def _verify_run(roots: Sequence[Directory], progress: Progress, finite: bool) -> Verification:
+    """Verifies every step that has committed, unless it was set aside."""
+    steps: dict[int, bool] = {}
+    non_finite: list[NonFinite] = []
+    paths = [root.url for root in roots]
+    result = Verification(paths=paths, steps=steps, non_finite=non_finite if finite else None)
     try:
         whole = WholeRun(roots)
     except CorruptCheckpointError as error:
@@ -117,12 +142,12 @@ def verify_run(roots: Sequence[Directory], progress: Progress) -> Verification:
         else:
             result.notes.append(f"{folder.name!r} is {folder.status}, and was not checked.")
     for step in sorted({folder.step for folder in finished(whole.run)}):
-        own = _verify_step(whole, step, progress)
+        own = _verify_step(whole, step, progress, finite)
         if own is None:
             result.notes.append(f"Step {step} was removed or replaced meanwhile.")
             continue
-        assert result.steps is not None
-        result.steps[step] = own.sound
+        steps[step] = own.sound
+        non_finite += own.non_finite or ()
         result.files += own.files
         result.checked_bytes += own.checked_bytes
         result.notes += (f"Step {step}: {note}" for note in own.notes)
@@ -131,15 +156,19 @@ def verify_run(roots: Sequence[Directory], progress: Progress) -> Verification:
     return result
 
 
-def _verify_step(whole: WholeRun, step: int, progress: Progress) -> Verification | None:
-    """None if a job has removed or replaced it."""
+def _verify_step(
+    whole: WholeRun, step: int, progress: Progress, finite: bool
+) -> Verification | None:
+    """Verifies one step of a run. Returns None if a job has removed or replaced it meanwhile."""
     if not (folders := whole.folders_of(step)):
         damaged = next(folder for folder in finished(whole.run) if folder.step == step)
         damage = Damage(whole.scans[0].root.url_of(damaged.name), damaged.problem)
         return Verification(paths=[], sound=False, damage=[damage])
     try:
         result = verify(folders, progress)
-    except FileNotFoundError:
+        if finite and result.sound:
+            result.non_finite = non_finite_in(Checkpoint(folders), step=step)
+    except (CorruptCheckpointError, FileNotFoundError):
         if not whole.has_changed(step):
             raise
         return None
@@ -147,16 +176,11 @@ def _verify_step(whole: WholeRun, step: int, progress: Progress) -> Verification
 
 
 def verify(directories: Sequence[Directory], progress: Progress) -> Verification:
-    """Checks each file in every directory that has it."""
+    """Verifies one checkpoint. It checks each file in every directory that has it."""
     result = Verification(paths=[directory.url for directory in directories])
     present = {directory: set(directory.names()) for directory in directories}
     for directory, its_names in present.items():
-        for name in sorted(its_names):
-            if names.is_metadata(name):
-                _check_metadata(directory, name, result)
-            if names.is_metadata(name) or name == RECORD:
-                result.files += 1
-                result.checked_bytes += directory.size(name) or 0
+        _check_metadata(directory, sorted(its_names), result)
     try:
         checkpoint = Checkpoint(directories)
     except (CorruptCheckpointError, UnfinishedCheckpointError) as error:
@@ -184,12 +208,17 @@ def verify(directories: Sequence[Directory], progress: Progress) -> Verification
     return result
 
 
-def _check_metadata(directory: Directory, name: str, result: Verification) -> None:
-    """A load reads only the part of the metadata that it needs."""
-    try:
-        decode_metadata(directory.read(name, MAX_METADATA_SIZE))
-    except CorruptCheckpointError as error:
-        result.add(Damage(directory.url_of(name), str(error)))
+def _check_metadata(directory: Directory, present: list[str], result: Verification) -> None:
+    """Decodes each metadata file whole, whereas a load reads only the part that it needs."""
+    for name in present:
+        if names.is_metadata(name):
+            try:
+                decode_metadata(directory.read(name, MAX_METADATA_SIZE))
+            except CorruptCheckpointError as error:
+                result.add(Damage(directory.url_of(name), str(error)))
+        if names.is_metadata(name) or name == RECORD:
+            result.files += 1
+            result.checked_bytes += directory.size(name) or 0
 
 
 def _check_records(
@@ -203,6 +232,7 @@ def _check_records(
 
 
 def _check_files(checkpoint: Checkpoint, result: Verification, progress: Progress) -> None:
+    """Checks that each data file is in some directory, and that all its copies are sound."""
     found = []
     for name, pieces in checkpoint.catalog.by_file.items():
         sizes = {directory: directory.size(name) for directory in checkpoint.directories}
@@ -241,6 +271,7 @@ def _run_checks(
     result: Verification,
     progress: Progress,
 ) -> None:
+    """Reads the files side by side. `found` has each one's directory, name and size."""
     checks = []
     with (
         progress(sum(size for _, _, size in found)) as advance,
@@ -259,7 +290,7 @@ def _run_checks(
 
 
 class FileCheck:
-    """A file for the read loop that notes damage and goes on, where a load would stop."""
+    """Checks one file. To the read loop it is a file that notes damage and goes on."""
 
     def __init__(
         self,
@@ -275,9 +306,10 @@ class FileCheck:
         self.is_local = directory.is_local
         self._advance = advance
         self._lock = threading.Lock()
-        self._pieces: dict[ItemAddress, list[ItemCopy]] = defaultdict(list)
+        self._pieces = pieces
+        self._by_address: dict[ItemAddress, list[ItemCopy]] = defaultdict(list)
         for piece in pieces:
-            self._pieces[address_of(piece.location)].append(piece)
+            self._by_address[address_of(piece.location)].append(piece)
 
     def submit(self, size: int, record: FileRecord | RawFile | None, pipeline: Pipeline) -> None:
         if isinstance(record, RawFile):
@@ -295,17 +327,14 @@ class FileCheck:
         self._count(sum(map(len, buffers)))
 
     def read_again(self, key: str, block: Block, buffer: Bytes) -> None:
-        """Alone, since it may have been damaged on the way."""
-        in_file = itertools.chain(*self._pieces.values())
-        pieces = [piece for piece in in_file if piece.location.offset <= block.offset < piece.end]
+        """Reads a block that failed its checksum again, as it may have been damaged in transit."""
+        pieces = [p for p in self._pieces if p.location.offset <= block.offset < p.end]
         if not self._read(block.offset, [buffer]):
             self._note(f"block {block.number} cannot be read", pieces, block.offset)
         elif not block.is_intact(buffer):
             self._note(f"block {block.number} fails its checksum", pieces, block.offset)
 
-    def _note(self, problem: str, pieces: Sequence[ItemCopy] | None, offset: int | None) -> None:
-        """Without `pieces`, the whole file is of no use to a load."""
-        affected = itertools.chain(*self._pieces.values()) if pieces is None else pieces
+    def _note(self, problem: str, affected: Sequence[ItemCopy], offset: int | None) -> None:
         self.damage.append(Damage(self._url, problem, sorted({p.key for p in affected}), offset))
 
     def _count(self, size: int) -> None:
@@ -314,7 +343,7 @@ class FileCheck:
             self._advance(size)
 
     def _read(self, offset: int, buffers: Sequence[Bytes]) -> bool:
-        """False where the medium fails. An outage or a refusal says nothing about the bytes."""
+        """Returns False if the medium fails. An outage or a refusal is no damage, and raises."""
         try:
             self._reader.read_into(offset, buffers)
         except StorageError as error:
@@ -325,7 +354,7 @@ class FileCheck:
 
     def _submit_blocks(self, size: int, record: FileRecord, pipeline: Pipeline) -> None:
         if size != record.size:
-            self._note(f"it has {size} bytes, not {record.size}", None, None)
+            self._note(f"it has {size} bytes, not {record.size}", self._pieces, None)
             if size < record.size:
                 return
         footer = empty_bytes(record.footer_size)
@@ -334,10 +363,10 @@ class FileCheck:
             if not is_read or checksum([footer]) != record.footer_checksum:
                 raise CorruptCheckpointError("its block table is damaged, or from another save")
             records = decode_footer(footer)
-            for (_, offset), [piece, *_] in self._pieces.items():
+            for (_, offset), [piece, *_] in self._by_address.items():
                 from_record(piece.key, piece.location, records.get(offset))
         except CorruptCheckpointError as error:
-            self._note(str(error), None, record.footer_offset)
+            self._note(str(error), self._pieces, record.footer_offset)
             return
         self._count(record.footer_size)
         queue = ReadQueue(pipeline)
@@ -350,24 +379,21 @@ class FileCheck:
         self._count(min(file.tensors, default=file.size))  # the header, which has been checked
         queue = ReadQueue(pipeline)
         for offset, (layout, _) in file.tensors.items():
-            queue.read(
-                self,
-                Sink(),
-                raw_tensor("", StorageInfo("", offset, layout.size), file, BLOCK_SIZE).blocks,
-            )
+            item = raw_tensor("", StorageInfo("", offset, layout.size), file, BLOCK_SIZE)
+            queue.read(self, Sink(), item.blocks)
         queue.flush()
 
     def _submit_archives(self, size: int, pipeline: Pipeline) -> None:
-        if lost := [piece for each in self._pieces.values() for piece in each if piece.end > size]:
+        if lost := [piece for piece in self._pieces if piece.end > size]:
             self._note(f"it has {size} bytes, not {lost[-1].end}", lost, None)
-        for pieces in self._pieces.values():
+        for pieces in self._by_address.values():
             if pieces[0].end <= size:
                 location = pieces[0].location
                 cost = 2 * location.length if location.transform_descriptors else 0
                 pipeline.submit(functools.partial(self._check_archive, pieces), cost)
 
     def _check_archive(self, pieces: list[ItemCopy], _: Worker) -> None:
-        """Stock's items are zip archives, whose CRCs cover their records."""
+        """Checks one of stock's items, which is a zip archive with CRCs."""
         piece, location = pieces[0], pieces[0].location
         try:
             descriptors = location.transform_descriptors or ()
@@ -388,7 +414,7 @@ class FileCheck:
 
 
 def _check_zip(stream: IO[bytes], *, is_tensor: bool) -> bool:
-    """Whether it has CRCs. A planner may store other bytes, and torch may leave them out."""
+    """Checks an archive's CRCs. Returns False for other bytes, or if torch has left them out."""
     head = stream.read(10)
     if head[8:] == b'{"':
         raise UnsupportedFormatError("Stock's safetensors serialization has no reader.")

@@ -27,6 +27,8 @@ _READS = {"own": "own file", "foreign": "another rank's file", "peer": "received
 
 @dataclass(frozen=True)
 class Rectangle:
+    """One cell, bar or segment of a chart."""
+
     x: float
     y: float
     width: float
@@ -39,6 +41,8 @@ class Rectangle:
 
 @dataclass(frozen=True)
 class Chart:
+    """The shapes of one chart, in pixels."""
+
     width: float
     height: float
     x_ticks: list[tuple[float, str]]
@@ -48,6 +52,7 @@ class Chart:
 
 
 def heat_map(detail: Detail, world_size: int) -> Chart | None:
+    """Charts how much each rank has read from each rank's files. None if nothing was read."""
     per_cell, cells = detail.ranks_per_cell, [cell for cell in detail.cells if any(_sizes(cell))]
     if not cells:
         return None
@@ -85,6 +90,7 @@ def heat_map(detail: Detail, world_size: int) -> Chart | None:
 
 
 def timeline(detail: Detail, world_size: int, *, wide: bool) -> Chart | None:
+    """Charts each rank's phases. Where ranks share a row, it shows the gravest of them."""
     longest, per_row = max(rank.seconds for rank in detail.ranks), detail.ranks_per_cell
     if longest < 1e-6:
         return None
@@ -110,7 +116,7 @@ def timeline(detail: Detail, world_size: int, *, wide: bool) -> Chart | None:
 
 
 def over_the_run(operations: list[OperationSummary]) -> dict[str, Chart]:
-    """Of `Checkpointer`'s committed saves, by title. Past 100, a bar is the highest of several."""
+    """Charts `Checkpointer`'s committed saves, by title. Past 100, a bar is the highest of some."""
     saves = [each for each in operations if each.step is not None and each.outcome == "committed"]
     if len(saves) < 2:
         return {}
@@ -142,7 +148,7 @@ def _bars(points: list[tuple[int | None, float]], show: Callable[[Any], str], st
 
 
 def largest_groups(detail: Detail) -> list[Group]:
-    """Those that are large enough to draw, and the others as one."""
+    """Returns the groups that are large enough to draw, and then the others as one."""
     total = sum(group.raw_bytes for group in detail.groups)
     named = (group for group in detail.groups if group.name != OTHER_GROUP)
     shown = [group for group in named if group.raw_bytes > total / 500][:_MOST_GROUPS]
@@ -160,7 +166,7 @@ def _sizes(cell: Cell) -> tuple[int, int, int]:
 
 
 def _segments(rank: Rank, longest: float) -> Iterator[tuple[str, str, float]]:
-    """Name, style and seconds."""
+    """Yields the name, the style and the seconds of each part of a rank's row."""
     for name, seconds in rank.phases.items():
         yield name, name if name in _PHASES else "unknown", seconds
     if rank.outcome == UNFINISHED:
@@ -179,6 +185,7 @@ def _rank_ticks(cells: int, per_cell: int, pitch: float) -> list[tuple[float, st
 
 
 def _round_steps(limit: float) -> list[float]:
+    """Returns up to six round numbers of seconds for an axis that ends at `limit`."""
     unit = 60 if limit >= 600 else 1  # Long times are shown in minutes.
     magnitude = unit * 10.0 ** math.floor(math.log10(limit / unit / 6))
     step = next(magnitude * factor for factor in (1, 2, 5, 10) if limit / magnitude / factor < 7)

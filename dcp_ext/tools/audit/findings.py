@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from dcp_ext.tools.audit.summary import UNFINISHED, Finding, OperationSummary, Rank, Source
-from dcp_ext.tools.text import counted, human_size, human_time
+from dcp_ext.tools.audit.summary import UNFINISHED, Finding, OperationSummary, Rank, WriterReads
+from dcp_ext.tools.text import consecutive, counted, human_size, human_time, span
 
 _EXAMPLES = 3
 _LONGEST_ERROR = 600
@@ -28,7 +28,7 @@ _MOST_SOURCES = 2
 
 
 def findings_of(operation: OperationSummary) -> list[Finding]:
-    """The gravest first."""
+    """Returns what stands out in the operation, the gravest first."""
     assert operation.detail
     checks = (_failures, _gaps, _locality, _waste, _hindrances, _straggler, _imbalance, _values)
     found = [each for check in checks for each in check(operation, operation.detail.ranks)]
@@ -60,7 +60,7 @@ def _gaps(operation: OperationSummary, ranks: list[Rank]) -> Iterator[Finding]:
         yield Finding("problem", "uncommitted", text)
     if len(ranks) < operation.world_size:
         edges = [-1, *(rank.rank for rank in ranks), operation.world_size]
-        spans = [(low + 1, high - 1) for low, high in itertools.pairwise(edges) if high > low + 1]
+        spans = [range(a + 1, b) for a, b in itertools.pairwise(edges) if b > a + 1]
         text = f"{_spans_named(spans)} left no log here, so the figures are incomplete."
         yield Finding("warning", "missing ranks", text)
 
@@ -95,7 +95,7 @@ def _foreign_read(rank: Rank) -> str:
     return text
 
 
-def _because(source: Source) -> str:
+def _because(source: WriterReads) -> str:
     reasons = {reason: size for reason, size in source.reasons.items() if reason != "from peer"}
     if not reasons:
         return ""
@@ -185,22 +185,19 @@ def _stands_out(figure: float, usual: float, noticeable: float) -> bool:
 
 
 def _named(ranks: Iterable[Rank]) -> str:
-    spans: list[tuple[int, int]] = []
-    for number in sorted(rank.rank for rank in ranks):
-        continues = spans and spans[-1][1] == number - 1
-        spans.append((spans.pop()[0] if continues else number, number))
-    return _spans_named(spans)
+    return _spans_named(consecutive(sorted(rank.rank for rank in ranks)))
 
 
-def _spans_named(spans: list[tuple[int, int]]) -> str:
-    """Such as "Rank 3", or "Ranks 0-7, 9, 12 and 40 more"."""
-    sizes = [last - first + 1 for first, last in spans]
-    names = [str(first) if first == last else f"{first}-{last}" for first, last in spans[:5]]
+def _spans_named(spans: list[range]) -> str:
+    """Returns text such as "Rank 3", or "Ranks 0-7, 9, 12 and 40 more"."""
+    sizes = list(map(len, spans))
     more = f" and {sum(sizes[5:]):,} more" if sizes[5:] else ""
-    return f"Rank{'s' * (sum(sizes) > 1)} {', '.join(names)}{more}"
+    return f"Rank{'s' * (sum(sizes) > 1)} {', '.join(map(span, spans[:5]))}{more}"
 
 
 class Table(NamedTuple):
+    """Cells that are ready for the terminal or the page."""
+
     headers: list[str]
     rows: list[list[str]]
     figures: set[str]  # the headers of the columns that align right
@@ -224,12 +221,13 @@ def key_figures(operation: OperationSummary) -> dict[str, str]:
 
 
 def concerns(operation: OperationSummary) -> str:
+    """Names the kinds of problems and warnings that the outcome does not tell already."""
     kinds = (finding.kind for finding in operation.findings if finding.level != "note")
     return ", ".join(kind for kind in dict.fromkeys(kinds) if kind != operation.outcome)
 
 
 def rank_table(operation: OperationSummary) -> Table:
-    """All ranks if they are few, or else those that failed, then the slowest."""
+    """Lists all ranks if they are few, or else those that failed and then the slowest."""
     assert operation.detail
     ranks, kind = operation.detail.ranks, operation.operation
     if len(ranks) > _MOST_RANKS:
@@ -266,7 +264,7 @@ def _sources(rank: Rank) -> str:
     return "; ".join([*shown, f"{more:,} more"] if more else shown)
 
 
-def _source(source: Source) -> str:
+def _source(source: WriterReads) -> str:
     writer = "unknown" if source.writer_rank is None else f"rank {source.writer_rank}"
     size = human_size(source.fetched_bytes + source.reasons.get("from peer", 0))
     return f"{writer}: {size}" + (f" ({', '.join(source.reasons)})" if source.reasons else "")

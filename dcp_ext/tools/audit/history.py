@@ -7,8 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import timedelta, timezone
 
+import msgspec
+
+from dcp_ext.audit.records import End, File, Key, Record, Start
 from dcp_ext.tools.audit.findings import findings_of
-from dcp_ext.tools.audit.lines import EndLine, FileLine, KeyLine, Line, Omissions, StartLine, parse
+from dcp_ext.tools.audit.lines import Header, Omissions, parse, start_time
 from dcp_ext.tools.audit.summary import (
     SUCCESSES,
     UNFINISHED,
@@ -18,9 +21,9 @@ from dcp_ext.tools.audit.summary import (
     OperationSummary,
     Rank,
     Slowest,
-    Source,
     Summary,
     Totals,
+    WriterReads,
 )
 
 OTHER_GROUP = "(other)"
@@ -36,12 +39,14 @@ _SAME_OPERATION = timedelta(minutes=1)
 
 @functools.lru_cache(maxsize=1 << 14)
 def group_of(key: str) -> str:
-    """A key's ends tell weights from moments: `optim.state.h.3.bias.exp_avg`, `optim.*.exp_avg`."""
+    """Returns a key's group, as `optim.*.exp_avg` for `optim.state.h.3.bias.exp_avg`."""
     first, *rest = _NUMBER.sub("*", key).split(".")
     return ".".join([first, "*", rest[-1]] if len(rest) > 1 else [first, *rest])
 
 
 class _Groups(dict[str, Group]):
+    """The totals of each group of keys. Past a limit, new groups count as one."""
+
     def __missing__(self, name: str) -> Group:
         name = name if len(self) < _MOST_GROUPS else OTHER_GROUP
         return self.setdefault(name, Group(name))
@@ -53,62 +58,62 @@ class _Groups(dict[str, Group]):
         group.stored_bytes += stored_bytes
 
 
-class _Sources(dict[int | None, Source]):
-    def __missing__(self, writer: int | None) -> Source:
-        return self.setdefault(writer, Source(writer))
-
-
 class RankTally:
-    def __init__(self, start: StartLine) -> None:
-        self.start = start
-        self.rank = Rank(start.rank, start.host)
+    """Adds up the records of one rank in one operation."""
+
+    def __init__(self, header: Header, start: Start) -> None:
+        self.operation_id, self.start, self.time = header.operation_id, start, start_time(start)
+        self.rank = Rank(header.rank, start.host)
         self.groups = _Groups()
-        self.sources = _Sources()
+        self.sources: dict[int | None, WriterReads] = {}
         self.casts: Counter[str] = Counter()
         self._largest: dict[int | None, tuple[bool, int]] = {}
         self._is_save = start.operation == "save"
 
-    def add_file(self, line: FileLine) -> None:
+    def add_file(self, record: File) -> None:
         rank = self.rank
         rank.files += 1
         if self._is_save:
-            rank.written_bytes += line.stored_bytes
+            rank.written_bytes += record.stored_bytes
             return
-        rank.fetched_bytes += line.stored_bytes
-        if line.writer_rank == rank.rank:
-            rank.own_bytes += line.stored_bytes
+        rank.fetched_bytes += record.stored_bytes
+        if record.writer_rank == rank.rank:
+            rank.own_bytes += record.stored_bytes
         else:
-            rank.foreign_bytes += line.stored_bytes
-        rank.fallback_bytes += line.fallback_bytes
-        rank.requests += line.requests
-        source = self.sources[line.writer_rank]
-        source.fetched_bytes += line.stored_bytes
-        source.requests += line.requests
+            rank.foreign_bytes += record.stored_bytes
+        rank.fallback_bytes += record.fallback_bytes
+        rank.requests += record.requests
+        source = self._source(record.writer_rank)
+        source.fetched_bytes += record.stored_bytes
+        source.requests += record.requests
 
-    def add_key(self, line: KeyLine) -> None:
-        rank, size = self.rank, line.stored_bytes
+    def add_key(self, record: Key) -> None:
+        rank, size = self.rank, record.stored_bytes
         rank.items += 1
-        rank.raw_bytes += line.raw_bytes
-        if line.cast:
-            self.casts[line.cast] += 1
-        if line.reason != "for peers":
-            self.groups.add(group_of(line.key), 1, line.raw_bytes, size)
+        rank.raw_bytes += record.raw_bytes
+        if record.cast:
+            self.casts[record.cast] += 1
+        if record.reason != "for peers":
+            self.groups.add(group_of(record.key), 1, record.raw_bytes, size)
             rank.needed_bytes += 0 if self._is_save else size
-        if line.reason:
-            source = self.sources[line.writer_rank]
-            source.reasons[line.reason] = source.reasons.get(line.reason, 0) + size
+        if record.reason:
+            source = self._source(record.writer_rank)
+            source.reasons[record.reason] = source.reasons.get(record.reason, 0) + size
             # A key that was fetched explains a read. One that a peer passed on does not.
-            weight = (line.reason != "from peer", size)
-            if weight > self._largest.get(line.writer_rank, (False, -1)):
-                self._largest[line.writer_rank], source.largest_key = weight, line.key
+            weight = (record.reason != "from peer", size)
+            if weight > self._largest.get(record.writer_rank, (False, -1)):
+                self._largest[record.writer_rank], source.largest_key = weight, record.key
 
-    def add_end(self, line: EndLine) -> None:
+    def add_end(self, record: End) -> None:
         rank = self.rank
-        rank.outcome, rank.error = line.outcome, line.error
-        rank.seconds, rank.phases = line.seconds, line.phases
-        rank.peer_bytes, rank.retries = line.peer_bytes, line.retries
-        rank.blocked_seconds = line.blocked_seconds
-        rank.base, rank.base_bytes = line.base, line.base_bytes
+        rank.outcome, rank.error = record.outcome, record.error
+        rank.seconds, rank.phases = record.seconds, record.phases
+        rank.peer_bytes, rank.retries = record.peer_bytes, record.retries
+        rank.blocked_seconds = record.blocked_seconds
+        rank.base, rank.base_bytes = record.base, record.base_bytes
+
+    def _source(self, writer: int | None) -> WriterReads:
+        return self.sources.get(writer) or self.sources.setdefault(writer, WriterReads(writer))
 
 
 class _Matrix:
@@ -126,36 +131,36 @@ class _Matrix:
         cell.foreign_bytes += foreign
         cell.from_peer_bytes += from_peer
 
-    def add_cells(self, cells: Iterable[Cell]) -> None:
-        for cell in cells:
-            self.add(
-                cell.reader, cell.writer, cell.own_bytes, cell.foreign_bytes, cell.from_peer_bytes
-            )
-
     def make_room(self, rank: int) -> None:
         while rank >= self.width * _MOST_CELLS_ACROSS:
             narrow, self.cells = self.cells, {}
             self.width *= 2
-            self.add_cells(narrow.values())
+            for cell in narrow.values():
+                self.add(*msgspec.structs.astuple(cell))
 
 
 class OperationTally:
-    def __init__(self, start: StartLine) -> None:
-        self.start = start
-        self.world_size = start.world_size
+    """Adds up the ranks of one operation."""
+
+    def __init__(self, first: RankTally) -> None:
+        self.first = first
+        self.world_size = 0
         self.ranks: dict[int, Rank] = {}
-        self._time = start.time
+        self._time = first.time
         self._groups = _Groups()
         self._matrix = _Matrix()
         self._reasons: Counter[str] = Counter()
         self._casts: Counter[str] = Counter()
 
     def add(self, tally: RankTally) -> None:
-        rank = tally.rank
-        self._add_rank(tally.start, rank, tally.groups, tally.casts)
+        rank = self.ranks[tally.rank.rank] = tally.rank
+        self.world_size = max(self.world_size, tally.start.world_size, rank.rank + 1)
+        self._time = min(self._time, tally.time)
+        self._casts.update(tally.casts)
+        for group in tally.groups.values():
+            self._groups.add(group.name, group.items, group.raw_bytes, group.stored_bytes)
         for writer, source in tally.sources.items():
-            for reason, size in source.reasons.items():
-                self._reasons[reason] += size
+            self._reasons.update(source.reasons)
             if writer is not None:
                 own = source.fetched_bytes if writer == rank.rank else 0
                 from_peer = source.reasons.get("from peer", 0)
@@ -167,21 +172,14 @@ class OperationTally:
             lambda source: (source.fetched_bytes, sum(source.reasons.values())),
         )
 
-    def absorb(self, lone: "OperationTally") -> None:
-        """Takes in a rank that logged this operation under an id of its own."""
-        [rank] = lone.ranks.values()
-        self._add_rank(lone.start, rank, lone._groups, lone._casts)
-        self._reasons.update(lone._reasons)
-        self._matrix.add_cells(lone._matrix.cells.values())
-
     def summary(self) -> OperationSummary:
-        """All but the findings."""
-        start, ranks = self.start, [rank for _, rank in sorted(self.ranks.items())]
+        """Returns the summary, without findings."""
+        start, ranks = self.first.start, [rank for _, rank in sorted(self.ranks.items())]
         self._matrix.make_room(self.world_size - 1)
         groups = sorted(self._groups.values(), key=lambda group: -group.raw_bytes)
         cells = [cell for _, cell in sorted(self._matrix.cells.items())]
         return OperationSummary(
-            start.operation_id,
+            self.first.operation_id,
             start.operation,
             start.checkpoint,
             self._time.astimezone(timezone.utc),
@@ -199,14 +197,6 @@ class OperationTally:
             next(filter(None, (rank.base for rank in ranks)), None),
             **{name: sum(getattr(r, name) for r in ranks) for name in Totals.__struct_fields__},
         )
-
-    def _add_rank(self, start: StartLine, rank: Rank, groups: _Groups, casts: Counter[str]) -> None:
-        self.ranks[rank.rank] = rank
-        self.world_size = max(self.world_size, start.world_size, rank.rank + 1)
-        self._time = min(self._time, start.time)
-        self._casts.update(casts)
-        for group in groups.values():
-            self._groups.add(group.name, group.items, group.raw_bytes, group.stored_bytes)
 
     def _outcome(self) -> str:
         outcomes = {rank.outcome for rank in self.ranks.values()}
@@ -228,16 +218,16 @@ def _slowest(ranks: list[Rank]) -> Slowest | None:
 def summarise(
     files: Iterable[tuple[str, Iterable[bytes]]], *, last: int = 3, chosen: Sequence[str] = ()
 ) -> Summary:
-    """`files` are names and contents.
+    """Sums up a log, given each file's name and content.
 
     The operations whose ids start as one of `chosen` keep their detail, or without those, the
     `last` of each kind.
     """
-    history = _History(last, tuple(chosen))
+    log = LogTally(last, tuple(chosen))
     for name, chunks in files:
-        for line in parse(name, chunks, history.omissions):
-            history.add(line, name)
-    summary = history.finish()
+        for header, record in parse(name, chunks, log.omissions):
+            log.add(header, record, name)
+    summary = log.finish()
     if not summary.operations:
         raise ValueError(" ".join(["The log holds no audit records.", *summary.omissions]))
     for prefix in chosen:
@@ -246,7 +236,9 @@ def summarise(
     return summary
 
 
-class _History:
+class LogTally:
+    """Sorts records into ranks and operations, and sums each up as soon as it has ended."""
+
     def __init__(self, last: int, chosen: tuple[str, ...]) -> None:
         self.omissions = Omissions()
         self._last, self._chosen = last, chosen
@@ -255,29 +247,29 @@ class _History:
         self._closed: dict[str, OperationSummary] = {}
         self._detailed: defaultdict[str, list[OperationSummary]] = defaultdict(list)
 
-    def add(self, line: Line, where: str) -> None:
-        at = (line.operation_id, line.rank)
+    def add(self, header: Header, record: Record, where: str) -> None:
+        at = (header.operation_id, header.rank)
         tally = self._ranks.get(at)
         if not tally and self._has_ended(*at):
             self.omissions.add("record", "seen before", where)
-        elif isinstance(line, StartLine):
+        elif isinstance(record, Start):
             # If there is a tally, it is from a copy of this file that was taken before the end.
-            self._ranks[at] = RankTally(line)
+            self._ranks[at] = RankTally(header, record)
         elif not tally:
             self.omissions.add("record", "with no start record", where)
-        elif isinstance(line, KeyLine):
-            tally.add_key(line)
-        elif isinstance(line, FileLine):
-            tally.add_file(line)
-        else:
-            tally.add_end(line)
-            operation = self._fold(self._ranks.pop(at))
+        elif isinstance(record, Key):
+            tally.add_key(record)
+        elif isinstance(record, File):
+            tally.add_file(record)
+        elif isinstance(record, End):
+            tally.add_end(record)
+            operation = self._add_rank(self._ranks.pop(at))
             if len(operation.ranks) == operation.world_size and not _is_stray(operation):
-                self._close(self._open.pop(line.operation_id))
+                self._close(self._open.pop(header.operation_id))
 
     def finish(self) -> Summary:
         for tally in self._ranks.values():
-            self._fold(tally)
+            self._add_rank(tally)
         for operation in _reunited(self._open.values()):
             self._close(operation)
         operations = sorted(self._closed.values(), key=lambda operation: operation.time)
@@ -287,12 +279,11 @@ class _History:
         operation = self._open.get(operation_id)
         return rank in operation.ranks if operation else operation_id in self._closed
 
-    def _fold(self, tally: RankTally) -> OperationTally:
-        start = tally.start
-        if start.operation_id not in self._open:
-            self._open[start.operation_id] = OperationTally(start)
-        self._open[start.operation_id].add(tally)
-        return self._open[start.operation_id]
+    def _add_rank(self, tally: RankTally) -> OperationTally:
+        if not (operation := self._open.get(tally.operation_id)):
+            operation = self._open[tally.operation_id] = OperationTally(tally)
+        operation.add(tally)
+        return operation
 
     def _close(self, tally: OperationTally) -> None:
         operation = tally.summary()
@@ -309,7 +300,7 @@ class _History:
 
 
 def _is_stray(operation: OperationTally) -> bool:
-    """A rank has an id of its own if it fails before planning ends, or uses no collectives."""
+    """Whether it is one rank with an id of its own: it failed early, or used no collectives."""
     if len(operation.ranks) > 1:
         return False
     [rank] = operation.ranks.values()
@@ -319,16 +310,14 @@ def _is_stray(operation: OperationTally) -> bool:
 def _reunited(operations: Iterable[OperationTally]) -> list[OperationTally]:
     """Gives each stray rank to an operation on that checkpoint, at that time, which lacks it."""
     hosts: defaultdict[tuple[str, str], list[OperationTally]] = defaultdict(list)
-    for operation in sorted(operations, key=lambda each: (_is_stray(each), each.start.time)):
-        start = operation.start
-        alike = hosts[start.operation, start.checkpoint]
-        fitting = (
-            host
-            for host in (reversed(alike) if _is_stray(operation) else ())
-            if start.rank not in host.ranks and abs(host.start.time - start.time) < _SAME_OPERATION
-        )
-        if host := next(fitting, None):
-            host.absorb(operation)
+    for operation in sorted(operations, key=lambda each: (_is_stray(each), each.first.time)):
+        first = operation.first
+        alike = hosts[first.start.operation, first.start.checkpoint]
+        for host in reversed(alike) if _is_stray(operation) else ():
+            is_close = abs(host.first.time - first.time) < _SAME_OPERATION
+            if is_close and first.rank.rank not in host.ranks:
+                host.add(first)
+                break
         else:
             alike.append(operation)
     return [host for alike in hosts.values() for host in alike]

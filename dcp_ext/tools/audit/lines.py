@@ -1,85 +1,45 @@
-"""Parses a log's lines. Unlike the writer's records, these admit what later releases may add."""
+"""Parses a log's lines into records, and notes those that it has to leave out."""
 
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 import msgspec
 
-from dcp_ext.audit.records import AUDIT_VERSION
+from dcp_ext.audit.records import AUDIT_VERSION, Amount, End, File, Key, Record, Start
 from dcp_ext.tools.text import counted
-
-Amount: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
-Seconds: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 _LONGEST_LINE = 4 << 20
 _BAD_LINES_BEFORE_GIVING_UP = 100
 
 
-class _Line(msgspec.Struct, tag_field="event", gc=False):
+class Header(msgspec.Struct, gc=False):
+    """The fields that every line has beside those of its record."""
+
     version: Annotated[int, msgspec.Meta(le=AUDIT_VERSION)]
     operation_id: str
     rank: Amount
 
 
-class StartLine(_Line, tag="start"):
-    operation: str
-    checkpoint: str
-    time: Annotated[datetime, msgspec.Meta(tz=True)]
-    user: str
-    host: str
-    world_size: Amount
-    step: Annotated[int, msgspec.Meta(ge=0)] | None = None
-
-
-class FileLine(_Line, tag="file"):
-    writer_rank: Amount | None
-    stored_bytes: Amount
-    requests: Amount = 0
-    fallback_bytes: Amount = 0
-
-
-class KeyLine(_Line, tag="key"):
-    key: str
-    writer_rank: Amount | None
-    raw_bytes: Amount
-    stored_bytes: Amount
-    reason: str | None = None
-    cast: str | None = None
-
-
-class EndLine(_Line, tag="end"):
-    outcome: str
-    seconds: Seconds
-    phases: dict[str, Seconds]
-    peer_bytes: Amount = 0
-    retries: Amount = 0
-    error: str | None = None
-    blocked_seconds: Seconds | None = None
-    base: str | None = None
-    base_bytes: Amount = 0
-
-
-Line: TypeAlias = StartLine | FileLine | KeyLine | EndLine
-
-
 class _AnyLine(msgspec.Struct):
+    """The fields that even the lines of later releases have."""
+
     version: int
     event: str = ""
 
 
 class _NewerVersionError(ValueError):
-    pass
+    """The line has a format version that this release cannot read."""
 
 
-_EVENTS = {kind.__struct_config__.tag for kind in (StartLine, FileLine, KeyLine, EndLine)}
-_decode = msgspec.json.Decoder(Line).decode
+_EVENTS = {kind.__struct_config__.tag for kind in (Start, File, Key, End)}
+_HEADER, _RECORD = msgspec.json.Decoder(Header), msgspec.json.Decoder(Start | File | Key | End)
 
 
 class Omissions:
-    """What had to be left out: of each kind, how much, and where it first occurred."""
+    """Counts what had to be left out, by kind, and notes where each kind first occurred."""
 
     def __init__(self) -> None:
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -97,8 +57,10 @@ class Omissions:
         ]
 
 
-def parse(name: str, chunks: Iterable[bytes], omissions: Omissions) -> Iterator[Line]:
-    """The known records of one file."""
+def parse(
+    name: str, chunks: Iterable[bytes], omissions: Omissions
+) -> Iterator[tuple[Header, Record]]:
+    """Yields the known records of one file, each with its line's header."""
     good = bad = 0
     for number, text in enumerate(_split(chunks), 1):
         try:
@@ -121,25 +83,33 @@ def parse(name: str, chunks: Iterable[bytes], omissions: Omissions) -> Iterator[
                 yield line
 
 
-def _parse_line(text: bytes) -> Line | None:
-    """None for a blank line or an unknown event."""
+def start_time(start: Start) -> datetime:
+    time: datetime = msgspec.convert(start.time, Annotated[datetime, msgspec.Meta(tz=True)])
+    return time
+
+
+def _parse_line(text: bytes) -> tuple[Header, Record] | None:
+    """Parses one line. Returns None for a blank one or an unknown event."""
     try:
-        line: Line = _decode(text)
+        header, record = _HEADER.decode(text), _RECORD.decode(text)
     except ValueError:
         if not text.strip():
             return None
         # Only json takes the lone surrogates that stand for a path's undecodable bytes.
         fields = json.loads(text)
-        header = msgspec.convert(fields, _AnyLine)
-        if header.version > AUDIT_VERSION:
+        line = msgspec.convert(fields, _AnyLine)
+        if line.version > AUDIT_VERSION:
             raise _NewerVersionError from None
-        if header.event and header.event not in _EVENTS:
+        if line.event and line.event not in _EVENTS:
             return None
-        line = msgspec.convert(fields, Line)
-    return line
+        header, record = msgspec.convert(fields, Header), msgspec.convert(fields, _RECORD.type)
+    if isinstance(record, Start):
+        start_time(record)  # raises if it is none
+    return header, record
 
 
 def _split(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Cuts chunks into lines. An endless line is cut too, so that memory stays bounded."""
     rest = b""
     for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")

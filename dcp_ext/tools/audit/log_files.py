@@ -23,6 +23,8 @@ _REQUESTS_AHEAD = 16
 
 
 class _File(NamedTuple):
+    """One file of a log."""
+
     directory: Directory
     name: str
     size: int
@@ -38,7 +40,7 @@ class LogFiles:
         self.size = sum(file.size for file in self._files)
 
     def read(self, advance: Callable[[int], None]) -> Iterator[tuple[str, Iterator[bytes]]]:
-        """Each file's name and its content, in chunks."""
+        """Yields each file's name, and its content in chunks."""
 
         def fetch(part: tuple[_File, int]) -> tuple[_File, bytes]:
             file, offset = part
@@ -96,7 +98,7 @@ def _read_chunk(file: _File, offset: int) -> bytes:
 
 
 def _map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Like `Executor.map`, which would hold every result at once."""
+    """Works like `Executor.map`, but holds only a few results at a time."""
     with ThreadPoolExecutor(_REQUESTS_AHEAD) as pool:
         pending: deque[Future[R]] = deque()
         for item in items:

@@ -29,7 +29,7 @@ def render_page(summary: Summary, logs: Sequence[str]) -> str:
 
 
 def _displayed(value: object) -> object:
-    """Escaping disarms markup. This also spells out what would hide or reorder text."""
+    """Prepares a value for the page. It spells out characters that would hide or reorder text."""
     if isinstance(value, float):
         return round(value, 2)
     return text.printable(value) if type(value) is str else value  # A subclass is a macro's HTML.

@@ -10,6 +10,8 @@ SUCCESSES = ("written", "committed", "loaded")
 
 
 class Totals(msgspec.Struct, kw_only=True):
+    """The counts that a rank and a whole operation both have."""
+
     files: int = 0
     items: int = 0
     raw_bytes: int = 0
@@ -25,7 +27,7 @@ class Totals(msgspec.Struct, kw_only=True):
     base_bytes: int = 0
 
 
-class Source(msgspec.Struct):
+class WriterReads(msgspec.Struct):
     """What one rank got from the files of one writer."""
 
     writer_rank: int | None
@@ -36,6 +38,8 @@ class Source(msgspec.Struct):
 
 
 class Rank(Totals):
+    """One rank's part in an operation."""
+
     rank: int
     host: str
     outcome: str = UNFINISHED
@@ -43,13 +47,13 @@ class Rank(Totals):
     seconds: float = 0.0
     phases: dict[str, float] = {}
     source_count: int = 0
-    sources: list[Source] = []
+    sources: list[WriterReads] = []
     blocked_seconds: float | None = None
     base: str | None = None
 
     @property
     def busy_phases(self) -> dict[str, float]:
-        """In `wait`, the committing rank spends the time of the slowest, and is not to blame."""
+        """The phases but `wait`, in which the committing rank only waits for the slowest."""
         return {name: seconds for name, seconds in self.phases.items() if name != "wait"}
 
     @property
@@ -58,11 +62,13 @@ class Rank(Totals):
 
     @property
     def gravity(self) -> tuple[bool, bool, float]:
-        """Where not every rank can be shown, those with the highest are."""
+        """Orders the ranks. Where not all can be shown, those with the highest are."""
         return self.outcome == "failed", self.outcome not in SUCCESSES, self.busy_seconds
 
 
 class Group(msgspec.Struct):
+    """The totals of keys that are named alike."""
+
     name: str
     items: int = 0
     raw_bytes: int = 0
@@ -70,7 +76,7 @@ class Group(msgspec.Struct):
 
 
 class Cell(msgspec.Struct):
-    """`reader` and `writer` are the first ranks of the cell."""
+    """The bytes that the ranks from `reader` on got from the files of those from `writer` on."""
 
     reader: int
     writer: int
@@ -80,6 +86,8 @@ class Cell(msgspec.Struct):
 
 
 class Detail(msgspec.Struct):
+    """What is kept only for the operations that are shown in full."""
+
     ranks: list[Rank]
     groups: list[Group]
     ranks_per_cell: int
@@ -87,6 +95,8 @@ class Detail(msgspec.Struct):
 
 
 class Slowest(msgspec.Struct):
+    """The rank that was busy longest, and its longest phase."""
+
     rank: int
     host: str
     seconds: float
@@ -95,12 +105,16 @@ class Slowest(msgspec.Struct):
 
 
 class Finding(msgspec.Struct):
+    """Something that stands out in an operation."""
+
     level: Literal["problem", "warning", "note"]
     kind: str
     text: str
 
 
 class OperationSummary(Totals):
+    """One save or load, over all ranks."""
+
     operation_id: str
     operation: str
     checkpoint: str
@@ -120,6 +134,8 @@ class OperationSummary(Totals):
 
 
 class Summary(msgspec.Struct):
+    """The whole log."""
+
     version: int
     omissions: list[str]
     operations: list[OperationSummary]  # oldest first

@@ -23,7 +23,7 @@ _SLACK = 10.0  # for a rank whose clock began later
 
 
 class StepFailedError(CheckpointError):
-    """The same on every rank."""
+    """A step has failed on some rank. Every rank raises the same."""
 
     def __init__(self, text: str, *, is_storages: bool) -> None:
         super().__init__(text)
@@ -31,11 +31,11 @@ class StepFailedError(CheckpointError):
 
 
 class RankLostError(CheckpointError):
-    """No further step can be taken."""
+    """A rank has stopped answering, so no further step can be taken."""
 
 
 class Ranks:
-    """Those that torchrun has started, or this process alone."""
+    """Runs steps on the ranks that torchrun has started, or in this process alone."""
 
     def __init__(self) -> None:
         store: dist.Store = dist.HashStore()
@@ -54,19 +54,19 @@ class Ranks:
             self.has_own_device = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= count
         self._rounds = itertools.count()
         self._step: Call[Any] | None = None
-        self._everyones(None, _ARRIVAL)
+        self._all_gather(None, _ARRIVAL)
         self._deadline = time.monotonic()
 
     @property
     def is_out_of_time(self) -> bool:
-        return any(self._everyones(time.monotonic() > self._deadline, _SLACK))
+        return any(self._all_gather(time.monotonic() > self._deadline, _SLACK))
 
     def allow(self, seconds: float) -> None:
-        """For all steps from now on, together."""
+        """Sets the time that all steps from now on may take together."""
         self._deadline = time.monotonic() + seconds
 
     def each(self, step: Callable[[], T]) -> list[T]:
-        """Every rank's result. A step that overruns is left behind on its thread."""
+        """Runs `step` on every rank, and returns all results. One that overruns is left behind."""
 
         def on_device() -> T:
             if self.device.type != "cpu":
@@ -75,10 +75,10 @@ class Ranks:
 
         left = max(self._deadline - time.monotonic(), 0)
         call = self._step = in_background(on_device, "doctor")
-        outcome = _Outcome(None, "It did not finish in the time that the doctor has.", True)
+        outcome = _StepResult(None, "It did not finish in the time that the doctor has.", True)
         if call.done.wait(left):
-            outcome = _failure(call.error) if call.error else _Outcome(call.result())
-        outcomes = self._everyones(outcome, left + _SLACK)
+            outcome = _failure(call.error) if call.error else _StepResult(call.result())
+        outcomes = self._all_gather(outcome, left + _SLACK)
         if failed := [(rank, each) for rank, each in enumerate(outcomes) if each.failure]:
             rank, first = failed[0]
             where = "" if len(failed) == self.size else f"On rank {rank}: "
@@ -86,11 +86,11 @@ class Ranks:
         return [each.result for each in outcomes]
 
     def let_step_end(self) -> None:
-        """After an interrupt. It would go on writing, and abort the process as that exits."""
+        """Waits for an interrupted step, which would go on writing and abort the exit."""
         if self._step:
             self._step.done.wait(_SLACK)
 
-    def _everyones(self, own: T, timeout: float) -> list[T]:
+    def _all_gather(self, own: T, timeout: float) -> list[T]:
         channel, name, deadline = self.channel, next(self._rounds), time.monotonic() + timeout
         awaited = 0
         try:
@@ -102,7 +102,7 @@ class Ranks:
                         channel.get(f"{name} of {awaited}", deadline - time.monotonic())
                     )
                 channel.put(str(name), collected)
-            everyones: list[T] = channel.get(str(name), timeout + _SLACK)
+            gathered: list[T] = channel.get(str(name), timeout + _SLACK)
         except AbortedError:
             raise RankLostError("Rank 0 has lost another rank.") from None
         except CheckpointError:
@@ -110,17 +110,19 @@ class Ranks:
                 self.rank, lost := RankLostError(f"Rank {awaited} has stopped answering.")
             )
             raise lost from None
-        return everyones
+        return gathered
 
 
-class _Outcome(NamedTuple):
+class _StepResult(NamedTuple):
+    """What a step returned on one rank, or why it failed."""
+
     result: Any
     failure: str = ""
     is_storages: bool = False
 
 
-def _failure(error: BaseException) -> _Outcome:
+def _failure(error: BaseException) -> _StepResult:
     if isinstance(error, CheckpointException):
         error = main_failure(failure for failure, _ in error.failures.values())
     text = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
-    return _Outcome(None, text, isinstance(error, StorageError))
+    return _StepResult(None, text, isinstance(error, StorageError))

@@ -15,7 +15,6 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from dcp_ext.errors import CheckpointError, CheckpointWarning
 from dcp_ext.fs.local import LocalDirectory
-from dcp_ext.fs.locations import Locations
 from dcp_ext.full_state.loading import load_full
 from dcp_ext.full_state.saving import save_full
 from dcp_ext.load.reader import CheckpointReader
@@ -23,16 +22,21 @@ from dcp_ext.planning.load_planner import LocalityLoadPlanner
 from dcp_ext.planning.save_planner import LocalitySavePlanner
 from dcp_ext.run.checkpointer import Checkpointer
 from dcp_ext.save.writer import CheckpointWriter
+from dcp_ext.tools.checkpoint import open_directories
 
 _State = dict[str, Any]
 
 
 class Cost(NamedTuple):
+    """What a save took on one rank."""
+
     seconds: float
     cpu_seconds: float
 
 
 class Timing(NamedTuple):
+    """What one rank has measured."""
+
     saving: Cost
     saving_directly: Cost | None  # None for a URL, or where direct I/O is refused
     loading: float
@@ -40,7 +44,7 @@ class Timing(NamedTuple):
 
 @dataclass(frozen=True)
 class RoundTrips:
-    """All ranks of the default group call each method together."""
+    """Saves and loads in each of the package's ways. All ranks call each method together."""
 
     root: str
     storage_options: Mapping[str, Any]
@@ -70,12 +74,12 @@ class RoundTrips:
         _compare(target, self._state(1))
 
     def timed(self, size: int) -> Timing:
-        """Of saving and loading `size` bytes on each rank."""
+        """Times a save and a load of `size` bytes on each rank."""
         noise = torch.empty(size // 8, dtype=torch.int64, device=self.device).random_()
         key, path = f"rank {dist.get_rank()}", f"{self.root}/timed-{size}"
         target = {key: torch.zeros_like(noise)}
         saving, writer = self._timed_save({key: noise}, path)
-        directory, direct = Locations(self.storage_options, None, None).open(path, path), None
+        [directory], direct = open_directories([path], self.storage_options), None
         if isinstance(directory, LocalDirectory) and writer.report:
             for name in writer.report.files:
                 with open(directory.path / name, "rb") as file:
