@@ -1,19 +1,22 @@
-"""PEFT's adapters in a load: which keys are theirs, and what new ones start with."""
+"""PEFT's adapters: their keys in the model and in a file, and what new ones start with."""
 
 import dataclasses
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from dcp_ext.errors import StateMismatchError, some_of
-from dcp_ext.state.parameters import plain_names
+from dcp_ext.state.parameters import modules_by_prefix, plain_names
 from dcp_ext.state.pretrained import Pretrained, release_of
 from dcp_ext.state.unsaved import without_weights
 from dcp_ext.tensors.tree import TensorStub
 
+_TUNER = "peft.tuners.tuners_utils", "BaseTunerLayer"
+_WRAPPER = "peft.utils.other", "AuxiliaryTrainingWrapper"
+_LORA = "peft.tuners.lora.layer", "LoraLayer"
 _USE_THEIRS = "Use PEFT's own save_pretrained and from_pretrained, on a whole model."
 # These neither read nor change the base model's weights, as PiSSA and others do.
 _PLAIN_INITS = (True, False, "gaussian")
@@ -34,9 +37,10 @@ class BaseKey(NamedTuple):
 
 def base_keys(model: nn.Module, base: nn.Module, keys: Collection[str]) -> dict[str, BaseKey]:
     """Returns what `base` called each of `model`'s keys before PEFT. Adapters' keys are absent."""
-    prefix = next(_prefixes(model, lambda module: module is base))
-    tuners = {*_prefixes(model, _is_a("peft.tuners.tuners_utils", "BaseTunerLayer"))}
-    wrappers = {*_prefixes(model, _is_a("peft.utils.other", "AuxiliaryTrainingWrapper"))}
+    modules = list(modules_by_prefix(model))
+    prefix = next(at for at, module in modules if module is base)
+    tuners = {at for at, module in modules if _is_a(module, _TUNER)}
+    wrappers = {at for at, module in modules if _is_a(module, _WRAPPER)}
     found = {}
     for key in (key for key in keys if key.startswith(prefix)):
         at, kept, is_copy = prefix, [], False
@@ -88,6 +92,11 @@ def keys_in_files(
     return {by_id[id(each)]: plain(key) for key, each in chosen.items()}
 
 
+def prefix_in_files(pretrained: Pretrained) -> str:
+    """Returns what files add to those keys. They have a PeftModel's, even after `add_adapter`."""
+    return "" if pretrained.library == "peft" else "base_model.model."
+
+
 def _compiled_paths(model: nn.Module) -> dict[str, str]:
     """Returns each module's path as PEFT looks for it, which keeps what `torch.compile` adds."""
     plain, paths = plain_names(model), {}
@@ -98,9 +107,8 @@ def _compiled_paths(model: nn.Module) -> dict[str, str]:
 
 
 def check_not_merged(model: nn.Module) -> None:
-    """A merged layer ignores its adapter, and subtracts it from the base when it is unmerged."""
-    is_tuner = _is_a("peft.tuners.tuners_utils", "BaseTunerLayer")
-    if any(is_tuner(each) and each.merged for each in model.modules()):
+    """Refuses a merged adapter, which its layer ignores, and later subtracts from the base."""
+    if any(_is_a(each, _TUNER) and each.merged for each in model.modules()):
         raise StateMismatchError("The model's adapter is merged. Call unmerge_adapter() first.")
 
 
@@ -131,9 +139,8 @@ def check_needs_no_upgrade(url: str, saved: Mapping[str, Any], keys: Collection[
 def fresh_adapters(model: Any, wanted: Mapping[str, TensorStub]) -> dict[str, torch.Tensor]:
     """Returns what `get_peft_model` would put into the wanted tensors, if they are plain LoRA's."""
     plain, fresh = plain_names(model), dict[str, torch.Tensor]()
-    is_lora = _is_a("peft.tuners.lora.layer", "LoraLayer")
     for path, layer in model.named_modules():
-        for name, config in model.peft_config.items() if is_lora(layer) else ():
+        for name, config in model.peft_config.items() if _is_a(layer, _LORA) else ():
             if not _is_plain_lora(config) or name in layer.lora_variant:
                 continue
             twin: Any = without_weights(layer)
@@ -166,14 +173,6 @@ def _settings(config: Any) -> dict[str, Any]:
     return settings
 
 
-def _is_a(module: str, name: str) -> Callable[[object], bool]:
-    kind = getattr(sys.modules.get(module), name, ())
-    return lambda value: isinstance(value, kind)
-
-
-def _prefixes(model: nn.Module, is_wanted: Callable[[object], bool]) -> Iterator[str]:
-    """Yields what the keys of each wanted module start with."""
-    plain = plain_names(model)
-    for path, module in model.named_modules(remove_duplicate=False):
-        if is_wanted(module):
-            yield plain(f"{path}.key".lstrip(".")).removesuffix("key")
+def _is_a(value: object, kind: tuple[str, str]) -> bool:
+    """As `isinstance`, for a class given by its module and name. It imports nothing."""
+    return isinstance(value, getattr(sys.modules.get(kind[0]), kind[1], ()))

@@ -63,6 +63,11 @@ def cast_tensors(
     return {key: cast[pair] for key, pair in pairs.items()}
 
 
+def first_float_dtype(tensors: Mapping[str, TensorStub]) -> torch.dtype | None:
+    """Returns the dtype that transformers notes in a model's config."""
+    return next((each.dtype for each in tensors.values() if each.dtype.is_floating_point), None)
+
+
 def _is_wide_float(dtype: torch.dtype) -> bool:
-    """Floats of one byte are quantized, and mean nothing without their scales."""
+    """Whether it may be cast. Floats of one byte are quantized, and need their scales."""
     return dtype.is_floating_point and dtype.itemsize > 1

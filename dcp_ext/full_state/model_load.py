@@ -63,8 +63,7 @@ class ModelLoad:
             )
         adapters.check_same_settings(url, self._pretrained.adapter_config, configs.adapter)
         adapters.check_needs_no_upgrade(url, configs.adapter, saved)
-        # The files have a PeftModel's keys, even after `add_adapter`.
-        prefix = "" if self._pretrained.library == "peft" else "base_model.model."
+        prefix = adapters.prefix_in_files(self._pretrained)
         return Translation({key.removeprefix(prefix): saved[key] for key in saved}, {}, set())
 
     def for_own_keys(

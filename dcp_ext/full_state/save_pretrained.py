@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import re
 import tempfile
 from collections.abc import Callable, Collection, Mapping
@@ -10,19 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.format import names
-from dcp_ext.full_state.adapters import keys_in_files
-from dcp_ext.full_state.export_casts import cast_tensors
+from dcp_ext.full_state.adapters import keys_in_files, prefix_in_files
+from dcp_ext.full_state.export_casts import cast_tensors, first_float_dtype
 from dcp_ext.full_state.export_plan import Distributed, assembled
 from dcp_ext.full_state.model_directory import ADAPTER_WEIGHTS, ModelFiles
-from dcp_ext.state.pretrained import (
-    GENERATION_CONFIG,
-    Pretrained,
-    naming_the_rule,
-    rules_module,
-)
+from dcp_ext.state.pretrained import GENERATION_CONFIG, Pretrained, naming_the_rule, rules_module
 from dcp_ext.tensors.pieces import Traced
 from dcp_ext.tensors.tree import TensorStub
 
@@ -31,6 +28,8 @@ _USE_THEIRS = "Gather the model on one rank, and call its save_pretrained."
 
 
 class SaveRules(Pretrained):
+    """Turns a model's tensors into the files of its directory, without reading their values."""
+
     def files(
         self,
         tensors: Mapping[str, Distributed],
@@ -41,37 +40,43 @@ class SaveRules(Pretrained):
 
         `are_equal` compares two that the config ties, which may have been parted.
         """
+        if self.adapter_config:
+            return self.adapter_files(tensors, self.adapter_keys(tensors), dtype)
         ties = {
             key: kept
             for key, kept in self.ties.items()
             if key in tensors and kept in tensors and are_equal(key, kept)
         }
-        tensors = cast_tensors(tensors, dtype, self.dtypes(dtype) if dtype else {})
-        # `from_pretrained` knows only of the config's ties, so any other tensor is stored again.
-        tensors = {key: dataclasses.replace(each) for key, each in tensors.items()}
-        floats = (each.dtype for each in tensors.values() if each.dtype.is_floating_point)
-        with tempfile.TemporaryDirectory() as folder:
-            if self.adapter_config:
-                name, chosen = ADAPTER_WEIGHTS, self._adapter_keys(tensors)
-                tensors = {key: dataclasses.replace(tensors[own]) for key, own in chosen.items()}
-                self._save_adapter_config(folder)
-            elif self.library == "diffusers":
-                name = _DIFFUSERS_WEIGHTS
-                self._save_diffusers_config(folder)
-            else:
-                name, tensors = names.MODEL, self._converted(tensors, ties)
-                self._save_config(folder, dtype, next(floats, None))
-            if self.library == "transformers" and self.model.can_generate():
-                self.model.generation_config.save_pretrained(folder)
-            configs = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
-        # A job that has resumed may never have read the base model's.
-        defaults = {GENERATION_CONFIG} if self.has_default_generation_config() else set()
-        return ModelFiles(name, tensors, configs, frozenset(defaults))
+        tensors = self._cast_and_untied(tensors, dtype)
+        if self.library == "diffusers":
+            return self._with_configs(_DIFFUSERS_WEIGHTS, tensors, self._save_diffusers_config)
+        save_config = functools.partial(self._save_config, dtype, first_float_dtype(tensors))
+        return self._with_configs(names.MODEL, self._converted(tensors, ties), save_config)
+
+    def adapter_files(
+        self, tensors: Mapping[str, Distributed], keys: Mapping[str, str], dtype: torch.dtype | None
+    ) -> ModelFiles:
+        """As `files`, for a model with an adapter. `keys` is the result of `adapter_keys`."""
+        tensors = self._cast_and_untied(tensors, dtype)
+        chosen = {in_file: tensors[key] for key, in_file in keys.items() if key in tensors}
+        return self._with_configs(ADAPTER_WEIGHTS, chosen, self._save_adapter_config)
+
+    def adapter_keys(self, keys: Collection[str]) -> dict[str, str]:
+        """Returns the key in the adapter's file for each of the model's that PEFT stores."""
+        is_peft_model = self.library == "peft"
+        adapters = list(self.model.peft_config) if is_peft_model else self.model.active_adapters()
+        if len(adapters) > 1 or (is_peft_model and adapters != ["default"]):
+            raise StateMismatchError(
+                f"A directory gets one adapter, which in a PeftModel must be named 'default'. This "
+                f"model has {some_of(adapters)}. {_USE_THEIRS}"
+            )
+        in_files = keys_in_files(self, keys, is_saving=True)
+        return {key: prefix_in_files(self) + name for key, name in in_files.items()}
 
     def exported_keys(self, state_dict: Mapping[str, Any]) -> set[str]:
         """Returns the model's keys that `files` may draw on. An adapter leaves out its base."""
         keys = [key for key, each in state_dict.items() if torch.is_tensor(each)]
-        return set(self._adapter_keys(keys).values() if self.adapter_config else state_dict)
+        return set(self.adapter_keys(keys) if self.adapter_config else state_dict)
 
     def dtypes(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
         """Returns what `from_pretrained(dtype=)` gives each key, of the model and of its files."""
@@ -95,6 +100,26 @@ class SaveRules(Pretrained):
         with suppress(StateMismatchError):  # Then no file has them under other names.
             dtypes = {key: each.dtype for key, each in self._traced(stubs).items()} | dtypes
         return dtypes
+
+    def _cast_and_untied(
+        self, tensors: Mapping[str, Distributed], dtype: torch.dtype | None
+    ) -> dict[str, Distributed]:
+        """Gives each key a stub of its own, since `from_pretrained` knows only a config's ties."""
+        cast = cast_tensors(tensors, dtype, self.dtypes(dtype) if dtype else {})
+        return {key: dataclasses.replace(each) for key, each in cast.items()}
+
+    def _with_configs(
+        self, name: str, tensors: dict[str, Distributed], save_config: Callable[[str], None]
+    ) -> ModelFiles:
+        """Has the library write its configs into a temporary folder, and reads them back."""
+        with tempfile.TemporaryDirectory() as folder:
+            save_config(folder)
+            if self.library == "transformers" and self.model.can_generate():
+                self.model.generation_config.save_pretrained(folder)
+            configs = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+        # A job that has resumed may never have read the base model's.
+        defaults = {GENERATION_CONFIG} if self.has_default_generation_config() else set()
+        return ModelFiles(name, tensors, configs, frozenset(defaults))
 
     def _converted(
         self, tensors: dict[str, Distributed], ties: Mapping[str, str]
@@ -125,6 +150,7 @@ class SaveRules(Pretrained):
         return reverted
 
     def _check_quantization(self) -> None:
+        """Refuses a quantizer that repacks the tensors when it saves them."""
         if (quantizer := getattr(self.model, "hf_quantizer", None)) is None:
             return
         from transformers.quantizers import HfQuantizer
@@ -137,7 +163,7 @@ class SaveRules(Pretrained):
             )
 
     def _save_config(
-        self, folder: str, cast_to: torch.dtype | None, own_dtype: torch.dtype | None
+        self, cast_to: torch.dtype | None, own_dtype: torch.dtype | None, folder: str
     ) -> None:
         from transformers.dynamic_module_utils import custom_object_save
 
@@ -154,19 +180,6 @@ class SaveRules(Pretrained):
         vars(unwrapped)["_internal_dict"] = copy.deepcopy(self.model.config)
         unwrapped.save_config(folder)
 
-    def _adapter_keys(self, keys: Collection[str]) -> dict[str, str]:
-        """Returns the keys of the tensors that PEFT chooses, by the keys that it gives them."""
-        is_peft_model = self.library == "peft"
-        adapters = list(self.model.peft_config) if is_peft_model else self.model.active_adapters()
-        if len(adapters) > 1 or (is_peft_model and adapters != ["default"]):
-            raise StateMismatchError(
-                f"A directory gets one adapter, which in a PeftModel must be named 'default'. This "
-                f"model has {some_of(adapters)}. {_USE_THEIRS}"
-            )
-        prefix = "" if is_peft_model else "base_model.model."
-        in_files = keys_in_files(self, keys, is_saving=True)
-        return {prefix + name: key for key, name in in_files.items()}
-
     def _save_adapter_config(self, folder: str) -> None:
         config: Any = copy.deepcopy(self.adapter_config)
         origin = None
@@ -178,12 +191,21 @@ class SaveRules(Pretrained):
         config.save_pretrained(folder, auto_mapping_dict=origin)
 
 
+def dtypes_within(module: nn.Module, dtype: torch.dtype, prefix: str) -> dict[str, torch.dtype]:
+    """Returns what `from_pretrained(dtype=)` gives the keys of each model within `module`."""
+    return {
+        prefix + inner + key: each
+        for inner, rules in SaveRules.within(module)
+        for key, each in rules.dtypes(dtype).items()
+    }
+
+
 def _parts_of(config: Any) -> list[Any]:
     return [part for name in config.sub_configs if (part := getattr(config, name)) is not None]
 
 
 def _set_dtype(config: Any, dtype: torch.dtype | None) -> None:
-    """A deeper config has a dtype only if a model of its own is built from it."""
+    """Sets it in `config`, and in those deeper configs from which a model is built."""
     config.dtype = dtype
     for part in _parts_of(config):
         if part.dtype:

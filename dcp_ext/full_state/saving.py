@@ -28,7 +28,7 @@ from dcp_ext.full_state.export_plan import Distributed
 from dcp_ext.full_state.gathering import Gathering
 from dcp_ext.full_state.model_directory import ModelFiles, assets_in, plan_directory
 from dcp_ext.full_state.safetensors_files import Replacement, check_can_hold
-from dcp_ext.full_state.save_pretrained import SaveRules
+from dcp_ext.full_state.save_pretrained import SaveRules, dtypes_within
 from dcp_ext.full_state.single_file import DEFAULT_SHARD_SIZE
 from dcp_ext.full_state.statefuls import StateDicts, without_notes
 from dcp_ext.state.restorable import refuse_unrestorable
@@ -190,8 +190,7 @@ def _dtypes_of_models(state: Any, dtype: torch.dtype | None) -> dict[str, torch.
         if isinstance(value, TrainState):
             path, value = (*path, "model"), value.model
         for part in (each for each in listed(value) if isinstance(each, nn.Module)):
-            for prefix, model in SaveRules.within(part):
-                dtypes |= {dotted((*path, prefix + k)): v for k, v in model.dtypes(dtype).items()}
+            dtypes |= dtypes_within(part, dtype, dotted((*path, "")))
     return dtypes
 
 

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from dcp_ext.distributed.collective import FirstFailure
 from dcp_ext.state.model import ModelState
 from dcp_ext.state.notes import NOTES
-from dcp_ext.state.restorable import prepare_for_load, refuse_stand_ins_in
-from dcp_ext.state.state_tree import held_by
+from dcp_ext.state.restorable import refuse_stand_ins_in
+from dcp_ext.state.state_tree import held_by, load_into
 from dcp_ext.state.train_state import TrainState, listed
 from dcp_ext.tensors.tree import KeyPath, dotted, mapped, members_if, reduce_tree, with_versions
 
@@ -99,10 +99,8 @@ def _is_fsdp1s(parameter: torch.Tensor) -> bool:
 
 
 def load_state_dict(stateful: Stateful, state_dict: Any) -> None:
+    """Hands a filled state dict back to the object that `StateDicts` has asked for it."""
     if isinstance(stateful, nn.Module):
         TrainState(stateful).load_state_dict({"model": state_dict})
-        return
-    for model in held_by(stateful):
-        if isinstance(model, nn.Module):
-            prepare_for_load(model, state_dict)
-    stateful.load_state_dict(state_dict)
+    else:
+        load_into(stateful, state_dict)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,6 +33,13 @@ def plain_names(model: nn.Module) -> Callable[[str], str]:
         return ".".join(part for end, part in enumerate(parts, 1) if parts[:end] not in replicated)
 
     return plain
+
+
+def modules_by_prefix(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yields each module of `model`, with what the plain names of its tensors start with."""
+    plain = plain_names(model)
+    for path, module in model.named_modules(remove_duplicate=False):
+        yield plain(f"{path}.key".lstrip(".")).removesuffix("key"), module
 
 
 def _unwrapped(key: str) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from dcp_ext.errors import StateMismatchError, some_of
-from dcp_ext.state.parameters import plain_names
+from dcp_ext.state.parameters import modules_by_prefix
 
 Library: TypeAlias = Literal["transformers", "peft", "diffusers"]
 _P = TypeVar("_P", bound="Pretrained")
@@ -60,22 +60,19 @@ class Pretrained:
     def of(cls: type[_P], state: object) -> _P | None:
         """Returns the model that `state` is, perhaps inside wrappers such as DDP's."""
         if isinstance(state, nn.Module):
-            for path, module in state.named_modules():
+            for prefix, module in modules_by_prefix(state):
                 if library_of(module):
-                    is_only_a_part = "." in plain_names(state)(f"{path}.key".lstrip("."))
-                    return None if is_only_a_part else cls(module)
+                    return None if prefix else cls(module)
         return None
 
     @classmethod
     def within(cls: type[_P], state: nn.Module) -> Iterator[tuple[str, _P]]:
         """Yields each outermost model in `state`, or base of adapters, with its keys' prefix."""
-        plain, found = plain_names(state), list[str]()
-        for path, module in state.named_modules():
-            if library_of(module) in ("transformers", "diffusers"):
-                prefix = plain(f"{path}.key".lstrip(".")).removesuffix("key")
-                if not prefix.startswith(tuple(found)):
-                    found.append(prefix)
-                    yield prefix, cls(module)
+        found: tuple[str, ...] = ()
+        for prefix, module in modules_by_prefix(state):
+            if library_of(module) in ("transformers", "diffusers") and not prefix.startswith(found):
+                found += (prefix,)
+                yield prefix, cls(module)
 
     @property
     def adapter_config(self) -> Any:

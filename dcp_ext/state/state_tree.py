@@ -107,16 +107,21 @@ def _declarations(owner: object) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
             yield from ((each, shard) for each in tensors if each.shape == shard.shape)
 
 
+def load_into(stateful: Any, state_dict: Any) -> None:
+    """Calls its `load_state_dict`, once the models that it is or holds are ready for that."""
+    for model in [stateful] if isinstance(stateful, nn.Module) else held_by(stateful):
+        if isinstance(model, nn.Module):
+            prepare_for_load(model, state_dict)
+    stateful.load_state_dict(state_dict)
+
+
 def put_back(state: MutableMapping[Any, Any], loaded: Mapping[Any, Any]) -> None:
     members = _in_common_order(
         lambda each: isinstance(each, MutableMapping) and any(statefuls(each))
     )
     for path, value in leaves(state, members):
         if _is_stateful(value):
-            for model in [value] if isinstance(value, nn.Module) else held_by(value):
-                if isinstance(model, nn.Module):
-                    prepare_for_load(model, value_at(loaded, path))
-            value.load_state_dict(value_at(loaded, path))
+            load_into(value, value_at(loaded, path))
             if isinstance(value, nn.Module):
                 mend_unsaved_buffers([value], {})
         else:

@@ -161,13 +161,18 @@ class Converter:
         self._model_directory = (
             source.directory if isinstance(source, SingleFile) and is_model else None
         )
-        known = model_dtypes(self._contents, self._model_directory, dtype) if dtype else {}
-        self._dtypes = cast_dtypes(self._contents.values, dtype, known)
         if isinstance(source, Checkpoint):
             if lost := list(map(names.rank_metadata, source.uncommitted_ranks())):
                 raise CorruptCheckpointError(f"The checkpoint lacks {some_of(lost)}.")
             if holes := [key for key in self._typed_paths if not source.catalog.is_complete(key)]:
                 raise CorruptCheckpointError(f"The checkpoint holds only part of {some_of(holes)}.")
+
+    @functools.cached_property
+    def _dtypes(self) -> dict[str, torch.dtype]:
+        """The dtype that each tensor gets. A model's own export builds it once, and asks that."""
+        dtype, contents = self._dtype, self._contents
+        known = model_dtypes(contents, self._model_directory, dtype) if dtype else {}
+        return cast_dtypes(contents.values, dtype, known)
 
     def to_torch_file(self, file: SingleFile) -> Conversion:
         values, typed_paths = self._contents.values, self._typed_paths

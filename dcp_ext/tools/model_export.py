@@ -10,10 +10,10 @@ import torch
 from dcp_ext.errors import CheckpointError, StateMismatchError, some_of
 from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory
-from dcp_ext.full_state.adapters import keys_in_files
+from dcp_ext.full_state.export_casts import first_float_dtype
 from dcp_ext.full_state.export_plan import Distributed
 from dcp_ext.full_state.model_directory import ModelFiles, adapted_config
-from dcp_ext.full_state.save_pretrained import SaveRules
+from dcp_ext.full_state.save_pretrained import SaveRules, dtypes_within
 from dcp_ext.state.description import Description
 from dcp_ext.state.notes import NOTES, Notes
 from dcp_ext.state.pretrained import CONFIG, GENERATION_CONFIG
@@ -21,7 +21,13 @@ from dcp_ext.tools.contents import Contents, LazyObject
 from dcp_ext.tools.lazy_export import LazyShards
 
 
+class IncompleteModelError(StateMismatchError):
+    """The chosen keys are only a part of a model."""
+
+
 class SavedModel(NamedTuple):
+    """The model that an export has found in its source."""
+
     description: Description
     keys: list[str]  # of the source, among which the model's are
     prefix: str  # of a `TrainState`'s
@@ -57,8 +63,7 @@ def model_dtypes(
     dtypes: dict[str, torch.dtype] = {}
     for prefix, described in models.items():
         if described and (rules := rules_of(described)):
-            for inner, model in SaveRules.within(rules.model):
-                dtypes |= {prefix + inner + key: each for key, each in model.dtypes(dtype).items()}
+            dtypes |= dtypes_within(rules.model, dtype, prefix)
     return dtypes
 
 
@@ -81,7 +86,7 @@ def model_files(
         return _without_rules(saved, tensors, dtype, assets)
     expected = rules.model.state_dict()
     own = _under_own_keys(tensors, expected)
-    needed = keys_in_files(rules, expected, is_saving=True) if rules.adapter_config else expected
+    needed = rules.adapter_keys(expected) if rules.adapter_config else expected
     present = {*own, *(key for key, kept in rules.ties.items() if kept in own)}
     if missing := [key for key in needed if key not in present]:
         raise IncompleteModelError(
@@ -96,15 +101,13 @@ def model_files(
             f"place for {some_of(unfit)}, or needs another shape. Give --assets-from a folder that "
             "has the model's own config."
         )
+    if rules.adapter_config:
+        return rules.adapter_files(own, needed, dtype)
     return rules.files(own, dtype, lambda key, other: shards.are_equal(own[key], own[other]))
 
 
-class IncompleteModelError(StateMismatchError):
-    """The chosen keys are only a part of a model."""
-
-
 def rules_of(description: Description) -> SaveRules | None:
-    """None if the model's class is not one of transformers' own."""
+    """Builds the model on the meta device. None if its class is not one of transformers' own."""
     try:
         model = description.on_meta()
     except CheckpointError:
@@ -118,6 +121,8 @@ def rules_of(description: Description) -> SaveRules | None:
         return None
     rules = SaveRules(model)
     rules.class_name = description.classes[0]
+    if not rules.adapter_config:
+        rules.bare = model  # It is whole and unwrapped, so the rules need not build it again.
     return rules
 
 
@@ -143,7 +148,7 @@ def _without_rules(
     dtype: torch.dtype | None,
     assets: Mapping[str, bytes],
 ) -> ModelFiles:
-    """For a model with code of its own, which is never run. Its tensors keep their keys."""
+    """Returns the files of a model with code of its own, which is never run. Its keys stay."""
     described = saved.description
     config = json.loads(described.config) | {"architectures": described.classes[:1]}
     if dtype or described.adapter_config:
@@ -159,9 +164,8 @@ def _without_rules(
             f"{described.classes[0]} needs its code, {some_of(lacking)}, which a step does not "
             "hold. Pass --assets-from the directory that the model came from."
         )
-    floats = (each.dtype for each in tensors.values() if each.dtype.is_floating_point)
     text = json.dumps({"dtype": None} | config, indent=2).encode()
-    configs = {CONFIG: adapted_config(text, next(floats, None))}
+    configs = {CONFIG: adapted_config(text, first_float_dtype(tensors))}
     if described.generation_config:
         configs[GENERATION_CONFIG] = described.generation_config.encode()
     own = {key.removeprefix(saved.prefix): each for key, each in tensors.items()}
