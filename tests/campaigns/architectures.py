@@ -26,10 +26,10 @@ from dcp_ext import (
 )
 from tests.campaigns.tiny_models import model_class, tiny_model
 from tests.cli.support import CliRunner, app
+from tests.full_state.support import GARBAGE, spoiled, tensors_of, ties_of
 from tests.support import bits, our_warnings
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-GARBAGE = 77  # stands for what `to_empty` leaves in memory
 
 
 class NoReferenceError(Exception):
@@ -65,16 +65,6 @@ def assert_equal(ours, theirs, what):
         key = differing[0]
         example = f"{ours.get(key)!r:.120} for {theirs.get(key)!r:.120}"
         raise AssertionError(f"{len(differing)} {what} differ, such as {key}: {example}")
-
-
-def tensors_of(model):
-    return dict(model.named_buffers(remove_duplicate=False)) | model.state_dict()
-
-
-def ties_of(model):
-    first = {}
-    named = model.named_parameters(remove_duplicate=False)
-    return {key: first.setdefault(id(each), key) for key, each in named}
 
 
 def files_in(folder):
@@ -182,8 +172,7 @@ class Architecture:
     def _emptied(self, dtype):
         with torch.device("meta"):
             model = by_transformers(self.cls._from_config, self._config(), dtype=dtype)
-        for tensor in tensors_of(model.to_empty(device="cpu")).values():
-            tensor.fill_(GARBAGE)
+        spoiled(model, GARBAGE)
         torch.manual_seed(0)
         return model
 

@@ -1,5 +1,7 @@
 """Tied keys are notes in a safetensors header, beside notes of other kinds."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors import safe_open
@@ -23,6 +25,14 @@ def test_keys_with_the_names_of_notes_come_back(tmp_path, is_tied, shard_size):
     for path in tmp_path.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             assert file.metadata()["format"] == "pt"
+
+
+def test_a_stored_file_with_escaped_ties_still_loads():
+    path = Path(__file__).parents[1] / "fixtures/safetensors-ties/model.safetensors"
+    assert b'"dcp_ext_tie:dcp_ext_tie:format":"w"' in path.read_bytes()
+    load_full(path, found := {})
+    assert bits(found) == bits(dict.fromkeys(["w", "plain", *NAMES], torch.arange(5.0)))
+    assert all(each is found["w"] for each in found.values())
 
 
 @pytest.mark.parametrize(("note", "keys"), [("pt", {"pt", "w"}), ("w", {"pt", "w", "format"})])

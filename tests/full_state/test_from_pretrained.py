@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 
 from dcp_ext import CheckpointNotFoundError, StateMismatchError, load_full, save_full
+from tests.full_state.support import spoiled, tensors_of, ties_of
 from tests.full_state.test_transformers import SMALL, TOKENS, on_meta, pretrained, tiny
 from tests.layouts import cpu_mesh
 from tests.ranks import run_ranks
@@ -24,14 +25,6 @@ BERT = {key: value for key, value in SMALL.items() if "key_value" not in key and
 T5 = {"vocab_size": 50, "d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2}
 
 
-def spoiled(model):
-    """As after `to_empty`, with memory that no test can mistake for values."""
-    model.to_empty(device="cpu")
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.detach().fill_(torch.nan if tensor.is_floating_point() else 7)
-    return model
-
-
 def built(auto_class, path, **changes):
     from transformers import AutoConfig
 
@@ -41,11 +34,9 @@ def built(auto_class, path, **changes):
 
 def everything(model):
     """Its state, its other buffers, and which keys are one parameter."""
-    tensors = {**dict(model.named_buffers()), **model.state_dict()}
+    tensors = tensors_of(model)
     whole = {k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in tensors.items()}
-    first = {}
-    parameters = model.named_parameters(remove_duplicate=False)
-    return bits(whole), {key: first.setdefault(each, key) for key, each in parameters}
+    return bits(whole), ties_of(model)
 
 
 def change_weights(path, change):
