@@ -13,6 +13,7 @@ from dcp_ext.format import names
 from dcp_ext.format.archive import HEAD_SIZE, find_tensor
 from dcp_ext.format.blocks import (
     Block,
+    FileRecord,
     ItemRecord,
     RawFile,
     StoredItem,
@@ -22,7 +23,6 @@ from dcp_ext.format.blocks import (
     stock_stream,
     stock_tensor,
 )
-from dcp_ext.format.manifest import FileRecord
 from dcp_ext.fs.directory import Directory, RangeReader, with_fallback
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, checksum, empty_bytes
 

@@ -19,11 +19,17 @@ from dcp_ext.engine.discovery import find_base
 from dcp_ext.engine.pipeline import Worker
 from dcp_ext.engine.read_loop import BlockRead, BufferSink, fill_sinks
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, located
-from dcp_ext.format.blocks import Block, StoredItem
+from dcp_ext.format.blocks import (
+    BaseFile,
+    Block,
+    DeltaTable,
+    FileRecord,
+    StoredItem,
+    decode_delta_table,
+)
 from dcp_ext.format.catalog import Catalog
 from dcp_ext.format.codec import raw_header
-from dcp_ext.format.delta_table import BaseFile, DeltaTable, decode_delta_table
-from dcp_ext.format.manifest import Base, FileRecord
+from dcp_ext.format.manifest import Base
 from dcp_ext.fs.directory import Directory
 from dcp_ext.tensors.buffers import Bytes
 

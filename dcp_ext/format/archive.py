@@ -22,7 +22,7 @@ from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format.pickles import check_pickle
 from dcp_ext.tensors.views import DTYPE_NAMES, DTYPES, Layout
 
-LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
+_LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
 LOCAL_SIGNATURE = b"PK\x03\x04"
 _CENTRAL_HEADER = struct.Struct("<4sHHHHHHIIIHHHHHII")
 _END = struct.Struct("<4sHHHHIIH")
@@ -71,15 +71,14 @@ def envelope(dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[bytes, bytes]:
     fields = (0, short_size, short_size, len(name))
     extra = struct.pack("<HHQQ", 1, 16, size, size) if zip64 else b""
     directory += _central_header(fields, len(head), name, extra)
-    padding = -(len(head) + LOCAL_HEADER.size + len(name) + len(extra) + 4) % _ALIGNMENT
-    head += _local_header(
-        fields, name, extra + struct.pack("<2sH", b"FB", padding) + bytes(padding)
-    )
+    padding = -(len(head) + _LOCAL_HEADER.size + len(name) + len(extra) + 4) % _ALIGNMENT
+    extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
+    head += _local_header(fields, name, extra)
     return head, _tail(directory, len(records) + 1, len(head) + size, zip64)
 
 
 def _local_header(fields: tuple[int, ...], name: bytes, extra: bytes) -> bytes:
-    header = LOCAL_HEADER.pack(LOCAL_SIGNATURE, _ZIP_VERSION, 0, 0, 0, 0, *fields, len(extra))
+    header = _LOCAL_HEADER.pack(LOCAL_SIGNATURE, _ZIP_VERSION, 0, 0, 0, 0, *fields, len(extra))
     return header + name + extra
 
 
@@ -91,6 +90,7 @@ def _central_header(fields: tuple[int, ...], offset: int, name: bytes, extra: by
 
 
 def _tail(directory: bytes, entries: int, offset: int, zip64: bool) -> bytes:
+    """The central directory and the zip's end records, padded with a comment."""
     tail = directory
     totals = (entries, entries, len(directory))
     if zip64:
@@ -141,24 +141,23 @@ def _integer(value: int) -> bytes:
 
 
 def find_tensor(head: bytes) -> tuple[Layout, int] | None:
-    """The layout of an archive's tensor and the offset of its bytes.
+    """Returns the layout of an archive's tensor and the offset of its bytes, from its first bytes.
 
-    None if it is not one dense little-endian tensor; only `torch.load` can read those.
+    Returns None unless it is one dense little-endian tensor. Only `torch.load` reads the others.
     """
     records: dict[bytes, bytes] = {}
     position = 0
-    while head.startswith(LOCAL_SIGNATURE, position) and position + LOCAL_HEADER.size <= len(head):
-        _, _, flags, method, _, _, crc, size, _, name_size, extra_size = LOCAL_HEADER.unpack_from(
-            head, position
-        )
-        name_at = position + LOCAL_HEADER.size
+    while head.startswith(LOCAL_SIGNATURE, position) and position + _LOCAL_HEADER.size <= len(head):
+        fields = _LOCAL_HEADER.unpack_from(head, position)
+        _, _, flags, method, _, _, crc, size, _, name_size, extra_size = fields
+        name_at = position + _LOCAL_HEADER.size
         name = head[name_at : name_at + name_size].partition(b"/")[2]
         start = name_at + name_size + extra_size
         if method or start > len(head):
             return None
         if name == b"data/0":
             little_endian = records.get(b"byteorder", b"little") == b"little"
-            layout = _layout(records.get(b"data.pkl", b"")) if little_endian else None
+            layout = _layout_of_pickle(records.get(b"data.pkl", b"")) if little_endian else None
             return (layout, start) if layout else None
         end = head.find(_DESCRIPTOR_SIGNATURE, start) if flags & _HAS_DESCRIPTOR else start + size
         if not 0 <= end <= len(head) - DESCRIPTOR.size:
@@ -211,13 +210,14 @@ def _multiply(left: int, right: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _x_to_the(power: int) -> int:
+    """x**power modulo the CRC polynomial. Multiplying a CRC by it appends `power` zero bits."""
     if power < 32:
         return 1 << 31 - power
     return _multiply(_x_to_the(power // 2), _x_to_the(power - power // 2))
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(tensor_pickle: bytes) -> Layout | None:
+def _layout_of_pickle(tensor_pickle: bytes) -> Layout | None:
     try:
         check_pickle(tensor_pickle)
         layout = _LayoutUnpickler(io.BytesIO(tensor_pickle)).load()
@@ -226,7 +226,7 @@ def _layout(tensor_pickle: bytes) -> Layout | None:
     return layout if isinstance(layout, Layout) else None
 
 
-def _describe(
+def _layout_of_call(
     storage: tuple[torch.dtype, int],
     offset: int,
     shape: tuple[int, ...],
@@ -247,9 +247,11 @@ def _describe(
 
 
 class _LayoutUnpickler(pickle.Unpickler):
+    """Reads an archive's `data.pkl` as a `Layout`, without building the tensor."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
-            return functools.partial(_describe)
+            return functools.partial(_layout_of_call)
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
         if name == "UntypedStorage":

@@ -1,19 +1,22 @@
 """The block table at the end of a data file, and an item as blocks that are checked one by one."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
 from dcp_ext.format.codec import MAX_BLOCK_SIZE
-from dcp_ext.format.transform import is_framing
+from dcp_ext.format.names import check_file_names
+from dcp_ext.format.transform import DELTA, is_framing
 from dcp_ext.tensors.boxes import Box
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum
+from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, MiB, as_bytes, checksum
 from dcp_ext.tensors.views import DTYPES, Layout
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
-_MOST_DIMENSIONS = 256
+MAX_DELTAS = 1000  # in one chain
+_MOST_DIMENSIONS, _LARGEST_FOOTER = 256, 1024 * MiB
+_Table = TypeVar("_Table")
 _BlockSize = Annotated[int, msgspec.Meta(ge=0, le=MAX_BLOCK_SIZE)]
 
 
@@ -30,6 +33,8 @@ def block_size_for(size: int, largest: int) -> int:
 
 
 class BlockRecord(msgspec.Struct, array_like=True, gc=False):
+    """A block, as the block table lists it."""
+
     stored_size: _BlockSize
     raw_size: _BlockSize
     checksum: int  # of the stored bytes
@@ -52,6 +57,24 @@ class ItemRecord(msgspec.Struct, array_like=True, gc=False):
         return sum([block.stored_size for block in self.blocks])
 
 
+class FileRecord(msgspec.Struct, array_like=True):
+    """A data file, as the manifest lists it. Its footer's checksum ties it to one save."""
+
+    name: str
+    footer_offset: Count
+    footer_size: Annotated[int, msgspec.Meta(ge=0, le=_LARGEST_FOOTER)]
+    footer_checksum: int
+    transforms: list[str]
+
+    @property
+    def size(self) -> int:
+        return self.footer_offset + self.footer_size
+
+    @property
+    def is_delta(self) -> bool:
+        return self.transforms == [DELTA]
+
+
 class RawFile(msgspec.Struct):
     """A safetensors file: tensors' bytes without envelopes, as its header describes them."""
 
@@ -60,24 +83,74 @@ class RawFile(msgspec.Struct):
     has_checksums: bool
 
 
+class BaseFile(msgspec.Struct, array_like=True):
+    """A data file of one of a delta's bases."""
+
+    depth: Annotated[int, msgspec.Meta(ge=1, le=MAX_DELTAS)]  # 1 in the base, 2 in the base's base
+    record: FileRecord
+
+
+class ItemDelta(msgspec.Struct, array_like=True, gc=False):
+    """Says which item of a base a tensor's differences are taken from."""
+
+    base_file: Count  # its place in `base_files`
+    base_offset: Count
+    # For each of the tensor's blocks, the checksum of its raw bytes; None if it is stored whole.
+    rebuilt: list[int | None]
+
+
+class DeltaTable(msgspec.Struct):
+    """What a delta's footer has besides its items."""
+
+    base_files: list[BaseFile] = []  # of the whole chain, so that a reader can open all at once
+    deltas: dict[int, ItemDelta] = {}  # by the item's offset
+
+    def rebuilt_checksums(self, item: "StoredItem") -> list[int | None]:
+        """Returns `Block.rebuilt` for each of the item's blocks."""
+        if (delta := self.deltas.get(item.location.offset)) is None:
+            return [None] * len(item.blocks)
+        if not item.is_framed or len(delta.rebuilt) != len(item.blocks) - 2:
+            raise CorruptCheckpointError("its differences do not fit its blocks")
+        return [None, *delta.rebuilt, None]
+
+    def base_of(self, item: "StoredItem") -> tuple[BaseFile, int]:
+        delta = self.deltas[item.location.offset]
+        return self.base_files[delta.base_file], delta.base_offset
+
+
 class _Footer(msgspec.Struct):
     items: list[ItemRecord]
 
 
-def encode_footer(items: list[ItemRecord], **more: object) -> Bytes:
-    return as_bytes(msgspec.msgpack.encode({"items": items, **more}))
+def encode_footer(items: list[ItemRecord], table: DeltaTable | None = None) -> Bytes:
+    of_delta = msgspec.structs.asdict(table) if table else {}
+    return as_bytes(msgspec.msgpack.encode({"items": items, **of_delta}))
 
 
 def decode_footer(footer: Bytes) -> dict[int, ItemRecord]:
-    """The file's items by offset."""
+    """Returns the file's items by their offsets."""
+    return {item.offset: item for item in _decode(footer, _Footer, "block table").items}
+
+
+def decode_delta_table(footer: Bytes) -> DeltaTable:
+    """Returns what the footer says of bases. For a file that needs none, the table is empty."""
+    table = _decode(footer, DeltaTable, "table of bases")
+    check_file_names(each.record.name for each in table.base_files)
+    if any(delta.base_file >= len(table.base_files) for delta in table.deltas.values()):
+        raise CorruptCheckpointError("it has a difference from an unknown file")
+    return table
+
+
+def _decode(footer: Bytes, kind: type[_Table], name: str) -> _Table:
     try:
-        items = msgspec.msgpack.decode(footer.data, type=_Footer).items
+        return msgspec.msgpack.decode(footer.data, type=kind)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise CorruptCheckpointError(f"its block table is malformed ({error})") from None
-    return {item.offset: item for item in items}
+        raise CorruptCheckpointError(f"its {name} is malformed ({error})") from None
 
 
 class Block(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """The unit that is read and verified: a range of a file, and its place in the tensor."""
+
     number: int
     offset: int  # in the file
     size: int  # as stored
@@ -87,19 +160,22 @@ class Block(msgspec.Struct, array_like=True, frozen=True, gc=False):
     rebuilt: int | None = None  # the checksum of its raw bytes, if they are rebuilt from a base
 
     def is_intact(self, stored: Bytes) -> bool:
-        """Every block is verified here, whether it comes from a file or from another rank."""
+        """Verifies the block. All come here, whether from a file or from another rank."""
         return self.checksum is None or checksum([stored]) == self.checksum
 
     def trimmed(self, start: int, stop: int) -> "Block":
-        """To those of the tensor's bytes. It is for a block without a checksum."""
+        """Cuts a block that has no checksum down to these bytes of the tensor."""
         start, stop = max(start, self.start), min(stop, self.start + self.size)
         size = stop - start
         return Block(self.number, self.offset + start - self.start, size, start, size, None)
 
 
 class StoredItem(msgspec.Struct, frozen=True):
-    """With a `layout`, an envelope block, a tensor's blocks and another envelope block. Without
-    one, a stream that must be decoded from its start."""
+    """An item of a data file, as the blocks in which it is read.
+
+    With a `layout`, they are an envelope block, the tensor's blocks and another envelope block.
+    Without one, they are a stream that must be decoded from its start.
+    """
 
     key: str
     location: StorageInfo
@@ -109,9 +185,7 @@ class StoredItem(msgspec.Struct, frozen=True):
     has_crc: bool = False  # as stock's archives do, over a whole record
     stacked_size: int | None = None  # in a delta: with the frames of its bases
     held_at: tuple[str, int] | None = None  # the file and offset at which its stacks were cut off
-    part: Box | None = (
-        None  # Its blocks are not the stored ones, but this box's bytes, from a peer.
-    )
+    part: Box | None = None  # if the blocks are this box's bytes, as a peer has cut them out
 
     @property
     def stored_size(self) -> int:
@@ -119,6 +193,7 @@ class StoredItem(msgspec.Struct, frozen=True):
 
     @property
     def is_framed(self) -> bool:
+        """Whether each of the tensor's blocks is a frame, which must be decoded."""
         return bool(self.layout and self.location.transform_descriptors and not self.part)
 
     @property
@@ -135,17 +210,19 @@ class StoredItem(msgspec.Struct, frozen=True):
         return [*head, *data, *tail]
 
     def blocks_holding(self, elements: range | None) -> list[Block]:
+        """Returns the blocks to read for these row-major elements, or for the whole item."""
         if elements is None or self.layout is None:
             return self.blocks
         itemsize = self.layout.dtype.itemsize
         start, stop = elements.start * itemsize, elements.stop * itemsize
         data = [b for b in self.blocks[1:-1] if b.start < stop and start < b.start + b.raw_size]
-        return self.with_envelope(
-            data if self.has_checksums else [b.trimmed(start, stop) for b in data]
-        )
+        if not self.has_checksums:
+            data = [block.trimmed(start, stop) for block in data]
+        return self.with_envelope(data)
 
 
 def from_record(key: str, location: StorageInfo, record: ItemRecord | None) -> StoredItem:
+    """Makes an item of an entry in our block table, which it checks against `location`."""
     if not location.length:
         return StoredItem(key, location, None, [], has_checksums=True)
     if record is None:
@@ -179,16 +256,17 @@ def from_record(key: str, location: StorageInfo, record: ItemRecord | None) -> S
 
 
 def stock_stream(key: str, location: StorageInfo, block_size: int) -> StoredItem:
+    """Makes an item of one of stock's, which is read as an opaque stream."""
     offsets = range(location.offset, location.offset + location.length, block_size)
-    blocks = [
-        Block(number, offset, size, -1, size, None)
-        for number, offset in enumerate(offsets)
-        for size in [min(block_size, offsets.stop - offset)]
-    ]
+    blocks = []
+    for number, offset in enumerate(offsets):
+        size = min(block_size, offsets.stop - offset)
+        blocks.append(Block(number, offset, size, -1, size, None))
     return StoredItem(key, location, None, blocks, has_checksums=False, has_crc=True)
 
 
 def stock_tensor(key: str, location: StorageInfo, layout: Layout, data_at: int) -> StoredItem:
+    """Makes an item of one of stock's archives, whose tensor begins at byte `data_at`."""
     tail_size = location.length - data_at - layout.size
     if not 0 < tail_size <= BLOCK_SIZE:
         raise CorruptCheckpointError("the tensor's size disagrees with its archive's")
@@ -197,7 +275,7 @@ def stock_tensor(key: str, location: StorageInfo, layout: Layout, data_at: int) 
 
 
 def raw_tensor(key: str, location: StorageInfo, file: RawFile, largest: int) -> StoredItem:
-    """Without checksums, blocks can be as large as the reader likes."""
+    """Makes an item of a safetensors tensor. Without checksums, blocks have `largest` bytes."""
     layout, checksums = file.tensors[location.offset]
     blocks = _tensor_blocks(location, layout, 0, checksums, BLOCK_SIZE if checksums else largest)
     return StoredItem(key, location, layout, blocks, file.has_checksums)

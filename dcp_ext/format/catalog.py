@@ -21,9 +21,9 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Tenso
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format import names
-from dcp_ext.format.blocks import Count, RawFile
+from dcp_ext.format.blocks import Count, FileRecord, RawFile
 from dcp_ext.format.index import Row, count_items, table_of
-from dcp_ext.format.manifest import FileRecord, Manifest, headers_of, manifest_of
+from dcp_ext.format.manifest import Manifest, headers_of, manifest_of
 
 _ALIAS_START = "__dcp_ext__/"
 _ALIAS = re.compile(_ALIAS_START + r"(replica|own)/([0-9]{1,9})/(.*)", re.DOTALL)
@@ -37,6 +37,8 @@ _Table = list[tuple[Count, Count, Count, Count, tuple[Count, ...] | None]]
 
 
 class Copy(NamedTuple):
+    """Where a rank's replica, or its own value, lies."""
+
     location: StorageInfo
     shape: Shape  # of an own value
 
@@ -56,7 +58,7 @@ class ItemCopy:
 
     @property
     def rank(self) -> int:
-        """Whose file it is in."""
+        """The rank whose file it is in."""
         return names.writer_of(self.location.relative_path) or 0
 
     @property
@@ -81,7 +83,7 @@ class Catalog:
 
     @functools.cached_property
     def records(self) -> dict[str, FileRecord]:
-        """The files that have a block table, which stock's do not."""
+        """The files that have a block table, by name. Stock's have none."""
         return {file.name: file for file in self.manifest.files} if self.manifest else {}
 
     @property
@@ -95,7 +97,7 @@ class Catalog:
 
     @functools.cached_property
     def file_names(self) -> set[str]:
-        """A file that holds only copies is in the manifest alone."""
+        """The names of all data files, with those that hold only copies."""
         if (table := table_of(self.metadata.storage_data)) is not None:
             return {*self.records, *(name for name, _ in table.files)}
         return {*self.records, *(at.relative_path for at in self.metadata.storage_data.values())}
@@ -111,7 +113,7 @@ class Catalog:
         return frozenset(name for name in files if names.writer_of(name) == rank)
 
     def file_sizes(self) -> dict[str, int]:
-        """As they were saved, in the order of the ranks."""
+        """The size with which each file was saved, in the order of the ranks."""
         sizes = {name: record.size for name, record in self.records.items()}
         for at in () if sizes else self.metadata.storage_data.values():
             sizes[at.relative_path] = max(sizes.get(at.relative_path, 0), at.offset + at.length)
@@ -125,7 +127,7 @@ class Catalog:
 
     @functools.cached_property
     def by_file(self) -> dict[str, list[ItemCopy]]:
-        """In the order of the ranks, and then of the bytes. Tied keys have an entry each."""
+        """Each file's items, in the order of their bytes. Tied keys have an entry each."""
         files: dict[str, list[ItemCopy]] = defaultdict(list, {name: [] for name in self.records})
         for key in self.keys:
             for item in self.items_of(key):
@@ -136,14 +138,14 @@ class Catalog:
 
     @functools.cached_property
     def keys(self) -> list[str]:
-        """In the state dict's order, which the paths have kept, unlike the entries."""
+        """The keys in the state dict's order, which the paths have kept, unlike the entries."""
         entries, paths = self.metadata.state_dict_metadata, self.metadata.planner_data
         ordered = dict.fromkeys([*(paths if isinstance(paths, dict) else ()), *entries])
         return [key for key in ordered if key in entries]
 
     @functools.cached_property
     def mesh_keys(self) -> dict[str, set[str]]:
-        """The keys under which meshes saved different tensors, and those of all but the lowest."""
+        """For a key under which meshes saved different tensors, the other meshes' `mesh_key`s."""
         keys: dict[str, set[str]] = {}
         for key in self.metadata.state_dict_metadata:
             if without_mesh(key) != key:
@@ -155,12 +157,12 @@ class Catalog:
         return entry if isinstance(entry, TensorStorageMetadata) else None
 
     def is_complete(self, key: str) -> bool:
-        """False for a tensor of which some ranks' shards were never saved."""
+        """Whether all of the value was saved. Some ranks' shards of a tensor may be missing."""
         entry = self.tensor_entry(key)
         return not entry or sum(chunk.sizes.numel() for chunk in entry.chunks) >= entry.size.numel()
 
     def location_of(self, index: MetadataIndex) -> StorageInfo:
-        """That of the original."""
+        """Where the item's original lies."""
         try:
             location: StorageInfo = self.metadata.storage_data[index]
         except KeyError:
@@ -169,7 +171,7 @@ class Catalog:
         return location
 
     def shape_of(self, index: MetadataIndex) -> torch.Size | None:
-        """None for a value that is not a tensor."""
+        """The shape of the chunk at `index`, or None for a value that is not a tensor."""
         if not (entry := self.tensor_entry(index.fqn)):
             return None
         hinted = [] if index.index is None else entry.chunks[index.index : index.index + 1]
@@ -181,7 +183,7 @@ class Catalog:
 
     def originals_of(self, key: str) -> Iterator[ItemCopy]:
         if not (entry := self.tensor_entry(key)):
-            yield ItemCopy(index := MetadataIndex(key), None, self.location_of(index))
+            yield ItemCopy(MetadataIndex(key), None, self.location_of(MetadataIndex(key)))
             return
         for number, chunk in enumerate(entry.chunks):
             index = MetadataIndex(key, chunk.offsets, number)
@@ -199,14 +201,14 @@ class Catalog:
     # Copies
 
     def copies_in_rank(self, rank: int) -> dict[ItemAddress, Copy]:
-        """By the address of their originals."""
+        """The copies in a rank's files, by the address of their originals."""
         tables, _ = self._aliased
         if rank in self._packed:
             tables[rank].update(self._unpack(self._packed.pop(rank)))
         return tables[rank]
 
     def copies_of(self, original: StorageInfo) -> dict[int, Copy]:
-        """By rank, the lowest first."""
+        """The copies of an item, by rank, the lowest first."""
         return self._by_original.get(address_of(original), {})
 
     def equals_of(self, item: ItemCopy) -> list[StorageInfo]:
@@ -221,11 +223,9 @@ class Catalog:
     def per_rank_keys(self) -> frozenset[str]:
         """The keys under which ranks saved different values."""
         metadata, (_, differing) = self.metadata, self._aliased
-        if manifest := self.manifest:
-            packed = (
-                (manifest.files[n].name, at) for n, at, is_own in manifest.originals if is_own
-            )
-            differing = {*differing, *packed}
+        if self.manifest:
+            files, originals = self.manifest.files, self.manifest.originals
+            differing = differing | {(files[n].name, at) for n, at, is_own in originals if is_own}
         return frozenset(
             key
             for key, entry in (metadata.state_dict_metadata.items() if differing else ())
@@ -236,17 +236,19 @@ class Catalog:
 
     def own_values(self, key: str) -> dict[int, Copy]:
         """Each rank's value of a per-rank key, the lowest rank's first."""
-        index = whole_index(self.metadata, key)
-        original, shape = self.location_of(index), self.shape_of(index)
-        lowest = Copy(original, None if shape is None else tuple(shape))
-        return {names.writer_of(original.relative_path) or 0: lowest, **self.copies_of(original)}
+        lowest = self._lowest_value(key)
+        rank = names.writer_of(lowest.location.relative_path) or 0
+        return {rank: lowest, **self.copies_of(lowest.location)}
 
     def value_for(self, key: str, rank: int) -> Copy:
-        """That of `rank` under a per-rank key, or else the lowest rank's."""
+        """The value that `rank` saved under a per-rank key, or else the lowest rank's."""
+        lowest = self._lowest_value(key)
+        return self.copies_in_rank(rank).get(address_of(lowest.location), lowest)
+
+    def _lowest_value(self, key: str) -> Copy:
         index = whole_index(self.metadata, key)
         original, shape = self.location_of(index), self.shape_of(index)
-        lowest = Copy(original, None if shape is None else tuple(shape))
-        return self.copies_in_rank(rank).get(address_of(original), lowest)
+        return Copy(original, None if shape is None else tuple(shape))
 
     @functools.cached_property
     def _aliased(self) -> tuple[dict[int, dict[ItemAddress, Copy]], set[ItemAddress]]:
@@ -263,7 +265,7 @@ class Catalog:
 
     @functools.cached_property
     def _by_original(self) -> dict[ItemAddress, dict[int, Copy]]:
-        """Asking every rank's table about every shard would be quadratic in the ranks."""
+        """Each item's copies. To ask each rank's table about each shard would be quadratic."""
         by_original: dict[ItemAddress, dict[int, Copy]] = defaultdict(dict)
         for rank in sorted({*self._aliased[0], *self._packed}):
             for address, copy in self.copies_in_rank(rank).items():
@@ -290,11 +292,12 @@ def _by_rank(files: Iterable[str]) -> list[str]:
 
 
 def address_of(location: StorageInfo) -> ItemAddress:
-    # An empty item shares its offset with the next one.
+    """Identifies a stored item. An empty one is told from the next, whose offset it shares."""
     return location.relative_path, location.offset if location.length else ~location.offset
 
 
 def mesh_key(key: str, lowest_rank: int) -> str:
+    """The key for a mesh's tensor, where a lower mesh has saved another under `key`."""
     return f"{key}{_OF_MESH}{lowest_rank}"
 
 
@@ -307,15 +310,15 @@ def replica_alias(index: MetadataIndex, rank: int) -> MetadataIndex:
 
 
 def own_alias(key: str, rank: int, shape: Sequence[int] | None) -> MetadataIndex:
-    # An own value is a whole tensor, which leaves the offset free to hold its shape.
+    """The index of a rank's own value. That is whole, so the offset is free to hold its shape."""
     return MetadataIndex(f"{_ALIAS_START}own/{rank}/{key}", shape)
 
 
 def whole_index(metadata: Metadata, key: str) -> MetadataIndex:
     """The index of a value that is stored as one item."""
     entry = metadata.state_dict_metadata.get(key)
-    is_tensor = isinstance(entry, TensorStorageMetadata)
-    return MetadataIndex(key, [0] * len(entry.size) if is_tensor else None)  # type: ignore[union-attr]
+    origin = [0] * len(entry.size) if isinstance(entry, TensorStorageMetadata) else None
+    return MetadataIndex(key, origin)
 
 
 def is_alias(key: str) -> bool:
@@ -323,6 +326,8 @@ def is_alias(key: str) -> bool:
 
 
 class Alias(NamedTuple):
+    """What the key of a copy's `storage_data` entry says."""
+
     rank: int
     original: MetadataIndex
     is_own_value: bool

@@ -6,6 +6,7 @@ values lie close together, `folding.py` gets about that size with less work, but
 as many calls.
 """
 
+import itertools
 import struct
 from typing import NamedTuple
 
@@ -67,11 +68,10 @@ class Codec:
     """Encodes and decodes frames. Not thread-safe: each thread has its own."""
 
     def __init__(self, block_size: int = BLOCK_SIZE, *, folds: bool = True) -> None:
-        """It keeps scratch memory for blocks of up to `block_size`."""
         self._folds = folds
         self._compressor = zstandard.ZstdCompressor(compression_params=_ZSTD)
         self._decompressor = zstandard.ZstdDecompressor()
-        self._scratch = Arena(block_size)
+        self._scratch = Arena(block_size)  # Larger blocks work too, in fresh memory.
 
     def encode(self, block: Bytes, planes: int, arena: Arena) -> list[Bytes]:
         """The parts of `block`'s frame. They may be views of `block` and of `arena`."""
@@ -89,11 +89,11 @@ class Codec:
         probe = self._probe(data, block_size, planes, is_split)
         frames = []
         for block in cut(data, block_size):
-            if not (frame := self._compress(block, probe, arena, is_split)):
-                if is_split:
-                    _join(list(block.reshape(planes, -1)), block := arena.take(block.size))
-                frame = [raw_header(block.size), block]
-            frames.append(frame)
+            frame = self._compress(block, probe, arena, is_split)
+            if is_split and not frame:  # A raw frame has the bytes in their own order.
+                split, block = block.reshape(planes, -1), arena.take(block.size)
+                _join(list(split), block)
+            frames.append(frame or [raw_header(block.size), block])
         return frames
 
     def decode(self, frame: Bytes, out: Bytes) -> None:
@@ -135,6 +135,7 @@ class Codec:
             raise CorruptCheckpointError(f"a plane does not decompress ({error})") from None
 
     def _probe(self, data: Bytes, block_size: int, planes: int, is_split: bool) -> _Probe:
+        """Compresses a sample of each plane, to learn which shrink and whether folding suits."""
         if data.size < _SMALLEST_WORTH_COMPRESSING:
             return _Probe([False] * planes, None)
         # An odd stride does not fall in step with rows, whose lengths are mostly even.
@@ -158,7 +159,7 @@ class Codec:
     def _compress(
         self, block: Bytes, probe: _Probe, arena: Arena, is_split: bool
     ) -> list[Bytes] | None:
-        """None if the block is better stored raw."""
+        """Returns the block's frame, or None if it is better stored raw."""
         planes, size, split = len(probe.compressible), block.size, block
         if size < _SMALLEST_WORTH_COMPRESSING or True not in probe.compressible:
             return None
@@ -217,7 +218,8 @@ def split_planes(body: Bytes, planes: int) -> list[Bytes]:
     sizes = struct.unpack_from(f"<{planes}I", body.data) if body.size >= start else ()
     if start + sum(sizes) != body.size:
         raise CorruptCheckpointError("a frame's planes do not fill it")
-    return [body[start : (start := start + size)] for size in sizes]
+    edges = itertools.accumulate(sizes, initial=start)
+    return [body[low:high] for low, high in itertools.pairwise(edges)]
 
 
 def _parse(frame: Bytes, raw_size: int) -> tuple[int, int, Bytes]:
@@ -236,13 +238,14 @@ def _parse(frame: Bytes, raw_size: int) -> tuple[int, int, Bytes]:
 
 
 def _frame(encoding: int, planes: int, raw_size: int, body: list[Bytes]) -> list[Bytes] | None:
-    """None if the block is no larger."""
+    """Puts a header before `body`. Returns None if the raw block would be no larger."""
     if (size := sum(map(len, body))) >= raw_size:
         return None
     return [as_bytes(FRAME_HEADER.pack(encoding, planes, raw_size, size)), *body]
 
 
 def _split(block: Bytes, planes: Bytes) -> None:
+    """Puts byte i of each element of `block` into `planes[i]`."""
     # numpy vectorises narrowing casts, and not strided copies. So each plane is cast from words
     # that begin one byte later, which leaves out the last element.
     width, count = planes.shape

@@ -34,7 +34,7 @@ _PIECE = 96 * 1024
 
 
 class DifferenceFrame(NamedTuple):
-    """One block's frame, parsed."""
+    """One block's difference, parsed but not yet expanded."""
 
     start: int  # of the block, in bytes of its tensor
     raw_size: int
@@ -45,6 +45,8 @@ class DifferenceFrame(NamedTuple):
 
 
 class Encoded(NamedTuple):
+    """What a delta stores for one block."""
+
     parts: list[Bytes]  # of a block's frame. An unchanged block has none.
     needs_base: bool
 
@@ -70,7 +72,7 @@ def encode_smallest(
         pairs = zip(blocks, cut(base, block_size), strict=True)
         frames = (_dense_frame(new.view(words), old.view(words), codec) for new, old in pairs)
     else:
-        frames = _frames(data.view(words), base.view(words), positions, block_size, codec)
+        frames = _sparse_frames(data.view(words), base.view(words), positions, block_size, codec)
     return [
         _smallest(block.view(words), frame, room, codec, arena)
         for block, frame, room in zip(blocks, frames, rooms, strict=True)
@@ -85,7 +87,7 @@ def seems_sparse(data: Bytes, base: Bytes, width: int) -> bool:
 
 
 def changed_words(data: Bytes, base: Bytes, width: int) -> Positions | None:
-    """The `positions` for `encode_smallest`."""
+    """Returns the positions of the words that differ, or None if they are too many to hold."""
     differs = data.view(f"<u{width}") != base.view(f"<u{width}")
     is_sparse = np.count_nonzero(differs) <= data.size // BYTES_PER_CHANGE
     return np.flatnonzero(differs) if is_sparse else None
@@ -99,7 +101,7 @@ def frames_of(stack: Bytes) -> Iterator[Bytes]:
 
 
 def starts_whole(stack: Bytes) -> bool:
-    """If not, it was cut off at a step whose values the reader holds."""
+    """Whether the stack begins with a whole frame. If not, the reader holds its base."""
     return stack.size >= FRAME_HEADER.size and FRAME_HEADER.unpack_from(stack.data)[0] != DIFFERENCE
 
 
@@ -158,7 +160,8 @@ def decode_differences(
                 block = by_first[start + first]
                 gaps[first] += block.start // width - end
                 end = block.start // width
-            if (end := end + span) > (block.start + block.raw_size) // width:
+            end += span
+            if end > (block.start + block.raw_size) // width:
                 raise CorruptCheckpointError("a difference reaches beyond its block")
         zigzag = _joined(of_steps, piece, f"<u{width}")
         yield np.cumsum(gaps, out=gaps), (zigzag >> 1) ^ -(zigzag & 1)
@@ -167,6 +170,7 @@ def decode_differences(
 def _smallest(
     block: Words, difference: list[Bytes] | None, room: int, codec: Codec, arena: Arena
 ) -> Encoded:
+    """Chooses between a block's `difference`, which may take `room` bytes, and its whole frame."""
     if difference == []:
         return Encoded([], True)
     if difference and _size(difference) > min(room, block.nbytes):
@@ -180,24 +184,23 @@ def _smallest(
 
 
 def _dense_frame(new: Words, old: Words, codec: Codec) -> list[Bytes] | None:
-    """None if most words have changed, and a sample shows that the whole block is smaller."""
+    """One block's difference, a piece at a time. None if the whole block seems smaller."""
     starts = range(0, len(new), _PIECE)
     changes = sum(int(np.count_nonzero(new[at:][:_PIECE] != old[at:][:_PIECE])) for at in starts)
-    if changes > len(new) // 2:
-        stride = len(new) // _SAMPLE_SIZE | 1
-        steps = _zigzag(new[::stride] - old[::stride])
-        if sum(_sizes_by_plane(steps, codec)) >= sum(_sizes_by_plane(new[::stride], codec)):
-            return None
+    if changes > len(new) // 2 and not _steps_seem_smaller(new, old, codec):
+        return None
     # The planes that stay zero take no memory, since they are never written.
     gap_planes, step_planes = (np.zeros((count, changes), np.uint8) for count in (4, new.itemsize))
     used, digest, done, last = [0, 0], 0, 0, -1
     for at in starts:
-        if len(positions := at + np.flatnonzero(new[at:][:_PIECE] != old[at:][:_PIECE])):
+        positions = at + np.flatnonzero(new[at:][:_PIECE] != old[at:][:_PIECE])
+        if len(positions):
             values, gaps, steps = _changes(new, old, positions)
             gaps[0], last = positions[0] - last - 1, positions[-1]
             digest += digests_of_words(positions, values, [0, len(values)])[0]
             for kind, (words, planes) in enumerate(((gaps, gap_planes), (steps, step_planes))):
-                used[kind] = max(used[kind], count := _bytes_in(int(words.max())))
+                count = _bytes_in(int(words.max()))
+                used[kind] = max(used[kind], count)
                 for byte, plane in enumerate(_low_planes(words, count)):
                     planes[byte, done : done + len(plane)] = plane
             done += len(positions)
@@ -206,8 +209,14 @@ def _dense_frame(new: Words, old: Words, codec: Codec) -> list[Bytes] | None:
     return _frame(new, digest % (1 << 64), changes, [*of_gaps, *of_steps])
 
 
+def _steps_seem_smaller(new: Words, old: Words, codec: Codec) -> bool:
+    stride = len(new) // _SAMPLE_SIZE | 1
+    steps = _zigzag(new[::stride] - old[::stride])
+    return sum(_sizes_by_plane(steps, codec)) < sum(_sizes_by_plane(new[::stride], codec))
+
+
 def _is_surely_smaller(size: int, block: Words, codec: Codec) -> bool:
-    """Than the whole block. A sample of its lowest plane mostly settles that."""
+    """Whether a sample shows that `size` bytes are fewer than the whole block would take."""
     stride = len(block) // _SAMPLE_SIZE | 1
     estimates = itertools.accumulate(_sizes_by_plane(block[::stride], codec))
     return any(size < _SURELY_SMALLER * stride * estimate for estimate in estimates)
@@ -218,10 +227,10 @@ def _sizes_by_plane(sample: Words, codec: Codec) -> Iterator[int]:
     return (codec.shrink(as_bytes(plane.tobytes())).size for plane in planes)
 
 
-def _frames(
+def _sparse_frames(
     new: Words, old: Words, positions: Positions, block_size: int, codec: Codec
 ) -> Iterator[list[Bytes]]:
-    """Each block's difference, given the positions of all changes. It overwrites those."""
+    """Each block's difference, from the positions of all changes, which it overwrites."""
     starts = range(0, len(new), block_size // new.itemsize)
     edges = [*positions.searchsorted(starts).tolist(), len(positions)]
     values, gaps, steps = _changes(new, old, positions)
@@ -244,6 +253,7 @@ def _changes(new: Words, old: Words, positions: Positions) -> tuple[Words, Words
 
 
 def _frame(block: Words, digest: int, changes: int, planes: list[Bytes]) -> list[Bytes]:
+    """The parts of a difference's frame. An unchanged block has none."""
     if not changes:
         return []
     head = _BODY_HEADER.pack(digest, changes) + struct.pack(f"<{len(planes)}I", *map(len, planes))
@@ -252,7 +262,7 @@ def _frame(block: Words, digest: int, changes: int, planes: list[Bytes]) -> list
 
 
 def _zigzag(steps: Words) -> Words:
-    """0, -1, 1, -2 become 0, 1, 2, 3."""
+    """Makes small signed steps small words, in place: 0, -1, 1, -2 become 0, 1, 2, 3."""
     signs = steps.view(f"<i{steps.itemsize}") >> (8 * steps.itemsize - 1)
     steps <<= 1
     steps ^= signs.view(steps.dtype)
@@ -279,7 +289,7 @@ def _low_planes(words: Words, count: int) -> list[Bytes]:
 
 
 def _stored(planes: Iterable[Bytes], width: int, codec: Codec) -> list[Bytes]:
-    """From the lowest byte up. Those above `planes` are all zeros, and are left empty."""
+    """Shrinks `planes`, the lowest first, and adds empty ones for the bytes that are all zero."""
     stored = list(map(codec.shrink, planes))
     return stored + [empty_bytes(0)] * (width - len(stored))
 
@@ -300,6 +310,7 @@ def _expanded(by_block: Sequence[list[Bytes]], edges: Sequence[int], codec: Code
 
 
 def _joined(planes: list[Bytes], piece: slice, dtype: npt.DTypeLike) -> npt.NDArray[Any]:
+    """The words in `piece`, put together from their planes."""
     words = planes[-1][piece].astype(dtype)
     for plane in reversed(planes[:-1]):
         words <<= 8

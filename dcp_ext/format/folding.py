@@ -27,8 +27,8 @@ def column_count(size: int, width: int) -> int:
 
 
 def fold(block: Bytes, width: int, tops: Bytes, rest: Bytes, scratch: Bytes) -> None:
-    """Fills `tops`, and `rest` with everything else. `scratch` is as long as `tops`."""
-    columns = len(tops)
+    """Puts the top bytes of `block` into `tops`, and all else into `rest`."""
+    columns = len(tops)  # and so is the length of `scratch`
     first, step, spare = block[:columns], columns + 1, rest[(width - 1) * columns :]
     for row in range(1, width):
         difference = rest[(row - 1) * columns : row * columns]
@@ -40,7 +40,7 @@ def fold(block: Bytes, width: int, tops: Bytes, rest: Bytes, scratch: Bytes) -> 
 
 
 def unfold(block: Bytes, width: int, rest: Bytes) -> None:
-    """Fills `block`, which starts with the top bytes."""
+    """Undoes `fold` in `block`, which starts with the top bytes."""
     columns = block.size - rest.size
     first, step, spare = block[:columns], columns + 1, rest[(width - 1) * columns :]
     differences = [rest[row * columns : (row + 1) * columns] for row in range(width - 1)]
@@ -98,7 +98,7 @@ def split_off_table(data: Bytes) -> tuple[Bytes, Bytes]:
 
 
 def unpack(tops: Bytes, table: Bytes) -> None:
-    """Fills `tops` from its own first half."""
+    """Undoes `pack` in `tops`, whose first half holds the pairs."""
     base, count = _HEADER.unpack_from(table.data)
     pairs, second = tops[: tops.size // 2], tops[tops.size // 2 :]
     # The second's sign goes to the top, where a signed shift leaves it as its steps come down.

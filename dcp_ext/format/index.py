@@ -7,15 +7,7 @@ import copy
 import itertools
 import pickle
 import struct
-from collections.abc import (
-    Callable,
-    Collection,
-    Hashable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
@@ -95,7 +87,7 @@ class RowNumbers:
 
 
 class LocationTable(MutableMapping[MetadataIndex, StorageInfo]):
-    """Looks items up in `rows`. Any other use first turns it into the dict that it stands for."""
+    """A `storage_data` that looks items up in `rows`. Any other use first turns it into a dict."""
 
     def __init__(self, numbers: RowNumbers, files: Sequence[DataFileName], rows: Rows) -> None:
         self.numbers, self.files, self.rows = numbers, files, rows
@@ -150,8 +142,9 @@ class LocationTable(MutableMapping[MetadataIndex, StorageInfo]):
 
 def table_of(storage_data: object) -> LocationTable | None:
     """`storage_data`, if it is a table that nobody can have changed."""
-    is_table = isinstance(storage_data, LocationTable) and not storage_data.is_expanded
-    return storage_data if is_table else None  # type: ignore[return-value]
+    if isinstance(storage_data, LocationTable) and not storage_data.is_expanded:
+        return storage_data
+    return None
 
 
 class _TensorForm(msgspec.Struct, array_like=True, frozen=True):
@@ -163,6 +156,8 @@ class _TensorForm(msgspec.Struct, array_like=True, frozen=True):
 
 
 class _Index(msgspec.Struct):
+    """The index as it is stored; see docs/format.md."""
+
     rest: bytes  # a pickle of the Metadata without its two dicts, and of the TensorProperties
     forms: list[_TensorForm]
     keys: list[tuple[bytes, Count | None]]  # with its form, if it is a tensor's
@@ -172,7 +167,7 @@ class _Index(msgspec.Struct):
 
 
 class EncodedEntries:
-    """All that stays the same while the plan does, so that a later save encodes only locations."""
+    """Encodes metadata, and keeps what depends only on the plan for later saves."""
 
     def __init__(self, metadata: Metadata, numbers: RowNumbers) -> None:
         lasting = copy.copy(metadata)
@@ -183,7 +178,8 @@ class EncodedEntries:
         self._classes = self._memo.slot(MetadataIndex), self._memo.slot(StorageInfo)
         by_key = [np.empty(0, np.uint32)]
         for entry in numbers.entries.values():
-            if (layout := id(getattr(entry, "chunks", None))) not in layouts:
+            layout = id(getattr(entry, "chunks", None))
+            if layout not in layouts:
                 layouts[layout] = np.array([*map(self._memo.slot, offsets_of(entry))], np.uint32)
             by_key.append(layouts[layout])  # type: ignore[arg-type]
         keys = np.array([*map(self._memo.slot, numbers.entries)], np.uint32)
@@ -193,7 +189,19 @@ class EncodedEntries:
 
     def pickle(self, metadata: Metadata, table: LocationTable) -> list[Bytes]:
         """The pickle of the entries, continued by a second BUILD that sets the rest."""
-        memo, (file, *numbers) = _Memo(self._memo.end), table.rows.T
+        memo = _Memo(self._memo.end)
+        items = self._pickled_items(table, memo)
+        of_save = {name: vars(metadata)[name] for name in _OF_EACH_SAVE if name in vars(metadata)}
+        start = [pickle.MARK, *(_small_pickle(each) for pair in of_save.items() for each in pair)]
+        start += [_small_pickle("storage_data"), *self._memo.definitions, *memo.definitions]
+        opening = b"".join([*start, pickle.EMPTY_DICT, pickle.MARK])
+        closing = pickle.SETITEMS * 2 + pickle.BUILD + pickle.STOP
+        frame = pickle.FRAME + struct.pack("<Q", len(opening) + len(items) + len(closing))
+        return [as_bytes(self._head), as_bytes(frame + opening), items, as_bytes(closing)]
+
+    def _pickled_items(self, table: LocationTable, memo: "_Memo") -> Bytes:
+        """The opcodes that build each row's `MetadataIndex` and `StorageInfo`."""
+        file, *numbers = table.rows.T
         names = np.array([memo.slot(name) for name, _ in table.files], np.uint32)
         get, call = pickle.LONG_BINGET, pickle.TUPLE2 + pickle.REDUCE
         index_class, location_class = (get + struct.pack("<I", each) for each in self._classes)
@@ -205,17 +213,10 @@ class EncodedEntries:
         if any(transforms for _, transforms in table.files):
             lists = [memo.slot(tuple(transforms) or None, list) for _, transforms in table.files]
             columns += get, np.array(lists, np.uint32)[file]
-        items = _side_by_side([*columns, pickle.TUPLE + pickle.REDUCE], len(table.rows))
-        of_save = {name: vars(metadata)[name] for name in _OF_EACH_SAVE if name in vars(metadata)}
-        start = [pickle.MARK, *(_small_pickle(each) for pair in of_save.items() for each in pair)]
-        start += [_small_pickle("storage_data"), *self._memo.definitions, *memo.definitions]
-        opening = b"".join([*start, pickle.EMPTY_DICT, pickle.MARK])
-        closing = pickle.SETITEMS * 2 + pickle.BUILD + pickle.STOP
-        frame = pickle.FRAME + struct.pack("<Q", len(opening) + len(items) + len(closing))
-        return [as_bytes(self._head), as_bytes(frame + opening), items, as_bytes(closing)]
+        return _interleaved([*columns, pickle.TUPLE + pickle.REDUCE], len(table.rows))
 
     def index(self, metadata: Metadata, table: LocationTable) -> bytes | None:
-        """None if a planner has put its own classes or attributes among the entries."""
+        """Returns the index, or None if a planner has put its own objects among the entries."""
         if self._index is None:
             return None
         index, properties = self._index
@@ -223,14 +224,10 @@ class EncodedEntries:
         rest.state_dict_metadata, rest.storage_data = {}, {}
         if index.paths:
             rest.planner_data = None
-        encoded = msgspec.msgpack.encode(
-            msgspec.structs.replace(
-                index,
-                rest=pickle_metadata((rest, properties)),
-                files=list(table.files),
-                columns=np.ascontiguousarray(table.rows.T).data.cast("B") if len(table) else b"",
-            )
-        )
+        columns = np.ascontiguousarray(table.rows.T).data.cast("B") if len(table) else b""
+        pickled, files = pickle_metadata((rest, properties)), list(table.files)
+        index = msgspec.structs.replace(index, rest=pickled, files=files, columns=columns)
+        encoded = msgspec.msgpack.encode(index)
         check_unpacked_size(len(encoded))
         return zstandard.compress(encoded, 1)
 
@@ -244,6 +241,7 @@ def _is_indexable(metadata: Metadata) -> bool:
 
 
 def _index_of(metadata: Metadata, numbers: RowNumbers) -> tuple[_Index, list[TensorProperties]]:
+    """An index without a save's locations, and the properties that its forms refer to."""
     properties: dict[tuple[Any, ...], tuple[int, Any]] = {}
     forms: dict[_TensorForm, int] = {}
     by_identity: dict[tuple[int, int, torch.Size], int] = {}
@@ -266,8 +264,8 @@ def _index_of(metadata: Metadata, numbers: RowNumbers) -> tuple[_Index, list[Ten
     return _Index(b"", list(forms), keys, [], b"", paths), [each for _, each in properties.values()]
 
 
-def _encode_paths(paths: object, keys: Collection[str]) -> bytes | None:
-    """None unless `planner_data` is just the paths of `keys`, in their order."""
+def _encode_paths(paths: object, keys: Mapping[str, object]) -> bytes | None:
+    """Encodes `planner_data`, if it is just the paths of `keys`, in their order."""
     if type(paths) is not dict or list(paths) != list(keys):
         return None
     try:
@@ -279,6 +277,7 @@ def _encode_paths(paths: object, keys: Collection[str]) -> bytes | None:
 
 
 def decode_index(packed: bytes) -> Metadata:
+    """Returns the metadata that an index stands for, with a `LocationTable`."""
     index = msgspec.msgpack.decode(decompress(packed), type=_Index)
     rest: tuple[Metadata, list[TensorProperties]] = unpickle_metadata(index.rest, is_verified=True)
     metadata, properties = rest
@@ -329,7 +328,7 @@ def _small_pickle(value: object) -> bytes:
     return pickle_metadata(value, 3)[2:-1]  # Protocol 3's opcodes name their memo slots.
 
 
-def _side_by_side(columns: Sequence[bytes | npt.NDArray[Any]], count: int) -> Bytes:
+def _interleaved(columns: Sequence[bytes | npt.NDArray[Any]], count: int) -> Bytes:
     """`count` rows, each of the bytes that are given and of one number from each array."""
     blank = [each if isinstance(each, bytes) else bytes(each.itemsize) for each in columns]
     rows = np.empty((count, sum(map(len, blank))), np.uint8)

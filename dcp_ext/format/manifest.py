@@ -13,36 +13,16 @@ from dcp_ext.errors import (
     OverLimitError,
     UnsupportedFormatError,
 )
-from dcp_ext.format.blocks import Count, RawFile
+from dcp_ext.format.blocks import MAX_DELTAS, Count, FileRecord, RawFile
 from dcp_ext.format.codec import MAX_BLOCK_SIZE
 from dcp_ext.format.names import check_file_names
-from dcp_ext.format.transform import DELTA
 from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB
 
 FULL_VERSION, DELTA_VERSION = 1, 2
-MAX_DELTAS = 1000  # in one chain
 
 MANIFEST_ATTRIBUTE = "dcp_ext"
 _HEADERS = "dcp_ext_headers"
-_MAX_SIZE = 1024 * MiB  # of the manifest, of the index, and of a footer
-
-
-class FileRecord(msgspec.Struct, array_like=True):
-    """A data file. Its footer's checksum ties it to one save."""
-
-    name: str
-    footer_offset: Count
-    footer_size: Annotated[int, msgspec.Meta(ge=0, le=_MAX_SIZE)]
-    footer_checksum: int
-    transforms: list[str]
-
-    @property
-    def size(self) -> int:
-        return self.footer_offset + self.footer_size
-
-    @property
-    def is_delta(self) -> bool:
-        return self.transforms == [DELTA]
+_MAX_SIZE = 1024 * MiB  # of the manifest, and of the index
 
 
 class Base(msgspec.Struct, array_like=True, frozen=True):
@@ -64,6 +44,8 @@ class RunStep(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Manifest(msgspec.Struct, kw_only=True):
+    """Says who saved a checkpoint, which files it has, and which bases it needs."""
+
     save_id: str
     created: float
     user: str
@@ -82,7 +64,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
 
 class Headers(msgspec.Struct):
-    """In a manifest's place, on metadata that was made from safetensors. It is never stored."""
+    """Stands in for the manifest on metadata that was made from safetensors. It is never stored."""
 
     files: dict[str, RawFile]
     digest: str  # of the headers
@@ -100,7 +82,7 @@ def headers_of(metadata: Metadata) -> Headers | None:
 
 
 def with_manifest(metadata: Metadata, manifest: Manifest) -> Metadata:
-    # A copy, because stock's plan cache hands the same object to later saves and their writers.
+    """Returns a copy with `manifest`. Stock's plan cache hands the original to later saves."""
     metadata = copy.copy(metadata)
     packed = zstandard.compress(msgspec.msgpack.encode(manifest))
     version = DELTA_VERSION if manifest.bases else FULL_VERSION
@@ -109,7 +91,7 @@ def with_manifest(metadata: Metadata, manifest: Manifest) -> Metadata:
 
 
 def inherit_manifest(metadata: Metadata, origin: Metadata) -> None:
-    """`dataclasses.replace` drops the attribute, and the checksums must not go with it."""
+    """Copies our attributes from `origin`, since `dataclasses.replace` drops them."""
     for name in {MANIFEST_ATTRIBUTE, _HEADERS} & vars(origin).keys():
         setattr(metadata, name, getattr(origin, name))
 
@@ -119,7 +101,7 @@ def has_manifest(metadata: Metadata) -> bool:
 
 
 def manifest_of(metadata: Metadata) -> Manifest | None:
-    """None for a checkpoint that stock wrote."""
+    """Decodes and checks the manifest. Returns None for a checkpoint that stock wrote."""
     if not has_manifest(metadata):
         return None
     attribute = getattr(metadata, MANIFEST_ATTRIBUTE)
@@ -129,7 +111,11 @@ def manifest_of(metadata: Metadata) -> Manifest | None:
                 f"it has dcp_ext format version {attribute['version']!r:.20}, and this release "
                 f"reads versions up to {DELTA_VERSION}. Upgrade dcp_ext"
             )
-        return _decode(attribute["manifest"])
+        manifest = msgspec.msgpack.decode(decompress(attribute["manifest"]), type=Manifest)
+        check_file_names(file.name for file in manifest.files)
+        if any(file >= len(manifest.files) for file, _, _ in manifest.originals):
+            raise ValueError("it has copies of an item in an unknown file")
+        return manifest
     except (CheckpointError, MemoryError):
         raise
     except Exception as error:
@@ -144,11 +130,3 @@ def check_unpacked_size(size: int) -> None:
 def decompress(packed: bytes) -> bytes:
     check_unpacked_size(zstandard.frame_content_size(packed))
     return zstandard.decompress(packed)
-
-
-def _decode(packed: bytes) -> Manifest:
-    manifest = msgspec.msgpack.decode(decompress(packed), type=Manifest)
-    check_file_names(file.name for file in manifest.files)
-    if any(file >= len(manifest.files) for file, _, _ in manifest.originals):
-        raise ValueError("it has copies of an item in an unknown file")
-    return manifest

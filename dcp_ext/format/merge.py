@@ -16,8 +16,10 @@ from dcp_ext.format.tree_spec import attach_tree_specs, encoded_tree_spec
 
 
 def merge_rank_metadata(by_rank: dict[int, Catalog]) -> Metadata:
-    """The lowest rank's item is the original. The ranks never compared their values, so a whole
-    value that several of them stored counts as each one's own."""
+    """Returns one `Metadata` for all ranks, in which the lowest rank's item is the original.
+
+    The ranks never compared values, so a whole value that several stored counts as each one's own.
+    """
     parts = [(rank, by_rank[rank].metadata) for rank in sorted(by_rank)]
     merged = dataclasses.replace(parts[0][1], state_dict_metadata={}, storage_data={})
     if all(isinstance(part.planner_data, dict) for _, part in parts):
@@ -29,9 +31,8 @@ def merge_rank_metadata(by_rank: dict[int, Catalog]) -> Metadata:
             _add(merged, rank, part, key, entry)
 
     tree_specs = {rank: encoded_tree_spec(part, 0) for rank, part in parts}
-    attach_tree_specs(
-        merged, [tree_specs.get(rank) for rank in range(min(max(tree_specs) + 1, 1 << 20))]
-    )
+    ranks = range(min(max(tree_specs) + 1, 1 << 20))  # A file's name may claim any rank.
+    attach_tree_specs(merged, [tree_specs.get(rank) for rank in ranks])
 
     manifests = [manifest for rank, _ in parts if (manifest := by_rank[rank].manifest)]
     if not manifests:
@@ -47,6 +48,7 @@ def _is_whole(entry: STORAGE_TYPES) -> bool:
 
 
 def _add(merged: Metadata, rank: int, part: Metadata, key: str, entry: STORAGE_TYPES) -> None:
+    """Adds one rank's entry: as new chunks, as replicas of known ones, or as its own value."""
     known = merged.state_dict_metadata.get(key)
     is_own_value = known is not None and _is_whole(known) and _is_whole(entry)
     if not isinstance(entry, TensorStorageMetadata):

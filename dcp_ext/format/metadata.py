@@ -32,11 +32,8 @@ TAIL_SIZE = _INDEX_TRAILER.size + _TRAILER.size
 _MOST_BYTES = 1 << 62
 
 
-def encode_metadata(metadata: Metadata) -> bytes:
-    return b"".join(part.data for part in encode_in_parts(metadata))
-
-
 def encode_in_parts(metadata: Metadata, entries: EncodedEntries | None = None) -> list[Bytes]:
+    """Returns the bytes of `.metadata`. `entries` may be kept from a save with the same plan."""
     if (table := table_of(metadata.storage_data)) is None:
         parts = [as_bytes(pickle_metadata(metadata))]
     else:
@@ -49,7 +46,7 @@ def encode_in_parts(metadata: Metadata, entries: EncodedEntries | None = None) -
 
 
 def decode_parts(parts: Sequence[Bytes]) -> Metadata:
-    """As a reader does, which takes only the index of a large file."""
+    """Decodes what `encode_in_parts` gave as a reader would, from the index if it has one."""
     end = b"".join(part.data for part in parts[-3:])
     if indexed_size(end[-TAIL_SIZE:]) == len(end):
         return decode_indexed(end)
@@ -80,6 +77,7 @@ def indexed_size(tail: bytes) -> int | None:
 
 
 def decode_indexed(end: bytes) -> Metadata:
+    """Decodes the index, from as much of the file's end as `indexed_size` asks for."""
     index = end[:-TAIL_SIZE]
     if _INDEX_TRAILER.unpack_from(end[-TAIL_SIZE:])[:2] != (len(index), checksum_of(index)):
         raise CorruptCheckpointError("its index fails its checksum")
@@ -100,7 +98,7 @@ def _decode(parse: Callable[[bytes], Metadata], data: bytes) -> Metadata:
 
 
 def check_metadata(metadata: object) -> None:
-    """Raises `CorruptCheckpointError`, or whatever a missing or mistyped attribute leads to."""
+    """Checks the types and ranges in decoded metadata. A mistyped field may raise anything."""
     if not isinstance(metadata, Metadata):
         raise TypeError(f"it holds a {type(metadata).__name__}")
     if not isinstance(metadata.storage_meta, StorageMeta | None):

@@ -43,6 +43,7 @@ def unique_first_number(save_id: str) -> int:
 
 
 def is_numbered_from(first: int, name: str) -> bool:
+    """Whether `name` is a data file of the save whose numbers start at `first`."""
     match = _DATA_FILE.fullmatch(name)
     return match is not None and int(match[2]) >> _NUMBER_BITS == first >> _NUMBER_BITS
 
@@ -72,7 +73,7 @@ def intent(save_id: str) -> str:
 
 
 def is_intent(name: str) -> bool:
-    """New metadata under its temporary name says the same."""
+    """Whether `name` is an intent, or metadata under its temporary name, which says the same."""
     return _TEMPORARY.fullmatch(name) is not None
 
 

@@ -111,7 +111,7 @@ _LEAF: list[Any] = [1, 0, False]
 
 
 def pickle_metadata(value: object, protocol: int = PROTOCOL) -> bytes:
-    """Stock reads the result under any torch and Python, whichever ones have written it."""
+    """Pickles `value` so that stock reads it under any torch and Python."""
     pickler = pickle.Pickler(stream := io.BytesIO(), protocol)
     pickler.dispatch_table = copyreg.dispatch_table | {
         TensorProperties: _reduce_properties,
@@ -130,7 +130,7 @@ def _reduce_properties(properties: TensorProperties) -> tuple[Any, ...]:
 
 
 def _reduce_storage_meta(meta: StorageMeta) -> tuple[Any, ...]:
-    """With its path as a string, since Python 3.13 pickles one by a module that 3.12 lacks."""
+    """Makes the path a string, since Python 3.13 pickles one by a module that 3.12 lacks."""
     fields = dict(vars(meta))
     if isinstance(meta.checkpoint_id, pathlib.PurePath):
         fields["checkpoint_id"] = str(meta.checkpoint_id)
@@ -138,7 +138,7 @@ def _reduce_storage_meta(meta: StorageMeta) -> tuple[Any, ...]:
 
 
 def unpickle_metadata(data: bytes, *, is_verified: bool = False) -> Any:
-    """If the bytes `is_verified` by a checksum, what this torch cannot build is not damage."""
+    """Unpickles safely. If a checksum has verified `data`, a failure is not taken for damage."""
     check_pickle(data)
     try:
         return _MetadataUnpickler(io.BytesIO(data)).load()
@@ -146,11 +146,11 @@ def unpickle_metadata(data: bytes, *, is_verified: bool = False) -> Any:
         raise
     except Exception as error:
         if is_verified:
-            raise _of_newer_torch(f"what this one cannot build ({error!r:.200})") from None
+            raise _newer_torch_error(f"what this one cannot build ({error!r:.200})") from None
         raise
 
 
-def _of_newer_torch(what: str) -> UnsupportedFormatError:
+def _newer_torch_error(what: str) -> UnsupportedFormatError:
     return UnsupportedFormatError(f"another torch has put into it {what}. Upgrade torch or dcp_ext")
 
 
@@ -163,6 +163,8 @@ class _AnyTensorProperties:
 
 
 class _MetadataUnpickler(pickle.Unpickler):
+    """Finds only DCP's own classes, and those that the user has allowed in torch."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (TensorProperties.__module__, TensorProperties.__name__):
             return _AnyTensorProperties
@@ -178,7 +180,7 @@ class _MetadataUnpickler(pickle.Unpickler):
             and module in _ALLOWED
             and not hasattr(sys.modules.get(module), name)
         ):
-            raise _of_newer_torch(repr(dotted))
+            raise _newer_torch_error(repr(dotted))
         raise UntrustedPickleError(
             f"it names {dotted!r}, which is not part of DCP's metadata. If a planner of yours put "
             "that there, allow it with torch.serialization.add_safe_globals"
@@ -188,12 +190,13 @@ class _MetadataUnpickler(pickle.Unpickler):
 def check_pickle(data: bytes) -> None:
     """Refuses deep nesting, cycles, vast expansion, and any change to a class or shared object."""
     try:
-        _run(data)
+        _simulate(data)
     except (IndexError, KeyError):
         raise CorruptCheckpointError("it is no pickle, or one that is cut short") from None
 
 
-def _run(data: bytes) -> None:
+def _simulate(data: bytes) -> None:
+    """Runs the opcodes on a stack that holds each object's size and depth, and not the object."""
     stack: list[list[Any]] = []
     outer_stacks: list[list[list[Any]]] = []
     memo: dict[int, list[Any]] = {}

@@ -1,27 +1,22 @@
 """The header of a safetensors file.
 
-The library writes only from tensors that are all in memory, and reads only local files. So it
-names the dtypes, and the header is built and checked here. Ours has checksums in a note that other
-readers ignore; see docs/format.md.
+The library writes only from tensors that are all in memory, and reads only local files. So the
+header is built and checked here. Ours has checksums in a note that other readers ignore; see
+docs/format.md.
 """
 
-import functools
-import json
 import math
 import struct
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
-import safetensors.torch
 import torch
 
 from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
 from dcp_ext.format.blocks import Count
 from dcp_ext.tensors.buffers import BLOCK_SIZE, checksum_of
 from dcp_ext.tensors.tree import TensorStub
-from dcp_ext.tensors.views import DTYPES
 
 LENGTH = struct.Struct("<Q")
 LARGEST_HEADER = 100_000_000  # the library's limit
@@ -34,6 +29,23 @@ _ESCAPE = "dcp_ext_tie:"  # before a tied key that would be taken for another no
 _SIGNATURE = f'"{_CHECKSUMS}" :"'.encode()
 _DIGITS = 16  # of a checksum
 
+_DTYPES = {
+    "BOOL": torch.bool,
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_PACKING = {torch.float4_e2m1fn_x2: 2}  # The header counts fp4's values, and torch their pairs.
+
 
 class _Entry(msgspec.Struct):
     dtype: str
@@ -41,39 +53,24 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[Count, Count]
 
 
-class _Code(NamedTuple):
-    name: str
-    packing: int  # The header counts fp4's values, and torch their pairs.
-
-
 class Header(NamedTuple):
+    """What a file's header says. Only our own files have checksums and an id."""
+
     tensors: dict[str, tuple[TensorStub, int]]  # each with its offset in the data
     ties: dict[str, str]  # from a key that was left out to the one that may hold its tensor
-    checksums: list[int] | None  # of each tensor's blocks, in the order of the data
-    save_id: str | None  # the same in all files of one export
+    checksums: list[int] | None = None  # of each tensor's blocks, in the order of the data
+    save_id: str | None = None  # the same in all files of one export
 
 
 def block_count(size: int) -> int:
     return math.ceil(size / BLOCK_SIZE)
 
 
-@functools.cache
-def _codes() -> dict[torch.dtype, _Code]:
-    codes = {}
-    for name, dtype in DTYPES.items():
-        if name.startswith("q") or name == "complex32":  # Creating these warns.
-            continue
-        with suppress(KeyError, ValueError, safetensors.SafetensorError):
-            sample = torch.zeros(dtype.itemsize, dtype=torch.uint8, device="cpu").view(dtype)
-            entry = json.loads(safetensors.torch.save({"": sample})[LENGTH.size : -sample.nbytes])
-            codes[dtype] = _Code(entry[""]["dtype"], entry[""]["shape"][0])
-    return codes
-
-
 def can_hold(key: str, value: object) -> bool:
-    if not isinstance(value, TensorStub) or value.dtype not in _codes() or key == _NOTES:
+    """Whether a safetensors file can store `value` under `key`."""
+    if not isinstance(value, TensorStub) or value.dtype not in _NAMES or key == _NOTES:
         return False
-    return bool(value.shape) or _codes()[value.dtype].packing == 1
+    return bool(value.shape) or value.dtype not in _PACKING
 
 
 def encode_header(
@@ -82,7 +79,7 @@ def encode_header(
     checksums: Sequence[int],
     save_id: str | None = None,
 ) -> bytes:
-    """For data that follows in the order of `tensors`. Ties are noted as `save_model` does.
+    """Returns the header for data in the order of `tensors`. Ties are noted as by `save_model`.
 
     Its length does not depend on the values of `checksums`.
     """
@@ -92,7 +89,7 @@ def encode_header(
     entries: dict[str, object] = {_NOTES: {_CHECKSUMS: note, **of_save, **of_ties, **_FORMAT_NOTE}}
     offset = 0
     for key, tensor in tensors.items():
-        name, packing = _codes()[tensor.dtype]
+        name, packing = _NAMES[tensor.dtype], _PACKING.get(tensor.dtype, 1)
         shape = (*tensor.shape[:-1], *(size * packing for size in tensor.shape[-1:]))
         entries[key] = _Entry(name, shape, (offset, offset + tensor.size))
         offset += tensor.size
@@ -109,14 +106,16 @@ def _note_of_tie(key: str) -> str:
 
 
 def _sealed(text: bytes) -> bytes:
-    """The note begins with the checksum of the rest of the header."""
+    """Returns the header with the checksum of all its other bytes at the start of our note."""
     head, signature, note = text.partition(_SIGNATURE)
     rest = note[_DIGITS:]
     return b"%s%s%016x%s" % (head, signature, checksum_of(head + rest), rest)
 
 
 def decode_header(text: bytes, data_size: int) -> Header:
-    if (is_ours := _SIGNATURE in text) and _sealed(text) != text:
+    """Parses and checks the JSON of a file in which `data_size` bytes follow the header."""
+    is_ours = _SIGNATURE in text
+    if is_ours and _sealed(text) != text:
         raise CorruptCheckpointError("its header fails its checksum")
     try:
         fields = msgspec.json.decode(text, type=dict[str, object])
@@ -126,20 +125,7 @@ def decode_header(text: bytes, data_size: int) -> Header:
         checksums = [int(note[at : at + _DIGITS], 16) for at in range(0, len(note), _DIGITS)]
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise CorruptCheckpointError(f"its header is malformed ({error})") from None
-    dtypes = {code.name: (dtype, code.packing) for dtype, code in _codes().items()}
-    tensors, end = {}, 0
-    for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        if entry.dtype not in dtypes:
-            raise UnsupportedFormatError(f"{key!r} has the unknown dtype {entry.dtype!r}")
-        dtype, packing = dtypes[entry.dtype]
-        shape = (*entry.shape[:-1], *(size // packing for size in entry.shape[-1:]))
-        stub = TensorStub(dtype, shape)
-        if entry.data_offsets != (end, end + stub.size):
-            raise CorruptCheckpointError(f"the offsets of {key!r} do not fit its shape")
-        tensors[key] = stub, end
-        end += stub.size
-    if end != data_size:
-        raise CorruptCheckpointError(f"it has {data_size} bytes of data, and not {end}")
+    tensors = _tensors_of(entries, data_size)
     if is_ours and len(checksums) != sum(block_count(stub.size) for stub, _ in tensors.values()):
         raise CorruptCheckpointError("its checksums do not fit its tensors")
     save_id = notes.pop(_SAVE, None)
@@ -149,9 +135,22 @@ def decode_header(text: bytes, data_size: int) -> Header:
         for key, kept in notes.items()
         if kept != _FORMAT_NOTE.get(key)
     }
-    in_order = {key: tensors[key] for key in entries}
-    return (
-        Header(in_order, ties, checksums, save_id)
-        if is_ours
-        else Header(in_order, ties, None, None)
-    )
+    return Header(tensors, ties, checksums, save_id) if is_ours else Header(tensors, ties)
+
+
+def _tensors_of(entries: dict[str, _Entry], data_size: int) -> dict[str, tuple[TensorStub, int]]:
+    """Checks that the tensors fill the data exactly. They keep the order of `entries`."""
+    tensors, end = {}, 0
+    for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if entry.dtype not in _DTYPES:
+            raise UnsupportedFormatError(f"{key!r} has the unknown dtype {entry.dtype!r}")
+        dtype = _DTYPES[entry.dtype]
+        last = [size // _PACKING.get(dtype, 1) for size in entry.shape[-1:]]
+        stub = TensorStub(dtype, (*entry.shape[:-1], *last))
+        if entry.data_offsets != (end, end + stub.size):
+            raise CorruptCheckpointError(f"the offsets of {key!r} do not fit its shape")
+        tensors[key] = stub, end
+        end += stub.size
+    if end != data_size:
+        raise CorruptCheckpointError(f"it has {data_size} bytes of data, and not {end}")
+    return {key: tensors[key] for key in entries}

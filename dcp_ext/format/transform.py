@@ -21,7 +21,7 @@ def is_framing(descriptors: Sequence[str] | None) -> bool:
 
 
 class BlockTransform(StreamTransformExtension):
-    """An item as a sequence of frames."""
+    """Stores an item as a sequence of frames."""
 
     @staticmethod
     def registry_name() -> str:
@@ -122,6 +122,8 @@ class BlockCutter(io.RawIOBase):
 
 
 class _BlockJoiner(io.RawIOBase):
+    """A raw stream of the blocks that an iterator yields."""
+
     def __init__(self, blocks: Iterator[Bytes]) -> None:
         self._blocks = blocks
         self._rest = as_bytes(b"")

@@ -33,13 +33,12 @@ _PLAIN_KEYS = (str, int, float, bool, bytes, type(None))
 
 
 def encode_tree_spec(state_dict: Mapping[Any, Any], flat_keys: Container[str]) -> bytes | None:
-    """None if a reader would refuse it. Containers are then loaded as from stock's planner."""
+    """Pickles the state dict's tree spec. Returns None if a reader would refuse that."""
 
     def members(path: KeyPath, value: Any) -> Iterable[tuple[Any, Any]] | None:
-        is_container = isinstance(value, (list, Mapping)) and not (
-            path and dotted(path) in flat_keys
-        )
-        return all_members(path, value) if is_container else None
+        if not isinstance(value, (list, Mapping)) or (path and dotted(path) in flat_keys):
+            return None
+        return all_members(path, value)
 
     def spec_of(container: Any, specs: dict[Any, TreeSpec]) -> TreeSpec:
         if isinstance(container, list):
@@ -69,7 +68,7 @@ def spec_members(_: KeyPath, spec: TreeSpec) -> Iterable[tuple[Any, TreeSpec]] |
 
 
 def _pickled_kind(mapping: Mapping[Any, Any]) -> str | None:
-    """For keys or a `defaultdict` that a tree spec cannot hold: the mapping without its values."""
+    """Pickles a mapping without its values, for keys or a factory that a spec cannot hold."""
     if any(map(is_tensor, mapping)):
         return None
     shell = dict.fromkeys(mapping)
@@ -83,6 +82,7 @@ def _pickled_kind(mapping: Mapping[Any, Any]) -> str | None:
 
 
 def unpickled_kind(kind: str, *, trust_pickle: bool) -> dict[Any, None]:
+    """Returns the mapping that `_pickled_kind` stored, with None for each value."""
     data = base64.b64decode(kind.removeprefix(PICKLED))
     shell = pickle.loads(data) if trust_pickle else load_pickle(data)
     if not isinstance(shell, dict):
@@ -99,7 +99,7 @@ def _is_plain(key: object) -> bool:
 
 
 def attach_tree_specs(metadata: Metadata, by_rank: Sequence[bytes | None]) -> None:
-    """Equal tree specs become one object, which is pickled once."""
+    """Stores each rank's tree spec. Equal ones become one object, which is pickled once."""
     if by_rank and by_rank[0]:
         distinct: dict[bytes | None, bytes | None] = {}
         setattr(metadata, _ATTRIBUTE, [distinct.setdefault(each, each) for each in by_rank])
@@ -117,7 +117,7 @@ def encoded_tree_spec(metadata: Metadata, rank: int | None) -> bytes | None:
 
 
 def tree_spec_of(metadata: Metadata, rank: int | None) -> TreeSpec:
-    """None if nothing certain is known."""
+    """Returns the tree spec that `rank` loads by, or None if nothing certain is known."""
     encoded = encoded_tree_spec(metadata, rank)
     try:
         if encoded is None:
@@ -132,6 +132,8 @@ def tree_spec_of(metadata: Metadata, rank: int | None) -> TreeSpec:
 
 
 def _checked(unpickled: Any) -> TreeSpec:
+    """Rebuilds an unpickled tree spec, which raises if it has another form."""
+
     def spec_of(node: Any, specs: dict[Any, TreeSpec]) -> TreeSpec:
         return list(specs.values()) if type(node) is list else (str(node[0]), specs)
 
@@ -139,7 +141,7 @@ def _checked(unpickled: Any) -> TreeSpec:
 
 
 def _from_paths(paths: Mapping[str, Sequence[str | int]]) -> TreeSpec:
-    """For a save without tree specs. In a path, an integer is a position in a list."""
+    """Guesses a tree spec from DCP's paths, in which an integer is a position in a list."""
     root: dict[Any, Any] = {}
     for path in paths.values():
         node = root

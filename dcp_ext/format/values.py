@@ -48,7 +48,7 @@ def load_pickle(data: bytes) -> Any:
 
 
 def load_item(key: str, stream: IO[bytes], *, trust_pickle: bool, **options: Any) -> Any:
-    """A checkpoint's value, or a tensor that is stored as `torch.save` stores it."""
+    """Loads a checkpoint's value, or a tensor that is stored as `torch.save` stores it."""
     options = {"map_location": _OwnDevice()} | options
     if trust_pickle:
         return torch.load(stream, weights_only=False, **options)
@@ -64,7 +64,7 @@ def load_item(key: str, stream: IO[bytes], *, trust_pickle: bool, **options: Any
 
 
 class _OwnDevice(dict[Any, Any]):
-    """What was on a device goes to this rank's, or to the host if that has none.
+    """A `map_location` from any device to this rank's, or to the host if it has none.
 
     It is a dict, because torch takes no function as the `map_location` of a tensor subclass.
     """
@@ -78,13 +78,13 @@ class _OwnDevice(dict[Any, Any]):
 
 
 def _refuse_torchscript(source: IO[bytes] | str) -> None:
-    """`torch.load` hands such an archive to `torch.jit.load`, past any unpickler."""
+    """Refuses TorchScript, which `torch.load` hands to `torch.jit.load`, past any unpickler."""
     with open(source, "rb") if isinstance(source, str) else nullcontext(source) as stream:
         stream.seek(0)
         is_archive = stream.read(len(LOCAL_SIGNATURE)) == LOCAL_SIGNATURE
         stream.seek(0)
         if is_archive and "constants.pkl" in torch.PyTorchFileReader(stream).get_all_records():
-            raise _refuse("TorchScript")
+            raise _refusal("TorchScript")
 
 
 def _load_with(unpickler: type, source: IO[bytes] | str, options: dict[str, Any]) -> Any:
@@ -98,7 +98,7 @@ def _load_with(unpickler: type, source: IO[bytes] | str, options: dict[str, Any]
     return torch.load(source, weights_only=False, pickle_module=module, **options)
 
 
-def _refuse(what: str) -> UntrustedPickleError:
+def _refusal(what: str) -> UntrustedPickleError:
     return UntrustedPickleError(f"it needs {what}")
 
 
@@ -106,12 +106,12 @@ def _numpy_dtype(*arguments: Any) -> np.dtype[Any]:
     dtype: np.dtype[Any] = np.dtype(arguments[0], copy=True)
     # An array of objects is an array of pointers, which a pickle could forge.
     if dtype.kind not in "biufcmMSU":
-        raise _refuse(f"the numpy dtype {str(dtype)!r}")
+        raise _refusal(f"the numpy dtype {str(dtype)!r}")
     return dtype
 
 
 def _never_called(*_: Any) -> None:
-    raise _refuse("to call 'numpy.ndarray'")  # An array's pickle only names its class.
+    raise _refusal("to call 'numpy.ndarray'")  # An array's pickle only names its class.
 
 
 def _empty_array(*_: Any) -> np.ndarray[Any, Any]:
@@ -134,7 +134,7 @@ _SUBSTITUTES: dict[str, Callable[..., Any]] = {
 
 
 class _NamesSomethingError(Exception):
-    pass
+    """The pickle names a class or a function, so it needs `_ValueUnpickler`."""
 
 
 class _DataUnpickler(pickle.Unpickler):
@@ -145,7 +145,7 @@ class _DataUnpickler(pickle.Unpickler):
 
 
 class _ValueUnpickler(pickle._Unpickler):
-    """The Python unpickler, because the C one has no hook for setting an object's state."""
+    """Builds only allowed classes. It is the Python unpickler, as the C one cannot check BUILD."""
 
     stack: list[Any]
     memo: dict[int, Any]
@@ -155,7 +155,7 @@ class _ValueUnpickler(pickle._Unpickler):
         value = super().load()
         self.memo.clear()
         if names := list(self._substitutes.values()):  # Only the value can keep one alive.
-            raise _refuse(f"{names[0]!r} itself")
+            raise _refusal(f"{names[0]!r} itself")
         return value
 
     def find_class(self, module: str, name: str) -> Any:
@@ -166,7 +166,7 @@ class _ValueUnpickler(pickle._Unpickler):
             if dotted in allowed:
                 return allowed[dotted]
         if dotted not in _SUBSTITUTES:
-            raise _refuse(repr(dotted))
+            raise _refusal(repr(dotted))
 
         def substitute(*arguments: Any) -> Any:
             return _SUBSTITUTES[dotted](*arguments)
@@ -177,11 +177,11 @@ class _ValueUnpickler(pickle._Unpickler):
     def _load_state(self) -> None:
         target, state = self.stack[-2:]
         if isinstance(target, type | types.FunctionType):
-            raise _refuse(f"to modify {target.__name__!r}")
+            raise _refusal(f"to modify {target.__name__!r}")
         if isinstance(target, np.dtype):
             _, _, _, _, _, _, _, flags, *_ = state
             if state[2:5] != _PLAIN_DTYPE_STATE or flags != target.flags:
-                raise _refuse("a numpy dtype with fields or objects")
+                raise _refusal("a numpy dtype with fields or objects")
         pickle._Unpickler.dispatch[pickle.BUILD[0]](self)  # type: ignore[arg-type]
 
     dispatch: ClassVar[dict[int, Any]] = {

@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-import msgspec
 import numpy as np
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import WriteItem
@@ -22,10 +21,9 @@ from dcp_ext.errors import (
     located,
 )
 from dcp_ext.format import names
-from dcp_ext.format.blocks import Block, StoredItem
+from dcp_ext.format.blocks import MAX_DELTAS, BaseFile, Block, DeltaTable, ItemDelta, StoredItem
 from dcp_ext.format.catalog import address_of
 from dcp_ext.format.codec import Codec
-from dcp_ext.format.delta_table import BaseFile, DeltaTable, ItemDelta
 from dcp_ext.format.differences import (
     BYTES_PER_CHANGE,
     changed_words,
@@ -33,7 +31,7 @@ from dcp_ext.format.differences import (
     encode_smallest,
     seems_sparse,
 )
-from dcp_ext.format.manifest import MAX_DELTAS, Base
+from dcp_ext.format.manifest import Base
 from dcp_ext.fs.directory import Directory
 from dcp_ext.planning.replicas import planned_size
 from dcp_ext.save.peer_copies import link_ranks
@@ -329,10 +327,10 @@ class Comparison:
             self._copy.items[key] = kept
         return ItemComparison(base, kept, holds_base) if base or kept else None
 
-    def footer_fields(self, compared: Mapping[int, ItemComparison]) -> dict[str, object]:
-        """Of one file, given its tensors by their offsets."""
+    def delta_table(self, compared: Mapping[int, ItemComparison]) -> DeltaTable | None:
+        """Returns the table for one file's footer, given its tensors by their offsets."""
         if not (self._base and self.is_delta):
-            return {}
+            return None
         numbers: dict[StoredFile, int] = {}
         deltas = {
             offset: ItemDelta(
@@ -341,7 +339,7 @@ class Comparison:
             for offset, each in compared.items()
             if (base := each.base) and any(known is not None for known in each.rebuilt)
         }
-        return msgspec.structs.asdict(DeltaTable(self._base.files_behind(numbers), deltas))
+        return DeltaTable(self._base.files_behind(numbers), deltas)
 
 
 def _unreadable(error: CheckpointError) -> UnusableBaseError:

@@ -26,13 +26,13 @@ from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StateMismatc
 from dcp_ext.format.archive import envelope
 from dcp_ext.format.blocks import (
     BlockRecord,
+    FileRecord,
     ItemRecord,
     block_size_for,
     decode_footer,
     encode_footer,
 )
 from dcp_ext.format.codec import Codec, plane_count
-from dcp_ext.format.manifest import FileRecord
 from dcp_ext.format.transform import DELTA, FRAMED, BlockCutter
 from dcp_ext.fs.direct_io import DirectIO
 from dcp_ext.fs.directory import Appender, Directory
@@ -293,8 +293,8 @@ class FileWriter:
         job.pipeline.wait_for(previous)
         assert self._file
         compared = {item.record.offset: item.comparison for item in self.items if item.comparison}
-        of_delta = job.comparison.footer_fields(compared) if job.comparison else {}
-        footer = encode_footer([item.record for item in self.items], **of_delta)
+        table = job.comparison.delta_table(compared) if job.comparison else None
+        footer = encode_footer([item.record for item in self.items], table)
         try:
             decode_footer(footer)
         except CorruptCheckpointError as error:

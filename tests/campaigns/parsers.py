@@ -16,10 +16,15 @@ from dcp_ext import CorruptCheckpointError
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.format import archive, metadata
 from dcp_ext.format.archive import envelope
-from dcp_ext.format.blocks import Block, decode_footer, from_record, stock_tensor
+from dcp_ext.format.blocks import (
+    Block,
+    decode_delta_table,
+    decode_footer,
+    from_record,
+    stock_tensor,
+)
 from dcp_ext.format.catalog import Catalog
 from dcp_ext.format.codec import FRAME_HEADER, Codec, frame_sizes
-from dcp_ext.format.delta_table import decode_delta_table
 from dcp_ext.format.differences import decode_block, encode_smallest
 from dcp_ext.format.folding import column_count
 from dcp_ext.format.manifest import manifest_of

@@ -14,8 +14,9 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from dcp_ext import CheckpointReader, CorruptCheckpointError, StateMismatchError
 from dcp_ext.format.codec import FRAME_HEADER, Codec
 from dcp_ext.format.manifest import manifest_of, with_manifest
-from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata, encode_metadata
+from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata
 from dcp_ext.tensors.buffers import as_bytes, empty_bytes
+from tests.format.encoding import encode_metadata
 from tests.ranks import run_ranks
 from tests.support import MiB, bits, bytes_read, fails_with, load, loaded, save, weights
 

@@ -18,7 +18,8 @@ from dcp_ext import (
     UnsupportedFormatError,
     extension_registry,
 )
-from dcp_ext.format.metadata import decode_metadata, encode_metadata
+from dcp_ext.format.metadata import decode_metadata
+from tests.format.encoding import encode_metadata
 from tests.ranks import data_files_opened, foreign, run_ranks
 from tests.runs import restored, run_of
 from tests.support import bits, blank, fails_with, flip_bit, load, loaded, save

@@ -16,7 +16,7 @@ from dcp_ext import (
     UnfinishedCheckpointError,
     UnsupportedFormatError,
 )
-from dcp_ext.format.metadata import encode_metadata
+from tests.format.encoding import encode_metadata
 from tests.support import (
     MiB,
     bits,
