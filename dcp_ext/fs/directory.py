@@ -2,7 +2,7 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
@@ -146,10 +146,15 @@ class Directory(ABC):
         """Fails now if `publish` would at its end. It may briefly create files of spare names."""
 
     def replace(self, name: str, data: bytes) -> None:
-        """Readers, and a crash, find the old content or the new, whole."""
-        file = self.publish(name, len(data))
+        """Writes a small file. Readers, and a crash, find the old content or the new, whole."""
+        self.replace_from(name, len(data), [as_bytes(data)])
+
+    def replace_from(self, name: str, size: int, chunks: Iterable[Bytes]) -> None:
+        """Works like `replace`, but takes the content in chunks."""
+        file = self.publish(name, size)
         try:
-            file.write([as_bytes(data)])
+            for chunk in chunks:
+                file.write([chunk])
             file.close()
         except BaseException:
             file.discard()

@@ -17,12 +17,14 @@ from dcp_ext.run.scan import Run
 
 
 class NextBase(NamedTuple):
+    """The step from which the next save is to store its differences."""
+
     name: str  # of its folder
     steps: tuple[int, ...]  # its own, and then those of its bases
 
 
 def choose_base(run: Run, root: Directory, step: int, ranks: int, most: int) -> NextBase | None:
-    """For saving `step`. None if that is to be full."""
+    """Chooses the base for saving `step`, in a chain of at `most` deltas. None for a full save."""
     latest = run.latest()
     if not latest or latest.step >= step or latest.world_size != ranks:
         return None
@@ -42,7 +44,7 @@ def choose_base(run: Run, root: Directory, step: int, ranks: int, most: int) -> 
 
 
 def chains_with(run: Run, step: int, bases: Collection[int]) -> tuple[tuple[int, int], ...]:
-    """For the record of `step`: the first and the last step of each chain that is left."""
+    """Returns the first and the last step of each chain that is left, for the record of `step`."""
     numbers, known = run.all_numbers(), _known(run)
     earlier = {
         first: min(last, step - 1)
@@ -55,22 +57,22 @@ def chains_with(run: Run, step: int, bases: Collection[int]) -> tuple[tuple[int,
 def bases_needed(
     run: Run, kept: Collection[int], chains: Iterable[tuple[int, int]] = ()
 ) -> set[int]:
-    """By the `kept` steps, and by those that were set aside. `chains` adds to the records'."""
+    """Returns the bases of the `kept` and the set-aside steps. `chains` adds to the records'."""
     held = {base for rollback in run.rollbacks for base in rollback.bases}
-    for record in filter(None, (folder.record for folder in run.having("set aside"))):
+    for record in run.records("set aside"):
         # A rollback lists only the bases of what it saw, which may be less than a mirror has.
         if (last := run.last_step_of(record.timeline.id)) < record.step:
             held.update(base for base in record.bases if base <= last)
     ends = sorted({*kept, *held})
     numbers = sorted(run.all_numbers())
     for first, last in (*_known(run).items(), *chains):
-        if (newest := bisect_right(ends, last)) and ends[newest - 1] > first:
-            held.update(
-                numbers[bisect_left(numbers, first) : bisect_left(numbers, ends[newest - 1])]
-            )
+        in_chain = ends[bisect_right(ends, first) : bisect_right(ends, last)]
+        if in_chain:
+            held.update(numbers[bisect_left(numbers, first) : bisect_left(numbers, in_chain[-1])])
     return held
 
 
 def _known(run: Run) -> Mapping[int, int]:
-    records = (folder.record for folder in run.having("committed", "damaged") if folder.record)
+    """Returns the last step of each chain that the records list, by its first."""
+    records = run.records("committed", "damaged")
     return dict(sorted(chain for record in records for chain in record.chains))

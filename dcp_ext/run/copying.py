@@ -6,7 +6,7 @@ the save's marker, and moves on to the step's next folder if another save has be
 
 import itertools
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, TypeAlias
@@ -30,7 +30,7 @@ from dcp_ext.run.run_files import RECORD, UNFINISHED, Rollback, StepRecord
 from dcp_ext.run.scan import NEWEST_EXAMINED, Folder, Run, Scan, merged
 from dcp_ext.run.step_folder import RemovalPlan, Sweep
 from dcp_ext.save.claim import Claim, check_none_missing
-from dcp_ext.tensors.buffers import as_bytes
+from dcp_ext.tensors.buffers import Bytes, as_bytes
 
 # Why a step is copied. An upload must be the run's newest step. A base only serves its deltas, so
 # it goes beside any other save of its step, and may be one that a rollback has abandoned.
@@ -40,7 +40,7 @@ _TEMPORARY = re.compile(r".*\.[0-9a-f]{32}\.tmp")
 
 
 class StoredSave:
-    """The save that has committed in `folder`."""
+    """The save that has committed in `folder`, as the source of a copy."""
 
     def __init__(self, folder: Directory) -> None:
         self.metadata = folder.read(names.METADATA, MAX_METADATA_SIZE)
@@ -60,7 +60,7 @@ class StoredSave:
         return not self.files.keys() <= {*folder.names()}
 
     def bases_to_copy(self, folder: Directory, copied: Container[str] = ()) -> list[Base]:
-        """Those that a copy into `folder` would lack, the oldest first.
+        """Returns the bases that a copy into `folder` would lack, the oldest first.
 
         `copied` has the ids of saves that are known to be whole there.
         """
@@ -79,7 +79,7 @@ class StoredSave:
         return folder
 
     def claim(self, folder: Directory, *, is_step: bool) -> bool:
-        """False if another save has been in `folder`."""
+        """Takes `folder` for a copy of this save. Returns False if another save has been there."""
         marker = names.marker(self.id)
 
         def is_free(present: list[str], was_ours: bool) -> bool:
@@ -102,6 +102,7 @@ class StoredSave:
         return True
 
     def commit(self, folder: Directory) -> None:
+        """Commits the copy in `folder`, once it has all files."""
         if self.manifest.bases and not _is_staying(folder, self.manifest.bases[0]):
             raise CheckpointError(f"The base of {folder.url!r} was removed during the copy.")
         claim = Claim(folder, self.id)
@@ -117,8 +118,9 @@ class StoredSave:
 
 
 def _is_staying(delta: Directory, base: Base) -> bool:
+    """Whether `base` lies beside `delta`, and is not being removed."""
     found = find_base(delta, base)
-    return found is not None and not any(map(run_files.is_removal_marker, found.names()))
+    return found is not None and not run_files.has_removal_marker(found.names())
 
 
 def copy_file(
@@ -128,29 +130,27 @@ def copy_file(
     chunk_size: int,
     advance: Callable[[int], None],
 ) -> bool:
-    """From any of `sources` that has it sound. False if it was there already, and sound."""
+    """Copies a file from any of `sources` that has it sound. False if a sound copy was there."""
+
+    def verified_chunks(places: Sequence[Directory]) -> Iterator[Bytes]:
+        for chunk in DataFile(file.name, file, places[0], places[1:]).chunks(chunk_size):
+            yield chunk
+            advance(len(chunk))
+
     if folder.size(file.name) == file.size:
         with suppress(CorruptCheckpointError):
-            for chunk in DataFile(file.name, file, folder).chunks(chunk_size):
-                advance(len(chunk))
+            for _ in verified_chunks([folder]):
+                pass
             return False
-    copy = folder.publish(file.name, file.size)
-    try:
-        for chunk in DataFile(file.name, file, sources[0], sources[1:]).chunks(chunk_size):
-            copy.write([chunk])
-            advance(len(chunk))
-        copy.close()
-    except BaseException:
-        copy.discard()
-        raise
+    folder.replace_from(file.name, file.size, verified_chunks(sources))
     return True
 
 
 class StepCopy:
-    """Claims a folder in the run at `root`, once that has the rollbacks and pins of `origin`.
+    """Copies one step into the run at `root`, along with the rollbacks and pins of `origin`.
 
-    Unless the step `is_there`, the caller then copies the files into `folder`. If the save has
-    committed there and has lost files since, that mends it.
+    Making it claims `folder`. Unless the step `is_there`, the caller then copies the files into
+    that, and calls `commit`. That also mends a committed copy that has lost files.
     """
 
     def __init__(
@@ -164,12 +164,8 @@ class StepCopy:
         self._root, self._record, self._save = root, record, save
         scan, step = Scan(root), record.step
         later = [each for each in scan.steps.values() if each > step and purpose == "upload"]
-        # The newest steps tell which run this is.
-        scan.examine([step, *later, *scan.newest(NEWEST_EXAMINED)])
-        own = (Rollback.starting(record.timeline, 0),) if record.timeline.forks else ()
-        run = merged([scan.run(), Run((), (*origin.rollbacks, *own), pins=origin.pins)])
-        run.check_is_one(f"A copy to {root.url!r}", record.timeline)
-        _check_abandons_only_copies(scan, run)
+        scan.examine([step, *later, *scan.newest(NEWEST_EXAMINED)])  # The newest tell the run.
+        run = _with_history_of(origin, record, scan)
         run = replace(run, folders=tuple(f for f in run.folders if f.step in (step, *later)))
         staying = [f for f in run.folders if f.step == step and not f.is_being_removed]
         same = next((f for f in staying if _holds(f, save, root, purpose)), None)
@@ -186,7 +182,7 @@ class StepCopy:
         self.is_there = self._has_committed and not save.lacks_files_in(self.folder)
 
     def commit(self) -> None:
-        """Also removes an earlier save of the step, unless a delta needs that."""
+        """Commits the copy, and removes an earlier save of the step unless a delta needs that."""
         step = self._record.step
         if not self._has_committed:
             self._save.commit(self.folder)
@@ -200,7 +196,7 @@ class StepCopy:
         sweep.clear()
 
     def abandon(self) -> None:
-        """The files stay, for the next attempt."""
+        """Ends a copy that has failed. Its files stay, for the next attempt."""
         with suppress(CheckpointError):
             step_folder.finish(self.folder, None)
 
@@ -214,8 +210,7 @@ class StepCopy:
 
     def _check_way_is_clear(self, run: Run, same: Folder | None, purpose: Purpose) -> None:
         record, where = self._record, f"Cannot copy step {self._record.step} to {self._root.url!r}"
-        for error in filter(None, (folder.error for folder in run.folders)):
-            raise error
+        run.check_readable()
         if purpose == "base":
             return
         for folder in run.having("unrecognised"):
@@ -228,33 +223,34 @@ class StepCopy:
                 f"{where}: a rollback there has set it aside. If a job has resumed in that copy, "
                 "it is a branch of its own now, so copy to a new directory."
             )
-        in_the_way = {
-            f.step
-            for f in finished(run)
-            if f.record and (f.id != record.id or f.record.created > record.created)
-        }
-        if in_the_way:
+        others = (f for f in finished(run) if f.id != record.id or f.created > record.created)
+        if in_the_way := {folder.step for folder in others if folder.record}:
             raise CheckpointExistsError(
                 f"{where}: it has the steps {some_of(sorted(in_the_way))} from other saves."
             )
 
 
-def _check_abandons_only_copies(scan: Scan, run: Run) -> None:
-    """A rollback that a copy brings along must not end the training in the destination itself."""
+def _with_history_of(origin: Run, record: StepRecord, scan: Scan) -> Run:
+    """Returns the destination's run as it will be under the source's rollbacks and pins.
+
+    It raises if that is another run, or if a rollback would end the training that went on there.
+    """
+    own = (Rollback.starting(record.timeline, 0),) if record.timeline.forks else ()
+    run = merged([scan.run(), Run((), (*origin.rollbacks, *own), pins=origin.pins)])
+    run.check_is_one(f"A copy to {scan.root.url!r}", record.timeline)
     if not (new := [each for each in run.rollbacks if each.name not in scan.present]):
-        return
+        return run
     first = min(fork.step for each in new for fork in each.timeline.forks or [each])
     scan.examine([step for step in scan.steps.values() if step > first])
     here = scan.root.url.rstrip("/")
-    if own := [
-        folder.step
-        for folder in scan.run().having("committed")
-        if folder.record and folder.record.root.rstrip("/") == here and run.sets_aside(folder)
-    ]:
+    committed = scan.run().having("committed")
+    saved_here = (f for f in committed if f.record and f.record.root.rstrip("/") == here)
+    if lost := [folder.step for folder in saved_here if run.sets_aside(folder)]:
         raise CheckpointExistsError(
-            f"A copy to {scan.root.url!r} would set aside the steps {some_of(own)}, which were "
+            f"A copy to {scan.root.url!r} would set aside the steps {some_of(lost)}, which were "
             "saved there: the source has branched off before them. Copy to a new directory."
         )
+    return run
 
 
 def _holds(folder: Folder, save: StoredSave, root: Directory, purpose: Purpose) -> bool:

@@ -20,7 +20,7 @@ def copy_exports(sources: Sequence[Directory], target: Directory) -> int:
 
 
 def hand_over_exports(root: Directory, old_name: str, new_name: str) -> None:
-    """From a folder in `root` that is about to be removed, to the one that replaces it."""
+    """Moves the exports of a folder that is about to be removed to the one that replaces it."""
     old, new = root.child(old_name), root.child(new_name)
     exports = _exports(old)
     for name in sorted({*exports} - {*new.names()}) if exports else ():
@@ -56,23 +56,16 @@ def _copy_folder(sources: Sequence[Directory], target: Directory) -> int:
 
 
 def _copy_file(source: Directory, target: Directory, name: str) -> int:
-    """Returns its size, or 0 if `target` has the same bytes already."""
+    """Copies a file and returns its size, or 0 if `target` has the same bytes already."""
     if (size := source.size(name)) is None or _is_copied(source, target, name, size):
         return 0
     target.prepare()
-    copy = target.publish(name, size)
-    try:
-        for chunk in _chunks(source, name, size):
-            copy.write([chunk])
-        copy.close()
-    except BaseException:
-        copy.discard()
-        raise
+    target.replace_from(name, size, _chunks(source, name, size))
     return size
 
 
 def _is_copied(source: Directory, target: Directory, name: str, size: int) -> bool:
-    """By content, because new weights have the size of the old, and two stores' clocks differ."""
+    """Compares contents, since new weights have the size of the old, and stores' clocks differ."""
     if target.size(name) != size:
         return False
     with (

@@ -30,29 +30,28 @@ class History:
     own: set[str] = field(default_factory=set)  # saves that this job restored or made
 
     def note_restored(self, step: int, run: Run, *, may_have_later_steps: bool) -> None:
-        """`may_have_later_steps` is about places that the job has not seen, such as a backup."""
+        """Notes a restore. `may_have_later_steps` is about places that the job has not seen."""
         self.head = run.committed(step)
         self.rolls_back = may_have_later_steps or any(f.step > step for f in finished(run))
         self.own |= {folder.id for folder in finished(run) if folder.step == step}
 
     def timeline(self, run: Run) -> Timeline | None:
-        """The one that the job saves on. None if the run has not begun."""
+        """Returns the timeline that the job saves on. None if the run has not begun."""
         if self.head and not run.rollbacks:
             return self.head.timeline  # The root may be empty, and the mirror late.
         return run.timeline()
 
     def latest(self, run: Run) -> StepRecord | None:
-        """The run's newest save, even if only a late mirror has it."""
-        return max(
-            filter(None, (run.latest(), self.head)), key=lambda each: each.step, default=None
-        )
+        """Returns the run's newest save, even if only a late mirror has it."""
+        known = filter(None, (run.latest(), self.head))
+        return max(known, key=lambda each: each.step, default=None)
 
     def earlier_save(self, step: int, run: Run) -> StepRecord | None:
-        """The save that a new one of `step` replaces, even if only a late mirror has it."""
+        """Returns the save that a new one of `step` replaces, even if only a late mirror has it."""
         return run.committed(step) or (self.head if self.head and self.head.step == step else None)
 
     def rollback(self, run: Run) -> Rollback:
-        """Starts a timeline at `head`. `run` has every later step examined."""
+        """Starts a new timeline at `head`. Every later step of `run` must have been examined."""
         timeline = self.timeline(run)
         assert self.head
         assert timeline
@@ -75,7 +74,7 @@ class History:
             )
 
     def check_may_save(self, step: int, run: Run, rollback: Rollback | None = None) -> None:
-        """Judges the run as it will be after `rollback`."""
+        """Raises if a folder is in the way of saving `step`, once `rollback` has happened."""
         self.check_not_abandoned(self.head, run)
         if rollback:
             run = merged([run, Run(rollbacks=(rollback,))])
@@ -99,7 +98,7 @@ class History:
             )
 
     def newest(self, run: Run, damaged: Collection[int]) -> int | None:
-        """The step to try next. Without any damage, None only if the run has really not begun."""
+        """Returns the step to try next. Without any damage, None means that the run is new."""
         step = max({folder.step for folder in finished(run)} - {*damaged}, default=None)
         if step is not None or not damaged:
             self._check_recognised(run, since=step or 0)
@@ -111,7 +110,7 @@ class History:
         return step
 
     def _check_recognised(self, run: Run, since: int) -> None:
-        """Older ones do no harm: they would not be restored even if they were ours."""
+        """Raises if another program's folder has a step from `since` on. Older ones do no harm."""
         if strangers := [f for f in run.having("unrecognised") if f.step >= since]:
             raise strangers[-1].error or CheckpointError(
                 f"Cannot tell where to resume: {self._stranger(strangers[-1])}. Load it by its "
@@ -119,7 +118,7 @@ class History:
             )
 
     def absence(self, step: int, run: Run) -> CheckpointError:
-        """Why `step` is not among the committed ones."""
+        """Returns the error that says why `step` is not among the committed ones."""
         of_step = {folder.status: folder for folder in run.folders if folder.step == step}
         where = f"Step {step} of {self.url!r}"
         if error := next((f.error for f in run.folders if f.step == step and f.error), None):
@@ -143,11 +142,12 @@ class History:
 
 
 def finished(run: Run) -> list[Folder]:
+    """Returns the folders whose save has committed, even if it was damaged later."""
     return run.having("committed", "damaged")
 
 
 def unfinished(run: Run) -> set[int]:
-    """A save that is unfinished in one directory may have committed in another."""
+    """Returns the steps whose save has begun, and has committed in no directory."""
     in_doubt = {folder.step for folder in run.folders if folder.error}
     done = {folder.step for folder in finished(run)}
     return {folder.step for folder in run.having("unfinished")} - done - in_doubt

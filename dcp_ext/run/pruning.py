@@ -1,4 +1,4 @@
-"""Retention in one process, which sees all directories: for a late mirror, and for `prune`."""
+"""A run as one process sees it from outside a job: for the commands, and for a late mirror."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,15 +10,15 @@ from dcp_ext.errors import CheckpointError
 from dcp_ext.format.names import METADATA
 from dcp_ext.fs.directory import Directory
 from dcp_ext.run import run_files
-from dcp_ext.run.history import unfinished
+from dcp_ext.run.history import finished, unfinished
 from dcp_ext.run.retention import Retention
 from dcp_ext.run.run_files import OmittedRule
-from dcp_ext.run.scan import Folder, Scan, merged
+from dcp_ext.run.scan import Folder, Scan, merged, step_in_metadata
 from dcp_ext.run.step_folder import RemovalPlan, Sweep, remove_folders
 
 
 class WholeRun:
-    """Every folder is examined, so only steps that have committed in these directories count."""
+    """A run with every folder examined, so that only steps which are in these directories count."""
 
     def __init__(self, roots: Sequence[Directory]) -> None:
         self.scans = [Scan(root) for root in roots]
@@ -30,7 +30,7 @@ class WholeRun:
         self.run.check_is_one(repr(roots[0].url))
 
     def folders_of(self, step: int) -> list[Directory]:
-        """One in each directory that has the step, committed or not."""
+        """Returns a committed step's folder in each directory that has one, even if unfinished."""
         record, folders = self.run.committed(step), []
         for scan in self.scans:
             own = scan.judged(self.run.rollbacks)
@@ -38,32 +38,31 @@ class WholeRun:
                 folders.append(scan.root.child(name))
         return folders
 
+    def finished_steps(self) -> dict[int, Folder]:
+        """Returns each committed or damaged step with one of its folders, the oldest first."""
+        return dict(sorted({f.step: f for f in reversed(finished(self.run))}.items()))
+
     def has_changed(self, step: int) -> bool:
-        """Whether a job has removed the step or saved it again. Then it is not damaged."""
+        """Whether a job has removed or replaced the step, which explains what looks like damage."""
         scans = [Scan(scan.root) for scan in self.scans]
         for scan in scans:
             scan.examine([step])
-        now, before = (
-            [f for f in run.folders if f.step == step]
-            for run in (merged(scan.run() for scan in scans), self.run)
-        )
+        now = [f for f in merged(scan.run() for scan in scans).folders if f.step == step]
+        before = [f for f in self.run.folders if f.step == step]
         return now != before or any(folder.is_being_removed for folder in now)
 
     def strays(self) -> list[Folder]:
-        """Steps that were saved as ours, but whose record is gone or is another step's."""
-
-        def was_ours(name: str, root: Directory) -> bool:
-            with suppress(CheckpointError):
-                manifest = read_catalog(root.child(name), METADATA).manifest
-                return bool(manifest and manifest.run_step)
-            return False
-
-        strangers = self.run.having("unrecognised")
-        return [f for f in strangers if any(was_ours(f.name, scan.root) for scan in self.scans)]
+        """Returns the steps that were saved as ours, but whose record is gone or another step's."""
+        return [
+            folder
+            for folder in self.run.having("unrecognised")
+            if any(step_in_metadata(scan.root.child(folder.name)) for scan in self.scans)
+        ]
 
     def plan_removal(
         self, retention: Retention, *, honours_omitted_rules: bool = False
     ) -> RemovalPlan:
+        """Plans to remove the expired steps, and the unfinished ones below the newest."""
         if not (newest := self.run.latest()):
             return RemovalPlan(set(), set(), 0)
         omitted = self._rules_omitted_by(retention) if honours_omitted_rules else ()
@@ -72,7 +71,7 @@ class WholeRun:
         return RemovalPlan(retention.expired(self.run, newest), superseded, newest.step)
 
     def remove(self, plan: RemovalPlan) -> dict[int, str]:
-        """Returns the steps that were spared, each with the failure that kept it, if any."""
+        """Carries out `plan`. Returns the steps that were spared, each with the failure, if any."""
         sweep = Sweep(plan)
         for scan in self.scans if plan.steps else ():
             sweep.mark_in(scan, self.run.rollbacks, self.run.name_to_save_as(plan.newest, "root"))
@@ -81,7 +80,7 @@ class WholeRun:
         return sweep.spared
 
     def remove_set_aside(self, *, dry_run: bool) -> list[int]:
-        """Returns their steps. One stays if it was pinned, or if a delta that stays needs it."""
+        """Removes and returns the set-aside steps, unless pinned or needed by a remaining delta."""
         found = [
             (folder, scan.root.child(folder.name))
             for scan in self.scans
@@ -104,6 +103,7 @@ class WholeRun:
         return sorted(by_step)
 
     def _free_bases_of_set_aside(self, *, dry_run: bool) -> None:
+        """Lets retention remove the bases that only set-aside deltas have needed."""
         for scan in () if dry_run else self.scans:
             for rollback in scan.rollbacks:
                 if rollback.bases:
@@ -115,33 +115,32 @@ class WholeRun:
         )
 
     def _rules_omitted_by(self, retention: Retention) -> tuple[OmittedRule, ...]:
-        """From every record here, since the job may never have seen a late mirror's."""
-        records = filter(None, (folder.record for folder in self.run.having("committed")))
+        """Gathers omitted rules from all records here, as the job may not have seen a mirror's."""
+        records = self.run.records("committed")
         rules = [rule for each in records for rule in retention.omitted_rules(each, each.step)]
         latest = {each.rule: each for each in sorted(rules, key=lambda each: each.last_step)}
         return tuple(map(self._with_own_best, latest.values()))
 
     def _with_own_best(self, omitted: OmittedRule) -> OmittedRule:
-        """A late mirror's best steps are the best of those that it got, and not the root's."""
+        """Ranks the steps here again, since a late mirror has only some of the root's."""
         ranked = Retention(**asdict(omitted.rule)).best_steps(self.run)
         earlier = [step for step in ranked if step <= omitted.last_step]
         return replace(omitted, best_steps=tuple(earlier[: omitted.rule.keep_best or 0]))
 
     def _check_is_one_run(self) -> None:
-        """Nodes have a save in common, and no more of them have it than it was saved on."""
+        """Raises unless the directories share a save, and are no more than it was saved on."""
         found = {
-            scan.root: scan.judged(self.run.rollbacks).having("committed") for scan in self.scans
+            scan.root: folders
+            for scan in self.scans
+            if (folders := scan.judged(self.run.rollbacks).having("committed"))
         }
-        found = {root: folders for root, folders in found.items() if folders}
         ids = {root: {folder.id for folder in folders} for root, folders in found.items()}
         for root, (*_, last) in found.items():
             holders = saved_on = sum(last.id in each for each in ids.values())
             with suppress(CheckpointError):
                 saved_on = read_catalog(root.child(last.name), METADATA).directories
-            if (
-                holders > saved_on
-                or not ids[root] & ids[max(found, key=lambda r: found[r][-1].step)]
-            ):
+            furthest = max(found, key=lambda each: found[each][-1].step)
+            if holders > saved_on or ids[root].isdisjoint(ids[furthest]):
                 raise ValueError(
                     f"{root.url!r} and the other directories are not the nodes of one run. Give "
                     "one run at a time."

@@ -1,4 +1,4 @@
-"""Which of a run's steps expire. It asks for no more of the run than it needs to decide."""
+"""Decides which of a run's steps expire. It does no I/O, and asks for as few steps as it can."""
 
 import sys
 from collections.abc import Collection
@@ -30,12 +30,12 @@ class Retention(Policy):
 
     @classmethod
     def recorded(cls, run: Run) -> "Retention":
-        """That of the job which saved the newest step."""
+        """Returns the policy of the job that saved the newest step."""
         latest = run.latest()
         return cls(**asdict(latest.policy)) if latest and latest.policy else cls()
 
     def omitted_rules(self, previous: StepRecord | None, step: int) -> tuple[OmittedRule, ...]:
-        """The rules of the jobs up to `previous` that this one lacks. They hold up to `step`."""
+        """Returns earlier jobs' rules that this one lacks. What they kept up to `step` stays."""
         if not previous:
             return ()
         policy, rules = previous.policy or Policy(), list(previous.omitted_rules)
@@ -52,7 +52,11 @@ class Retention(Policy):
         )
 
     def to_examine(self, run: Run, newest: StepRecord) -> list[int]:
-        """Those that may be best, that may count among the last, and then that may expire."""
+        """Returns steps that must be examined to decide. Call it again until there are none.
+
+        First come those that may be best, then those that may be among the last, and then those
+        that may expire.
+        """
         if not self._expires_any:
             return []
         if self.keep_best and self._known_best(run, newest.step) is None:
@@ -70,31 +74,30 @@ class Retention(Policy):
         return list(unprotected - bases_needed(run, staying))
 
     def kept_by_count(self, run: Run, newest: int) -> tuple[int, ...]:
+        """Returns the earlier steps that `keep_last` keeps, for the record of `newest`."""
         return tuple(self._older(run, newest)[: min(self._room, _MOST_LISTED)])
 
     def kept_as_best(self, run: Run, newest: StepRecord) -> list[tuple[int, float]]:
+        """Returns the steps that `keep_best` keeps, each with its metric."""
         if not self.keep_best:
             return []
-        known = {
-            step: value
-            for step, value in self._known_best(run, newest.step) or ()
-            if step in run.unexamined
-        }
+        recorded = self._known_best(run, newest.step) or ()
+        known = {step: value for step, value in recorded if step in run.unexamined}
         metrics = {**known, **self._metrics(run), newest.step: self._metric_of(newest)}
         return self._ranked(metrics)[: self.keep_best]
 
     def best_steps(self, run: Run) -> list[int]:
-        """Of the examined steps, the best first."""
+        """Ranks the examined steps, the best first."""
         return [step for step, _ in self._ranked(self._metrics(run))]
 
     def expired(self, run: Run, newest: StepRecord, held: Collection[int] = ()) -> set[int]:
-        """The outdated steps, but for those that are `held` or that a remaining delta needs."""
+        """Returns the outdated steps that are not `held`, and that no remaining delta needs."""
         outdated = self.outdated(run, newest) - {*held}
         staying = {*run.unexamined, *run.steps(), newest.step} - outdated
         return outdated - bases_needed(run, staying, newest.chains)
 
     def outdated(self, run: Run, newest: StepRecord) -> set[int]:
-        """The steps that no rule keeps."""
+        """Returns the steps that no rule keeps."""
         if not self._expires_any:
             return set()
         return self._unprotected(self._older(run, newest.step)[self._room :], run, newest)
@@ -105,7 +108,7 @@ class Retention(Policy):
         return float(value) if is_finite else None
 
     def check_info(self, info: Any) -> None:
-        """A missing metric is usual between evaluations, so only a likely slip gets a warning."""
+        """Warns of a likely slip in `info`. A missing metric is usual between evaluations."""
         if not (self.best_by and isinstance(info, dict)):
             return
         if not isinstance(info.get(self.best_by), int | float | None):
@@ -121,16 +124,20 @@ class Retention(Policy):
 
     @property
     def _room(self) -> int:
+        """How many steps `keep_last` keeps beside the newest."""
         return (self.keep_last or 1) - 1
 
     def _has_rule(self, rule: Policy) -> bool:
-        """A ranking is the same rule whatever number of steps it keeps."""
+        """Whether it has `rule`. A ranking is the same rule whatever number of steps it keeps."""
         if rule.keep_every:
             return rule.keep_every == self.keep_every
-        is_same_ranking = (rule.best_by, rule.best_mode) == (self.best_by, self.best_mode)
-        return is_same_ranking and bool(self.keep_best)
+        return bool(self.keep_best) and self._has_ranking_of(rule)
+
+    def _has_ranking_of(self, other: Policy) -> bool:
+        return (other.best_by, other.best_mode) == (self.best_by, self.best_mode)
 
     def _unprotected(self, steps: list[int], run: Run, newest: StepRecord) -> set[int]:
+        """Returns those of `steps` that only `keep_last` could keep."""
         held = {step for step, _ in self.kept_as_best(run, newest)}
         held |= {pin.step for pin in run.pins}
         held |= {step for step in steps if self.keep_every and step % self.keep_every == 0}
@@ -146,39 +153,31 @@ class Retention(Policy):
         return None if record.non_finite else self.metric(record.info)
 
     def _metrics(self, run: Run) -> dict[int, float | None]:
-        records = (folder.record for folder in run.having("committed") if folder.record)
-        return {
-            each.step: self._metric_of(each)
-            for each in sorted(records, key=lambda each: each.created)
-        }
+        records = sorted(run.records("committed"), key=lambda each: each.created)
+        return {each.step: self._metric_of(each) for each in records}
 
     def _ranked(self, metrics: dict[int, float | None]) -> list[tuple[int, float]]:
-        """Of equals, the earlier step is the better."""
+        """Sorts the steps that have a metric, the best first. Of equals, the earlier is better."""
         sign = 1 if self.best_mode == "min" else -1
         known = ((step, value) for step, value in metrics.items() if value is not None)
         return sorted(known, key=lambda each: (sign * each[1], each[0]))
 
     def _known_best(self, run: Run, newest: int) -> tuple[tuple[int, float], ...] | None:
-        """The latest record's ranking, if it is by the same rule and none of it has changed."""
+        """Returns the latest record's ranking, if it has this rule and its steps are unchanged."""
         latest = _latest(run, newest)
         if not (latest and (policy := latest.policy)):
             return None
-        is_same_rule = (policy.best_by, policy.best_mode, policy.keep_best) == (
-            self.best_by,
-            self.best_mode,
-            self.keep_best,
-        )
+        is_same_rule = self._has_ranking_of(policy) and policy.keep_best == self.keep_best
         unchanged = {*run.unexamined, *run.steps()} - {newest}
         is_whole = all(step in unchanged for step, _ in latest.best_steps)
         return latest.best_steps if is_same_rule and is_whole else None
 
     def _older(self, run: Run, newest: int) -> list[int]:
-        """The committed steps, newest first. The latest record vouches for unexamined ones."""
+        """Returns the earlier committed steps, newest first, with those that the record lists."""
         latest = _latest(run, newest)
         vouched = run.unexamined.intersection(latest.earlier_steps if latest else ())
-        return sorted(
-            {*(step for step in run.steps() if step < newest), *vouched} - {newest}, reverse=True
-        )
+        examined = (step for step in run.steps() if step < newest)
+        return sorted(vouched.union(examined) - {newest}, reverse=True)
 
 
 def _latest(run: Run, newest: int) -> StepRecord | None:
@@ -192,7 +191,7 @@ def _kept_by(omitted: OmittedRule, steps: list[int]) -> set[int]:
 
 
 def last_finite_step(run: Run, record: StepRecord) -> int | None:
-    """The newest step with finite weights that `run` has before `record`, if that one's are not."""
+    """If `record`'s weights are not finite, returns the newest earlier step whose weights are."""
     if not record.non_finite:
         return None
     earlier = (run.committed(step) for step in run.steps() if step < record.step)

@@ -12,7 +12,7 @@ import msgspec
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, UnsupportedFormatError
 from dcp_ext.fs.directory import Directory, FileTooLargeError
 from dcp_ext.run.timelines import Id, Timeline
-from dcp_ext.tensors.buffers import MiB, as_bytes, checksum
+from dcp_ext.tensors.buffers import MiB, checksum_of
 
 RUN_VERSION = 2
 MAX_INFO_SIZE = 1 * MiB
@@ -52,7 +52,7 @@ class OmittedRule:
 
 @dataclass(frozen=True)
 class StepRecord:
-    """Makes a folder ours. Its `id` is the same in every node's directory and in the mirror."""
+    """A step's `checkpoint.json`, which makes a folder ours. Every copy has the same `id`."""
 
     id: Id
     step: int
@@ -73,7 +73,7 @@ class StepRecord:
 
     @property
     def is_known_finite(self) -> bool:
-        """Format version 1, which had no `root`, did not check the weights."""
+        """Whether its weights were found finite. Version 1 had no such check, and no `root`."""
         return bool(self.root) and not self.non_finite
 
     @property
@@ -116,7 +116,7 @@ _File = TypeVar("_File", StepRecord, Rollback)
 
 
 def folder_name(step: int, generation: int = 0) -> str:
-    """A later generation is for storage that cannot move a folder out of the way."""
+    """Names a step's folder. A later generation is for storage that cannot move a folder aside."""
     return f"checkpoint-{step}.{generation}" if generation else f"checkpoint-{step}"
 
 
@@ -125,7 +125,7 @@ def aside_name(step: int, save_id: str) -> str:
 
 
 def removal_marker() -> str:
-    """An empty file that is in a folder while it is being removed. Each remover has its own."""
+    """Names a new empty file that shows a folder is being removed. Each remover has its own."""
     return f"checkpoint.removing-{uuid.uuid4().hex}"
 
 
@@ -133,8 +133,12 @@ def is_removal_marker(name: str) -> bool:
     return _REMOVAL.fullmatch(name) is not None
 
 
+def has_removal_marker(present: Iterable[str]) -> bool:
+    return any(map(is_removal_marker, present))
+
+
 def probe_name(nonce: str) -> str:
-    """An empty file by which ranks find out whether they share a directory."""
+    """Names an empty file by which ranks find out whether they share a directory."""
     return f".probe-{nonce}"
 
 
@@ -144,7 +148,7 @@ def step_of(name: str) -> int | None:
 
 
 def pin_name(save: SaveRef) -> str:
-    """An empty file, so that the root's listing shows it and no two jobs write over each other."""
+    """Names a pin. It is an empty file, so a listing shows it, and no job overwrites another's."""
     return f"pin-{save.step}-{save.id}-{save.timeline_id}".removesuffix("-")
 
 
@@ -176,6 +180,7 @@ def encode(content: StepRecord | Rollback) -> bytes:
 
 
 def read(directory: Directory, name: str, kind: type[_File]) -> _File:
+    """Reads a step's record or a rollback, and checks its checksum and its version."""
     url = directory.url_of(name)
     try:
         fields = json.loads(directory.read(name, _MAX_FILE_SIZE))
@@ -195,4 +200,4 @@ def read(directory: Directory, name: str, kind: type[_File]) -> _File:
 
 
 def _checksum(fields: dict[str, Any]) -> str:
-    return f"{checksum([as_bytes(json.dumps(fields).encode())]):016x}"
+    return f"{checksum_of(json.dumps(fields).encode()):016x}"

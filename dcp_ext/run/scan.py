@@ -12,6 +12,7 @@ from typing import Literal, TypeAlias
 from dcp_ext.engine.discovery import read_catalog
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StorageError
 from dcp_ext.format import names
+from dcp_ext.format.manifest import RunStep
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.fs.remote.directory import RemoteDirectory
@@ -30,6 +31,8 @@ _BATCH = 16  # folders that are examined side by side
 
 @dataclass(frozen=True)
 class Folder:
+    """What examining one step's folder has shown."""
+
     name: str
     step: int
     status: Status
@@ -46,6 +49,11 @@ class Folder:
         return self.record.save if self.record else self.data_save
 
     @property
+    def created(self) -> float:
+        """Tells apart the saves of one step, which share its id."""
+        return self.record.created if self.record else 0
+
+    @property
     def id(self) -> str:
         """Which save this is. If neither the record nor the metadata tells, only its step."""
         return self.save.id if self.save else _id_of_unknown(self.step)
@@ -57,7 +65,7 @@ def _id_of_unknown(step: int) -> str:
 
 @dataclass(frozen=True)
 class Run:
-    """One directory of a run, or several nodes' and the mirror's together.
+    """What is known of a run: of one directory, or of several nodes' and the mirror's together.
 
     Looking into a folder takes requests, so most steps of a long run are known by name alone.
     """
@@ -68,8 +76,8 @@ class Run:
     pins: frozenset[SaveRef] = frozenset()
 
     def timeline(self) -> Timeline | None:
-        """The one on which the run goes on. None if the run has not begun."""
-        begun = [each.timeline for each in self._records(self.having("unfinished"))[-1:]]
+        """Returns the timeline on which the run goes on. None if the run has not begun."""
+        begun = [each.timeline for each in self.records("unfinished")[-1:]]
         return next(iter(tips(self._timelines() or begun)), None)
 
     def check_is_one(self, where: str, own: Timeline | None = None) -> None:
@@ -112,18 +120,23 @@ class Run:
         return {save_id for rollback in self.rollbacks for save_id in rollback.set_aside}
 
     def _timelines(self) -> list[Timeline]:
-        records = self._records(self.having("committed", "damaged", "set aside"))
+        records = self.records("committed", "damaged", "set aside")
         return [each.timeline for each in self.rollbacks] + [each.timeline for each in records]
 
-    @staticmethod
-    def _records(folders: Iterable[Folder]) -> list[StepRecord]:
-        return [folder.record for folder in folders if folder.record]
+    def check_readable(self) -> None:
+        """Raises the storage's error if a folder could not be examined."""
+        for folder in self.folders:
+            if folder.error:
+                raise folder.error
+
+    def records(self, *statuses: Status) -> list[StepRecord]:
+        return [folder.record for folder in self.having(*statuses) if folder.record]
 
     def having(self, *statuses: Status) -> list[Folder]:
         return [folder for folder in self.folders if folder.status in statuses]
 
     def steps(self) -> list[int]:
-        """No directory commits before all data is written, so one that has is enough."""
+        """Returns the committed steps. One directory is enough, as none commits before all data."""
         return sorted({folder.step for folder in self.having("committed")})
 
     def latest(self) -> StepRecord | None:
@@ -133,15 +146,13 @@ class Run:
         return {*self.unexamined, *(folder.step for folder in self.folders)}
 
     def committed(self, step: int) -> StepRecord | None:
-        found = [
-            (not folder.is_being_removed, folder.record.created, folder.record)
-            for folder in self.having("committed")
-            if folder.step == step and folder.record
-        ]
-        return max(found, key=lambda each: each[:2])[2] if found else None
+        """Returns the step's newest record, preferably of a folder that is not being removed."""
+        found = [f for f in self.having("committed") if f.step == step]
+        newest = max(found, key=lambda f: (not f.is_being_removed, f.created), default=None)
+        return newest.record if newest else None
 
     def next_to_examine(self, known: Collection[int], count: int) -> list[int]:
-        """Nothing once `count` of the `known` steps lie above all that are unexamined."""
+        """Returns the newest unexamined steps, or none if `count` of the `known` are newer."""
         newest = sorted(self.unexamined, reverse=True)[:_BATCH]
         return [] if not newest or sum(step > newest[0] for step in known) >= count else newest
 
@@ -149,24 +160,21 @@ class Run:
         return [folder for folder in self.folders if (folder.tier, folder.step) == (tier, step)]
 
     def name_of(self, record: StepRecord, tier: TierName) -> str:
-        """Where that save is in that tier, or else a name that no other has in any directory."""
+        """Returns the folder of that save in that tier, or else a name that is free everywhere."""
         folders = self.folders_in(tier, record.step)
-        if own := [f for f in folders if f.id == record.id and f.status != "set aside"]:
-            return min(
-                own,
-                key=lambda f: (
-                    f.is_being_removed,
-                    f.status != "committed",
-                    not f.record or f.record.created != record.created,
-                ),
-            ).name
-        return self.free_name(record.step, tier)
+        own = [f for f in folders if f.id == record.id and f.status != "set aside"]
+
+        def faults(folder: Folder) -> tuple[bool, bool, bool]:
+            is_other_save = folder.created != record.created
+            return folder.is_being_removed, folder.status != "committed", is_other_save
+
+        return min(own, key=faults).name if own else self.free_name(record.step, tier)
 
     def free_name(self, step: int, tier: TierName) -> str:
         return _first_name_but(step, {folder.name for folder in self.folders_in(tier, step)})
 
     def name_to_save_as(self, step: int, tier: TierName, *, beside: bool = False) -> str:
-        """With `beside`, an earlier save of the step keeps its folder."""
+        """Chooses the folder for saving `step`. With `beside`, an earlier save keeps its own."""
         folders = self.folders_in(tier, step)
         barred = {f.name for f in folders if f.status == "set aside" or f.is_being_removed}
         # A job that has not heard of a rollback may still be saving there.
@@ -182,7 +190,7 @@ def _first_name_but(step: int, taken: Collection[str]) -> str:
 
 
 def merged(runs: Iterable[Run]) -> Run:
-    """A rollback holds for all directories, also for one that was away when it was made."""
+    """Joins what several directories show. The rollbacks that one has hold for all of them."""
     runs = list(runs)
     known = Run(rollbacks=_all_rollbacks(runs))
     folders = {}
@@ -190,8 +198,8 @@ def merged(runs: Iterable[Run]) -> Run:
         if known.sets_aside(folder):
             folder = replace(folder, status="set aside")
         where = folder.step, folder.tier, folder.name
-        created = folder.record.created if folder.record else 0  # A step's saves share its id.
-        folders[(*where, folder.status, folder.id, created, folder.is_being_removed)] = folder
+        state = folder.status, folder.id, folder.created, folder.is_being_removed
+        folders[where, state] = folder
     return Run(
         tuple(folders[key] for key in sorted(folders)),
         known.rollbacks,
@@ -201,7 +209,7 @@ def merged(runs: Iterable[Run]) -> Run:
 
 
 def _all_rollbacks(runs: list[Run]) -> tuple[Rollback, ...]:
-    """Those that have a file, and those of which only a later step's record tells."""
+    """Returns the rollbacks that have a file, and those that only a later step's record shows."""
     from_records = (
         Rollback.starting(folder.record.timeline, 0)
         for run in runs
@@ -233,11 +241,12 @@ class Scan:
     @functools.cached_property
     def rollbacks(self) -> tuple[Rollback, ...]:
         found: list[Rollback] = []
-        files = list(filter(run_files.is_rollback_name, self.present))
+
+        def read(name: str) -> None:
+            found.append(run_files.read(self.root, name, Rollback))
+
         try:
-            self.root.for_each(
-                files, lambda n: found.append(run_files.read(self.root, n, Rollback))
-            )
+            self.root.for_each(list(filter(run_files.is_rollback_name, self.present)), read)
         except CorruptCheckpointError as error:
             raise CorruptCheckpointError(
                 f"{error} It says which steps a rollback has set aside. Copy it from another node "
@@ -246,6 +255,8 @@ class Scan:
         return tuple(found)
 
     def examine(self, steps: Collection[int]) -> None:
+        """Looks into the folders of `steps`, side by side, unless it has done so already."""
+
         def look(name: str) -> None:
             folder = _examine(self.root, name, self.steps[name])
             self._folders[name] = replace(folder, tier=self.tier)
@@ -254,6 +265,7 @@ class Scan:
         self.root.for_each([n for n in self._unexamined() if self.steps[n] in wanted], look)
 
     def newest(self, count: int) -> list[int]:
+        """Returns the highest steps that have not been examined."""
         return sorted({self.steps[name] for name in self._unexamined()}, reverse=True)[:count]
 
     def folders(self) -> tuple[Folder, ...]:
@@ -264,16 +276,13 @@ class Scan:
         return merged([Run(self.folders(), self.rollbacks, unexamined, self.pins)])
 
     def judged(self, rollbacks: Iterable[Rollback]) -> Run:
-        """The examined folders, given all directories' rollbacks."""
+        """Returns the examined folders as they stand under all directories' `rollbacks`."""
         return merged([Run(self.folders(), tuple(rollbacks), pins=self.pins)])
 
     def catch_up(self, run: Run) -> None:
         """Writes the rollbacks and the pins of `run` that this directory lacks."""
-        files = {
-            each.name: run_files.encode(each)
-            for each in run.rollbacks
-            if each.name not in self.present
-        }
+        lacking = (each for each in run.rollbacks if each.name not in self.present)
+        files = {each.name: run_files.encode(each) for each in lacking}
         pins = {run_files.pin_name(pin): b"" for pin in run.pins - self.pins}
         for name, content in (files | pins).items():
             self.root.prepare()
@@ -284,15 +293,14 @@ class Scan:
 
 
 def _leads_nowhere(directory: Directory) -> bool:
-    """As a link to a volume that is not mounted does."""
-    paths = (
-        [directory.path, *directory.path.parents] if isinstance(directory, LocalDirectory) else []
-    )
-    return any(path.is_symlink() and not path.exists() for path in paths)
+    """Whether it is behind a broken link, such as one to a volume that is not mounted."""
+    if not isinstance(directory, LocalDirectory):
+        return False
+    return any(p.is_symlink() and not p.exists() for p in (directory.path, *directory.path.parents))
 
 
 def _listing(root: Directory, name: str) -> list[str] | None:
-    """None for a file."""
+    """Lists a folder of the run. Returns None if it is a file."""
     try:
         present = root.child(name).names()
     except StorageError as error:
@@ -308,29 +316,33 @@ def _examine(root: Directory, name: str, step: int) -> Folder:
     try:
         if (present := _listing(root, name)) is None:
             return Folder(name, step, "unrecognised", problem="it is a file")
-        is_being_removed = any(map(run_files.is_removal_marker, present))
+        is_being_removed = run_files.has_removal_marker(present)
         found = _judge(root.child(name), name, step, present, is_being_removed)
     except StorageError as error:
         return Folder(name, step, "unrecognised", problem=str(error), error=error)
     telling = [n for n in present if names.METADATA in present or n in (RECORD, UNFINISHED)]
     version = checksum_of(repr(sorted(telling)).encode())
     folder = Folder(name, step, *found, is_being_removed=is_being_removed, version=version)
-    if not folder.record and folder.status != "unfinished" and names.METADATA in present:
-        return replace(folder, data_save=_save_of_data(root.child(name), step))
+    if folder.record or folder.status == "unfinished" or names.METADATA not in present:
+        return folder
+    saved_as = step_in_metadata(root.child(name))
+    if saved_as and saved_as.step == step:
+        return replace(folder, data_save=SaveRef(step, saved_as.record_id, saved_as.timeline_id))
     return folder
 
 
-def _save_of_data(folder: Directory, step: int) -> SaveRef | None:
+def step_in_metadata(folder: Directory) -> RunStep | None:
+    """Returns the step that the folder's checkpoint was saved as, if its metadata tells."""
     with suppress(CheckpointError):
         manifest = read_catalog(folder, names.METADATA).manifest
-        if manifest and (saved_as := manifest.run_step) and saved_as.step == step:
-            return SaveRef(step, saved_as.record_id, saved_as.timeline_id)
+        return manifest.run_step if manifest else None
     return None
 
 
 def _judge(
     folder: Directory, name: str, step: int, present: list[str], is_being_removed: bool
 ) -> tuple[Status, StepRecord | None, str]:
+    """Decides a folder's status from its files. Also returns its record, and what is wrong."""
     if not present and _leads_nowhere(folder):
         return "unrecognised", None, "it is a link to something that does not exist"
     is_marked, is_aside = UNFINISHED in present or is_being_removed, run_files.is_aside_name(name)

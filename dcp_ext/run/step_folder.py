@@ -26,6 +26,7 @@ _LIVE: tuple[Status, ...] = ("committed", "unfinished", "damaged")
 
 
 def begin(folder: Directory, record: StepRecord) -> None:
+    """Marks the folder as unfinished and writes the record, unless a save has committed there."""
     if folder.is_link():
         raise CheckpointExistsError(
             f"{folder.url!r} is a link, and saving step {record.step} again would replace "
@@ -41,7 +42,7 @@ def begin(folder: Directory, record: StepRecord) -> None:
 def finish(folder: Directory, record: StepRecord | None) -> bool:
     """Ends a save, which has failed if there is no `record`. True if the folder holds a step."""
     present = folder.names()
-    if RECORD not in present or any(map(run_files.is_removal_marker, present)):
+    if RECORD not in present or run_files.has_removal_marker(present):
         # This save may have written here after a remover's last look. The next one will clear it.
         if present and not folder.is_link():
             with suppress(MissingFileError):
@@ -59,10 +60,10 @@ def finish(folder: Directory, record: StepRecord | None) -> bool:
 
 
 def _put_record_right(folder: Directory, own: StepRecord) -> bool:
-    """As after a step was saved again. Returns whether it wrote one.
+    """Makes the record fit the data, as after a step was saved again. True if it wrote one.
 
-    Of two jobs' records, that of the data which has stayed is right. The other job may commit
-    between this one's look and its write, so this one looks again, and undoes its write.
+    Two jobs may have saved the step. The other may commit between this one's look and its write, so
+    this one looks again, and undoes a wrong write.
     """
     known, written = {own.id: own}, 0
     while written < _MOST_RECORDS_WRITTEN:
@@ -112,7 +113,54 @@ class Sweep:
         self._removals: list[tuple[int, _Removal]] = []
         self._bases: dict[int, set[int]] = defaultdict(set)  # that each step needs
 
-    def mark(self, step: int, folder: Directory, newest_folder: Directory) -> None:
+    def mark_in(self, scan: Scan, rollbacks: tuple[Rollback, ...], newest_name: str) -> None:
+        """Marks the planned steps in one directory, and spares those that have become needed.
+
+        Meanwhile another job may have pinned a step, rolled back, or begun a delta.
+        """
+        plan, before = self._plan, scan.judged(rollbacks).having(*_LIVE)
+        self._note_bases(before)
+        replaced = [f for f in before if f.step == plan.newest and f.name != newest_name]
+        for folder in reversed(before):
+            if folder.step in plan.steps or (plan.replaces and folder in replaced):
+                self._mark(folder.step, scan.root.child(folder.name), scan.root.child(newest_name))
+        marked = {step for step, _ in self._removals}
+        now = self._look_again(scan, before, marked)
+        run = now.judged(rollbacks)
+        self._note_bases(run.having(*_LIVE))
+        spared = plan.expired & {pin.step for pin in run.pins}
+        spared |= {base for rollback in rollbacks for base in rollback.bases} & marked
+        if {*filter(run_files.is_rollback_name, now.present)} - {each.name for each in rollbacks}:
+            spared = marked | plan.steps
+        own = (folder for folder in now.folders() if folder.name == newest_name)
+        if not any(each.status == "committed" and not each.is_being_removed for each in own):
+            spared |= {plan.newest} & marked  # Another job has replaced this one's save in turn.
+        elif plan.newest in marked:
+            for folder in replaced:
+                self._hand_over(folder, newest_name, scan.root)
+        for step in [*spared, *self.spared]:
+            self._spare(step)
+        for step in self._bases.keys() - marked - plan.steps:
+            for base in self._bases[step] & marked:
+                self._spare(base)
+
+    def withdraw(self) -> None:
+        """Removes the metadata, newest first, so that a crash leaves no delta without its bases."""
+        for step, removal in sorted(self._removals, key=lambda each: -each[0]):
+            with self._sparing(step):
+                if step not in self.spared:
+                    removal.withdraw()
+                    continue
+            removal.unmark()
+
+    def clear(self) -> None:
+        """Removes the remaining files of the steps that no rank has spared."""
+        for step, removal in self._removals:
+            if step not in self.spared:
+                with self._sparing(step):
+                    removal.clear()
+
+    def _mark(self, step: int, folder: Directory, newest_folder: Directory) -> None:
         def may_go() -> bool:
             if step in self._plan.expired or step == self._plan.newest:
                 return True
@@ -128,57 +176,20 @@ class Sweep:
                     return
             self._spare(step)
 
-    def mark_in(self, scan: Scan, rollbacks: tuple[Rollback, ...], newest_name: str) -> None:
-        """Then looks again: another job may have pinned a step, rolled back, or begun a delta."""
-        plan, before = self._plan, scan.judged(rollbacks).having(*_LIVE)
-        self._note_bases(before)
-        for folder in reversed(before):
-            is_replaced = plan.replaces and folder.step == plan.newest
-            if folder.step in plan.steps or (is_replaced and folder.name != newest_name):
-                self.mark(folder.step, scan.root.child(folder.name), scan.root.child(newest_name))
-        marked, now = {step for step, _ in self._removals}, Scan(scan.root)
+    def _look_again(self, scan: Scan, before: list[Folder], marked: set[int]) -> Scan:
+        """Lists the directory again, and examines the steps that may have come to need a base."""
+        now = Scan(scan.root)
         settled = {folder.name for folder in before if folder.status == "committed"}
         news = [step for name, step in now.steps.items() if name not in scan.steps]
         numbers = sorted({*now.steps.values()})
         following = [later for step, later in itertools.pairwise(numbers) if step in marked]
         unsettled = {*news, *following, *(f.step for f in before if f.name not in settled)}
         known = {folder.step for folder in before if folder.name in settled} - {*news}
-        now.examine((unsettled - known) | ({plan.newest} & marked))
-        self._note_bases(now.judged(rollbacks).having(*_LIVE))
-        spared = plan.expired & {pin.step for pin in now.judged(rollbacks).pins}
-        spared |= {base for rollback in rollbacks for base in rollback.bases} & marked
-        if {*filter(run_files.is_rollback_name, now.present)} - {each.name for each in rollbacks}:
-            spared = marked | plan.steps
-        own = (folder for folder in now.folders() if folder.name == newest_name)
-        if not any(each.status == "committed" and not each.is_being_removed for each in own):
-            spared |= {plan.newest} & marked  # Another job has replaced this one's save in turn.
-        elif plan.newest in marked:
-            for folder in before:
-                if folder.step == plan.newest and folder.name != newest_name:
-                    self._hand_over(folder, newest_name, scan.root)
-        for step in [*spared, *self.spared]:
-            self._spare(step)
-        for step in self._bases.keys() - marked - plan.steps:
-            for base in self._bases[step] & marked:
-                self._spare(base)
-
-    def withdraw(self) -> None:
-        """The newest first, so that a crash leaves no committed delta without its bases."""
-        for step, removal in sorted(self._removals, key=lambda each: -each[0]):
-            with self._sparing(step):
-                if step not in self.spared:
-                    removal.withdraw()
-                    continue
-            removal.unmark()
-
-    def clear(self) -> None:
-        for step, removal in self._removals:
-            if step not in self.spared:
-                with self._sparing(step):
-                    removal.clear()
+        now.examine((unsettled - known) | ({self._plan.newest} & marked))
+        return now
 
     def _hand_over(self, replaced: Folder, name: str, root: Directory) -> None:
-        """A step that is saved again keeps its exports. Those behind a link are another run's."""
+        """Gives a replaced folder's exports to the new one. Those behind a link are not ours."""
         with self._sparing(replaced.step):
             if not root.child(replaced.name).is_link():
                 hand_over_exports(root, replaced.name, name)
@@ -209,6 +220,8 @@ def remove_folders(folders: Sequence[Directory]) -> None:
 
 
 class _Removal:
+    """Removes one folder in three stages: `mark`, `withdraw` and `clear`."""
+
     def __init__(self, folder: Directory) -> None:
         self._folder, self._marker = folder, run_files.removal_marker()
         self._is_link = folder.is_link()  # It may lead into another run, so only the link will go.
@@ -220,7 +233,7 @@ class _Removal:
                 self._folder.sync()
 
     def unmark(self) -> None:
-        """Only of a step that is whole. Without any marker, the rest would pass for damage."""
+        """Takes the marker back if the step is whole. Otherwise the rest would pass for damage."""
         with suppress(StorageError):
             if not self._is_link and {names.METADATA, UNFINISHED} & {*self._folder.names()}:
                 self._folder.remove(self._marker)
@@ -236,14 +249,14 @@ class _Removal:
         return bool(now and times) and all(t and now and t < now - DEAD_AFTER for t in times)
 
     def withdraw(self) -> None:
-        """Makes it an unfinished save."""
+        """Removes the metadata, which turns the step into an unfinished save."""
         if not self._is_link:
             with suppress(MissingFileError):
                 self._folder.remove(names.METADATA)
                 self._folder.sync()
 
     def clear(self) -> None:
-        """The markers go last, so that what a crash leaves is still known to be ours."""
+        """Removes all files, and the markers last, so that a crash leaves a folder that is ours."""
         folder = self._folder
         if self._is_link:
             folder.remove_tree()

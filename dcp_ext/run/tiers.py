@@ -33,6 +33,7 @@ class Tier:
         return f"{address.rstrip('/')}/{folder}{query}"
 
     def scan(self, known: Mapping[str, Folder] = {}) -> Scan:
+        """Lists the place. Raises if it is one checkpoint, or an HTTP address without an index."""
         directory = self.open()
         scan = Scan(directory, tier=self.name, known=known)
         if not scan.steps and directory.size(names.METADATA) is not None:
@@ -70,10 +71,10 @@ class Tiers:
         return tier
 
     def check_mirror_is_own(self, newest: StepRecord) -> str | None:
-        """For an empty root, which has either lost its steps or is a new run's.
+        """Tells whether an empty root has lost its steps, or is a new run with another's mirror.
 
-        Raises if the mirror's `newest` step was saved in another root that still serves its run.
-        If that root is gone, as a job's scratch directory is, it returns a notice.
+        Raises if the mirror's `newest` step was saved in another root that still serves its run. If
+        that root is gone, as a job's scratch directory is, it returns a notice.
         """
         own = {tier.url.rstrip("/") for tier in (self.root, self["mirror"])}
         if not newest.root or newest.root.rstrip("/") in own:

@@ -19,13 +19,15 @@ _TIME_DIGITS = 16
 
 
 class Fork(NamedTuple):
+    """One rollback in a timeline's past."""
+
     id: Id  # of the timeline that begins here; a later one has a greater id
     step: int  # the one that training went back to
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """The default is that of a run which has no id, because it began in format version 1."""
+    """A run's id and its rollbacks. The default is that of a run begun in format version 1."""
 
     run_id: str = ""
     forks: tuple[Fork, ...] = ()  # the oldest first
@@ -36,11 +38,11 @@ class Timeline:
 
     @property
     def id(self) -> str:
-        """Empty for the first timeline."""
+        """Its latest fork's id, which is empty for the first timeline."""
         return self.forks[-1].id if self.forks else ""
 
     def forked_at(self, step: int) -> "Timeline":
-        """The timeline that a rollback to `step` starts.
+        """Returns the timeline that a rollback to `step` starts.
 
         Its id begins with the time, which orders two rollbacks that knew nothing of each other. It
         is greater than this one's id even if the host's clock is behind.
@@ -50,7 +52,7 @@ class Timeline:
         return Timeline(self.run_id, (*self.forks, Fork(new_id, step)))
 
     def last_step_of(self, timeline_id: str) -> float:
-        """The highest step of that timeline which this one does not abandon."""
+        """Returns the highest step of that timeline which this one does not abandon."""
         if timeline_id >= self.id:
             return math.inf
         ancestors = ["", *(fork.id for fork in self.forks)]
@@ -60,7 +62,7 @@ class Timeline:
 
 
 def tips(timelines: Iterable[Timeline]) -> list[Timeline]:
-    """Those from which no other descends, the latest first. They abandon all that the others do."""
+    """Returns the timelines without descendants, latest first. They abandon all that others do."""
     found, ancestors = [], set[str]()
     for timeline in sorted(timelines, key=lambda each: each.id, reverse=True):
         if timeline.id not in ancestors:

@@ -109,7 +109,7 @@ def _of_uncoordinated_ranks(found: Mapping[Directory, Found]) -> Found:
 def was_committed(folder: Directory) -> bool:
     """Whether it is a step that has its record, and is neither being saved nor removed."""
     present = folder.names()
-    if UNFINISHED not in present and not any(map(run_files.is_removal_marker, present)):
+    if UNFINISHED not in present and not run_files.has_removal_marker(present):
         with suppress(CheckpointError):
             return RECORD in present and bool(run_files.read(folder, RECORD, StepRecord))
     return False

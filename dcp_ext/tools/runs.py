@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Container, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, Literal
 
 import msgspec
 
+from dcp_ext.audit.operation import progress_bar
 from dcp_ext.engine.discovery import committed_save_id, find_base, save_id_in
 from dcp_ext.errors import (
     CheckpointError,
@@ -22,7 +22,6 @@ from dcp_ext.fs.locations import split_name
 from dcp_ext.run import run_files
 from dcp_ext.run.copying import Purpose, StepCopy, StoredSave, copy_file
 from dcp_ext.run.exports import copy_exports
-from dcp_ext.run.history import finished
 from dcp_ext.run.pruning import WholeRun
 from dcp_ext.run.retention import Retention, last_finite_step
 from dcp_ext.run.run_files import RECORD, Policy, StepRecord
@@ -34,9 +33,12 @@ from dcp_ext.tools.text import Progress
 from dcp_ext.tools.verification import verify
 
 _CHUNK_SIZE = 4 * MiB
+_NO_PROGRESS: Progress = functools.partial(progress_bar, "", shown=False)
 
 
 class Copied(msgspec.Struct):
+    """What `cp` did with one step or checkpoint."""
+
     step: int | None
     path: str | None
     status: Literal["copied", "already there", "expired", "damaged"]
@@ -45,11 +47,15 @@ class Copied(msgspec.Struct):
 
 
 class Copying(msgspec.Struct, kw_only=True):
+    """The result of `cp`, and its JSON."""
+
     version: int = 1
     steps: list[Copied]
 
 
 class Pruning(msgspec.Struct, kw_only=True):
+    """The result of `prune`, and its JSON."""
+
     version: int = 1
     dry_run: bool
     policy: Policy
@@ -64,30 +70,29 @@ def open_step(
     sources: Sequence[str], which: str | None, options: Mapping[str, Any]
 ) -> Checkpoint | None:
     """Opens the "latest" step of a run, its "best", or one by number. None if it is no run."""
-    if single_file_among(sources, options) or not is_run(
-        roots := open_directories(sources, options)
-    ):
+    roots = [] if single_file_among(sources, options) else open_directories(sources, options)
+    if not is_run(roots):
         if which is not None:
             raise ValueError("--step is for a run, and SRC has no steps of one.")
         return None
     whole = WholeRun(roots)
-    for error in filter(None, (folder.error for folder in whole.run.folders)):
-        raise error
+    whole.run.check_readable()
     steps, retention = whole.run.steps(), Retention.recorded(whole.run)
     if which == "best":
         if not (best := retention.best_steps(whole.run) if retention.best_by else []):
             raise ValueError("No step is the best: the run has no numbers under a best_by= key.")
         step = best[0]
     elif which in (None, "latest"):
-        step = max((folder.step for folder in finished(whole.run)), default=0)
+        step = max(whole.finished_steps(), default=0)
     elif which and which.isdecimal():
         step = int(which)
     else:
         raise ValueError(f"--step takes latest, best or a number, not {which!r}.")
     if not (record := whole.run.committed(step)):
-        problems = (f" {f.problem}." for f in finished(whole.run) if f.step == step)
+        damaged = whole.finished_steps().get(step)
+        problem = f" {damaged.problem}." if damaged else ""
         raise CheckpointNotFoundError(
-            f"{roots[0].url!r} has no sound step {step}.{next(problems, '')} Its steps are {steps}."
+            f"{roots[0].url!r} has no sound step {step}.{problem} Its steps are {steps}."
         )
     if record.non_finite and which in (None, "latest"):
         raise CheckpointError(
@@ -95,20 +100,18 @@ def open_step(
             f"one of {steps} with --step."
         )
     checkpoint = Checkpoint(folders := whole.folders_of(step))
-    check_record(
-        next(each for each in folders if RECORD in each.names()), checkpoint.catalog.manifest
-    )
+    holder = next(each for each in folders if RECORD in each.names())
+    check_record(holder, checkpoint.catalog.manifest)
     return checkpoint
 
 
 def copy(
     sources: Sequence[str], destination: str, options: Mapping[str, Any], progress: Progress
 ) -> Copying:
+    """Copies a run, a step or another checkpoint, each with the bases that it needs."""
     directories = open_directories(sources, options)
     [target] = open_directories([destination], options)
-    if any(
-        f"{target.url.rstrip('/')}/".startswith(f"{each.url.rstrip('/')}/") for each in directories
-    ):
+    if target.url_of("").startswith(tuple(each.url_of("") for each in directories)):
         raise ValueError(f"{target.url!r} is the source, or lies in it.")
     parent, name = split_name(destination.rstrip("/"))
     if is_run(directories):
@@ -134,8 +137,8 @@ def copy(
 def _bases_to_copy(
     directories: Sequence[Directory], target: Directory, copied: Container[str] = ()
 ) -> list[list[Directory]]:
-    """The nodes' folders of each base that `target` lacks, the oldest first."""
-    save, _ = _save_in(directories)
+    """Returns the nodes' folders of each base that `target` lacks, the oldest first."""
+    save = _save_in(directories)
     return [
         list(filter(None, (find_base(each, base) for each in directories)))
         or [save.find_base(base)]
@@ -165,20 +168,17 @@ def _check_can_be_run(root: Directory) -> None:
 
 
 def _copy_run(whole: WholeRun, root: Directory, progress: Progress) -> list[Copied]:
-    """The oldest first, so that each record's earlier steps are there before it."""
+    """Copies all steps, oldest first, so that those which a record lists are there before it."""
     copied = [
         Copied(f.step, None, "damaged", problem=f"{f.name!r}: {f.problem}.") for f in whole.strays()
     ]
-    for error in filter(None, (folder.error for folder in whole.run.folders)):
-        raise error
+    whole.run.check_readable()
     save_ids: set[str] = set()  # so that a long chain is not checked for each of its steps
-    for step in sorted({folder.step for folder in finished(whole.run)}):
+    for step, folder in whole.finished_steps().items():
         folders = whole.folders_of(step)
         try:
             if not (record := whole.run.committed(step)):
-                raise CorruptCheckpointError(
-                    next(f.problem for f in finished(whole.run) if f.step == step)
-                )
+                raise CorruptCheckpointError(folder.problem)
             copied.append(_copy_chain(folders, record, whole.run, root, progress, save_ids)[-1])
             save_ids.update(filter(None, map(save_id_in, folders)))
         except (CorruptCheckpointError, FileNotFoundError) as error:
@@ -199,8 +199,8 @@ def _copy_step(
     progress: Progress,
     purpose: Purpose,
 ) -> Copied:
-    save, holder = _save_in(folders)
-    check_record(holder, save.manifest)
+    save = _save_in(folders)
+    check_record(save.folder, save.manifest)
     copy, size = StepCopy(root, record, save, origin, purpose), 0
     try:
         if not copy.is_there:
@@ -210,15 +210,15 @@ def _copy_step(
     except Exception:
         copy.abandon()
         raise
-    return Copied(
-        record.step, copy.folder.url, "already there" if copy.is_there else "copied", size
-    )
+    url = copy.folder.url
+    return Copied(record.step, url, "already there" if copy.is_there else "copied", size)
 
 
 def _copy_checkpoint(
     directories: Sequence[Directory], target: Directory, progress: Progress
 ) -> Copied:
-    save, _ = _save_in(directories)
+    """Copies a checkpoint that is no step of a run, or mends an earlier copy of it."""
+    save = _save_in(directories)
     if committed_save_id(target) == save.id:
         if not save.lacks_files_in(target):
             return Copied(None, target.url, "already there")
@@ -230,20 +230,22 @@ def _copy_checkpoint(
     return Copied(None, target.url, "copied", size)
 
 
-def _save_in(directories: Sequence[Directory]) -> tuple[StoredSave, Directory]:
-    """With a directory in which it has committed."""
+def _save_in(directories: Sequence[Directory]) -> StoredSave:
+    """Opens the newest save in the nodes' directories, in one where it has committed."""
     manifest, failure = Checkpoint(directories).catalog.manifest, None
     for directory in directories:
         try:
             if (save := StoredSave(directory)).id == (manifest and manifest.save_id):
-                return save, directory
+                return save
         except (CorruptCheckpointError, FileNotFoundError) as error:
             failure = failure or error
     raise failure or CheckpointNotFoundError(f"{directories[0].url!r} was replaced meanwhile.")
 
 
-def _check_whole(save: StoredSave, directories: Sequence[Directory]) -> dict[str, list[Directory]]:
-    """Each file's directories."""
+def _holders_of_files(
+    save: StoredSave, directories: Sequence[Directory]
+) -> dict[str, list[Directory]]:
+    """Returns the directories that have each of the save's files. Raises if none has one."""
     present = {directory: {*directory.names()} for directory in directories}
     holders = {name: [each for each in directories if name in present[each]] for name in save.files}
     if missing := [name for name, found in holders.items() if not found]:
@@ -259,7 +261,7 @@ def _check_whole(save: StoredSave, directories: Sequence[Directory]) -> dict[str
 def _copy_files(
     save: StoredSave, sources: Sequence[Directory], folder: Directory, progress: Progress
 ) -> int:
-    holders, sizes = _check_whole(save, sources), []
+    holders, sizes = _holders_of_files(save, sources), []
     with progress(sum(file.size for file in save.files.values())) as advance:
 
         def copy_one(name: str) -> None:
@@ -276,12 +278,11 @@ def prune(
     *,
     dry_run: bool,
     set_aside: bool = False,
-    progress: Progress = lambda _: nullcontext(lambda _: None),
+    progress: Progress = _NO_PROGRESS,
 ) -> Pruning:
-    """By the run's own policy, with `changes`. With `set_aside`, those steps go too."""
+    """Applies the run's own policy, with `changes`. With `set_aside`, those steps go too."""
     whole = WholeRun(roots)
-    for error in filter(None, (folder.error for folder in whole.run.folders)):
-        raise error
+    whole.run.check_readable()
     if not (steps := whole.run.steps()):
         raise CheckpointNotFoundError(
             f"{roots[0].url!r} has no steps that Checkpointer has committed."
@@ -315,7 +316,7 @@ def prune(
 
 
 def _check_is_sound(whole: WholeRun, step: int, role: str, progress: Progress) -> None:
-    """Otherwise the steps that are about to go may be the only ones that load."""
+    """Raises if `step` is damaged, since the steps about to go may be the only ones that load."""
     if not (damage := verify(whole.folders_of(step), progress).damage):
         return
     if whole.has_changed(step):
@@ -327,9 +328,9 @@ def _check_is_sound(whole: WholeRun, step: int, role: str, progress: Progress) -
 
 
 def _check_all_is_seen(folders: Sequence[Directory]) -> None:
-    """Of the newest step. One directory with every file is a mirror or a copy, and stands alone."""
-    save, _ = _save_in(folders)
-    _check_whole(save, folders)
+    """Raises if some node's folder of a step is missing. One with every file stands alone."""
+    save = _save_in(folders)
+    _holders_of_files(save, folders)
     if 1 < len(folders) < save.manifest.directories:
         raise CheckpointError(
             f"The run is in {save.manifest.directories} nodes' directories. Give all of them."

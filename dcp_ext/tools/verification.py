@@ -32,7 +32,6 @@ from dcp_ext.format.transform import extension_registry
 from dcp_ext.fs.directory import Directory
 from dcp_ext.full_state.single_file import SingleFile
 from dcp_ext.load.item_reader import ItemReader, budget_for
-from dcp_ext.run.history import finished
 from dcp_ext.run.pruning import WholeRun
 from dcp_ext.run.run_files import RECORD
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum, empty_bytes
@@ -133,15 +132,14 @@ def _verify_run(roots: Sequence[Directory], progress: Progress, finite: bool) ->
     except CorruptCheckpointError as error:
         result.add(Damage(roots[0].url, str(error)))
         return result
+    whole.run.check_readable()
     strays = whole.strays()
     for folder in whole.run.having("unrecognised", "unfinished", "set aside"):
-        if folder.error:
-            raise folder.error
         if folder in strays:
             result.add(Damage(roots[0].url_of(folder.name), folder.problem))
         else:
             result.notes.append(f"{folder.name!r} is {folder.status}, and was not checked.")
-    for step in sorted({folder.step for folder in finished(whole.run)}):
+    for step in whole.finished_steps():
         own = _verify_step(whole, step, progress, finite)
         if own is None:
             result.notes.append(f"Step {step} was removed or replaced meanwhile.")
@@ -161,7 +159,7 @@ def _verify_step(
 ) -> Verification | None:
     """Verifies one step of a run. Returns None if a job has removed or replaced it meanwhile."""
     if not (folders := whole.folders_of(step)):
-        damaged = next(folder for folder in finished(whole.run) if folder.step == step)
+        damaged = whole.finished_steps()[step]
         damage = Damage(whole.scans[0].root.url_of(damaged.name), damaged.problem)
         return Verification(paths=[], sound=False, damage=[damage])
     try:
