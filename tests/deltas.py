@@ -1,5 +1,8 @@
 """States of which a few elements change from step to step, and chains of them."""
 
+import functools
+
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -12,10 +15,19 @@ from tests.support import bits, save, weights
 def drifting(step, *shape, dtype=torch.bfloat16, seed=0):
     """Each element moves to a neighbouring value every 40 steps."""
     values = weights(*shape, dtype=dtype, seed=seed)
-    phases = torch.randint(40, shape, generator=torch.Generator().manual_seed(seed))
-    words = values.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[dtype.itemsize])
-    words += (((step + phases) // 40) * (phases % 2 * 2 - 1)).to(words.dtype)
+    phases, directions = _drift(shape, seed)
+    words = values.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]).numpy()
+    rounds, rest = divmod(step, 40)
+    words += (directions * (np.int16(rounds) + (phases >= 40 - rest))).astype(words.dtype)
     return values
+
+
+@functools.lru_cache(8)
+def _drift(shape, seed):
+    """For each element, when in the 40 steps it moves, and which way."""
+    generator = torch.Generator().manual_seed(seed)
+    phases = torch.randint(40, shape, generator=generator).to(torch.int8).numpy()
+    return phases, (phases & 1) * 2 - 1
 
 
 def policy(step, dim=None, rows=1100):

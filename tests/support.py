@@ -1,6 +1,7 @@
 """Short ways to save, load and compare."""
 
 import contextlib
+import functools
 import io
 import os
 import warnings
@@ -37,6 +38,11 @@ def load(state, path, **options):
 
 
 def weights(*shape, dtype=torch.float32, seed=0):
+    return _weights(shape, dtype, seed).clone()
+
+
+@functools.lru_cache(16)  # Drawing takes ten times as long as copying.
+def _weights(shape, dtype, seed):
     generator = torch.Generator().manual_seed(seed)
     return (torch.randn(shape, generator=generator) * 0.02).to(dtype)
 
