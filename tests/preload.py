@@ -1,22 +1,33 @@
-"""What a fork server does once, so that none of its children has to."""
+"""What a fork server imports, so that none of its children has to."""
 
+import contextlib
 import gc
 import importlib
 
 import dcp_ext
 
-gc.disable()
-for name in (
+
+def preload(*modules):
+    gc.disable()
+    for name in modules:
+        with contextlib.suppress(ImportError):  # `make test-gpu` runs without the optional ones.
+            importlib.import_module(name)
+    gc.freeze()  # A child's collector would otherwise scan, and so copy, all of the server's heap.
+    gc.enable()
+
+
+preload(
+    "hypothesis.strategies",
     "numpy.ma",
     "torch._dynamo",
     "torch.distributed.run",
     "torch.utils.serialization",
+    "tests.cli.support",
+    "tests.deltas",
     "tests.ranks",
+    "tests.remote.servers",
     "tests.runs",
     "tests.training",
-):
-    importlib.import_module(name)
+)
 for name in dcp_ext.__all__:
     getattr(dcp_ext, name)
-gc.freeze()
-gc.enable()

@@ -8,13 +8,15 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 import warnings
 from datetime import timedelta
-from multiprocessing import connection
+from multiprocessing import connection, forkserver
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -29,6 +31,30 @@ BACKENDS = ["gloo", "cuda:gloo"]
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
+_framework_server = forkserver.ForkServer()
+_framework_server.set_forkserver_preload(["tests.preload_frameworks"])
+_starting = threading.Lock()
+
+
+def fork(function, *args, frameworks=False):
+    """A started process that runs `function(*args)`, and has torch and dcp_ext imported already.
+
+    With `frameworks` it also has transformers, peft, Lightning and other people's optimizers.
+    """
+    process = _context.Process(target=function, args=args)
+    with _starting, pytest.MonkeyPatch.context() as patch:
+        if frameworks:  # A context has no way to choose its server.
+            connect = _framework_server.connect_to_new_process
+            patch.setattr(forkserver, "connect_to_new_process", connect)
+        process.start()
+    return process
+
+
+def redirect(**files):
+    """Appends this process's `stdout` or `stderr`, and its children's, to a file."""
+    for stream, path in files.items():
+        with open(path, "a") as file:
+            os.dup2(file.fileno(), {"stdout": 1, "stderr": 2}[stream])
 
 
 def run_ranks(
@@ -39,20 +65,20 @@ def run_ranks(
     timeout=2 * _DEADLINE,
     deadline=_DEADLINE,
     backend="gloo",
+    frameworks=False,
 ):
     """Each rank's result of `function(rank, *args)`; with `may_die`, None for a killed rank.
 
     `timeout` is the job's, and the ranks count as hung after `deadline` seconds. They then print
     their stacks. Each `CheckpointWarning` that a rank does not catch is given again here, once the
-    ranks have ended.
+    ranks have ended. `frameworks` is as for `fork`.
     """
     with tempfile.TemporaryDirectory() as rendezvous:
         processes, pipes, connected = [], [], _context.Barrier(world_size)
         for rank in range(world_size):
             ours, theirs = _context.Pipe(duplex=False)
             arguments = (theirs, rendezvous, connected, rank, function, args, timeout, backend)
-            processes.append(_context.Process(target=_main, args=arguments))
-            processes[-1].start()
+            processes.append(fork(_main, *arguments, frameworks=frameworks))
             theirs.close()
             pipes.append(ours)
         try:

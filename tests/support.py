@@ -84,9 +84,9 @@ def _bytes(tensor):
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if tensor.itemsize == 1:
         tensor = tensor.view(torch.uint8)
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
-    flat.view(tensor.shape).copy_(tensor)
-    return _Bytes(flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b"")
+    if tensor.numel() < 2 or not tensor.is_contiguous():  # One element may have any stride.
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+    return _Bytes(tensor.view(-1).view(torch.uint8).numpy() if tensor.numel() else b"")
 
 
 def blank(state):

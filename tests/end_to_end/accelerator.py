@@ -17,8 +17,10 @@ NATIVE = dist.get_default_backend_for_device(DEVICE)
 _DEADLINE = 120 if DEVICE.type == "cpu" else 75  # Time on a GPU is dear.
 
 
-def run_job(ranks, function, *args, backend=NATIVE):
-    return run_ranks(ranks, _job, function, *args, backend=backend, deadline=_DEADLINE)
+def run_job(ranks, function, *args, backend=NATIVE, frameworks=False):
+    frameworks &= DEVICE.type == "cpu"  # Their imports may start CUDA, which no fork survives.
+    options = {"backend": backend, "deadline": _DEADLINE, "frameworks": frameworks}
+    return run_ranks(ranks, _job, function, *args, **options)
 
 
 def _job(rank, function, *args):

@@ -78,7 +78,7 @@ def accelerate_resumes(path, version):
 @needs("accelerate")
 @pytest.mark.parametrize("version", [1, 2], ids=["fsdp1", "fsdp2"])
 def test_accelerate_resumes_from_save_state(tmp_path, version):
-    run_job(RANKS, launched, accelerate_resumes, tmp_path, version)
+    run_job(RANKS, launched, accelerate_resumes, tmp_path, version, frameworks=True)
 
 
 def fabric_resumes(path):
@@ -119,7 +119,7 @@ def fabric_resumes(path):
 
 @needs("lightning")
 def test_lightning_fabric_resumes_under_fsdp(tmp_path):
-    run_job(RANKS, launched, fabric_resumes, tmp_path / "checkpoint")
+    run_job(RANKS, launched, fabric_resumes, tmp_path / "checkpoint", frameworks=True)
 
 
 def trainer_resumes(root):
@@ -152,4 +152,4 @@ def trainer_resumes(root):
 
 @needs("accelerate", "transformers")
 def test_hugging_faces_trainer_resumes_under_fsdp2(tmp_path):
-    run_job(RANKS, launched, trainer_resumes, tmp_path)
+    run_job(RANKS, launched, trainer_resumes, tmp_path, frameworks=True)

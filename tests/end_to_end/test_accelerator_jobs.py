@@ -206,7 +206,7 @@ def imports_and_exports(rank, root):
 
 @needs("transformers")
 def test_a_model_directory_loads_into_fsdp_and_is_exported_again(tmp_path):
-    run_job(2, imports_and_exports, tmp_path)
+    run_job(2, imports_and_exports, tmp_path, frameworks=True)
 
 
 def follows(rank, root):

@@ -8,7 +8,7 @@ first line is `# name.py` is saved under that name instead. A comment may preced
     <!-- warns: part of the CheckpointWarning that it must give -->
 """
 
-import importlib.util
+import multiprocessing
 import os
 import re
 import runpy
@@ -23,8 +23,9 @@ import torch
 
 from benchmarks.servers import reserve_port, s3_options
 from dcp_ext import CheckpointWarning
-from tests.ranks import _context as forkserver  # Its children need not import torch again.
+from tests.ranks import fork, redirect
 from tests.remote.servers import s3_server
+from tests.torchrun import run_agent
 
 PROJECT = Path(__file__).parents[2]
 PAGES = ["README.md", "examples/README.md"]
@@ -33,6 +34,7 @@ FOR_DEVELOPERS = {"docs/architecture.md", "docs/benchmarks.md"}
 DEADLINE = 120
 
 BLOCK = re.compile(r"^(?:<!-- (skip|warns): ([^\n]+) -->\n)?```(\w*)\n(.*?)^```$", re.M | re.S)
+FRAMEWORK = re.compile(r"(from|import) (transformers|peft|lightning)")
 WARNING = re.compile(r"(?:CheckpointWarning|^warning): (.*)", re.M)
 
 
@@ -53,9 +55,7 @@ def enter(folder, environment):
     sys.path.insert(0, str(folder))
     os.environ.update(environment)
     warnings.simplefilter("always", CheckpointWarning)
-    for descriptor, name in enumerate(("stdout.log", "stderr.log"), start=1):
-        with open(name, "a") as log:
-            os.dup2(log.fileno(), descriptor)
+    redirect(stdout="stdout.log", stderr="stderr.log")
 
 
 def serve_rank(folder, environment, pipe):
@@ -73,12 +73,7 @@ def run_command(folder, environment, line):
     if program == "dcp-ext":
         runpy.run_module("dcp_ext", run_name="__main__")
     elif program == "torchrun":
-        from torch.distributed.run import main
-
-        if "-m" in arguments:
-            at = arguments.index("-m")
-            arguments[at : at + 2] = [importlib.util.find_spec(arguments[at + 1]).origin]
-        main(["--local-addr=127.0.0.1", "--start-method=fork", "--run-path", *arguments])
+        run_agent("--local-addr=127.0.0.1", *arguments)
     else:
         subprocess.run(["bash", "-ec", line], check=True)
 
@@ -86,22 +81,21 @@ def run_command(folder, environment, line):
 class Session:
     """The directory and the processes of one page."""
 
-    def __init__(self, folder, environment):
-        self.folder, self.environment = folder, environment
+    def __init__(self, folder, environment, frameworks):
+        self.folder, self.environment, self.frameworks = folder, environment, frameworks
         self.stdout, self.stderr = folder / "stdout.log", folder / "stderr.log"
         self.processes, self.ranks = [], []
 
     def start(self, function, argument, **variables):
         environment = self.environment | {name: str(value) for name, value in variables.items()}
-        process = forkserver.Process(target=function, args=(self.folder, environment, argument))
-        process.start()
+        process = fork(function, self.folder, environment, argument, frameworks=self.frameworks)
         self.processes.append(process)
         return process
 
     def start_ranks(self, count):
         port = reserve_port()
         for rank in range(count):
-            ours, theirs = forkserver.Pipe()
+            ours, theirs = multiprocessing.Pipe()
             self.start(serve_rank, theirs, RANK=rank, WORLD_SIZE=count, MASTER_PORT=port)
             theirs.close()
             self.ranks.append(ours)
@@ -153,8 +147,9 @@ def environment(tmp_path_factory):
 
 
 @pytest.fixture
-def session(tmp_path, environment):
-    session = Session(tmp_path, environment)
+def session(tmp_path, environment, page):
+    frameworks = any(FRAMEWORK.search(code) for _, code, _ in runnable_blocks(page))
+    session = Session(tmp_path, environment, frameworks)
     yield session
     for process in session.processes:
         process.terminate()  # On this signal torchrun stops its ranks. A recipe may catch it.

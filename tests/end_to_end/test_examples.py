@@ -31,14 +31,14 @@ from tests.support import bits, our_warnings
 
 
 def check_resuming(name, root, ranks, other_ranks, *build_arguments):
-    losses, after_5, after_10 = run_ranks(ranks, whole_and_stopped, name, root, *build_arguments)[0]
+    def job(ranks, function, *args):
+        return run_ranks(ranks, function, name, *args, frameworks=name == "lora")[0]
+
+    losses, after_5, after_10 = job(ranks, whole_and_stopped, root, *build_arguments)
     assert len({line.partition("loss")[2] for line in losses}) == 10
     stopped = root / "stopped"
-    assert run_ranks(other_ranks, resumed, name, stopped, 5, build_arguments)[0] == ([], after_5)
-    assert run_ranks(ranks, resumed, name, stopped, 10, build_arguments)[0] == (
-        losses[5:],
-        after_10,
-    )
+    assert job(other_ranks, resumed, stopped, 5, build_arguments) == ([], after_5)
+    assert job(ranks, resumed, stopped, 10, build_arguments) == (losses[5:], after_10)
 
 
 @pytest.mark.parametrize(

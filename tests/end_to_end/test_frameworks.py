@@ -193,4 +193,4 @@ def installed(rank, job, path):
 
 @pytest.mark.parametrize("job", [lightning_all, accelerate_both])
 def test_a_framework_writes_and_reads_our_checkpoints(tmp_path, job):
-    run_ranks(2, installed, job, tmp_path / "checkpoint")
+    run_ranks(2, installed, job, tmp_path / "checkpoint", frameworks=True)

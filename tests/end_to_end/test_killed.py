@@ -7,33 +7,34 @@ import contextlib
 import os
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 from benchmarks.servers import reserve_port
+from tests.ranks import fork, redirect
+from tests.torchrun import run_agent
 
 RANKS = 2
+
+
+def launch(root, logs, steps, port):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    redirect(stdout=logs / "output", stderr=logs / "output")
+    options = [f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    run_agent(*options, "-m", "tests.end_to_end.killed_job", root, logs, steps)
 
 
 @contextlib.contextmanager
 def torchrun(root, logs, steps):
     logs.mkdir()
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={reserve_port()}"]
-    command += ["-m", "tests.end_to_end.killed_job", root, logs, str(steps)]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    with open(logs / "output", "w") as output:
-        launcher = subprocess.Popen(
-            command, cwd=Path(__file__).parents[2], env=environment, stdout=output, stderr=output
-        )
+    launcher = fork(launch, root, logs, steps, reserve_port())
     try:
         yield launcher
     finally:
         launcher.terminate()
-        launcher.wait(120)
+        launcher.join(120)
 
 
 def events(logs, rank):
@@ -45,13 +46,14 @@ def events(logs, rank):
 
 def run_to_the_end(root, logs, steps):
     with torchrun(root, logs, steps) as launcher:
-        assert launcher.wait(600) == 0, (logs / "output").read_text()
+        launcher.join(600)
+        assert launcher.exitcode == 0, (logs / "output").read_text()
 
 
 def time_of_line(count, launcher, logs):
     deadline = time.monotonic() + 300
     while any(len(events(logs, rank)) < count for rank in range(RANKS)):
-        assert launcher.poll() is None, (logs / "output").read_text()
+        assert launcher.is_alive(), (logs / "output").read_text()
         assert time.monotonic() < deadline
         time.sleep(0.002)
     return time.monotonic()
@@ -65,7 +67,8 @@ def run_and_kill(root, logs, steps, chance):
         time.sleep(share * (second - first))
         for rank in victims:
             os.kill(events(logs, rank)[0][3], signal.SIGKILL)
-        assert launcher.wait(120) != 0
+        launcher.join(120)
+        assert launcher.exitcode not in (None, 0)
 
 
 def campaign(base, kills, report=lambda line: None):
@@ -95,6 +98,8 @@ def test_a_killed_job_resumes_from_a_whole_checkpoint_and_ends_with_the_same_wei
 
 
 if __name__ == "__main__":
+    from tests.end_to_end.test_killed import campaign  # for the agent to import
+
     with tempfile.TemporaryDirectory() as directory:
         campaign(Path(directory), int(sys.argv[1]), print)
     print("Every restart had a whole checkpoint, and the final weights are the unbroken run's.")

@@ -1,13 +1,12 @@
 """Peer copies on three hosts: network namespaces that this test makes and joins by a bridge."""
 
-import ctypes
 import os
 import shutil
 
 import torch.distributed as dist
 
 from dcp_ext import Checkpointer, CorruptCheckpointError
-from tests.end_to_end.test_two_hosts import network
+from tests.end_to_end.test_two_hosts import join_network, network
 from tests.ranks import run_ranks
 from tests.run.test_checkpointer_ranks import sharded_at
 from tests.support import bits, our_warnings
@@ -17,8 +16,7 @@ ADDRESSES = {host: f"10.213.1.{number}" for number, host in enumerate("abc", 1)}
 
 def on_hosts(rank, namespaces, base, hosts, steps, options):
     dist.destroy_process_group()
-    with open(f"/run/netns/{namespaces[hosts[rank]]}") as namespace:
-        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    join_network(namespaces[hosts[rank]])
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
     (disk := base / hosts[rank]).mkdir(exist_ok=True)
     os.chdir(disk)

@@ -1,15 +1,19 @@
 """Real torchrun jobs on two hosts: network namespaces that this test makes and joins."""
 
 import contextlib
+import ctypes
 import json
 import os
 import shutil
+import socket
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.ranks import fork, redirect
+from tests.torchrun import run_agent
+
+CLONE_NEWUTS = 0x04000000  # gives a process a host name of its own
 ADDRESSES = {"a": "10.213.0.1", "b": "10.213.0.2"}
 
 
@@ -44,34 +48,42 @@ def namespaces():
         yield names
 
 
+def join_network(name):
+    with open(f"/run/netns/{name}") as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+
+def launch(namespace, folder, output, interface, *arguments):
+    join_network(namespace)
+    assert ctypes.CDLL(None).unshare(CLONE_NEWUTS) == 0
+    socket.sethostname("localhost")
+    os.chdir(folder)
+    redirect(stdout=output)
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)
+    if interface:
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+    run_agent(*arguments)
+
+
 def torchrun(namespaces, root, order, *arguments, interface="eth0"):
     """With two ranks on each host, and the hosts in `order`. Their names resolve to loopback."""
-    environment = os.environ | {
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(Path(__file__).parents[2]),
-    }
-    environment.pop("GLOO_SOCKET_IFNAME", None)
-    if interface:
-        environment["GLOO_SOCKET_IFNAME"] = interface
-    launchers = []
-    for number, host in enumerate(order):
+    launchers, outputs = [], [root / f"output of {host}" for host in order]
+    for number, (host, output) in enumerate(zip(order, outputs, strict=True)):
         (root / host).mkdir(exist_ok=True)
+        output.write_text("")
         command = [
-            *("ip", "netns", "exec", namespaces[host]),
-            *("unshare", "--uts", "sh", "-c", 'hostname localhost && exec "$@"', "-"),
-            *(sys.executable, "-m", "torch.distributed.run"),
             *("--nnodes=2", "--nproc-per-node=2", f"--node-rank={number}"),
             *(f"--master-addr={ADDRESSES[order[0]]}", f"--local-addr={ADDRESSES[host]}"),
-            *("-m", *map(str, arguments)),
+            *("-m", *arguments),
         ]
-        options = {"cwd": root / host, "env": environment, "stdout": subprocess.PIPE}
-        launchers.append(subprocess.Popen(command, **options))
+        launchers.append(fork(launch, namespaces[host], root / host, output, interface, *command))
     try:
-        outputs = [launcher.communicate(timeout=240)[0] for launcher in launchers]
+        for launcher in launchers:
+            launcher.join(240)
     finally:
         for launcher in launchers:
             launcher.terminate()
-    return [launcher.returncode for launcher in launchers], outputs[0]
+    return [launcher.exitcode for launcher in launchers], outputs[0].read_text()
 
 
 def run_job(namespaces, root, order, action):

@@ -93,7 +93,7 @@ def test_a_head_of_its_own_is_refused_until_it_is_parted_from_the_embedding(tmp_
 
     T5ForConditionalGeneration(T5Config(**T5)).save_pretrained(tmp_path)
     change_weights(tmp_path, lambda tensors: tensors | {"lm_head.weight": torch.randn(50, 16)})
-    run_ranks(2, own_head, tmp_path)
+    run_ranks(2, own_head, tmp_path, frameworks=True)
 
 
 def save_bert(path, auto_class="AutoModelForMaskedLM", **options):
@@ -127,7 +127,7 @@ def new_head(rank, path):
 
 def test_a_new_head_gets_rank_0s_initial_values_in_shards_and_on_replicas(tmp_path):
     save_bert(tmp_path)
-    run_ranks(4, new_head, tmp_path)
+    run_ranks(4, new_head, tmp_path, frameworks=True)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +224,7 @@ def dequantized(rank, path):
 )
 def test_fp8_is_dequantized_in_shards_that_cut_through_blocks(tmp_path, kind, scale_dtype):
     save_fp8(tmp_path, kind, scale_dtype=scale_dtype)
-    run_ranks(2, dequantized, tmp_path)
+    run_ranks(2, dequantized, tmp_path, frameworks=True)
 
 
 def test_a_last_fp8_block_may_be_short_and_codes_may_stay_codes(tmp_path):
@@ -294,7 +294,7 @@ def trained(model):
 def test_a_peft_model_takes_a_base_with_fresh_adapters_and_then_an_adapter(tmp_path, kind):
     tiny(kind).save_pretrained(tmp_path / "base")
     trained(lora(tiny(kind), modules_to_save=["norm"])).save_pretrained(tmp_path / "adapter")
-    run_ranks(2, base_and_adapter, tmp_path / "base", tmp_path / "adapter")
+    run_ranks(2, base_and_adapter, tmp_path / "base", tmp_path / "adapter", frameworks=True)
 
 
 def test_a_new_head_under_peft_starts_as_its_original(tmp_path):

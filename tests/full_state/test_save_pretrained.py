@@ -70,7 +70,7 @@ def sharded_adapters(rank, folder):
 def test_adapters_are_exported_as_by_save_pretrained(tmp_path):
     from peft import PeftModel
 
-    run_ranks(2, sharded_adapters, tmp_path)
+    run_ranks(2, sharded_adapters, tmp_path, frameworks=True)
     for how in ("PeftModel", "add_adapter"):
         (model := with_lora(how)).save_pretrained(theirs := tmp_path / how / "theirs")
         export(tmp_path / how / "run", tmp_path / how / "offline")
@@ -302,7 +302,7 @@ def train(rank, root):
 
 
 def test_a_step_of_a_run_is_exported_without_ranks(tmp_path):
-    run_ranks(2, train, tmp_path)
+    run_ranks(2, train, tmp_path, frameworks=True)
     for options, step in (([], 2), (["--step=latest"], 2), (["--step=best"], 1), (["--step=0"], 0)):
         export(tmp_path / "run", tmp_path / "out", "--overwrite", *options)
         assert_same_files(tmp_path / "out", tmp_path / str(step))

@@ -133,7 +133,7 @@ def test_a_model_goes_from_the_meta_device_into_shards_and_out_again(tmp_path, k
     source = real
     if kind != "SmolLM2":
         tiny(kind).save_pretrained(source := tmp_path / "source", max_shard_size="40KB")
-    logits = run_ranks(3, in_and_out, source, tmp_path, real)[0]
+    logits = run_ranks(3, in_and_out, source, tmp_path, real, frameworks=True)[0]
     expected, in_float32 = (
         (model := pretrained(source))(TOKENS).logits,
         model.float()(TOKENS).logits,
@@ -177,7 +177,7 @@ def wrapped(rank, source, folder):
 
 def test_wrappers_and_pipeline_stages_get_the_same_files(tmp_path):
     tiny("mixtral", tie_word_embeddings=True).save_pretrained(tmp_path / "source")
-    run_ranks(2, wrapped, tmp_path / "source", tmp_path)
+    run_ranks(2, wrapped, tmp_path / "source", tmp_path, frameworks=True)
 
 
 def test_a_file_keeps_the_models_own_keys_and_nothing_is_written_beside_it(tmp_path):

@@ -94,7 +94,7 @@ def resume_sharded(rank, root, name):
     ["torchao.optim.AdamW8bit", "pytorch_optimizer.ScheduleFreeWrapper", "pytorch_optimizer.AggMo"],
 )
 def test_sharded_state_resumes_from_a_save_that_training_ran_beside(tmp_path, name):
-    run_ranks(2, resume_sharded, tmp_path, name)
+    run_ranks(2, resume_sharded, tmp_path, name, frameworks=True)
 
 
 @pytest.mark.slow
