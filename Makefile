@@ -42,7 +42,7 @@ gpu-tests:
 	$(GPU_PYTHON) -c "import torch; torch.zeros(1, device='$(DEVICE)')"
 	$(GPU_PYTHON) -m pytest --noconftest --tb=short $(if $(HAS_XDIST),-n $(WORKERS)) \
 		-o faulthandler_timeout=120 -o faulthandler_exit_on_timeout=true \
-		$(patsubst %,tests/end_to_end/test_accelerator%.py,_frameworks _jobs) \
+		$(patsubst %,tests/end_to_end/test_accelerator%.py,_attach _frameworks _jobs) \
 		tests/end_to_end/test_accelerator.py $(ARGS)
 
 gpu-doctor:

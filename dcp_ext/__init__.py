@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from dcp_ext.save.writer import CheckpointWriter
     from dcp_ext.state.train_state import TrainState
     from dcp_ext.tools.mapping import open_checkpoint
+    from dcp_ext.trainers.attach import attach
 
 __all__ = [
     "AccessDeniedError",
@@ -63,6 +64,7 @@ __all__ = [
     "UnsupportedFormatError",
     "UntrustedPickleError",
     "__version__",
+    "attach",
     "extension_registry",
     "install",
     "load_full",
@@ -78,6 +80,7 @@ _NEEDING_TORCH = {
     "LocalityLoadPlanner": "dcp_ext.planning.load_planner",
     "LocalitySavePlanner": "dcp_ext.planning.save_planner",
     "TrainState": "dcp_ext.state.train_state",
+    "attach": "dcp_ext.trainers.attach",
     "extension_registry": "dcp_ext.format.transform",
     "install": "dcp_ext.drop_in.install",
     "load_full": "dcp_ext.full_state.loading",

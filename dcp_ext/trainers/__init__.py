@@ -1,0 +1,1 @@
+"""`attach`: the trainers of Hugging Face and Lightning, saving through a `Checkpointer`."""
