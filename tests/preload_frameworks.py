@@ -14,7 +14,9 @@ preload(
     "pytorch_optimizer",
     "schedulefree",
     "torchao.optim",
+    "torchdata.stateful_dataloader",
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
     "transformers.trainer",
+    "trl.trainer.sft_trainer",
 )
