@@ -95,7 +95,7 @@ def located(
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch and zstd say so only in the text of their own errors."""
+    """Whether memory has run out. torch and zstd say so only in the text of their errors."""
     return isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)) is not None
 
 
@@ -104,7 +104,7 @@ def warn(message: str) -> None:
 
 
 def some_of(names: Collection[Any], shown: int = 5, show: Callable[[Any], str] = repr) -> str:
-    """The first few of `names` for a message, quoted so that control characters stay text."""
+    """Lists the first few `names` for a message, quoted so that control characters stay text."""
     listed = ", ".join(map(show, list(names)[:shown]))
     return listed if len(names) <= shown else f"{listed} and {len(names) - shown} more"
 
@@ -128,7 +128,7 @@ def failures_reported(listener: FailureListener | None = None) -> Iterator[None]
 
 
 def portable(error: BaseException) -> BaseException:
-    """`error`, or its text if it cannot be pickled to the other ranks, which would then hang."""
+    """Returns `error`, or its text if it cannot be pickled, which would hang the other ranks."""
     try:
         pickle.loads(pickle.dumps(error))
     except Exception:

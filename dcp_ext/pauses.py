@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def collector_paused(function: Callable[P, T]) -> Callable[P, T]:
-    """For steps that make objects by the item, where collecting took a third of the time or more.
+    """Pauses garbage collection, for steps in which it would take a third of the time or more.
 
     `benchmarks.scale` and `benchmarks --tiny` show whether a step is one of those.
     """
@@ -24,12 +24,12 @@ def collector_paused(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def autograd_paused(function: Callable[P, T]) -> Callable[P, T]:
-    """Without autograd, a DTensor hands over its local tensor for next to nothing."""
+    """Pauses autograd, so that a DTensor hands over its local tensor for next to nothing."""
     return _paused(function, torch.is_grad_enabled, torch.set_grad_enabled)
 
 
 def _may_pause_collector() -> bool:
-    """It is the whole process's, so a background save leaves it to the training loop."""
+    """Whether this is the main thread. A background save leaves the collector to training."""
     return threading.current_thread() is threading.main_thread() and gc.isenabled()
 
 

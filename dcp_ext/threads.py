@@ -41,7 +41,7 @@ class Flag:
         return self.is_set
 
     def wait_briefly(self, timeout: float = RECHECK) -> None:
-        """For a caller that loops until `is_set`."""
+        """Waits once, for a caller that loops until `is_set`."""
         if self._gate.acquire(timeout=timeout):
             self.set()  # for the next waiter
 
@@ -56,7 +56,7 @@ class Call(Generic[T]):
         self._thread: threading.Thread | None = None
 
     def start(self, name: str) -> bool:
-        """False if no thread is to be had: too many run, or Python is shutting down."""
+        """Runs it on a new thread. Returns False if too many run, or Python is shutting down."""
         thread = threading.Thread(target=self.run, name=f"dcp_ext {name}", daemon=True)
         try:
             thread.start()
@@ -80,7 +80,7 @@ class Call(Generic[T]):
             self.done.set()
 
     def cancel(self) -> None:
-        """Does nothing if the function has begun."""
+        """Keeps the function from running, unless it has begun."""
         with suppress(IndexError):
             self._unclaimed.pop()
             self.done.set()

@@ -33,10 +33,8 @@ class FlatUnit(NamedTuple):
 
 @uses_private_names
 def flat_units(model: torch.nn.Module) -> list[FlatUnit]:
-    return list(_flat_units(model))
-
-
-def _flat_units(model: torch.nn.Module) -> Iterator[FlatUnit]:
+    """Returns the model's flat tensors, read from FSDP1's private fields."""
+    units = []
     for path, module in model.named_modules():
         if not isinstance(module, FullyShardedDataParallel) or not (handle := module._handle):
             continue
@@ -44,16 +42,15 @@ def _flat_units(model: torch.nn.Module) -> Iterator[FlatUnit]:
         names: dict[object, list[str]] = {}
         owners = [(info.module, info.param_name) for info in flat._param_infos]
         owners += [(info.prim_module, info.prim_param_name) for info in flat._shared_param_infos]
-        for owner, info in zip(
-            owners, (*flat._param_infos, *flat._shared_param_infos), strict=True
-        ):
+        infos = (*flat._param_infos, *flat._shared_param_infos)
+        for owner, info in zip(owners, infos, strict=True):
             parts = filter(None, (path, info.module_name, info.param_name))
             names.setdefault(owner, []).append(".".join(parts))
         spans = zip(handle._get_flat_param_offsets(), flat._is_padding_mask, strict=True)
         starts = [start for (start, _), is_padding in spans if not is_padding]
         handles = flat._params or [flat] * len(starts)
         copies = ("_full_param_padded", "_full_prec_full_param_padded")
-        yield FlatUnit(
+        unit = FlatUnit(
             flat,
             getattr(flat, "_local_shard", flat).detach(),
             handle.process_group if handle.uses_sharded_strategy else None,
@@ -61,11 +58,13 @@ def _flat_units(model: torch.nn.Module) -> Iterator[FlatUnit]:
             [getattr(flat, name) for name in copies if hasattr(flat, name)],
             any(each is not None for each in flat._param_extensions),
         )
+        units.append(unit)
+    return units
 
 
 @contextmanager
 def fsdp1_hooks_muted(model: torch.nn.Module) -> Iterator[None]:
-    """FSDP1's hooks gather every parameter, whichever kind of state dict is asked for."""
+    """Switches off FSDP1's state dict hooks, which gather every parameter."""
     registries = [
         (vars(module), f"_{kind}_hooks")
         for module in model.modules()
@@ -94,7 +93,7 @@ def sharded_tensor(
     like: torch.Tensor,
     group: torch.distributed.ProcessGroup,
 ) -> torch.Tensor:
-    """From each box's global rank, offsets and sizes, and this rank's. Does not communicate."""
+    """Builds one from each box's global rank, offsets and sizes. It does not communicate."""
     described = [
         ShardMetadata(list(offsets), list(sizes), f"rank:{rank}/{like.device}")
         for rank, offsets, sizes in boxes

@@ -2,7 +2,7 @@
 
 
 class Overrides:
-    """What differs from `base` in one writer, reader or planner. It is made once, at set-up.
+    """Records which hooks a user has overridden in one writer, reader or planner, at set-up.
 
     An override may cost speed, and must never cost a check. It may be in a subclass, in a class
     that is mixed in behind `base`, or on the instance.

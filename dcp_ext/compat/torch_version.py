@@ -46,6 +46,7 @@ def unsupported(change: object) -> UnsupportedTorchError:
 
 @contextmanager
 def importing_private_names() -> Iterator[None]:
+    """Turns the failure to import a private name into an error that blames the torch version."""
     try:
         yield
     except _CHANGED as error:
@@ -53,7 +54,7 @@ def importing_private_names() -> Iterator[None]:
 
 
 def uses_private_names(function: Callable[P, T]) -> Callable[P, T]:
-    """For a function that runs none of the user's code, so that such errors are torch's doing."""
+    """Blames the torch version for changed names in `function`, which must run no user's code."""
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> T:

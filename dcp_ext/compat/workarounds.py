@@ -39,6 +39,8 @@ _ASYNC_SAVE_THREAD = "AsyncCheckpointExecutor"
 
 @dataclass(frozen=True)
 class _Attached:
+    """Holds a context on its carrier, and keeps it out of pickles."""
+
     context: object
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,11 +95,13 @@ class PendingMetadata(Metadata):
         super().__init__(*(_Fetching(self, name) for name in names))  # type: ignore[arg-type]
 
     def resolve(self) -> None:
-        """Turns into what `fetch` gives, since DCP has passed this object around already."""
+        """Becomes what `fetch` returns, in place, since DCP has passed this object around."""
         self.__dict__, self.__class__ = vars(self._fetch()), Metadata  # type: ignore[assignment]
 
 
 class _Fetching(Mapping[Any, Any]):
+    """One field of a `PendingMetadata`, which fetches the real one on first use."""
+
     def __init__(self, metadata: Metadata, name: str) -> None:
         self._metadata, self._name = metadata, name
 
@@ -136,16 +140,16 @@ class DefersMetadataFailure:
 
 def _deferring(read_metadata: Callable[..., Metadata]) -> Callable[..., Metadata]:
     @functools.wraps(read_metadata)
-    def wrapper(reader: DefersMetadataFailure, *args: Any, **kwargs: Any) -> Metadata:
+    def wrapper(self: DefersMetadataFailure, *args: Any, **kwargs: Any) -> Metadata:
         started = time.perf_counter()
         try:
-            return read_metadata(reader, *args, **kwargs)
+            return read_metadata(self, *args, **kwargs)
         except CheckpointError as error:
-            outermost = type(reader).read_metadata
+            outermost = type(self).read_metadata
             is_overridden = outermost is not wrapper and _defers(outermost)
-            if is_overridden or "read_metadata" in vars(reader) or not called_by_dcp_load():
+            if is_overridden or "read_metadata" in vars(self) or not called_by_dcp_load():
                 raise
-            return reader._pending_metadata(error, started)
+            return self._pending_metadata(error, started)
 
     vars(wrapper)["deferring"] = wrapper
     return wrapper
@@ -184,7 +188,7 @@ def note_scattered(data: ScatteredData | None) -> None:
 
 
 def take_scattered(in_plan: object, kind: type[_Scattered]) -> _Scattered:
-    """A used one is that of an earlier save, or of one that a signal handler made meanwhile."""
+    """Returns this save's data. What is used already belongs to an earlier or a nested save."""
     latest = _latest.get()
     is_same = latest and isinstance(in_plan, kind) and latest.save_id == in_plan.save_id
     for data in [in_plan] if is_same else [latest, in_plan]:
@@ -209,7 +213,7 @@ def plan_cache_of(planner: DefaultSavePlanner, new: Callable[[], T]) -> T:
 
 
 class ConcurrentSaveGuard:
-    """A writer or a planner holds the state of one save, and DCP lets saves that share one overlap.
+    """Keeps apart the saves that share a writer or a planner, which holds only one's state.
 
     A save waits for an async one, whose thread ends with it. On any other thread the end cannot be
     seen, because DCP does not report failures. There the later save takes over, and the earlier one
@@ -240,7 +244,7 @@ class ConcurrentSaveGuard:
         self._users.add(threading.current_thread())
 
     def check(self) -> None:
-        """A thread that took no turn works for the one that did."""
+        """Raises if another thread has taken over. One that took no turn works for one that did."""
         thread = threading.current_thread()
         if thread is not self._latest and thread in self._users:
             raise CheckpointError(
@@ -291,14 +295,14 @@ class CopyIndex(MetadataIndex):
 
 
 def redirected(index: MetadataIndex, location: StorageInfo, metadata: Metadata) -> MetadataIndex:
-    """An index under which stock's reader, which shares `storage_data`, finds `location`."""
+    """Returns an index under which stock's reader, sharing `storage_data`, finds `location`."""
     alias = MetadataIndex(index.fqn + _OWN_COPY, index.offset)
     metadata.storage_data[alias] = location
     return alias
 
 
 def saved_key_of(index: MetadataIndex) -> str:
-    """Whether or not `index` was redirected."""
+    """Returns the key that `index` was saved under, whether or not it was redirected."""
     return index.fqn.removesuffix(_OWN_COPY)
 
 
@@ -323,7 +327,7 @@ def follow_hook(kind: type, name: str, base: type, then: Callable[[Any], None]) 
 
 
 def wrap_hooks(owner: object, **wrappers: Callable[..., Any]) -> None:
-    """Each wrapper is called with `owner`, the hook as it was, and the hook's arguments.
+    """Wraps hooks of `owner`. A wrapper gets `owner`, the hook as it was, and its arguments.
 
     When one of these hooks calls another, that call is not wrapped.
     """
@@ -333,7 +337,7 @@ def wrap_hooks(owner: object, **wrappers: Callable[..., Any]) -> None:
 
 
 def without_wrapped_hooks(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """An object's attributes as they were before `wrap_hooks`."""
+    """Returns an object's attributes as they were before `wrap_hooks`."""
     return {
         name: value.on_instance if isinstance(value, _WrappedHook) else value
         for name, value in attributes.items()
@@ -342,6 +346,8 @@ def without_wrapped_hooks(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _WrappedHook:
+    """Stands on an instance in place of one hook, and calls its wrapper."""
+
     def __init__(
         self,
         owner: object,
@@ -375,7 +381,7 @@ class _WrappedHook:
 def lean_flattening(
     planner: DefaultLoadPlanner | DefaultSavePlanner, has_sharded_tensor: bool
 ) -> Iterator[None]:
-    """For the call of stock's `set_up_planner`."""
+    """Spares stock's `set_up_planner` the search for ShardedTensors if there are none."""
     wanted = planner.flatten_sharded_tensors
     planner.flatten_sharded_tensors = wanted and has_sharded_tensor
     try:
@@ -389,7 +395,7 @@ def lean_flattening(
 
 @uses_private_names
 def storage_namespaces() -> list[Any]:
-    """The modules in which DCP and its users look up `FileSystemWriter` and `FileSystemReader`."""
+    """Returns the modules in which `FileSystemWriter` and `FileSystemReader` are looked up."""
     from torch.distributed.checkpoint import _storage_utils
 
     return [torch.distributed.checkpoint, _storage_utils, format_utils]
@@ -397,7 +403,7 @@ def storage_namespaces() -> list[Any]:
 
 @uses_private_names
 def funnels() -> list[tuple[Any, str]]:
-    """Where DCP looks up the functions that get every save's and load's storage and planner."""
+    """Returns where DCP looks up the functions that get each call's storage and planner."""
     from torch.distributed.checkpoint._async_process_executor import (
         _ProcessBasedAsyncCheckpointExecutor,
     )

@@ -209,6 +209,7 @@ class StepCopy:
         return name
 
     def _check_way_is_clear(self, run: Run, same: Folder | None, purpose: Purpose) -> None:
+        """Raises if the copy would replace another save, or be abandoned. `same` holds this one."""
         record, where = self._record, f"Cannot copy step {self._record.step} to {self._root.url!r}"
         run.check_readable()
         if purpose == "base":

@@ -95,7 +95,7 @@ class Run:
             )
 
     def last_step_of(self, timeline_id: str) -> float:
-        """The highest step of that timeline which no rollback has abandoned."""
+        """Returns the highest step of that timeline which no rollback has abandoned."""
         return min((tip.last_step_of(timeline_id) for tip in self._tips), default=math.inf)
 
     def has_abandoned(self, save: SaveRef) -> bool:

@@ -20,6 +20,8 @@ _CHECKED_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
 class _Weight(NamedTuple):
+    """This rank's part of one weight."""
+
     path: KeyPath
     part: torch.Tensor  # this rank's
     may_be_infinite: bool  # It is not known to be trained, so it may be a mask.
@@ -30,7 +32,7 @@ class _Weight(NamedTuple):
 
 @autograd_paused
 def non_finite_weights(state: Mapping[Any, Any], plain: Mapping[Any, Any]) -> list[str]:
-    """The keys of this rank's weights that are not finite. `plain` is `state`, expanded.
+    """Returns the keys of this rank's weights that are not finite. `plain` is `state`, expanded.
 
     Each weight is reduced to one number, and all numbers come back in one wait for the device.
     Finite values can overflow that number, so a weight that fails is then judged by its extremes.
@@ -41,7 +43,7 @@ def non_finite_weights(state: Mapping[Any, Any], plain: Mapping[Any, Any]) -> li
 
 
 def _weights(state: Mapping[Any, Any], plain: Mapping[Any, Any]) -> Iterator[_Weight]:
-    """Models' parameters, and the tensors of their plain state dicts.
+    """Yields models' parameters, and the tensors of their plain state dicts.
 
     In a state without any model, the weights may be anywhere, so every tensor but a scalar counts.
     """
@@ -50,7 +52,7 @@ def _weights(state: Mapping[Any, Any], plain: Mapping[Any, Any]) -> Iterator[_We
     def members(path: KeyPath, value: Any) -> Any:
         if isinstance(owners.get(path), nn.Module) or Adapter.of(value) is not None:
             marked.append(path)
-        elif _is_of_model(value) or any(map(_is_module, held_by(owners.get(path)))):
+        elif _is_of_model(value) or _holds_module(owners.get(path)):
             unmarked.append(path)
         elif path in owners and not holds(value, _is_of_model):
             return ()  # such as a data loader, whose samples may well hold NaN
@@ -72,8 +74,8 @@ def _weights(state: Mapping[Any, Any], plain: Mapping[Any, Any]) -> Iterator[_We
             yield from (_Weight(path, part, may_be_infinite) for part in parts if part.numel())
 
 
-def _is_module(value: object) -> bool:
-    return isinstance(value, nn.Module)
+def _holds_module(stateful: object) -> bool:
+    return any(isinstance(each, nn.Module) for each in held_by(stateful))
 
 
 def _is_of_model(value: object) -> bool:
@@ -86,7 +88,7 @@ def _is_of_model(value: object) -> bool:
 def _failing(
     weights: Sequence[_Weight], reduce: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 ) -> list[_Weight]:
-    """Those whose number from `reduce` is ruled out. It gets tensors of one device and dtype."""
+    """Returns the weights whose number is ruled out. `reduce` gets one device's of one dtype."""
     groups: dict[torch.device, dict[torch.dtype, list[_Weight]]] = defaultdict(dict)
     for weight in weights:
         groups[weight.part.device].setdefault(weight.part.dtype, []).append(weight)
@@ -100,7 +102,7 @@ def _failing(
 
 
 def _totals(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """An accelerator takes a whole list's norms in a few kernels. A CPU is quickest at sums."""
+    """Reduces each tensor to a norm, which devices do in a few kernels, or on the CPU to a sum."""
     return [each.sum() for each in tensors] if tensors[0].is_cpu else norms_of(tensors)
 
 

@@ -2,8 +2,8 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Container, Iterator, KeysView, Mapping, Sequence, Set
-from typing import Any
+from collections.abc import Callable, Container, Iterator, KeysView, Mapping, Sequence, Set
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,13 +12,13 @@ from dcp_ext.compat.fsdp1 import fsdp1_hooks_muted
 from dcp_ext.compat.internals import ShardedTensor
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.state.parameters import FlatSlice, flat_slices, plain_names
-from dcp_ext.state.restorable import live_tensors, prepare_for_load, unrestorable
+from dcp_ext.state.restorable import is_extra_state, live_tensors, prepare_for_load, unrestorable
 from dcp_ext.tensors.shards import declared_like, mark_parameter
 from dcp_ext.tensors.ties import find_ties
 
 
 def refuse_meta(targets: Mapping[str, Any]) -> None:
-    """`load_state_dict` would copy into them, which does nothing."""
+    """Raises for targets on the meta device, where `load_state_dict` would silently do nothing."""
     if keys := [key for key, target in targets.items() if _is_meta(target)]:
         raise StateMismatchError(
             f"The model's {some_of(keys)} are on the meta device, which holds no values. Call "
@@ -33,7 +33,7 @@ def _is_meta(value: Any) -> bool:
 
 
 def state_dict_of(model: nn.Module) -> dict[str, Any]:
-    """With what `detach` drops: which tensors are parameters, and which are declared as shards."""
+    """Returns the model's state dict, in which parameters and declared shards are still marked."""
     state_dict = model.state_dict()  # FSDP2 also puts its sharded parameters back.
     live = live_tensors(model)
     if not state_dict.keys() >= live.keys():
@@ -48,18 +48,22 @@ def state_dict_of(model: nn.Module) -> dict[str, Any]:
     return state_dict
 
 
-def is_extra_state(name: object) -> bool:
-    return str(name).rpartition(".")[2] == "_extra_state"
+class _ModelPart(NamedTuple):
+    """One of the modules that make up the model on this rank."""
+
+    module: nn.Module
+    plain: Callable[[str], str]  # from a key to its plain name
+    raw: dict[str, Any]  # its own state dict
+    keys: dict[str, str]  # of `raw`, by plain name
 
 
 class ModelState:
-    """Made anew for each save and load, because FSDP swaps parameters as it pleases."""
+    """A model's values by plain name. FSDP swaps parameters, so each save or load makes one."""
 
     def __init__(self, parts: Sequence[nn.Module]) -> None:
         self.parts = parts
         self.slices: list[FlatSlice] = []
-        self._raw: list[dict[str, Any]] = []
-        self._raw_keys: list[dict[str, str]] = []  # of each part, by plain name
+        self._parts: list[_ModelPart] = []
         self._values: dict[str, Any] = {}  # with a `FlatSlice` for each of FSDP1's parameters
         for part in parts:
             self._add(part)
@@ -69,6 +73,7 @@ class ModelState:
         return self._values.keys()
 
     def stored(self, names: Container[str]) -> dict[str, Any]:
+        """Returns the values of those names, in the form in which DCP saves them."""
         return {
             name: _as_parameter(value.whole(value.local)) if isinstance(value, FlatSlice) else value
             for name, value in self._values.items()
@@ -78,24 +83,25 @@ class ModelState:
     def unrestorable(self) -> dict[str, str]:
         """Returns the names whose values would not restore the model, each with the reason."""
         reasons: dict[str, str] = {}
-        for part, raw in zip(self.parts, self._raw, strict=True):
-            with fsdp1_hooks_muted(part):
-                reasons |= unrestorable(part, raw)
+        for part in self._parts:
+            with fsdp1_hooks_muted(part.module):
+                reasons |= unrestorable(part.module, part.raw)
         return reasons
 
     def versions(self) -> dict[str, Any]:
-        """What a module's `load_state_dict` looks for in a state dict's `_metadata`."""
+        """Returns the modules' versions, which `load_state_dict` looks for in `_metadata`."""
         return {
-            plain(path): each
-            for raw, plain in zip(self._raw, map(plain_names, self.parts), strict=True)
-            for path, each in getattr(raw, "_metadata", {}).items()
+            part.plain(path): each
+            for part in self._parts
+            for path, each in getattr(part.raw, "_metadata", {}).items()
         }
 
     def base(self, stored: Container[str]) -> dict[str, Any]:
-        """What `trainable_only` leaves out."""
+        """Returns the values that `trainable_only` leaves out."""
         return {name: value for name, value in self._values.items() if name not in stored}
 
     def check(self, values: Mapping[str, Any], needed: Container[str]) -> None:
+        """Raises unless `values` has all `needed` names, and only such as the model can load."""
         if missing := [name for name in self.names if name in needed and name not in values]:
             raise StateMismatchError(f"The model's state lacks {some_of(missing)}.")
         if unknown := values.keys() - self.names:
@@ -110,23 +116,11 @@ class ModelState:
             # After a forward pass with no backward pass, FSDP1 would reuse its gathered copy.
             for gathered in each.unit.gathered:
                 gathered.untyped_storage().resize_(0)
-        for part, live, keys in zip(self.parts, self._raw, self._raw_keys, strict=True):
-            raw = copy.copy(live)  # for the modules' versions, which are in an attribute
-            raw.clear()
-            raw.update({keys[name]: value for name, value in values.items() if name in keys})
-            if len(raw) < len(keys):
-                raw.update({key: live[key] for key in _packed_keys(part, live) if key not in raw})
-            prepare_for_load(part, raw)
-            with fsdp1_hooks_muted(part):
-                try:
-                    outcome = part.load_state_dict(raw, strict=False)
-                except RuntimeError as error:
-                    raise StateMismatchError(str(error)) from error
-            for key in raw.keys() & getattr(outcome, "unexpected_keys", ()):
-                _load_unclaimed(key, live[key], raw[key])
+        for part in self._parts:
+            _load_part(part, values)
 
     def trains(self, trained: Set[str]) -> dict[str, bool]:
-        """Whether each parameter is trainable. The `trained` names count as that."""
+        """Returns whether each parameter is trainable. The `trained` names count as that."""
         return {
             name: handle.requires_grad or not trained.isdisjoint(names)
             for names, handle in self._parameters()
@@ -134,13 +128,13 @@ class ModelState:
         }
 
     def changing(self, trained: Set[str]) -> set[str]:
-        """Trainable parameters and their modules' buffers, running statistics, and extra state."""
+        """Names the trainable parameters, their modules' buffers, statistics and extra state."""
         trains = self.trains(trained)
         owners = {name.rpartition(".")[0] for name, is_trained in trains.items() if is_trained}
         owners.update(
-            plain(path)
-            for part, plain in zip(self.parts, map(plain_names, self.parts), strict=True)
-            for path, module in part.named_modules(remove_duplicate=False)
+            part.plain(path)
+            for part in self._parts
+            for path, module in part.module.named_modules(remove_duplicate=False)
             if getattr(module, "track_running_stats", False)
         )
         return {
@@ -150,16 +144,17 @@ class ModelState:
         }
 
     def _parameters(self) -> Iterator[tuple[list[str], nn.Parameter]]:
-        """Each with its names, of which a tied one has several."""
+        """Yields each parameter with its names, of which a tied one has several."""
         yield from ((each.names, each.handle) for each in self.slices)
         names: dict[nn.Parameter, list[str]] = defaultdict(list)
-        for part, keys in zip(self.parts, self._raw_keys, strict=True):
-            plain = plain_names(part)
-            for key, parameter in part.named_parameters(remove_duplicate=False):
-                names[parameter] += [plain(key)] * (plain(key) in keys)
+        for part in self._parts:
+            for key, parameter in part.module.named_parameters(remove_duplicate=False):
+                name = part.plain(key)
+                names[parameter] += [name] if name in part.keys else []
         yield from ((each, parameter) for parameter, each in names.items())
 
     def _add(self, part: nn.Module) -> None:
+        """Takes in a part's values. Raises if another part has other values by those names."""
         with fsdp1_hooks_muted(part):
             raw = state_dict_of(part)
         plain, slices = plain_names(part), flat_slices(part)
@@ -177,9 +172,25 @@ class ModelState:
                 "part must keep the names that its layers have in the whole model."
             )
         self.slices += slices
-        self._raw.append(raw)
-        self._raw_keys.append(keys)
+        self._parts.append(_ModelPart(part, plain, raw, keys))
         self._values |= values
+
+
+def _load_part(part: _ModelPart, values: Mapping[str, Any]) -> None:
+    """Passes the part's `values` to its `load_state_dict`, under its own keys."""
+    raw = copy.copy(part.raw)  # for the modules' versions, which are in an attribute
+    raw.clear()
+    raw.update({part.keys[name]: value for name, value in values.items() if name in part.keys})
+    if len(raw) < len(part.keys):
+        raw.update({key: part.raw[key] for key in _packed_keys(part) if key not in raw})
+    prepare_for_load(part.module, raw)
+    with fsdp1_hooks_muted(part.module):
+        try:
+            outcome = part.module.load_state_dict(raw, strict=False)
+        except RuntimeError as error:
+            raise StateMismatchError(str(error)) from error
+    for key in raw.keys() & getattr(outcome, "unexpected_keys", ()):
+        _load_unclaimed(key, part.raw[key], raw[key])
 
 
 def _load_unclaimed(key: str, own: Any, saved: Any) -> None:
@@ -192,14 +203,13 @@ def _load_unclaimed(key: str, own: Any, saved: Any) -> None:
         )
 
 
-def _packed_keys(model: nn.Module, state_dict: Mapping[str, Any]) -> list[str]:
+def _packed_keys(part: _ModelPart) -> list[str]:
     """Returns the keys of modules that have state but no tensors, as torch.ao's quantized layers.
 
     Those fail on a state dict that lacks their keys, even if it is not loaded strictly.
     """
-    plain = plain_names(model)
-    packed = {plain(path) for path, module in model.named_modules() if not live_tensors(module)}
-    return [key for key in state_dict if plain(key).rpartition(".")[0] in packed]
+    packed = {part.plain(at) for at, each in part.module.named_modules() if not live_tensors(each)}
+    return [key for key in part.raw if part.plain(key).rpartition(".")[0] in packed]
 
 
 def _as_parameter(tensor: torch.Tensor) -> torch.Tensor:

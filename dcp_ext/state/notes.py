@@ -14,6 +14,8 @@ _VERSION = 1
 
 
 class OptimizerNotes(msgspec.Struct):
+    """What a load must know of one saved optimizer."""
+
     groups: int  # how many of `param_groups` are its own
     kind: str = ""  # its class
     # Whether its state is by name, is in part by position, or is as its `state_dict` gave it.
@@ -23,6 +25,8 @@ class OptimizerNotes(msgspec.Struct):
 
 
 class Notes(msgspec.Struct):
+    """The JSON that a `TrainState` stores under the key `NOTES`."""
+
     version: int = _VERSION
     lazy: list[str] = []  # parameters whose optimizer state is a placeholder
     optimizer_entries: int = 0
@@ -53,7 +57,7 @@ class Notes(msgspec.Struct):
 
 
 def count_entries(optimizer: Mapping[str, Any]) -> tuple[int, int]:
-    """At the level of a parameter's state and a group's settings, and at any depth."""
+    """Counts the entries of parameters' states and of groups, and the state's leaves."""
     parts = (*optimizer["state"].values(), *optimizer["param_groups"])
     state = {key: value for key, value in optimizer.items() if key != "param_groups"}
     return sum(len(p) for p in parts if isinstance(p, Mapping)), sum(1 for _ in leaves(state))

@@ -23,7 +23,7 @@ from dcp_ext.state.notes import Notes, OptimizerNotes
 from dcp_ext.state.parameters import FlatSlice, flatten, local_like, plain_names, unflatten
 from dcp_ext.state.placeholders import PlaceholderOptimizerState
 from dcp_ext.state.stages import OPAQUE, OTHERS, Match, match, optimizers_of, settings_of
-from dcp_ext.tensors.buffers import as_bytes, checksum
+from dcp_ext.tensors.buffers import checksum_of
 from dcp_ext.tensors.shards import declared_like
 from dcp_ext.tensors.tree import dotted, leaves, mapped
 from dcp_ext.tensors.views import is_dense
@@ -39,7 +39,7 @@ def is_optimizer_state(value: object) -> bool:
 
 
 class ParameterNames:
-    """What the optimizers' *handles* stand for. One of FSDP1's may be a run of many parameters."""
+    """The plain names of each *handle*, a tensor in an optimizer. One of FSDP1's has many."""
 
     def __init__(self, model: ModelState) -> None:
         self.slices: dict[torch.Tensor, list[FlatSlice]] = defaultdict(list)
@@ -67,7 +67,7 @@ class ParameterNames:
 
 
 class Optimizers:
-    """Several have the state dict of one, so that it loads into any other number of them."""
+    """Gives several optimizers the state dict of one, so that it loads into any number of them."""
 
     def __init__(self, optimizers: Sequence[Optimizer], model: ModelState) -> None:
         self.names = ParameterNames(model)
@@ -81,7 +81,7 @@ class Optimizers:
             self.handles |= each.handles
 
     def stored(self) -> tuple[dict[str, Any], list[str], list[OptimizerNotes]]:
-        """The state dict, the parameters whose state in it is a placeholder, and the notes."""
+        """Returns the state dict, the parameters that have placeholders in it, and the notes."""
         stored: dict[str, Any] = {"state": {}, "param_groups": []}
         lazy, rests, notes = [], [], []
         for each in self._each:
@@ -99,7 +99,7 @@ class Optimizers:
         return stored, lazy, notes
 
     def match(self, stages: Sequence[Mapping[str, Any]]) -> list[Match]:
-        """Raises if the saved groups do not fit. It needs no state."""
+        """Matches each optimizer with the saved groups, or raises. It needs none of their state."""
         saved = [optimizer for stage in stages for optimizer in optimizers_of(stage)]
         known = {name for each in saved for name in each.names}
         ties = {k: v for stage in stages for k, v in Notes.of(stage).ties.items() if k not in known}
@@ -112,7 +112,7 @@ class Optimizers:
         return matches
 
     def packed(self, states: Mapping[Any, Any], matches: Sequence[Match]) -> list[Any]:
-        """What each optimizer's `load_state_dict` is to get."""
+        """Returns what each optimizer's `load_state_dict` is to get."""
         if indices := [key for key in states if isinstance(key, int)]:
             raise StateMismatchError(
                 f"The optimizer's state is keyed by position ({some_of(indices)}), not by name. "
@@ -133,7 +133,7 @@ class Optimizers:
             each.load(state_dict)
 
     def new_state(self, name: str | None, form: Form) -> torch.Tensor | None:
-        """Sharded like the parameter of that name, or like all of that shape, if that is known."""
+        """Makes zeros, sharded like that parameter or all of that shape. None if not known."""
         names = self.handles if name is None else [name]
         likes = [like for each in names if (like := self._sharded(each, form.shape)) is not None]
         if not likes or len({_layout(like) for like in likes}) > 1:
@@ -157,6 +157,8 @@ def _layout(like: FlatSlice | torch.Tensor) -> object:
 
 
 class OptimizerState:
+    """Converts one optimizer's state dict between keys by position and keys by name."""
+
     def __init__(self, optimizer: Optimizer, names: ParameterNames) -> None:
         self._optimizer, self._names = optimizer, names
         handles = [each for group in self._groups for each in group["params"]]
@@ -178,7 +180,7 @@ class OptimizerState:
         }
 
     def stored(self) -> tuple[dict[str, Any], list[str], dict[str, Any]]:
-        """The state by name, the names that have placeholders, and all else but the groups."""
+        """Returns the state by name, the names with placeholders, and all else but the groups."""
         if self._is_opaque:
             self._warn_of_lost_sharding({}, self._packed)
             return {}, [], {OPAQUE: self._packed}
@@ -194,7 +196,7 @@ class OptimizerState:
             held += [(each, state, is_lazy) for each in slices]
             if state and not slices:
                 states[self._names.of[handle][0]] = _declared(state, handle)
-                lazy += self._names.of[handle] * is_lazy
+                lazy += self._names.of[handle] if is_lazy else []
         rest = {k: v for k, v in self._packed.items() if k not in ("state", "param_groups")}
         rest |= {"state": others} if others else {}  # It belongs to no parameter.
         self._warn_of_lost_sharding(states, rest)
@@ -221,6 +223,7 @@ class OptimizerState:
         return notes
 
     def check(self, found: Match) -> None:
+        """Raises if another kind of optimizer was saved, or state that is bound to other shards."""
         saved, own = found.main.notes, type(self._optimizer).__name__
         lacking = self._lacking(found) if saved.kind not in ("", own) else []
         if lacking or (saved.kind and self._is_opaque != (saved.form == "opaque")):
@@ -234,6 +237,7 @@ class OptimizerState:
             )
 
     def packed(self, states: Mapping[str, Any], found: Match, rest: Mapping[str, Any]) -> Any:
+        """Returns the optimizer's own form of state dict, with the saved states and settings."""
         if self._is_opaque:
             if OPAQUE not in rest:
                 raise StateMismatchError("The optimizer's state dict was saved in another form.")
@@ -274,42 +278,43 @@ class OptimizerState:
             return False
         groups = packed["param_groups"]
         states = (packed["state"].get(index, {}) for group in groups for index in group["params"])
-        sizes = ([len(group["params"]) for group in each] for each in (groups, self._groups))
-        return next(sizes) == next(sizes) and all(isinstance(each, Mapping) for each in states)
+        saved, live = ([len(group["params"]) for group in of] for of in (groups, self._groups))
+        return saved == live and all(isinstance(each, Mapping) for each in states)
 
     def _handles(self) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
-        """Each parameter's key in the optimizer's own state dict, the parameter and its group."""
+        """Yields each parameter's key in the state dict, itself and its group, unless opaque."""
+        if self._is_opaque:
+            return
         for settings, group in zip(self._packed["param_groups"], self._groups, strict=True):
             for index, handle in zip(settings["params"], group["params"], strict=True):
                 yield index, handle, group
 
     def _lacking(self, found: Match) -> list[str]:
+        """Returns the optimizer's settings that some saved group does not have."""
         defaults = () if self._is_opaque else getattr(self._optimizer, "defaults", ())
         saved = [source.settings for source in found.sources if source]
         return [key for key in defaults if any(key not in settings for settings in saved)]
 
     def _shards(self) -> str:
-        """A checksum of the declarations, whether they are tuples, lists or sizes."""
-        numbers = [
-            int(each) for _, each in leaves([self._declared[k] for k in sorted(self._declared)])
-        ]
-        return f"{checksum([as_bytes(repr(numbers).encode())]):016x}"
+        """Returns a checksum of the declared shards, the same for tuples, lists and sizes."""
+        declarations = [self._declared[name] for name in sorted(self._declared)]
+        numbers = [int(each) for _, each in leaves(declarations)]
+        return f"{checksum_of(repr(numbers).encode()):016x}"
 
     def _bound_to_shards(self, rest: Mapping[str, Any]) -> list[str]:
-        """The state that may describe a declared shard, but is not known to lie as that does."""
+        """Names the state that may describe a declared shard, but may not lie as that does."""
         names = [dotted(path) for path, value in leaves(rest.get(OPAQUE, rest)) if _is_array(value)]
-        for index, handle, _ in () if self._is_opaque else self._handles():
+        for index, handle, _ in self._handles():
             state = self._packed["state"].get(index, {}) if is_declared_shard(handle) else {}
-            odd = (
-                at for at, each in leaves(state) if _is_array(each) and each.shape != handle.shape
-            )
-            names += (f"{path[0]} of {self._names.of[handle][0]}" for path in odd)
+            for path, each in leaves(state):
+                if _is_array(each) and each.shape != handle.shape:
+                    names.append(f"{path[0]} of {self._names.of[handle][0]}")
         return list(dict.fromkeys(names))
 
     def _warn_of_lost_sharding(self, states: Mapping[str, Any], rest: Any) -> None:
-        """A fresh optimizer gets a tensor's sharding from its parameter or from a placeholder."""
+        """Warns of state whose sharding neither a parameter nor a placeholder would tell."""
         odd = []
-        for _, handle, group in () if self._is_opaque else self._handles():
+        for _, handle, group in self._handles():
             if handle in self._names.slices or is_whole_tensor(handle) or is_declared_shard(handle):
                 continue
             name = self._names.of[handle][0]
@@ -321,7 +326,7 @@ class OptimizerState:
         for path, value in leaves(rest):
             if layout := layout_key(value):
                 likes = {layout_key(p) for p in self.handles.values() if p.size() == value.size()}
-                odd += [".".join(map(str, path))] * (likes != {layout})
+                odd += [dotted(path)] if likes != {layout} else []
         if odd:
             warn(
                 f"The optimizer's {some_of(dict.fromkeys(odd))} are sharded, but not like a "
@@ -329,7 +334,7 @@ class OptimizerState:
             )
 
     def _undo_casts(self, packed: Mapping[str, Any]) -> None:
-        """Torch casts state to its parameter's dtype, which rounds fp32 moments of bf16 weights."""
+        """Puts back state that torch has cast, which would round fp32 moments of bf16 weights."""
         for index, handle, _ in self._handles():
             live = self._optimizer.state.get(handle, {})
             for key, value in packed["state"].get(index, {}).items():
@@ -344,11 +349,12 @@ def _is_array(value: object) -> bool:
 
 
 def _holds_bits(tensor: torch.Tensor) -> bool:
-    """The dtype of a low-bit subclass is only what it passes for."""
+    """Whether its dtype is its real one. That of a low-bit subclass is only what it passes for."""
     return bool(layout_key(tensor)) or is_dense(tensor)
 
 
 def _declared(state: dict[str, Any], parameter: torch.Tensor) -> dict[str, Any]:
+    """Declares a parameter's state as the same shards as the parameter."""
     if not is_declared_shard(parameter):
         return state
     declared: dict[str, Any] = mapped(state, lambda _, each: declared_like(each, parameter))

@@ -21,7 +21,7 @@ States = dict[str, dict[str, Any]]
 
 
 def plain_names(model: nn.Module) -> Callable[[str], str]:
-    """A function that removes what DDP, FSDP1, compile and activation checkpointing add to keys."""
+    """Returns a function that removes what DDP, FSDP1, compile and checkpointing add to keys."""
     replicated = {
         _unwrapped(f"{path}.module".removeprefix("."))
         for path, module in model.named_modules(remove_duplicate=False)
@@ -73,18 +73,19 @@ class FlatSlice:
         return self.cut_from(self.unit.local)
 
     def cut_from(self, flat: torch.Tensor) -> torch.Tensor:
-        """This parameter's run within a tensor that is laid out as the rank's flat one."""
+        """Returns this parameter's run in a tensor that is laid out as the rank's flat one."""
         own = self.own
         first = self.start + own.start - self._position * self.unit.local.numel()
         return flat[first : first + len(own)] if own else flat[:0]
 
     def boxes(self, run: torch.Tensor) -> list[tuple[Box, torch.Tensor]]:
+        """Cuts this rank's run into boxes of the parameter, each with its view of `run`."""
         boxes = list(boxes_of_range(self.shape, self.own.start, self.own.stop))
         parts = run.detach().view(-1).split([box.volume for box in boxes]) if boxes else ()
         return [(box, part.view(box.sizes)) for box, part in zip(boxes, parts, strict=True)]
 
     def whole(self, run: torch.Tensor) -> torch.Tensor:
-        """The tensor of the parameter's shape that the ranks' runs make up. It shares memory."""
+        """Returns the sharded tensor that the ranks' runs make up. It shares memory with `run`."""
         group, count = self.unit.group, math.prod(self.shape)
         if group is None or not count:
             return run.detach().view(self.shape)
@@ -104,7 +105,7 @@ class FlatSlice:
         return sharded_tensor(self.shape, boxes, own, own[0], group)
 
     def copy_into(self, run: torch.Tensor, whole: torch.Tensor) -> None:
-        """`whole` is an ordinary tensor, or sharded as the method of that name shards it."""
+        """Fills `run` from `whole`, which is a plain tensor or sharded as `self.whole` gives it."""
         boxes = self.boxes(run)
         if whole.size() != self.shape:
             raise StateMismatchError(
@@ -135,6 +136,7 @@ class FlatSlice:
 
 
 def flat_slices(model: nn.Module) -> list[FlatSlice]:
+    """Returns the parameters that FSDP1 has flattened in `model`."""
     plain = plain_names(model)
     slices: list[FlatSlice] = []
     for unit in flat_units(model):
@@ -151,15 +153,19 @@ def flat_slices(model: nn.Module) -> list[FlatSlice]:
 
 
 class _PerElement(NamedTuple):
+    """Stands for optimizer state with a value for each element of its parameter."""
+
     dtype: torch.dtype
 
 
 class _Unshardable(NamedTuple):
+    """Stands for optimizer state of any other shape, which no rank has whole."""
+
     shape: list[int]
 
 
 def local_like(slices: Sequence[FlatSlice]) -> torch.Tensor:
-    """A tensor of the form in which the optimizer sees the handle that `slices` share."""
+    """Returns a tensor of the form in which the optimizer sees the handle that `slices` share."""
     first = slices[0]
     if first.handle is first.unit.flat:
         return first.unit.local
@@ -169,10 +175,11 @@ def local_like(slices: Sequence[FlatSlice]) -> torch.Tensor:
 def unflatten(
     held: Sequence[tuple[FlatSlice, dict[str, Any], bool]],
 ) -> tuple[States, list[str]]:
-    """Takes this rank's state of each parameter, and whether that is a placeholder. Collective.
+    """Turns this rank's flat optimizer state into state by name. All ranks call it together.
 
-    A rank with no part of a parameter has no state for it, not even a step count, so the ranks
-    tell each other what there is. Returns all states, and the names of those that are placeholders.
+    `held` has each parameter, its state, and whether that is a placeholder. A rank with no part of
+    a parameter has no state for it, not even a step count, so the ranks tell each other what there
+    is. It also returns the names whose state is a placeholder.
     """
     saved_forms: dict[Any, dict[str, tuple[bool, dict[str, Any]]]] = defaultdict(dict)
     for each, state, is_placeholder in held:
@@ -199,7 +206,7 @@ def unflatten(
 
 
 def flatten(slices: Sequence[FlatSlice], states: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
-    """This rank's state for the handle that `slices` share."""
+    """Returns this rank's state for the handle that `slices` share, from the states by name."""
     like, flat = local_like(slices), {}
     for each in slices:
         if not each.own and each.handle is not each.unit.flat:
@@ -215,6 +222,7 @@ def flatten(slices: Sequence[FlatSlice], states: Mapping[str, dict[str, Any]]) -
 
 
 def _forms_of(value: Any, each: FlatSlice) -> Any:
+    """Returns what other ranks must know of one value of optimizer state."""
     if not isinstance(value, torch.Tensor):
         return value
     if not value.dim():
@@ -225,6 +233,7 @@ def _forms_of(value: Any, each: FlatSlice) -> Any:
 
 
 def _whole(each: FlatSlice, key: str, described: Any, own: Any) -> Any:
+    """Builds one value of a parameter's state from its agreed form and this rank's `own` part."""
     if isinstance(described, _Unshardable):
         raise ValueError(
             f"The optimizer's {key!r} for {each.name!r} has the shape {described.shape}. Under "

@@ -21,11 +21,14 @@ from dcp_ext.compat.internals import (
     with_local_tensors,
 )
 from dcp_ext.errors import logger
+from dcp_ext.state.stages import settings_of
 from dcp_ext.tensors.tree import leaves, mapped
 from dcp_ext.tensors.views import is_dense
 
 
 class PlaceholderOptimizerState:
+    """Makes placeholders for one optimizer. It steps a dummy once for each form of parameter."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         # Accelerate's and Lightning's wrappers keep the real one in an attribute.
         while inner := [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]:
@@ -34,14 +37,9 @@ class PlaceholderOptimizerState:
         self._seen: dict[Hashable, dict[str, Any]] = {}
 
     def of(self, parameter: torch.Tensor, group: dict[str, Any]) -> dict[str, Any]:
-        """What a step would give `parameter`, but all zeros. Empty if that is not known."""
-        kind = (
-            id(group),
-            parameter.shape,
-            parameter.dtype,
-            parameter.device,
-            layout_key(parameter),
-        )
+        """Returns the state that a step would give `parameter`, as zeros. Empty if unknown."""
+        form = parameter.shape, parameter.dtype, parameter.device, layout_key(parameter)
+        kind = id(group), form
         if kind not in self._seen:
             self._seen[kind] = self._after_a_step(parameter, group)
             for tensor in _tensors_in(self._seen[kind]):
@@ -54,14 +52,13 @@ class PlaceholderOptimizerState:
         kind, device = type(self._optimizer), parameter.device
         dummy = torch.zeros_like(parameter).requires_grad_()
         dummy.grad = torch.zeros_like(parameter)
-        settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
         accepted = inspect.signature(kind).parameters
         defaults = {k: v for k, v in self._optimizer.defaults.items() if k in accepted}
         devices = [] if device.type == "cpu" else [device]
         try:
             # Stochastic rounding draws random numbers.
             with torch.random.fork_rng(devices, device_type=device.type):
-                groups = [{**copy.deepcopy(settings), "params": [dummy]}]
+                groups = [{**copy.deepcopy(settings_of(group)), "params": [dummy]}]
                 second = kind(groups, **copy.deepcopy(defaults))
                 second.step()
                 state = second.state[dummy]
@@ -72,7 +69,7 @@ class PlaceholderOptimizerState:
 
 
 def _tensors_in(state: Any) -> list[torch.Tensor]:
-    """Without those of subclasses, such as low-bit ones, which support few operations."""
+    """Returns the state's tensors, but not subclasses such as low-bit ones, which can do little."""
     return [
         value
         for _, value in leaves(state)
@@ -89,6 +86,7 @@ def is_blank(state: Mapping[str, Any]) -> bool:
 
 
 def _has_values(tensor: torch.Tensor) -> bool:
+    """Whether any element is not zero. For a DTensor, all ranks of its mesh must ask."""
     if isinstance(tensor, ShardedTensor):
         return any(shard.tensor.any() for shard in tensor.local_shards())
     if isinstance(tensor, DTensor):

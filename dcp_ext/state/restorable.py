@@ -83,6 +83,10 @@ def prepare_for_load(model: nn.Module, state_dict: Any) -> None:
             weight.SCB = cache.SCB  # Its first forward pass moved them from where it loads them.
 
 
+def is_extra_state(name: object) -> bool:
+    return str(name).rpartition(".")[2] == "_extra_state"
+
+
 def live_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """Returns its parameters and buffers, under every name that they have."""
     parameters = model.named_parameters(remove_duplicate=False)
@@ -123,7 +127,7 @@ def _has_four_bit_scales(holder: object) -> bool:
 
 
 def _one_way_keys(model: nn.Module, state_dict: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yields those that a module has added or changed, though only torch's code will load them."""
+    """Yields the keys that a module has added or changed, though only torch's code loads them."""
     is_overridden = type(model).load_state_dict is not nn.Module.load_state_dict
     if is_overridden or not state_dict or not any(map(has_own_saver, model.modules())):
         return
@@ -136,7 +140,7 @@ def _one_way_keys(model: nn.Module, state_dict: Mapping[str, Any]) -> Iterator[t
         name = plain(key)
         steps = name.split(".")
         owners = (".".join(steps[:end]) for end in range(len(steps)))
-        if steps[-1] == "_extra_state" or not loaders.isdisjoint(owners):
+        if is_extra_state(name) or not loaders.isdisjoint(owners):
             continue
         if name in live:
             if not _has_values_of(value, live[name]):

@@ -14,6 +14,8 @@ _VERSION = 1
 
 
 class _Generators(msgspec.Struct):
+    """The stored form."""
+
     version: int
     python: tuple[int, tuple[int, ...], float | None]
     numpy: dict[str, Any]
@@ -21,7 +23,7 @@ class _Generators(msgspec.Struct):
 
 
 def key_of(rank: int) -> str:
-    """A key for each rank, so that a rank which saved none never gets another's stream."""
+    """Returns a key for that rank alone, so that no rank ever gets another's random numbers."""
     return f"{RNG_KEY_PREFIX}{rank}"
 
 
@@ -42,6 +44,7 @@ def capture() -> str:
 
 
 def restore(text: str) -> None:
+    """Sets the generators to what `capture` returned. It warns of a device that is gone."""
     fields = msgspec.json.decode(text)
     if fields["version"] != _VERSION:
         raise UnsupportedFormatError(

@@ -30,6 +30,8 @@ _BY_GROUP = {
 
 @dataclass(frozen=True, eq=False)
 class SavedOptimizer:
+    """One optimizer of a stage, without its parameters' state."""
+
     groups: list[Mapping[str, Any]]
     rest: Mapping[str, Any]
     notes: OptimizerNotes
@@ -40,7 +42,7 @@ class SavedOptimizer:
         return [name for group in self.groups for name in group["params"]]
 
 
-class Source(NamedTuple):
+class SavedGroup(NamedTuple):
     """One saved parameter group."""
 
     optimizer: SavedOptimizer
@@ -52,8 +54,10 @@ class Source(NamedTuple):
 
 
 class Match(NamedTuple):
+    """Where one live optimizer gets its settings from."""
+
     main: SavedOptimizer  # gives all that belongs to no group
-    sources: list[Source | None]  # for each live group; None if it is new
+    sources: list[SavedGroup | None]  # for each live group; None if it is new
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,6 +70,7 @@ def schedulers_of(stage: Mapping[str, Any]) -> tuple[Any, ...]:
 
 
 def optimizers_of(stage: Mapping[str, Any]) -> list[SavedOptimizer]:
+    """Splits a stage's one optimizer state dict into those of the optimizers that saved it."""
     if "optimizer" not in stage:
         return []
     saved, schedulers = stage["optimizer"], schedulers_of(stage)
@@ -85,7 +90,7 @@ def optimizers_of(stage: Mapping[str, Any]) -> list[SavedOptimizer]:
 
 
 def match(groups: Sequence[Sequence[str]], saved: Sequence[SavedOptimizer], position: int) -> Match:
-    """For the live optimizer at `position`, given the names in each of its groups."""
+    """Finds the saved groups for the optimizer at `position`, given the names in its own groups."""
     names = [name for group in groups for name in group]
     own = set(names)
     related = [each for each in saved if not own.isdisjoint(each.names)]
@@ -101,24 +106,23 @@ def match(groups: Sequence[Sequence[str]], saved: Sequence[SavedOptimizer], posi
             )
     if same or not related:
         _check_places(groups, main)
-        return Match(main, [Source(main, number) for number in range(len(groups))])
+        return Match(main, [SavedGroup(main, number) for number in range(len(groups))])
     homes = {
-        name: Source(each, number)
+        name: SavedGroup(each, number)
         for each in reversed(related)
         for number, group in enumerate(each.groups)
         for name in group["params"]
     }
     has_same_groups = len(groups) == len(main.groups)
-    return Match(
-        main,
-        [
-            _common_source(group, homes) or (Source(main, number) if has_same_groups else None)
-            for number, group in enumerate(groups)
-        ],
-    )
+    sources = [
+        _common_source(group, homes) or (SavedGroup(main, number) if has_same_groups else None)
+        for number, group in enumerate(groups)
+    ]
+    return Match(main, sources)
 
 
 def _check_places(groups: Sequence[Sequence[str]], saved: SavedOptimizer) -> None:
+    """Raises unless each parameter is in the group in which it was saved."""
     if len(saved.groups) != len(groups):
         raise StateMismatchError(
             f"The optimizer has {len(groups)} parameter groups, and {len(saved.groups)} were saved."
@@ -137,15 +141,15 @@ def _check_places(groups: Sequence[Sequence[str]], saved: SavedOptimizer) -> Non
         )
 
 
-def _common_source(names: Sequence[str], homes: Mapping[str, Source]) -> Source | None:
+def _common_source(names: Sequence[str], homes: Mapping[str, SavedGroup]) -> SavedGroup | None:
+    """Returns a saved group that had some of `names`. Raises if they had different settings."""
     examples = {homes[name]: name for name in names if name in homes}
     if (first := next(iter(examples), None)) is None:
         return None
     for other, name in examples.items():
         ours, theirs = first.settings, other.settings
-        if differing := [
-            key for key in ours | theirs if not _equal(ours.get(key), theirs.get(key))
-        ]:
+        differing = [key for key in ours | theirs if not _equal(ours.get(key), theirs.get(key))]
+        if differing:
             raise StateMismatchError(
                 f"{examples[first]!r} and {name!r} are in one parameter group, but were saved in "
                 f"other parameter groups, whose {some_of(differing)} differ. Keep them apart."
@@ -162,7 +166,7 @@ def _equal(first: Any, second: Any) -> bool:
 
 
 def scheduler_state(match: Match, ordinal: int, live: Any) -> Any:
-    """For the optimizer's scheduler of that number, whose state dict is now `live`."""
+    """Returns the saved state for an optimizer's scheduler number `ordinal`, now at `live`."""
 
     def of(optimizer: SavedOptimizer) -> Any:
         return optimizer.schedulers[ordinal] if ordinal < len(optimizer.schedulers) else None
@@ -175,7 +179,10 @@ def scheduler_state(match: Match, ordinal: int, live: Any) -> Any:
 
 
 def _regrouped(saved: Any, by_group: list[tuple[Any, int]]) -> Any:
-    """`by_group` has, for each live group, the like part of its source's state, and its number."""
+    """Rebuilds the lists in a scheduler's state that have a value for each parameter group.
+
+    `by_group` has, for each live group, the same part of its source's state, and its number there.
+    """
     if type(saved) is not dict and type(saved) is not list:
         return saved
     result = saved.copy()
@@ -196,7 +203,7 @@ def _member(container: Any, key: Any) -> Any:
 
 
 def warn_of_other_scheduler(scheduler: object, saved: Any, live: Any) -> None:
-    """Another version of a class has more keys or fewer. Another class has both."""
+    """Warns if keys are both missing and spare, which means another class, not another version."""
     if isinstance(saved, Mapping) and isinstance(live, Mapping):
         lacking, spare = live.keys() - saved.keys(), saved.keys() - live.keys()
         if lacking and spare:
@@ -208,7 +215,7 @@ def warn_of_other_scheduler(scheduler: object, saved: Any, live: Any) -> None:
 
 
 def with_counters(saved: Any, live: Any) -> Any:
-    """DCP's snapshots turn `MultiStepLR`'s Counter into a dict, which it cannot always use."""
+    """Gives `MultiStepLR` its Counter back, which DCP's snapshots turn into a dict."""
     if isinstance(live, Counter) and isinstance(saved, Mapping):
         return Counter(saved)
     if type(saved) is dict and isinstance(live, dict):

@@ -36,6 +36,7 @@ from dcp_ext.tensors.views import identity
 
 
 def statefuls(state: Mapping[Any, Any]) -> Iterator[tuple[KeyPath, Any]]:
+    """Yields each Stateful in `state` with its path, in the same order on every rank."""
     for path, value in leaves(state, _in_common_order(lambda value: isinstance(value, Mapping))):
         if _is_stateful(value):
             yield path, value
@@ -47,7 +48,7 @@ def statefuls(state: Mapping[Any, Any]) -> Iterator[tuple[KeyPath, Any]]:
 
 
 def _in_common_order(is_container: Callable[[Any], bool]) -> Members:
-    """One that all ranks share, since the methods of Statefuls may communicate."""
+    """Makes a walk go by sorted keys, since the methods of Statefuls may communicate."""
 
     def members(path: KeyPath, value: Any) -> list[tuple[Any, Any]] | None:
         if path and (_is_stateful(value) or not is_container(value)):
@@ -62,7 +63,7 @@ def _is_stateful(value: Any) -> bool:
 
 
 def expanded(state: Mapping[Any, Any]) -> dict[Any, Any]:
-    """With each Stateful's state dict in its place. Only the dicts that lead to one are copies."""
+    """Returns `state` with a state dict for each Stateful. Only the dicts above one are copies."""
     plain = dict(state)
     for path, each in statefuls(state):
         holder = plain
@@ -74,14 +75,14 @@ def expanded(state: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def held_by(stateful: object) -> Iterator[Any]:
-    """Its attributes, and the first members of those that are containers."""
+    """Yields its attributes, and the first members of those that are containers."""
     for value in getattr(stateful, "__dict__", {}).values():
         yield value
         yield from (each for _, (_, each) in zip(range(64), children(value), strict=False))
 
 
 def _state_dict(stateful: Any) -> Any:
-    """With the declarations of shards, which a module's or an optimizer's `state_dict` drops."""
+    """Returns its state dict, with the declarations of shards that `state_dict` itself drops."""
     if isinstance(stateful, nn.Module):
         state_dict = state_dict_of(stateful)
         refuse_unrestorable(unrestorable(stateful, state_dict))
@@ -97,7 +98,7 @@ def _state_dict(stateful: Any) -> Any:
 
 
 def _declarations(owner: object) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Its tensors that lie as a declared shard does, each with that shard."""
+    """Yields its tensors that lie as a declared shard does, each with that shard."""
     if isinstance(owner, nn.Module):
         shards = filter(is_declared_shard, chain(owner.parameters(), owner.buffers()))
         yield from ((each, each) for each in shards)
@@ -116,6 +117,7 @@ def load_into(stateful: Any, state_dict: Any) -> None:
 
 
 def put_back(state: MutableMapping[Any, Any], loaded: Mapping[Any, Any]) -> None:
+    """Loads each Stateful in `state` from `loaded`, and replaces the other values."""
     members = _in_common_order(
         lambda each: isinstance(each, MutableMapping) and any(statefuls(each))
     )
@@ -130,7 +132,7 @@ def put_back(state: MutableMapping[Any, Any], loaded: Mapping[Any, Any]) -> None
 
 @contextmanager
 def containers_kept_on_failure(state: Any) -> Iterator[None]:
-    """A load that fails may have filled lists and dicts that are shorter in an earlier step."""
+    """Restores lists and dicts after a failed load, since an earlier step's may be shorter."""
     nodes = walk(state, members_if(lambda value: isinstance(value, (dict, list))))
     before = [(container, container.copy()) for _, container, is_leaf in nodes if not is_leaf]
     try:

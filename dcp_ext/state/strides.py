@@ -1,4 +1,4 @@
-"""A checkpoint holds tensors in row-major order, but a kernel's rounding may depend on strides."""
+"""Keeps the strides of optimizer state, which a checkpoint drops but rounding may depend on."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from dcp_ext.compat.internals import is_whole_tensor
-from dcp_ext.state.model import is_extra_state
+from dcp_ext.state.restorable import is_extra_state
 from dcp_ext.tensors.tree import KeyPath, dotted, leaves, members_if, value_at
 from dcp_ext.tensors.views import is_dense
 
@@ -16,11 +16,9 @@ _MEMBERS = members_if(lambda value: isinstance(value, dict | list))  # DCP keeps
 def unusual_strides(
     state_dict: Mapping[str, Any], parameters: Mapping[str, torch.Tensor]
 ) -> dict[str, list[int]]:
-    return {
-        dotted(path): list(t.stride())
-        for path, t, usual in _tensors(state_dict, parameters)
-        if usual
-    }
+    """Returns the strides of the tensors that a load would create with other ones."""
+    tensors = _tensors(state_dict, parameters)
+    return {dotted(path): list(tensor.stride()) for path, tensor, usual in tensors if usual}
 
 
 def restore_strides(
@@ -28,6 +26,7 @@ def restore_strides(
     parameters: Mapping[str, torch.Tensor],
     unusual: Mapping[str, list[int]],
 ) -> None:
+    """Gives loaded tensors the `unusual` strides that were saved, or else their usual ones."""
     for path, tensor, usual in list(_tensors(state_dict, parameters)):
         strides = unusual.get(dotted(path), usual) if unusual else usual
         if strides and len(strides) == tensor.dim() and tuple(strides) != tensor.stride():
@@ -37,7 +36,7 @@ def restore_strides(
 def _tensors(
     state_dict: Mapping[str, Any], parameters: Mapping[str, torch.Tensor]
 ) -> Iterator[tuple[KeyPath, torch.Tensor, Sequence[int] | None]]:
-    """Those that a load creates. Each has the usual strides with it, unless they are its own."""
+    """Yields the tensors that a load creates, each with the usual strides if it has others."""
     extra = {name: each for name, each in state_dict["model"].items() if is_extra_state(name)}
     tree = {"model": extra, "optimizer": state_dict.get("optimizer")}
     for path, tensor in leaves(tree, _MEMBERS):

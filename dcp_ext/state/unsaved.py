@@ -19,7 +19,7 @@ from dcp_ext.compat.internals import (
 from dcp_ext.errors import some_of, warn
 from dcp_ext.state.parameters import FlatSlice, plain_names
 from dcp_ext.state.pretrained import Pretrained, library_of
-from dcp_ext.tensors.buffers import MiB, as_bytes, checksum
+from dcp_ext.tensors.buffers import MiB, checksum_of
 from dcp_ext.tensors.shards import local_chunks, shards_of
 from dcp_ext.tensors.views import is_dense
 
@@ -30,14 +30,14 @@ _Groups = tuple[dist.ProcessGroup, ...]
 
 
 def fingerprint(base: Mapping[str, Any]) -> str:
-    """The same under every sharding and device. Collective over the ranks that share a tensor."""
+    """Hashes tensors, alike under any sharding and device. Ranks that share one all call it."""
     sums: dict[_Groups, int] = defaultdict(int)
     total = 0
     for name, value in base.items():
         if not isinstance(value, torch.Tensor | FlatSlice):
             continue
         shape = value.shape if isinstance(value, FlatSlice) else global_shape(value)
-        seed = checksum([as_bytes(f"{name}{list(shape)}".encode())])
+        seed = checksum_of(f"{name}{list(shape)}".encode())
         groups, parts = _parts(name, value)
         total += seed
         sums[groups] += (seed | 1) * sum(_weighted_sum(part, row) for row, part in parts)
@@ -53,7 +53,7 @@ def fingerprint(base: Mapping[str, Any]) -> str:
 def _parts(
     name: str, value: torch.Tensor | FlatSlice
 ) -> tuple[_Groups, list[tuple[int, torch.Tensor]]]:
-    """The groups over which `value` is sharded, and this rank's parts with their first rows."""
+    """Returns the groups over which `value` is sharded, and this rank's parts by first row."""
     if isinstance(value, FlatSlice):
         parts = [(box.offsets[0], part) for box, part in value.boxes(value.local)]
         return (value.unit.group,) if value.unit.group else (), parts
@@ -69,7 +69,7 @@ def _parts(
 
 
 def _weighted_sum(part: torch.Tensor, first_row: int) -> int:
-    """Each row's sum of raw bits, times an odd number that depends on the row."""
+    """Adds up each row's raw bits, times an odd number that depends on the row."""
     if not is_dense(part) or part.is_meta or not part.numel():
         return 0
     part = torch.atleast_1d(part.detach())
@@ -83,7 +83,7 @@ def _weighted_sum(part: torch.Tensor, first_row: int) -> int:
 
 
 def buffer_fingerprints(parts: Sequence[nn.Module]) -> dict[str, str]:
-    """Of the non-persistent buffers, by name and form, since a cache may have another."""
+    """Fingerprints the non-persistent buffers, by name and shape, since a cache may grow."""
     return {
         _labelled(name, buffer): fingerprint({name: buffer})
         for name, buffer, *_ in _unsaved(parts)
@@ -102,8 +102,9 @@ def mend_unsaved_buffers(parts: Sequence[nn.Module], saved: Mapping[str, str]) -
         if buffer.is_meta:
             names.append(name)
         elif not known or known != fingerprint({name: buffer}):
-            if not _has_grown(lineage[-1]) and not _is_as_initialised(key, lineage):
-                _set(buffer, _as_initialised(key, lineage))
+            fresh = None if _has_grown(lineage[-1]) else _as_initialised(key, lineage)
+            if fresh is not None and not _is_close(buffer, fresh):
+                _set(buffer, fresh)
             if known and known != fingerprint({name: buffer}):
                 names.append(name)
     if names:
@@ -121,7 +122,7 @@ def _labelled(name: str, buffer: torch.Tensor) -> str:
 def _unsaved(
     parts: Sequence[nn.Module],
 ) -> Iterator[tuple[str, torch.Tensor, str, list[nn.Module]]]:
-    """Each buffer with its name, its key in its module, and the modules from the part to that."""
+    """Yields each non-persistent buffer with its name, its key, and the modules that lead to it."""
     for part in parts:
         modules = dict(part.named_modules())
         found = [(at, *each) for at, module in modules.items() for each in unsaved_buffers(module)]
@@ -154,7 +155,7 @@ def initialise_buffers(model: nn.Module) -> None:
 
 
 def _as_constructed(model: Any) -> dict[str, torch.Tensor]:
-    """diffusers' models compute their buffers in `__init__`. It is run without weights."""
+    """Returns a diffusers model's buffers as its `__init__` computes them, without any weights."""
     with suppress(Exception), torch.random.fork_rng([]):
         from accelerate import init_empty_weights
 
@@ -168,7 +169,7 @@ def _name_in(model: nn.Module, buffer: torch.Tensor) -> str:
 
 
 def _set(buffer: torch.Tensor, fresh: torch.Tensor | None) -> bool:
-    """False if the model could not compute it."""
+    """Copies `fresh` into `buffer`. Returns False if there is none of the right shape."""
     if fresh is None or fresh.shape != buffer.shape:
         return False
     with torch.inference_mode(buffer.is_inference()), torch.no_grad():
@@ -177,21 +178,19 @@ def _set(buffer: torch.Tensor, fresh: torch.Tensor | None) -> bool:
 
 
 def _has_grown(module: nn.Module) -> bool:
-    """transformers' dynamic rotary embeddings change their buffer after a longer sequence."""
+    """Whether a dynamic rotary embedding has changed its buffer after a longer sequence."""
     longest = getattr(module, "max_seq_len_cached", 0)
     return bool(longest > getattr(module, "original_max_seq_len", longest))
 
 
-def _is_as_initialised(key: str, lineage: list[nn.Module]) -> bool:
-    if (fresh := _as_initialised(key, lineage)) is None:
-        return True
-    own = lineage[-1].get_buffer(key).to("cpu", torch.complex128)
-    # The model may have been cast to fewer bits and back.
-    return fresh.shape != own.shape or torch.allclose(own, fresh.to(own), 0.01, 0, True)
+def _is_close(buffer: torch.Tensor, fresh: torch.Tensor) -> bool:
+    """Compares loosely, because the model may have been cast to fewer bits and back."""
+    own = buffer.to("cpu", torch.complex128)
+    return fresh.shape == own.shape and torch.allclose(own, fresh.to(own), 0.01, 0, True)
 
 
 def _as_initialised(key: str, lineage: list[nn.Module]) -> torch.Tensor | None:
-    """transformers' models compute their buffers in `_init_weights`. It is run on a stand-in."""
+    """Returns a buffer as transformers' `_init_weights` computes it on a stand-in, if it can."""
     owner: Any = next((each for each in reversed(lineage) if hasattr(each, "_init_weights")), None)
     if owner is None or any(each.is_meta for _, each in unsaved_buffers(lineage[-1])):
         return None

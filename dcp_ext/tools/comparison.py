@@ -56,6 +56,7 @@ class Tolerance(NamedTuple):
 def compare(
     a: Contents, b: Contents, selection: Selection, tolerance: Tolerance, progress: Progress
 ) -> Diff:
+    """Compares the selected keys of both sides, under the names that `selection` gives them."""
     selection.check_against([*a.values, *b.values])
     ours, theirs = (
         {key_of(typed_path): key for key, typed_path in selection.apply(side.typed_paths).items()}

@@ -61,6 +61,7 @@ class Inspection(msgspec.Struct, kw_only=True):
 
 
 def describe(source: Openable, globs: Sequence[str], *, trust_pickle: bool = False) -> Inspection:
+    """Describes a checkpoint or a file, and those of its keys that match `globs`."""
     if isinstance(source, SingleFile):
         return _of_file(source, Selection(globs), trust_pickle)
     selection = Selection(globs)

@@ -351,6 +351,7 @@ class FileCheck:
         return True
 
     def _submit_blocks(self, size: int, record: FileRecord, pipeline: Pipeline) -> None:
+        """Checks the size and the footer of one of our files, and queues all its blocks."""
         if size != record.size:
             self._note(f"it has {size} bytes, not {record.size}", self._pieces, None)
             if size < record.size:

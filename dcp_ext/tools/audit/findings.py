@@ -133,6 +133,7 @@ def _hindrances(operation: OperationSummary, ranks: list[Rank]) -> Iterator[Find
 
 
 def _straggler(operation: OperationSummary, ranks: list[Rank]) -> Iterator[Finding]:
+    """Finds a rank that was much slower than the others in some phase."""
     by_phase = defaultdict(list)
     for rank in ranks:
         for phase, seconds in rank.busy_phases.items():

@@ -248,6 +248,7 @@ class LogTally:
         self._detailed: defaultdict[str, list[OperationSummary]] = defaultdict(list)
 
     def add(self, header: Header, record: Record, where: str) -> None:
+        """Adds a record to its rank. The last rank's end closes the operation."""
         at = (header.operation_id, header.rank)
         tally = self._ranks.get(at)
         if not tally and self._has_ended(*at):

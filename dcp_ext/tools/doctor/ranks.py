@@ -91,6 +91,7 @@ class Ranks:
             self._step.done.wait(_SLACK)
 
     def _all_gather(self, own: T, timeout: float) -> list[T]:
+        """Returns every rank's value, by way of rank 0. Raises `RankLostError` if one is late."""
         channel, name, deadline = self.channel, next(self._rounds), time.monotonic() + timeout
         awaited = 0
         try:
