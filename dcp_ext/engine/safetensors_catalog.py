@@ -36,6 +36,7 @@ from dcp_ext.format.safetensors_header import (
 )
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.tensors.buffers import checksum_of, empty_bytes
+from dcp_ext.tensors.tree import TensorStub
 from dcp_ext.tensors.views import Layout
 
 
@@ -99,15 +100,20 @@ def read_safetensors(directory: Directory, name: str) -> Catalog:
     for key, kept in stored_as.items():
         shard = shards[index[kept]]
         stub, offset = shard.header.tensors[kept]
-        size, origin = torch.Size(stub.shape), torch.Size([0] * len(stub.shape))
-        metadata.state_dict_metadata[key] = TensorStorageMetadata(
-            TensorProperties(stub.dtype), size, [ChunkStorageMetadata(origin, size)]
-        )
         location = StorageInfo(index[kept], shard.data_at + offset, stub.size)
-        metadata.storage_data[MetadataIndex(key, origin, 0)] = location
+        add_whole_tensor(metadata, key, stub, location)
     digest = checksum_of(repr([index, [shards[file].digest for file in files]]).encode())
     raw_files = {file: _raw_file(shards[file]) for file in files}
     return Catalog(with_headers(metadata, Headers(raw_files, f"{digest:016x}", identity)))
+
+
+def add_whole_tensor(metadata: Metadata, key: str, stub: TensorStub, at: StorageInfo) -> None:
+    """Enters a tensor that is stored as one chunk."""
+    size, origin = torch.Size(stub.shape), torch.Size([0] * len(stub.shape))
+    metadata.state_dict_metadata[key] = TensorStorageMetadata(
+        TensorProperties(stub.dtype), size, [ChunkStorageMetadata(origin, size)]
+    )
+    metadata.storage_data[MetadataIndex(key, origin, 0)] = at
 
 
 def _read_shard(directory: Directory, name: str) -> _Shard:

@@ -1,4 +1,4 @@
-"""What `save_full` and `load_full` have on each rank: a channel, a file and an audit trail."""
+"""What `save_full` and `load_full` have on each rank: a group, a file and an audit trail."""
 
 import functools
 import uuid
@@ -11,7 +11,10 @@ import torch
 import torch.distributed as dist
 
 from dcp_ext.audit.operation import Operation
-from dcp_ext.distributed.point_to_point import TensorChannel, tensor_channel
+from dcp_ext.compat.internals import has_cpu_backend
+from dcp_ext.distributed.collective import RankGroup
+from dcp_ext.distributed.job import job_size
+from dcp_ext.distributed.private_group import PrivateRankGroup
 from dcp_ext.engine.resources import check_limits
 from dcp_ext.errors import CheckpointError
 from dcp_ext.fs.locations import Locations, PathLike, shown
@@ -20,7 +23,9 @@ from dcp_ext.full_state.single_file import SingleFile
 
 @dataclass(frozen=True)
 class FullCall:
-    channel: TensorChannel
+    """One rank's part in a call of `save_full` or `load_full`."""
+
+    ranks: RankGroup
     operation: Operation
     file: SingleFile | None  # None on a rank other than 0 whose path is of no use
     memory_limit: int | None
@@ -42,35 +47,57 @@ def full_call(
     memory_limit: int | None,
     progress: bool,
 ) -> Iterator[FullCall]:
-    with tensor_channel(group, f"{kind}_full") as channel:
+    """Has the ranks meet and check their arguments, and logs how the call ends."""
+    with _ranks_of(group, f"{kind}_full") as ranks:
         made: list[tuple[Locations, SingleFile | None]] = []
 
         def prepare() -> None:
-            channel.allocate()
             check_limits(memory_limit, None)
             locations, file = Locations(storage_options, None, audit), None
             # Only rank 0 needs to have a path, or the package for its URL.
-            with suppress(*(CheckpointError, TypeError, ValueError) if channel.rank else ()):
+            with suppress(*(CheckpointError, TypeError, ValueError) if ranks.rank else ()):
                 file = SingleFile(path, locations)
             made.append((locations, file))
 
-        call_id, url = channel.gather(prepare, lambda _: (uuid.uuid4().hex, str(shown(path))))
+        call_id, url = ranks.gather(prepare, lambda _: (uuid.uuid4().hex, str(shown(path))))
         [(locations, file)] = made
         write_log = functools.partial(
             locations.write_log, path if file else url, loading=kind == "load"
         )
         operation = Operation(
-            channel,
+            ranks,
             kind,
             url,
             write_log if audit else None,
             str(torch.__version__),
             take_retries=locations.retries.take,
         )
-        operation.announce(call_id, channel.rank, channel.size)
+        operation.announce(call_id, ranks.rank, ranks.size)
         try:
-            yield FullCall(channel, operation, file, memory_limit, progress)
+            yield FullCall(ranks, operation, file, memory_limit, progress)
         except BaseException as error:
             operation.fail(error)
             raise
-        operation.finish("loaded" if kind == "load" else "written" if channel.rank else "committed")
+        operation.finish("loaded" if kind == "load" else "written" if ranks.rank else "committed")
+
+
+@contextmanager
+def _ranks_of(group: dist.ProcessGroup | None, call: str) -> Iterator[RankGroup]:
+    """Yields `group`, or else all ranks, on a private group if the default one is for devices.
+
+    The data is on the host at one end, and NCCL's watchdog ends a job that waits for slow storage.
+    """
+    if group is not None or job_size() == 1 or has_cpu_backend(dist.group.WORLD):  # type: ignore[arg-type]
+        yield RankGroup(dist.group.WORLD if group is None else group)
+        return
+    private = PrivateRankGroup()
+    try:
+        private.begin_call(private.count_call(), lambda: (call, None), len)
+        yield private
+        private.end_call()
+    except BaseException as error:
+        if (cause := private.give_up(error)) is not error:
+            raise cause from error
+        raise
+    finally:
+        private.close()

@@ -13,7 +13,7 @@ from torch import nn
 
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.full_state import quantization
-from dcp_ext.full_state.stubs import Converted, Saved, sources_of
+from dcp_ext.full_state.saved_tensors import ConvertedTensor, SavedTensor, sources_of
 from dcp_ext.state.pretrained import Pretrained, naming_the_rule, release_of, rules_module
 from dcp_ext.tensors.pieces import Traced
 from dcp_ext.tensors.tree import TensorStub
@@ -50,7 +50,11 @@ class LoadRules(Pretrained):
         elif self.library == "transformers":
             _check_transformers_version()
             tree, strays = self._converted(saved, own_keys, is_model=is_model)
-        tensors = {key: each for key, each in tree.items() if isinstance(each, Saved | Converted)}
+        tensors = {
+            key: each
+            for key, each in tree.items()
+            if isinstance(each, SavedTensor | ConvertedTensor)
+        }
         names = {key: strays.get(key, key) for key in tensors}
         reported = self._worth_reporting(unexpected=names.values()).unexpected_keys
         ignored = {
@@ -168,7 +172,7 @@ class LoadRules(Pretrained):
                 name, pattern = key, None
             elif name not in wanted:
                 strays[key], name, pattern = name, key, None
-            if pattern is None or not isinstance(saved[key], Saved):
+            if pattern is None or not isinstance(saved[key], SavedTensor):
                 if name == key or name not in tree:
                     tree[name] = saved[key]
                 continue
@@ -182,7 +186,7 @@ class LoadRules(Pretrained):
             for key, value in converted.items():
                 traced = value[0] if type(value) is list else value
                 pieces = [(saved[piece.key], piece) for piece in traced.pieces]
-                tree.setdefault(key, Converted(traced.dtype, tuple(traced.shape), pieces))
+                tree.setdefault(key, ConvertedTensor(traced.dtype, tuple(traced.shape), pieces))
         return tree, strays
 
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from dcp_ext.compat.internals import global_shape
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.full_state import quantization
+from dcp_ext.full_state.saved_tensors import ConvertedTensor, SavedTensor, sources_of
 from dcp_ext.full_state.statefuls import (
     StateDicts,
     is_notes,
@@ -19,7 +20,6 @@ from dcp_ext.full_state.statefuls import (
     load_state_dict,
     parameters_of,
 )
-from dcp_ext.full_state.stubs import Converted, Saved, sources_of
 from dcp_ext.planning.renaming import Rename, renamed, saved_keys_by_name, suggest_rename
 from dcp_ext.state.optimizer import is_optimizer_state
 from dcp_ext.state.restorable import refuse_unrestorable
@@ -28,7 +28,7 @@ from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.casts import describe_cast, is_possible
 from dcp_ext.tensors.pieces import TensorPiece, reoriented
 from dcp_ext.tensors.shards import Shard, declared_like, dense_shards, is_shardable
-from dcp_ext.tensors.ties import identity_of
+from dcp_ext.tensors.ties import find_ties, identity_of
 from dcp_ext.tensors.tree import (
     KeyPath,
     TensorStub,
@@ -66,7 +66,7 @@ class Matching:
         checks_casts: bool,
     ) -> None:
         self.has_found_any = False
-        self.of_other_size: dict[str, list[Saved]] = {}  # what was skipped for that, by key
+        self.of_other_size: dict[str, list[SavedTensor]] = {}  # what was skipped for that, by key
         self._codes, self._skips_other_sizes = codes, skips_other_sizes
         self._checks_casts = checks_casts
         self._dequantized: set[object] = set()
@@ -100,10 +100,24 @@ class Matching:
         """Returns the dtype and shape of a missing key, if it is a tensor's."""
         return self._stubs.get(key)
 
-    def bind_missing(self, key: str, saved: Saved) -> None:
+    def bind_missing(self, key: str, saved: SavedTensor) -> None:
         self.targets[saved.number] += (KeyedShard(key, each) for each in self._unmatched[key] or ())
 
+    def tied_targets(self) -> dict[tuple[int, int], tuple[str, str]]:
+        """Returns the pairs of saved tensors that are bound for one memory, with its two keys."""
+        tensors = {
+            (number, at, key): shard.tensor
+            for number, shards in self.targets.items()
+            for at, (key, shard) in enumerate(shards)
+        }
+        return {
+            (first, number): (first_key, key)
+            for (number, _, key), (first, _, first_key) in find_ties(tensors).items()
+            if first != number
+        }
+
     def advice(self) -> str:
+        """Returns a sentence that says which keys the file has instead of the missing ones."""
         return self._saved.advice([*self._unmatched, *self._bound])
 
     def _fill(self, target: Any, saved: Any, path: KeyPath) -> Any:
@@ -171,9 +185,9 @@ class Matching:
             for name, value in found.items():
                 inner = (*path, "state", each, name)
                 tensor = present.get(name)
-                if isinstance(value, Saved) and not is_shardable(tensor) and each in by_id:
+                if isinstance(value, SavedTensor) and not is_shardable(tensor) and each in by_id:
                     tensor = _new_state(by_id[each], name, value)
-                if isinstance(value, Saved) and is_shardable(tensor):
+                if isinstance(value, SavedTensor) and is_shardable(tensor):
                     state[each][name] = self._bind(tensor, value, inner)
                 else:
                     state[each][name] = self._whole(value, inner)
@@ -198,14 +212,14 @@ class Matching:
         shards, shape = dense_shards(key, target), tuple(global_shape(target))
         if (
             self._skips_other_sizes
-            and isinstance(saved, Saved | Converted)
+            and isinstance(saved, SavedTensor | ConvertedTensor)
             and shape != saved.shape
         ):
             self.of_other_size[key] = sources_of(saved)
             saved = ABSENT
         if saved is ABSENT:
             self._unmatched[key], self._stubs[key] = shards, TensorStub(target.dtype, shape)
-        elif not isinstance(saved, Saved | Converted):
+        elif not isinstance(saved, SavedTensor | ConvertedTensor):
             raise StateMismatchError(
                 f"{key!r} is a dense tensor, but it was saved as a {type(saved).__name__}."
             )
@@ -220,15 +234,17 @@ class Matching:
         else:
             self._bound.append(key)
             self.has_found_any = True
-            if isinstance(saved, Saved):
+            if isinstance(saved, SavedTensor):
                 self._receive(key, saved, shards, target.dtype)
-            for source, piece in saved.pieces if isinstance(saved, Converted) else ():
+            for source, piece in saved.pieces if isinstance(saved, ConvertedTensor) else ():
                 parts = (_as_saved(shard, piece.reversed()) for shard in shards)
                 self._receive(key, source, [part for part in parts if part], target.dtype)
             self._filled += shards
         return target
 
-    def _receive(self, key: str, saved: Saved, shards: list[Shard], dtype: torch.dtype) -> None:
+    def _receive(
+        self, key: str, saved: SavedTensor, shards: list[Shard], dtype: torch.dtype
+    ) -> None:
         """Sends boxes of `saved` to `shards`, with their scales if it has to be dequantized."""
         self.targets[saved.number] += (KeyedShard(key, shard) for shard in shards)
         codes = self._codes.get(saved.number)
@@ -252,7 +268,7 @@ class Matching:
     def _whole(self, saved: Any, path: KeyPath) -> Any:
         """The saved value, with new tensors that get all of theirs. Tied ones stay tied."""
 
-        def new_tensor(at: KeyPath, each: Saved) -> torch.Tensor:
+        def new_tensor(at: KeyPath, each: SavedTensor) -> torch.Tensor:
             if each.number not in self._new_tensors:
                 self._new_tensors[each.number] = self._bind(each.empty(), each, at)
             return self._new_tensors[each.number]
@@ -271,7 +287,7 @@ def _as_saved(shard: Shard, piece: TensorPiece) -> Shard | None:
 
 
 def is_saved(value: object) -> bool:
-    return isinstance(value, Saved)
+    return isinstance(value, SavedTensor)
 
 
 def _is_filled_in_place(value: object) -> bool:
@@ -283,7 +299,7 @@ def _share_no_key(target: Any, saved: Any) -> bool:
     return are_dicts and bool(target) and target.keys().isdisjoint(saved)
 
 
-def _new_state(parameter: torch.Tensor, name: str, saved: Saved) -> torch.Tensor | None:
+def _new_state(parameter: torch.Tensor, name: str, saved: SavedTensor) -> torch.Tensor | None:
     """Sharded like the parameter, if it has a value for each of the parameter's elements."""
     if name in _MOMENTS or (name != "step" and saved.shape == global_shape(parameter)):
         state = torch.zeros_like(parameter, dtype=saved.dtype, requires_grad=False)

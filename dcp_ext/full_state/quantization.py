@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dcp_ext.errors import StateMismatchError
-from dcp_ext.full_state.stubs import Saved
+from dcp_ext.full_state.saved_tensors import SavedTensor
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.buffers import MiB
 from dcp_ext.tensors.casts import check_cast
@@ -27,10 +27,10 @@ class Codes(NamedTuple):
     """What is known of a saved tensor that holds codes, not values."""
 
     method: str
-    scales: Saved | None = None  # None unless it is block-scaled FP8
+    scales: SavedTensor | None = None  # None unless it is block-scaled FP8
     stated_block: Sequence[int] = ()  # the config's, for the last dimensions
 
-    def block_of(self, codes: Saved) -> tuple[int, ...]:
+    def block_of(self, codes: SavedTensor) -> tuple[int, ...]:
         """Returns the shape of the part of `codes` that one scale is for."""
         assert self.scales
         shape, grid = codes.shape, self.scales.shape
@@ -66,7 +66,7 @@ def method_of(settings: Mapping[str, Any]) -> str | None:
     return getattr(method, "value", method)
 
 
-def find_codes(tensors: Mapping[str, Saved], settings: Mapping[str, Any]) -> dict[int, Codes]:
+def find_codes(tensors: Mapping[str, SavedTensor], settings: Mapping[str, Any]) -> dict[int, Codes]:
     """Returns the tensors that a plain cast to floats would make nonsense of, by their numbers."""
     method, found = method_of(settings), {}
     for key, each in tensors.items():

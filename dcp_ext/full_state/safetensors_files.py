@@ -6,37 +6,21 @@ import re
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from dcp_ext.engine.safetensors_catalog import entry_of, read_index
 from dcp_ext.errors import CorruptCheckpointError, StorageError, logger, some_of
-from dcp_ext.format.catalog import Catalog
 from dcp_ext.format.names import INDEX_SUFFIX, is_index
-from dcp_ext.format.safetensors_header import can_hold
+from dcp_ext.format.safetensors_header import block_count, can_hold, encode_header
 from dcp_ext.fs.directory import Directory, temporary_name
-from dcp_ext.full_state.export import PlannedFile
 from dcp_ext.full_state.export_plan import Distributed
-from dcp_ext.load.item_reader import ItemReader
-from dcp_ext.tensors.tree import SliceableTensor
 
 
 def files_of(directory: Directory, name: str) -> list[str]:
+    """Returns the files that `name` now consists of: itself, or an index and its shards."""
     entry = entry_of(directory, name)
     return [entry, *_indexed_shards(directory, name)] if is_index(entry) else [name]
-
-
-def tensors_of(catalog: Catalog, reader: ItemReader) -> dict[str, SliceableTensor]:
-    """Tied keys have one object."""
-    known: dict[object, SliceableTensor] = {}
-    tensors = {}
-    for key in catalog.keys:
-        [item], entry = catalog.originals_of(key), catalog.tensor_entry(key)
-        assert entry
-        read = functools.partial(reader.assemble, key)
-        lazy = SliceableTensor(entry.properties.dtype, tuple(entry.size), read, read)
-        place = (item.location.relative_path, item.location.offset) if lazy.size else key
-        tensors[key] = known.setdefault(place, lazy)
-    return tensors
 
 
 def check_can_hold(tensors: Mapping[str, Any]) -> None:
@@ -47,11 +31,34 @@ def check_can_hold(tensors: Mapping[str, Any]) -> None:
         )
 
 
+@dataclass(frozen=True)
+class PlannedFile:
+    """One safetensors file of an export."""
+
+    tensors: dict[str, Distributed]  # in the order of the data
+    ties: dict[str, str]
+    is_one_of_several: bool
+
+    @property
+    def data_size(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+    @functools.cached_property
+    def header_size(self) -> int:
+        return len(self.header())
+
+    def header(self, checksums: list[int] | None = None, digest: int = 0) -> bytes:
+        """Encodes it. Its size is the same without the checksums."""
+        blank = [0] * sum(block_count(tensor.size) for tensor in self.tensors.values())
+        save_id = f"{digest:016x}" if self.is_one_of_several else None
+        return encode_header(self.tensors, self.ties, checksums or blank, save_id)
+
+
 class Replacement:
     """The files that are to replace `name`. Until `commit`, a reader finds the old ones.
 
     The commit is the appearance of the one new file; or that of the new index; or, if there was a
-    single file, its removal.
+    single file, its removal. `beside` has the directory's other files, with None to remove one.
     """
 
     def __init__(
@@ -71,17 +78,10 @@ class Replacement:
         directory.prepare()
         directory.check_can_publish(lambda: temporary_name(name))
         # An index may name any file. Only those named as shards are taken to be its own.
-        stem = name.rpartition(".")[0]
-        is_shard = re.compile(rf"{re.escape(stem)}-\d+-of-\d+(-[0-9a-f]+)?\.safetensors").fullmatch
+        stem = re.escape(name.rpartition(".")[0])
+        is_shard = re.compile(rf"{stem}-\d+-of-\d+(-[0-9a-f]+)?\.safetensors").fullmatch
         self._replaced = list(filter(is_shard, _indexed_shards(directory, name)))
-        names = [name]
-        if len(shards) > 1:
-            stems = [f"{stem}-{n:05}-of-{len(shards):05}" for n in range(1, len(shards) + 1)]
-            # The old index must find its own shards until the new one replaces it.
-            taken = {*self._replaced, *directory.names()}
-            is_taken = any(f"{each}.safetensors" in taken for each in stems)
-            tag = f"-{secrets.token_hex(4)}" if is_taken else ""
-            names = [f"{each}{tag}.safetensors" for each in stems]
+        names = self._new_names(len(shards)) if len(shards) > 1 else [name]
         self.files = {
             file: PlannedFile(
                 # Widest elements first, which keeps every tensor aligned without gaps.
@@ -93,8 +93,17 @@ class Replacement:
         }
         self._weight_map = {key: file for file, of in zip(names, shards, strict=True) for key in of}
 
+    def _new_names(self, count: int) -> list[str]:
+        """Names the shards. The old index must find its own until the new one replaces it."""
+        stem, taken = self._name.rpartition(".")[0], {*self._replaced, *self._directory.names()}
+        stems = [f"{stem}-{number:05}-of-{count:05}" for number in range(1, count + 1)]
+        is_taken = any(f"{each}.safetensors" in taken for each in stems)
+        tag = f"-{secrets.token_hex(4)}" if is_taken else ""
+        return [f"{each}{tag}.safetensors" for each in stems]
+
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Removes the new shards if the body fails."""
         try:
             yield
         except BaseException:
@@ -104,7 +113,7 @@ class Replacement:
             raise
 
     def write_other_files(self) -> None:
-        """As late as can be, since a new config may not fit the old weights. None removes one."""
+        """Writes configs and assets. It comes late, since they may not fit the old weights."""
         for name, content in self._beside.items():
             *folders, base = name.split("/")
             directory = self._directory
@@ -116,6 +125,7 @@ class Replacement:
                 directory.replace(base, content)
 
     def commit(self) -> None:
+        """Makes readers find the new files, and removes the old ones."""
         directory, index_name, obsolete = self._directory, self._name + INDEX_SUFFIX, self._replaced
         if self._name in self.files:
             obsolete = [index_name, *obsolete]
@@ -138,6 +148,7 @@ def _indexed_shards(directory: Directory, name: str) -> list[str]:
 
 
 def _partition(tensors: dict[str, Distributed], limit: int) -> list[dict[str, Distributed]]:
+    """Fills shards in order, each up to `limit` bytes. A larger tensor gets one of its own."""
     shards: list[dict[str, Distributed]] = [{}]
     size = 0
     for key, tensor in tensors.items():

@@ -1,29 +1,23 @@
 """`save_full`: a sharded state to whole tensors, in a file or in a model directory."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
-from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
 
-from dcp_ext.audit import records
-from dcp_ext.audit.operation import progress_bar
 from dcp_ext.compat.internals import global_shape
 from dcp_ext.errors import some_of, warn
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.full_state import torch_file
+from dcp_ext.full_state.assembly import Assembly
 from dcp_ext.full_state.calls import FullCall, full_call
-from dcp_ext.full_state.export import Export
-from dcp_ext.full_state.export_casts import (
-    cast_dtypes,
-    cast_tensors,
-    check_export_cast,
-    check_export_dtype,
-)
+from dcp_ext.full_state.export import Export, note_sizes
+from dcp_ext.full_state.export_casts import cast_dtypes, cast_tensors, check_export_dtype
 from dcp_ext.full_state.export_plan import Distributed
 from dcp_ext.full_state.gathering import Gathering
 from dcp_ext.full_state.model_directory import ModelFiles, assets_in, plan_directory
@@ -40,6 +34,13 @@ from dcp_ext.tensors.ties import identity_of
 from dcp_ext.tensors.tree import KeyPath, LazyTensor, dotted, flattened, leaves, mapped
 
 _Digests = dict[str, dict[Box, int]]
+
+
+class _RankState(NamedTuple):
+    """What a rank tells rank 0 of its state."""
+
+    tree: Any
+    digests: _Digests
 
 
 def save_full(
@@ -77,108 +78,116 @@ def save_full(
         memory_limit: The most extra bytes that writing safetensors takes on this rank.
         progress: Show a progress bar on rank 0.
     """
-    options = process_group, storage_options, audit, memory_limit, progress
-    with full_call("save", path, *options) as call:
+    arguments = process_group, storage_options, audit, memory_limit, progress
+    with full_call("save", path, *arguments) as call:
+        _FullSave(call, state, dtype).run(assets_from, max_shard_size)
 
-        def check() -> tuple[str, bool]:
-            if not isinstance(max_shard_size, int) or max_shard_size < 1:
-                raise ValueError(f"max_shard_size is a number of bytes, not {max_shard_size!r}")
-            check_export_dtype(dtype)
-            if assets_from is not None and not call.own_file.is_directory:
-                raise ValueError("assets_from is for a model directory, and path names a file.")
-            return call.own_file.kind, call.own_file.is_directory
 
-        kind, is_directory = call.channel.broadcast(check)
-        model = SaveRules.of(state) if is_directory else None
-        gathering = Gathering(call.channel)
+class _FullSave:
+    """One rank's part in a `save_full`. Rank 0 plans it, so its path and options count."""
 
-        def describe() -> tuple[Any, _Digests]:
-            state_dicts = StateDicts(state)
-            expanded = state_dicts.expanded
-            if reasons := state_dicts.unrestorable:
-                refuse_unrestorable(reasons, model.exported_keys(expanded) if model else None)
-            return gathering.describe(expanded), _digests(expanded, model.ties) if model else {}
+    def __init__(self, call: FullCall, state: Any, dtype: torch.dtype | None) -> None:
+        self._call, self._state, self._dtype = call, state, dtype
+        self._gathering = Gathering(call.ranks)
+        self._model: SaveRules | None = None
 
-        def merged() -> Any:
-            tree = gathering.merge({rank: each for rank, (each, _) in enumerate(described)})
-            if gathering.differing:
-                warn(
-                    f"The values of {some_of(gathering.differing)} differ between ranks, and one "
-                    "file keeps only the lowest rank's."
-                )
-            return tree
-
-        def begin() -> None:
-            check_can_hold(tensors := flattened(without_notes(merged())))
-            file, digests = call.own_file, [each for _, each in described]
-            if model:
-                files = model.files(tensors, dtype, functools.partial(_are_equal, tensors, digests))
-            else:
-                tensors = cast_tensors(tensors, dtype, _dtypes_of_models(state, dtype))
-                files = ModelFiles(file.name, tensors, {})
-            if not is_directory:
-                begun.append(Replacement(file.directory, file.name, tensors, max_shard_size, {}))
-                return
-            source = None if assets_from is None else file.other_directory(assets_from)
-            assets = assets_in(source, dtype) if source else {}
-            begun.append(plan_directory(file.directory, files, assets, max_shard_size))
-
-        def write_torch_file() -> None:
-            tree = merged()
-            values = {dotted(path): value for path, value in leaves(tree)}
-            dtypes = cast_dtypes(values, dtype, _dtypes_of_models(state, dtype))
-            _write_torch_file(call, gathering, tree, dtypes)
-
-        described, begun = call.channel.collect(describe), list[Replacement]()
+    def run(self, assets_from: PathLike | None, max_shard_size: int) -> None:
+        call, shard = self._call, self._gathering.shards.__getitem__
+        kind, is_directory = call.ranks.broadcast(lambda: self._check(assets_from, max_shard_size))
+        self._model = SaveRules.of(self._state) if is_directory else None
+        described = call.ranks.collect(self._describe)
         if kind == "pt":
-            with call.channel.together():
-                if call.channel.rank:
-                    gathering.serve()
-                else:
-                    with gathering.served():
-                        write_torch_file()
+            self._write_torch_file(described, Assembly(call.ranks, shard, call.memory_limit))
             return
-        call.channel.broadcast(begin)
+        with call.ranks.together():
+            replacement = self._plan(described, assets_from, max_shard_size) if described else None
         call.operation.end_phase("plan")
-        export = Export(
-            call.channel,
+        Export(
+            call.ranks,
             call.file.directory if call.file else None,
-            gathering.shards.__getitem__,
-            memory_limit=memory_limit,
-            progress=progress,
+            shard,
+            memory_limit=call.memory_limit,
+            progress=call.progress,
             operation=call.operation,
-        )
-        with begun[0].writing() if begun else nullcontext():
-            export.write(begun[0].files if begun else {}, lambda: begun[0].write_other_files())
-        call.operation.end_phase("write")
-        call.channel.broadcast(lambda: begun[0].commit())
+        ).write(replacement)
         call.operation.end_phase("commit")
 
+    def _check(self, assets_from: PathLike | None, max_shard_size: int) -> tuple[str, bool]:
+        """Checks the arguments, and returns the format, and whether the path is a directory."""
+        file = self._call.own_file
+        if not isinstance(max_shard_size, int) or max_shard_size < 1:
+            raise ValueError(f"max_shard_size is a number of bytes, not {max_shard_size!r}")
+        check_export_dtype(self._dtype)
+        if assets_from is not None and not file.is_directory:
+            raise ValueError("assets_from is for a model directory, and path names a file.")
+        return file.kind, file.is_directory
 
-def _write_torch_file(
-    call: FullCall, gathering: Gathering, tree: Any, dtypes: Mapping[str, torch.dtype]
-) -> None:
-    file, known = call.own_file, dict[Distributed, LazyTensor]()
+    def _describe(self) -> _RankState:
+        state_dicts, model = StateDicts(self._state), self._model
+        expanded = state_dicts.expanded
+        if reasons := state_dicts.unrestorable:
+            refuse_unrestorable(reasons, model.exported_keys(expanded) if model else None)
+        digests = _digests(expanded, model.ties) if model else {}
+        return _RankState(self._gathering.describe(expanded), digests)
 
-    def read(key: str, tensor: Distributed) -> torch.Tensor:
-        check_export_cast(key, whole := gathering.fetch(tensor), known[tensor].dtype)
-        size = known[tensor].size
-        call.operation.keys.append(
-            records.Key(key=key, file=file.name, writer_rank=0, raw_bytes=size, stored_bytes=size)
-        )
-        advance(tensor.size)
-        return whole.to(known[tensor].dtype)
+    def _merge(self, described: list[_RankState]) -> Any:
+        tree = self._gathering.merge({rank: each.tree for rank, each in enumerate(described)})
+        if differing := self._gathering.differing:
+            warn(
+                f"The values of {some_of(differing)} differ between ranks, and one file keeps only "
+                "the lowest rank's."
+            )
+        return tree
 
-    def deferred(path: KeyPath, tensor: Distributed) -> LazyTensor:
-        fetch = functools.partial(read, dotted(path), tensor)
-        return known.setdefault(tensor, LazyTensor(dtypes[dotted(path)], tensor.shape, fetch))
+    def _plan(
+        self, described: list[_RankState], assets_from: PathLike | None, max_shard_size: int
+    ) -> Replacement:
+        """Runs on rank 0, and lays out the safetensors."""
+        file, dtype = self._call.own_file, self._dtype
+        tensors = flattened(without_notes(self._merge(described)))
+        check_can_hold(tensors)
+        if self._model:
+            are_equal = functools.partial(_are_equal, tensors, described)
+            files = self._model.files(tensors, dtype, are_equal)
+        else:
+            cast = cast_tensors(tensors, dtype, _dtypes_of_models(self._state, dtype))
+            files = ModelFiles(file.name, cast, {})
+        if not file.is_directory:
+            return Replacement(file.directory, file.name, files.tensors, max_shard_size, {})
+        assets = {} if assets_from is None else assets_in(file.other_directory(assets_from), dtype)
+        return plan_directory(file.directory, files, assets, max_shard_size)
 
-    total = sum(each.size for each in {v for _, v in leaves(tree) if isinstance(v, Distributed)})
-    with progress_bar("Saving", total, shown=call.progress) as advance:
-        lazy = mapped(tree, deferred, lambda each: isinstance(each, Distributed))
-        torch_file.write(file.directory, file.name, lazy)
-    size = sum(key.stored_bytes for key in call.operation.keys)
-    call.operation.files.append(records.File(file=file.name, writer_rank=0, stored_bytes=size))
+    def _write_torch_file(self, described: list[_RankState], assembly: Assembly) -> None:
+        """Gathers all tensors on rank 0, because `torch.save` needs them at once."""
+        call = self._call
+        with call.ranks.together():
+            tree, keys = self._cast_tree(self._merge(described)) if described else ({}, {})
+        whole = assembly.gather(keys, progress=call.progress)
+        lazy = {each: LazyTensor(each.dtype, each.shape, whole[each].detach) for each in keys}
+
+        def write() -> None:
+            file, state = call.own_file, mapped(tree, lambda _, each: lazy[each], _is_distributed)
+            torch_file.write(file.directory, file.name, state)
+            note_sizes(call.operation, ((file.name, key, each.size) for each, key in keys.items()))
+
+        call.ranks.broadcast(write)
+
+    def _cast_tree(self, tree: Any) -> tuple[Any, dict[Distributed, str]]:
+        """Returns `tree` with the dtypes of the file, and the first key of each tensor in it."""
+        values = {dotted(path): value for path, value in leaves(tree)}
+        dtypes = cast_dtypes(values, self._dtype, _dtypes_of_models(self._state, self._dtype))
+        cast: dict[Distributed, tuple[Distributed, str]] = {}
+
+        def with_dtype(path: KeyPath, tensor: Distributed) -> Distributed:
+            key = dotted(path)  # Two paths may have the same one.
+            dtype = dtypes[key] if values[key] is tensor else tensor.dtype
+            return cast.setdefault(tensor, (dataclasses.replace(tensor, dtype=dtype), key))[0]
+
+        return mapped(tree, with_dtype, _is_distributed), dict(cast.values())
+
+
+def _is_distributed(value: object) -> bool:
+    return isinstance(value, Distributed)
 
 
 def _dtypes_of_models(state: Any, dtype: torch.dtype | None) -> dict[str, torch.dtype]:
@@ -195,7 +204,7 @@ def _dtypes_of_models(state: Any, dtype: torch.dtype | None) -> dict[str, torch.
 
 
 def _digests(state: Mapping[str, Any], ties: Mapping[str, str]) -> _Digests:
-    """Of the weights that should be tied, where `to_empty` or parallelism has parted them."""
+    """Returns digests of the weights that should be tied, but were parted, as by `to_empty`."""
     digests = {}
     for pair in ties.items():
         shards = {key: dense_shards(key, state[key]) for key in pair if key in state}
@@ -207,11 +216,13 @@ def _digests(state: Mapping[str, Any], ties: Mapping[str, str]) -> _Digests:
 
 
 def _are_equal(
-    tensors: Mapping[str, Distributed], digests: list[_Digests], key: str, other: str
+    tensors: Mapping[str, Distributed], described: list[_RankState], key: str, other: str
 ) -> bool:
+    """Whether two keys are one tensor, or else have digests that add up to the same."""
+
     def content(key: str) -> object:
         each = tensors[key]
-        sums = [digests[part.holders[0][0]].get(key, {}).get(part.box) for part in each.parts]
+        sums = [described[p.holders[0][0]].digests.get(key, {}).get(p.box) for p in each.parts]
         return each if None in sums else (each.dtype, each.shape, sum(filter(None, sums)) % 2**64)
 
     return content(key) == content(other)

@@ -4,7 +4,7 @@ import copy
 import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -23,7 +23,7 @@ from dcp_ext.fs.locations import Locations, PathLike, shown, split_name
 from dcp_ext.full_state import quantization, safetensors_files, torch_file
 from dcp_ext.load.item_reader import ItemReader
 from dcp_ext.state.pretrained import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
-from dcp_ext.tensors.tree import Tree
+from dcp_ext.tensors.tree import SliceableTensor, Tree
 
 DEFAULT_SHARD_SIZE = 5 * 10**9
 
@@ -83,9 +83,10 @@ class SingleFile:
         files = [self.name] if is_torch else safetensors_files.files_of(self.directory, self.name)
         return {name: size for name in files if (size := self.directory.size(name)) is not None}
 
-    def identities(self, catalog: Catalog) -> dict[str, object]:
+    def identities(self, shards: Iterable[str]) -> dict[str, object]:
+        """Returns what tells each of its files from any other, or None where nothing does."""
         found: dict[str, object] = {}
-        files = [*{entry_of(self.directory, self.name), *catalog.raw_files}]
+        files = [*{entry_of(self.directory, self.name), *shards}]
         self.directory.for_each(
             files, lambda name: found.update({name: self.directory.identity(name)})
         )
@@ -135,14 +136,26 @@ class SingleFile:
         return Configs(True, quantization.settings_in(config), self._beside(GENERATION_CONFIG))
 
     def catalog(self) -> Catalog:
-        """Of safetensors."""
+        """Reads the headers of safetensors."""
         return read_safetensors(self.directory, self.name)
+
+    def tensors(self, catalog: Catalog) -> dict[str, SliceableTensor]:
+        """Returns the tensors of safetensors, to be read on demand. Tied keys have one object."""
+        reader, tensors = ItemReader(catalog, [self.directory]), {}
+        known: dict[object, SliceableTensor] = {}
+        for key in catalog.keys:
+            [item], entry = catalog.originals_of(key), catalog.tensor_entry(key)
+            assert entry
+            read = functools.partial(reader.assemble, key)
+            lazy = SliceableTensor(entry.properties.dtype, tuple(entry.size), read, read)
+            place = (item.location.relative_path, item.location.offset) if lazy.size else key
+            tensors[key] = known.setdefault(place, lazy)
+        return tensors
 
     def read(self, *, trust_pickle: bool = False, check: bool = True) -> Tree:
         """The state, with a `LazyTensor` for each dense tensor. `check` reads a zip's CRCs."""
         if self.kind != "pt":
-            catalog = self.catalog()
-            return safetensors_files.tensors_of(catalog, ItemReader(catalog, [self.directory]))
+            return self.tensors(self.catalog())
         read = functools.partial(torch_file.read, self.directory, trust=trust_pickle, check=check)
         entry = entry_of(self.directory, self.name)
         if not (index := names.is_index(entry) and read_index(self.directory, entry)):

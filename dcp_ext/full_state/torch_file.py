@@ -4,24 +4,32 @@ import functools
 import io
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import IO, Any, cast
 
 import torch
 
-from dcp_ext.errors import CheckpointError, CorruptCheckpointError, UntrustedPickleError
+from dcp_ext.distributed.collective import FirstFailure
+from dcp_ext.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    UntrustedPickleError,
+)
 from dcp_ext.format.archive import LOCAL_SIGNATURE
 from dcp_ext.format.values import load_value
-from dcp_ext.fs.directory import Directory
-from dcp_ext.full_state.file_io import STEP, published, read_into, size_of
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, empty_bytes
+from dcp_ext.fs.directory import Appender, Directory, temporary_name
+from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB, as_bytes, cut, empty_bytes
 from dcp_ext.tensors.ties import identity_of
 from dcp_ext.tensors.tree import KeyPath, LazyTensor, Tree, leaves, mapped
 from dcp_ext.tensors.views import is_dense
 
+_STEP = 32 * MiB  # A remote directory copies what one call reads or writes.
+
 
 def read(directory: Directory, name: str, *, trust: bool, check: bool) -> Tree:
+    """Returns the file's state, with a `LazyTensor` for each dense tensor."""
     url = directory.url_of(name)
     with _on_local_disk(directory, name) as path:
         try:
@@ -53,17 +61,21 @@ def read(directory: Directory, name: str, *, trust: bool, check: bool) -> Tree:
 
 @contextmanager
 def _on_local_disk(directory: Directory, name: str) -> Iterator[str]:
-    size = size_of(directory, name)
-    if directory.is_local:
-        read_into(directory, name, 0, empty_bytes(min(size, 1)))  # A refusal is not damage.
-        yield directory.url_of(name)
-        return
-    with tempfile.NamedTemporaryFile(prefix="dcp_ext-") as copy:  # A mapping outlives the name.
-        for start in range(0, size, STEP):
-            read_into(directory, name, start, part := empty_bytes(min(STEP, size - start)))
-            copy.write(part.data)
-        copy.flush()
-        yield copy.name
+    """Yields the file's path, or that of a temporary copy if it is at a URL."""
+    if (size := directory.size(name)) is None:
+        raise CheckpointNotFoundError(f"There is no file at {directory.url_of(name)!r}.")
+    with closing(directory.reader(name)) as reader:
+        if directory.is_local:
+            if size:  # Reading a byte shows a refusal, which must not pass for damage.
+                reader.read_into(0, [empty_bytes(1)])
+            yield directory.url_of(name)
+            return
+        with tempfile.NamedTemporaryFile(prefix="dcp_ext-") as copy:  # A mapping outlives it.
+            for start in range(0, size, _STEP):
+                reader.read_into(start, [part := empty_bytes(min(_STEP, size - start))])
+                copy.write(part.data)
+            copy.flush()
+            yield copy.name
 
 
 def _load(path: str, *, trust: bool, check: bool) -> Any:
@@ -80,6 +92,8 @@ def _load(path: str, *, trust: bool, check: bool) -> Any:
 
 
 def write(directory: Directory, name: str, tree: Tree) -> None:
+    """Reads each `LazyTensor` in `tree` once, and writes a file that appears only whole."""
+
     @functools.cache
     def fetch(lazy: LazyTensor) -> torch.Tensor:
         tensor = lazy.read()
@@ -87,25 +101,27 @@ def write(directory: Directory, name: str, tree: Tree) -> None:
         return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
 
     size = sum(value.size for _, value in leaves(tree) if isinstance(value, LazyTensor))
-    with published(directory, name, size) as append:
-        state = mapped(tree, lambda _, lazy: fetch(lazy), lambda each: isinstance(each, LazyTensor))
-        sink = _Sink(append)
+    directory.prepare()
+    directory.check_can_publish(lambda: temporary_name(name))
+    state = mapped(tree, lambda _, lazy: fetch(lazy), lambda each: isinstance(each, LazyTensor))
+    sink = _TorchSaveStream(file := directory.publish(name, size))
+    try:
         torch.save(state, cast(IO[bytes], sink))
-        if sink.failure:
-            raise sink.failure
+        sink.failure.raise_if_any()
+        file.close()
+    except BaseException:
+        file.discard()
+        raise
 
 
-class _Sink(io.RawIOBase):
-    """Keeps a failure back, since torch would replace it with one about the archive's position."""
+class _TorchSaveStream(io.RawIOBase):
+    """Appends to a file. It keeps a failure back, which torch would replace with a vaguer one."""
 
-    def __init__(self, append: Callable[[Bytes], None]) -> None:
-        self._append = append
-        self.failure: Exception | None = None
+    def __init__(self, file: Appender) -> None:
+        self._file, self.failure = file, FirstFailure()
 
     def write(self, data: Any) -> int:
-        try:
-            if not self.failure:
-                self._append(as_bytes(data))
-        except Exception as error:
-            self.failure = error
+        with self.failure.deferring():
+            for part in () if self.failure.error else cut(as_bytes(data), _STEP):
+                self._file.write([part])
         return len(data)

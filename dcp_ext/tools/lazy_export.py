@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from dcp_ext.distributed.point_to_point import TensorChannel
+from dcp_ext.distributed.collective import RankGroup
 from dcp_ext.fs.directory import Directory
 from dcp_ext.full_state.export import Export
 from dcp_ext.full_state.export_plan import Distributed, Part
@@ -36,14 +36,12 @@ class LazyShards:
         return len(numbers) < 2 or torch.equal(*(self._distinct[n].read() for n in numbers))
 
     def write(self, directory: Directory, replacement: Replacement) -> None:
-        """A reader, or a crash, finds the old files or the new."""
+        """Writes and commits the files, and holds only the tensors that one of theirs needs."""
         tensors = (each for file in replacement.files.values() for each in file.tensors.values())
         most_sources = max((len(_sources(each)) for each in tensors), default=1)
         read = functools.lru_cache(most_sources)(lambda number: self._distinct[number].read())
-        export = Export(TensorChannel(None), directory, read, reads_lazily=True)
-        with replacement.writing():
-            export.write(replacement.files, replacement.write_other_files)
-        replacement.commit()
+        alone = RankGroup(None, is_alone=True)
+        Export(alone, directory, read, reads_lazily=True).write(replacement)
 
 
 def _sources(tensor: Distributed) -> set[int]:

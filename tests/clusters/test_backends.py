@@ -52,12 +52,14 @@ def transfers(rank, root):
     dist.batch_isend_irecv = lambda operations: (batched.append(1), batch(operations))[1]
     dist.send = dist.recv = None
     save_full(root / "a.pt", {rank: weights(5, seed=rank)}, process_group=dist.new_group())
+    in_save = len(batched)
     load_full(root / "a.pt", state := {})
+    assert len(batched) > in_save
     assert bits(state) == bits({each: weights(5, seed=each) for each in range(3)})
-    return len(batched)
+    return in_save
 
 
-def test_save_full_batches_its_transfers_so_that_nccl_needs_one_communicator(tmp_path):
+def test_transfers_are_batched_so_that_nccl_needs_one_communicator(tmp_path):
     first, *others = run_ranks(3, transfers, tmp_path)
     assert first == sum(others) > 0
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import os
 import resource
 
@@ -27,7 +28,7 @@ from dcp_ext import (
     load_full,
     save_full,
 )
-from dcp_ext.full_state import export, gathering, loading, scattering
+from dcp_ext.full_state import assembly, reading
 from tests import ranks
 from tests.layouts import LAYOUTS, Block, cpu_group, cpu_mesh, parallel_model, state_of, trained
 from tests.support import MiB, bits, our_warnings, warns, weights
@@ -337,6 +338,30 @@ def test_uneven_shards_pipeline_stages_and_per_rank_values(run_ranks, tmp_path):
         run_ranks(3, _awkward_shards, tmp_path)
 
 
+def _from_rank_0s_memory(rank, folder):
+    columns, rows = weights(1200, 700).T, weights(1000, 600)
+    whole = {"a.b": torch.tensor([0.5]), "a": {"b": torch.tensor([7])}, "t": columns, "rows": rows}
+    save_full(folder / "a.pt", whole)
+    assert bits(saved := torch.load(folder / "a.pt")) == bits(whole)
+    assert saved["t"].stride() == columns.stride()
+
+    def spread(tensor, dim):
+        return distribute_tensor(tensor.contiguous(), cpu_mesh(2), [Shard(dim)], src_data_rank=None)
+
+    target = {"a.b": torch.zeros(1), "a": {"b": torch.tensor([0])}}
+    target |= {"t": spread(columns * 0, 1), "rows": spread(rows * 0, 0)}
+    load_full(only_on_rank_0(rank, folder / "a.pt"), target, audit=folder / "log")
+    assert bits(target) == bits(whole | {"t": spread(columns, 1), "rows": spread(rows, 0)})
+    [log] = folder.glob(f"log/*-rank{rank}-*")
+    return json.loads(log.read_text().splitlines()[-1])["peer_bytes"] / (
+        columns.nbytes + rows.nbytes
+    )
+
+
+def test_a_rank_gets_only_its_part_of_a_pt_file_whatever_the_strides_and_keys(run_ranks, tmp_path):
+    assert run_ranks(2, _from_rank_0s_memory, tmp_path) == [0, pytest.approx(0.5, abs=0.01)]
+
+
 def _in_a_subgroup(rank, folder):
     group = dist.new_group([1, 2], backend="gloo")
     if rank:
@@ -392,10 +417,9 @@ def _failures(rank, folder):
     for failing in (0, 1):
         with pytest.MonkeyPatch.context() as patch:
             if rank == failing:
-                patch.setattr(gathering, "pack", fail)
-                patch.setattr(scattering, "unpack", fail)
-                patch.setattr(export, "checksum", fail)
-                patch.setattr(loading.ItemSink, "of", fail)
+                patch.setattr(assembly, "copy_whole", fail)
+                patch.setattr(assembly, "checksum", fail)
+                patch.setattr(reading.ItemSink, "of", fail)
             for function, file in itertools.product((save_full, load_full), (path, torch_path)):
                 with pytest.raises(MemoryError):
                     function(file, state)
