@@ -2,7 +2,8 @@
 
 Rank 0 runs the real saves and loads, on the clock: it is the coordinator, for which all others
 wait. In its collectives the other ranks' messages are made off the clock, and every message is
-pickled as it would be. Tensor I/O and the network are not counted.
+pickled as it would be. Tensor I/O and the network are not counted. The last columns are what the
+job's Store serves for a commit on node-local disks.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers
 
 from benchmarks.measure import with_spread
 from benchmarks.simulated_ranks import ImitatedRanks, Model, RunningRanks
+from benchmarks.store_traffic import commit_traffic
 from dcp_ext import (
     Checkpointer,
     CheckpointReader,
@@ -33,7 +35,9 @@ from dcp_ext import (
     LocalityLoadPlanner,
     LocalitySavePlanner,
 )
-from dcp_ext.distributed.collective import _Outcome
+from dcp_ext.distributed.collective import Collectives
+from dcp_ext.load.planned_load import PlannedLoad
+from dcp_ext.save.rank_save import Save
 
 Others = RunningRanks | ImitatedRanks
 
@@ -62,8 +66,16 @@ class Coordinator:
                 scatter_object_list=self._scatter,
                 broadcast_object_list=lambda object_list, **_: pickle.dumps(object_list),
                 all_gather_object=lambda *_, **__: None,
-                all_reduce=lambda *_, **__: None,
             ),
+            mock.patch.multiple(
+                Collectives,
+                gather=self._gather_pickles,
+                scatter=self._scatter_pickles,
+                broadcast=lambda _, message: message,
+                add=lambda _, numbers: numbers,
+            ),
+            mock.patch.object(Save, "write", self._stopped()(Save.write)),
+            mock.patch.object(PlannedLoad, "read"),
             # On the class, since a hook on the instance is an override, which takes a slower path.
             mock.patch.object(writer, "write_data", self._stopped()(writer.write_data)),
             mock.patch.object(reader, "read_data", return_value=nothing),
@@ -78,21 +90,23 @@ class Coordinator:
         gc.unfreeze()
         return self.seconds
 
-    def _gather(self, obj: Any, object_gather_list: list[Any], **_: object) -> None:
+    def _gather_pickles(self, own: bytes) -> list[bytes]:
         with self._stopped():
-            received = [_opened(pickle.loads(each)) for each in self.scattered[1:]]
-            others = self._others.answer(_opened(obj), received)
-            if isinstance(obj, _Outcome):
-                others = [_Outcome(r, None, pickle.dumps(each)) for r, each in enumerate(others, 1)]
-            sent = list(map(pickle.dumps, others))
-            del received, others
-        object_gather_list[:] = map(pickle.loads, [pickle.dumps(obj), *sent])
+            received = list(map(pickle.loads, self.scattered[1:]))
+            return [own, *map(pickle.dumps, self._others.answer(pickle.loads(own), received))]
+
+    def _scatter_pickles(self, messages: list[bytes]) -> bytes:
+        self.scattered = messages
+        return messages[0]
+
+    def _gather(self, obj: Any, object_gather_list: list[Any], **_: object) -> None:
+        object_gather_list[:] = map(pickle.loads, self._gather_pickles(pickle.dumps(obj)))
 
     def _scatter(
         self, scatter_object_output_list: list[Any], scatter_object_input_list: Any, **_: object
     ) -> None:
-        self.scattered = list(map(pickle.dumps, scatter_object_input_list))
-        scatter_object_output_list[0] = pickle.loads(self.scattered[0])
+        messages = list(map(pickle.dumps, scatter_object_input_list))
+        scatter_object_output_list[0] = pickle.loads(self._scatter_pickles(messages))
 
     @contextmanager
     def _stopped(self) -> Iterator[None]:
@@ -107,10 +121,6 @@ class Coordinator:
         gc.enable()
         self._is_stopped = False
         self.seconds -= time.perf_counter()
-
-
-def _opened(message: Any) -> Any:
-    return pickle.loads(message.pickled) if isinstance(message, _Outcome) else message
 
 
 @contextmanager
@@ -198,7 +208,8 @@ def main() -> None:
     if min(arguments.ranks) < 3:
         parser.error("--ranks must be at least 3")
     headings = ("first save s", "later save s", "load s", "on 4/5 of the ranks s", "DDP load s")
-    print(f"{'ranks':18}", *(f"{each:>21}" for each in headings), ".metadata MB", "peak GB")
+    sizes = ".metadata MB", "peak GB", "Store MB", "requests"
+    print(f"{'ranks':18}", *(f"{each:>21}" for each in headings), *sizes)
     for ranks in arguments.ranks:
         for row in arguments.only:
             rounds = []
@@ -212,7 +223,11 @@ def main() -> None:
             columns = [with_spread(each) for each in zip(*rounds, strict=True)] + [""]
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
             cells = (f"{each:>21}" for each in columns[: len(headings)])
-            print(f"{ranks:5} {row:12}", *cells, f"{size:12.1f} {peak:7.1f}", flush=True)
+            print(f"{ranks:5} {row:12}", *cells, f"{size:12.1f} {peak:7.1f}", end="", flush=True)
+            if row == arguments.only[-1] != "stock":  # Both of our rows commit alike.
+                served, requests = commit_traffic(ranks, int(size * 1e6))
+                print(f" {served / 1e6:8.1f} {requests:8}", end="")
+            print(flush=True)
 
 
 if __name__ == "__main__":

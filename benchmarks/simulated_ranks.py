@@ -102,13 +102,16 @@ class ImitatedRanks:
         if isinstance(own, dcp.LoadPlan):
             keys = unpack(own.storage_data.like_reads.keys)
             return [self._load_plan(own, keys, rank) for rank in ranks]
+        if type(own) is tuple and isinstance(own[0], dcp.SavePlan):  # a Checkpointer's
+            return [(plan, *own[1:]) for plan in self.answer(own[0], received)]
         if isinstance(own, LocalityPlan):
             return [self._save_plan(own, rank) for rank in ranks]
         if isinstance(own, SamePlan):
             return [dataclasses.replace(own, rank=rank) for rank in ranks]
         if isinstance(own, Results):
             self._written = self._written or list(own)
-            return [self._results(own, r, received[r - 1].storage_data.known) for r in ranks]
+            assignments = [getattr(each, "storage_data", each) for each in received]
+            return [self._results(own, rank, assignments[rank - 1].known) for rank in ranks]
         return [False if own is True else own] * len(ranks)  # Only rank 0 wins an election.
 
     def _save_plan(self, own: Any, rank: int) -> LocalityPlan:

@@ -4,17 +4,20 @@ import os
 from datetime import timedelta
 
 import fsspec
+import torch
 
 from dcp_ext import Checkpointer
 from tests.support import MiB, bits, weights
 
 
 class Unsavable:
-    def __deepcopy__(self, memo):
-        return self
-
     def __reduce__(self):
         raise RuntimeError("this cannot be saved")
+
+
+def unwritable():
+    """A value that fails only as it is written, so in the background if the save is there."""
+    return torch.empty(3, device="meta")
 
 
 def state_at(step):

@@ -70,9 +70,9 @@ class Operation:
         self.world_size = 1
         self.files: list[File] = []
         self.keys: list[Key] = []
-        self.peer_bytes = self.base_bytes = 0
+        self.peer_bytes = self.base_bytes = self.retries = 0
         self.base: str | None = None
-        self._take_retries, self._retries = take_retries, 0
+        self._take_retries = take_retries
         self._write_log = write_log
         self._log_name: str | None = None
         self._started = self._phase_started = started or time.perf_counter()
@@ -116,14 +116,14 @@ class Operation:
 
     def finish(self, outcome: Outcome, *, final: bool = True, error: str | None = None) -> None:
         """Logs the outcome. One that is not `final` may be replaced by a later one."""
-        self._retries += self._take_retries()
+        self.retries += self._take_retries()
         seconds, call = time.perf_counter() - self._started, self._run_call
         self._end = End(
             outcome=outcome,
             seconds=seconds,
             phases=dict(self._phases),
             peer_bytes=self.peer_bytes,
-            retries=self._retries,
+            retries=self.retries,
             error=error,
             blocked_seconds=(call.blocked_seconds or seconds) if call else None,
             base=self.base,

@@ -98,7 +98,7 @@ def sharded_tensor(
         ShardMetadata(list(offsets), list(sizes), f"rank:{rank}/{like.device}")
         for rank, offsets, sizes in boxes
     ]
-    rank = torch.distributed.get_rank()
+    rank = torch.distributed.get_global_rank(group, group.rank())
     mine = [each for each, box in zip(described, boxes, strict=True) if box[0] == rank]
     properties = TensorProperties(like.dtype, pin_memory=like.is_pinned())
     return ShardedTensor._init_from_local_shards_and_global_metadata(

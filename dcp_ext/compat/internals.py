@@ -3,7 +3,7 @@
 import copy
 import importlib
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -30,9 +30,8 @@ with importing_private_names():
     from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
     from torch.distributed.checkpoint.planner_helpers import _create_chunk_list as stock_chunks
     from torch.distributed.checkpoint.state_dict_loader import _load_state_dict as load_plain_state
-    from torch.distributed.checkpoint.state_dict_saver import _save_state_dict as save_plain_state
-    from torch.distributed.distributed_c10d import GroupName, _get_default_timeout, _world
     from torch.distributed.distributed_c10d import _get_default_store as default_store
+    from torch.distributed.distributed_c10d import _get_default_timeout, _world
     from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
     from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -46,7 +45,6 @@ __all__ = [
     "StridedShard",
     "default_store",
     "load_plain_state",
-    "save_plain_state",
     "set_element",
     "stock_chunks",
 ]
@@ -56,11 +54,16 @@ SHARD_TAGS = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
 
 
 @uses_private_names
-def background_process() -> Any:
-    """The `multiprocessing.Process` of async saves of the process type, once there is one."""
-    from torch.distributed.checkpoint._async_process_executor import _CHECKPOINT_PROCESS
+def stream_transforms(
+    extensions: Sequence[StreamTransformExtension] | None, registry: ExtensionRegistry | None
+) -> tuple[Any, Any]:
+    """Stock's `transform_save_stream` and `transform_load_stream`, for these extensions."""
+    from torch.distributed.checkpoint import filesystem
 
-    return _CHECKPOINT_PROCESS and _CHECKPOINT_PROCESS._save_process
+    return (
+        filesystem._StorageWriterTransforms(extensions).transform_save_stream,
+        filesystem._StorageReaderTransforms(registry).transform_load_stream,
+    )
 
 
 @uses_private_names
@@ -91,14 +94,8 @@ def chosen_timeout(group: dist.ProcessGroup) -> timedelta | None:
 
 @uses_private_names
 def all_groups() -> list[dist.ProcessGroup]:
-    return list(_world.pg_group_ranks)
-
-
-@uses_private_names
-def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    """For a gloo group."""
-    backend: Any = group._get_backend(torch.device("cpu"))
-    backend._set_default_timeout(timeout)
+    """The live groups that this rank is in. Torch's table also has a number for all others."""
+    return [each for each in _world.pg_group_ranks if isinstance(each, dist.ProcessGroup)]
 
 
 def own_client(store: Any) -> Any:
@@ -112,7 +109,7 @@ def own_client(store: Any) -> Any:
 def lazy_gloo_group(
     store: dist.Store, rank: int, size: int, timeout: timedelta
 ) -> dist.ProcessGroup:
-    """One that connects two ranks when they first talk. Collectives need `register_world` too.
+    """A gloo group that connects two ranks when they first talk, and is in none of torch's tables.
 
     `new_group` would connect every pair, and inherit the default group's `device_id`. It also names
     a group by counting calls, so a restarted job would find the last one's addresses, and a call
@@ -132,33 +129,6 @@ def lazy_gloo_group(
     group._set_default_backend(kind)
     group._register_backend(torch.device("cpu"), kind, gloo(store, rank, size, options))
     return group  # type: ignore[no-any-return]
-
-
-@uses_private_names
-def register_world(group: dist.ProcessGroup) -> None:
-    """Enters a group of all ranks in each table that torch's collectives and its profiler read."""
-    _world.pg_names[group] = GroupName(f"dcp_ext {id(group):x}")
-    _world.pg_backend_config[group] = "cpu:gloo"
-    _world.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}
-    _world.pg_map[group] = (dist.Backend.GLOO, group.get_group_store())
-
-
-@uses_private_names
-def unregister(group: dist.ProcessGroup) -> None:
-    for table in (_world.pg_map, _world.pg_group_ranks, _world.pg_backend_config, _world.pg_names):
-        table.pop(group, None)
-
-
-@uses_private_names
-def unregister_alone(group: dist.ProcessGroup) -> None:
-    """As `unregister`, at a moment that may differ between the ranks, as a garbage collection does.
-
-    Up to 2.13, torch derives the name of a new group from how many have names, on which the ranks
-    must agree. So a group without threads or sockets takes over this one's name.
-    """
-    if (name := _world.pg_names.get(group)) is not None:
-        _world.pg_names[dist.ProcessGroup(dist.HashStore(), 0, 1)] = name
-    unregister(group)
 
 
 def is_whole_tensor(tensor: torch.Tensor) -> bool:

@@ -1,26 +1,33 @@
 """Private gloo groups, in which a rank has sockets only to its neighbours."""
 
+import pickle
 import socket
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from dcp_ext.compat.internals import lazy_gloo_group, own_client
+from dcp_ext.distributed.collective import noticing_lost_contact
 from dcp_ext.distributed.store import NotConnectedError, StoreChannel, wait_until
-from dcp_ext.threads import in_background
+from dcp_ext.errors import warn
+from dcp_ext.tensors.buffers import MiB
+from dcp_ext.threads import Flag, in_background
 
 DEFAULT_TIMEOUT = 30.0
 
-_GREETING_TAG, _UNUSED_TAG = 0xDC8, 0xDCA
+MOST_SERVED_BY_STORE = 64 * MiB  # of one broadcast, to all members together
+
+_GREETING_TAG, _UNUSED_TAG, _TREE_TAG = 0xDC8, 0xDCA, 0xDCB
 # Gloo can crash the process if its own timeout ends while a connection is being made.
 _SHORTEST_TIMEOUT = 5.0
 
 
 def collective_neighbours(rank: int, size: int) -> set[int]:
-    """Gloo gathers in a star, all-gathers in a ring, and broadcasts down a binomial tree."""
+    """Those that `rank` talks to. Gloo gathers in a star, sums in a ring, broadcasts in a tree."""
     if rank == 0:
         return set(range(1, size))
     parent = rank - (1 << rank.bit_length() - 1)
@@ -29,7 +36,10 @@ def collective_neighbours(rank: int, size: int) -> set[int]:
 
 
 class Connection:
-    """`rank` and `neighbours` are positions in a group of `size`. Neighbours name each other."""
+    """One member's end of a new gloo group.
+
+    `rank` and `neighbours` are positions in a group of `size`. Neighbours name each other.
+    """
 
     group: dist.ProcessGroup
 
@@ -86,6 +96,54 @@ class Connection:
         self.group, self._is_open = group, True
         if self._is_unwanted:
             self.hang_up()
+
+
+def send_to_all(channel: StoreChannel, name: str, value: object, size: int, timeout: float) -> None:
+    """Member 0's side of a broadcast to `size` members. A large value goes down a tree."""
+    data = pickle.dumps(value)
+    is_small = len(data) * (size - 1) <= MOST_SERVED_BY_STORE
+    channel.put(name, (size, data if is_small else len(data)))
+    try:
+        if not is_small:
+            _pass_down(channel, name, 0, size, bytearray(data), timeout)
+    except NotConnectedError as reason:
+        channel.put(f"{name} whole", data)
+        warn(f"The job's Store has to serve {len(data)} bytes {size - 1} times, because {reason}.")
+
+
+def receive_from_first(
+    channel: StoreChannel, name: str, member: int, timeout: float, stop: Flag | None = None
+) -> Any:
+    """Every other member's side of `send_to_all`."""
+    size, data = channel.get(name, timeout, stop)
+    if isinstance(data, int):
+        try:
+            _pass_down(channel, name, member, size, data := bytearray(data), timeout)
+        except NotConnectedError:
+            data = channel.get(f"{name} whole", timeout, stop)
+    return pickle.loads(data)
+
+
+def _pass_down(
+    channel: StoreChannel, name: str, member: int, size: int, data: bytearray, timeout: float
+) -> None:
+    """Gets `data` from this member's parent in a binary tree, and sends it to its children."""
+    parents = [(member - 1) // 2] if member else []
+    children = range(2 * member + 1, min(2 * member + 3, size))
+    connection = Connection(member, size, [*parents, *children])
+    message = [torch.frombuffer(data, dtype=torch.uint8)]
+    try:
+        connection.open(channel, name, DEFAULT_TIMEOUT, timeout, channel.is_aborted)
+        with noticing_lost_contact():
+            for parent in parents:
+                connection.group.recv(message, parent, _TREE_TAG).wait()
+            for sending in [connection.group.send(message, c, _TREE_TAG) for c in children]:
+                sending.wait()
+        # A member that closed its sockets now could fail a child that is still receiving.
+        channel.vote(f"{name} passed", size, timeout, None, channel.is_aborted)
+    except BaseException:
+        connection.hang_up()
+        raise
 
 
 def _nothing() -> torch.Tensor:

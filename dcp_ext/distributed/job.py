@@ -1,4 +1,4 @@
-"""Where this process stands in its job."""
+"""What this process knows of its job: the default group, the timeouts and the node."""
 
 import os
 import socket
@@ -12,26 +12,23 @@ NO_STORE = "a job on the MPI backend has no Store for its ranks to meet in"
 LONGEST_WAIT = 20 * 24 * 3600.0  # gloo and the Store count milliseconds in 32 bits
 
 
-def job_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def job_rank() -> int:
-    return dist.get_rank() if job_size() > 1 else 0
+def default_group() -> dist.ProcessGroup | None:
+    """All ranks of the job, or None outside one. Only a front end may fall back on it."""
+    return dist.group.WORLD if dist.is_available() else None
 
 
 def has_store() -> bool:
-    """MPI needs none, so torch makes a dummy on which every call fails."""
-    return job_size() == 1 or dist.get_backend() != dist.Backend.MPI
+    """Whether the job has a Store. MPI needs none, so torch makes a dummy that fails every call."""
+    return default_group() is None or dist.get_backend() != dist.Backend.MPI
 
 
 def job_timeout() -> float:
     """The seconds that the user gave `init_process_group`, or else half an hour."""
-    return _timeout_of(dist.group.WORLD)
+    return _timeout_of(default_group())
 
 
 def longest_timeout() -> float:
-    """For a wait within a call of DCP's, which does not say which group it runs on."""
+    """The longest timeout of any group, since DCP does not say which one its call runs on."""
     return max(map(_timeout_of, all_groups()), default=_DEFAULT_TIMEOUT)
 
 
@@ -41,5 +38,5 @@ def _timeout_of(group: dist.ProcessGroup | None) -> float:
 
 
 def this_node() -> str:
-    """Containers may share a host name, so torchrun's node number is part of the answer."""
+    """A name for this node. Containers may share a host name, so it has torchrun's number too."""
     return f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"

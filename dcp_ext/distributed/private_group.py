@@ -1,4 +1,4 @@
-"""All of a job's ranks, on a gloo group that training does not use, and how they stay in step.
+"""The ranks of a `Checkpointer`, on a gloo group of their own, and how they stay in step.
 
 An interrupt can take a rank out of a call at any line, and no collective can follow on that group.
 So a rank that fails leaves a note in the Store and hangs up. That fails the others at once, with
@@ -8,14 +8,13 @@ While the ranks are still gathering for a call, an interrupted one may come back
 saves. So there the others wait for its next call. If that is another one, the ranks' counts of
 their calls say who is behind: those ranks fail, and the rest wait for them to catch up.
 
-The user's own group, or the default one where gloo cannot connect, may stand in. No rank can hang
-up on those, so there a rank that was interrupted costs the others that group's timeout.
+The user's coordination group may stand in, or training's where gloo cannot connect. No rank can
+hang up on those, so there a rank that was interrupted costs the others that group's timeout.
 """
 
 import pickle
 import time
 import uuid
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -23,16 +22,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from dcp_ext.compat.internals import has_cpu_backend, register_world, unregister, unregister_alone
-from dcp_ext.distributed.collective import (
-    ContactLostError,
-    RankGroup,
-    stopped,
-)
+from dcp_ext.compat.internals import has_cpu_backend
+from dcp_ext.distributed.collective import ContactLostError, RankGroup
 from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT, Connection, collective_neighbours
-from dcp_ext.distributed.job import NO_STORE, has_store, job_size, job_timeout
+from dcp_ext.distributed.job import NO_STORE, has_store, job_timeout
 from dcp_ext.distributed.store import NotConnectedError, StoreChannel, wait_until
 from dcp_ext.errors import CheckpointError, portable, warn
+from dcp_ext.tensors.buffers import checksum_of
 
 _Own = TypeVar("_Own")
 _Shared = TypeVar("_Shared")
@@ -66,33 +62,30 @@ class _Start(NamedTuple):
 class PrivateRankGroup(RankGroup):
     """A call is counted, begins with `begin_call`, and ends with `end_call` or `give_up`.
 
+    `find_members` gives the group that training uses, which a job may make later, or anew.
     `process_group` is another one after each failure, unless it is the `given` one.
     """
 
     def __init__(
-        self, given: dist.ProcessGroup | None = None, connect_timeout: float = DEFAULT_TIMEOUT
+        self,
+        find_members: Callable[[], dist.ProcessGroup | None],
+        given: dist.ProcessGroup | None = None,
+        connect_timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         super().__init__(None)
-        self.given, self._connect_timeout = given, connect_timeout
-        self.unconnected: str | None = None  # why the default group stands in
-        self._has_warned, self._checked = False, 0
+        self.given, self._find_members, self._connect_timeout = given, find_members, connect_timeout
+        self.unconnected: str | None = None  # why training's group stands in
+        self._has_warned = False
         self.connections = 0
-        self._world: dist.ProcessGroup | None = None
         self._calls = self._call = 0
-        self._job_id = ""  # the same on all ranks, from their first call until they close
+        self.job_id = ""  # the same on all ranks and in no other job, from their first call on
         self._notes: StoreChannel | None = None
         self._connection: Connection | None = None
-        self._finalizer: weakref.finalize[Any, Any] | None = None
         self._is_in_step = False
         self._given_up: BaseException | None = None  # what the other ranks were told
 
-    @property
-    def job_id(self) -> str:
-        """The same on all ranks, and in no other job. It is empty until their first call."""
-        return self._job_id
-
     def count_call(self) -> int:
-        """For every call that the user makes, even if it gets no further."""
+        """Numbers a call. Every call that the user makes counts, even if it gets no further."""
         self._calls += 1
         return self._calls
 
@@ -118,7 +111,7 @@ class PrivateRankGroup(RankGroup):
                     raise
                 self.give_up(error)
                 continue
-            self._job_id = start.job_id
+            self.job_id = start.job_id
             if not start.overtaken:
                 self._calls += start.latest_call - call
                 self._call = start.latest_call
@@ -134,10 +127,10 @@ class PrivateRankGroup(RankGroup):
         """`work`, fit to run beside training."""
         if self.size == 1 or self.process_group is None:
             return work
-        if self.process_group is self._world:
+        if self.process_group is self.members:
             raise CheckpointError(
                 "A background save needs a group that training does not use, but "
-                f"{self.unconnected or 'coordination_group is the default group'}. Pass "
+                f"{self.unconnected or 'coordination_group is the default group, or group='}. Pass "
                 "coordination_group=dist.new_group(), or save with background=False."
             )
         if has_cpu_backend(self.process_group):
@@ -150,19 +143,14 @@ class PrivateRankGroup(RankGroup):
 
         return on_device
 
-    def check_gloo(self) -> None:
-        """For a `given` group, which shows nothing of whether new gloo groups can connect."""
-        if self.given is not None and self._notes and self._checked != self.connections:
-            self._open(Connection(*self._place()), self._notes)
-            self._checked = self.connections
-
     def give_up(self, error: BaseException) -> BaseException:
         """Returns what to raise: `error`, or the other rank's that has caused it."""
         if self.size == 1 or self._given_up or not self._notes:
             return error
         self._is_in_step = False
         is_interrupt = not isinstance(error, Exception)
-        told = stopped(self.rank, error) if is_interrupt else _shortened(portable(error))
+        stopped = CheckpointError(f"Rank {self.rank} was stopped by {error!r}.")
+        told = stopped if is_interrupt else _shortened(portable(error))
         note = self._first_note(_Note(self._call, told, is_interrupt))
         if self._connection:
             self._connection.hang_up()
@@ -176,15 +164,15 @@ class PrivateRankGroup(RankGroup):
         """Also ends the wait of the ranks that expect this one back."""
         self._give_up_unfinished()
         self._disconnect()
-        if self._given_up and self._job_id and self._is_same_job():
+        if self._given_up and self.job_id and self._is_same_job():
             farewell = self._farewell()
             with suppress(CheckpointError):
                 farewell.put_first("cause", pickle.dumps(self._given_up))
             farewell.leave(self.size)
-        self._job_id, self._notes, self._given_up = "", None, None
+        self.job_id, self._notes, self._given_up = "", None, None
 
     def _start(self, arrivals: list[_Arrival], combine: Callable[[list[Any]], object]) -> _Start:
-        job_id, first = self._job_id or uuid.uuid4().hex, arrivals[0]
+        job_id, first = self.job_id or uuid.uuid4().hex, arrivals[0]
         leader, latest = max(enumerate(arrivals), key=lambda each: each[1].call)
         for rank, arrival in enumerate(arrivals):
             if arrival.description == first.description:
@@ -199,10 +187,10 @@ class PrivateRankGroup(RankGroup):
         return _Start(latest.call, job_id, combine([each.payload for each in arrivals]))
 
     def _is_same_job(self) -> bool:
-        return _current_world() is self._world
+        return self._find_members() is self.members
 
     def _may_come_back(self) -> bool:
-        """The rank that hung up may, if it failed in an earlier call or was interrupted."""
+        """Whether the rank that hung up has failed in an earlier call, or was interrupted."""
         note = None if self._given_up or not self._notes else self._first_note(None)
         return note is not None and (note.call < self._call or note.is_interrupt)
 
@@ -216,32 +204,27 @@ class PrivateRankGroup(RankGroup):
         return None
 
     def _farewell(self) -> StoreChannel:
-        return StoreChannel(f"closed-{self._job_id}", min(job_timeout(), _NOTE_TIMEOUT))
+        return StoreChannel(f"closed-{self.job_id}", min(job_timeout(), _NOTE_TIMEOUT))
 
     def _give_up_unfinished(self) -> None:
         if not self._is_in_step and self._is_same_job():
             self.give_up(CheckpointError(f"Rank {self.rank} did not finish its last call."))
 
     def _disconnect(self) -> None:
-        group, connection = self.process_group, self._connection
         self.process_group, self._connection, self._is_in_step = None, None, False
-        if connection and group is not None:
-            unregister(group)
-        if self._finalizer:
-            self._finalizer.detach()
         if self._notes and self._is_same_job():
             self._notes.leave(self.size)
 
     def _connect(self, timeout: float) -> None:
-        if self.size == 1 and self.process_group is not None and self._is_same_job():
+        if self.size == 1 and self.connections and self._is_same_job():
             return  # A rank that is alone cannot fall out of step.
         self._disconnect()
         if not self._is_same_job():
-            self._job_id = ""
-        super().__init__(None)
-        self._world, self._notes, self.unconnected = _current_world(), None, None
+            self.job_id = ""
+        super().__init__(self._find_members())
+        self.process_group, self._notes, self.unconnected = None, None, None
         self.connections += 1
-        if self._world is None:
+        if self.size == 1:
             return
         if has_store():
             self._meet(timeout)
@@ -253,7 +236,7 @@ class PrivateRankGroup(RankGroup):
             self._fall_back(NO_STORE)
 
     def _meet(self, timeout: float) -> None:
-        """Under a fresh nonce, since a restarted job finds the last one's keys in the Store."""
+        """Agrees on a fresh nonce, since a restarted job finds the last one's keys in the Store."""
         farewell = self._farewell()
 
         def join(nonce: str) -> None:
@@ -261,23 +244,23 @@ class PrivateRankGroup(RankGroup):
             self._given_up = None
 
         def check_none_closed() -> None:
-            if self._job_id and farewell.has("cause"):
+            if self.job_id and farewell.has("cause"):
                 raise pickle.loads(farewell.peek("cause"))
 
-        nonce = (_invite if self.rank == 0 else _accept)(timeout, join, check_none_closed)
+        # Other groups of the job may be meeting at the same time.
+        board = StoreChannel(f"invitation-{checksum_of(str(self.job_ranks).encode()):x}")
+        if self.rank == 0:
+            nonce = _invite(board, self.size - 1, timeout, join, check_none_closed)
+        else:
+            nonce = _accept(board, timeout, join, check_none_closed)
         StoreChannel(nonce).leave(self.size)
 
-    def _place(self) -> tuple[int, int, set[int]]:
-        return self.rank, self.size, collective_neighbours(self.rank, self.size)
-
-    def _open(self, connection: Connection, notes: StoreChannel) -> None:
-        channel, timeout = StoreChannel(notes.name), min(self._connect_timeout, job_timeout())
-        connection.open(channel, "all", timeout, job_timeout(), lambda: notes.has("note"))
-
     def _open_own_group(self, notes: StoreChannel) -> None:
-        connection = self._connection = Connection(*self._place())
+        neighbours = collective_neighbours(self.rank, self.size)
+        connection = self._connection = Connection(self.rank, self.size, neighbours)
+        channel, timeout = StoreChannel(notes.name), min(self._connect_timeout, job_timeout())
         try:
-            self._open(connection, notes)
+            connection.open(channel, "all", timeout, job_timeout(), lambda: notes.has("note"))
         except NotConnectedError as reason:
             if notes.has("note"):
                 raise ContactLostError("Another rank has stopped while connecting.") from None
@@ -285,13 +268,9 @@ class PrivateRankGroup(RankGroup):
             self._fall_back(str(reason))
         else:
             self.process_group = connection.group
-            register_world(self.process_group)
-            # torch's tables would keep its threads and sockets if this is dropped without `close`.
-            self._finalizer = weakref.finalize(self, unregister_alone, self.process_group)
-            self._finalizer.atexit = False
 
     def _fall_back(self, reason: str) -> None:
-        self.process_group, self.unconnected = self._world, reason
+        self.process_group, self.unconnected = self.members, reason
         try:
             self.run(lambda: None)
         except Exception as error:
@@ -303,18 +282,20 @@ class PrivateRankGroup(RankGroup):
         self.broadcast(lambda: None if had_warned else warn(told))
 
 
-def _current_world() -> dist.ProcessGroup | None:
-    return dist.group.WORLD if dist.is_available() else None
-
-
 def _shortened(error: BaseException) -> BaseException:
     is_small = len(pickle.dumps(error)) <= _LARGEST_NOTE
     return error if is_small else CheckpointError(f"{error!s:.2000}")
 
 
-def _invite(timeout: float, join: Callable[[str], None], check: Callable[[], None]) -> str:
+def _invite(
+    board: StoreChannel,
+    others: int,
+    timeout: float,
+    join: Callable[[str], None],
+    check: Callable[[], None],
+) -> str:
     """Rank 0's side of agreeing on a fresh nonce, whatever earlier attempts have left behind."""
-    board, deadline, others = StoreChannel("invitation"), time.monotonic() + timeout, job_size() - 1
+    deadline = time.monotonic() + timeout
     while True:
         channel = StoreChannel(nonce := uuid.uuid4().hex)
         join(nonce)
@@ -338,8 +319,11 @@ def _invite(timeout: float, join: Callable[[str], None], check: Callable[[], Non
             raise _not_all_came()
 
 
-def _accept(timeout: float, join: Callable[[str], None], check: Callable[[], None]) -> str:
-    board, joined = StoreChannel("invitation"), [""]
+def _accept(
+    board: StoreChannel, timeout: float, join: Callable[[str], None], check: Callable[[], None]
+) -> str:
+    """Every other rank's side."""
+    joined = [""]
 
     def is_agreed() -> bool:
         if joined[-1] and StoreChannel(joined[-1]).peek("verdict") == _YES:
@@ -352,7 +336,7 @@ def _accept(timeout: float, join: Callable[[str], None], check: Callable[[], Non
         return False
 
     def step_back() -> bytes:
-        """Otherwise rank 0 would count on this rank."""
+        """Withdraws, so that rank 0 does not count on this rank."""
         return StoreChannel(joined[-1]).put_first("verdict", _NO) if joined[-1] else _NO
 
     try:

@@ -3,9 +3,10 @@
 A collective would hang if a rank had already failed. Here every wait has a deadline.
 """
 
+import itertools
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -36,7 +37,7 @@ class NotConnectedError(CheckpointError):
 
 
 def wait_until(condition: Callable[[], bool], timeout: float, stop: Flag | None = None) -> bool:
-    """Polls, since a blocking call would lock the job's other threads out of the Store."""
+    """Waits for `condition`. It polls, since blocking would lock other threads out of the Store."""
     started, stop = time.monotonic(), stop or Flag()
     while not condition():
         waited = time.monotonic() - started
@@ -46,7 +47,10 @@ def wait_until(condition: Callable[[], bool], timeout: float, stop: Flag | None 
 
 
 class StoreChannel:
-    """Raises `CheckpointError` if the Store fails, or is silent for `store_timeout` seconds."""
+    """One operation's keys in the Store.
+
+    It raises `CheckpointError` if the Store fails, or is silent for `store_timeout` seconds.
+    """
 
     def __init__(
         self, name: str, store_timeout: float | None = None, store: dist.Store | None = None
@@ -70,18 +74,28 @@ class StoreChannel:
         self.put_bytes(name, b"%d" % len(starts))
 
     def get(self, name: str, timeout: float, stop: Flag | None = None) -> Any:
-        if not wait_until(lambda: self.has(name) or self.has(_ABORTED), timeout, stop):
-            raise CheckpointError(f"Waited {timeout:g} s in vain for another rank's {name!r}.")
-        if not self.has(name):
-            raise AbortedError(self._ask(self.store.get, _ABORTED).decode())
-        parts = range(int(self._ask(self.store.get, name)))
-        return pickle.loads(b"".join(self._ask(self.store.get, f"{name}/{n}") for n in parts))
+        self._await(name, lambda: self.has(name), timeout, stop)
+        return self._values([name])[0]
+
+    def give(self, name: str, member: int, value: object) -> None:
+        """One member's part of a `gather`."""
+        self.put(f"{name} of {member}", value)
+        self.count(f"{name} given", 1)
+
+    def gather(
+        self, name: str, members: Collection[int], timeout: float, stop: Flag | None = None
+    ) -> list[Any]:
+        """What each of `members` has given. The requests do not grow with their number."""
+        if not members:
+            return []
+        self._await(name, lambda: self.count(f"{name} given") >= len(members), timeout, stop)
+        return self._values([f"{name} of {member}" for member in members])
 
     def put_bytes(self, name: str, value: bytes) -> None:
         self._ask(self.store.set, name, value)
 
     def peek(self, name: str) -> bytes:
-        """Nothing if there is no such key, for which the Store's `get` would wait."""
+        """The key's value, or nothing if it is absent, where the Store's `get` would wait."""
         value = self._ask(self.store.compare_set, name, _ABSENT, _ABSENT)
         return b"" if value == _ABSENT else value
 
@@ -138,8 +152,22 @@ class StoreChannel:
         with suppress(CheckpointError):  # Not every kind of Store can.
             self._ask(lambda: [self.store.delete_key(key) for key in self.store.list_keys()])
 
+    def _await(
+        self, name: str, is_there: Callable[[], bool], timeout: float, stop: Flag | None
+    ) -> None:
+        if not wait_until(lambda: is_there() or self.has(_ABORTED), timeout, stop):
+            raise CheckpointError(f"Waited {timeout:g} s in vain for another rank's {name!r}.")
+        if not is_there():
+            raise AbortedError(self._ask(self.store.get, _ABORTED).decode())
+
+    def _values(self, names: list[str]) -> list[Any]:
+        counts = list(map(int, self._ask(self.store.multi_get, names)))
+        keys = [f"{name}/{n}" for name, c in zip(names, counts, strict=True) for n in range(c)]
+        parts = iter(self._ask(self.store.multi_get, keys))
+        return [pickle.loads(b"".join(itertools.islice(parts, count))) for count in counts]
+
     def _ask(self, request: Callable[..., T], *arguments: object) -> T:
-        """On a thread, because TCPStore waits forever for a host that is frozen."""
+        """Makes a request on a thread, because TCPStore waits forever for a frozen host."""
         if not self._is_silent:
             call = in_background(lambda: request(*arguments))
             self._is_silent = not call.done.wait(self._store_timeout)

@@ -7,15 +7,18 @@ from typing import Any, Literal, TypedDict, TypeVar
 import torch.distributed as dist
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
-from dcp_ext.compat.internals import ExtensionRegistry, StreamTransformExtension
+from dcp_ext.compat.internals import ExtensionRegistry, StreamTransformExtension, stream_transforms
 from dcp_ext.errors import some_of
-from dcp_ext.fs.locations import PathLike
+from dcp_ext.format.transform import with_block_transform
+from dcp_ext.fs.locations import Locations, PathLike
+from dcp_ext.load.rank_load import LoadOptions
 from dcp_ext.load.reader import CheckpointReader
 from dcp_ext.planning.load_planner import LocalityLoadPlanner
 from dcp_ext.planning.renaming import Rename
 from dcp_ext.planning.replicas import Replicas
 from dcp_ext.planning.routing import Locality
 from dcp_ext.planning.save_planner import LocalitySavePlanner
+from dcp_ext.save.rank_files import SaveOptions
 from dcp_ext.save.writer import CheckpointWriter
 
 _CLASSES = (CheckpointWriter, CheckpointReader, LocalitySavePlanner, LocalityLoadPlanner)
@@ -95,6 +98,21 @@ class Options:
         """`arguments` win over the options."""
         accepted = _parameters(kind)
         return kind(**{k: v for k, v in self.given.items() if k in accepted} | arguments)
+
+    def for_save(self, **more: Any) -> SaveOptions:
+        """The options of a save that no `CheckpointWriter` drives."""
+        extensions = self.given.get("_extensions")
+        transform = stream_transforms(extensions, None)[0] if extensions else None
+        return self.make(SaveOptions, transform=transform, **more)
+
+    def for_load(self, **more: Any) -> LoadOptions:
+        """The options of a load that no `CheckpointReader` drives."""
+        registry = with_block_transform(self.given.get("_extension_registry"))
+        return self.make(LoadOptions, untransform=stream_transforms(None, registry)[1], **more)
+
+    def locations(self, second_tier: PathLike | None, *, is_audited: bool = True) -> Locations:
+        audit = self.given.get("audit") if is_audited else None
+        return Locations(self.given.get("storage_options"), second_tier, audit)
 
 
 def _parameters(kind: type) -> Mapping[str, inspect.Parameter]:

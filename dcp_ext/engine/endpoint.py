@@ -14,12 +14,37 @@ from dcp_ext.fs.locations import Locations, PathLike, normalise, shown
 from dcp_ext.fs.remote.services import filesystem_classes
 
 
+def new_operation(
+    owner: object,
+    kind: Literal["save", "load"],
+    path: PathLike,
+    locations: Locations,
+    rank: int,
+    *,
+    started: float | None = None,
+    run_call: RunCall | None = None,
+) -> Operation:
+    """Begins the audit trail of one rank's save or load. It ends with `owner` at the latest."""
+    write_log = functools.partial(locations.write_log, path, loading=kind == "load")
+    operation = Operation(
+        owner,
+        kind,
+        str(shown(path)),
+        write_log if locations.audit else None,
+        str(torch.__version__),
+        started,
+        locations.retries.take,
+        run_call,
+    )
+    operation.rank = rank
+    return operation
+
+
 class Endpoint:
     path: PathLike
     fs: Any
     _locations: Locations
     _operation: Operation | None = None
-    _run_call: RunCall | None = None
 
     @property
     def checkpoint_id(self) -> PathLike:
@@ -45,18 +70,9 @@ class Endpoint:
     ) -> Operation:
         if self._operation:
             self._operation.abandon()
-        write_log = functools.partial(self._locations.write_log, self.path, loading=kind == "load")
-        self._operation = Operation(
-            self,
-            kind,
-            str(self.checkpoint_id),
-            write_log if self._locations.audit else None,
-            str(torch.__version__),
-            started,
-            self._locations.retries.take,
-            self._run_call,
+        self._operation = new_operation(
+            self, kind, self.path, self._locations, rank or 0, started=started
         )
-        self._operation.rank = rank or 0
         return self._operation
 
 

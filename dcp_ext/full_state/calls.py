@@ -1,20 +1,19 @@
 """What `save_full` and `load_full` have on each rank: a group, a file and an audit trail."""
 
-import functools
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
 import torch.distributed as dist
 
 from dcp_ext.audit.operation import Operation
 from dcp_ext.compat.internals import has_cpu_backend
 from dcp_ext.distributed.collective import RankGroup
-from dcp_ext.distributed.job import job_size
+from dcp_ext.distributed.job import default_group
 from dcp_ext.distributed.private_group import PrivateRankGroup
+from dcp_ext.engine.endpoint import new_operation
 from dcp_ext.engine.resources import check_limits
 from dcp_ext.errors import CheckpointError
 from dcp_ext.fs.locations import Locations, PathLike, shown
@@ -61,17 +60,7 @@ def full_call(
 
         call_id, url = ranks.gather(prepare, lambda _: (uuid.uuid4().hex, str(shown(path))))
         [(locations, file)] = made
-        write_log = functools.partial(
-            locations.write_log, path if file else url, loading=kind == "load"
-        )
-        operation = Operation(
-            ranks,
-            kind,
-            url,
-            write_log if audit else None,
-            str(torch.__version__),
-            take_retries=locations.retries.take,
-        )
+        operation = new_operation(ranks, kind, url if ranks.rank else path, locations, ranks.rank)
         operation.announce(call_id, ranks.rank, ranks.size)
         try:
             yield FullCall(ranks, operation, file, memory_limit, progress)
@@ -87,10 +76,11 @@ def _ranks_of(group: dist.ProcessGroup | None, call: str) -> Iterator[RankGroup]
 
     The data is on the host at one end, and NCCL's watchdog ends a job that waits for slow storage.
     """
-    if group is not None or job_size() == 1 or has_cpu_backend(dist.group.WORLD):  # type: ignore[arg-type]
-        yield RankGroup(dist.group.WORLD if group is None else group)
+    members = default_group() if group is None else group
+    if group is not None or members is None or members.size() == 1 or has_cpu_backend(members):
+        yield RankGroup(members)
         return
-    private = PrivateRankGroup()
+    private = PrivateRankGroup(default_group)
     try:
         private.begin_call(private.count_call(), lambda: (call, None), len)
         yield private

@@ -47,7 +47,7 @@ class Gathering:
         self.shards: list[torch.Tensor] = []  # this rank's, by number
         self._numbers: dict[object, int] = {}
         self._merged: dict[object, Distributed] = {}
-        self._meshes = Meshes()
+        self._meshes = Meshes(ranks.job_ranks)
         self.differing: list[str] = []  # the keys under which ranks have different values
 
     def describe(self, state: Any) -> Any:

@@ -9,7 +9,8 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
 from dcp_ext.compat.workarounds import attach
-from dcp_ext.distributed.job import NO_STORE, has_store, job_size, this_node
+from dcp_ext.distributed.gloo import receive_from_first, send_to_all
+from dcp_ext.distributed.job import NO_STORE, has_store, this_node
 from dcp_ext.distributed.store import StoreChannel
 from dcp_ext.engine.discovery import Found
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityError, located, warn
@@ -18,7 +19,7 @@ from dcp_ext.format.catalog import Catalog
 from dcp_ext.fs.directory import Directory
 from dcp_ext.load.peer_copies import other_holders
 from dcp_ext.planning.contexts import LoadContext
-from dcp_ext.planning.like_reads import unfold
+from dcp_ext.planning.like_reads import reads_to_route
 from dcp_ext.planning.plans import raise_if_failed
 from dcp_ext.planning.routing import Locality, Route, Router
 from dcp_ext.planning.save_choice import RankView, choose_save, warn_of_other_paths
@@ -27,17 +28,16 @@ from dcp_ext.planning.save_choice import RankView, choose_save, warn_of_other_pa
 def probe_files(
     directory: Directory,
     found: Found | CheckpointError,
-    catalog: Catalog,
-    rank: int | None,
+    context: LoadContext,
     *,
     has_fallback: bool,
 ) -> RankView:
     """A rank looks up its own files, and lists the directory only if that is not enough."""
-    files = None
+    catalog, files = context.catalog, None
     if not directory.is_local:
         files = frozenset[str]()
     elif isinstance(found, Found):
-        files = _own_files_if_usual(directory, catalog, rank)
+        files = _own_files_if_usual(directory, context)
     is_listed, sees_all = files is None, not directory.is_local
     if files is None:
         files = _usable_files(directory, catalog)
@@ -70,11 +70,10 @@ def _usable_files(directory: Directory, catalog: Catalog) -> frozenset[str]:
     return frozenset(files)
 
 
-def _own_files_if_usual(
-    directory: Directory, catalog: Catalog, rank: int | None
-) -> frozenset[str] | None:
+def _own_files_if_usual(directory: Directory, context: LoadContext) -> frozenset[str] | None:
     """None unless this job is like the saving one, on one directory, and its files are here."""
-    if rank is None or catalog.world_size != job_size() or catalog.directories > 1:
+    catalog, rank = context.catalog, context.rank
+    if rank is None or catalog.world_size != context.group.size or catalog.directories > 1:
         return None
     own = catalog.files_of_rank(rank)
     return own if own and all(directory.size(name) is not None for name in own) else None
@@ -93,7 +92,7 @@ def problems_with_own_files(directory: Directory, catalog: Catalog, rank: int) -
 @dataclass(frozen=True)
 class SecondRound:
     donor: int  # has the chosen save's metadata
-    lagging: frozenset[int]  # planned without it
+    lagging: list[int]  # planned without it
 
 
 @dataclass(frozen=True)
@@ -124,9 +123,9 @@ class Dispatcher:
         views, routes, second_round = self._views, None, None
         if save_id := choose_save(views):
             saves = [view.save_id for view in views]
-            lagging = frozenset(rank for rank, found in enumerate(saves) if found != save_id)
-            for rank, plan in enumerate(self._plans):
-                if rank not in lagging:
+            lagging = [rank for rank, found in enumerate(saves) if found != save_id]
+            for plan, found in zip(self._plans, saves, strict=True):
+                if found == save_id:
                     raise_if_failed(plan)
             if not lagging:
                 routes = self._routes(catalog)
@@ -155,10 +154,10 @@ class Dispatcher:
         ]
 
     def route_again(
-        self, channel: StoreChannel, lagging: frozenset[int], catalog: Catalog, timeout: float
+        self, channel: StoreChannel, lagging: list[int], catalog: Catalog, timeout: float
     ) -> None:
-        for rank in lagging:
-            self._items[rank] = channel.get(f"items/{rank}", timeout)
+        for rank, items in zip(lagging, channel.gather("items", lagging, timeout), strict=True):
+            self._items[rank] = items
             view = self._views[rank]  # What it has listed whole is another save.
             self._views[rank] = replace(
                 view, like_reads=None, shared=view.shared and not view.listed
@@ -172,7 +171,7 @@ class Dispatcher:
         router = Router(catalog, views, self._locality, may_cut=self._may_cut)
         try:
             routes, notice = router.route(
-                *unfold(summaries, self._items, catalog, all_see_all=all_see_all)
+                *reads_to_route(summaries, self._items, catalog, all_see_all=all_see_all)
             )
         except (CorruptCheckpointError, LocalityError) as error:
             url = self._views[0].url
@@ -202,20 +201,21 @@ def second_round(
     rank, lagging = assignment.rank, assignment.second_round.lagging
     try:
         if rank == assignment.second_round.donor:
-            channel.put("metadata", context.catalog.metadata)
+            send_to_all(channel, "metadata", context.catalog.metadata, 1 + len(lagging), timeout)
         if rank in lagging:
             if not isinstance(planner, DefaultLoadPlanner):
                 raise CheckpointError(
                     f"This rank's directory lacks the metadata of the save being loaded, and "
                     f"{type(planner).__name__} cannot plan again. Use LocalityLoadPlanner."
                 )
-            metadata = planner.metadata = channel.get("metadata", timeout)
+            member = 1 + lagging.index(rank)
+            metadata = planner.metadata = receive_from_first(channel, "metadata", member, timeout)
             context.catalog = Catalog(metadata)
             attach(metadata, context)
             plan = planner.create_local_plan()
             raise_if_failed(plan)
             items = planner.finish_plan(plan).items
-            channel.put(f"items/{rank}", items)
+            channel.give("items", rank, items)
         if dispatcher:
             dispatcher.route_again(channel, lagging, context.catalog, timeout)
         route = channel.get(f"route/{rank}", timeout)

@@ -33,7 +33,7 @@ class PlannerTargets:
     def check_plan(self, items: Sequence[ReadItem], context: LoadContext) -> None:
         if self._traits.may_leave_holes:
             state_dict = getattr(self._planner, "state_dict", {})
-            check_coverage(state_dict, items, context.catalog, context.checkpoint)
+            check_coverage(state_dict, items, context)
 
     def sink_for(self, item: StoredItem, url: str, reads: Sequence[ReadItem]) -> ItemSink:
         planner, traits = self._planner, self._traits

@@ -4,15 +4,16 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.checkpoint.planner import ReadItem
 
 from dcp_ext.audit.operation import progress_bar
-from dcp_ext.distributed.gloo import Connection
-from dcp_ext.distributed.job import NO_STORE, has_store
+from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT, Connection
+from dcp_ext.distributed.job import LONGEST_WAIT, NO_STORE, has_store, job_timeout
 from dcp_ext.distributed.point_to_point import Peers
-from dcp_ext.distributed.store import NotConnectedError, StoreChannel
+from dcp_ext.distributed.store import STALL_FACTOR, NotConnectedError, StoreChannel
 from dcp_ext.engine.pipeline import Pipeline
 from dcp_ext.engine.read_loop import ReadQueue
 from dcp_ext.engine.resources import Budget
@@ -29,14 +30,24 @@ _READY = "ready"
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    locality: Locality
-    process_group: dist.ProcessGroup | None
-    timeout: float
-    thread_count: int | None
-    memory_limit: int | None
-    progress: bool
+    """What a front end asks of a load. Up to `progress`, these are `CheckpointReader`'s."""
+
+    locality: Locality = "prefer"
+    process_group: dist.ProcessGroup | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    thread_count: int | None = None
+    memory_limit: int | None = None
+    progress: bool = False
+    untransform: Any = None  # stock's `transform_load_stream`, for a planner's targets
     unconnected: str | None = None  # why gloo cannot connect, if the caller knows and has warned
     changes_state: bool = True  # Otherwise a rank need not wait for the others' checks.
+
+    def __post_init__(self) -> None:
+        # Gloo takes no time at all for no limit, and cannot count very far.
+        is_endless = self.timeout > LONGEST_WAIT / STALL_FACTOR
+        object.__setattr__(
+            self, "timeout", job_timeout() if is_endless else max(self.timeout, 1e-3)
+        )
 
 
 @contextmanager
@@ -73,7 +84,7 @@ class Load:
 
     def run(self, items: Sequence[ReadItem], route: Route | None) -> None:
         route = route or self._route_alone(items)
-        route.unfold(self._job.catalog)
+        route.expand(self._job.catalog)
         requests = ReadRequests(self._job, items, route.sources)
         total = sum(request.location.length for request in requests.by_address.values())
         shown = self._options.progress and self._assignment.rank == 0

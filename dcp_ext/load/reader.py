@@ -1,11 +1,10 @@
-"""The storage reader."""
+"""The storage reader: DCP's hooks, as a front end of the load in `planned_load.py`."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NoReturn, get_args
+from typing import Any, get_args
 
 import torch.distributed as dist
 from torch.distributed.checkpoint.filesystem import FileSystemReader
@@ -13,26 +12,22 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.futures import Future
 
-from dcp_ext.audit.operation import Operation
 from dcp_ext.audit.records import LoadReport
 from dcp_ext.compat.internals import ExtensionRegistry
 from dcp_ext.compat.overrides import Overrides
 from dcp_ext.compat.workarounds import (
     DefersMetadataFailure,
     PendingMetadata,
-    attach,
     called_by_dcp_load,
-    detach,
 )
+from dcp_ext.distributed.collective import whole_job
 from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
-from dcp_ext.distributed.job import LONGEST_WAIT, has_store, job_rank, job_size, job_timeout
-from dcp_ext.distributed.store import STALL_FACTOR
+from dcp_ext.distributed.job import has_store
 from dcp_ext.engine.discovery import (
     READ_BY_SUBCLASS,
     Found,
     find_metadata,
     find_safetensors,
-    is_replaced,
 )
 from dcp_ext.engine.endpoint import Endpoint
 from dcp_ext.engine.resources import check_limits
@@ -40,7 +35,6 @@ from dcp_ext.engine.safetensors_catalog import entry_of
 from dcp_ext.errors import (
     CheckpointError,
     CheckpointNotFoundError,
-    CorruptCheckpointError,
     failures_reported,
     report_failure,
 )
@@ -49,23 +43,10 @@ from dcp_ext.format.index import LocationTable
 from dcp_ext.format.manifest import has_manifest, headers_of, inherit_manifest
 from dcp_ext.format.names import INDEX_SUFFIX, is_safetensors
 from dcp_ext.format.transform import with_block_transform
-from dcp_ext.fs.directory import Directory, MissingFileError
+from dcp_ext.fs.directory import Directory
 from dcp_ext.fs.locations import Locations, PathLike, split_name
-from dcp_ext.load.dispatch import (
-    Dispatcher,
-    LoadAssignment,
-    probe_files,
-    problems_with_own_files,
-    second_round,
-)
-from dcp_ext.load.patching import Patching
-from dcp_ext.load.peer_copies import peer_copies
-from dcp_ext.load.planner_targets import PlannerTargets
-from dcp_ext.load.rank_load import Load, LoadOptions, channel_of
-from dcp_ext.load.requests import LoadJob
-from dcp_ext.pauses import autograd_paused, collector_paused
-from dcp_ext.planning.contexts import LoadContext
-from dcp_ext.planning.like_reads import Folded, fold
+from dcp_ext.load.planned_load import LoadSource, PlannedLoad, pending_metadata
+from dcp_ext.load.rank_load import LoadOptions
 from dcp_ext.planning.plans import LocalityLoadPlan
 from dcp_ext.planning.routing import Locality
 from dcp_ext.planning.save_choice import RankView
@@ -75,11 +56,6 @@ _ALL_HOOKS = ("read_metadata", "set_up_storage_reader", *_PLAN_HOOKS)
 
 
 _LEFT_TO_COORDINATOR = CheckpointNotFoundError("The coordinator has found no model.")
-
-
-def _usable(timeout: float) -> float:
-    """Gloo takes no time at all for no limit, and cannot count very far."""
-    return job_timeout() if timeout > LONGEST_WAIT / STALL_FACTOR else max(timeout, 0.001)
 
 
 class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
@@ -130,7 +106,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
         self._options = LoadOptions(
             locality=locality,
             process_group=process_group,
-            timeout=_usable(timeout),
+            timeout=timeout,
             thread_count=thread_count,
             memory_limit=memory_limit,
             progress=progress,
@@ -139,10 +115,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
         self._is_file = False  # a safetensors file or its index
         self._unread: str | None = None  # the safetensors whose headers this rank has not read
         self._overrides = Overrides(self, CheckpointReader)
-        self._context: LoadContext | None = None
-        self._dispatcher: Dispatcher | None = None
-        self._folded: Folded | None = None
-        self._patching: Patching | None = None  # a follower's
+        self._load: PlannedLoad | None = None
         self._metadata_time: tuple[float, float] | None = None
         self._point_at(path)
 
@@ -153,7 +126,16 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         """The checkpoint's metadata. If each rank saved its own, all of theirs, merged."""
-        metadata = self._read_metadata()
+        started, self._found = time.perf_counter(), None
+        self._overrides = Overrides(self, CheckpointReader)
+        try:
+            self._found = self._find()
+        finally:
+            self._metadata_time = (started, time.perf_counter())
+        metadata = self._found.catalog.metadata
+        if not isinstance(metadata, PendingMetadata):
+            metadata.storage_meta = metadata.storage_meta or StorageMeta()
+            metadata.storage_meta.load_id = self.load_id
         expects_dict = self._overrides.any_of("read_metadata") or not called_by_dcp_load()
         if isinstance(metadata.storage_data, LocationTable) and expects_dict:
             metadata.storage_data = metadata.storage_data.expanded()
@@ -165,130 +147,44 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
         if is_coordinator and self._unread and isinstance(metadata, PendingMetadata):
             metadata.resolve()
         super().set_up_storage_reader(metadata, is_coordinator, *args, **kwargs)
-        self._overrides, self._dispatcher = Overrides(self, CheckpointReader), None
-        catalog, (directory, fallback) = self._catalog_of(metadata), self._directories()
+        self._overrides, catalog = Overrides(self, CheckpointReader), self._catalog_of(metadata)
         started, ended = self._metadata_time or (None, None)
         operation = self._begin("load", self.rank, started)
         operation.end_phase("metadata", ended)
-        problems = functools.partial(problems_with_own_files, directory, catalog, self.rank or 0)
-        self._context = LoadContext(
-            catalog,
-            checkpoint=str(self.checkpoint_id) if self._is_file else directory.url,
-            rank=self.rank,
-            reader_checks=not self._overrides.any_of("read_data"),
-            file_problems=list if fallback else problems,
-            on_failure=operation.fail,
-        )
-        attach(metadata, self._context)
-
-    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         assert self._found
         found = _LEFT_TO_COORDINATOR if self._unread else self._found
-        context, rank, items = self._current_context(), self.rank, plan.items
-        items = self._patching.still_wanted(items) if self._patching else items
-        with failures_reported(context.on_failure):
-            catalog, (directory, fallback) = context.catalog, self._directories()
-            view = probe_files(directory, found, catalog, rank, has_fallback=bool(fallback))
-            self._folded = None
-            may_keep_local = isinstance(plan, LocalityLoadPlan) and plan.may_keep_local
-            if may_keep_local and rank is not None and not self._overrides.any_of(*_PLAN_HOOKS):
-                own = set(filter(view.sees, catalog.files_of_rank(rank)))
-                folded = self._folded = fold(items, rank, own, catalog)
-                items, view = folded.others, dataclasses.replace(view, like_reads=folded.summary)
-        return dataclasses.replace(plan, items=items, storage_data=view)
+        options = dataclasses.replace(
+            self._options, untransform=self.transforms.transform_load_stream
+        )
+        source = LoadSource(*self._directories(), found, catalog)
+        self._load = PlannedLoad(source, options, whole_job(), self.rank, operation)
+        self._load.context.reader_checks = not self._overrides.any_of("read_data")
+        if self._is_file:
+            self._load.context.checkpoint = str(self.checkpoint_id)
 
-    @collector_paused
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        is_final = isinstance(plan, LocalityLoadPlan) and plan.may_keep_local
+        with self._current_load() as load:
+            return load.offer(
+                plan, keeps_reads=is_final and not self._overrides.any_of(*_PLAN_HOOKS)
+            )
+
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         if not all(isinstance(plan.storage_data, RankView) for plan in plans):
             return plans  # A subclass has other uses for the field, so each rank reads alone.
-        context = self._current_context()
-        with failures_reported(context.on_failure), self._unless_replaced():
-            self._dispatcher = Dispatcher(
-                plans,
-                self._options.locality,
-                must_vote=self._options.changes_state,
-                may_cut=not (self._patching and context.catalog.bases),
-            )
-            assignments = self._dispatcher.assignments(self._current().id, context.catalog)
-        return [
-            dataclasses.replace(plan, storage_data=assignment)
-            for plan, assignment in zip(plans, assignments, strict=True)
-        ]
+        with self._current_load() as load:
+            return load.route(plans)
 
-    @autograd_paused
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        operation, context, items = self._current(), self._current_context(), plan.items
-        assignment = plan.storage_data
-        if not isinstance(assignment, LoadAssignment):
-            assignment = LoadAssignment(
-                operation.id, operation.rank, job_size(), 1, is_shared=False
-            )
-        dispatcher, self._dispatcher, route = self._dispatcher, None, assignment.route
-        operation.announce(assignment.load_id, assignment.rank, assignment.world_size)
-        folded, self._folded = self._folded, None
-        with (
-            failures_reported(operation.fail),
-            channel_of(assignment, self._options) as channel,
-            self._unless_replaced(),
-        ):
-            if assignment.second_round:
-                assert channel
-                if assignment.rank in assignment.second_round.lagging:
-                    folded = None
-                stall_timeout = STALL_FACTOR * self._options.timeout
-                items, route = second_round(
-                    assignment, channel, context, items, planner, dispatcher, stall_timeout
-                )
-                self.storage_data = context.catalog.metadata.storage_data
-                self._check_same_model(context.catalog)
-            if folded:
-                items = [*folded.items, *items]
-                if route:
-                    route.sources = folded.sources | route.sources
-            detach(context.catalog.metadata)  # They would keep each other alive.
-            operation.end_phase("plan")
-            operation.base = next((base.name for base in context.catalog.bases), None)
-            directory, fallback = self._directories()
-            place = assignment.rank, assignment.world_size, self._options.timeout
-            with peer_copies(
-                route.holders if route else None, channel, directory, *place
-            ) as copies:
-                targets = PlannerTargets(planner, self.transforms.transform_load_stream)
-                targets.check_plan(items, context)
-                job = LoadJob(
-                    context.catalog, directory, fallback, targets.sink_for, operation, copies
-                )
-                job = self._patching.watching(job) if self._patching else job
-                Load(job, assignment, self._options, channel).run(items, route)
-        operation.finish("loaded", final=not self._run_call)
+        with self._current_load() as load:
+            load.read(plan, planner, self._adopt)
+        load.operation.finish("loaded")
         loaded: Future[None] = Future()
         loaded.set_result(None)
         return loaded
 
     def __getstate__(self) -> dict[str, Any]:
-        forgotten = ("_operation", "_found", "_context", "_dispatcher", "_metadata_time")
-        return vars(self) | dict.fromkeys(forgotten)
-
-    def _read_metadata(self) -> Metadata:
-        started, self._found = time.perf_counter(), None
-        self._overrides = Overrides(self, CheckpointReader)
-        try:
-            self._found = self._find()
-        finally:
-            self._metadata_time = (started, time.perf_counter())
-        metadata = self._found.catalog.metadata
-        if not isinstance(metadata, PendingMetadata):
-            metadata.storage_meta = metadata.storage_meta or StorageMeta()
-            metadata.storage_meta.load_id = self.load_id
-        return metadata
-
-    def _metadata_to_plan_with(self) -> Metadata:
-        """What `read_metadata` gives DCP's load, for a caller that takes its place."""
-        started = time.perf_counter()
-        try:
-            return self._read_metadata()
-        except CheckpointError as error:
-            return self._pending_metadata(error, started)
+        return vars(self) | dict.fromkeys(("_operation", "_found", "_load", "_metadata_time"))
 
     def _directories(self) -> tuple[Directory, Directory | None]:
         fallback = self._locations.second_tier
@@ -314,16 +210,17 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
             self.storage_data = self._found.catalog.metadata.storage_data
             return self._found.catalog.metadata
 
-        can_share = job_size() > 1 and has_store() and self._options.locality != "off"
+        can_share = whole_job().size > 1 and has_store() and self._options.locality != "off"
         if not (can_share and called_by_dcp_load()) or self._overrides.any_of(*_ALL_HOOKS):
             return find_safetensors(directory, name)
         self._unread = name
         return Found(Catalog(PendingMetadata(read)), "")
 
-    def _check_same_model(self, catalog: Catalog) -> None:
-        """The coordinator's headers hold for this rank's files only if those are the same."""
-        (directory, _), name, headers = (
-            self._directories(),
+    def _adopt(self, catalog: Catalog) -> None:
+        """Takes another rank's metadata. Its headers hold here only if the files are the same."""
+        self.storage_data = catalog.metadata.storage_data
+        directory, name, headers = (
+            self._directories()[0],
             self._unread,
             headers_of(catalog.metadata),
         )
@@ -336,20 +233,6 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
             raise CheckpointError(
                 f"{directory.url!r} holds another model on this rank than on the coordinator."
             )
-
-    @contextmanager
-    def _unless_replaced(self) -> Iterator[None]:
-        """Files that went with their checkpoint, while it was being loaded, are no damage."""
-        try:
-            yield
-        except (CorruptCheckpointError, MissingFileError) as error:
-            found, (directory, _) = self._found, self._directories()
-            if not (isinstance(found, Found) and is_replaced(directory, found)):
-                raise
-            raise CheckpointNotFoundError(
-                f"The checkpoint at {directory.url!r} was replaced or removed while it was being "
-                "loaded. The state dict may be partly loaded. Load again."
-            ) from error
 
     def _catalog_of(self, metadata: Metadata) -> Catalog:
         """That which was found, unless a subclass has read or rebuilt the metadata itself."""
@@ -367,7 +250,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
 
     def _may_defer(self, error: CheckpointError) -> bool:
         is_local = not isinstance(self.path, str)
-        return isinstance(error, CheckpointNotFoundError) and is_local and job_size() > 1
+        return isinstance(error, CheckpointNotFoundError) and is_local and whole_job().size > 1
 
     def _pending_metadata(self, error: CheckpointError, started: float) -> PendingMetadata:
         self._found = error
@@ -377,24 +260,21 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
                 "LocalityLoadPlanner, which waits for their metadata, or pass fallback=."
             )
         else:
-            operation = self._begin("load", job_rank(), started)
+            operation = self._begin("load", whole_job().rank, started)
             operation.end_phase("metadata")
             report_failure(error, operation.fail)
+        return pending_metadata(error, self._note_failure)
 
-        def fail() -> NoReturn:
-            report_failure(error, self._operation.fail if self._operation else None)
-            raise error
+    def _note_failure(self, error: BaseException) -> None:
+        if self._operation:
+            self._operation.fail(error)
 
-        return PendingMetadata(fail)
-
-    def _current(self) -> Operation:
-        assert self._operation, "set_up_storage_reader comes first"
-        return self._operation
-
-    def _current_context(self) -> LoadContext:
-        context = self._context
-        assert context, "set_up_storage_reader comes first"
-        if (metadata := context.catalog.metadata).storage_data is not self.storage_data:
+    @contextmanager
+    def _current_load(self) -> Iterator[PlannedLoad]:
+        load = self._load
+        assert load, "set_up_storage_reader comes first"
+        if (metadata := load.context.catalog.metadata).storage_data is not self.storage_data:
             metadata.storage_data = self.storage_data  # A subclass has replaced it.
-            context.catalog = Catalog(metadata)
-        return context
+            load.context.catalog = Catalog(metadata)
+        with failures_reported(load.operation.fail):
+            yield load

@@ -21,7 +21,7 @@ from dcp_ext.planning.packing import pack, unpack
 from dcp_ext.planning.sources import Sources, is_per_rank
 
 
-class _Form(NamedTuple):
+class _ReadForm(NamedTuple):
     """One rank's reads of one key: a stored chunk's offsets and number, and a box of it."""
 
     is_local: bool
@@ -30,10 +30,10 @@ class _Form(NamedTuple):
 
 class LikeReads(NamedTuple):
     keys: bytes  # packed: each with the number of its form
-    forms: list[_Form]
+    forms: list[_ReadForm]
 
 
-class Folded(NamedTuple):
+class SortedReads(NamedTuple):
     """A rank's reads, in two parts."""
 
     summary: LikeReads  # of `items`, for the coordinator
@@ -42,7 +42,10 @@ class Folded(NamedTuple):
     others: list[ReadItem]  # of each rank's own values, which the coordinator gets as they are
 
 
-def fold(items: Iterable[ReadItem], rank: int, own_files: Set[str], catalog: Catalog) -> Folded:
+def sort_reads(
+    items: Iterable[ReadItem], rank: int, own_files: Set[str], catalog: Catalog
+) -> SortedReads:
+    """Settles the reads that a rank's own files hold whole, and groups keys that are read alike."""
     own_copies, sources, kept, others = catalog.copies_in_rank(rank), {}, [], []
     by_key, foreign = defaultdict(list), set()
     for item in items:
@@ -64,10 +67,12 @@ def fold(items: Iterable[ReadItem], rank: int, own_files: Set[str], catalog: Cat
         key: forms.setdefault((key not in foreign, tuple(reads)), len(forms))
         for key, reads in by_key.items()
     }
-    return Folded(LikeReads(pack(keys), [_Form(*each) for each in forms]), kept, sources, others)
+    return SortedReads(
+        LikeReads(pack(keys), [_ReadForm(*each) for each in forms]), kept, sources, others
+    )
 
 
-def unfold(
+def reads_to_route(
     summaries: Sequence[LikeReads | None],
     others: Sequence[Sequence[ReadItem]],
     catalog: Catalog,
@@ -80,8 +85,8 @@ def unfold(
     foreign: dict[bytes, set[int]] = defaultdict(set)
     for each in ranks:
         foreign[each.keys].update(n for n, form in enumerate(each.forms) if not form.is_local)
-    unfolded = {i.storage_index.fqn for of in others for i in of if not is_per_rank(i, catalog)}
-    routed = unfolded.union(
+    listed = {i.storage_index.fqn for of in others for i in of if not is_per_rank(i, catalog)}
+    routed = listed.union(
         key for packed, at in foreign.items() if at for key, n in lists[packed].items() if n in at
     )
     if not routed:
@@ -94,11 +99,11 @@ def unfold(
             kinds[key] = numbered.setdefault((kinds.get(key), at, number), len(numbered))
     key_groups = {key: [key] for key in kinds}
     if (table := table_of(catalog.metadata.storage_data)) is not None:
-        tied = _tied_keys(table, {*kinds, *unfolded})
+        tied = _tied_keys(table, {*kinds, *listed})
         routed |= tied if routed & tied else set()
         storage, alike = _Storage(table, catalog, all_see_all), defaultdict(list)
         for key in filter(routed.__contains__, kinds):
-            is_apart = key in tied or key in unfolded
+            is_apart = key in tied or key in listed
             alike[key if is_apart else (kinds[key], storage.kind_of(key))].append(key)
         key_groups = {keys[0]: keys for keys in alike.values()}
     wanted = {

@@ -21,7 +21,7 @@ from dcp_ext.compat.workarounds import (
     without_wrapped_hooks,
     wrap_hooks,
 )
-from dcp_ext.distributed.job import job_rank
+from dcp_ext.distributed.collective import whole_job
 from dcp_ext.errors import StateMismatchError, failures_reported, some_of, warn
 from dcp_ext.format.catalog import without_mesh
 from dcp_ext.format.tree_spec import encoded_tree_spec
@@ -176,7 +176,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
             context = self._context()
             self._check_reads(self._checks_for(plan.items, context))
             if not context.reader_checks:
-                check_coverage(self.state_dict, plan.items, context.catalog, context.checkpoint)
+                check_coverage(self.state_dict, plan.items, context)
         return plan
 
     def _check_reads(self, checks: TargetChecks) -> None:
@@ -194,7 +194,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
     def _context(self) -> LoadContext:
         assert self.metadata is not None, "set_up_planner comes first"
         if self._load is None or self._load.catalog.metadata is not self.metadata:
-            self._load = LoadContext.of(self.metadata)
+            self._load = LoadContext.of(self.metadata, whole_job())
         return self._load
 
     def _plan(self, context: LoadContext) -> LocalityLoadPlan:
@@ -203,7 +203,8 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         named = [k for k in entries if without_mesh(k) == k] if catalog.mesh_keys else entries
         saved_keys = saved_keys_by_name(named, self._rename)
         self._conform(context, saved_keys)
-        reads, meshes = ReadPlanner(catalog, self.allow_lossy_cast), MeshChoice(catalog)
+        reads = ReadPlanner(catalog, self.allow_lossy_cast)
+        meshes = MeshChoice(catalog, context.group)
         targets, sources, items = self._targets, {}, []
         for key in self.state_dict:
             saved_key = targets.wanted[key].key if key in targets.wanted else saved_keys.get(key)
@@ -236,9 +237,9 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
 
     def _undeclare(self, sources: dict[str, str], reads: ReadPlanner) -> None:
         """A job that has just declared its shards can still load what it saved before."""
-        targets = self.state_dict
+        targets, size = self.state_dict, self._context().group.size
         declared = (key for key in sources if is_declared_shard(targets[key]))
-        if keys := [key for key in declared if reads.was_undeclared(sources[key], targets[key])]:
+        if keys := [k for k in declared if reads.was_undeclared(sources[k], targets[k], size)]:
             targets.update({key: targets[key].detach() for key in keys})
             warn(
                 f"{some_of(keys)} are declared as shards, but were saved as whole tensors, so each "
@@ -265,9 +266,9 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         # A subclass that picks or places values itself knows nothing of new containers.
         hooks = ("set_up_planner", "load_bytes", *_PLAN_HOOKS, *_TENSOR_HOOKS)
         kept = {key for key, saved in saved_keys.items() if key == saved} if self._rename else None
-        trees, rank = None, job_rank() if context.rank is None else context.rank
+        trees, rank = None, context.group.rank if context.rank is None else context.rank
         if not self._overrides.any_of(*hooks):
-            trees = SavedTrees(context.catalog, rank, kept, trust_pickle=self._trust_pickle)
+            trees = SavedTrees(context, rank, kept, trust_pickle=self._trust_pickle)
         choose = same_form if context.reader_checks else new_tensor
         # Stock's reader does not tell the rank, which matters if the ranks' containers differ.
         is_certain = encoded_tree_spec(metadata, context.rank) != b""

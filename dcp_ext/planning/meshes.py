@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from dcp_ext.distributed.job import job_rank
+from dcp_ext.distributed.collective import RankGroup
 from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.format.catalog import Catalog, mesh_key
 from dcp_ext.planning.replicas import RankStateInfo, differing_keys
@@ -63,14 +63,15 @@ class MeshRead(NamedTuple):
 class MeshChoice:
     """Gives each target the tensor of the mesh that had the same lowest rank, or else the first."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, group: RankGroup) -> None:
         self.reads: list[MeshRead] = []
-        self._keys, self._meshes = catalog.mesh_keys, Meshes()
+        self._keys, self._meshes = catalog.mesh_keys, Meshes(group.job_ranks)
+        self._rank = group.rank
 
     def saved_key(self, key: str, target: object) -> str:
         if key not in self._keys:
             return key
-        mesh, _ = self._meshes.of(target) or (job_rank(), 1)
+        mesh, _ = self._meshes.of(target) or (self._rank, 1)
         own = mesh_key(key, mesh)
         self.reads.append(read := MeshRead(key, mesh, own if own in self._keys[key] else key))
         return read.saved_key

@@ -17,10 +17,10 @@ from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 from torch.distributed.tensor import DTensor
 
 from dcp_ext.compat.internals import global_shape, is_whole_tensor
-from dcp_ext.distributed.job import job_size
 from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.format.catalog import Catalog, whole_index
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
+from dcp_ext.planning.contexts import LoadContext
 from dcp_ext.planning.meshes import MeshChoice
 from dcp_ext.planning.sources import AnyValue, WholeValue
 from dcp_ext.tensors.boxes import Box, box_of, fill
@@ -140,12 +140,12 @@ class ReadPlanner:
         origin, kind = torch.Size([0] * len(lengths)), LoadItemType.BYTE_IO
         return [AnyValue(kind, MetadataIndex(key), origin, index, origin, lengths, False, borrowed)]
 
-    def was_undeclared(self, saved_key: str, target: torch.Tensor) -> bool:
+    def was_undeclared(self, saved_key: str, target: torch.Tensor, world_size: int) -> bool:
         """Whether this declared shard was saved as a tensor of its own."""
         entry = self._catalog.tensor_entry(saved_key)
         if entry is None or entry.size == global_shape(target):
             return False
-        is_like = entry.size == target.shape and self._catalog.world_size == job_size()
+        is_like = entry.size == target.shape and self._catalog.world_size == world_size
         return is_like or saved_key in self._per_rank_keys
 
     def _fits(self, key: str, target: Any, entry: TensorStorageMetadata) -> bool:
@@ -207,10 +207,10 @@ def _whole_value(key: str, stored: MetadataIndex, target: Any) -> WholeValue:
 
 
 def check_coverage(
-    state_dict: Mapping[str, Any], items: Sequence[ReadItem], catalog: Catalog, url: str | None
+    state_dict: Mapping[str, Any], items: Sequence[ReadItem], context: LoadContext
 ) -> None:
-    """For reads that other code has planned for this flat `state_dict`. Stock leaves holes."""
-    planned = defaultdict(list)
+    """Raises if the reads that other code has planned leave holes in this flat `state_dict`."""
+    catalog, planned = context.catalog, defaultdict(list)
     for item in items:
         box = Box(tuple(item.dest_offsets), tuple(item.lengths))
         planned[item.dest_index.fqn, item.dest_index.offset].append(box)
@@ -226,7 +226,7 @@ def check_coverage(
         # If all of it is stored, the planner has chosen to read less.
         and not fill(list(map(box_of, entry.chunks)), entry.size.numel())
     ]
-    read, meshes = {item.storage_index.fqn for item in items}, MeshChoice(catalog)
+    read, meshes = {item.storage_index.fqn for item in items}, MeshChoice(catalog, context.group)
     misplaced = [
         key
         for key, target in state_dict.items()
@@ -234,7 +234,7 @@ def check_coverage(
         or _is_misplaced(key, target, planned)
     ]
     if holes or misplaced:
-        raise Mismatches(holes=holes, misplaced=misplaced).error(url)
+        raise Mismatches(holes=holes, misplaced=misplaced).error(context.checkpoint)
 
 
 def _is_misplaced(key: str, target: Any, planned: Mapping[tuple[str, Any], list[Box]]) -> bool:

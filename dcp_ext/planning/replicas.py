@@ -39,7 +39,7 @@ class RankStateInfo:
     shard_fingerprints: dict[str, dict[tuple[int, ...], int]] = field(default_factory=dict)
     meshes: dict[str, int] = field(default_factory=dict)
     parameters: frozenset[str] = frozenset()  # among the keys that have fingerprints
-    rank: int = 0  # in the job, as meshes count
+    rank: int = 0  # as `Meshes` counts
     sole_size: int = 0  # the bytes of its sole shards, which are not among its items
 
 

@@ -185,7 +185,7 @@ class Route:
         places = [each.place_of(rank, n) for each in links for n in range(len(each.receiver_sets))]
         return {each for parent, rest in places for each in (parent, *rest) if each is not None}
 
-    def unfold(self, catalog: Catalog) -> None:
+    def expand(self, catalog: Catalog) -> None:
         """Gives each key its own pieces. In the order of the files, they take few requests."""
         keys_in = functools.cache(unpack)
 

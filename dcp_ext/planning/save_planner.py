@@ -23,7 +23,8 @@ from dcp_ext.compat.workarounds import (
     without_wrapped_hooks,
     wrap_hooks,
 )
-from dcp_ext.distributed.job import job_rank, job_size, this_node
+from dcp_ext.distributed.collective import RankGroup, whole_job
+from dcp_ext.distributed.job import this_node
 from dcp_ext.errors import UntrustedPickleError, failures_reported, some_of, warn
 from dcp_ext.format.catalog import own_alias, replica_alias, without_mesh
 from dcp_ext.format.tree_spec import attach_tree_specs, encode_tree_spec
@@ -99,7 +100,6 @@ class LocalitySavePlanner(DefaultSavePlanner):
         )
         self._replicas = replicas
         self._caches_plans = enable_plan_caching
-        self._own_cache: PlanCache | None = None  # in place of its class's
         self._cached: CachedPlanning | None = None
         self._sole_items: list[WriteItem] = []
         self._tree_spec: bytes | None = None
@@ -123,7 +123,9 @@ class LocalitySavePlanner(DefaultSavePlanner):
         self._cached = None
         # A subclass may choose other items than last time, for which it has to see them.
         if self._caches_plans and not self._overrides.any_of(*_PLAN_HOOKS):
-            self._cached = CachedPlanning(self._own_cache or plan_cache_of(self, PlanCache))
+            self._cached = CachedPlanning(
+                self._context.plan_cache or plan_cache_of(self, PlanCache)
+            )
         with lean_flattening(self, has_sharded_tensor(state_dict)):
             super().set_up_planner(state_dict, storage_meta, is_coordinator)
         self._tree_spec = encode_tree_spec(state_dict, self.mappings) if self.mappings else None
@@ -132,9 +134,9 @@ class LocalitySavePlanner(DefaultSavePlanner):
         with failures_reported(self._context.on_failure):
             plan = LocalityPlan.of(self._unshortened_local_plan())
             self.plan = plan = dataclasses.replace(plan, state_info=self._state_info(plan.items))
-            keys = (
-                sole_keys(self.state_dict, plan.state_info.ties) if self._not_overridden else set()
-            )
+            keys = set()
+            if self._not_overridden:
+                keys = sole_keys(self.state_dict, plan.state_info.ties, self._group.size)
             self._sole_items = [item for item in plan.items if item.index.fqn in keys]
             same = self._cached.shorten(plan, keys) if self._cached else None
             return same or self._without_sole_items(plan, keys)
@@ -168,12 +170,12 @@ class LocalitySavePlanner(DefaultSavePlanner):
 
     def finish_plan(self, new_plan: SavePlan) -> SavePlan:
         is_ours = isinstance(new_plan, LocalityPlan | SamePlan)
-        if job_size() > 1 and self.is_coordinator and not is_ours:
+        if self._group.size > 1 and self.is_coordinator and not is_ours:
             _warn_of_rebuilt_plan("create_global_plan")
         plan = self._cached.restore(new_plan) if self._cached else LocalityPlan.of(new_plan)
         sole = [i for i in self._sole_items if i.index.fqn not in plan.not_sole and planned_size(i)]
         self._has_added_copies = True
-        items = [*_copies_to_write(plan), *sole, *plan.items]
+        items = [*_copies_to_write(plan, self._context), *sole, *plan.items]
         return super().finish_plan(dataclasses.replace(plan, items=items))
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
@@ -200,6 +202,14 @@ class LocalitySavePlanner(DefaultSavePlanner):
         return without_wrapped_hooks(vars(self)) | forgotten
 
     @property
+    def _group(self) -> RankGroup:
+        return self._context.group or whole_job()
+
+    def _sees_all(self, plans: list[LocalityPlan]) -> bool:
+        """Whether these are all ranks' plans. Under use_collectives=False each rank has its own."""
+        return len(plans) > 1 or self._group.size == 1
+
+    @property
     def _not_overridden(self) -> bool:
         hooks = (*_PLAN_HOOKS, "_create_global_plan", "_dedup_save_plans")
         return self._context.not_overridden and not self._overrides.any_of(*hooks)
@@ -219,7 +229,9 @@ class LocalitySavePlanner(DefaultSavePlanner):
             if self._context.on_unwritten:
                 self._context.on_unwritten(new_plan, error)
             raise
-        copies = [] if self._has_added_copies else _copies_to_write(LocalityPlan.of(new_plan))
+        if self._has_added_copies:
+            return plan
+        copies = _copies_to_write(LocalityPlan.of(new_plan), self._context)
         return dataclasses.replace(plan, items=[*copies, *plan.items]) if copies else plan
 
     def _unshortened_local_plan(self) -> SavePlan:
@@ -259,7 +271,8 @@ class LocalitySavePlanner(DefaultSavePlanner):
                 for plan, items in zip(local, sole.others, strict=True)
             ]
         )
-        metadata = Metadata(describe_writes([plan.items for plan in plans], sole.entries))
+        items, is_complete = [plan.items for plan in plans], self._sees_all(local)
+        metadata = Metadata(describe_writes(items, sole.entries, is_complete=is_complete))
         if self.flatten_state_dict:
             metadata.planner_data = self.mappings | sole.paths if sole.paths else {}
             for plan in reversed(plans):
@@ -281,8 +294,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
             else of_rank
             for of_rank, own in zip(items, by_mesh, strict=True)
         ]
-        # Under use_collectives=False, another rank may hold different values under the two keys.
-        sees_all = len(plans) > 1 or job_size() == 1
+        sees_all = self._sees_all(plans)  # Another rank may hold different values under two keys.
         if ties := common_ties(items, [of_rank.ties for of_rank in infos]) if sees_all else {}:
             differing = differing_keys(infos).union(*by_mesh)
             ties = {key: original for key, original in ties.items() if key not in differing}
@@ -309,7 +321,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
         ]
 
     def _state_info(self, items: list[WriteItem]) -> RankStateInfo:
-        has_peers = job_size() > 1
+        has_peers = self._group.size > 1
         tensors, fingerprints, object_sizes, untrusted = {}, {}, {}, []
         for item in items:
             if item.type == WriteItemType.SHARD:
@@ -343,14 +355,14 @@ class LocalitySavePlanner(DefaultSavePlanner):
             shard_fingerprints=shard_fingerprints,
             meshes=meshes,
             parameters=frozenset(key for key in compared if is_parameter(self.state_dict[key])),
-            rank=job_rank(),
+            rank=self._group.rank,
         )
 
     def _shard_info(
         self, items: list[WriteItem]
     ) -> tuple[dict[str, dict[tuple[int, ...], int]], dict[str, int]]:
         """A mesh of all ranks vouches for its replicas. Any other shard may have a namesake."""
-        known, ranks, meshes, shards = Meshes(), job_size(), {}, {}
+        known, ranks, meshes, shards = Meshes(self._group.job_ranks), self._group.size, {}, {}
         for item in items:
             key, value = item.index.fqn, self.state_dict.get(item.index.fqn)
             mesh = known.of(value) if item.type == WriteItemType.SHARD else None
@@ -417,10 +429,13 @@ def _untrusted_tensors(state_dict: dict[str, Any]) -> list[str]:
     return untrusted
 
 
-def _copies_to_write(plan: LocalityPlan) -> list[WriteItem]:
-    """They go first in a plan. Then their offsets agree on all ranks, and their tables compress."""
+def _copies_to_write(plan: LocalityPlan, context: SaveContext) -> list[WriteItem]:
+    """The rank's replicas and own values, under their aliases.
+
+    They go first in a plan. Then their offsets agree on all ranks, and their tables compress.
+    """
     # File writers hand out a name prefix. Others, such as Hugging Face's, cannot hold copies.
-    if not hasattr(plan.storage_data, "prefix"):
+    if not (context.not_overridden or hasattr(plan.storage_data, "prefix")):
         if keys := [item.index.fqn for item in plan.own_values]:
             warn(
                 f"The values of {some_of(keys)} differ between ranks, and this storage writer "

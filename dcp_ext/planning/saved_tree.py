@@ -11,7 +11,7 @@ import torch
 from dcp_ext.compat.internals import global_shape, is_whole_tensor
 from dcp_ext.compat.workarounds import attach, attached
 from dcp_ext.errors import UntrustedPickleError, some_of, warn
-from dcp_ext.format.catalog import Catalog, address_of
+from dcp_ext.format.catalog import address_of
 from dcp_ext.format.tree_spec import (
     KINDS,
     PICKLED,
@@ -22,6 +22,7 @@ from dcp_ext.format.tree_spec import (
     tree_spec_of,
     unpickled_kind,
 )
+from dcp_ext.planning.contexts import LoadContext
 from dcp_ext.tensors.tree import KeyPath, children, dotted, flattened, leaves
 from dcp_ext.tensors.views import identity, is_dense
 
@@ -83,10 +84,10 @@ class SavedTrees:
     """`kept` has the saved keys that are not renamed, or is None if that is all of them."""
 
     def __init__(
-        self, catalog: Catalog, rank: int, kept: Container[str] | None, *, trust_pickle: bool
+        self, context: LoadContext, rank: int, kept: Container[str] | None, *, trust_pickle: bool
     ) -> None:
-        self.catalog, self.rank, self.kept = catalog, rank, kept
-        self.trust_pickle = trust_pickle
+        self.catalog, self.rank, self.kept = context.catalog, rank, kept
+        self.trust_pickle, self.has_peers = trust_pickle, context.group.size > 1
         self._specs: dict[bytes | None, TreeSpec] = {}
         self._roots: dict[int, Saved] = {}
         self._filled: dict[Hashable, Hashable] = {}

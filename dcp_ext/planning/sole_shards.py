@@ -13,7 +13,6 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.tensor import DTensor, Shard
 
 from dcp_ext.compat.internals import layout_key
-from dcp_ext.distributed.job import job_size
 from dcp_ext.planning.packing import pack, unpack
 from dcp_ext.tensors.tree import KeyPath
 
@@ -38,23 +37,24 @@ class Pooled(NamedTuple):
     others: list[list[WriteItem]]  # each rank's remaining items, to be planned like any
 
 
-def sole_keys(state_dict: Mapping[str, Any], ties: Mapping[str, str]) -> set[str]:
+def sole_keys(state_dict: Mapping[str, Any], ties: Mapping[str, str], world_size: int) -> set[str]:
+    """The keys of the tensors that are split over all ranks."""
     verdicts: dict[Hashable, bool] = {None: False}
     keys = set()
-    for key, value in state_dict.items() if job_size() > 1 else ():
+    for key, value in state_dict.items() if world_size > 1 else ():
         if (layout := layout_key(value)) not in verdicts:
-            verdicts[layout] = _is_split_over_all(value)
+            verdicts[layout] = _is_split_over_all(value, world_size)
         if verdicts[layout]:
             keys.add(key)
     return keys - {*ties, *ties.values()}
 
 
-def _is_split_over_all(tensor: DTensor) -> bool:
+def _is_split_over_all(tensor: DTensor, world_size: int) -> bool:
     mesh, placements = tensor.device_mesh, enumerate(tensor.placements)
     are_cuts = (
         type(p) is Shard or (p.is_replicate() and mesh.size(at) == 1) for at, p in placements
     )
-    return mesh.size() == job_size() and tensor.numel() > 0 and all(are_cuts)
+    return mesh.size() == world_size and tensor.numel() > 0 and all(are_cuts)
 
 
 def pool(by_rank: Sequence[SoleShards | None]) -> Pooled:

@@ -20,7 +20,6 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.tensor import DTensor
 
 from dcp_ext.compat.internals import global_shape, is_whole_tensor, layout_key, local_tensor
-from dcp_ext.distributed.job import job_size
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.tensors.boxes import box_of, fill, overlap
 from dcp_ext.tensors.shards import local_chunks, packing_of
@@ -83,7 +82,10 @@ def _form(value: Any) -> Hashable | None:
 
 
 def describe_writes(
-    items: Sequence[Sequence[WriteItem]], sole: Mapping[str, TensorStorageMetadata]
+    items: Sequence[Sequence[WriteItem]],
+    sole: Mapping[str, TensorStorageMetadata],
+    *,
+    is_complete: bool,
 ) -> dict[str, STORAGE_TYPES]:
     """The metadata's entries for all ranks' items. Like tensors share one list of chunks."""
     entries: dict[str, STORAGE_TYPES] = dict(sole)
@@ -112,7 +114,7 @@ def describe_writes(
             f"Cannot save {some_of(dict.fromkeys(conflicts))}: the ranks' shards differ in the "
             "whole tensor's shape, or some rank's value is no shard."
         )
-    _share_and_check_chunks(entries, is_complete=len(items) > 1 or job_size() == 1)
+    _share_and_check_chunks(entries, is_complete=is_complete)
     return entries
 
 

@@ -1,38 +1,26 @@
-"""One save at a time on a thread of its own, which may hand it to DCP's background process."""
+"""Runs one save at a time on a thread of its own, and sees that its failure is never lost."""
 
 import atexit
 import ctypes
-import functools
 import multiprocessing
 import os
-import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable
-from multiprocessing import resource_tracker, util
-from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.checkpoint import Metadata, SavePlanner, StorageWriter, async_save
-from torch.distributed.checkpoint.staging import BlockingAsyncStager
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
-from dcp_ext.compat.internals import background_process
 from dcp_ext.errors import CheckpointError
-from dcp_ext.save.slab import SharedSnapshot
-from dcp_ext.threads import Call, Flag
-
-LINE: list[Flag] = []  # the saves that wait for the process, which is the whole program's
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+from dcp_ext.threads import Call
 
 
 class Background:
-    """Those that have the same `group`, a user's, take turns on it."""
+    """A `Checkpointer`'s background saves. Those with the same coordination `group` take turns."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self._call: Call[None] | None = None
-        self._group = group
+        self.group = group
         self._worker: threading.Thread | None = None
 
     @property
@@ -44,27 +32,19 @@ class Background:
         """Whether this is the work's own thread, which a user's callback runs on."""
         return self._worker is threading.current_thread()
 
-    def start(self, work: Callable[[], None], line: list[Flag] | None = None) -> None:
-        """Without a thread to be had, it does the work at once.
+    def start(self, work: Callable[[], None]) -> None:
+        """Begins `work`, or does it at once if no thread is to be had."""
 
-        Works in one `line` run in the order of these calls, which a lock would not ensure.
-        """
-        earlier = [done for done in line or () if not done.is_set]
-
-        def in_turn() -> None:
-            for done in earlier:
-                done.wait()
+        def as_worker() -> None:
             try:
                 self._worker = threading.current_thread()
                 work()
             finally:
                 self._worker = None
 
-        call = Call(in_turn)
+        call = Call(as_worker)
         try:
             _unheard.add(self)
-            if line is not None:
-                line[:] = [*earlier, call.done]
             if not call.start("save"):
                 call.run()
             self._call = call
@@ -81,12 +61,12 @@ class Background:
             call.join()
 
     def await_turn(self) -> None:
-        sharing = [each for each in list(_unheard) if self._group and each._group is self._group]
+        sharing = [each for each in list(_unheard) if self.group and each.group is self.group]
         for each in (self, *sharing):
             each.join()
 
     def failure(self) -> Exception | None:
-        """That of the last work, which has ended, until it is forgotten."""
+        """The failure of the last work, which has ended, until it is forgotten."""
         error = self._call.error if self._call else None
         if error is None or isinstance(error, Exception):
             return error
@@ -149,59 +129,3 @@ def _report_unheard() -> bool:
 # Runs before Python shuts down the executors that storage clients and DCP's process type need.
 threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_unheard.clear)  # A data loader's worker has no such thread.
-
-
-class _Staged(BlockingAsyncStager):
-    def __init__(self, snapshot: SharedSnapshot) -> None:
-        self._snapshot = snapshot
-
-    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        return self._snapshot
-
-
-def save_in_process(
-    snapshot: SharedSnapshot,
-    writer: StorageWriter,
-    planner: SavePlanner,
-    group: dist.ProcessGroup | None,
-) -> Metadata:
-    # Ctrl-C and a scheduler's signals go to the process too, and DCP never starts another. It
-    # inherits this thread's mask.
-    resource_tracker.ensure_running()  # Starting this later would clear the mask.
-    _end_process_at_exit()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-    try:
-        future: Any = async_save(
-            {},
-            storage_writer=writer,
-            planner=planner,
-            process_group=group,
-            async_checkpointer_type=AsyncCheckpointerType.PROCESS,
-            async_stager=_Staged(snapshot),
-        )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    try:
-        metadata: Metadata = future.result()
-    except (ConnectionError, RuntimeError) as error:
-        has_died = isinstance(error, ConnectionError) or "process is dead" in str(error)
-        what = "has died" if has_died else f"has lost those of the other ranks ({error})"
-        raise CheckpointError(
-            f"DCP's background process {what}, and it starts no other. Save with "
-            "background=False, or with background_type='thread'."
-        ) from error
-    return metadata
-
-
-@functools.cache
-def _end_process_at_exit() -> None:
-    """multiprocessing would send it SIGTERM, and then wait for it forever."""
-
-    def end() -> None:
-        for done in LINE:
-            done.wait()
-        if process := background_process():
-            process.kill()
-            process.join()
-
-    util.Finalize(None, end, exitpriority=0)

@@ -1,22 +1,23 @@
 """A training run's checkpoints: numbered steps, resuming, retention and background saves."""
 
 import functools
-import json
 import operator
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from types import TracebackType
-from typing import Any, Literal, NamedTuple, SupportsIndex, TypeVar
+from typing import Any, Literal, SupportsIndex, TypeVar
 
 import torch.distributed as dist
 from typing_extensions import Unpack
 
 from dcp_ext.audit.operation import RunCall
 from dcp_ext.audit.records import StepReport
-from dcp_ext.compat.internals import all_groups, has_cpu_backend
-from dcp_ext.distributed.collective import main_failure
-from dcp_ext.distributed.job import job_size
+from dcp_ext.compat.internals import all_groups
+from dcp_ext.distributed.collective import RankGroup, as_our_errors, main_failure
+from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
+from dcp_ext.distributed.job import default_group
+from dcp_ext.distributed.private_group import PrivateRankGroup
 from dcp_ext.drop_in.options import CheckpointerOptions, Options
 from dcp_ext.errors import (
     AccessDeniedError,
@@ -31,44 +32,35 @@ from dcp_ext.errors import (
 from dcp_ext.format.manifest import MAX_DELTAS
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.fs.locations import PathLike
-from dcp_ext.run.background import LINE, Background
+from dcp_ext.run.background import Background
 from dcp_ext.run.following import Follower
 from dcp_ext.run.job import Job
 from dcp_ext.run.late_mirror import LateMirror
 from dcp_ext.run.loading import Followed, Sizes, load_by_rank, restore_state
 from dcp_ext.run.restoring import Restored, Restoring
 from dcp_ext.run.retention import Retention, check_count, non_finite_notice
-from dcp_ext.run.run_files import MAX_INFO_SIZE, StepRecord
+from dcp_ext.run.run_files import StepRecord
+from dcp_ext.run.save_plan import StepPlan, plan_step
 from dcp_ext.run.saving import Saving
 from dcp_ext.run.scan import Run, Scan, TierName, merged
 from dcp_ext.run.schedule import Schedule
 from dcp_ext.run.tiers import Tiers
 from dcp_ext.save.base import BaseCopy
-from dcp_ext.save.slab import SharedSnapshot
+from dcp_ext.save.process import WriterProcess
+from dcp_ext.save.rank_files import RankItems
+from dcp_ext.save.rank_save import RunWriter, run_here
 from dcp_ext.save.staging import Stager
-from dcp_ext.state import rng as generators
 from dcp_ext.state import state_tree
-from dcp_ext.state.finite import non_finite_weights
 
 T = TypeVar("T")
 
 _MOST_LOOKS = 100  # at a run whose steps expire while it is being listed
-_MOST_KEYS_RECORDED = 3  # of weights that are not finite
 _REFUSED = {
     "fallback": "it restores from mirror=",
     "base": "it chooses each step's base under max_deltas=",
     "overwrite": "it never replaces a step that the job has not saved or restored",
     "flatten_state_dict": "it always flattens",
 }
-
-
-class _Collected(NamedTuple):
-    """What one rank has taken from the arguments of `save`."""
-
-    plain: dict[str, Any]
-    shared: SharedSnapshot | None
-    info: Any
-    non_finite: list[str]
 
 
 class Checkpointer:
@@ -91,9 +83,10 @@ class Checkpointer:
         mirror_every: Upload steps to `mirror` in the background, at least this many steps apart.
         max_deltas: Up to this many steps after a full one store only what has changed.
         on_commit: Gets the `StepReport` of each save, on every rank.
-        background_type: Whether background saves are written by a `"thread"`, or by DCP's
+        background_type: Whether background saves are written by a `"thread"`, or by a
             `"process"`, which does not compete with training for the interpreter.
-        coordination_group: A group of all ranks that training does not use, in place of the
+        group: The ranks that take part; by default, all. Disjoint groups are independent.
+        coordination_group: A group of the same ranks that training does not use, in place of the
             private gloo group.
         options: Of `CheckpointWriter`, `CheckpointReader` and the two planners. `mirror` is a
             second root, which restores fall back on.
@@ -116,6 +109,7 @@ class Checkpointer:
         max_deltas: int | None = None,
         on_commit: Callable[[StepReport], object] | None = None,
         background_type: Literal["thread", "process"] = "thread",
+        group: dist.ProcessGroup | None = None,
         coordination_group: dist.ProcessGroup | None = None,
         **options: Unpack[CheckpointerOptions],
     ) -> None:
@@ -124,8 +118,7 @@ class Checkpointer:
                 f"background_type must be 'thread' or 'process', not {background_type!r}"
             )
         self._in_process = background_type == "process"
-        if coordination_group is not None:
-            _check_group(coordination_group, needs_cpu=self._in_process)
+        _check_groups(group, coordination_group)
         check_count("mirror_every", mirror_every)
         if mirror_every and options.get("mirror") is None:
             raise ValueError("mirror_every needs mirror=, the root to upload to.")
@@ -138,13 +131,17 @@ class Checkpointer:
         if on_commit is not None and not callable(on_commit):
             raise TypeError(f"on_commit must be a function, not {type(on_commit).__name__}")
         self._retention = Retention(keep_last, keep_every, keep_best, best_by, best_mode)
-        self._schedule = Schedule(save_every, save_interval, stop_on, stop_at)
         self._tiers = Tiers(root, options, is_mirror_late=bool(mirror_every))
         self._keeps_buffers = options.get("cache_staged_state_dict", True)
         checked = Options("Checkpointer", options, _REFUSED, self._tiers.root.path)
-        self._job = Job(self._tiers, checked, coordination_group)
+        find_members = default_group if group is None else lambda: group
+        timeout = options.get("timeout", DEFAULT_TIMEOUT)
+        ranks = PrivateRankGroup(find_members, coordination_group, timeout)
+        self._job = Job(self._tiers, checked, ranks)
+        self._schedule = Schedule(ranks, save_every, save_interval, stop_on, stop_at)
         self._background = Background(coordination_group)
         self._stager: Stager | None = None
+        self._process: WriterProcess | None = None
         self._max_deltas = max_deltas or 0
         keeps_base = max_deltas and self._keeps_buffers and not self._in_process
         self._base_copy = BaseCopy() if keeps_base else None
@@ -154,7 +151,7 @@ class Checkpointer:
         )
         self._on_commit = on_commit
         self._report: StepReport | None = None
-        self._schedule.install_handlers()
+        self._schedule.open()
         weakref.finalize(self, _release, self._schedule, self._late_mirror).atexit = False
 
     @property
@@ -172,16 +169,11 @@ class Checkpointer:
 
         It waits neither for the other ranks nor for a background save.
         """
-
-        def job_id() -> str:
-            if not self._job.group.job_id:
-                self._together(lambda: "should_save", lambda: None)
-            return self._job.group.job_id
-
+        if self._schedule.needs_agreement and not self._job.group.job_id:
+            self._together(lambda: "should_save", lambda: None)
         seconds = self._report.seconds if self._report else 0
         return self._schedule.should_save(
             _number(step),
-            job_id,
             seconds,
             is_saving=self._background.is_running,
             upload_seconds=self._late_mirror.seconds_to_close() if self._late_mirror else 0,
@@ -203,47 +195,21 @@ class Checkpointer:
             background: Return as soon as the state is copied. A failure is raised by the next call.
                 If that is `save`, it saves first.
         """
-        job, started = self._job, time.perf_counter()
+        started = time.perf_counter()
 
-        def collect() -> _Collected:
-            plain = state_tree.expanded(state)
-            non_finite = non_finite_weights(state, plain)
-            plain[generators.key_of(job.group.rank)] = generators.capture()
-            as_json = _as_json(info)
-            self._retention.check_info(as_json)
-            plain, shared = self._snapshot(plain) if background else (plain, None)
-            return _Collected(plain, shared, as_json, non_finite)
+        def describe() -> str:
+            return f"save({_number(step)}, background={bool(background)})"
 
         def save() -> BaseException | None:
-            earlier = self._meet(
-                lambda: f"save({_number(step)}, background={bool(background)})", state, is_save=True
-            )
-            if earlier:
+            if earlier := self._meet(describe, state, is_save=True):
                 logger.error("An earlier background save has failed: %s", earlier)
-            if background and self._in_process:
-                job.group.check_gloo()  # The processes connect by themselves, and would hang.
-            (plain, shared, as_json, _), non_finite = self._collect_together(collect)
-            of_job = job, self._retention, self._late_mirror, self._max_deltas, self._base_copy
-            saving = Saving(*of_job, _number(step), as_json, non_finite, shared)
-            self._background.forget()
-
-            call = RunCall(
-                saving.step, started, time.perf_counter() - started if background else None
-            )
-
-            def write() -> None:
-                self._note("save", call, saving.run(plain, call))
-                job.group.end_call()
-
-            def write_and_tell() -> None:
-                self._telling_ranks(write, in_background=True)
-                self._tell_of_commit()
-
+            call = RunCall(_number(step), started)
+            plan = plan_step(self._job, call, state, info, self._retention)
             if background:
-                work = job.group.for_another_thread(write_and_tell)
-                self._background.start(work, LINE if saving.shared else None)
+                self._save_in_background(call, plan)
             else:
-                write()
+                self._background.forget()
+                self._store(call, plan, run_here)
             return earlier
 
         earlier = self._call(save)
@@ -408,6 +374,8 @@ class Checkpointer:
         if not self._calls:  # Otherwise this is a signal handler, and that call goes on after it.
             try:
                 self._stager, self._base_copy = None, self._base_copy and BaseCopy()
+                if self._process:
+                    self._process.close()
                 self._job.close()
                 if self._late_mirror:
                     self._late_mirror.close(timeout, self._schedule.stop_at)
@@ -416,6 +384,7 @@ class Checkpointer:
         self.wait()
 
     def __enter__(self) -> "Checkpointer":
+        self._schedule.open()
         return self
 
     def __exit__(
@@ -528,30 +497,37 @@ class Checkpointer:
 
         return self._call(call)
 
-    def _collect_together(
-        self, collect: Callable[[], _Collected]
-    ) -> tuple[_Collected, tuple[str, ...]]:
-        """Also returns some keys that are not finite on any rank. Only those take another round."""
-        group, own = self._job.group, list[_Collected]()
+    def _store(self, call: RunCall, plan: StepPlan, run_writer: RunWriter) -> None:
+        of_job = self._job, self._retention, self._late_mirror, self._max_deltas, self._base_copy
+        self._note("save", call, Saving(*of_job, call, plan, run_writer).run())
+        self._job.group.end_call()
 
-        def count_non_finite() -> list[int]:
-            own.append(collect())
-            return [len(own[0].non_finite)]
+    def _save_in_background(self, call: RunCall, plan: StepPlan) -> None:
+        group = self._job.group
+        items, run_writer = group.run(functools.partial(self._snapshot, plan.items))
+        plan = plan._replace(items=items)
+        call = call._replace(blocked_seconds=time.perf_counter() - call.started)
 
-        def first_keys(by_rank: list[list[str]]) -> tuple[str, ...]:
-            return tuple(sorted(set[str]().union(*by_rank))[:_MOST_KEYS_RECORDED])
+        def store_and_tell() -> None:
+            self._telling_ranks(lambda: self._store(call, plan, run_writer), in_background=True)
+            self._tell_of_commit()
 
-        if group.all_reduce(count_non_finite, 1) == [0]:
-            return own[0], ()
-        return own[0], group.gather(lambda: own[0].non_finite[:_MOST_KEYS_RECORDED], first_keys)
+        self._background.forget()
+        self._background.start(group.for_another_thread(store_and_tell))
 
-    def _snapshot(self, state: dict[str, Any]) -> tuple[dict[str, Any], SharedSnapshot | None]:
-        """Also packed for the background process, if that is to write it."""
-        is_shared = self._in_process and self._job.group.process_group is not None
+    @as_our_errors()
+    def _snapshot(self, items: RankItems) -> tuple[RankItems, RunWriter]:
+        """Copies this rank's items, and starts the background process if that is to write them."""
+        is_shared = self._in_process and self._job.group.members is not None
         stager = self._stager or Stager(keeps_buffers=True, is_shared=is_shared)
         self._stager = stager if self._keeps_buffers else None
-        snapshot, slab = stager.snapshot(state), stager.slab
-        return snapshot, SharedSnapshot(snapshot, slab) if is_shared and slab else None
+        named = [(i.index.fqn, read()) for i, read in zip(items.items, items.reads, strict=True)]
+        items = items.with_data(stager.snapshot_of(named))
+        if not (is_shared and stager.slab):
+            return items, run_here
+        if not (self._process and self._process.is_alive):
+            self._process = WriterProcess(self._background.join)
+        return items, functools.partial(self._process.run, stager.slab)
 
     def _look(self, step: int | None) -> Run:
         """At `step`, or at all. If there are none, it makes sure that nothing was changing."""
@@ -603,12 +579,16 @@ def _check_timeout(timeout: object) -> None:
         raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
 
 
-def _check_group(group: object, *, needs_cpu: bool) -> None:
-    is_group = group in all_groups()
-    if not is_group or dist.get_process_group_ranks(group) != list(range(job_size())):  # type: ignore[arg-type]
-        raise ValueError("coordination_group must be a live group of all ranks, in their order.")
-    if needs_cpu and not has_cpu_backend(group):  # type: ignore[arg-type]
-        raise ValueError("background_type='process' needs a coordination_group with gloo.")
+def _check_groups(group: Any, coordination_group: Any) -> None:
+    if group is not None and group not in all_groups():
+        raise ValueError("group must be a live process group that this rank is in.")
+    if coordination_group is not None and (
+        coordination_group not in all_groups()
+        or RankGroup(coordination_group).job_ranks != RankGroup(group or default_group()).job_ranks
+    ):
+        raise ValueError(
+            "coordination_group must be a live group of all ranks that take part, in order."
+        )
 
 
 def _check_state(state: object) -> None:
@@ -617,14 +597,3 @@ def _check_state(state: object) -> None:
     list(state_tree.statefuls(state))  # refuses one that is out of reach
     if taken := [key for key in state if str(key).startswith(RNG_KEY_PREFIX)]:
         raise ValueError(f"Checkpointer keeps RNG state under the keys {some_of(taken)}.")
-
-
-def _as_json(info: Any) -> Any:
-    """A copy, as `info` will come back."""
-    try:
-        text = json.dumps(info)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise TypeError(f"info must be JSON: {error}. For a tensor, use .item().") from None
-    if len(text) > MAX_INFO_SIZE:
-        raise ValueError(f"info has over {MAX_INFO_SIZE} bytes. Put large values in the state.")
-    return json.loads(text)

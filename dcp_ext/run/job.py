@@ -1,10 +1,9 @@
 """What a job's saves and restores share: its ranks, and where it stands in its run."""
 
+import functools
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from typing import TypeVar
-
-import torch.distributed as dist
+from typing import TypeAlias, TypeVar
 
 from dcp_ext.distributed.collective import RankGroup
 from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
@@ -23,14 +22,18 @@ from dcp_ext.run.scan import Run
 from dcp_ext.run.tiers import Tiers
 
 _Own = TypeVar("_Own")
+_Combined = TypeVar("_Combined")
 _Shared = TypeVar("_Shared")
+# What rank 0 tells of work that it has done alone: the result, what it has seen, and its warnings.
+_News: TypeAlias = tuple[_Shared, StorageError | None, Run, list[str]]
 
 
 class Job:
-    def __init__(self, tiers: Tiers, options: Options, given: dist.ProcessGroup | None) -> None:
-        self.tiers, self.options = tiers, options
+    """One rank's view of a run, kept from one call of its `Checkpointer` to the next."""
+
+    def __init__(self, tiers: Tiers, options: Options, group: PrivateRankGroup) -> None:
+        self.tiers, self.options, self.group = tiers, options, group
         self.timeout: float = options.given.get("timeout", DEFAULT_TIMEOUT)
-        self.group = PrivateRankGroup(given, self.timeout)
         self.leaders = DirectoryLeaders(self.group, tiers)
         self.history = History(tiers.root.url)
         self.on_other_nodes = Run()  # for a rank that looks at the run alone
@@ -72,24 +75,42 @@ class Job:
         """Runs the leaders' `work` on all ranks, or on rank 0 `alone`, which tells the rest."""
         if not alone or self.group.size == 1:
             return work()
-
-        def work_alone() -> tuple[_Shared, StorageError | None, Run, list[str]]:
-            self.leaders.group = RankGroup(None, is_alone=True)
-            try:
-                return work(), self.mirror_outage, self.on_other_nodes, self._warnings
-            finally:
-                self.leaders.group = self.group
-
-        self._warnings = []
         if self.group.rank:
             self.leaders.stand_down()
-        result, self.mirror_outage, self.on_other_nodes, warnings = self.group.broadcast(work_alone)
+        return self._heard(self.group.broadcast(lambda: self._work_alone(work)))
+
+    def gather_and_lead(
+        self,
+        step: Callable[[], _Own],
+        combine: Callable[[list[_Own]], _Combined],
+        work: Callable[[_Combined], _Shared],
+        *,
+        alone: bool,
+    ) -> _Shared:
+        """A `gather`, and then `lead` with its result. Rank 0 `alone` answers both at once."""
+        if not alone or self.group.size == 1:
+            return work(self.group.gather(step, combine))
+
+        def combine_and_work(results: list[_Own]) -> _News[_Shared]:
+            return self._work_alone(functools.partial(work, combine(results)))
+
+        return self._heard(self.group.gather(step, combine_and_work))
+
+    def _work_alone(self, work: Callable[[], _Shared]) -> _News[_Shared]:
+        self.leaders.group, self._warnings = RankGroup(None), []
+        try:
+            return work(), self.mirror_outage, self.on_other_nodes, self._warnings
+        finally:
+            self.leaders.group = self.group
+
+    def _heard(self, news: _News[_Shared]) -> _Shared:
+        result, self.mirror_outage, self.on_other_nodes, warnings = news
         for message in warnings if self.group.rank else ():
             warn(message)
         return result
 
     def warn(self, message: str) -> None:
-        """On every rank, even from work that rank 0 does alone."""
+        """Warns on every rank, even from work that rank 0 does alone."""
         if self.leaders.group is not self.group:
             self._warnings.append(message)
         warn(message)

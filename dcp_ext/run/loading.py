@@ -1,8 +1,7 @@
 """The loading of a step that has been found: into a user's state, or as every rank saved it."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,15 +9,27 @@ from torch import nn
 from torch.distributed.checkpoint import LoadPlan
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from dcp_ext.audit.operation import RunCall
+from dcp_ext.audit.operation import Operation, RunCall
 from dcp_ext.compat.internals import has_cpu_backend
-from dcp_ext.distributed.collective import as_ours
+from dcp_ext.distributed.collective import as_our_errors
+from dcp_ext.engine.discovery import find_metadata
+from dcp_ext.engine.endpoint import new_operation
 from dcp_ext.engine.resources import Budget
-from dcp_ext.errors import CheckpointError, StateMismatchError, some_of, warn
+from dcp_ext.errors import (
+    CheckpointNotFoundError,
+    StateMismatchError,
+    some_of,
+    warn,
+)
+from dcp_ext.format.catalog import Catalog
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
+from dcp_ext.fs.directory import Directory
+from dcp_ext.fs.locations import Locations
 from dcp_ext.load.patching import HeldSave, Patching, keys_to_load_whole
-from dcp_ext.load.reader import CheckpointReader
+from dcp_ext.load.planned_load import LoadSource, PlannedLoad, pending_metadata
+from dcp_ext.load.rank_load import LoadOptions
 from dcp_ext.planning.load_planner import LocalityLoadPlanner
+from dcp_ext.planning.plans import LocalityLoadPlan
 from dcp_ext.planning.renaming import renamed
 from dcp_ext.planning.saved_tree import Adapter
 from dcp_ext.run.job import Job
@@ -38,6 +49,17 @@ class Followed:
     open_paths: list[KeyPath] | None = None
 
 
+class Folders(NamedTuple):
+    """The paths of a step's folder, and of its copy in the mirror."""
+
+    path: str
+    fallback: str | None = None
+
+    def open(self, locations: Locations) -> tuple[Directory, Directory | None]:
+        fallback = locations.open(self.fallback, self.path) if self.fallback else None
+        return locations.open(self.path, self.path), fallback
+
+
 class Sizes(NamedTuple):
     """Summed over the ranks."""
 
@@ -51,7 +73,7 @@ class OpenStep:
     job: Job
     number: int
     world_size: int  # of the job that saved it
-    reader: Callable[..., CheckpointReader]
+    find_folders: Callable[[], Folders]  # on this rank
     started: float  # the call that loads it
     base_step: int | None
 
@@ -92,79 +114,82 @@ class OpenStep:
                 sizes = list(map(operator.add, sizes, more))
             group.run(finish)
         except BaseException as error:
-            if load.reader and load.reader._operation:
-                load.reader._operation.fail(error)
+            if load.operation:
+                load.operation.fail(error)
             raise
-        assert load.reader
-        load.reader._current().end_phase("apply")
-        load.reader._current().finish("loaded")
+        assert load.operation
+        load.operation.end_phase("apply")
+        load.operation.finish("loaded")
         return Sizes(sizes[0], sizes[1], self.base_step)
 
 
 @dataclass
 class _Load:
-    """The steps of `dcp.load` on one rank, apart, so that other work can share their rounds."""
+    """Drives a planner and a `PlannedLoad` step by step, so that other work can share rounds."""
 
     step: OpenStep
     new_planner: Callable[[], LocalityLoadPlanner]
     call: RunCall | None = None
     patching: Patching | None = None
-    is_preview: bool = False
-    reader: CheckpointReader | None = None
+    is_preview: bool = False  # The load itself reads these values again, and is the one logged.
+    operation: Operation | None = None  # from `plan` on
 
     @property
     def budget(self) -> Budget:
-        assert self.reader
-        options = self.reader._options
+        options = self._options()
         return Budget.of(options.memory_limit, options.thread_count, 1, remote=False)
 
+    @as_our_errors()
     def plan(self, target: dict[Any, Any]) -> LoadPlan:
-        rank = self.step.job.group.rank
-        reader, planner = self.reader, self._planner = self._open(), self.new_planner()
-        with _as_our_errors():
-            metadata = reader._metadata_to_plan_with()
-            planner.set_up_planner(target, metadata, rank == 0)
-            reader.set_up_storage_reader(metadata, rank == 0, rank=rank, use_collectives=True)
-            return reader.prepare_local_plan(planner.create_local_plan())
+        self._load, self._planner = self._open(), self.new_planner()
+        metadata, is_coordinator = self._load.context.catalog.metadata, not self.step.job.group.rank
+        self._planner.set_up_planner(target, metadata, is_coordinator)
+        plan = self._planner.create_local_plan()
+        return self._load.offer(plan, keeps_reads=isinstance(plan, LocalityLoadPlan))
 
+    @as_our_errors()
     def route(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        assert self.reader
-        with _as_our_errors():
-            return self.reader.prepare_global_plan(self._planner.create_global_plan(plans))
+        return self._load.route(self._planner.create_global_plan(plans))
 
+    @as_our_errors()
     def read(self, plan: LoadPlan) -> tuple[int, int]:
         """Returns this rank's raw and stored bytes."""
-        assert self.reader
-        with _as_our_errors():
-            self.reader.read_data(self._planner.finish_plan(plan), self._planner)
-        report = self.reader.report
+        self._load.read(self._planner.finish_plan(plan), self._planner)
+        self._load.operation.finish("loaded", final=not self.call)
+        report = self._load.operation.load_report()
         return (report.raw_bytes, report.needed_bytes) if report else (0, 0)
 
     def read_together(self, plan: LoadPlan) -> list[int]:
         return self.step.job.group.all_reduce(lambda: self.read(plan), 2)
 
-    def _open(self) -> CheckpointReader:
-        job, group = self.step.job, self.step.job.group
-        # The load itself reads a preview's values again, and is the one to be logged.
-        options: dict[str, Any] = {"audit": None, "progress": False} if self.is_preview else {}
-        if group.given is not None and has_cpu_backend(group.given):
-            options["process_group"] = job.options.given.get("process_group") or group.given
-        reader = self.step.reader(**options)
-        reader._run_call, reader._patching = self.call, self.patching
-        reader._options = replace(
-            reader._options, unconnected=group.unconnected, changes_state=not self.is_preview
+    def _open(self) -> PlannedLoad:
+        job, group, folders = self.step.job, self.step.job.group, self.step.find_folders()
+        locations = job.options.locations(folders.fallback, is_audited=not self.is_preview)
+        self.operation = new_operation(
+            self, "load", folders.path, locations, group.rank, run_call=self.call
         )
-        return reader
+        source = _find(*folders.open(locations), has_peers=group.size > 1)
+        self.operation.end_phase("metadata")
+        options = self._options()
+        return PlannedLoad(source, options, group, group.rank, self.operation, self.patching)
+
+    def _options(self) -> LoadOptions:
+        group = self.step.job.group
+        options = self.step.job.options.for_load(unconnected=group.unconnected)
+        if group.given is not None and has_cpu_backend(group.given) and not options.process_group:
+            options = replace(options, process_group=group.given)
+        return replace(options, progress=False, changes_state=False) if self.is_preview else options
 
 
-@contextmanager
-def _as_our_errors() -> Iterator[None]:
+def _find(directory: Directory, fallback: Directory | None, *, has_peers: bool) -> LoadSource:
+    """A rank on a node with an empty disk plans later, with another rank's metadata."""
     try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise as_ours(error) from error
+        found = find_metadata(directory, fallback)
+    except CheckpointNotFoundError as error:
+        if not (directory.is_local and has_peers):
+            raise
+        return LoadSource(directory, fallback, error, Catalog(pending_metadata(error)))
+    return LoadSource(directory, fallback, found, found.catalog)
 
 
 def restore_state(

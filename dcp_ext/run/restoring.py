@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dcp_ext.distributed.store import STALL_FACTOR
 from dcp_ext.engine.discovery import committed_save_id, find_metadata
@@ -20,11 +20,10 @@ from dcp_ext.errors import (
 from dcp_ext.format import names
 from dcp_ext.format.manifest import RunStep
 from dcp_ext.fs.directory import MissingFileError
-from dcp_ext.load.reader import CheckpointReader
 from dcp_ext.run import run_files
 from dcp_ext.run.history import finished
 from dcp_ext.run.job import Job
-from dcp_ext.run.loading import OpenStep, Sizes
+from dcp_ext.run.loading import Folders, OpenStep, Sizes
 from dcp_ext.run.run_files import RECORD, StepRecord
 from dcp_ext.run.scan import TIERS, Run, TierName
 
@@ -161,9 +160,9 @@ class Restoring:
         assert record
 
         def load_from(saved: _Saved) -> Sizes:
-            reader = functools.partial(self._reader, record, run, saved.save_id, saved.tier)
+            folders = functools.partial(self._folders, record, run, saved.save_id, saved.tier)
             world_size = saved.world_size or record.world_size
-            return load(OpenStep(job, step, world_size, reader, self.started, saved.base_step))
+            return load(OpenStep(job, step, world_size, folders, self.started, saved.base_step))
 
         try:
             sizes = load_from(saved)
@@ -218,7 +217,8 @@ class Restoring:
 
         def read() -> _Saved | CheckpointError:
             try:
-                found = find_metadata(*self._reader(record, run, None, tier)._directories())
+                folders = self._folders(record, run, None, tier)
+                found = find_metadata(*folders.open(self.job.options.locations(folders.fallback)))
             except _MAY_BE_A_RACE as error:
                 return error
             manifest = found.catalog.manifest
@@ -241,18 +241,17 @@ class Restoring:
             raise saved
         return saved
 
-    def _reader(
-        self, record: StepRecord, run: Run, save_id: str | None, tier: TierName, **options: Any
-    ) -> CheckpointReader:
+    def _folders(
+        self, record: StepRecord, run: Run, save_id: str | None, tier: TierName
+    ) -> Folders:
         root, in_mirror = self.job.tiers.root, self._path_in_mirror(record, run)
         if tier == "mirror":
-            return self.job.options.make(CheckpointReader, path=in_mirror, **options)
+            assert in_mirror
+            return Folders(in_mirror)
         name = run.name_of(record, "root")
         if root.is_local and self._is_stale(name, record, save_id):
             name = run.free_name(record.step, "root")
-        return self.job.options.make(
-            CheckpointReader, path=root.path_of(name), fallback=in_mirror, **options
-        )
+        return Folders(root.path_of(name), in_mirror)
 
     def _is_stale(self, name: str, record: StepRecord, save_id: str | None) -> bool:
         """A node that was away may have an abandoned or an earlier save under that name."""

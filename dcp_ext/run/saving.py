@@ -4,25 +4,19 @@ import dataclasses
 import functools
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from datetime import timedelta
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch.distributed as dist
-from torch.distributed.checkpoint import SavePlan, SavePlanner
-from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.metadata import StorageMeta
 
 from dcp_ext.audit.operation import RunCall
-from dcp_ext.compat.internals import save_plain_state, set_timeout
-from dcp_ext.distributed.collective import unwrapped
-from dcp_ext.distributed.job import job_timeout
+from dcp_ext.distributed.collective import as_our_errors
+from dcp_ext.engine.endpoint import new_operation
 from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError, some_of, warn
 from dcp_ext.format.manifest import RunStep
-from dcp_ext.fs.locations import split_name
+from dcp_ext.fs.locations import shown
 from dcp_ext.planning.results import Results
-from dcp_ext.planning.save_planner import LocalitySavePlanner
-from dcp_ext.run.background import save_in_process
 from dcp_ext.run.chains import NextBase, chains_with, choose_base
 from dcp_ext.run.history import finished, unfinished
 from dcp_ext.run.job import Job
@@ -31,67 +25,21 @@ from dcp_ext.run.leaders import Names
 from dcp_ext.run.loading import Sizes
 from dcp_ext.run.retention import Retention, non_finite_notice
 from dcp_ext.run.run_files import StepRecord, step_of
+from dcp_ext.run.save_plan import StepPlan
 from dcp_ext.run.scan import TIERS, Run
 from dcp_ext.run.step_folder import RemovalPlan
 from dcp_ext.run.timelines import Timeline
 from dcp_ext.save.base import BaseCopy, UnusableBaseError
-from dcp_ext.save.rank_save import SaveOptions
-from dcp_ext.save.slab import SharedSnapshot
-from dcp_ext.save.staging import release
-from dcp_ext.save.writer import CheckpointWriter
+from dcp_ext.save.rank_files import SaveAssignment
+from dcp_ext.save.rank_save import RankSaveInfo, Role, RunWriter, Save
 
 _COMMITTED_EXAMINED = 3  # Unfinished saves are found on the way down to them.
 _LATER = 0.001  # seconds
 
 
-@dataclass
-class _Committed(StorageMeta):
-    """In the metadata that DCP returns, which is all that comes back from its process."""
-
-    sizes: Sizes = field(kw_only=True)
-
-
-class _StepWriter(CheckpointWriter):
-    run_step: RunStep
-    may_number_from_zero: bool
-    has_one_directory: bool
-    base_copy: BaseCopy | None
-    process_timeout: float | None = None  # for the group of DCP's background process
-
-    def abandon(self, error: BaseException) -> None:
-        if self._save:
-            self._save.abandon(error)
-
-    def _write(self, plan: SavePlan, planner: SavePlanner) -> Results:
-        try:
-            return super()._write(plan, planner)
-        finally:
-            if self.process_timeout:  # The process keeps each request until the next arrives.
-                release(getattr(planner, "state_dict", {}))
-
-    def _commit(self, metadata: Metadata, results: Sequence[Results]) -> None:
-        super()._commit(metadata, results)
-        files = [file for of_rank in results for file in of_rank.files]
-        raw, stored = sum(each.raw_size for each in results), sum(file.size for file in files)
-        is_delta = any(file.is_delta for file in files)
-        base_step = step_of(split_name(self._base)[1]) if self._base and is_delta else None
-        # DCP would send every rank all ranks' locations.
-        lean = Metadata({}, storage_meta=_Committed(sizes=Sizes(raw, stored, base_step)))
-        metadata.__dict__ = vars(lean)
-
-    def _save_options(self, is_coordinator: bool) -> SaveOptions:
-        if self.process_timeout and (group := dist.group.WORLD) is not None:
-            set_timeout(group, timedelta(seconds=self.process_timeout))
-        return dataclasses.replace(
-            super()._save_options(is_coordinator),
-            run_step=self.run_step,
-            may_number_from_zero=self.may_number_from_zero,
-            has_one_directory=self.has_one_directory,
-            base_copy=self.base_copy,
-        )
-
-
 class _StepOptions(NamedTuple):
+    """Where and how the ranks are to write."""
+
     run_step: RunStep
     name: str  # of its folder. Each rank has the root's path by itself.
     mirror_name: str | None
@@ -113,39 +61,43 @@ class _Begun(NamedTuple):
 
 @dataclass(frozen=True)
 class Saving:
+    """One rank's part in storing a planned step."""
+
     job: Job
     retention: Retention
     late_mirror: LateMirror | None
     max_deltas: int
     base_copy: BaseCopy | None
-    step: int
-    info: Any
-    non_finite: tuple[str, ...]  # some keys of the weights that are not finite
-    shared: SharedSnapshot | None  # if DCP's background process is to write the state
+    call: RunCall
+    plan: StepPlan
+    run_writer: RunWriter  # here, or in the background process
 
-    def run(self, state: dict[str, Any], call: RunCall) -> Sizes:
+    @property
+    def step(self) -> int:
+        return self.call.step
+
+    def run(self) -> Sizes:
         job, late_mirror = self.job, self.late_mirror
-        lead = functools.partial(job.lead, alone=job.leaders.elect() == {0})
-        begun: _Begun = lead(self._begin)
+        begun = job.lead(self._begin, alone=self._has_one_directory())
         try:
             if late_mirror:
                 late_mirror.before_save(self.step, has_rolled_back=begun.has_rolled_back)
-            sizes = self._write_delta_or_full(state, begun.options, call, begun.base)
+            sizes, record = self._write_delta_or_full(begun)
         except BaseException:
             job.leaders.tidy_alone(begun.names)
             raise
         if late_mirror:  # It must hold its step before retention acts.
-            record = lead(lambda: self._finish(begun, sizes))
             late_mirror.after_save(record, begun.names["root"], begun.run)
-            lead(lambda: self._remove_expired(begun, record))
-        else:
-            lead(lambda: self._remove_expired(begun, self._finish(begun, sizes)))
+            job.lead(lambda: self._remove_expired(begun, record), alone=self._has_one_directory())
         return sizes
+
+    def _has_one_directory(self) -> bool:
+        return self.job.leaders.elect() == {0}
 
     def _begin(self) -> _Begun:
         job, leaders, step = self.job, self.job.leaders, self.step
         before, run = self._make_room()
-        record, base = leaders.group.broadcast(lambda: self._plan(before or run, run))
+        record, base = leaders.group.broadcast(lambda: self._record_and_base(before or run, run))
         # A delta may need an earlier save of the step, so that is not overwritten.
         is_careful = bool(self.max_deltas) or any(step in each.bases for each in run.rollbacks)
         names = {tier: run.name_to_save_as(step, tier, beside=is_careful) for tier in TIERS}
@@ -168,16 +120,12 @@ class Saving:
         )
         return _Begun(run, record, names, options, _if_there(base, now), bool(before), failure)
 
-    def _finish(self, begun: _Begun, sizes: Sizes) -> StepRecord:
+    def _finish(self, begun: _Begun, sizes: Sizes) -> tuple[Sizes, StepRecord]:
+        """The leaders' work after the commit."""
         job, step, record = self.job, self.step, begun.record
         if record.bases and sizes.base_step is None:
             record = self._as_full(record, begun.run)
-        try:
-            is_there = job.leaders.finish(record, begun.names)
-        except BaseException:
-            job.leaders.tidy_alone(begun.names)
-            raise
-        if not is_there:
+        if not job.leaders.finish(record, begun.names):
             raise self._removed()
         job.history.head = record
         if record.non_finite and not job.history.is_diverged:
@@ -189,7 +137,9 @@ class Saving:
                 f"Step {step} has committed in {job.tiers.root.url!r}, but the mirror did not "
                 f"get it. {failure}"
             )
-        return record
+        if not self.late_mirror:
+            self._remove_expired(begun, record)
+        return sizes, record
 
     def _make_room(self) -> tuple[Run | None, Run]:
         """Returns the run as it was before a rollback, if there is one, and as it is now."""
@@ -233,22 +183,22 @@ class Saving:
         """What retention must know of this step, while the run is still being examined."""
         previous = self.job.history.latest(run)
         last_finite = None
-        if previous and self.non_finite:
+        if previous and self.plan.non_finite:
             last_finite = previous.step if previous.is_known_finite else previous.last_finite_step
         return StepRecord(
             id="",
             step=self.step,
             created=time.time(),
             world_size=self.job.group.size,
-            info=self.info,
+            info=self.plan.info,
             policy=self.retention,
             root=self.job.tiers.root.url,
             omitted_rules=self.retention.omitted_rules(previous, self.step),
-            non_finite=self.non_finite,
+            non_finite=self.plan.non_finite,
             last_finite_step=last_finite,
         )
 
-    def _plan(self, before: Run, run: Run) -> tuple[StepRecord, NextBase | None]:
+    def _record_and_base(self, before: Run, run: Run) -> tuple[StepRecord, NextBase | None]:
         job, step, base, draft = self.job, self.step, None, self._draft(run)
         if self.max_deltas:
             base = choose_base(run, job.tiers.root.open(), step, job.group.size, self.max_deltas)
@@ -303,47 +253,57 @@ class Saving:
             "saved. Another job saves later steps there."
         )
 
-    def _write_delta_or_full(
-        self, state: dict[str, Any], step: _StepOptions, call: RunCall, base: NextBase | None
-    ) -> Sizes:
+    def _write_delta_or_full(self, begun: _Begun) -> tuple[Sizes, StepRecord]:
         try:
-            return self._write(state, step, call, base)
+            return self._write(begun)
         except UnusableBaseError as error:
             warn(f"Step {self.step} is saved in full, and not as a delta. {error}")
-        return self._write(state, step._replace(from_zero=False), call, None)
+        options = begun.options._replace(from_zero=False)
+        return self._write(begun._replace(options=options, base=None))
 
-    def _write(
-        self, state: dict[str, Any], step: _StepOptions, call: RunCall, base: NextBase | None
-    ) -> Sizes:
-        job, group, shared = self.job, self.job.group, self.shared
-        writer = job.options.make(
-            _StepWriter,
-            path=job.tiers.root.path_of(step.name),
-            mirror=step.mirror_name and job.tiers["mirror"].path_of(step.mirror_name),
-            overwrite=step.overwrite,
-            base=job.tiers.root.path_of(base.name) if base else None,
-        )
-        writer.run_step, writer.may_number_from_zero = step.run_step, step.from_zero
-        writer._run_call, writer.base_copy = call, self.base_copy
-        writer.process_timeout = job_timeout() if shared else None
-        writer.has_one_directory = not shared and job.leaders.elect() == {0}
-        caches = job.options.given.get("enable_plan_caching", not shared)
-        planner = job.options.make(LocalitySavePlanner, enable_plan_caching=caches)
-        planner._own_cache = None if shared else job.plan_cache
+    def _write(self, begun: _Begun) -> tuple[Sizes, StepRecord]:
+        """Takes the save through its steps, and ends with `_finish`."""
+        job, plan, save = self.job, self.plan, self._new_save(begun)
+
+        @as_our_errors()
+        def assign(infos: list[RankSaveInfo]) -> list[SaveAssignment]:
+            return save.assign_ranks(infos, plan.locator)
+
+        @as_our_errors()
+        def write() -> Results:
+            return save.write(plan.items, assignment, self.run_writer)
+
+        @as_our_errors()
+        def commit(results: list[Results]) -> Sizes:
+            path = job.tiers.root.path_of(begun.options.name)
+            plan.metadata.storage_meta = StorageMeta(shown(path), save_id=save.operation.id)
+            save.commit(plan.metadata, results)
+            return _sizes(results, begun.base)
+
         try:
-            with unwrapped(group.rank):
-                if shared:
-                    metadata = save_in_process(shared, writer, planner, group.process_group)
-                else:
-                    no_dist = group.process_group is None
-                    metadata = save_plain_state(
-                        state, writer, group.process_group, no_dist=no_dist, planner=planner
-                    )
+            assignment = job.group.scatter(as_our_errors()(save.prepare), assign)
+            finish = functools.partial(self._finish, begun)
+            return job.gather_and_lead(write, commit, finish, alone=self._has_one_directory())
         except BaseException as error:
-            writer.abandon(error)
+            save.abandon(error)
             raise
-        assert isinstance(metadata.storage_meta, _Committed)
-        return metadata.storage_meta.sizes
+
+    def _new_save(self, begun: _Begun) -> Save:
+        job, step, rank = self.job, begun.options, self.job.group.rank
+        path = job.tiers.root.path_of(step.name)
+        mirror = job.tiers["mirror"].path_of(step.mirror_name) if step.mirror_name else None
+        options = job.options.for_save(
+            overwrite=step.overwrite,
+            base=job.tiers.root.path_of(begun.base.name) if begun.base else None,
+            base_copy=self.base_copy,
+            in_background=self.call.blocked_seconds is not None,
+            run_step=step.run_step,
+            may_number_from_zero=step.from_zero,
+            has_one_directory=self._has_one_directory(),
+        )
+        locations = job.options.locations(mirror)
+        operation = new_operation(self, "save", path, locations, rank, run_call=self.call)
+        return Save(path, locations, options, Role(rank, is_coordinator=rank == 0), operation)
 
     def _remove_expired(self, begun: _Begun, record: StepRecord) -> None:
         job, step, run = self.job, self.step, begun.run
@@ -379,8 +339,17 @@ class Saving:
             )
 
 
+def _sizes(results: list[Results], base: NextBase | None) -> Sizes:
+    files = [file for of_rank in results for file in of_rank.files]
+    base_step = step_of(base.name) if base and any(file.is_delta for file in files) else None
+    return Sizes(sum(each.raw_size for each in results), sum(f.size for f in files), base_step)
+
+
 def _if_there(base: NextBase | None, run: Run) -> NextBase | None:
-    """A remover marks a folder and then reads the later records. So one sees the other."""
+    """`base`, unless it is being removed.
+
+    A remover marks a folder and then reads the later records. A save does the reverse.
+    """
     folders = [f for f in run.folders if base and f.name == base.name and f.tier == "root"]
     is_there = any(f.status == "committed" for f in folders)
     return base if is_there and not any(f.is_being_removed for f in folders) else None

@@ -76,6 +76,10 @@ class Upload:
         return self._stop.is_set
 
     @property
+    def ended(self) -> Flag:
+        return self._thread.done
+
+    @property
     def seconds(self) -> float:
         """How long its latest attempt took, or has run so far. Only the committer knows."""
         return max(0.0, min(self._ended, time.monotonic()) - self._began)
@@ -86,7 +90,7 @@ class Upload:
 
     def start(self, earlier: "Upload | None") -> None:
         """After `earlier` has ended, which may be in the middle of a slow request."""
-        before = earlier._thread.done if earlier else None
+        before = earlier.ended if earlier else None
 
         def work() -> None:
             if before:
@@ -199,8 +203,9 @@ class Upload:
         channel.put(f"round {number}", (split_name(save.folder.url)[1], save.id, copy.name))
         self._rounds += 1
         self._send(save, copy.folder)
-        for rank in self._helpers:
-            if failure := channel.get(f"round {number}/{rank}", math.inf, self._stop):
+        failures = channel.gather(f"round {number}", self._helpers, math.inf, self._stop)
+        for rank, failure in zip(self._helpers, failures, strict=True):
+            if failure:
                 raise CheckpointError(f"On rank {rank}: {failure}")
 
     def _help(self) -> None:
@@ -213,10 +218,10 @@ class Upload:
                 if (save := StoredSave(self._source(source))).id != save_id:
                     raise CheckpointError("Its directory holds another save of the step.")
                 self._send(save, self._mirror().child(name))
-                channel.put(f"round {number}/{self._rank}", None)
+                channel.give(f"round {number}", self._rank, None)
             except Exception as error:
                 self._check_wanted()
-                channel.put(f"round {number}/{self._rank}", str(error) or repr(error))
+                channel.give(f"round {number}", self._rank, str(error) or repr(error))
 
     def _send(self, save: StoredSave, folder: Directory) -> None:
         chunk_size = min(MESSAGE_SIZE, self._memory_limit // 8)

@@ -8,10 +8,9 @@ its own sign and then looks for the other's, so that at least one of them sees t
   looks for its intent. So either the save does not commit, or its files are not removed.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 
-from dcp_ext.distributed.job import job_size
 from dcp_ext.engine.discovery import committed_save_id, read_catalog
 from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError, logger, some_of
 from dcp_ext.format import names
@@ -47,6 +46,18 @@ class Claim:
 
     def has_marker(self) -> bool:
         return self.directory.size(self._marker) is not None
+
+    def check_and_commit(
+        self,
+        metadata: Sequence[Bytes],
+        files: Collection[str],
+        find_elsewhere: Callable[[], set[str]] = set,
+        advice: str = "",
+    ) -> None:
+        """Commits if each of `files` is here, or in another of the save's directories."""
+        missing = {*files} - self.prepare(metadata, files) - find_elsewhere()
+        check_none_missing(missing, self.directory.url, advice)
+        self.commit()
 
     def prepare(self, metadata: Sequence[Bytes], files: Collection[str]) -> set[str]:
         """Proves that the save may still commit here, and returns those of `files` that are here.
@@ -127,16 +138,13 @@ class Claim:
         )
 
     def _may_have_committed(self) -> bool:
-        if self._has_committed or not self.directory.is_local:
-            return True
-        with suppress(CheckpointError):
-            return committed_save_id(self.directory) == self.save_id
-        return True
+        return self._has_committed or not self.directory.is_local or self._is_current(in_doubt=True)
 
-    def _is_current(self) -> bool:
+    def _is_current(self, *, in_doubt: bool = False) -> bool:
+        """Whether `.metadata` is this save's, or `in_doubt` if it cannot be read."""
         with suppress(CheckpointError):
             return committed_save_id(self.directory) == self.save_id
-        return False
+        return in_doubt
 
     def _remove_own_files(self) -> None:
         present = set(self.directory.names())
@@ -221,10 +229,11 @@ def is_occupied(directory: Directory, *, overwrite: bool) -> bool:
     return _judge(directory, [names.METADATA] if is_committed else directory.names(), overwrite)
 
 
-def claim_uncoordinated(directory: Directory, rank: int) -> bool:
+def claim_uncoordinated(directory: Directory, rank: int, world_size: int) -> bool:
     """`claim_directory` under use_collectives=False: each rank must come to the same verdict."""
     earlier = (names.METADATA, names.rank_metadata(rank))
-    if any(directory.size(name) is not None for name in earlier) or _is_other_jobs(directory):
+    is_taken = any(directory.size(name) is not None for name in earlier)
+    if is_taken or _is_other_jobs(directory, world_size):
         raise CheckpointExistsError(
             f"{directory.url!r} already holds a checkpoint. With use_collectives=False there is "
             "no single commit point, so it cannot be replaced safely. Save to a new path."
@@ -232,13 +241,13 @@ def claim_uncoordinated(directory: Directory, rank: int) -> bool:
     return directory.size(names.data_file(rank, 0)) is not None
 
 
-def _is_other_jobs(directory: Directory) -> bool:
+def _is_other_jobs(directory: Directory, world_size: int) -> bool:
     first = names.rank_metadata(0)
     if directory.size(first) is None:
         return False
     # Rank 0 of this very save may have been quick. If so, it recorded this job's size.
     manifest = read_catalog(directory, first).manifest
-    return manifest is None or manifest.world_size != job_size()
+    return manifest is None or manifest.world_size != world_size
 
 
 def _judge(directory: Directory, present: Collection[str], overwrite: bool) -> bool:

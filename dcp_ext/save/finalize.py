@@ -3,16 +3,14 @@
 import itertools
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
 from dcp_ext.audit.operation import current_user
 from dcp_ext.compat.internals import CURRENT_DCP_VERSION
-from dcp_ext.compat.workarounds import CopyIndex
 from dcp_ext.errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -23,43 +21,12 @@ from dcp_ext.errors import (
     warn,
 )
 from dcp_ext.format.catalog import is_alias, pack_copies
-from dcp_ext.format.index import EncodedEntries, Row, RowNumbers
+from dcp_ext.format.index import EncodedEntries, RowNumbers
 from dcp_ext.format.manifest import Base, Manifest, RunStep, manifest_of, with_manifest
 from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_parts, encode_in_parts
 from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.results import Columns, Locator, Results, Written
-from dcp_ext.save.data_files import FileWriter
 from dcp_ext.tensors.buffers import LARGE_BLOCK_SIZE, Bytes
-
-
-def results_of(
-    files: Sequence[FileWriter],
-    tied_items: Sequence[WriteItem],
-    ties: Mapping[str, str],
-    mirror_failure: CheckpointError | None,
-) -> Results:
-    """`tied_items` were not written, and get the location of the items that they are tied to."""
-    rows: list[Row] = []
-    for number, file in enumerate(files):
-        for item in file.items:
-            index, record = item.source.index, item.record
-            index = index.alias if isinstance(index, CopyIndex) else index
-            rows.append((index.fqn, index.offset, number, record.offset, record.stored_size))
-    return Results.of(
-        [file.record for file in files],
-        rows + _rows_of_tied_items(tied_items, ties, rows),
-        mirror_failure=mirror_failure,
-        raw_size=sum(item.raw_size for file in files for item in file.items),
-    )
-
-
-def _rows_of_tied_items(
-    tied_items: Sequence[WriteItem], ties: Mapping[str, str], rows: Sequence[Row]
-) -> list[Row]:
-    written = {row[:2]: row for row in rows} if tied_items else {}
-    # Copies hang on their original's address, so a tied item shares them.
-    indexes = (item.index for item in tied_items if not isinstance(item.index, CopyIndex))
-    return [(index.fqn, *written[ties[index.fqn], index.offset][1:]) for index in indexes]
 
 
 class FinalMetadata(NamedTuple):

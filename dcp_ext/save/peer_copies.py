@@ -17,6 +17,7 @@ from dcp_ext.distributed.point_to_point import MESSAGE_SIZE, Peers
 from dcp_ext.distributed.store import STALL_FACTOR, StoreChannel
 from dcp_ext.engine.data_file import DataFile
 from dcp_ext.errors import CheckpointError, CheckpointExistsError, warn
+from dcp_ext.format import names
 from dcp_ext.format.manifest import FileRecord
 from dcp_ext.fs.directory import Appender, Directory
 from dcp_ext.tensors.buffers import Bytes, as_bytes, checksum, empty_bytes
@@ -56,9 +57,15 @@ class PeerCopies:
     """One rank's part. If it fails in any way, it must `abort`, since the others wait for it."""
 
     def __init__(
-        self, directory: Directory, save_id: str, rank: int, world_size: int, memory_limit: int
+        self,
+        directory: Directory,
+        save_id: str,
+        rank: int,
+        world_size: int,
+        copies: int,
+        memory_limit: int,
     ) -> None:
-        self.received_bytes = 0
+        self.received_bytes, self._copies = 0, copies
         self._directory, self._rank, self._size = directory, rank, world_size
         self._channel, self._timeout = StoreChannel(f"copies-{save_id}"), longest_timeout()
         self._message_size = min(MESSAGE_SIZE, memory_limit // 8)
@@ -66,9 +73,9 @@ class PeerCopies:
         self._open: dict[int, Appender] = {}  # by sender
         self._failure = FirstFailure()
 
-    def make(self, files: Sequence[FileRecord], copies: int, *, is_first_here: bool) -> None:
+    def make(self, files: Sequence[FileRecord], first_number: int, *, is_first_here: bool) -> None:
         """`is_first_here` holds for one rank in each directory but the coordinator's."""
-        if links := self._link([file.name for file in files], copies, is_first_here):
+        if links := self._link(first_number, is_first_here):
             self._connection = Connection(
                 self._rank, self._size, {*links.receivers, *links.senders}
             )
@@ -93,21 +100,20 @@ class PeerCopies:
             file.discard()
         self._channel.leave(self._size)
 
-    def _link(self, own: list[str], copies: int, is_first_here: bool) -> Links | None:
-        """Ranks share a directory if they see the same files of this save, once all are written."""
+    def _link(self, first_number: int, is_first_here: bool) -> Links | None:
+        """Ranks share a directory if they see the same ranks' files, once all are written."""
         channel, ranks, timeout = self._channel, range(self._size), self._timeout
-        channel.put(f"written/{self._rank}", (own, is_first_here))
+        channel.give("written", self._rank, is_first_here)
         if self._rank == 0:
-            written = [channel.get(f"written/{rank}", timeout) for rank in ranks]
-            is_spread = any(is_first for _, is_first in written)
-            channel.put(
-                "files", {name for names, _ in written for name in names} if is_spread else None
-            )
-        if (files := channel.get("files", timeout)) is None:
+            channel.put("is spread", any(channel.gather("written", ranks, timeout)))
+        if not channel.get("is spread", timeout):
             return None
-        channel.put(f"seen/{self._rank}", frozenset(files.intersection(self._directory.names())))
+        own = (
+            name for name in self._directory.names() if names.is_numbered_from(first_number, name)
+        )
+        channel.give("seen", self._rank, frozenset(map(names.writer_of, own)))
         if self._rank == 0:
-            seen = [channel.get(f"seen/{rank}", timeout) for rank in ranks]
+            seen, copies = channel.gather("seen", ranks, timeout), self._copies
             if len({*seen}) <= copies:
                 warn(
                     f"peer_copies={copies} needs {copies + 1} nodes, and this job has "

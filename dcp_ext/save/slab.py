@@ -15,7 +15,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.checkpoint.metadata import MetadataIndex
 
+from dcp_ext.compat.workarounds import CopyIndex
 from dcp_ext.errors import CheckpointError, warn
 from dcp_ext.tensors.buffers import Bytes, aligned_bytes
 from dcp_ext.tensors.views import is_dense
@@ -115,6 +117,12 @@ class _Pickler(pickle.Pickler):
             if 0 <= offset < self._size:
                 return offset, value.dtype, value.shape, vars(value)
         return None
+
+    def reducer_override(self, value: object) -> Any:
+        """A copy's index would turn into its alias, as it must on its way to the coordinator."""
+        if not isinstance(value, CopyIndex):
+            return NotImplemented
+        return CopyIndex, (MetadataIndex(value.fqn, value.offset, value.index), value.alias)
 
 
 class _Unpickler(pickle.Unpickler):

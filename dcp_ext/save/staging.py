@@ -3,7 +3,7 @@
 import copy
 import functools
 import io
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -20,7 +20,7 @@ from dcp_ext.compat.internals import (
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.save.slab import SharedSnapshot, Slab, can_pin, tensor_at
 from dcp_ext.tensors.buffers import CACHE_LINE, Bytes
-from dcp_ext.tensors.shards import allocated_parts, dense_parts, tags_of
+from dcp_ext.tensors.shards import allocated_parts, tags_of
 from dcp_ext.tensors.tree import KeyPath, leaves, members_if, reduce_tree
 from dcp_ext.tensors.views import copy_whole, identity, is_dense
 
@@ -41,9 +41,17 @@ class Stager:
         self._keeps_buffers, self._is_shared = keeps_buffers, is_shared
         self.slab: Slab | None = None
 
+    def snapshot_for_dcp(self, state: dict[str, Any]) -> dict[str, Any]:
+        snapshot: dict[str, Any] = self._snapshot(state, leaves(state, _members))
+        return SharedSnapshot(snapshot, self.slab) if self.slab and self._is_shared else snapshot
+
+    def snapshot_of(self, named: list[tuple[str, Any]]) -> list[Any]:
+        """Copies of the values, whose keys are for errors."""
+        return self._snapshot([v for _, v in named], [((k,), v) for k, v in named])  # type: ignore[no-any-return]
+
     @autograd_paused
-    def snapshot(self, state: Any) -> Any:
-        dense = [part for leaf in leaves(state, _members) for part in allocated_parts(*leaf)]
+    def _snapshot(self, state: Any, of_state: Iterable[tuple[KeyPath, Any]]) -> Any:
+        dense = [part for leaf in of_state for part in allocated_parts(*leaf)]
         distinct = {_identity(tensor) or at: tensor for at, tensor in enumerate(dense)}
         devices = {tensor.device for tensor in dense if not tensor.is_cpu}
         size = max(sum(map(_padded, distinct.values())), CACHE_LINE)
@@ -53,10 +61,6 @@ class Stager:
         finally:
             for device in devices:
                 torch.accelerator.current_stream(device).synchronize()
-
-    def snapshot_for_dcp(self, state: dict[str, Any]) -> dict[str, Any]:
-        snapshot: dict[str, Any] = self.snapshot(state)
-        return SharedSnapshot(snapshot, self.slab) if self.slab and self._is_shared else snapshot
 
     def close(self) -> None:
         self.slab = None
@@ -80,13 +84,6 @@ class Stager:
 
 
 ForkingPickler.register(Stager, Stager._sent_to_process)
-
-
-def release(snapshot: Any) -> None:
-    """Empties its tensors, so that whoever still refers to them keeps no slab alive."""
-    for _, value in leaves(snapshot, _members):
-        for tensor in dense_parts(value):
-            tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu")
 
 
 def _identity(tensor: torch.Tensor) -> Hashable | None:

@@ -1,8 +1,9 @@
-"""The storage writer."""
+"""The storage writer: DCP's hooks, as a front end of the save in `rank_save.py`."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 from torch.distributed.checkpoint.filesystem import FileSystemWriter, SerializationFormat
@@ -14,15 +15,22 @@ from torch.futures import Future
 from dcp_ext.audit.records import SaveReport
 from dcp_ext.compat.internals import StreamTransformExtension
 from dcp_ext.compat.overrides import Overrides
-from dcp_ext.compat.workarounds import ConcurrentSaveGuard, attach, detach
+from dcp_ext.compat.workarounds import (
+    ConcurrentSaveGuard,
+    attach,
+    detach,
+    note_scattered,
+    take_scattered,
+)
+from dcp_ext.distributed.collective import whole_job
 from dcp_ext.engine.endpoint import Endpoint
 from dcp_ext.engine.resources import check_limits, fair_share
-from dcp_ext.errors import failures_reported
+from dcp_ext.errors import CheckpointError, failures_reported
 from dcp_ext.fs.locations import Locations, PathLike, are_siblings, normalise, shown
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.planning.contexts import SaveContext
-from dcp_ext.planning.results import Results
-from dcp_ext.save.rank_save import Save, SaveOptions
+from dcp_ext.save.rank_files import RankItems, SaveAssignment, SaveOptions
+from dcp_ext.save.rank_save import RankSaveInfo, Role, Save
 from dcp_ext.save.staging import Stager
 from dcp_ext.threads import is_background
 
@@ -96,14 +104,18 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
             _extensions,
         )
         self._default_thread_count = None if thread_count else self.thread_count
-        self._compress = compression is not None
         self._locations = Locations(storage_options, mirror, audit)
-        self._base = None if base is None else normalise(base)
-        self._memory_limit = memory_limit
-        self._progress, self._peer_copies = progress, peer_copies
-        self._direct_io = direct_io
+        self._options = SaveOptions(
+            compression=compression,
+            memory_limit=memory_limit,
+            progress=progress,
+            peer_copies=peer_copies,
+            direct_io=direct_io,
+            base=None if base is None else normalise(base),
+        )
         self._stager = Stager(keeps_buffers=cache_staged_state_dict)
         self._save: Save | None = None
+        self._assignment: SaveAssignment | None = None
         self._context = SaveContext()
         self._handles_results = False
         self._guard = ConcurrentSaveGuard("writer")
@@ -140,20 +152,25 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         self._context.not_overridden = not overrides.any_of(*_HOOKS)
         operation = self._begin("save", self.rank)
         self._context.on_failure = operation.fail
-        options = self._save_options(is_coordinator)
-        with failures_reported(operation.fail):
-            self._save = Save(self.path, self._locations, options, operation)
-        self._context.on_unwritten = self._save.give_up
+        role = Role(self.rank or 0, is_coordinator, 0 if self.use_collectives else whole_job().size)
+        self._save = Save(self.path, self._locations, self._save_options(), role, operation)
+        self._context.on_unwritten = functools.partial(_give_up, self._save)
+        self._assignment = None
+        note_scattered(None)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         with self._current_save() as save:
             return dataclasses.replace(plan, storage_data=save.prepare())
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        unknown = RankSaveInfo("", False)  # for a cached plan, or a subclass's
+        infos = [
+            p.storage_data if isinstance(p.storage_data, RankSaveInfo) else unknown for p in plans
+        ]
         with self._current_save() as save:
-            assignments = save.assign_ranks(
-                [each.storage_data for each in plans], self._context.locator
-            )
+            assignments = save.assign_ranks(infos, self._context.locator)
+        if len(assignments) == 1:
+            note_scattered(assignments[0])  # It may never be pickled.
         return [
             dataclasses.replace(plan, storage_data=assignment)
             for plan, assignment in zip(plans, assignments, strict=True)
@@ -161,8 +178,11 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
 
     @autograd_paused
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        with self._current_save() as save:
+            self._assignment = self._assignment or take_scattered(plan.storage_data, SaveAssignment)
+            results = save.write(RankItems.of(plan, planner), self._assignment)
+        self.save_id = save.operation.id
         written: Future[Any] = Future()
-        results = self._write(plan, planner)
         written.set_result(list(results) if self._handles_results else results)
         return written
 
@@ -170,49 +190,37 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         metadata.storage_meta = self.storage_meta()
         if metadata.storage_meta:
             detach(metadata.storage_meta)
-        self._commit(metadata, results)
+        with self._current_save() as save:
+            save.commit(metadata, results)
 
     def __getstate__(self) -> dict[str, Any]:
         """A process-type async save pickles the writer; an earlier save's state stays behind."""
-        return vars(self) | {"_operation": None, "_save": None, "_context": SaveContext()}
+        return (
+            vars(self)
+            | dict.fromkeys(("_operation", "_save", "_assignment"))
+            | {"_context": SaveContext()}
+        )
 
     def _point_at(self, path: PathLike) -> None:
-        if self._base is not None and not are_siblings(self._base, path):
+        if (base := self._options.base) is not None and not are_siblings(base, path):
             raise ValueError(
-                f"The base, {str(shown(self._base))!r}, must be another folder beside "
+                f"The base, {str(shown(base))!r}, must be another folder beside "
                 f"{str(shown(path))!r}, so that the two can be moved together."
             )
         super()._point_at(path)
 
-    def _write(self, plan: SavePlan, planner: SavePlanner) -> Results:
-        with self._current_save() as save:
-            results = save.write(plan, planner)
-        self.save_id = save.id
-        return results
-
-    def _commit(self, metadata: Metadata, results: Sequence[Any]) -> None:
-        with self._current_save() as save:
-            save.commit(metadata, results)
-
-    def _save_options(self, is_coordinator: bool) -> SaveOptions:
+    def _save_options(self) -> SaveOptions:
+        """Adds stock's options, which are attributes that a caller may have changed."""
         is_default = self.thread_count == self._default_thread_count
-        return SaveOptions(
-            compress=self._compress,
+        return dataclasses.replace(
+            self._options,
             transform=self.transforms.transform_save_stream if self.transforms.extensions else None,
             single_file_per_rank=self.single_file_per_rank,
-            durable=self.sync_files,
+            sync_files=self.sync_files,
             overwrite=self.overwrite,
             thread_count=None if is_default else self.thread_count,
-            memory_limit=self._memory_limit,
-            progress=self._progress,
-            peer_copies=self._peer_copies,
-            direct_io=self._direct_io,
             in_background=is_background(),
-            is_coordinator=is_coordinator,
-            uncoordinated_rank=None if self.use_collectives else self.rank,
             may_be_retried=self._handles_results,
-            rank=self.rank or 0,
-            base=self._base,
         )
 
     @contextmanager
@@ -221,5 +229,10 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         assert save, "set_up_storage_writer comes first"
         with failures_reported():  # If it is another thread's, its audit log must not hear of this.
             self._guard.check()
-        with failures_reported(save.note_failure):
+        with failures_reported(save.operation.fail):
             yield save
+
+
+def _give_up(save: Save, plan: SavePlan, error: BaseException) -> None:
+    with suppress(CheckpointError):
+        save.give_up(take_scattered(plan.storage_data, SaveAssignment), error)

@@ -101,7 +101,7 @@ class FlatSlice:
             # Stock's load planner mistakes a tensor with no local shard for one of torch 2.3.
             own = [run.new_empty((0, *self.shape[1:]))]
             end = (self.shape[0], *[0] * len(self.shape[1:]))
-            boxes.append((dist.get_rank(), end, tuple(own[0].shape)))
+            boxes.append((dist.get_global_rank(group, group.rank()), end, tuple(own[0].shape)))
         return sharded_tensor(self.shape, boxes, own, own[0], group)
 
     def copy_into(self, run: torch.Tensor, whole: torch.Tensor) -> None:

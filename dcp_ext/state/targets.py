@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from dcp_ext.compat.internals import global_shape, is_whole_tensor
-from dcp_ext.distributed.job import job_size
 from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.planning.containers import is_state_of_optimizer, selects
 from dcp_ext.planning.replicas import may_be_sliced
@@ -190,7 +189,7 @@ def _has_optimizer(stage: Saved) -> bool:
 def _unsharded(saved: Saved, like: Any, choose: Choose = same_form) -> Any:
     """As `saved.target`, with a warning if it takes whole what is known to have been sharded."""
     target, keys = saved.target(like, choose), []
-    for _, wanted in leaves(target) if job_size() > 1 else ():
+    for _, wanted in leaves(target) if saved.trees.has_peers else ():
         entry, new = saved.trees.catalog.tensor_entry(wanted.key), wanted.value
         if entry and len(entry.chunks) > 1 and is_whole_tensor(new):
             keys += [] if may_be_sliced(new.nbytes) else [wanted.key]

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
-from dcp_ext.distributed.job import job_size
+from dcp_ext.distributed.collective import whole_job
 from dcp_ext.errors import StateMismatchError, warn
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.state.description import Description, base_of
@@ -91,7 +91,7 @@ class TrainState(Stateful):
         stored = set(model.names)
         if self._trainable_only:
             trained = self._once_trained(state, notes, optimizers)
-            is_stage = isinstance(self.model, list | tuple) and job_size() > 1
+            is_stage = isinstance(self.model, list | tuple) and whole_job().size > 1
             if not (is_stage or any(model.trains(trained).values())):
                 raise ValueError(
                     "trainable_only=True, but no parameter requires a gradient. If this is a "

@@ -162,20 +162,26 @@ class LocalChunks:
 
 
 class Meshes:
-    """The ranks that make up one tensor between them: a mesh, or a ShardedTensor's group."""
+    """The ranks that make up one tensor between them: a mesh, or a ShardedTensor's group.
 
-    def __init__(self) -> None:
+    It counts only those among `job_ranks`, and numbers them as they are listed there.
+    """
+
+    def __init__(self, job_ranks: Sequence[int]) -> None:
+        self._numbers = {rank: number for number, rank in enumerate(job_ranks)}
         self._known: dict[int, tuple[int, int]] = {}
 
     def of(self, tensor: object) -> tuple[int, int] | None:
         """The lowest of those ranks, and their number. None if `tensor` does not say."""
         if isinstance(tensor, DTensor):
             if id(mesh := tensor.device_mesh) not in self._known:
-                self._known[id(mesh)] = int(mesh.mesh.min()), mesh.size()
+                self._known[id(mesh)] = self._among_ours(mesh.mesh.flatten().tolist())
             return self._known[id(mesh)]
-        if isinstance(tensor, ShardedTensor):
-            return min(ranks := group_ranks(tensor)), len(ranks)
-        return None
+        return self._among_ours(group_ranks(tensor)) if isinstance(tensor, ShardedTensor) else None
+
+    def _among_ours(self, ranks: Iterable[int]) -> tuple[int, int]:
+        numbers = [self._numbers[rank] for rank in ranks if rank in self._numbers]
+        return min(numbers, default=0), len(numbers)
 
 
 def tags_of(tensor: torch.Tensor) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class LazyShards:
         tensors = (each for file in replacement.files.values() for each in file.tensors.values())
         most_sources = max((len(_sources(each)) for each in tensors), default=1)
         read = functools.lru_cache(most_sources)(lambda number: self._distinct[number].read())
-        alone = RankGroup(None, is_alone=True)
+        alone = RankGroup(None)
         Export(alone, directory, read, reads_lazily=True).write(replacement)
 
 

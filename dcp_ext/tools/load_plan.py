@@ -14,7 +14,7 @@ from dcp_ext.format.index import count_items
 from dcp_ext.format.manifest import Base
 from dcp_ext.fs.directory import Directory
 from dcp_ext.fs.locations import split_name
-from dcp_ext.planning.like_reads import fold, unfold
+from dcp_ext.planning.like_reads import reads_to_route, sort_reads
 from dcp_ext.planning.routing import FileView, Route, Router
 from dcp_ext.planning.sources import WholeValue
 from dcp_ext.run.run_files import RECORD
@@ -60,13 +60,13 @@ def plan_load(checkpoint: Checkpoint, only_rank: int | None) -> LoadPlan:
     for name in sizes:
         own_files[names.writer_of(name)].add(name)
     # As in a load, a rank keeps to itself what its own files hold, and the router gets the rest.
-    parts = [fold(reads[rank], rank, own_files[rank], catalog) for rank in range(count)]
+    parts = [sort_reads(reads[rank], rank, own_files[rank], catalog) for rank in range(count)]
     summaries, others = [each.summary for each in parts], [each.others for each in parts]
     router = Router(catalog, [FileView(shared=True)] * count, "prefer")
-    routes, _ = router.route(*unfold(summaries, others, catalog, all_see_all=True))
+    routes, _ = router.route(*reads_to_route(summaries, others, catalog, all_see_all=True))
     for route, part in zip(routes, parts, strict=True):
         route.sources = part.sources | route.sources
-        route.unfold(catalog)
+        route.expand(catalog)
     ranks = [
         _rank_plan(catalog, sizes, rank, reads[rank], routes[rank])
         for rank in (range(count) if only_rank is None else [only_rank])

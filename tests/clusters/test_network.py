@@ -90,9 +90,6 @@ def own_group(rank, root):
     with Checkpointer(root / "a", coordination_group=group) as first:
         first.save(1, own_state(rank, 1), background=True)
         assert run_of(root / "b", [1], coordination_group=group).steps() == first.steps() == [1]
-    by_process = Checkpointer(root / "c", coordination_group=group, background_type="process")
-    with pytest.raises(CheckpointError, match="GLOO_SOCKET_IFNAME"):
-        by_process.save(1, {}, background=True)
     dist.barrier(group)  # It is still the user's.
     with pytest.raises(ValueError, match="of all ranks"):
         Checkpointer(root, coordination_group=some)

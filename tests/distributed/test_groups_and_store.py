@@ -15,6 +15,7 @@ from dcp_ext import (
     Checkpointer,
     CheckpointError,
 )
+from dcp_ext.distributed.collective import Collectives
 from dcp_ext.distributed.gloo import Connection
 from tests.ranks import run_ranks
 from tests.runs import own_state, run_of, state_at
@@ -100,7 +101,7 @@ def interrupted_while_ranks_gather(rank, root, port, victim, moment, then):
     if moment != "gathering":
         checkpoints.close()
     if rank == victim:
-        victim_call = (dist, "gather_object") if moment == "gathering" else (Connection, "open")
+        victim_call = (Collectives, "gather") if moment == "gathering" else (Connection, "open")
         interrupt_once(*victim_call, is_after=moment == "connected")
         with pytest.raises(KeyboardInterrupt):
             checkpoints.save(2, state_at(2))

@@ -15,7 +15,7 @@ from tests.cli.support import run, run_json
 from tests.deltas import policy, publish, restored
 from tests.ranks import run_ranks
 from tests.run.test_checkpointer import write
-from tests.runs import Unsavable, folders
+from tests.runs import folders, unwritable
 from tests.support import bits, bytes_read, data_files, flip_bit, loaded, save, warns, weights
 
 
@@ -58,8 +58,8 @@ def test_the_copy_in_memory_serves_only_as_the_step_that_has_committed(tmp_path,
 
     checkpoints = Checkpointer(tmp_path, max_deltas=9)
     assert max(map(bytes_read_to_save, [1, 2, 3])) < 5000
-    with pytest.raises(CheckpointError, match="cannot be saved"):
-        bytes_read_to_save(4, last=Unsavable())
+    with pytest.raises(CheckpointError, match="meta device"):
+        bytes_read_to_save(4, last=unwritable())
     assert bytes_read_to_save(5) > 2_000_000 > 5000 > bytes_read_to_save(6)
     assert steps(tmp_path) == [1, 2, 3, 5, 6]
     checkpoints.restore(policy(0), 2)

@@ -22,7 +22,6 @@ from dcp_ext import (
     CheckpointError,
     CheckpointExistsError,
     CheckpointNotFoundError,
-    CheckpointWriter,
     CorruptCheckpointError,
     StateMismatchError,
     StorageError,
@@ -32,8 +31,9 @@ from dcp_ext import (
 )
 from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.run import run_files
+from dcp_ext.save.rank_save import Save
 from tests.ranks import _context as forkserver
-from tests.runs import Unsavable, age, folders, restored, run_of, state_at
+from tests.runs import Unsavable, age, folders, restored, run_of, state_at, unwritable
 from tests.support import bits, data_files, flip_bit, loaded, our_warnings, warns
 
 
@@ -328,14 +328,14 @@ def test_after_a_rollback_the_new_history_counts_and_the_old_one_survives(root):
 
 
 def test_a_background_save_has_the_values_of_its_call_and_runs_alone(tmp_path, monkeypatch):
-    release, write_data, order = threading.Event(), CheckpointWriter.write_data, []
+    release, write_data, order = threading.Event(), Save.write, []
 
     def held(writer, *arguments):
         assert release.wait(60)
         order.append(folders(tmp_path))
         return write_data(writer, *arguments)
 
-    monkeypatch.setattr(CheckpointWriter, "write_data", held)
+    monkeypatch.setattr(Save, "write", held)
     state = state_at(1)
     with Checkpointer(tmp_path) as checkpoints:
         checkpoints.save(1, state, background=True)
@@ -358,16 +358,22 @@ def test_a_background_save_has_the_values_of_its_call_and_runs_alone(tmp_path, m
 )
 def test_a_background_failure_is_raised_once_by_the_next_call(tmp_path, call):
     checkpoints = run_of(tmp_path, [1])
-    checkpoints.save(2, {"bad": Unsavable()}, background=True)
-    with pytest.raises(CheckpointError, match="cannot be saved"):
+    checkpoints.save(2, {"bad": unwritable()}, background=True)
+    with pytest.raises(CheckpointError, match="meta device"):
         call(checkpoints)
     assert checkpoints.steps() == [1]
+
+
+def test_a_value_that_cannot_be_pickled_fails_a_background_save_at_once(tmp_path):
+    with Checkpointer(tmp_path) as checkpoints, pytest.raises(CheckpointError, match="be saved"):
+        checkpoints.save(1, {"bad": Unsavable()}, background=True)
+    assert folders(tmp_path) == []
 
 
 def test_a_background_failure_does_not_hide_the_loops_own(tmp_path, caplog):
     def loop():
         with Checkpointer(tmp_path) as checkpoints:
-            checkpoints.save(1, {"bad": Unsavable()}, background=True)
+            checkpoints.save(1, {"bad": unwritable()}, background=True)
             raise FloatingPointError
 
     with pytest.raises(FloatingPointError):
@@ -379,19 +385,20 @@ def test_a_background_failure_does_not_hide_the_loops_own(tmp_path, caplog):
 def test_a_script_that_just_ends_finishes_its_save_and_reports_a_failure(tmp_path):
     script = (
         "import atexit; atexit.register(print, 'the last exit handler')\n"
-        "import sys; from dcp_ext import Checkpointer; from tests.runs import Unsavable, state_at\n"
+        "import sys; from dcp_ext import Checkpointer\n"
+        "from tests.runs import state_at, unwritable\n"
         "Checkpointer(sys.argv[1] + '/good').save(1, state_at(1), background=True)\n"
-        "Checkpointer(sys.argv[1] + '/bad').save(1, {'bad': Unsavable()}, background=True)"
+        "Checkpointer(sys.argv[1] + '/bad').save(1, {'bad': unwritable()}, background=True)"
     )
     command = [sys.executable, "-c", script, tmp_path]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert restored(tmp_path / "good") == 1
-    assert "CheckpointError: RuntimeError: this cannot be saved" in result.stderr.splitlines()[-1]
+    assert "StateMismatchError: Cannot save 'bad'" in result.stderr.splitlines()[-1]
     assert (result.returncode, result.stdout) == (1, "the last exit handler\n")
 
 
 def save_and_leave(root, fails):
-    Checkpointer(root).save(1, {"bad": Unsavable()} if fails else state_at(1), background=True)
+    Checkpointer(root).save(1, {"bad": unwritable()} if fails else state_at(1), background=True)
 
 
 def test_a_child_of_multiprocessing_fails_with_its_last_save(tmp_path):

@@ -1,5 +1,6 @@
 """Checkpointer on several ranks: agreement, node-local disks, and an object store."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -13,7 +14,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from dcp_ext import Checkpointer, CheckpointError, StateMismatchError, StorageError
 from tests.ranks import run_ranks
 from tests.remote import servers
-from tests.runs import Unsavable, folders, run_of, state_at
+from tests.runs import folders, run_of, state_at, unwritable
 from tests.support import bits, data_files, flip_bit, our_warnings, weights
 from tests.training import Training
 
@@ -76,11 +77,11 @@ def failures_on_one_rank(rank, root):
     with pytest.raises(AssertionError, match="only this rank"):
         checkpoints.restore({"it": Fragile(is_odd and "load_state_dict")})
 
-    checkpoints.save(3, {f"of {rank}": Unsavable() if is_odd else 1}, background=True)
+    checkpoints.save(3, {f"of {rank}": unwritable() if is_odd else 1}, background=True)
     if rank == 0:  # It hears of the failure alone, and must still keep in step with the other.
-        with pytest.raises(CheckpointError, match="cannot be saved"):
+        with pytest.raises(CheckpointError, match="meta device"):
             checkpoints.steps()
-    with pytest.raises(CheckpointError, match="cannot be saved"):
+    with pytest.raises(CheckpointError, match="meta device"):
         checkpoints.save(4, state_at(4))
     checkpoints.save(4, state_at(4))
     assert checkpoints.steps() == [1, 2, 4]
@@ -146,7 +147,8 @@ def save_by_process(rank, root):
         following = training.step()
         checkpoints.restore(training.state)
         assert (checkpoints.steps(), training.step()) == ([2], following)
-    assert torch.multiprocessing.active_children()
+        assert torch.multiprocessing.active_children()
+    assert not torch.multiprocessing.active_children()
 
 
 @pytest.mark.slow
@@ -154,28 +156,31 @@ def test_background_saves_can_be_written_by_a_process(tmp_path):
     run_ranks(2, save_by_process, tmp_path)
 
 
-def share_the_process(rank, root):
+def two_processes(rank, root):
     runs = [Checkpointer(root / name, background_type="process") for name in "ab"]
     for step in (1, 2):
         for offset, checkpoints in enumerate(runs):
             checkpoints.save(step, sharded_at(step + 10 * offset), background=True)
         assert [checkpoints.steps()[-1] for checkpoints in runs] == [step] * 2
-        [process] = torch.multiprocessing.active_children()
-        os.kill(process.pid, signal.SIGINT)
-        os.kill(process.pid, signal.SIGTERM)
+        processes = torch.multiprocessing.active_children()
+        assert len(processes) == 2
+        for process, number in itertools.product(processes, (signal.SIGINT, signal.SIGTERM)):
+            os.kill(process.pid, number)
     for offset, checkpoints in enumerate(runs):
         checkpoints.restore(state := sharded_at(0))
         assert bits(state) == bits(sharded_at(2 + 10 * offset))
 
-    process.kill()
-    process.join()
+    for process in processes:
+        os.kill(process.pid, signal.SIGSTOP)
     runs[0].save(3, sharded_at(3), background=True)
+    for process in processes:
+        process.kill()
     with pytest.raises(CheckpointError, match="background process has died"):
         runs[0].wait()
-    runs[0].save(3, sharded_at(3))
+    runs[0].save(3, sharded_at(3), background=True)
     assert runs[0].steps() == [1, 2, 3]
 
 
 @pytest.mark.slow
-def test_the_process_serves_two_runs_outlives_signals_and_is_missed_when_it_dies(tmp_path):
-    run_ranks(2, share_the_process, tmp_path)
+def test_the_processes_of_two_runs_outlive_signals_and_one_that_dies_is_replaced(tmp_path):
+    run_ranks(2, two_processes, tmp_path)

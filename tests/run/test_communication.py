@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from dcp_ext import Checkpointer, CheckpointError, TrainState
+from dcp_ext.distributed.collective import Collectives
 from dcp_ext.distributed.store import StoreChannel
 from tests.layouts import cpu_mesh, state_of, trained
 from tests.ranks import run_ranks
@@ -26,10 +27,8 @@ def rounds():
 
     def counting(function):
         def call(*arguments, **named):
-            is_collective = not (arguments and isinstance(arguments[0], StoreChannel))
-            sizes.append(
-                len(pickle.dumps((arguments, named | {"group": None}))) if is_collective else 0
-            )
+            is_ours = bool(arguments) and isinstance(arguments[0], Collectives)
+            sizes.append(len(pickle.dumps(arguments[1:])) if is_ours else 0)
             return function(*arguments, **named)
 
         return call
@@ -37,7 +36,9 @@ def rounds():
     with pytest.MonkeyPatch.context() as patch:
         for name in COLLECTIVES:
             patch.setattr(dist, name, counting(getattr(dist, name)))
-        for name in ("vote", "get", "wait_to_be_last"):
+        for name in ("add", "gather", "broadcast", "scatter"):
+            patch.setattr(Collectives, name, counting(getattr(Collectives, name)))
+        for name in ("vote", "get", "gather", "wait_to_be_last"):
             patch.setattr(StoreChannel, name, counting(getattr(StoreChannel, name)))
         yield sizes
 
@@ -61,7 +62,7 @@ def counted(rank, root):
 @pytest.mark.parametrize("kind", ["", "file://"])
 def test_a_save_and_a_restore_take_at_most_ten_rounds(tmp_path, kind):
     for counts in run_ranks(3, counted, f"{kind}{tmp_path}"):
-        assert counts == {"save 1": 9, "save 2": 9, "save 3": 9, "restore": 10}
+        assert counts == {"save 1": 9, "save 2": 9, "save 3": 10, "restore": 10}
 
 
 def shards(count, seed=0):

@@ -33,11 +33,13 @@ from dcp_ext import (
 )
 from dcp_ext.format import manifest
 from dcp_ext.fs.local import LocalDirectory
-from dcp_ext.run import run_files
+from dcp_ext.load.planned_load import PlannedLoad
+from dcp_ext.run import loading, run_files
 from dcp_ext.save.claim import Claim
+from dcp_ext.save.rank_save import Save
 from dcp_ext.tensors.views import DTYPES
 from tests.ranks import run_ranks
-from tests.runs import Unsavable, age, folders, restored, run_of, state_at
+from tests.runs import age, folders, restored, run_of, state_at, unwritable
 from tests.support import (
     MiB,
     bits,
@@ -76,7 +78,7 @@ def before(monkeypatch):
     return arrange
 
 
-HOOKS = ["prepare_local_plan", "prepare_global_plan", "write_data", "finish"]
+HOOKS = ["prepare", "assign_ranks", "write", "commit"]
 
 
 @pytest.mark.parametrize("hook", HOOKS)
@@ -89,7 +91,7 @@ def test_a_handler_that_saves_inside_a_save_is_refused_and_the_step_is_saved(roo
         checkpoints.close()
 
     previous = signal.signal(signal.SIGTERM, handler)
-    before(CheckpointWriter, hook, lambda: signal.raise_signal(signal.SIGTERM))
+    before(Save, hook, lambda: signal.raise_signal(signal.SIGTERM))
     checkpoints.save(2, state_at(2))
     signal.signal(signal.SIGTERM, previous)
     assert (restored(root), folders(root)) == (2, ["checkpoint-2"])
@@ -103,7 +105,7 @@ def test_a_handler_that_saves_by_other_means_and_exits_keeps_its_save(root, befo
         sys.exit()
 
     checkpoints = run_of(root, [1], keep_last=1)
-    before(CheckpointWriter, hook, handler)
+    before(Save, hook, handler)
     with pytest.raises(SystemExit):
         checkpoints.save(2, state_at(7))
     assert restored(root) == 2
@@ -112,7 +114,7 @@ def test_a_handler_that_saves_by_other_means_and_exits_keeps_its_save(root, befo
 
 @pytest.mark.parametrize("hook", HOOKS)
 def test_a_plain_save_inside_another_leaves_both_whole(root, before, hook):
-    before(CheckpointWriter, hook, lambda: save(state_at(1), f"{root}/inner"))
+    before(Save, hook, lambda: save(state_at(1), f"{root}/inner"))
     save(state_at(2), f"{root}/outer")
     assert loaded(state_at(0), f"{root}/inner") == bits(state_at(1))
     assert loaded(state_at(0), f"{root}/outer") == bits(state_at(2))
@@ -126,7 +128,7 @@ def test_a_handler_may_save_while_the_loop_waits_for_a_background_save(tmp_path,
         release.set()
         checkpoints.save(2, state_at(2))
 
-    before(CheckpointWriter, "write_data", lambda: release.wait(60))
+    before(Save, "write", lambda: release.wait(60))
     checkpoints.save(1, state_at(1), background=True)
     previous = signal.signal(signal.SIGALRM, handler)
     signal.setitimer(signal.ITIMER_REAL, 0.05)
@@ -135,19 +137,19 @@ def test_a_handler_may_save_while_the_loop_waits_for_a_background_save(tmp_path,
     assert checkpoints.steps() == [1, 2, 3]
 
 
-@pytest.mark.parametrize("moment", ["write_data", "finish", "commit"])
+@pytest.mark.parametrize("moment", ["write", "commit", "publish"])
 def test_a_requeued_job_saves_the_step_that_the_old_one_is_writing(root, before, moment):
     old_job = run_of(root, [1], keep_last=1)
-    owner = Claim if moment == "commit" else CheckpointWriter
-    before(owner, moment, lambda: run_of(root, [], keep_last=1).save(2, state_at(2), info="new"))
-    if moment == "commit":  # It is past stopping, so its files are left alone, and it wins.
+    owner, name = (Claim, "commit") if moment == "publish" else (Save, moment)
+    before(owner, name, lambda: run_of(root, [], keep_last=1).save(2, state_at(2), info="new"))
+    if moment == "publish":  # It is past stopping, so its files are left alone, and it wins.
         old_job.save(2, state_at(2), info="old")
     else:
         with pytest.raises(CheckpointError, match="another job"):
             old_job.save(2, state_at(7), info="old")
     with our_warnings() as messages:
         assert (restored(root), folders(root)) == (2, ["checkpoint-2"])
-    assert (old_job.info(2), messages) == ("old" if moment == "commit" else "new", [])
+    assert (old_job.info(2), messages) == ("old" if moment == "publish" else "new", [])
 
 
 def test_of_two_jobs_that_commit_one_step_the_info_stays_with_the_data(tmp_path, before):
@@ -206,23 +208,25 @@ def test_a_save_that_seemed_dead_cannot_commit_over_the_one_that_cleared_it(root
     assert (loaded(state_at(0), root), len(folders(root))) == (bits(state_at(3)), 2)
 
 
-@pytest.mark.parametrize("moment", ["_read_metadata", "prepare_local_plan", "read_data"])
+@pytest.mark.parametrize(
+    "moment", [(loading, "find_metadata"), (PlannedLoad, "offer"), (PlannedLoad, "read")]
+)
 def test_a_restore_whose_step_expires_takes_the_next(root, before, moment):
     trainer = run_of(root, [1], keep_last=1)
-    before(CheckpointReader, moment, lambda: trainer.save(2, state_at(2)))
+    before(*moment, lambda: trainer.save(2, state_at(2)))
     with our_warnings() as messages:
         assert restored(root) == 2
     assert messages == []
 
 
 def test_a_restore_that_cannot_keep_up_says_so(root, monkeypatch):
-    trainer, read_data = run_of(root, [1], keep_last=1), CheckpointReader.read_data
+    trainer, read_data = run_of(root, [1], keep_last=1), PlannedLoad.read
 
     def too_slow(*arguments):
         trainer.save(step := trainer.steps()[-1] + 1, state_at(step))
         return read_data(*arguments)
 
-    monkeypatch.setattr(CheckpointReader, "read_data", too_slow)
+    monkeypatch.setattr(PlannedLoad, "read", too_slow)
     with pytest.raises(CheckpointNotFoundError, match="Raise keep_last"):
         restored(root, timeout=0.001)
 
@@ -327,8 +331,8 @@ def test_a_state_that_nests_deeper_than_an_outline_may_loads(tmp_path):
 @pytest.mark.parametrize("background", [False, True])
 def test_a_save_is_not_skipped_for_an_earlier_ones_failure(tmp_path, background):
     checkpoints = run_of(tmp_path, [1])
-    checkpoints.save(2, {"bad": Unsavable()}, background=True)
-    with pytest.raises(CheckpointError, match=r"Step 3 .* saved all the same.*cannot be saved"):
+    checkpoints.save(2, {"bad": unwritable()}, background=True)
+    with pytest.raises(CheckpointError, match=r"Step 3 .* saved all the same.*meta device"):
         checkpoints.save(3, state_at(3), background=background)
     assert (checkpoints.steps(), restored(tmp_path)) == ([1, 3], 3)
 
@@ -337,7 +341,7 @@ def test_what_a_crash_left_is_cleared_before_the_next_save_needs_the_space(tmp_p
     run_of(tmp_path, [1, 2])
     (tmp_path / "checkpoint-2/.metadata").rename(tmp_path / "checkpoint-2/checkpoint.unfinished")
     found = []
-    before(CheckpointWriter, "write_data", lambda: found.extend(tmp_path.glob("*/*.distcp")))
+    before(Save, "write", lambda: found.extend(tmp_path.glob("*/*.distcp")))
     run_of(tmp_path, [3])
     assert found == [tmp_path / "checkpoint-1/__0_0.distcp"]
 
@@ -413,9 +417,7 @@ def test_damage_is_believed_only_if_it_shows_twice(tmp_path, before):
     run_of(tmp_path, [1, 2])
     [file] = data_files(tmp_path / "checkpoint-2")
     flip_bit(file, 100_000)
-    before(
-        CheckpointReader, "read_data", lambda: before(CheckpointReader, "_read_metadata", repair)
-    )
+    before(PlannedLoad, "read", lambda: before(loading, "find_metadata", repair))
 
     def repair():
         flip_bit(file, 100_000)

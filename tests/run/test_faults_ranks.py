@@ -25,6 +25,7 @@ from dcp_ext import (
     StorageError,
 )
 from dcp_ext.distributed.store import wait_until
+from dcp_ext.save.rank_save import Save
 from tests.ranks import run_ranks, sockets
 from tests.runs import folders, own_state, run_of
 from tests.support import bits, data_files, fails_with, loaded, our_warnings, save, weights
@@ -48,13 +49,14 @@ def disk_is_full_once(rank, root, disks, failing, is_last):
     def is_data(file):
         return ".distcp" in os.readlink(f"/proc/self/fd/{file}")
 
-    def gather(*arguments, **options):
-        if os.writev is late and len(data_files(path / name)) > before:
+    def write(*arguments):
+        results = real_write(*arguments)
+        if os.writev is late:
             (root / "written").touch()
-        return real_gather(*arguments, **options)
+        return results
 
-    checkpoints, real_gather = Checkpointer(path / "run", keep_last=1), dist.gather_object
-    dist.gather_object = gather
+    checkpoints, real_write = Checkpointer(path / "run", keep_last=1), Save.write
+    Save.write = write
     saves = {
         "plain": (lambda step: save(own_state(rank, step), path / "plain"), fails_with),
         "run/checkpoint-2": (
@@ -62,10 +64,10 @@ def disk_is_full_once(rank, root, disks, failing, is_last):
             pytest.raises,
         ),
     }
-    for name, (put, fails) in saves.items():
+    for put, fails in saves.values():
         put(1)
         dist.barrier()
-        files, before = set(path.rglob("*.distcp")), len(data_files(path / name))
+        files = set(path.rglob("*.distcp"))
         for sign in ("written", "failed"):
             (root / sign).unlink(missing_ok=True)
         dist.barrier()
@@ -237,7 +239,7 @@ def profile_while_open(rank, root):
 
 
 def test_the_profiler_starts_while_a_checkpointer_is_open(tmp_path):
-    assert run_ranks(2, profile_while_open, tmp_path) == [(2, 1)] * 2
+    assert run_ranks(2, profile_while_open, tmp_path) == [(1, 1)] * 2
 
 
 def planner_fails(rank, root, base, failing):

@@ -1,18 +1,23 @@
 """`should_save`, `should_stop`, `report` and `on_commit`."""
 
 import gc
+import itertools
 import os
 import random
 import signal
 import threading
 import time
+import types
 from datetime import datetime, timedelta
 
 import pytest
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dcp_ext import Checkpointer, CheckpointError
+from dcp_ext.distributed.collective import RankGroup
+from dcp_ext.distributed.store import StoreChannel
 from dcp_ext.run import schedule, upload
 from tests.cli.support import run, run_json
 from tests.ranks import BACKENDS, run_ranks
@@ -62,10 +67,10 @@ def test_saves_come_by_steps_and_by_seconds_since_the_last(tmp_path, clock):
 
 
 def test_stop_at_leaves_room_for_a_step_and_a_save(clock):
-    plan = schedule.Schedule(None, None, (), clock.now + 1000)
+    plan = schedule.Schedule(RankGroup(None), None, None, (), clock.now + 1000)
     for step in range(1, 20):
         clock.now += 100
-        if plan.should_save(step, str, 250, is_saving=False):
+        if plan.should_save(step, 250, is_saving=False):
             break
     assert (step, plan.should_stop) == (7, True)  # Step 8 and its save would end at 1050.
 
@@ -167,18 +172,42 @@ def test_a_bad_argument_is_named_at_once(tmp_path, options):
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), max_size=40))
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 4), st.booleans()), max_size=40))
 def test_ranks_at_any_pace_agree_on_the_step_to_stop_at(turns):
     shared, counts, stops = schedule._Decided(), [0, 0, 0], {}
-    for rank, stop in turns:
+    for rank, ahead, stop in turns:
         if rank not in stops:
             counts[rank] += 1
-            shared = shared.with_wishes(counts[rank], save=False, stop=stop)
+            shared = shared.with_wishes(counts[rank], ahead, save=False, stop=stop)
             stops |= {rank: counts[rank]} if shared.stop == counts[rank] else {}
     assert set(stops.values()) <= {shared.stop}
     assert all(
         count < (shared.stop or 99) for rank, count in enumerate(counts) if rank not in stops
     )
+
+
+def test_a_rank_of_a_large_job_asks_the_store_only_every_few_seconds(clock, monkeypatch):
+    monkeypatch.setattr("dcp_ext.distributed.store.default_store", dist.HashStore)
+    asked, swap = [], StoreChannel.swap
+    monkeypatch.setattr(StoreChannel, "swap", lambda *all_: asked.append(clock.now) or swap(*all_))
+    group = types.SimpleNamespace(size=10_000, job_id="job")
+    plan, began = schedule.Schedule(group, None, None, (), clock.now + 100), clock.now
+    for step in itertools.count():
+        clock.now += 0.125
+        if plan.should_save(step, 10, is_saving=False):
+            break
+    assert 85 < clock.now - began <= 90
+    assert len(asked) <= 90 / 2 + 2
+
+
+def test_a_checkpointer_that_is_entered_again_listens_again(tmp_path):
+    checkpoints, before = Checkpointer(tmp_path, stop_on=signal.SIGUSR1), signal.SIG_DFL
+    for step in (1, 2):
+        with checkpoints:
+            assert not checkpoints.should_stop
+            signal.raise_signal(signal.SIGUSR1)
+            assert (checkpoints.should_save(step), checkpoints.should_stop) == (True, True)
+        assert signal.getsignal(signal.SIGUSR1) == before
 
 
 def drift(rank, root):

@@ -183,7 +183,9 @@ def shared_memory_of_the_process(rank, root):
     with Checkpointer(root, background_type="process") as checkpoints:
         for step in (1, 2, 3):
             checkpoints.save(step, state | {"growing": weights(step * MiB)}, background=True)
-    assert (mapped(), Path("/proc/self/maps").read_text().count("/dev/shm/torch_")) == (0, 0)
+        checkpoints.wait()
+        assert mapped() == 0
+    assert "/dev/shm/torch_" not in Path("/proc/self/maps").read_text()
     shutil.disk_usage = lambda _: types.SimpleNamespace(free=100)
     with pytest.raises(CheckpointError, match="/dev/shm, and 100 are free"):
         checkpoints.save(4, state, background=True)

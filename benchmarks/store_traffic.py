@@ -1,0 +1,110 @@
+"""What the job's Store serves for one commit on node-local disks, with a thread for each node.
+
+The ranks run the real protocol, and the nodes really connect by gloo. Only the disks are left out.
+"""
+
+import resource
+import threading
+import uuid
+from collections.abc import Collection
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch.distributed as dist
+
+from dcp_ext.distributed import gloo
+from dcp_ext.format import names
+from dcp_ext.save.commit import OtherDirectories
+
+RANKS_PER_NODE = 8
+_PATIENCE = 600.0  # All nodes share this process's cores.
+
+
+class Traffic(NamedTuple):
+    size: int  # of the keys and values, in both directions
+    requests: int
+
+
+class CountingStore(dist.Store):
+    """Counts every request, gloo's too, and passes it on to a `HashStore`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.traffic = Traffic(0, 0)
+        self._store, self._lock = dist.HashStore(), threading.Lock()
+
+    def clone(self) -> "CountingStore":
+        return self
+
+    def has_extended_api(self) -> bool:
+        return True
+
+    def serve(self, request: str, *arguments: Any) -> Any:
+        answer = getattr(self._store, request)(*arguments)
+        with self._lock:
+            size, requests = self.traffic
+            self.traffic = Traffic(size + _size_of([*arguments, answer]), requests + 1)
+        return answer
+
+
+def _size_of(value: object) -> int:
+    if isinstance(value, list):
+        return sum(map(_size_of, value))
+    return len(value) if isinstance(value, str | bytes) else 8
+
+
+def _served(request: str) -> Any:
+    return lambda store, *arguments: store.serve(request, *arguments)
+
+
+for _request in ("set", "get", "add", "compare_set", "check", "wait", "multi_get", "delete_key"):
+    setattr(CountingStore, _request, _served(_request))
+
+
+class _Node:
+    """Stands in for a rank's claim on its node's directory."""
+
+    def __init__(self, save_id: str, rank: int) -> None:
+        self.save_id, self._rank = save_id, rank
+        self.received = 0  # bytes of metadata that it has committed
+
+    def is_first_here(self) -> bool:
+        return self._rank % RANKS_PER_NODE == 0
+
+    def prepare(self, metadata: list[Any], files: Collection[str]) -> set[str]:
+        self._prepared = sum(map(len, metadata))
+        own = (names.data_file(self._rank + at, 0) for at in range(RANKS_PER_NODE))
+        return {name for name in own if name in files}
+
+    def commit(self) -> None:
+        self.received = self._prepared
+
+    def clean_up(self, *_: object, **__: object) -> None:
+        pass
+
+
+def commit_traffic(ranks: int, metadata_size: int) -> Traffic:
+    """Metadata that goes past the Store is cut to what still does, or no memory would hold it."""
+    nodes = -(-ranks // RANKS_PER_NODE)
+    size = min(metadata_size, 2 * gloo.MOST_SERVED_BY_STORE // max(1, nodes - 1))
+    files = {names.data_file(rank, 0) for rank in range(ranks)}
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    store, save_id = CountingStore(), uuid.uuid4().hex
+    with (
+        mock.patch("dcp_ext.distributed.store.default_store", return_value=store),
+        mock.patch.object(gloo, "DEFAULT_TIMEOUT", _PATIENCE),
+        mock.patch.dict("os.environ", GLOO_SOCKET_IFNAME="lo"),
+    ):
+        claims: list[Any] = [_Node(save_id, rank) for rank in range(ranks)]
+        parts = [OtherDirectories(c, r, is_coordinator=r == 0) for r, c in enumerate(claims)]
+        for part in parts:
+            part.start_committer()
+        parts[0].begin_commit()
+        found = parts[0].prepare([np.zeros(size, np.uint8)], files)
+        parts[0].commit()
+    committed = [claim.received for claim in claims[RANKS_PER_NODE::RANKS_PER_NODE]]
+    if len(found) != max(0, ranks - RANKS_PER_NODE) or {*committed} - {size}:
+        raise SystemExit("Some node has not committed.")
+    return store.traffic
