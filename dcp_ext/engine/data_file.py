@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from typing import Protocol, TypeVar
 
 from dcp_ext.audit import records
@@ -46,15 +47,15 @@ class FileHolder(Protocol):
 
 
 class _Tier:
+    """One of the places that may have the file."""
+
     def __init__(self, directory: FileHolder, name: str, *, is_fallback: bool) -> None:
-        self.directory = directory
-        self.url = directory.url_of(name)
-        self.reader = directory.reader(name)
-        self.is_fallback = is_fallback
+        self.directory, self.is_fallback = directory, is_fallback
+        self.url, self.reader = directory.url_of(name), directory.reader(name)
 
 
 class DataFile:
-    """`open` comes first. After it, any thread may read."""
+    """Reads a data file from `directory`, or else from `others`. After `open`, any thread may."""
 
     def __init__(
         self,
@@ -67,9 +68,8 @@ class DataFile:
         self.counts = records.File(file=name, writer_rank=names.writer_of(name))
         self._record = record
         self._tiers = [_Tier(directory, name, is_fallback=False)]
-        self._tiers += (
-            _Tier(each, name, is_fallback=isinstance(each, Directory)) for each in others
-        )
+        for each in others:
+            self._tiers.append(_Tier(each, name, is_fallback=isinstance(each, Directory)))
         self.footer = empty_bytes(0)
         self._items: dict[int, ItemRecord] = {}
         self._counting = threading.Lock()
@@ -92,11 +92,11 @@ class DataFile:
             tier.reader.close()
 
     def item(self, key: str, location: StorageInfo, task_size: int, *, in_part: bool) -> StoredItem:
+        """Returns the item at `location`. `in_part` says that only some of it is wanted."""
         with NamingDamage(key, self.url):
             if isinstance(self._record, RawFile):
-                return raw_tensor(
-                    key, location, self._record, task_size if self.is_local else BLOCK_SIZE
-                )
+                block_size = task_size if self.is_local else BLOCK_SIZE
+                return raw_tensor(key, location, self._record, block_size)
             if self._record:
                 return from_record(key, location, self._items.get(location.offset))
             # Finding the tensor in a stock archive costs a request, which a small one is not worth.
@@ -109,34 +109,24 @@ class DataFile:
             return stock_stream(key, location, task_size)
 
     def item_at(self, key: str, offset: int) -> StoredItem:
-        """For a delta, which knows its base's items by their offsets alone."""
+        """Returns the item at `offset`, for a delta, which knows no more of its base's items."""
         assert isinstance(self._record, FileRecord)
         record, transforms = self._items.get(offset), self._record.transforms or None
         length = record.stored_size if record else 1
         return from_record(key, StorageInfo(self.name, offset, length, transforms), record)
 
     def chunks(self, size: int) -> Iterator[Bytes]:
-        """All of a file that has a block table, as stored and verified, about `size` at a time."""
+        """Yields all bytes of a file that has a block table, verified, about `size` at a time."""
         record = self._record
         assert isinstance(record, FileRecord)
         try:
             self.open(record.size)
-            stored = [
-                (block.stored_size, block.checksum)
-                for item in self._items.values()
-                for block in item.blocks
-            ]
-            blocks, offset = [], 0
-            for number, (length, known) in enumerate(
-                [*stored, (record.footer_size, record.footer_checksum)]
-            ):
-                blocks.append((None, Block(number, offset, length, -1, length, known), length))
-                offset += length
-            for group, total in coalesce(blocks, size):
+            for group, total in coalesce(self._all_blocks(record), size):
                 start, chunk = group[0][1].offset, empty_bytes(total)
                 self.read_into(start, [chunk])
                 for _, block, length in group:
-                    if not block.is_intact(part := chunk[block.offset - start :][:length]):
+                    part = chunk[block.offset - start :][:length]
+                    if not block.is_intact(part):
                         self.read_again(None, block, part)
                 yield chunk
         finally:
@@ -146,7 +136,7 @@ class DataFile:
         self._first_success(lambda tier: self._read(tier, offset, buffers))
 
     def read_again(self, key: str | None, block: Block, buffer: Bytes) -> None:
-        """The damage may have happened on the way, so the first tier gets a second chance too."""
+        """Fetches a block that failed its checksum. Even the first tier gets a second chance."""
 
         def attempt(tier: _Tier) -> None:
             self._read(tier, block.offset, [buffer])
@@ -163,7 +153,17 @@ class DataFile:
 
         self._first_success(attempt)
 
+    def _all_blocks(self, record: FileRecord) -> Iterator[tuple[None, Block, int]]:
+        """The whole file as reads for `coalesce`, in which the footer is one more block."""
+        stored = [(b.stored_size, b.checksum) for item in self._items.values() for b in item.blocks]
+        stored.append((record.footer_size, record.footer_checksum))
+        offset = 0
+        for number, (size, known) in enumerate(stored):
+            yield None, Block(number, offset, size, -1, size, known), size
+            offset += size
+
     def _first_success(self, attempt: Callable[[_Tier], T]) -> T:
+        """Tries each tier in turn. If all fail, it raises their errors as one."""
         failures: list[CheckpointError] = []
         for tier in self._tiers:
             if failures:
@@ -196,27 +196,27 @@ class DataFile:
                 tier.url,
             )
         if isinstance(record, FileRecord):
-            footer = empty_bytes(record.footer_size)
-            try:
-                for _ in range(2):  # The damage may have happened on the way.
-                    self._read(tier, record.footer_offset, [footer])
-                    if is_sound := checksum([footer]) == record.footer_checksum:
-                        break
-            finally:
-                tier.reader.close()
-            if not is_sound:
-                raise _damage(
-                    f"The block table of {tier.url!r} is not the one that was saved: the file is "
-                    "damaged, or it is from another rank or save",
-                    tier.url,
-                )
+            with closing(tier.reader):
+                self.footer = self._read_footer(tier, record)
             with NamingDamage(None, tier.url):
-                self.footer, self._items = footer, decode_footer(footer)
+                self._items = decode_footer(self.footer)
         return tier
+
+    def _read_footer(self, tier: _Tier, record: FileRecord) -> Bytes:
+        footer = empty_bytes(record.footer_size)
+        for _ in range(2):  # The damage may have happened on the way.
+            self._read(tier, record.footer_offset, [footer])
+            if checksum([footer]) == record.footer_checksum:
+                return footer
+        raise _damage(
+            f"The block table of {tier.url!r} is not the one that was saved: the file is "
+            "damaged, or it is from another rank or save",
+            tier.url,
+        )
 
 
 class NamingDamage:
-    """Says where the damage is, which the format's parsers do not know."""
+    """A context that adds the key and the file to a parser's `CorruptCheckpointError`."""
 
     def __init__(self, key: str | None, url: str) -> None:
         self._key, self._url = key, url

@@ -34,14 +34,16 @@ from dcp_ext.fs.directory import Directory
 from dcp_ext.tensors.buffers import Bytes
 
 
-@dataclass
+@dataclass(eq=False)
 class _Layer:
+    """An open file of the delta itself or of one of its bases."""
+
     depth: int  # 0 for the delta itself, 1 for its base
     file: DataFile
 
     @functools.cached_property
     def table(self) -> DeltaTable:
-        """Each lists its whole chain, and a save needs none but the first."""
+        """The file's table of bases, decoded on demand, since a save needs only the top one."""
         with NamingDamage(None, self.file.url):
             return decode_delta_table(self.file.footer)
 
@@ -50,12 +52,12 @@ class _Part(NamedTuple):
     """A frame of a stack, or the header that makes a frame of an uncompressed block."""
 
     key: str
-    file: DataFile
+    layer: _Layer
     content: Block | Bytes
 
 
 class DeltaFile:
-    """As `DataFile`. Stacks leave out the checkpoint `held`, if that is a base, and all before."""
+    """A `DataFile` for a delta. If the save `held` is a base, stacks are cut off just above it."""
 
     def __init__(
         self,
@@ -93,18 +95,14 @@ class DeltaFile:
         with NamingDamage(None, self.url):
             if any(each.depth > len(self._bases) for each in self.table.base_files):
                 raise CorruptCheckpointError("it has more bases than the metadata")
-        by_name = {
-            f"{each.depth}/{each.record.name}": each
-            for each in self.table.base_files
-            if self._cut is None or each.depth < self._cut
-        }
-        self._directory.for_each(list(by_name), lambda name: self._open_base(by_name[name]))
+        needed = [each for each in self.table.base_files if not self._cut or each.depth < self._cut]
+        self._directory.for_each(needed, self._open_base)
 
     def close(self) -> None:
         self.own.close()
 
     def item(self, key: str, location: StorageInfo, task_size: int, *, in_part: bool) -> StoredItem:
-        """Items lie in the order in which they are first asked for."""
+        """Returns an item of stacks. Items lie in the order in which they are first asked for."""
         with self._stacking:
             if location.length and location.offset in self._items:
                 return self._items[location.offset]
@@ -115,74 +113,73 @@ class DeltaFile:
             return item
 
     def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
-        """With a request to each file that has a part. The parts are verified as they arrive."""
-        by_file: dict[DataFile, list[BlockRead]] = defaultdict(list)
-        for (key, file, content), place in self._parts_in(offset, buffers):
+        """Reads stacks, with a request to each file that has a part. It verifies the parts."""
+        reads: dict[_Layer, list[BlockRead]] = defaultdict(list)
+        for (key, layer, content), place in self._parts_in(offset, buffers):
             if isinstance(content, Block):
-                by_file[file].append((BufferSink(key, {content.number: place}), content, 0))
+                reads[layer].append((BufferSink(key, {content.number: place}), content, 0))
             else:
                 place[:] = content
-        files = {file.counts.file: file for file in by_file}
-
-        def read(name: str) -> None:
-            file = files[name]
-            try:
-                reads = sorted(by_file[file], key=lambda each: each[1].offset)
-                fill_sinks(file, reads, 0, Worker(0, has_own_thread=False))
-            except CorruptCheckpointError as error:
-                bases = (
-                    self._bases[at.depth - 1] for at in self._layers.values() if at.file is file
-                )
-                raise next((self._of_base(base, error) for base in bases), error) from None
-            finally:
-                if file is not self.own:  # A long chain would use up the descriptors.
-                    file.close()
-
-        self._directory.for_each(list(files), read)
+        self._directory.for_each(reads, lambda layer: self._read_layer(layer, reads[layer]))
 
     def read_again(self, key: str, block: Block, buffer: Bytes) -> None:
         raise AssertionError("A stack has no checksum to fail.")
+
+    def _read_layer(self, layer: _Layer, reads: list[BlockRead]) -> None:
+        reads.sort(key=lambda each: each[1].offset)
+        try:
+            fill_sinks(layer.file, reads, 0, Worker(0, has_own_thread=False))
+        except CorruptCheckpointError as error:
+            if layer is self._top:
+                raise
+            raise self._base_error(self._bases[layer.depth - 1], error) from None
+        finally:
+            if layer is not self._top:  # A long chain would use up the descriptors.
+                layer.file.close()
 
     def _open_base(self, wanted: BaseFile) -> None:
         base, record = self._bases[wanted.depth - 1], wanted.record
         try:
             file = self._base_file(base, record)
         except CorruptCheckpointError as error:
-            raise self._of_base(base, error) from None
+            raise self._base_error(base, error) from None
         file.counts.file = f"../{base.name}/{record.name}"
         self._layers[wanted.depth, record.name] = _Layer(wanted.depth, file)
 
     def _base_file(self, base: Base, record: FileRecord) -> DataFile:
-        """By its folder's name, and if that has changed by its save's id."""
+        """Opens a base's file by its folder's name, or by its save's id if that has changed."""
         others = [each.sibling(base.name) for each in self._others]
         file = DataFile(record.name, record, self._directory.sibling(base.name), others)
         try:
             file.open(0)
         except CorruptCheckpointError:
-            tiers = (
-                each for each in (self._directory, *self._others) if isinstance(each, Directory)
-            )
-            if not (found := list(filter(None, (find_base(each, base) for each in tiers)))):
+            tiers = [at for at in (self._directory, *self._others) if isinstance(at, Directory)]
+            found = [folder for tier in tiers if (folder := find_base(tier, base))]
+            if not found:
                 raise
             file = DataFile(record.name, record, found[0], found[1:])
             file.open(0)
         return file
 
     def _stacked(self, top: StoredItem) -> StoredItem:
+        """Makes stacks of the item's blocks, going down the chain until each is whole."""
         stacks: list[list[_Part]] = [[] for _ in top.blocks]
         layer, item, held_at = self._top, top, None
         rebuilt = checksums = layer.table.rebuilt_checksums(top)
         pending: Sequence[int] = range(len(stacks))
         while True:
             for number in pending:
-                if (block := item.blocks[number]).size:
-                    stacks[number].append(_Part(top.key, layer.file, block))
+                block = item.blocks[number]
+                if block.size:
+                    stacks[number].append(_Part(top.key, layer, block))
                 if not item.location.transform_descriptors:
-                    stacks[number].append(_Part(top.key, layer.file, raw_header(block.size)))
-            if not (pending := [number for number in pending if checksums[number] is not None]):
+                    stacks[number].append(_Part(top.key, layer, raw_header(block.size)))
+            pending = [number for number in pending if checksums[number] is not None]
+            if not pending:
                 break
             base, offset = layer.table.base_of(item)
-            if (depth := layer.depth + base.depth) == self._cut:
+            depth = layer.depth + base.depth
+            if depth == self._cut:
                 held_at = base.record.name, offset
                 break
             if (depth, base.record.name) not in self._layers:
@@ -197,6 +194,7 @@ class DeltaFile:
         return StoredItem(top.key, top.location, top.layout, blocks, True, False, size, held_at)
 
     def _append(self, block: Block, stack: list[_Part], rebuilt: int | None) -> Block:
+        """Gives `stack` the next place in the joined file, and returns it as a block."""
         start = self._edges[-1]
         for part in reversed(stack):
             self._parts.append(part)
@@ -212,7 +210,7 @@ class DeltaFile:
                 yield self._parts[at], buffer[:size]
                 buffer, at = buffer[size:], at + 1
 
-    def _of_base(self, base: Base, error: CheckpointError) -> CheckpointError:
+    def _base_error(self, base: Base, error: CheckpointError) -> CheckpointError:
         cause = str(error).removesuffix(f" {ADVICE}")
         named = type(error)(
             f"{self._directory.url!r} is a delta, and needs its base {base.name!r} beside it, "
@@ -231,6 +229,7 @@ def stored_file(
     others: Sequence[FileHolder] = (),
     held: str | None = None,
 ) -> StoredFile:
+    """Returns the data file `name`, not yet opened, as a `DeltaFile` if it is a delta's."""
     record = catalog.record_of(name)
     if isinstance(record, FileRecord) and record.is_delta:
         return DeltaFile(record, catalog.bases, directory, others, held)

@@ -40,11 +40,11 @@ _LARGEST_READ_WHOLE = 2 * MiB
 
 @dataclass(frozen=True)
 class Found:
+    """A checkpoint's catalog, and where it came from."""
+
     catalog: Catalog
     save_id: str  # equal on ranks that found the same save
-    uncoordinated_ranks: frozenset[int] = (
-        frozenset()
-    )  # whose metadata it is, under use_collectives=False
+    uncoordinated_ranks: frozenset[int] = frozenset()  # who saved it, with use_collectives=False
     from_fallback: bool = False
 
 
@@ -60,7 +60,7 @@ def find_metadata(
     fallback: Directory | None,
     of_model: Callable[[Directory, str], Found] = find_safetensors,
 ) -> Found:
-    """`of_model` opens the weights, if it is a model directory."""
+    """Opens a checkpoint, or else its `fallback`. `of_model` opens a model directory's weights."""
     try:
         return _find(directory, of_model)
     except CheckpointError as error:
@@ -83,12 +83,12 @@ def _find(directory: Directory, of_model: Callable[[Directory, str], Found]) -> 
         if names.is_model_directory(present):
             return of_model(directory, names.MODEL)
         if not (parts := _read_parts(directory, present)):
-            raise _absence(directory, present) from None
+            raise _absence_error(directory, present) from None
         return _merged(directory, parts)
     # Stock leaves the old metadata in place when it saves over a save of the other kind.
     with suppress(AccessDeniedError):  # what S3 says of a missing file, if we may not list
         if directory.size(names.rank_metadata(0)) is not None:
-            return _one_of_two(directory, found)
+            return _joint_or_per_rank(directory, found)
     return found
 
 
@@ -111,8 +111,8 @@ def _merged(directory: Directory, parts: dict[int, Found]) -> Found:
     return Found(Catalog(merged), _digest(save_ids.encode()), frozenset(parts))
 
 
-def _one_of_two(directory: Directory, joint: Found) -> Found:
-    """The data files decide between `.metadata` and per-rank metadata. A copy may change times."""
+def _joint_or_per_rank(directory: Directory, joint: Found) -> Found:
+    """Chooses between `.metadata` and per-rank metadata, by the data files and then by time."""
     try:
         parts = _read_parts(directory, directory.names())
     except (CorruptCheckpointError, MissingFileError):
@@ -166,13 +166,14 @@ def read_catalog(directory: Directory, name: str) -> Catalog:
 
 
 def committed_save_id(directory: Directory) -> str | None:
+    """The id of the save that has committed in `directory`, if any. Damage raises."""
     with suppress(MissingFileError):
         return _read(directory, names.METADATA).save_id
     return None
 
 
 def save_id_in(directory: Directory) -> str | None:
-    """None for anything but a checkpoint that can be opened."""
+    """As `committed_save_id`, but None for anything that cannot be opened."""
     with suppress(CheckpointError):
         return committed_save_id(directory)
     return None
@@ -180,7 +181,8 @@ def save_id_in(directory: Directory) -> str | None:
 
 def find_base(delta: Directory, base: Base) -> Directory | None:
     """The folder beside `delta` that holds `base`, under the name that it had or any other."""
-    if save_id_in(named := delta.sibling(base.name)) == base.save_id:
+    named = delta.sibling(base.name)
+    if save_id_in(named) == base.save_id:
         return named
     for parent in _places_of_bases(delta):
         for name in parent.names():
@@ -193,7 +195,8 @@ def find_base(delta: Directory, base: Base) -> Directory | None:
 
 def _places_of_bases(delta: Directory) -> Iterator[Directory]:
     """Beside the delta, and then where links there lead, since a linked base has its own bases."""
-    yield from (parents := delta.parents())
+    parents = delta.parents()
+    yield from parents
     for parent in parents if delta.is_local else ():
         for name in parent.names():
             yield from parent.child(name).parents()[1:]
@@ -201,31 +204,29 @@ def _places_of_bases(delta: Directory) -> Iterator[Directory]:
 
 def lost_bases(delta: Directory, bases: Sequence[Base]) -> list[Base]:
     """Those of `bases` that are not beside `delta` with all their files, in the same order."""
-    by_id, whole = {base.save_id: base for base in bases}, set[str]()
+    whole = set()
 
-    def look(save_id: str) -> None:
+    def look(base: Base) -> None:
         with suppress(MissingFileError, CorruptCheckpointError):
-            if folder := find_base(delta, by_id[save_id]):
-                files = read_catalog(folder, names.METADATA).records
-                if files.keys() <= {*folder.names()}:
-                    whole.add(save_id)
+            folder = find_base(delta, base)
+            if folder and read_catalog(folder, names.METADATA).records.keys() <= {*folder.names()}:
+                whole.add(base)
 
-    delta.for_each(list(by_id), look)
-    return [base for base in bases if base.save_id not in whole]
+    delta.for_each(bases, look)
+    return [base for base in bases if base not in whole]
 
 
 def is_replaced(directory: Directory, found: Found) -> bool:
     """Whether `.metadata` has changed or gone since it was found there."""
-    if found.catalog.raw_files:
-        return False
-    if not (found.uncoordinated_ranks or found.from_fallback or found.save_id == READ_BY_SUBCLASS):
+    is_elsewhere = found.catalog.raw_files or found.uncoordinated_ranks or found.from_fallback
+    if not is_elsewhere and found.save_id != READ_BY_SUBCLASS:
         with suppress(CheckpointError):
             return committed_save_id(directory) != found.save_id
     return False
 
 
 def _fetch(directory: Directory, name: str) -> tuple[bytes, Callable[[bytes], Metadata]]:
-    """Of a large file, every rank reads only the index at its end."""
+    """Reads metadata, or only the index at the end of a large file. Returns it with its decoder."""
     with suppress(FileTooLargeError):
         return directory.read(name, _LARGEST_READ_WHOLE), decode_metadata
     size = directory.size(name) or 0
@@ -247,7 +248,7 @@ def _digest(data: bytes) -> str:
     return f"{checksum_of(data):016x}"
 
 
-def _absence(directory: Directory, present: list[str]) -> CheckpointNotFoundError:
+def _absence_error(directory: Directory, present: list[str]) -> CheckpointNotFoundError:
     if any(map(names.is_written_before_commit, present)):
         return UnfinishedCheckpointError(
             f"{directory.url!r} has a save's files but no {names.METADATA}: it has not finished, "
@@ -257,12 +258,10 @@ def _absence(directory: Directory, present: list[str]) -> CheckpointNotFoundErro
         return CheckpointNotFoundError(
             f"There is no checkpoint at {directory.url!r}: the path is empty or does not exist."
         )
-    below = [name for name in sorted(present)[-_MOST_CHILDREN_PROBED:] if _is_one(directory, name)]
+    below = []
+    for name in sorted(present)[-_MOST_CHILDREN_PROBED:]:
+        with suppress(StorageError):
+            if directory.size(f"{name}/{names.METADATA}") is not None:
+                below.append(name)
     hint = f" These directories in it are checkpoints: {some_of(below)}." if below else ""
     return CheckpointNotFoundError(f"There is no checkpoint at {directory.url!r}.{hint}")
-
-
-def _is_one(directory: Directory, child: str) -> bool:
-    with suppress(StorageError):
-        return directory.size(f"{child}/{names.METADATA}") is not None
-    return False

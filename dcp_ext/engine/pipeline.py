@@ -10,7 +10,6 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import TracebackType
 
 import torch
 
@@ -46,7 +45,7 @@ class Worker:
         return self._pinned.take(size)
 
     def on(self, stream: DeviceStream) -> AbstractContextManager[object]:
-        """For a body that works on tensors. It may end before the device has done that work."""
+        """A context for work on tensors. It may end before the device has done that work."""
         if stream is not None:
             self._adopt(stream)
             self._busy.add(stream)
@@ -75,7 +74,7 @@ class Worker:
 
 
 class Task(Flag):
-    """It is set once it has ended."""
+    """A piece of work for a worker, and the flag that is set once it has ended."""
 
     def __init__(self, work: Callable[[Worker], None], cost: int, after: "Task | None") -> None:
         Flag.__init__(self)
@@ -85,7 +84,7 @@ class Task(Flag):
 
 
 class Pipeline:
-    """A context manager. On leaving it, all tasks have ended and the first failure is raised."""
+    """Runs tasks on threads. Leaving its context ends them all, and raises the first failure."""
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
@@ -103,9 +102,7 @@ class Pipeline:
     def __enter__(self) -> "Pipeline":
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None:
                 self.drain()
@@ -122,10 +119,10 @@ class Pipeline:
         self._failure = None  # its traceback refers back to this object and its buffers
 
     def submit(self, work: Callable[[Worker], None], cost: int, after: Task | None = None) -> Task:
-        """Waits while `cost` more bytes would exceed the budget.
+        """Queues `work`, after waiting until `cost` more bytes fit into the budget.
 
-        Tasks start in order, except that those which follow a task `after` may pass each other.
-        So a thread on a slow file or core does not hold up the rest.
+        Tasks start in order, except that those which follow a task `after` may pass each other. So
+        a thread on a slow file or core does not hold up the rest.
         """
         while self._pending and (
             self._pending[0].is_set
@@ -155,7 +152,7 @@ class Pipeline:
             callback()
 
     def wait_for(self, task: Task) -> None:
-        """May also be called by a task, for an earlier one."""
+        """Waits for `task`, or raises the first failure. A task may wait for an earlier one."""
         while not (task.is_set or self._failure):  # Its thread may have died.
             task.wait_briefly()
         if self._failure:
@@ -166,6 +163,7 @@ class Pipeline:
             self._retire()
 
     def _retire(self) -> None:
+        """Waits for the oldest task, and runs its callbacks."""
         self.wait_for(self._pending[0])
         task = self._pending.popleft()
         self._in_flight -= task.cost
@@ -177,7 +175,8 @@ class Pipeline:
         return Worker(size, has_own_thread=has_own_thread, folds=folds)
 
     def _add_thread(self) -> None:
-        self._threads.append(thread := Call(self._serve))  # first, as `start` may be interrupted
+        thread = Call(self._serve)
+        self._threads.append(thread)  # first, as `start` may be interrupted
         if not thread.start("worker"):
             self._threads.pop()
 

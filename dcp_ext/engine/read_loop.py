@@ -23,14 +23,16 @@ _START, _STOP, _COST = map(operator.itemgetter, range(3))
 
 
 class BlockFile(Protocol):
+    """What the read loop needs of a file."""
+
     @property
     def is_local(self) -> bool: ...
 
     def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
-        """With one request."""
+        """Fills the buffers with consecutive bytes, in one request."""
 
     def read_again(self, key: str, block: Block, buffer: Bytes) -> None:
-        """For a block that has failed its checksum."""
+        """Fetches a block that has failed its checksum, or raises."""
 
 
 Landing: TypeAlias = tuple[list[Bytes], Callable[[], None] | None]
@@ -98,6 +100,7 @@ def coalesce(
 def fill_sinks(
     file: BlockFile, reads: Iterable[BlockRead], request_size: int, worker: Worker
 ) -> None:
+    """Reads blocks into their sinks, in requests of about `request_size` bytes."""
     for request, _ in coalesce(reads, request_size):
         _read(file, request, worker)
         worker.arena.reset()  # The next request finds its scratch memory in the cache.
@@ -130,16 +133,16 @@ def _runs(request: list[BlockRead]) -> list[tuple[Sink, list[Block]]]:
     runs: list[tuple[Sink, list[Block]]] = []
     last_sink, run, number, end = None, list[Block](), 0, 0
     for sink, block, _ in request:
-        if sink is last_sink and block.number == number and block.offset == end:
-            run += (block,)
-        else:
-            runs += ((sink, run := [block]),)
+        if sink is not last_sink or block.number != number or block.offset != end:
+            run = []
+            runs += ((sink, run),)
+        run += (block,)
         last_sink, number, end = sink, block.number + 1, block.offset + block.size
     return runs
 
 
 class ReadQueue:
-    """For the calling thread. Blocks wait here until they make up a task."""
+    """Collects the calling thread's reads until they make up a task, and submits that."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
@@ -155,7 +158,8 @@ class ReadQueue:
         if file is not self._file:
             self.flush()
             self._file = file
-        self._waiting += (reads := sink.reads_of(blocks))
+        reads = sink.reads_of(blocks)
+        self._waiting += reads
         self._waiting_cost += sum(map(_COST, reads))
         if self._waiting_cost > self._task_size + _SLACK or len(self._waiting) > 2 * _MOST_BLOCKS:
             self._submit(keep_last=True)
@@ -167,19 +171,18 @@ class ReadQueue:
         blocks: Sequence[Block],
         consume: Callable[[Iterator[Bytes], Worker], None],
     ) -> None:
-        """For an item that one worker must decode from its start."""
+        """Queues an item that one worker must `consume` from its start."""
 
         def verified(worker: Worker) -> Iterator[Bytes]:
-            (bare := Sink()).key = sink.key
+            bare = Sink()
+            bare.key = sink.key
             for request, _ in coalesce(bare.reads_of(blocks), self._request_size(file, bare)):
                 yield from _read(file, request, worker)
                 worker.arena.reset()
 
-        def work(worker: Worker) -> None:
-            consume(verified(worker), worker)
-
         self.flush()
-        self.pipeline.submit(work, max(map(_COST, sink.reads_of(blocks)), default=0))
+        cost = max(map(_COST, sink.reads_of(blocks)), default=0)
+        self.pipeline.submit(lambda worker: consume(verified(worker), worker), cost)
 
     def then(self, callback: Callable[[], object]) -> None:
         """Calls `callback` on the calling thread once everything so far has been read."""
@@ -192,7 +195,7 @@ class ReadQueue:
         self._submit(keep_last=False)
 
     def claim(self, key: str, start: int, stop: int) -> None:
-        """Waits if another key's target has some of these addresses, as tied weights do.
+        """Reserves a target's addresses. It first waits if another key's has some, as ties do.
 
         Blocks are checked and decoded in place, so two workers must never meet in one target.
         """

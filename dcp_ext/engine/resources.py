@@ -36,6 +36,7 @@ class Budget:
     def of(
         cls, memory_limit: int | None, thread_count: int | None, ranks_on_host: int, *, remote: bool
     ) -> "Budget":
+        """The budget of a load, from the user's options or else from the host's cores."""
         if remote:
             limit = memory_limit or DEFAULT_MEMORY_LIMIT
             return cls._for_downloads(limit, thread_count or REMOTE_THREADS)
@@ -45,7 +46,7 @@ class Budget:
     def for_threads(
         cls, memory_limit: int | None, threads: int, *, is_delta: bool = False
     ) -> "Budget":
-        """If the limit is too small, tasks shrink to a block first, and then threads go."""
+        """The budget for local work. Under a small limit, tasks shrink and then threads go."""
 
         def needed(task_size: int) -> int:
             """By one thread. For a delta it also holds its task's base, and a block's changes."""
@@ -63,7 +64,7 @@ class Budget:
 
     @classmethod
     def _for_downloads(cls, memory_limit: int, threads: int) -> "Budget":
-        """A task is a request, so it is large. It holds its bytes twice at most, and often not."""
+        """The budget for remote reads. A task is one request, and holds its bytes twice at most."""
         share = memory_limit // max(threads, REMOTE_THREADS)
         task_size = min(_LARGEST_TASK, max(1, share // 2 // BLOCK_SIZE - 1) * BLOCK_SIZE)
         threads = min(threads, memory_limit // (2 * (task_size + BLOCK_SIZE)))
@@ -72,23 +73,22 @@ class Budget:
     def for_size(self, size: int) -> "Budget":
         """With smaller tasks, if `size` bytes would otherwise leave threads without any."""
         task_size = self.task_size
-        while self.keeps_scratch and task_size > LARGE_BLOCK_SIZE:
-            if size >= 4 * self.threads * task_size:
-                break
+        share = size // (4 * self.threads)
+        while self.keeps_scratch and task_size > max(share, LARGE_BLOCK_SIZE):
             task_size //= 2
         return replace(self, task_size=task_size)
 
     @property
     def has_few_threads(self) -> bool:
-        """Few threads are short of CPU time, and many of the interpreter lock.
+        """Whether shortcuts pay that save CPU time at the price of more calls.
 
-        So only a few take a shortcut that saves work at the price of more calls.
+        Few threads are short of CPU time, and many of the interpreter lock.
         """
         return self.threads <= _FEW_THREADS
 
     @property
     def largest_block(self) -> int:
-        """That a save writes."""
+        """The largest block that a save writes."""
         return min(self.task_size, LARGE_BLOCK_SIZE)
 
     @property
@@ -103,7 +103,7 @@ class Budget:
 
     @property
     def messages(self) -> int:
-        """How many a rank may hold for its peers. Downloads leave more room, and need it."""
+        """How many messages a rank may hold for its peers. Downloads leave more room for them."""
         tasks = self.in_flight // self.task_size
         return tasks // 2 if self.keeps_scratch else tasks * 3 // 2
 
@@ -125,7 +125,7 @@ def check_limits(memory_limit: int | None, thread_count: int | None) -> None:
 
 
 def most_open_files() -> int:
-    """Leaves most of the process's descriptors to the rest of the program."""
+    """How many files may be open at once. Most descriptors are left to the rest of the program."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limit == resource.RLIM_INFINITY:
         return _MOST_OPEN_FILES
@@ -146,7 +146,7 @@ def fair_share(ranks_on_host: int, *, spare: bool = False) -> int:
 
 
 def _cgroup_cores(root: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """None without a quota, which version 2 writes as "max" and version 1 as -1."""
+    """The cgroup's quota in cores, if any. Version 2 writes none as "max", and version 1 as -1."""
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):
             quota, period = (int(n) for file in files for n in (root / file).read_text().split())

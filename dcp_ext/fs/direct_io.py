@@ -7,7 +7,7 @@ through a buffer, whose pages are used again and again.
 import errno
 import fcntl
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dcp_ext.tensors.buffers import Bytes, aligned_bytes
@@ -18,7 +18,7 @@ _O_DIRECT = getattr(os, "O_DIRECT", 0)  # macOS has none
 
 @dataclass
 class DirectIO:
-    """For all of a directory's new files."""
+    """The setting for all of a directory's new files, and whether the filesystem refused it."""
 
     buffer_size: int
     is_refused: bool = not _O_DIRECT
@@ -32,9 +32,11 @@ class DirectWriter:
         size = max(setting.buffer_size // _ALIGNMENT, 1) * _ALIGNMENT
         self._buffer, self._used = aligned_bytes(size, _ALIGNMENT), 0
         self._flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-        # Not on opening, which would create the file and then fail.
         self._is_direct = True
-        self._unless_refused(lambda: self._set_flags(self._flags | _O_DIRECT))
+        try:  # Not on opening, which would create the file and then fail.
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, self._flags | _O_DIRECT)
+        except OSError as error:
+            self._fall_back(error)
 
     def write(self, parts: Sequence[Bytes]) -> None:
         for part in parts:
@@ -47,7 +49,7 @@ class DirectWriter:
                     self._used = 0
 
     def flush(self) -> None:
-        """At the file's end, whose last few bytes go through the page cache."""
+        """Writes what is left at the file's end. The last few bytes go through the page cache."""
         aligned = self._used - self._used % _ALIGNMENT
         self._write(self._buffer[:aligned])
         self._stop()
@@ -55,21 +57,18 @@ class DirectWriter:
 
     def _write(self, data: Bytes) -> None:
         while len(data):
-            data = data[self._unless_refused(lambda: os.write(self._descriptor, data.data)) :]  # noqa: B023
+            try:
+                data = data[os.write(self._descriptor, data.data) :]
+            except OSError as error:
+                self._fall_back(error)
 
-    def _unless_refused(self, call: Callable[[], int]) -> int:
-        try:
-            return call()
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not self._is_direct:
-                raise
+    def _fall_back(self, error: OSError) -> None:
+        """Turns to ordinary writes if `error` is a refusal of direct ones, and else raises it."""
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not self._is_direct:
+            raise error
         self._setting.is_refused = True
         self._stop()
-        return 0
 
     def _stop(self) -> None:
         self._is_direct = False
-        self._set_flags(self._flags)
-
-    def _set_flags(self, flags: int) -> int:
-        return fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags)
+        fcntl.fcntl(self._descriptor, fcntl.F_SETFL, self._flags)

@@ -4,14 +4,16 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StorageError, located
 from dcp_ext.tensors.buffers import Bytes, as_bytes
 
+T = TypeVar("T")
+
 
 class MissingFileError(StorageError, FileNotFoundError):
-    """Callers turn this into an error that says what the file's absence means."""
+    """There is no such file. Callers turn this into an error that says what that means."""
 
 
 class FileTooLargeError(StorageError):
@@ -19,7 +21,7 @@ class FileTooLargeError(StorageError):
 
 
 def with_fallback(first: CheckpointError, second: CheckpointError) -> CheckpointError:
-    """Damage is not proven while the fallback, which may be sound, cannot be reached."""
+    """Joins two tiers' errors. It is not one of damage while the fallback cannot be reached."""
     is_outage = isinstance(second, StorageError) and not isinstance(second, MissingFileError)
     kind = type(second if is_outage and isinstance(first, CorruptCheckpointError) else first)
     both = kind(f"{first} The fallback failed too: {second}")
@@ -53,7 +55,7 @@ def temporary_name(name: str) -> str:
 
 
 class Renaming:
-    """Writes a temporary file, and calls `rename` once that is whole."""
+    """An `Appender` that writes a temporary file, and calls `rename` once that is whole."""
 
     def __init__(self, temporary: Appender, rename: Callable[[], None]) -> None:
         self._temporary, self._rename = temporary, rename
@@ -70,7 +72,10 @@ class Renaming:
 
 
 class Directory(ABC):
-    """Failures are `StorageError`s that name the file. Neither they nor `url` hold a secret."""
+    """A place that holds files. Its failures are `StorageError`s that name the file.
+
+    Neither they nor `url` hold a secret.
+    """
 
     url: str
     is_local: bool
@@ -105,22 +110,22 @@ class Directory(ABC):
 
     @abstractmethod
     def identity(self, name: str) -> object:
-        """Equal on two hosts only for the very same file. None if the storage cannot tell."""
+        """A value that is equal on two hosts only for the very same file. None if unknown."""
 
     @abstractmethod
     def is_link(self) -> bool: ...
 
     @abstractmethod
     def size(self, name: str) -> int | None:
-        """None if there is no such file."""
+        """The file's size, or None if there is no such file."""
 
     @abstractmethod
     def modified(self, name: str) -> float | None:
-        """None if that is not known."""
+        """When the file was written, on the storage's clock. None if that is not known."""
 
     @abstractmethod
     def read(self, name: str, limit: int | None = None) -> bytes:
-        """Raises `FileTooLargeError`, without reading it all, if there are over `limit` bytes."""
+        """Returns a whole file. Raises `FileTooLargeError` early if it is over `limit` bytes."""
 
     @abstractmethod
     def reader(self, name: str) -> RangeReader: ...
@@ -137,7 +142,7 @@ class Directory(ABC):
         """Creates an empty file. In a local directory, only the first to try gets True."""
 
     def has_directory(self, name: str) -> bool:
-        """One with something in it. Some frameworks give a directory a file's suffix."""
+        """Whether `name` is a directory that is not empty. Some have a file's suffix."""
         with suppress(StorageError):
             return bool({*self.child(name).names()} - {name})
         return False
@@ -160,10 +165,10 @@ class Directory(ABC):
             file.discard()
             raise
 
-    def for_each(self, names: Sequence[str], action: Callable[[str], None]) -> None:
-        """In any order, and side by side where each request is slow."""
-        for name in names:
-            action(name)
+    def for_each(self, items: Iterable[T], action: Callable[[T], None]) -> None:
+        """Calls `action` for each item, in any order, and side by side where requests are slow."""
+        for item in items:
+            action(item)
 
     def for_each_file(self, names: Sequence[str], action: Callable[[str], None]) -> None:
         """As `for_each`, for an action that takes longer on a larger file, as removing does."""
@@ -171,7 +176,7 @@ class Directory(ABC):
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """Does nothing if there is no such file."""
+        """Removes a file, if there is one."""
 
     @abstractmethod
     def remove_if_empty(self) -> None: ...

@@ -42,8 +42,9 @@ class HugePages:
             self._limit = 0
 
     def prepare(self, size: int) -> None:
-        """May make the file longer than `size`, until `trim`."""
-        while (start := self._prepared + self._gap) < size and start < self._limit:
+        """Prepares the file's first `size` bytes. That may make it longer, until `trim`."""
+        while self._prepared + self._gap < min(size, self._limit):
+            start = self._prepared + self._gap
             self._prepared = min(start + self._step, self._limit)
             seconds = _collapse(self._descriptor, start, self._prepared)
             if seconds is None:
@@ -54,7 +55,7 @@ class HugePages:
                 self._gap, self._step = 0, min(2 * self._step, _STEP)
 
     def prepare_range(self, start: int, stop: int) -> None:
-        """For a file whose other bytes are not the caller's: only the pages inside the range.
+        """Prepares the pages inside a range, for a file whose other bytes are not the caller's.
 
         Threads may call it side by side. After a slow request it asks no more.
         """
@@ -77,7 +78,7 @@ def _is_in_memory(descriptor: int) -> bool:
 
 
 def _collapse(descriptor: int, start: int, stop: int) -> float | None:
-    """The seconds that the kernel took, or None if it declined."""
+    """Asks for huge pages in a range. Returns the seconds that took, or None if it got none."""
     size = stop - start
     with (
         suppress(OSError),

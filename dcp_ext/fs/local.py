@@ -29,6 +29,8 @@ _NO_RENAME = (errno.EMFILE, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDE
 
 
 class LocalDirectory(Directory):
+    """A `Directory` at a path. If it is `durable`, it syncs what it writes."""
+
     is_local = True
 
     def __init__(self, path: Path, *, durable: bool = True) -> None:
@@ -50,14 +52,14 @@ class LocalDirectory(Directory):
         return [LocalDirectory(path.parent, durable=self.durable) for path in paths]
 
     def prepare(self) -> None:
-        with self._failing_as("create"):
+        with self.failing_as("create"):
             created = [path for path in (self.path, *self.path.parents) if not path.exists()]
             self.path.mkdir(parents=True, exist_ok=True)
             for path in created:
                 self._sync_directory(path.parent)
 
     def names(self) -> list[str]:
-        with self._failing_as("list"), suppress(FileNotFoundError):
+        with self.failing_as("list"), suppress(FileNotFoundError):
             return os.listdir(self.path)
         return []
 
@@ -65,7 +67,7 @@ class LocalDirectory(Directory):
         return [name for name in self.names() if not (self.path / name).is_dir()]
 
     def identity(self, name: str) -> object:
-        """No copy can keep the change time. The device's number differs between NFS clients."""
+        """The inode, times and size. No copy keeps the ctime, and NFS clients' devices differ."""
         status = self._stat(name)
         return status and (*_identity(status), status.st_ctime_ns, status.st_size)
 
@@ -81,11 +83,10 @@ class LocalDirectory(Directory):
         return status.st_mtime if status else None
 
     def read(self, name: str, limit: int | None = None) -> bytes:
-        with self._failing_as("read", name), open(self.path / name, "rb") as file:
+        with self.failing_as("read", name), open(self.path / name, "rb") as file:
             if limit is not None and os.fstat(file.fileno()).st_size > limit:
-                raise FileTooLargeError(
-                    f"Cannot read {self.url_of(name)!r}: it has more than {limit} bytes"
-                )
+                url = self.url_of(name)
+                raise FileTooLargeError(f"Cannot read {url!r}: it has more than {limit} bytes")
             return file.read()
 
     def reader(self, name: str) -> "_LocalReader":
@@ -99,7 +100,7 @@ class LocalDirectory(Directory):
         return Renaming(self.create(temporary, expected_size), lambda: self.move(temporary, name))
 
     def move(self, temporary: str, name: str) -> None:
-        with self._failing_as("replace", name):
+        with self.failing_as("replace", name):
             os.replace(self.path / temporary, self.path / name)
         self.sync()
 
@@ -107,7 +108,7 @@ class LocalDirectory(Directory):
         return Patcher(self, name)
 
     def mark(self, name: str) -> bool:
-        with self._failing_as("create", name), suppress(FileExistsError):
+        with self.failing_as("create", name), suppress(FileExistsError):
             try:
                 open(self.path / name, "xb", buffering=0).close()
                 return True
@@ -135,9 +136,11 @@ class LocalDirectory(Directory):
                     self.remove(name)
 
     def move_if_possible(self, name: str, new_name: str) -> bool:
-        if has_moved := self._renamed(name, new_name):
-            self.sync()
-        return has_moved
+        """Renames a file or a folder durably. Returns False on a mount that cannot."""
+        if not self._renamed(name, new_name):
+            return False
+        self.sync()
+        return True
 
     def for_each_file(self, names: Sequence[str], action: Callable[[str], None]) -> None:
         size = 0
@@ -147,11 +150,11 @@ class LocalDirectory(Directory):
         side_by_side(action, names, min(size // _BYTES_PER_THREAD, _MOST_THREADS))
 
     def remove(self, name: str) -> None:
-        with self._failing_as("remove", name), suppress(FileNotFoundError):
+        with self.failing_as("remove", name), suppress(FileNotFoundError):
             os.unlink(self.path / name)
 
     def remove_if_empty(self) -> None:
-        with self._failing_as("remove"):
+        with self.failing_as("remove"):
             try:
                 os.rmdir(self.path)
             except OSError as error:
@@ -159,21 +162,22 @@ class LocalDirectory(Directory):
                     raise
 
     def remove_tree(self) -> None:
-        with self._failing_as("remove"):
+        with self.failing_as("remove"):
             # Another process may be removing it too, which stops `rmtree` halfway.
             while os.path.lexists(self.path):
                 with suppress(FileNotFoundError):
                     (os.unlink if self.path.is_symlink() else shutil.rmtree)(self.path)
 
     def sync(self) -> None:
-        with self._failing_as("sync"):
+        with self.failing_as("sync"):
             self._sync_directory(self.path)
 
-    def _failing_as(self, action: str, name: str = "") -> "_FailingAs":
+    def failing_as(self, action: str, name: str = "") -> "_FailingAs":
+        """A context in which the system's errors become ours: "Cannot `action` ..."."""
         return _FailingAs(action, self.url_of(name) if name else self.url)
 
     def _renamed(self, name: str, new_name: str) -> bool:
-        with self._failing_as("rename", name):
+        with self.failing_as("rename", name):
             try:
                 os.rename(self.path / name, self.path / new_name)
             except OSError as error:
@@ -183,7 +187,7 @@ class LocalDirectory(Directory):
         return True
 
     def _stat(self, name: str) -> os.stat_result | None:
-        with self._failing_as("look up", name), suppress(FileNotFoundError):
+        with self.failing_as("look up", name), suppress(FileNotFoundError):
             return os.stat(self.path / name)
         return None
 
@@ -214,7 +218,7 @@ class _FailingAs:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
-        if error is None or not isinstance(error, Exception) or isinstance(error, CheckpointError):
+        if not isinstance(error, Exception) or isinstance(error, CheckpointError):
             return
         kind = StorageError
         if isinstance(error, FileNotFoundError):
@@ -236,7 +240,8 @@ def transfer_all(buffers: Sequence[Bytes], transfer: Callable[[list[Any], int], 
         count = transfer(left[first : first + _IOV_MAX], done)
         if not count:
             raise EOFError("the file ends early")
-        if (done := done + count) < size:
+        done += count
+        if done < size:
             while count >= len(left[first]):
                 count -= len(left[first])
                 first += 1
@@ -244,10 +249,10 @@ def transfer_all(buffers: Sequence[Bytes], transfer: Callable[[list[Any], int], 
 
 
 class _LocalReader:
-    """Each read borrows an open file, so there is no lock for an interrupt to leave held."""
+    """A `RangeReader`. Each read borrows an open file, so an interrupt can leave no lock held."""
 
     def __init__(self, directory: LocalDirectory, name: str) -> None:
-        self._path, self._failing = directory.path / name, directory._failing_as("read", name)
+        self._path, self._failing = directory.path / name, directory.failing_as("read", name)
         self._idle: list[IO[bytes]] = []
 
     def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
@@ -271,13 +276,15 @@ class _LocalReader:
 
 
 class _LocalAppender:
+    """An `Appender`, which uses its directory's settings for huge pages and direct I/O."""
+
     def __init__(self, directory: LocalDirectory, name: str, expected_size: int) -> None:
         self._directory, self._name = directory, name
-        with directory._failing_as("create", name):
+        with directory.failing_as("create", name):
             # Exclusive, so that no save ever writes into another's file.
             self._file = open(directory.path / name, "xb", buffering=0)  # noqa: SIM115
         self._size = 0
-        self._writing = directory._failing_as("write", name)
+        self._writing = directory.failing_as("write", name)
         self._closed_as: tuple[int, int] | None = None
         self._pages = HugePages(self._file.fileno(), expected_size * directory.asks_for_huge_pages)
         self._direct: DirectWriter | None = None
@@ -316,7 +323,7 @@ class Patcher:
     """Writes ranges of a file that exists, and that others may write other ranges of."""
 
     def __init__(self, directory: LocalDirectory, name: str) -> None:
-        self._failing = directory._failing_as("write", name)
+        self._failing = directory.failing_as("write", name)
         with self._failing:
             # Write-only, or an NFS client would read whole pages and write them back.
             self._file = open(directory.path / name, "wb", 0, opener=_only_to_write)  # noqa: SIM115
@@ -326,9 +333,8 @@ class Patcher:
         if len(data) >= 2 * HUGE_PAGE:
             self._pages.prepare_range(offset, offset + len(data))
         with self._failing:
-            transfer_all(
-                [data], lambda views, at: os.pwritev(self._file.fileno(), views, offset + at)
-            )
+            descriptor = self._file.fileno()
+            transfer_all([data], lambda views, at: os.pwritev(descriptor, views, offset + at))
 
     def close(self) -> None:
         with self._failing, self._file:

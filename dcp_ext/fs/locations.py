@@ -28,7 +28,8 @@ def normalise(path: PathLike) -> Path | str:
     text = text.removeprefix("file://").removeprefix("local://")
     if _URL.match(text):
         return text
-    if (collapsed := _COLLAPSED_URL.match(text)) and collapsed[1] in known_implementations:
+    collapsed = _COLLAPSED_URL.match(text)
+    if collapsed and collapsed[1] in known_implementations:
         raise ValueError(
             f"The path looks like a {collapsed[1]}:// URL that has lost a slash, as URLs do in "
             "pathlib.Path. Pass it as a string."
@@ -42,7 +43,7 @@ def normalise(path: PathLike) -> Path | str:
 
 
 def split_query(url: str) -> tuple[str, str]:
-    """Only HTTP has queries. Elsewhere a question mark is part of a name."""
+    """Splits off an HTTP URL's query. Elsewhere a question mark is part of a name."""
     address, mark, query = url.partition("?") if is_http(url) else (url, "", "")
     return address, mark + query
 
@@ -66,8 +67,9 @@ def are_siblings(first: PathLike, second: PathLike) -> bool:
 
 
 def folder_path(path: PathLike) -> Path | str:
-    """Without the slash that may end a URL."""
-    return path if isinstance(path := normalise(path), Path) else path.rstrip("/")
+    """As `normalise`, without the slash that may end a URL."""
+    path = normalise(path)
+    return path if isinstance(path, Path) else path.rstrip("/")
 
 
 def is_http(path: Path | str) -> bool:
@@ -106,6 +108,7 @@ class Locations:
         return self._open(path, checkpoint, durable, self.retries)
 
     def write_log(self, checkpoint: PathLike, name: str, content: bytes, *, loading: bool) -> None:
+        """Writes one file of the audit log. A load refuses a log inside its checkpoint."""
         assert self.audit is not None
         log = self._open(self.audit, checkpoint, False, Tally())  # Its retries are no save's.
         for tier in filter(None, (normalise(checkpoint), self.second_tier)) if loading else ():

@@ -12,7 +12,7 @@ _MASK = "***"
 
 
 def _patterns(space: str, quotes: str) -> list[re.Pattern[str]]:
-    """The second group of each is a secret. Both kinds of character end a URL."""
+    """Patterns whose second group is a URL's secret. Both kinds of character end a URL."""
     end = space + quotes
     return [
         re.compile(rf"(://[^/:{end}]*:)(?![0-9]+/)([^{space}]*)(?=@)"),  # a password, not a port

@@ -2,11 +2,9 @@
 
 import functools
 import io
-import itertools
-import operator
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO
+from typing import IO, TypeAlias
 
 import msgspec
 import torch
@@ -33,7 +31,8 @@ from dcp_ext.tensors.casts import check_cast, describe_cast, may_lose
 from dcp_ext.tensors.devices import stream_for
 from dcp_ext.tensors.views import Layout, Window, address_range, is_dense, memory_of
 
-_FORM = operator.itemgetter(0)
+# The number and the size of a block's planes, or None if its bytes are in their own order.
+_PlaneShape: TypeAlias = tuple[int, int] | None
 
 
 class Target:
@@ -55,11 +54,11 @@ class Target:
 
     @property
     def own_tensor(self) -> torch.Tensor | None:
-        """The given one, if workers write straight into it."""
+        """The given tensor, if workers write straight into it."""
         return self.tensor if self._temporary is None else None
 
     def memory_for(self, layout: Layout) -> Bytes | None:
-        """The tensor's own, if all of the stored bytes belong there as they are."""
+        """The tensor's own memory, if all of the stored bytes belong there as they are."""
         tensor = self.tensor
         if tensor is None or tensor.dtype != layout.dtype or layout.order:
             return None
@@ -67,24 +66,24 @@ class Target:
         return memory_of(tensor) if is_whole else None
 
     def window(self, layout: Layout, part: Box | None) -> Window:
-        """On the stored tensor, or on the `part` of it that will arrive."""
+        """Returns the target's window on the stored tensor, or on the `part` that will arrive."""
         self._check_within(layout.shape)
         if self.tensor is None:
             self.tensor = torch.empty(self.box.sizes, dtype=layout.dtype, device="cpu")
             self._temporary = self.tensor
         check = self._note_cast(layout.dtype, self.tensor)
+        box = self.box
         if part:
-            return Window(
-                self.tensor, self.box.relative_to(part), Layout(layout.dtype, part.sizes), check
-            )
-        return Window(self.tensor, self.box, layout, check)
+            box, layout = box.relative_to(part), Layout(layout.dtype, part.sizes)
+        return Window(self.tensor, box, layout, check)
 
     def take_from(self, stored: torch.Tensor) -> None:
-        """For a tensor that could only be loaded whole."""
+        """Takes the target's box from a tensor that could only be loaded whole."""
         self._check_within(stored.shape)
         self._temporary = stored if self.box.sizes == stored.shape else self.box.of(stored)
 
     def commit(self) -> None:
+        """Completes the given tensor, on the calling thread, once all blocks have arrived."""
         tensor = self._given
         assert tensor is not None
         if self._temporary is not None:
@@ -110,7 +109,7 @@ class Target:
     def _note_cast(
         self, stored: torch.dtype, target: torch.Tensor
     ) -> Callable[[torch.Tensor], None] | None:
-        """The check that the stored values need, if any."""
+        """Notes a change of dtype, and returns the check that the stored values need, if any."""
         if stored == target.dtype:
             return None
         self.cast = describe_cast(stored, target.dtype)
@@ -133,7 +132,7 @@ class Destination(msgspec.Struct, frozen=True):
 
 
 class ItemSink(Sink):
-    """Created and committed on the calling thread, and filled by workers in between."""
+    """A sink that serves a `Destination`. The calling thread creates it and commits it."""
 
     raw_size, stored_share = 0, 1.0
     holds_copy = True  # of all of its item, perhaps, until it is committed
@@ -145,6 +144,7 @@ class ItemSink(Sink):
 
     @staticmethod
     def of(item: StoredItem, url: str, destination: Destination) -> "ItemSink":
+        """Returns the fastest kind of sink that can serve `destination`."""
         if item.layout is None:
             return StreamSink(item, url, destination)
         if not item.has_crc and len(destination.targets) == 1 and not destination.take_bytes:
@@ -192,17 +192,18 @@ class ItemSink(Sink):
         self.stored_share = min(1.0, self.raw_size / layout.size) if layout.size else 1.0
 
     def _put(self, start: int, data: Bytes, worker: Worker, *, is_staged: bool = False) -> None:
-        """`data` is flat, or else it is split into planes, as `Window.put_planes` takes it."""
+        """Copies `data` to each target. It is flat, or split as `Window.put_planes` takes it."""
         for target, window in zip(self.targets, self._windows, strict=True):
             source = data
             if target.stream is not None and not is_staged:
-                (source := worker.staging(data.size, target.stream))[:] = data
+                source = worker.staging(data.size, target.stream)
+                source[:] = data
             with worker.on(target.stream):
                 (window.put if data.ndim == 1 else window.put_planes)(start, source)
 
 
 class MemorySink(ItemSink):
-    """The usual item on the host: a whole tensor, for a like one.
+    """Reads a whole tensor straight into a like one on the host, which is the usual case.
 
     `WindowSink` would do, but with tensors of a megabyte its set-up slows a load by a tenth.
     """
@@ -216,7 +217,8 @@ class MemorySink(ItemSink):
     def claim_targets(self, queue: ReadQueue) -> None:
         [target] = self.targets
         assert target.tensor is not None
-        queue.claim(target.key, start := target.tensor.data_ptr(), start + self.raw_size)
+        start = target.tensor.data_ptr()
+        queue.claim(target.key, start, start + self.raw_size)
 
     def landing_for(self, run: list[Block], worker: Worker) -> Landing:
         if self._is_framed:
@@ -260,7 +262,8 @@ class WindowSink(ItemSink):
         self.takes_whole_tasks = self._is_framed and self._stream is not None
 
     def landing_for(self, run: list[Block], worker: Worker) -> Landing:
-        if self._is_framed or not (data := [block for block in run if block.start >= 0]):
+        data = [] if self._is_framed else [block for block in run if block.start >= 0]
+        if not data:
             return super().landing_for(run, worker)
         start, (raw, in_place) = data[0].start, self._space_for(data, worker)
         stored = [
@@ -317,25 +320,26 @@ class WindowSink(ItemSink):
         return worker.staging(stop - start, self._stream), False
 
     def _decode(self, data: list[tuple[Block, Bytes]], worker: Worker) -> None:
-        """For a device, planes are left apart. It joins those of like blocks with one kernel."""
+        """Decodes a run of frames. A device joins the planes itself, of like blocks at once."""
         first, codec = data[0][0].start, worker.codec
         raw, in_place = self._space_for([block for block, _ in data], worker)
-        forms = []  # each block's planes and their size, or None if its bytes are in their order
+        stretches: list[tuple[_PlaneShape, int, int]] = []  # of like blocks, with start and stop
         with self._naming_damage:
             for block, stored in data:
-                out, planes = raw[block.start - first :][: block.raw_size], 1
+                start, stop, planes = block.start, block.start + block.raw_size, 1
+                out = raw[start - first : stop - first]
                 if self._stream is None or block.rebuilt is not None:
                     decode_block(block, stored, out, codec)
                 else:
                     planes = codec.decode_split(stored, out)
-                forms.append((planes, block.raw_size // planes) if planes > 1 else None)
-        if in_place:
-            return
-        for form, like in itertools.groupby(zip(forms, data, strict=True), _FORM):
-            blocks = [block for _, (block, _) in like]
-            start, stop = blocks[0].start, blocks[-1].start + blocks[-1].raw_size
+                shape = (planes, block.raw_size // planes) if planes > 1 else None
+                if stretches and stretches[-1][0] == shape:
+                    stretches[-1] = shape, stretches[-1][1], stop
+                else:
+                    stretches += ((shape, start, stop),)
+        for shape, start, stop in () if in_place else stretches:
             part = raw[start - first : stop - first]
-            part = part.reshape(-1, *form) if form and part.size else part
+            part = part.reshape(-1, *shape) if shape and part.size else part
             self._put(start, part, worker, is_staged=self._stream is not None)
 
     def _note_for_crc(self, run: list[Block], stored: list[Bytes]) -> None:
@@ -369,14 +373,14 @@ class StreamSink(ItemSink):
             queue.read(file, self, self.item.blocks)
 
     def reads_of(self, blocks: Iterable[Block]) -> list[BlockRead]:
-        """A stream's dtype is not known before it is decoded, and most take four bytes or fewer."""
+        """Guesses each block's cost. The dtype is not known yet; most take four bytes or less."""
         decoded = self.item.location.length if self.targets else 0
         if self.item.location.transform_descriptors:
             decoded = 4 * sum(target.box.volume for target in self.targets)
         return [(self, block, max(block.size, decoded)) for block in blocks]
 
     def take(self, run: list[Block], stored: list[Bytes], worker: Worker) -> None:
-        """For an item of one block."""
+        """Decodes an item of one block."""
         self.take_stream(iter(stored), worker)
 
     def take_stream(self, blocks: Iterator[Bytes], worker: Worker) -> None:
@@ -403,8 +407,8 @@ class StreamSink(ItemSink):
 
     def commit(self) -> None:
         super().commit()
-        if take_bytes := self._destination.take_bytes:
-            take_bytes(self._content)
+        if self._destination.take_bytes:
+            self._destination.take_bytes(self._content)
 
     def _decode(self, stream: IO[bytes], worker: Worker) -> None:
         head = read_up_to(stream, archive.HEAD_SIZE)
@@ -426,6 +430,7 @@ class StreamSink(ItemSink):
             target.take_from(tensor)
 
     def _decode_dense(self, layout: Layout, rest: bytes, stream: IO[bytes], worker: Worker) -> None:
+        """Streams an archive's tensor to the targets. `rest` is what was read of it already."""
         self._bind(layout)
         crc = 0
         for start in range(0, layout.size, BLOCK_SIZE):
@@ -444,5 +449,5 @@ class StreamSink(ItemSink):
 
 
 def may_be_damage(item: StoredItem, error: Exception) -> bool:
-    """With checksums the bytes are as saved, and the cause is a class that has changed, say."""
+    """Whether a failure to decode may be damage. With checksums, the bytes are as saved."""
     return not (item.has_checksums or is_out_of_memory(error))

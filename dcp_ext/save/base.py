@@ -1,7 +1,7 @@
 """What one rank's tensors are compared with when it saves a delta."""
 
-import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -45,7 +45,17 @@ ItemKey: TypeAlias = tuple[str, Sequence[int] | None]  # a key, and a chunk's of
 
 
 class UnusableBaseError(CheckpointError):
-    """The save would work without its base."""
+    """The base cannot serve a delta. The save would work without it."""
+
+
+@contextmanager
+def _reading_base() -> Iterator[None]:
+    """Makes a missing or damaged base an `UnusableBaseError`."""
+    try:
+        yield
+    except (CheckpointNotFoundError, CorruptCheckpointError) as error:
+        unusable = UnusableBaseError(f"The base cannot be read. {error}")
+        raise located(unusable, file=error.file) from None
 
 
 def item_key(index: MetadataIndex) -> ItemKey:
@@ -65,40 +75,37 @@ class BaseCopy:
 
 
 class _Kept(NamedTuple):
+    """One tensor in a `BaseCopy`."""
+
     memory: Bytes
     stack_sizes: dict[int, int]  # by the block's number, so that the chain need not be walked
 
 
 class BaseItem(NamedTuple):
+    """The tensor of the base that a new one is compared with."""
+
     file: StoredFile
     item: StoredItem  # as that file itself has it, without the frames of its own bases
 
     @property
     def block_size(self) -> int:
-        """A delta's tensor is cut as its base is."""
+        """The size of its blocks, which the delta's tensor then has too."""
         return max(BLOCK_SIZE, self.item.blocks[1].raw_size)
 
     def blocks_from(self, start: int, size: int, *, stacked: bool = False) -> list[Block]:
         item, first = self.item, 1 + start // self.block_size
-        try:
-            if stacked and isinstance(self.file, DeltaFile):
-                item = self.file.item(item.key, item.location, BLOCK_SIZE, in_part=False)
-        except CorruptCheckpointError as error:
-            raise _unreadable(error) from None
+        if stacked and isinstance(self.file, DeltaFile):
+            item = self.file.item(item.key, item.location, BLOCK_SIZE, in_part=False)
         return item.blocks[first : first - (-size // self.block_size)]
 
     def read(self, start: int, out: Bytes, codec: Codec) -> None:
-        """Whole blocks, from byte `start` of the tensor."""
+        """Fills `out` with whole blocks, from byte `start` of the tensor."""
         blocks = self.blocks_from(start, out.size, stacked=True)
         reads = _BaseSink(self, start, out, codec).reads_of(blocks)
         worker = Worker(0, has_own_thread=False)  # The caller's holds what it has encoded so far.
         request_size = LARGE_BLOCK_SIZE if self.file.is_local else out.size
-        try:
+        with closing(self.file):
             fill_sinks(self.file, reads, request_size, worker)
-        except CorruptCheckpointError as error:
-            raise _unreadable(error) from None
-        finally:
-            self.file.close()
 
 
 class _BaseSink(Sink):
@@ -127,13 +134,11 @@ class BaseView:
 
 
 class RankBase:
-    """A rank takes differences from its own files alone, so a delta's loads stay as local."""
+    """A rank's view of the base. It uses only the rank's own files, so that loads stay local."""
 
     def __init__(self, directory: Directory, name: str) -> None:
-        try:
+        with _reading_base():
             found = find_metadata(directory, None)
-        except (CheckpointNotFoundError, CorruptCheckpointError) as error:
-            raise _unreadable(error) from None
         catalog = self._catalog = found.catalog
         if not (manifest := catalog.manifest) or found.uncoordinated_ranks:
             raise UnusableBaseError(
@@ -152,8 +157,9 @@ class RankBase:
 
     @property
     def bytes_read(self) -> int:
-        chains = (each.base_counts for each in self._files.values() if isinstance(each, DeltaFile))
-        counts = [*(file.counts for file in self._files.values()), *itertools.chain(*chains)]
+        counts = []
+        for file in self._files.values():
+            counts += [file.counts, *(file.base_counts if isinstance(file, DeltaFile) else ())]
         return sum(each.stored_bytes for each in counts)
 
     def open(self, rank: int, *, lists_files: bool) -> BaseView:
@@ -163,10 +169,8 @@ class RankBase:
             name: stored_file(name, self._catalog, directory)
             for name in self._catalog.files_of_rank(rank)
         }
-        try:
-            directory.for_each(list(self._files), lambda name: self._files[name].open(0))
-        except CorruptCheckpointError as error:
-            raise _unreadable(error) from None
+        with _reading_base():
+            directory.for_each(self._files.values(), lambda file: file.open(0))
         present = self._catalog.records.keys() & directory.names() if lists_files else ()
         return BaseView(self.save_id, frozenset(present))
 
@@ -177,7 +181,7 @@ class RankBase:
         own: Directory,
         mirror: Directory | None = None,
     ) -> None:
-        """On the coordinator: wherever the delta's files go, their bases must be."""
+        """Checks, on the coordinator, that the bases are wherever the delta's files will go."""
         url = self.directory.url
         if any(view.save_id != self.save_id for view in views):
             raise UnusableBaseError(f"The ranks have different saves at their base, {url!r}.")
@@ -194,17 +198,19 @@ class RankBase:
                     f"{target.url!r} is the base, or one that it needs. Save to a new path."
                 )
 
+    @_reading_base()
     def match(self, items: Sequence[WriteItem]) -> dict[ItemKey, BaseItem]:
         """The base's tensors of the same key, place and form. None at all if most are new."""
         found, matched_size = {}, 0
         for item in items:
-            if (size := planned_size(item)) and (base := self._find(item)):
+            size = planned_size(item)
+            if size and (base := self._find(item)):
                 found[item_key(item.index)] = base
                 matched_size += size
         return found if 2 * matched_size >= sum(map(planned_size, items)) else {}
 
     def files_behind(self, used: Collection[StoredFile]) -> list[BaseFile]:
-        """`used` in their order, and then the files that those need."""
+        """Lists the base's files that are `used`, and then the files that those need."""
         files = {(1, file.name): self._catalog.records[file.name] for file in used}
         for file in used:
             deeper = file.table.base_files if isinstance(file, DeltaFile) else ()
@@ -220,11 +226,8 @@ class RankBase:
             at = copy.location
         if not (file := self._files.get(at.relative_path)):
             return None
-        try:
-            own = file.own if isinstance(file, DeltaFile) else file
-            stored = own.item(item.index.fqn, at, BLOCK_SIZE, in_part=False)
-        except CorruptCheckpointError as error:
-            raise _unreadable(error) from None
+        own = file.own if isinstance(file, DeltaFile) else file
+        stored = own.item(item.index.fqn, at, BLOCK_SIZE, in_part=False)
         if stored.layout != Layout(tensor.properties.dtype, tuple(tensor.chunk.sizes)):
             return None
         base, starts = BaseItem(file, stored), [block.start for block in stored.blocks[1:-1]]
@@ -233,7 +236,7 @@ class RankBase:
 
 
 class ItemComparison:
-    """One tensor's. Workers use it side by side, each for blocks of its own."""
+    """Compares one tensor with its base. Workers use it side by side, each for its own blocks."""
 
     def __init__(self, base: BaseItem | None, kept: _Kept | None, holds_base: bool) -> None:
         self.base, self._holds_base = base, holds_base
@@ -243,6 +246,7 @@ class ItemComparison:
             self._stack_sizes.clear()
         self.rebuilt: list[int | None] = [None] * (len(base.item.blocks) - 2 if base else 0)
 
+    @_reading_base()
     def encode(
         self, start: int, data: Bytes, width: int, worker: Worker, on_device: DeviceBytes | None
     ) -> list[list[Bytes]]:
@@ -276,6 +280,7 @@ class ItemComparison:
         return [each.parts for each in encoded]
 
     def keep(self, start: int, content: Bytes) -> None:
+        """Brings the `BaseCopy`, if there is one, up to date."""
         if self._memory is not None:
             self._memory[start : start + len(content)] = content
 
@@ -291,9 +296,9 @@ def _changed_on_device(
         found = (uploaded(staging, dtype, new.device) != new.words(start, shape, dtype)).nonzero()
         if not 0 < len(found) <= old.size // BYTES_PER_CHANGE:
             return None if len(found) else np.empty(0, np.int64)
-        download(found.untyped_storage()[: found.nbytes], positions := staging[: found.nbytes])
+        download(found.untyped_storage()[: found.nbytes], staging[: found.nbytes])
     worker.await_device()
-    return positions.view(np.int64)
+    return staging[: found.nbytes].view(np.int64)
 
 
 class Comparison:
@@ -315,12 +320,13 @@ class Comparison:
             copy.save_id, copy.items = None, {}
 
     def of(self, index: MetadataIndex, layout: Layout) -> ItemComparison | None:
-        """`layout` is that of the tensor which the planner has resolved."""
+        """Returns the comparison for a tensor that the planner has resolved, if it needs one."""
         key, kept, holds_base = item_key(index), None, False
         base = self._matches.get(key)
         base = base if base and base.item.layout == layout else None
         if self._copy:
-            if (kept := self._spare.pop(key, None)) and kept.memory.size == layout.size:
+            kept = self._spare.pop(key, None)
+            if kept and kept.memory.size == layout.size:
                 holds_base = self._holds_base
             else:
                 kept = _Kept(empty_bytes(layout.size), {})
@@ -332,15 +338,9 @@ class Comparison:
         if not (self._base and self.is_delta):
             return None
         numbers: dict[StoredFile, int] = {}
-        deltas = {
-            offset: ItemDelta(
-                numbers.setdefault(base.file, len(numbers)), base.item.location.offset, each.rebuilt
-            )
-            for offset, each in compared.items()
-            if (base := each.base) and any(known is not None for known in each.rebuilt)
-        }
+        deltas = {}
+        for offset, each in compared.items():
+            if each.base and any(known is not None for known in each.rebuilt):
+                number = numbers.setdefault(each.base.file, len(numbers))
+                deltas[offset] = ItemDelta(number, each.base.item.location.offset, each.rebuilt)
         return DeltaTable(self._base.files_behind(numbers), deltas)
-
-
-def _unreadable(error: CheckpointError) -> UnusableBaseError:
-    return located(UnusableBaseError(f"The base cannot be read. {error}"), file=error.file)

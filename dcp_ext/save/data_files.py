@@ -66,6 +66,8 @@ class Source(msgspec.Struct, frozen=True):
 
 @dataclass
 class OutgoingItem:
+    """An item that has been read from its source, and how it is being stored."""
+
     source: Source
     raw_size: int
     record: ItemRecord  # its offset and blocks are filled in as it is written
@@ -86,12 +88,12 @@ class BlockSpan(msgspec.Struct, frozen=True):
 
     @property
     def splits_on_device(self) -> bool:
-        """If it is compressed. A comparison needs the bytes in their own order."""
+        """Whether the device splits the planes for compression. A comparison needs them joined."""
         item = self.item
         return type(self.content) is DeviceBytes and item.planes > 1 and not item.comparison
 
     def data(self, worker: Worker, *, compress: bool) -> bytes | Bytes:
-        """Valid after `worker.await_device()`."""
+        """Returns the span's bytes on the host. They are valid after `worker.await_device()`."""
         content, start, item = self.content, self.start, self.item
         if isinstance(content, bytes | np.ndarray):
             return content[start : self.stop]
@@ -113,28 +115,26 @@ def spans_of(source: Source, budget: Budget, comparison: Comparison | None) -> I
     if isinstance(data, torch.Tensor) and is_dense(data):
         tensor = data.detach() if data.requires_grad else data
         return _tensor_spans(source, tensor, budget, comparison)
-    stream = data if isinstance(data, io.BytesIO) else _saved(data)
+    if isinstance(data, io.BytesIO):
+        return _stream_spans(source, data, budget.task_size)
+    stream = io.BytesIO()  # Quantized, sparse and wrapper tensors are stored as stock stores them.
+    torch.save(data.detach().cpu(), stream)
     return _stream_spans(source, stream, budget.task_size)
 
 
 def _tensor_spans(
     source: Source, tensor: torch.Tensor, budget: Budget, comparison: Comparison | None
 ) -> Iterator[BlockSpan]:
-    dtype, shape, body = tensor.dtype, tuple(tensor.shape), _bytes_of(source, tensor)
-    total = tensor.nbytes
+    dtype, shape, total = tensor.dtype, tuple(tensor.shape), tensor.nbytes
+    body = _bytes_of(source, tensor)
     compared = comparison.of(source.index, Layout(dtype, shape)) if comparison else None
     base = compared.base if compared else None
-    item = OutgoingItem(
-        source,
-        total,
-        ItemRecord(0, [], DTYPE_NAMES[dtype], shape),
-        base.block_size if base else block_size_for(total, budget.largest_block),
-        plane_count(dtype),
-        compared,
-    )
+    block_size = base.block_size if base else block_size_for(total, budget.largest_block)
+    record = ItemRecord(0, [], DTYPE_NAMES[dtype], shape)
+    item = OutgoingItem(source, total, record, block_size, plane_count(dtype), compared)
     # Only stock reads an envelope, and it reads no delta.
     head, tail = (b"", b"") if base else envelope(dtype, shape)
-    size = max(1, budget.task_size // item.block_size) * item.block_size
+    size = max(1, budget.task_size // block_size) * block_size
     yield BlockSpan(item, head, 0, len(head))
     for start in range(0, total, size):
         yield BlockSpan(item, body, start, min(start + size, total))
@@ -157,16 +157,10 @@ def _bytes_of(source: Source, tensor: torch.Tensor) -> Bytes | torch.Tensor | De
             raise ValueError("it is on the meta device and has no values")
         if not tensor.is_cpu:
             return DeviceBytes(tensor)
-        return tensor if (memory := memory_of(tensor)) is None else memory
+        memory = memory_of(tensor)
+        return tensor if memory is None else memory
     except ValueError as error:
         raise StateMismatchError(f"Cannot save {source.index.fqn!r}: {error}.") from None
-
-
-def _saved(tensor: torch.Tensor) -> io.BytesIO:
-    """Quantized and sparse tensors and wrapper subclasses are stored as stock stores them."""
-    stream = io.BytesIO()
-    torch.save(tensor.detach().cpu(), stream)
-    return stream
 
 
 @dataclass(frozen=True)
@@ -182,6 +176,8 @@ class WriteJob:
 
 
 class FileWriter:
+    """Writes one data file. Workers encode its tasks side by side, and append them in order."""
+
     def __init__(self, name: str, sources: Sequence[Source]) -> None:
         self.name = name
         self.items: list[OutgoingItem] = []
@@ -191,14 +187,14 @@ class FileWriter:
         self._size = 0
         self._transformed: IO[bytes] | None = None
 
-    def submit(self, job: WriteJob) -> Iterator[None]:
+    def submit(self, job: WriteJob) -> Iterator[bool]:
         """Submits one task for each step of the iterator, so that files can take turns."""
         previous: Task | None = None
         for spans, size in self._batches(job):
             work = functools.partial(self._write, job, spans, previous)
             previous = job.pipeline.submit(work, size, previous)
             job.pipeline.then(functools.partial(job.advance, size))
-            yield
+            yield True
         job.pipeline.submit(functools.partial(self._close, job, previous), 0, previous)
 
     def discard(self) -> None:
@@ -206,6 +202,7 @@ class FileWriter:
             self._file.discard()
 
     def _batches(self, job: WriteJob) -> Iterator[tuple[list[BlockSpan], int]]:
+        """Groups the spans of all sources into tasks, and gives each task's size."""
         limit = job.pipeline.budget.write_size  # A large tensor's span may be a task by itself.
         batch: list[BlockSpan] = []
         size = 0
@@ -228,10 +225,13 @@ class FileWriter:
     def _write(
         self, job: WriteJob, spans: list[BlockSpan], previous: Task | None, worker: Worker
     ) -> None:
+        """One task: fetches and encodes `spans`, and appends them after the `previous` task's."""
         contents = [span.data(worker, compress=job.compress) for span in spans]
         worker.await_device()
-        encoded = [
-            _encode(content, span, worker, compress=job.compress)
+        encoded: list[Iterable[_Encoded]] = [
+            _encode_envelope(content, job.compress)
+            if isinstance(content, bytes)
+            else _encode_blocks(content, span, worker, job.compress)
             for span, content in zip(spans, contents, strict=True)
         ]
         # Unless the file is busy, blocks are encoded as they are written, while still in the cache.
@@ -272,11 +272,11 @@ class FileWriter:
     def _begin(self, item: OutgoingItem, job: WriteJob) -> None:
         self.items.append(item)
         item.record.offset = self._size
-        if transform := item.source.transform:
+        if item.source.transform:
             # What comes out of a user's transform is opaque, and gets blocks of its own.
             item.record = ItemRecord(self._size, [])
             self._cutter = BlockCutter(self._append_opaque)
-            self._transformed, descriptors = transform(self._cutter)
+            self._transformed, descriptors = item.source.transform(self._cutter)
             # Stock lists them in the order of applying, but undoes them in the order listed.
             item.transforms += reversed(descriptors)
         if job.compress:
@@ -289,6 +289,7 @@ class FileWriter:
         self._size += len(block)
 
     def _close(self, job: WriteJob, previous: Task | None, _: Worker) -> None:
+        """The last task: writes the footer, and notes the file's `record`."""
         assert previous
         job.pipeline.wait_for(previous)
         assert self._file
@@ -303,14 +304,6 @@ class FileWriter:
         self._file.close()
         transforms = self.items[0].transforms
         self.record = FileRecord(self.name, self._size, len(footer), checksum([footer]), transforms)
-
-
-def _encode(
-    content: bytes | Bytes, span: BlockSpan, worker: Worker, *, compress: bool
-) -> Iterable[_Encoded]:
-    if isinstance(content, bytes):
-        return _encode_envelope(content, compress)
-    return _encode_blocks(content, span, worker, compress)
 
 
 def _encode_blocks(
@@ -339,6 +332,8 @@ def _encode_envelope(half: bytes, compress: bool) -> list[_Encoded]:
 
 
 class WriteResources(NamedTuple):
+    """A save's budget, how many files it has open at once, and how many it may write."""
+
     budget: Budget
     most_open: int
     most_files: int
@@ -357,7 +352,8 @@ def plan_resources(
 ) -> WriteResources:
     """Shares out a rank's memory and threads. Remote directories get half, for their parts."""
     threads = fair_share(ranks_on_host, spare=in_background)
-    if remotes := [each for each in directories if isinstance(each, RemoteDirectory)]:
+    remotes = [each for each in directories if isinstance(each, RemoteDirectory)]
+    if remotes:
         memory = (memory_limit or DEFAULT_MEMORY_LIMIT) // 2 // len(remotes)
         for remote in remotes:
             remote.senders = senders = Senders(memory, thread_count or REMOTE_THREADS)
@@ -372,7 +368,7 @@ def plan_resources(
         budget = Budget.for_threads(memory_limit, threads, is_delta=is_delta)
         # With one to spare, a thread that is ahead does not wait for another's file.
         most_open = files = min(budget.threads + (budget.threads > 1), most_open_files())
-    for each in (each for each in directories if isinstance(each, LocalDirectory)):
+    for each in [each for each in directories if isinstance(each, LocalDirectory)]:
         # Each request interrupts all cores, and so a training loop or many threads.
         each.asks_for_huge_pages = budget.has_few_threads and not in_background
         if is_direct:  # The buffers take what is set aside for data on its way.
@@ -386,7 +382,7 @@ def total_size(sources: Sequence[Source]) -> int:
 
 
 def partition(items: Sequence[Source], most_files: int) -> list[list[Source]]:
-    """Files of even size. Threads need several, as a file takes only one write at a time."""
+    """Shares items out among files of even size. A file takes only one write at a time."""
     sizes = [source.size or 0 for source in items]
     count = max(1, min(most_files, math.ceil(sum(sizes) / _BYTES_PER_EXTRA_FILE)))
     lightest = [(0, file) for file in range(count)]
@@ -411,7 +407,7 @@ def write_files(files: Sequence[FileWriter], job: WriteJob, most_open: int) -> N
         with job.pipeline:
             while active:
                 steps = active.popleft()
-                if next(steps, StopIteration) is not StopIteration:
+                if next(steps, False):
                     active.append(steps)
                 elif waiting:
                     active.append(waiting.popleft())

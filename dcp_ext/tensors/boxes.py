@@ -14,6 +14,8 @@ Positions: TypeAlias = npt.NDArray[np.int64]
 
 
 class Box(NamedTuple):
+    """A rectangular part of a tensor, such as a shard."""
+
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
@@ -31,12 +33,12 @@ class Box(NamedTuple):
 
     def intersection(self, other: "Box") -> "Box | None":
         starts = tuple(map(max, self.offsets, other.offsets))
-        stops = map(min, self._stops(), other._stops())
+        stops = map(min, self.stops(), other.stops())
         sizes = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
         return Box(starts, sizes) if all(size > 0 for size in sizes) else None
 
     def lies_within(self, shape: Sequence[int]) -> bool:
-        return len(shape) == len(self.sizes) and all(map(int.__le__, self._stops(), shape))
+        return len(shape) == len(self.sizes) and all(map(int.__le__, self.stops(), shape))
 
     def span(self, shape: Sequence[int]) -> range:
         """From the box's first element to its last, within a row-major tensor of `shape`."""
@@ -68,9 +70,8 @@ class Box(NamedTuple):
             offsets += at if strides[dim] == 1 else at * strides[dim]
             rest = above
         inside = np.flatnonzero(is_inside)
-        return inside + low, offsets.take(inside) + (rest.take(inside) - self.offsets[0]) * strides[
-            0
-        ]
+        rows = rest.take(inside) - self.offsets[0]
+        return inside + low, offsets.take(inside) + rows * strides[0]
 
     def relative_to(self, outer: "Box") -> "Box":
         return Box(tuple(map(int.__sub__, self.offsets, outer.offsets)), self.sizes)
@@ -81,24 +82,24 @@ class Box(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        return tuple(map(slice, self.offsets, self._stops()))
+        return tuple(map(slice, self.offsets, self.stops()))
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor[self.slices]
 
-    def _stops(self) -> Iterator[int]:
+    def stops(self) -> Iterator[int]:
         return map(int.__add__, self.offsets, self.sizes)
 
 
 def hull(boxes: Sequence[Box]) -> Box:
     """The smallest box that holds them all."""
     starts = tuple(map(min, zip(*(box.offsets for box in boxes), strict=True)))
-    stops = map(max, zip(*(box._stops() for box in boxes), strict=True))
+    stops = map(max, zip(*(box.stops() for box in boxes), strict=True))
     return Box(starts, tuple(stop - start for start, stop in zip(starts, stops, strict=True)))
 
 
 def overlap(boxes: Sequence[Box]) -> bool:
-    """Sweeps along the dimension that is cut most often, so that shards meet few others."""
+    """Whether any two boxes meet. It sweeps along the dimension that is cut most often."""
     boxes = [box for box in boxes if box.volume]
     if len(boxes) < 2 or not boxes[0].sizes:
         return len(boxes) > 1
@@ -154,7 +155,7 @@ class Cut(NamedTuple):
 def boxes_of_cuts(
     shape: Sequence[int], cuts: Sequence[Cut]
 ) -> Iterator[tuple[tuple[int, ...], Box]]:
-    """What is left after each cut in turn: each box's offsets, and its place among the rest."""
+    """Applies the cuts in turn. Yields each box that is left: its offsets, and its local box."""
     kept = [[range(size)] if size else [] for size in shape]
     for dim, parts, part, groups in cuts:
         whole = range(sum(map(len, kept[dim])))

@@ -1,7 +1,6 @@
 """Which changes of dtype lose more than rounding does."""
 
 import functools
-from collections.abc import Iterator
 
 import torch
 
@@ -18,6 +17,7 @@ def describe_cast(source: torch.dtype, target: torch.dtype) -> str:
 
 @functools.cache
 def is_possible(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether torch can cast between the two at all."""
     if source == target or (source, target in _QUANTIZED) == (torch.float32, True):
         return True
     if _QUANTIZED & {source, target}:
@@ -37,7 +37,7 @@ def always_loses(source: torch.dtype, target: torch.dtype) -> bool:
 
 @functools.cache
 def may_lose(source: torch.dtype, target: torch.dtype) -> bool:
-    """False if every value fits, so that none need be looked at."""
+    """Whether some value of `source` does not fit `target`. If none, no value is looked at."""
     if source in (target, torch.bool):
         return False
     if always_loses(source, target) or _is_float(source) != _is_float(target):
@@ -64,23 +64,23 @@ def check_cast(key: str, values: torch.Tensor, target: torch.dtype) -> None:
 
 
 def loss_of(values: torch.Tensor, target: torch.dtype) -> str | None:
-    return next(_losses(values, target), None) if may_lose(values.dtype, target) else None
-
-
-def _losses(values: torch.Tensor, target: torch.dtype) -> Iterator[str]:
+    """Describes the first value that the cast would change by more than rounding, if any."""
+    if not may_lose(values.dtype, target):
+        return None
     if always_loses(values.dtype, target):
-        yield "the cast is always lossy"
+        return "the cast is always lossy"
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
     if target.is_complex:
         target = target.to_real()
     if values.numel() and _is_in_range(values, target):  # A device is then waited for only once.
-        return
+        return None
     for slab in values.reshape(-1).split(_SLAB):
         if slab.numel() and not _is_in_range(slab, target):
             cast = slab.to(target)
             for at in _lost(slab, cast).nonzero()[:1]:
-                yield f"{slab[at].item()} would become {cast[at].item()}"
+                return f"{slab[at].item()} would become {cast[at].item()}"
+    return None
 
 
 def _is_float(dtype: torch.dtype) -> bool:
@@ -88,7 +88,7 @@ def _is_float(dtype: torch.dtype) -> bool:
 
 
 def _is_in_range(values: torch.Tensor, target: torch.dtype) -> bool:
-    """The quick answer for the usual case, a narrower float."""
+    """Whether these are floats that fit a float `target`: the quick test for the usual cast."""
     if not (values.is_floating_point() and target.is_floating_point and values.itemsize > 1):
         return False
     low, high = torch.aminmax(values)
@@ -96,6 +96,7 @@ def _is_in_range(values: torch.Tensor, target: torch.dtype) -> bool:
 
 
 def _lost(values: torch.Tensor, cast: torch.Tensor) -> torch.Tensor:
+    """The mask of the values that `cast` has changed by more than rounding."""
     before, after = values.double(), cast.double()
     if not values.is_floating_point():
         # Doubles do not tell all 64-bit integers apart, and a round trip hides a changed sign.

@@ -19,29 +19,29 @@ def stream_for(tensor: torch.Tensor) -> DeviceStream:
 
 
 def wait_for(stream: torch.Stream) -> None:
-    """For what is queued now, and not for what other threads add meanwhile."""
+    """Waits for what is queued now, and not for what other threads add meanwhile."""
     event = torch.Event(stream.device)
     event.record(stream)
     event.synchronize()
 
 
 def pinned_bytes(size: int) -> npt.NDArray[Any]:
-    """Torch keeps them for the next call, and rounds their size up to a power of two."""
+    """Allocates pinned memory. Torch caches it, and rounds its size up to a power of two."""
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
 
 def copy_storage(target: torch.UntypedStorage, source: torch.UntypedStorage) -> None:
-    """Each must be pinned or on a device, or the copy would block while it holds the lock."""
+    """Queues a copy. Each side must be pinned or on a device, or it blocks and holds the lock."""
     target.copy_(source, non_blocking=True)
 
 
 def upload(pinned: npt.NDArray[Any], target: torch.UntypedStorage) -> None:
-    """`pinned` must not change until the stream has been waited for."""
+    """Queues a copy to a device. `pinned` must not change until the stream has been waited for."""
     copy_storage(target, torch.from_numpy(pinned).untyped_storage())
 
 
 def download(source: torch.UntypedStorage, pinned: npt.NDArray[Any]) -> None:
-    """`pinned` is valid once the stream has been waited for."""
+    """Queues a copy from a device. `pinned` is valid once the stream has been waited for."""
     copy_storage(torch.from_numpy(pinned).untyped_storage(), source)
 
 
@@ -49,5 +49,6 @@ def uploaded(pinned: npt.NDArray[Any], dtype: torch.dtype, device: torch.device)
     """A new tensor with those bytes. It has their shape, but for the last dimension's unit."""
     *outer, last = pinned.shape
     shape = (*outer, last * pinned.itemsize // dtype.itemsize)
-    upload(pinned, (tensor := torch.empty(shape, dtype=dtype, device=device)).untyped_storage())
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    upload(pinned, tensor.untyped_storage())
     return tensor

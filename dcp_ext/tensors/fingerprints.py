@@ -69,7 +69,7 @@ def device_digests(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 
 def summable_digest(shard: torch.Tensor, box: Box, shape: Sequence[int]) -> int:
-    """Summed over a tensor's shards modulo 2**64, it is the same under every sharding."""
+    """A shard's digest. The sum over a tensor's shards, mod 2**64, is that of any sharding."""
     total = torch.zeros((), dtype=torch.int64, device=shard.device)
     bits = torch.view_as_real(shard.resolve_conj()) if shard.is_complex() else shard[..., None]
     for start in range(0, box.volume, _SLAB_SIZE // 8):
@@ -109,6 +109,7 @@ def digests_of_words(
 
 
 def _mixed(words: torch.Tensor) -> torch.Tensor:
+    """SplitMix64's output function, which overwrites `words`."""
     for shift, factor in _MIXES:
         words ^= _logical_shift(words, shift)
         words *= factor

@@ -40,7 +40,7 @@ class TensorPiece(NamedTuple):
 
 
 def reoriented(tensor: torch.Tensor, dims: Dims) -> torch.Tensor:
-    """A view."""
+    """A view of a source's values, with its dimensions arranged as `dims` says."""
     kept = [dim for dim in dims if dim is not None]
     dropped = [dim for dim in range(tensor.dim()) if dim not in kept]
     view = tensor.permute([*dropped, *kept])[(0,) * len(dropped)]
@@ -58,9 +58,8 @@ class Traced:
     @classmethod
     def of(cls, key: str, dtype: torch.dtype, shape: Sequence[int]) -> "Traced":
         whole = Box.whole(shape)
-        return cls(
-            dtype, torch.Size(shape), (TensorPiece(key, whole, whole, (*range(len(shape)),)),)
-        )
+        piece = TensorPiece(key, whole, whole, tuple(range(len(shape))))
+        return cls(dtype, torch.Size(shape), (piece,))
 
     @classmethod
     def __torch_function__(
@@ -86,10 +85,10 @@ class Traced:
         return Traced(self.dtype, torch.Size(kept.sizes), (*map(TensorPiece.reversed, pieces),))
 
     def split(self, sizes: Any, dim: int = 0) -> tuple["Traced", ...]:
-        return self._cut_as(self._meta().split(sizes, dim), dim)
+        return self._cut_as(_meta(self.shape).split(sizes, dim), dim)
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple["Traced", ...]:
-        return self._cut_as(self._meta().chunk(chunks, dim), dim)
+        return self._cut_as(_meta(self.shape).chunk(chunks, dim), dim)
 
     def transpose(self, dim0: int, dim1: int) -> "Traced":
         order: list[int | None] = list(range(self.ndim))
@@ -107,7 +106,7 @@ class Traced:
 
     @staticmethod
     def cat(tensors: Sequence["Traced"], dim: int = 0) -> "Traced":
-        joined = torch.cat([each._meta() for each in tensors], dim)
+        joined = torch.cat([_meta(each.shape) for each in tensors], dim)
         pieces, start = [], 0
         for tensor in tensors:
             for piece in tensor.pieces:
@@ -121,9 +120,6 @@ class Traced:
     def stack(tensors: Sequence["Traced"], dim: int = 0) -> "Traced":
         return Traced.cat([each.unsqueeze(dim) for each in tensors], dim)
 
-    def _meta(self) -> torch.Tensor:
-        return torch.empty(self.shape, device="meta")
-
     def _cut_as(self, parts: Iterable[torch.Tensor], dim: int) -> tuple["Traced", ...]:
         cuts, start = [], 0
         for part in parts:
@@ -135,13 +131,16 @@ class Traced:
         def pick(values: Sequence[Any], new: Any) -> tuple[Any, ...]:
             return tuple(new if dim is None else values[dim] for dim in order)
 
-        pieces = (
-            TensorPiece(
-                key, source, Box(pick(box.offsets, 0), pick(box.sizes, 1)), pick(dims, None)
-            )
-            for key, source, box, dims in self.pieces
-        )
+        pieces = []
+        for key, source, box, dims in self.pieces:
+            moved = Box(pick(box.offsets, 0), pick(box.sizes, 1))
+            pieces.append(TensorPiece(key, source, moved, pick(dims, None)))
         return Traced(self.dtype, torch.Size(pick(self.shape, 1)), tuple(pieces))
+
+
+def _meta(shape: torch.Size) -> torch.Tensor:
+    """A tensor without values, on which torch works out a result's shape."""
+    return torch.empty(shape, device="meta")
 
 
 def _with(values: Sequence[int], dim: int, value: int) -> tuple[int, ...]:

@@ -36,7 +36,7 @@ def find_ties(state_dict: Mapping[Key, Any]) -> dict[Key, Key]:
 
 
 def identity_of(tensor: torch.Tensor) -> Hashable:
-    """Equal only for tied tensors, as long as they are alive."""
+    """A key that only tied tensors share, as long as they are alive."""
     return identity(tensor) or id(tensor)
 
 

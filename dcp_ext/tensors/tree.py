@@ -40,16 +40,20 @@ class TensorStub:
 
 @dataclass(frozen=True, eq=False)
 class LazyTensor(TensorStub):
+    """A stub whose values are read when they are needed."""
+
     read: Callable[[], torch.Tensor]
 
 
 @dataclass(frozen=True, eq=False)
 class SliceableTensor(LazyTensor):
+    """A lazy tensor of which a part can be read."""
+
     read_box: Callable[[Box], torch.Tensor]  # fetches only the blocks that hold it
 
 
 def all_members(_: KeyPath, value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """Those of every mapping, list and tuple."""
+    """The `Members` for which every mapping, list and tuple is a container."""
     if isinstance(value, Mapping):
         return value.items()
     return enumerate(value) if isinstance(value, (list, tuple)) else None
@@ -60,7 +64,7 @@ def members_if(is_container: Callable[[Any], bool]) -> Members:
 
 
 def children(value: Any) -> Iterable[tuple[Any, Any]]:
-    """One level, for code that goes through two trees side by side."""
+    """The keys and values one level down, for code that goes through two trees side by side."""
     return all_members((), value) or ()
 
 
@@ -81,7 +85,7 @@ def reduce_tree(
     members: Members = all_members,
     path: KeyPath = (),
 ) -> T:
-    """`of_container` gets a container, and what has become of its members, by key."""
+    """Builds a result from the leaves up. `of_container` also gets its members' results, by key."""
     if (inner := members(path, tree)) is None:
         return of_leaf(path, tree)
     reduced = {
@@ -121,7 +125,7 @@ def mapped(
 
 
 def is_flattened(value: Any) -> bool:
-    """DCP gives each member a key in a mapping, and in a list that holds tensors or mappings."""
+    """Whether DCP gives each member a key: in a mapping, or a list with tensors or mappings."""
     return holds(value, lambda each: is_tensor(each) or isinstance(each, Mapping))
 
 
@@ -147,7 +151,7 @@ def versions_of(state_dict: Mapping[Any, Any]) -> Any:
 
 
 def with_versions(state_dict: dict[Any, Any], versions: Any) -> dict[Any, Any]:
-    """Without their versions, some modules take a state dict for one of an old layout."""
+    """Attaches the modules' versions, without which some take a state dict for an old one."""
     if versions:
         state_dict = OrderedDict(state_dict)
         vars(state_dict)["_metadata"] = versions

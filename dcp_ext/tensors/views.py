@@ -83,13 +83,10 @@ def _is_row_major(tensor: torch.Tensor) -> bool:
 
 
 def identity(tensor: torch.Tensor) -> Hashable | None:
-    """Equal for dense tensors that are the same elements in the same memory, as tied ones are."""
-    if not is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
+    """A key that dense tensors share if they are the same elements in the same memory."""
+    if not is_dense(tensor) or tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr():
         return None
-    address = tensor.data_ptr()
-    return (
-        (address, tensor.device, tensor.dtype, tensor.shape, tensor.stride()) if address else None
-    )
+    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def address_range(tensor: torch.Tensor) -> tuple[int, int]:
@@ -119,7 +116,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def copy_whole(tensor: torch.Tensor, out: torch.Tensor) -> None:
-    """Bit for bit, on the current stream."""
+    """Copies `tensor` into `out` bit for bit, on the current stream."""
     # Torch would flip the signs in pinned memory at once, before the device's bytes arrive there.
     _copy(out, tensor if tensor.is_cpu else tensor.resolve_conj().resolve_neg())
 
@@ -155,6 +152,7 @@ class DeviceBytes:
         return self.gather(start, start + out.nbytes, out)
 
     def download(self, start: int, pinned: Bytes) -> None:
+        """Queues a copy of the bytes from `start` into `pinned`."""
         if self._storage is None:
             source = self.words(start, (pinned.size,), torch.uint8).untyped_storage()
         else:
@@ -203,6 +201,7 @@ class Window:
         self._target, self._box, self._shape, self._dtype = target, box, shape, dtype
 
     def wants(self, start: int, stop: int) -> bool:
+        """Whether the target needs any of these bytes."""
         if stop <= self.start or self.stop <= start:
             return False
         return self._gapless or any(map(self._box.intersection, self._boxes(start, stop)))

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ _REQUESTS_AT_ONCE = 16
 
 
 class RemoteDirectory(Directory):
-    """For use in the process that opened it."""
+    """A `Directory` at a URL. It works only in the process that opened it."""
 
     is_local = False
 
@@ -30,23 +30,23 @@ class RemoteDirectory(Directory):
         self.url = redact_url(url)
         self.retrier = Retrier(tally or Tally(), lambda text: scrub(text, url, options))
         self.senders = Senders()
-        self.service, self._root = self.retrier.run(
+        self.service, self.root = self.retrier.run(
             f"open {self.url!r}", lambda: open_service(url, options)
         )
         self.retrier.renew = self.service.renew
 
     def child(self, name: str) -> "RemoteDirectory":
         child = copy.copy(self)
-        child.url, child._root = self.url_of(name), self._path_of(name)
+        child.url, child.root = self.url_of(name), self._path_of(name)
         return child
 
     def parents(self) -> list["RemoteDirectory"]:
-        above, slash, _ = self._root.rstrip("/").rpartition("/")
+        above, slash, _ = self.root.rstrip("/").rpartition("/")
         if not slash or above.endswith("/"):  # It is a bucket, or a host.
             return []
         parent, (service, _, path) = copy.copy(self), self.url.partition("://")
         parent.url = f"{service}://{path.rstrip('/').rpartition('/')[0] or '/'}"
-        parent._root = above or "/"
+        parent.root = above or "/"
         return [parent]
 
     def prepare(self) -> None:
@@ -63,18 +63,14 @@ class RemoteDirectory(Directory):
         return (self.url_of(name), *status) if status and status.version else None
 
     def is_link(self) -> bool:
-        with suppress(MissingFileError):
-            return self._ask("look up", "", self.service.is_link)
-        return False
+        return bool(self._ask_if_there("look up", "", self.service.is_link))
 
     def size(self, name: str) -> int | None:
         status = self._status(name)
         return status.size if status else None
 
     def modified(self, name: str) -> float | None:
-        with suppress(MissingFileError):
-            return self._ask("look up", name, self.service.modified)
-        return None
+        return self._ask_if_there("look up", name, self.service.modified)
 
     def read(self, name: str, limit: int | None = None) -> bytes:
         whole = Whole(limit)
@@ -109,61 +105,61 @@ class RemoteDirectory(Directory):
         self._ask("create", name, lambda path: self.service.put(path, memoryview(b"")))
         return True
 
-    def for_each(self, names: Sequence[str], action: Callable[[str], None]) -> None:
-        side_by_side(action, names, _REQUESTS_AT_ONCE)
+    def for_each(self, items: Iterable[T], action: Callable[[T], None]) -> None:
+        side_by_side(action, items, _REQUESTS_AT_ONCE)
 
     def remove(self, name: str) -> None:
-        with suppress(MissingFileError):
-            self._ask("remove", name, self.service.remove)
+        self._ask_if_there("remove", name, self.service.remove)
 
     def remove_if_empty(self) -> None:
         if not self._entries():
-            self._remove_directory()
+            self._ask_if_there("remove", "", self.service.remove_directory)
 
     def remove_tree(self) -> None:
         if self.is_link():
             self.remove("")
-        else:
-            with suppress(MissingFileError):
-                self._remove_with_contents()
+            return
+        entries = self._entries()
+        self.for_each([name for name in entries if not entries[name]], self.remove)
+        for name in filter(entries.get, entries):
+            self.child(name).remove_tree()
+        self._ask_if_there("remove", "", self.service.remove_directory)
 
     def sync(self) -> None:
-        """A service has made a file durable by the time that it acknowledges it."""
+        """Does nothing: a service has made a file durable by the time that it acknowledges it."""
 
     def _path_of(self, name: str) -> str:
-        return f"{self._root.rstrip('/')}/{name}" if name else self._root
+        return f"{self.root.rstrip('/')}/{name}" if name else self.root
 
     def _ask(self, action: str, name: str, request: Callable[[str], T]) -> T:
+        """Calls `request` with the path of `name`, and repeats it where that may help."""
         where, path = self.url_of(name) if name else self.url, self._path_of(name)
         return self.retrier.run(f"{action} {where!r}", lambda: request(path))
 
-    def _entries(self) -> dict[str, bool]:
+    def _ask_if_there(self, action: str, name: str, request: Callable[[str], T]) -> T | None:
         with suppress(MissingFileError):
-            entries = self._ask("list", "", self.service.entries)
-            return {name: entries[name] for name in entries if name not in ("", ".", "..")}
-        return {}
+            return self._ask(action, name, request)
+        return None
+
+    def _entries(self) -> dict[str, bool]:
+        entries = self._ask_if_there("list", "", self.service.entries) or {}
+        return {name: entries[name] for name in entries if name not in ("", ".", "..")}
 
     def _status(self, name: str) -> FileStatus | None:
-        with suppress(MissingFileError):
-            return self._ask("look up", name, self.service.status)
-        return None
+        return self._ask_if_there("look up", name, self.service.status)
 
     def _download(self, name: str, sink: Download) -> None:
         def request(path: str) -> None:
-            # The connection may have broken after the last byte.
+            # Nothing may be wanted, as when the connection broke after the last byte.
             if sink.wanted is None or sink.wanted:
                 self.service.download(path, sink)
                 sink.end()
 
         self._ask("read", name, request)
 
-    def _upload(
-        self, name: str, expected_size: int, remove: Callable[[], None] | None
-    ) -> RemoteAppender:
+    def _upload(self, name: str, size: int, remove: Callable[[], None] | None) -> RemoteAppender:
         path, url = self._path_of(name), self.url_of(name)
-        return RemoteAppender(
-            self.service, path, url, expected_size, self.retrier, self.senders, remove
-        )
+        return RemoteAppender(self.service, path, url, size, self.retrier, self.senders, remove)
 
     def _rename(self, temporary: str, name: str) -> None:
         source, attempts = self._path_of(temporary), 0
@@ -179,14 +175,3 @@ class RemoteDirectory(Directory):
             # An attempt whose answer was lost may have done it.
             if attempts == 1 or self._status(temporary) or not self._status(name):
                 raise
-
-    def _remove_with_contents(self) -> None:
-        entries = self._entries()
-        self.for_each([name for name in entries if not entries[name]], self.remove)
-        for name in filter(entries.__getitem__, entries):
-            self.child(name)._remove_with_contents()
-        self._remove_directory()
-
-    def _remove_directory(self) -> None:
-        with suppress(MissingFileError):
-            self._ask("remove", "", self.service.remove_directory)

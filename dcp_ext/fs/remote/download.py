@@ -6,7 +6,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from contextlib import suppress
+from typing import TypeAlias
 
 from dcp_ext.errors import StorageError, logger
 from dcp_ext.fs.directory import FileTooLargeError
@@ -17,20 +18,6 @@ from dcp_ext.tensors.buffers import Bytes
 
 class RangeIgnoredError(StorageError):
     """More bytes came than were asked for."""
-
-
-class Download(Protocol):
-    @property
-    def wanted(self) -> range | None:
-        """The bytes to ask for. None for the whole file."""
-
-    def begin(self, size: int | None) -> None:
-        """An answer begins, of `size` bytes if that is known."""
-
-    def write(self, chunk: bytes) -> None: ...
-
-    def end(self) -> None:
-        """Raises if the answer was cut short."""
 
 
 def range_header(wanted: range) -> str:
@@ -65,7 +52,7 @@ class Scatter:
 
 
 class Whole:
-    """Starts afresh with each answer, since the file may have been replaced in between."""
+    """Collects a whole file. It starts afresh with each answer, as the file may have changed."""
 
     wanted = None
 
@@ -98,7 +85,14 @@ class Whole:
             raise FileTooLargeError(f"it has more than {self._limit} bytes")
 
 
+# Where an answer goes. A service asks for the bytes that are `wanted`, or for None the whole file.
+# It calls `begin` with the answer's size, if known, and then `write`. `end` raises if it broke off.
+Download: TypeAlias = Scatter | Whole
+
+
 class RemoteReader:
+    """A `RangeReader`. If the server ignores ranges, it reads from a local copy of the file."""
+
     def __init__(self, url: str, download: Callable[[Download], None]) -> None:
         self._url, self._download = url, download
         self._copy: _LocalCopy | None = None
@@ -106,12 +100,8 @@ class RemoteReader:
 
     def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
         if self._copy is None:
-            try:
-                if (sink := Scatter(offset, buffers)).wanted:
-                    self._download(sink)
-                return
-            except RangeIgnoredError:
-                pass
+            with suppress(RangeIgnoredError):
+                return self._download(Scatter(offset, buffers))
         copy = self._local_copy()
         try:
             transfer_all(buffers, lambda views, done: os.preadv(copy.file, views, offset + done))
@@ -119,7 +109,7 @@ class RemoteReader:
             raise StorageError(f"Cannot read {self._url!r}: {error}") from error
 
     def close(self) -> None:
-        """A local copy stays until this reader is dropped, as it would be fetched again."""
+        """Keeps any local copy until this reader is dropped, as it would be fetched again."""
 
     def _local_copy(self) -> "_LocalCopy":
         with self._copying:
@@ -132,6 +122,8 @@ class RemoteReader:
 
 
 class _LocalCopy(Whole):
+    """A whole download in a temporary file."""
+
     def __init__(self) -> None:
         self.file, path = tempfile.mkstemp()
         os.unlink(path)

@@ -44,7 +44,7 @@ class TransientError(StorageError):
 
 
 class TokenRefreshError(TransientError, AccessDeniedError):
-    """It counts as a denial only if it lasts."""
+    """A token could not be refreshed. That counts as a denial only if it lasts."""
 
 
 class BrokenUploadError(StorageError):
@@ -112,13 +112,14 @@ _BY_CLASS: dict[str, type[StorageError]] = {
 
 
 def kind_of(error: BaseException) -> type[StorageError]:
-    """Clients wrap each other's errors, so the service's own answer is looked for first."""
+    """Returns our class for a client's error. Clients wrap errors, so all causes are looked at."""
     chain = list(_causes(error))
     if any("CERTIFICATE_VERIFY_FAILED" in str(each) for each in chain):
         return StorageError
     for judge in (_by_answer, _by_class):
-        if kind := next(filter(None, map(judge, chain)), None):
-            return kind
+        for each in chain:
+            if kind := judge(each):
+                return kind
     is_vague = type(error) in (OSError, BlockingIOError)
     is_transient = is_vague and getattr(error, "errno", None) in _TRANSIENT_ERRNOS
     return TransientError if is_transient else StorageError
@@ -154,7 +155,7 @@ def _by_class(error: BaseException) -> type[StorageError] | None:
 
 @dataclass
 class Limits:
-    """Times are in seconds. `docs/storage.md` states these."""
+    """How often and how long a request is tried, in seconds. `docs/storage.md` states these."""
 
     attempts: int = 10
     attempts_in_outage: int = 2
@@ -176,7 +177,7 @@ def stall_timeout() -> float:
 
 
 class Tally:
-    """The retries that no operation has reported yet."""
+    """Counts the retries that no operation has reported yet."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -192,9 +193,10 @@ class Tally:
 
 
 class Retrier:
-    """After one request has used up its attempts, later ones get few until one is answered.
+    """Repeats a directory's requests, and turns their errors into ours.
 
-    Otherwise an outage would be waited out again for each file that is left to clean up.
+    After one request has used up its attempts, later ones get few until one is answered. Otherwise
+    an outage would be waited out again for each file that is left to clean up.
     """
 
     def __init__(self, tally: Tally, scrub: Callable[[str], str]) -> None:
@@ -254,7 +256,7 @@ class Retrier:
         return True
 
     def _has_new_client(self, since: float) -> bool:
-        """A client keeps the credentials that it found, or their absence, but they get rotated."""
+        """Renews the client, to find rotated credentials. True if it is newer than `since`."""
         with self._renewing, suppress(Exception):  # The denial says more than a second failure.
             if time.monotonic() - self._renewed_at > LIMITS.renewal and self.renew():
                 self._renewed_at = time.monotonic()

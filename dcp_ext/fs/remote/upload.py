@@ -22,7 +22,7 @@ _PIECE = 8 * MiB
 
 
 def part_size(usual: int, expected_size: int, number: int) -> int:
-    """Parts are equal, as some stores demand, unless the file outgrows what was expected."""
+    """The size of part `number`. All are equal, as some stores demand, up to `expected_size`."""
     size = max(usual, -(-expected_size // (_PLANNED_PARTS * MiB)) * MiB)
     doublings = max(0, -(-(number - _PLANNED_PARTS) // 100))
     return min(size << doublings, _LARGEST_PART)
@@ -50,7 +50,7 @@ class Senders:
         return self.usual_part * _PLANNED_PARTS
 
     def take(self, size: int) -> Bytes:
-        """Waits for room only while parts are on their way, since nothing else makes any."""
+        """Returns a buffer for a part. It waits for room only while parts are on their way."""
         while True:
             with self._lock:
                 changed = self._changed
@@ -98,7 +98,7 @@ class Senders:
 
 
 class RemoteAppender:
-    """An `Appender`. A file of one part is one request, at `close`."""
+    """An `Appender` that uploads in parts. A file of one part is one request, at `close`."""
 
     def __init__(
         self,
@@ -201,6 +201,8 @@ class RemoteAppender:
 
 
 class Spool:
+    """An `Appender` that uploads only at `close`, for a service that cannot abort a transfer."""
+
     def __init__(self, open_upload: Callable[[], Appender]) -> None:
         self._open_upload = open_upload
         self._upload: Appender | None = None

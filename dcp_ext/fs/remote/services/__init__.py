@@ -41,12 +41,12 @@ _connected: dict[tuple[int, str], Service] = {}
 
 
 def filesystem_classes(url: str) -> list[Any]:
-    """One for each protocol in `url`. Makes no request."""
+    """Returns fsspec's class for each protocol in `url`, without making a request."""
     return [_filesystem_class(protocol) for protocol in _CHAIN.findall(url)]
 
 
 def open_service(url: str, options: Mapping[str, Any]) -> tuple[Service, str]:
-    """The service, and the path at which it knows `url`."""
+    """Returns the service for `url`, and the path by which it knows that."""
     filesystem, *wrapped = filesystem_classes(url)
     options = _with_host_key_check(url, options)
     if wrapped or filesystem.__module__ not in _SERVICES:
@@ -72,7 +72,7 @@ def open_service(url: str, options: Mapping[str, Any]) -> tuple[Service, str]:
 
 
 def _with_host_key_check(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """sshfs trusts any host by default. With `()`, asyncssh reads the files that `ssh` does."""
+    """Makes sshfs check the host's key. With `()`, asyncssh reads the files that `ssh` does."""
     checked = dict(options)
     for protocol in _CHAIN.findall(url):
         modules = {base.__module__ for base in _filesystem_class(protocol).__mro__}

@@ -12,6 +12,8 @@ _FOLDER = "hdi_isfolder"  # marks a directory in an account with a hierarchical 
 
 
 class AzureService(Service):
+    """Calls Azure's SDK through the client of an adlfs filesystem."""
+
     def __init__(self, filesystem: Any, options: dict[str, Any]) -> None:
         self._fs = filesystem(**options)
         given = ("timeout", "connection_timeout", "read_timeout")
@@ -25,7 +27,7 @@ class AzureService(Service):
 
     @property
     def once(self) -> dict[str, Any]:
-        """The SDK's own retries wait 15 s and more."""
+        """Options for a single attempt. The SDK's own retries wait 15 s and more."""
         return {"retry_total": 0, "read_timeout": stall_timeout()} | self._timeouts
 
     def blob(self, path: str) -> Any:
@@ -80,7 +82,7 @@ class AzureService(Service):
 
 
 class _Blocks(Multipart):
-    """There is no abort: Azure shows no uncommitted block, and drops them after a week."""
+    """A block blob's upload. It needs no abort: Azure hides uncommitted blocks, and drops them."""
 
     def __init__(self, service: AzureService, path: str) -> None:
         self._service, self._path = service, path
@@ -94,7 +96,7 @@ class _Blocks(Multipart):
 
     @blocking
     async def complete(self) -> None:
-        """The list names the latest block of each id, so a repeat finds the committed ones."""
+        """Commits the list, which names each id's latest block, so a repeat works too."""
         blocks = [self._ids[number] for number in sorted(self._ids)]
         alive(LIMITS.opaque_call)
         await self._service.blob(self._path).commit_block_list(blocks, **self._service.once)

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dcp_ext.fs.remote.download import Download
 
@@ -17,12 +17,16 @@ def split_url(url: str) -> tuple[str, str]:
 
 
 class FileStatus(NamedTuple):
+    """What a service says of a file."""
+
     size: int
     modified: float | None
     version: str | None = None  # changes whenever the content does
 
 
 class UploadPart(NamedTuple):
+    """The bytes that one request of a `Multipart` sends."""
+
     number: int  # from 1
     offset: int
     data: memoryview  # valid until the request ends
@@ -35,22 +39,23 @@ class Multipart(ABC):
     is_repeatable = True
 
     def begin(self) -> None:  # noqa: B027
-        pass
+        """Starts the transfer, before the first part."""
 
     @abstractmethod
     def send(self, part: UploadPart) -> None: ...
 
     def complete(self) -> None:  # noqa: B027
-        pass
+        """Makes the file appear, after the last part."""
 
     def abort(self) -> None:  # noqa: B027
-        pass
+        """Drops the parts that were sent."""
 
 
 class Service(ABC):
-    """Each method makes one attempt, from any thread, and raises the client's own errors.
+    """The requests that a kind of storage answers.
 
-    Paths are literal, and nothing is answered from a cache.
+    Each method makes one attempt, from any thread, and raises the client's own errors. Paths are
+    literal, and nothing is answered from a cache.
     """
 
     renames = False  # Otherwise a file is trusted to appear only whole.
@@ -58,6 +63,11 @@ class Service(ABC):
     sends_in_order = False  # one part of a file at a time
     change_interval = 0.0  # seconds after a file is written in which removing it is throttled
     denial_hint = ""
+
+    @staticmethod
+    def root_of(filesystem: Any, origin: str, path: str) -> str:
+        """The path by which the service knows a URL that `split_url` has split."""
+        return f"{origin.partition('://')[2]}{path}".rstrip("/")
 
     @abstractmethod
     def entries(self, path: str) -> dict[str, bool]:
@@ -74,7 +84,7 @@ class Service(ABC):
 
     @abstractmethod
     def transfer(self, path: str) -> Multipart:
-        """Makes no request."""
+        """Returns a `Multipart` for a new file, without making a request."""
 
     @abstractmethod
     def remove(self, path: str) -> None: ...
@@ -93,7 +103,7 @@ class Service(ABC):
         raise NotImplementedError
 
     def make_directory(self, path: str) -> None:  # noqa: B027
-        """Never creates a bucket, whose name may have been mistyped."""
+        """Creates a directory, but never a bucket, whose name may have been mistyped."""
 
     def remove_directory(self, path: str) -> None:  # noqa: B027
-        """`path` is empty."""
+        """Removes an empty directory, where the service has such a thing."""

@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 
 class _Watch:
+    """The deadline of one request, which each sign of progress moves."""
+
     def __init__(self) -> None:
         self.is_over = False
         self._stall_timeout = stall_timeout()
@@ -36,7 +38,7 @@ _watch: ContextVar[_Watch] = ContextVar("dcp_ext_watch")
 
 
 def alive(seconds: float | None = None) -> None:
-    """The current request has made progress. `seconds` allows an unusually long silence."""
+    """Reports progress of the current request. `seconds` allows an unusually long silence."""
     _watch.get().extend(seconds)
 
 
@@ -66,6 +68,7 @@ def blocking(request: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
 
 
 async def _watched(request: Coroutine[Any, Any, T]) -> T:
+    """Awaits `request`, and cancels it once it has stalled."""
     _watch.set(watch := _Watch())
     task = asyncio.ensure_future(request)
     try:
@@ -127,7 +130,7 @@ class Body(io.RawIOBase):
 
 
 class _LastingExecutor(ThreadPoolExecutor):
-    """The usual one refuses work once the main thread has ended, and so every name look-up."""
+    """An executor that still works after the main thread has ended, for name look-ups."""
 
     def submit(self, call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         try:

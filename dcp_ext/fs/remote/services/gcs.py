@@ -17,9 +17,9 @@ from aiohttp import ClientResponse
 from dcp_ext.errors import BucketNotFoundError, StorageError
 from dcp_ext.fs.remote.download import Download
 from dcp_ext.fs.remote.retries import TransientError
-from dcp_ext.fs.remote.services.answers import NO_TIMEOUT, check, headers_for, receive
 from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Service, UploadPart
 from dcp_ext.fs.remote.services.event_loop import Body, alive, blocking
+from dcp_ext.fs.remote.services.http import NO_TIMEOUT, check, headers_for, receive
 
 _INCOMPLETE = 308
 _QUANTUM = 256 * 1024  # of every part but the last
@@ -27,6 +27,8 @@ _BINARY = "application/octet-stream"
 
 
 class GcsService(Service):
+    """Makes its own HTTP requests, with the credentials of a gcsfs filesystem."""
+
     sends_in_order = True
     change_interval = 1.0
 
@@ -37,10 +39,6 @@ class GcsService(Service):
     def renew(self) -> bool:
         self._fs = self._filesystem(**self._options)
         return True
-
-    @staticmethod
-    def root_of(filesystem: Any, origin: str, path: str) -> str:
-        return f"{origin.partition('://')[2]}{path}".rstrip("/")
 
     @asynccontextmanager
     async def request(
@@ -134,7 +132,7 @@ class GcsService(Service):
 
 
 class _Resumable(Multipart):
-    """The last part completes the upload."""
+    """A resumable upload, which its last part completes."""
 
     def __init__(self, service: GcsService, path: str) -> None:
         self._service, self._path = service, path
@@ -170,7 +168,7 @@ class _Resumable(Multipart):
                     await check(answer)
 
     async def _put(self, content_range: str, data: memoryview, stop: int) -> int:
-        """How many bytes the service has, which may be fewer than were sent."""
+        """Sends a range. Returns how many bytes the service has, which may be fewer."""
         headers = _describe(data) | {"Content-Range": f"bytes {content_range}"}
         async with self._service.request("PUT", self._session, headers, Body(data)) as answer:
             if answer.status == 400 and data:  # aiohttp may have repeated a part that had arrived
@@ -189,7 +187,7 @@ def _describe(data: memoryview, kind: str = _BINARY) -> dict[str, str]:
 
 
 async def _check_bucket(answer: ClientResponse) -> None:
-    """For a request that names no existing object."""
+    """As `check`, for a request that names no object, so that a 404 means the bucket."""
     if answer.status == 404:
         raise BucketNotFoundError("the bucket does not exist")
     await check(answer)

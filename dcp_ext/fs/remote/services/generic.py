@@ -27,6 +27,8 @@ _locks: "weakref.WeakKeyDictionary[Any, threading.Lock]" = weakref.WeakKeyDictio
 
 
 class GenericService(Service):
+    """Calls a filesystem's own synchronous methods, each under a deadline."""
+
     sends_in_order = True
     can_abort = False
 
@@ -39,10 +41,10 @@ class GenericService(Service):
         if modules & _SINGLE_THREADED:
             self._turn = _locks.setdefault(fs, threading.Lock())
         # fsspec's own `mv` is a copy, which is no more atomic than the write.
-        self.renames = not self._is_object_store and self._has("mv")
+        self.renames = not self._is_object_store and self._overrides("mv")
 
     def call(self, request: Callable[[], T]) -> T:
-        """A call that never returns cannot be stopped, only left behind."""
+        """Runs `request` on a thread, which is left behind if it never returns."""
 
         def in_turn() -> T:
             with self._turn:
@@ -55,11 +57,12 @@ class GenericService(Service):
 
     def entries(self, path: str) -> dict[str, bool]:
         listed = self._afresh(lambda: self.fs.ls(path, detail=True))
-        return {
-            name.rpartition("/")[2]: each["type"] == "directory" and not each.get("islink")
-            for each in listed
-            if (name := each["name"].rstrip("/")).strip("/") != path.strip("/")
-        }
+        entries = {}
+        for each in listed:
+            if each["name"].strip("/") != path.strip("/"):
+                name = each["name"].rstrip("/").rpartition("/")[2]
+                entries[name] = each["type"] == "directory" and not each.get("islink")
+        return entries
 
     def status(self, path: str) -> FileStatus:
         found = self._afresh(lambda: self.fs.info(path))
@@ -97,13 +100,15 @@ class GenericService(Service):
 
     def remove(self, path: str) -> None:
         # fsspec's own `rm` would take the path for a glob.
-        only_rm = self._has("rm") and not (self._has("rm_file") or self._has("_rm"))
+        only_rm = self._overrides("rm") and not (
+            self._overrides("rm_file") or self._overrides("_rm")
+        )
         self.call(lambda: (self.fs.rm if only_rm else self.fs.rm_file)(path))
 
     def make_directory(self, path: str) -> None:
         if self._is_object_store:
             return
-        if self._has("makedirs"):
+        if self._overrides("makedirs"):
             self.call(lambda: self.fs.makedirs(path, exist_ok=True))
         else:
             with suppress(FileExistsError):
@@ -113,11 +118,13 @@ class GenericService(Service):
         if not self._is_object_store:
             self.call(lambda: self.fs.rmdir(path))
 
-    def _has(self, method: str) -> bool:
+    def _overrides(self, method: str) -> bool:
         own = getattr(self.fs, method)
         return getattr(own, "__func__", own) is not getattr(AbstractFileSystem, method)
 
     def _afresh(self, request: Callable[[], T]) -> T:
+        """As `call`, with the filesystem's cached listings dropped first."""
+
         def forgetting() -> T:
             self.fs.invalidate_cache()
             with suppress(AttributeError):
@@ -127,7 +134,7 @@ class GenericService(Service):
         return self.call(forgetting)
 
     def _read(self, path: str, wanted: range) -> bytes:
-        if self._has("cat_file"):
+        if self._overrides("cat_file"):
             return bytes(self.fs.cat_file(path, start=wanted.start, end=wanted.stop))
         with self.fs.open(path, "rb") as file:
             # Not through `cache_type=`, which a simple `_open` does not pass on.
@@ -138,6 +145,8 @@ class GenericService(Service):
 
 
 class _Stream(Multipart):
+    """Writes the parts to one open file, so that a failed part cannot be sent again."""
+
     is_repeatable = False
 
     def __init__(self, service: GenericService, path: str) -> None:
@@ -164,7 +173,7 @@ class _Stream(Multipart):
 
 
 class MemoryService(GenericService):
-    """`memory://` shows a file as soon as it is opened, so the parts are gathered first."""
+    """For `memory://`, which shows a file as soon as it is opened."""
 
     can_abort = True
 
@@ -177,6 +186,8 @@ class MemoryService(GenericService):
 
 
 class _Gathered(Multipart):
+    """Keeps the parts in memory, and stores them at once."""
+
     def __init__(self, service: Service, path: str) -> None:
         self._service, self._path = service, path
         self._content = bytearray()

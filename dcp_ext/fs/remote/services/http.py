@@ -1,4 +1,4 @@
-"""A web server, which can only be read, and may offer no listing, no HEAD and no ranges."""
+"""A web server as a service, and how aiohttp's answers are read, which `gcs.py` needs too."""
 
 import html
 import re
@@ -8,18 +8,21 @@ from email.utils import parsedate_to_datetime
 from typing import Any, NoReturn
 from urllib.parse import quote, unquote, urljoin
 
-from aiohttp import ClientResponse
+from aiohttp import ClientResponse, ClientTimeout
 
 from dcp_ext.errors import StorageError
 from dcp_ext.format import names
 from dcp_ext.fs.directory import FileTooLargeError
-from dcp_ext.fs.remote.download import Download, Whole
+from dcp_ext.fs.remote.download import Download, RangeIgnoredError, Whole, range_header
 from dcp_ext.fs.remote.retries import StatusError, TransientError, kind_of
-from dcp_ext.fs.remote.services import answers
 from dcp_ext.fs.remote.services.base import FileStatus, Service
-from dcp_ext.fs.remote.services.event_loop import alive, blocking
+from dcp_ext.fs.remote.services.event_loop import alive, blocking, stream_into
 from dcp_ext.tensors.buffers import MiB
 
+# aiohttp's default would end a download that is still making progress after five minutes.
+NO_TIMEOUT = ClientTimeout(total=None)
+
+_CONTENT_RANGE = re.compile(r"bytes ([0-9]+)-[0-9]+/([0-9]+)?")
 _LINK = re.compile(r"""href=["']([^"'?#]+)""", re.I)
 _LARGEST_INDEX = 16 * MiB
 _MOST_RANKS_PROBED = 4096
@@ -27,6 +30,8 @@ _END_OF_URL = "\0"  # Names are added to a path after this, and go in front of t
 
 
 class HttpService(Service):
+    """A web server, which can only be read, and may offer no listing, no HEAD and no ranges."""
+
     def __init__(self, filesystem: Any, options: dict[str, Any]) -> None:
         self._fs = filesystem(**options)
 
@@ -52,35 +57,25 @@ class HttpService(Service):
     @blocking
     async def status(self, path: str) -> FileStatus:
         async with self._request("HEAD", path) as answer:
-            if answer.status == 200 and (size := answers.length_of(answer)) is not None:
+            if answer.status == 200 and (size := _length_of(answer)) is not None:
                 return FileStatus(size, _modified(answer), answer.headers.get("ETag"))
             if answer.status not in (200, 403, 405, 501):  # A signed URL may allow GET alone.
-                await answers.check(answer)
+                await check(answer)
         async with self._request("GET", path, range(1)) as answer:
             if answer.status == 416:
                 return FileStatus(0, None)
-            await answers.check(answer)
+            await check(answer)
             return FileStatus(await _size(answer), _modified(answer), answer.headers.get("ETag"))
 
     @blocking
     async def download(self, path: str, sink: Download) -> None:
         async with self._request("GET", path, sink.wanted) as answer:
-            await answers.receive(answer, sink)
+            await receive(answer, sink)
 
     def _refuse(self, *_: object) -> NoReturn:
         raise StorageError("http:// and https:// URLs can only be read")
 
-    def put(self, path: str, data: memoryview) -> NoReturn:
-        self._refuse()
-
-    def transfer(self, path: str) -> NoReturn:
-        self._refuse()
-
-    def remove(self, path: str) -> NoReturn:
-        self._refuse()
-
-    def make_directory(self, path: str) -> NoReturn:
-        self._refuse()
+    put = transfer = remove = make_directory = _refuse  # type: ignore[assignment]
 
     @asynccontextmanager
     async def _request(
@@ -89,8 +84,8 @@ class HttpService(Service):
         root, _, added = path.partition(_END_OF_URL)
         base, mark, query = root.partition("?")
         url = self._fs.encode_url(f"{base.rstrip('/')}{quote(added)}{mark}{query}")
-        options = {"timeout": answers.NO_TIMEOUT} | self._fs.kwargs
-        options["headers"] = {**options.get("headers", {}), **answers.headers_for(wanted)}
+        options = {"timeout": NO_TIMEOUT} | self._fs.kwargs
+        options["headers"] = {**options.get("headers", {}), **headers_for(wanted)}
         session = await self._fs.set_session()
         async with session.request(method, url, **options) as answer:
             alive()
@@ -102,7 +97,7 @@ class HttpService(Service):
             if not await _is_found(answer) or answer.content_type != "text/html":
                 return {}
             with suppress(FileTooLargeError):
-                await answers.receive(answer, page)
+                await receive(answer, page)
             here = answer.url.raw_path
         links = _LINK.findall(page.content().decode(errors="replace"))
         paths = (urljoin(here, html.unescape(link)) for link in links)
@@ -117,9 +112,38 @@ class HttpService(Service):
             return await _is_found(answer) and answer.content_type != "text/html"
 
 
+def headers_for(wanted: range | None) -> dict[str, str]:
+    return {"Accept-Encoding": "identity"} | ({"Range": range_header(wanted)} if wanted else {})
+
+
+def _length_of(answer: ClientResponse) -> int | None:
+    is_encoded = answer.headers.get("Content-Encoding", "identity") != "identity"
+    return None if is_encoded else answer.content_length
+
+
+async def check(answer: ClientResponse) -> None:
+    """Raises a `StatusError` for any answer but a success."""
+    if answer.status >= 300:
+        is_page = answer.content_type == "text/html"
+        detail = "" if is_page else (await answer.content.read(1024)).decode(errors="replace")
+        raise StatusError(answer.status, f"{answer.reason or ''} {detail}")
+
+
+async def receive(answer: ClientResponse, sink: Download) -> None:
+    """Moves an answer's body into `sink`, after checking that it is the wanted range."""
+    await check(answer)
+    if sink.wanted:
+        if answer.status != 206:
+            raise RangeIgnoredError("the server ignores ranges")
+        sent = _CONTENT_RANGE.match(answer.headers.get("Content-Range", ""))
+        if not sent or int(sent[1]) != sink.wanted.start:
+            raise StorageError("the server sent another range than was asked for")
+    await stream_into(answer.content.read, _length_of(answer), sink)
+
+
 async def _is_found(answer: ClientResponse) -> bool:
     try:
-        await answers.check(answer)
+        await check(answer)
     except StatusError as error:
         if kind_of(error) is TransientError:
             raise
@@ -128,12 +152,13 @@ async def _is_found(answer: ClientResponse) -> bool:
 
 
 async def _size(answer: ClientResponse) -> int:
+    """The file's size, from the answer to a request for its first byte."""
     if answer.status == 206:
-        sent = answers.CONTENT_RANGE.match(answer.headers.get("Content-Range", ""))
+        sent = _CONTENT_RANGE.match(answer.headers.get("Content-Range", ""))
         if not sent or not sent[2]:
             raise StorageError("the server does not tell the file's size")
         return int(sent[2])
-    if (size := answers.length_of(answer)) is None:
+    if (size := _length_of(answer)) is None:
         size = 0
         async for chunk in answer.content.iter_any():
             alive()

@@ -13,6 +13,8 @@ _UPLOAD_TAG = "dcp-ext-upload"
 
 
 class S3Service(Service):
+    """Calls S3's API through the client of an s3fs filesystem."""
+
     denial_hint = " (Without s3:ListBucket, S3 also denies access to a key that does not exist.)"
 
     def __init__(self, filesystem: Any, options: dict[str, Any]) -> None:
@@ -33,12 +35,8 @@ class S3Service(Service):
         self.fs = fs
         return True
 
-    @staticmethod
-    def root_of(filesystem: Any, origin: str, path: str) -> str:
-        return f"{origin.partition('://')[2]}{path}".rstrip("/")
-
     async def call(self, method: str, path: str, **arguments: Any) -> Any:
-        """s3fs adds the user's `s3_additional_kwargs`, and drops what `method` does not take."""
+        """Makes one request. s3fs adds `s3_additional_kwargs`, and drops what does not apply."""
         bucket, key, _ = self.fs.split_path(path)
         return await self.fs._call_s3(method, Bucket=bucket, Key=key, **arguments)
 
@@ -64,9 +62,8 @@ class S3Service(Service):
     async def status(self, path: str) -> FileStatus:
         head = await self.call("head_object", path)
         modified = head.get("LastModified")
-        return FileStatus(
-            head["ContentLength"], modified.timestamp() if modified else None, head.get("ETag")
-        )
+        seconds = modified.timestamp() if modified else None
+        return FileStatus(head["ContentLength"], seconds, head.get("ETag"))
 
     @blocking
     async def download(self, path: str, sink: Download) -> None:
@@ -90,7 +87,7 @@ class S3Service(Service):
 
     @blocking
     async def make_directory(self, path: str) -> None:
-        """Some look-alikes would create a mistyped bucket at the first upload."""
+        """Checks the bucket, which some look-alikes would create at the first upload."""
         # Not HeadBucket, whose 404 can also mean that these credentials may not ask.
         with suppress(PermissionError):  # Writing an audit log needs no right to list.
             await self.call("list_objects_v2", path, Prefix=self._prefix(path), MaxKeys=1)
@@ -105,6 +102,8 @@ class S3Service(Service):
 
 
 class _Multipart(Multipart):
+    """S3's multipart upload. A tag shows whether an attempt with a lost answer completed it."""
+
     def __init__(self, service: S3Service, path: str) -> None:
         self._service, self._path = service, path
         self._tag = uuid.uuid4().hex
@@ -163,7 +162,7 @@ class _Multipart(Multipart):
             await self._call("abort_multipart_upload", UploadId=upload_id)
 
     async def _abort_unknown(self) -> None:
-        """An attempt whose answer was lost may have begun an upload."""
+        """Aborts the key's uploads, since an attempt whose answer was lost may have begun one."""
         key = self._service.fs.split_path(self._path)[1]
         page = {"Prefix": key[: key.rfind("/") + 1]}  # S3 Express takes only a folder.
         with suppress(PermissionError):

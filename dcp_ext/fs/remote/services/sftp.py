@@ -25,6 +25,8 @@ _STEP = MiB  # asyncssh sends the packets of one step without waiting for each
 
 
 class SftpService(Service):
+    """Calls asyncssh's SFTP client, on one connection for all threads."""
+
     renames = True
 
     def __init__(self, filesystem: Any, options: dict[str, Any]) -> None:
@@ -40,6 +42,7 @@ class SftpService(Service):
         return f".{path[2:]}".rstrip("/") if is_at_home else path.rstrip("/") or path or "."
 
     def ask(self, request: Callable[[SFTPClient], Coroutine[Any, Any, T]]) -> T:
+        """Runs a request. After a transient failure, the next one gets a new connection."""
         link = fs, sftp = self._connect()
         try:
             return blocking(request)(sftp)
@@ -126,7 +129,7 @@ class SftpService(Service):
         self.ask(lambda sftp: sftp.rmdir(path))
 
     def _connect(self) -> tuple[Any, SFTPClient]:
-        """Threads that waited for a failed attempt share its failure, rather than queue up."""
+        """Returns a live connection. Threads that waited for a failed attempt share its failure."""
         seen = self._failure
         with self._connecting:
             if self._link and not self._link[0].client.is_closed():
@@ -157,6 +160,8 @@ async def _start_sftp(fs: Any, options: dict[str, Any] | None) -> SFTPClient:
 
 
 class _AtOffsets(Multipart):
+    """Writes each part at its offset in the file."""
+
     def __init__(self, service: SftpService, path: str) -> None:
         self._write = functools.partial(service.write, path)
 
