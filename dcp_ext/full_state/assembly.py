@@ -31,9 +31,9 @@ class _SpanInputs(NamedTuple):
 
 
 class Assembly:
-    """One rank's part in that. `shard` returns one of its shards, given its number.
+    """One rank's part in completing spans. `shard` returns one of its shards, by number.
 
-    The calling thread passes parts between the ranks, and workers complete the spans.
+    The calling thread passes parts between the ranks, and workers do the rest.
     """
 
     def __init__(

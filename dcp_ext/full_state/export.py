@@ -37,7 +37,7 @@ class _Writers(NamedTuple):
 
 
 class Export:
-    """One rank's part in that. `directory` is None on a rank that could not open it.
+    """One rank's part in writing safetensors. `directory` is None if it could not open that.
 
     `shard` returns one of its shards, given its number. With `reads_lazily` that reads a tensor, so
     the files are written one by one.

@@ -1,9 +1,11 @@
 """Who writes each range of an export's files, and who sends it what. It does no I/O."""
 
 import bisect
+import functools
 import itertools
+import operator
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -42,7 +44,7 @@ class Distributed(TensorStub):
 
 
 def assembled(traced: Traced, sources: Mapping[str, Distributed]) -> Distributed:
-    """The parts of `sources` must be whole shards."""
+    """Returns a file's tensor, given its pieces of `sources`, whose parts are whole shards."""
     parts = (
         Part(found.box, part.holders, found.source.relative_to(part.box), found.dims)
         for piece in traced.pieces
@@ -93,41 +95,63 @@ def plan_export(
     threads: int = 1,
     files_at_once: int = 1,
 ) -> list[Rounds]:
-    """Each rank's spans, as writer or as sender. They have one common order, so none can deadlock.
+    """Returns each rank's spans, as writer or sender, in one common order, so none can deadlock.
 
     With `one_writer_each`, a file's spans go to one of `writers`, in the order of the bytes.
-    Otherwise `files_at_once` files take turns, since each takes only one write at a time, and
-    a page is written by the writer of its first byte. For the header's pages, that is rank 0.
+    Otherwise `files_at_once` files take turns, since each takes only one write at a time.
     """
-    turns, may_write = itertools.count(), set(writers)
-    in_turns: list[tuple[tuple[int, float], Span]] = []
+    turns, in_turns = itertools.count(), list[tuple[tuple[int, float], Span]]()
     for number, (file, owner) in enumerate(zip(files, itertools.cycle(writers))):
-        offset, size = 0, sum(tensor.size for tensor in files[file].values())
-        group = number if one_writer_each else number // files_at_once
-        page_writer = 0
-        for key, tensor in files[file].items():
-            for elements, parts in _cut(tensor, span_size):
-                turn, writer = next(turns), owner
-                left_on_page = 0 if one_writer_each else -(header_sizes[file] + offset) % PAGE_SIZE
-                if len(elements) * tensor.dtype.itemsize <= left_on_page:
-                    writer = page_writer
-                elif not one_writer_each:
-                    most = max(parts, key=lambda part: _share(part, tensor.shape, elements))
-                    writer = most.holders[turn % len(most.holders)][0]
-                    writer = writer if writer in may_write else writers[turn % len(writers)]
-                chosen = [_from_one_holder(part, writer, turn) for part in parts]
-                span = Span(file, offset, key, tensor.dtype, tensor.shape, elements, writer, chosen)
-                spans = _with_seam(span, left_on_page, page_writer)
-                in_turns += (((group, offset / size), each) for each in spans)
-                offset, page_writer = offset + span.size, writer
+        spans = _spans_of(file, files[file], span_size, owner)
+        size = sum(tensor.size for tensor in files[file].values())
+        if one_writer_each:
+            spans = (_with_writer(span, owner, next(turns)) for span in spans)
+        else:
+            spans = _shared_among(writers, spans, header_sizes[file], turns)
+        batch = number if one_writer_each else number // files_at_once
+        in_turns += (((batch, span.offset / size), span) for span in spans)
+    ordered = [span for _, span in sorted(in_turns, key=operator.itemgetter(0))]
+    return _in_rounds(ordered, world_size, ROUND_SIZE * (1 if one_writer_each else threads))
+
+
+def _spans_of(
+    file: str, tensors: Mapping[str, Distributed], span_size: int, writer: int
+) -> Iterator[Span]:
+    offset = 0
+    for key, tensor in tensors.items():
+        for elements, parts in _cut(tensor, span_size):
+            span = Span(file, offset, key, tensor.dtype, tensor.shape, elements, writer, parts)
+            offset += span.size
+            yield span
+
+
+def _shared_among(
+    writers: Sequence[int], spans: Iterable[Span], header_size: int, turns: Iterator[int]
+) -> Iterator[Span]:
+    """Gives each of a file's spans to a rank that holds most of it, if that one may write.
+
+    A page is written by the writer of its first byte. For the header's pages, that is rank 0.
+    """
+    may_write, page_writer = set(writers), 0
+    for span, turn in zip(spans, turns, strict=False):
+        left_on_page, writer = -(header_size + span.offset) % PAGE_SIZE, page_writer
+        if span.size > left_on_page:
+            most = max(span.parts, key=functools.partial(_share, span.shape, span.elements))
+            writer = most.holders[turn % len(most.holders)][0]
+            writer = writer if writer in may_write else writers[turn % len(writers)]
+        yield from _with_seam(_with_writer(span, writer, turn), left_on_page, page_writer)
+        page_writer = writer
+
+
+def _in_rounds(spans: Iterable[Span], world_size: int, round_size: int) -> list[Rounds]:
+    """Lists each span for its writer and its senders, so that all writers advance together."""
     written, timeline = Counter[int](), list[tuple[int, Span]]()
-    for _, span in sorted(in_turns, key=lambda each: each[0]):
+    for span in spans:
         timeline.append((written[span.writer], span))
         written[span.writer] += span.written_size
-    round_size = ROUND_SIZE * (1 if one_writer_each else threads)
     count = -(-max(written.values(), default=0) // round_size)
     plans: list[Rounds] = [[[] for _ in range(count)] for _ in range(world_size)]
-    for position, span in sorted(timeline, key=lambda each: each[0]):
+    for position, span in sorted(timeline, key=operator.itemgetter(0)):
         plans[span.writer][position // round_size].append(span)
         for part in span.parts:
             if (sender := part.holders[0][0]) != span.writer:
@@ -136,7 +160,7 @@ def plan_export(
 
 
 def _cut(tensor: Distributed, span_size: int) -> Iterator[tuple[range, list[Part]]]:
-    """Also at the block in which each part begins, so that little of a shard has to travel."""
+    """Cuts a tensor into spans, and where each part begins, so that little has to travel."""
     itemsize = tensor.dtype.itemsize
     count, block = tensor.size // itemsize, BLOCK_SIZE // itemsize
     reaches = [part.box.span(tensor.shape) for part in tensor.parts]
@@ -152,21 +176,27 @@ def _cut(tensor: Distributed, span_size: int) -> Iterator[tuple[range, list[Part
 
 
 def _with_seam(span: Span, left_on_page: int, page_writer: int) -> list[Span]:
-    """The seam's parts come from the same holders, so that they are what was checksummed."""
+    """Splits off what lies on another writer's page. It takes the same holders' bytes."""
     if not left_on_page or span.writer == page_writer:
         return [span]
     elements = span.elements[: left_on_page // span.dtype.itemsize]
-    parts = [part for part in span.parts if _share(part, span.shape, elements) > 0]
+    parts = [part for part in span.parts if _share(span.shape, elements, part) > 0]
     seam = span._replace(elements=elements, writer=page_writer, parts=parts, is_seam=True)
     return [seam, span._replace(skipped=seam.size)]
 
 
-def _share(part: Part, shape: Sequence[int], elements: range) -> int:
+def _share(shape: Sequence[int], elements: range, part: Part) -> int:
+    """Returns how many of `elements` lie between the first and the last of `part`."""
     reach = part.box.span(shape)
     return min(reach.stop, elements.stop) - max(reach.start, elements.start)
 
 
-def _from_one_holder(part: Part, writer: int, turn: int) -> Part:
-    at = bisect.bisect_left(part.holders, (writer,))
-    is_writers = at < len(part.holders) and part.holders[at][0] == writer
-    return part._replace(holders=(part.holders[at if is_writers else turn % len(part.holders)],))
+def _with_writer(span: Span, writer: int, turn: int) -> Span:
+    """Takes each part from `writer` if it has that, and otherwise from the holders in turn."""
+    parts = []
+    for part in span.parts:
+        at = bisect.bisect_left(part.holders, (writer,))
+        is_writers = at < len(part.holders) and part.holders[at][0] == writer
+        holder = part.holders[at if is_writers else turn % len(part.holders)]
+        parts.append(part._replace(holders=(holder,)))
+    return span._replace(writer=writer, parts=parts)

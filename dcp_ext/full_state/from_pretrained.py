@@ -30,7 +30,7 @@ class Translation(NamedTuple):
 
 
 class LoadRules(Pretrained):
-    """Of a model without adapters. If it is of no library, its files need no rules."""
+    """Applies a library's rules for loading to a model without adapters. Others need none."""
 
     def translate(
         self,
@@ -50,34 +50,31 @@ class LoadRules(Pretrained):
         elif self.library == "transformers":
             _check_transformers_version()
             tree, strays = self._converted(saved, own_keys, is_model=is_model)
-        tensors = {
-            key: each
-            for key, each in tree.items()
-            if isinstance(each, SavedTensor | ConvertedTensor)
-        }
+        tensors = {k: v for k, v in tree.items() if isinstance(v, SavedTensor | ConvertedTensor)}
         names = {key: strays.get(key, key) for key in tensors}
         reported = self._worth_reporting(unexpected=names.values()).unexpected_keys
-        ignored = {
-            source.number
-            for key, name in names.items()
-            if name not in reported
-            for source in sources_of(tensors[key])
-        }
-        groups, ties = defaultdict[str, list[str]](list), dict[str, str]()
+        ties, shared = self._settle_ties(tensors, are_equal, is_model=is_model)
+        unneeded = [tensors[key] for key, name in names.items() if name not in reported]
+        unneeded += (tensors[key] for key, it in shared.items() if tensors.get(key, it) is not it)
+        ignored = {source.number for each in unneeded for source in sources_of(each)}
+        return Translation(tree | shared, ties, ignored)
+
+    def _settle_ties(
+        self, tensors: Mapping[str, Any], are_equal: Callable[[Any, Any], bool], *, is_model: bool
+    ) -> tuple[dict[str, str], dict[str, Any]]:
+        """Returns the config's ties that hold, and the saved tensor that each tied key gets."""
+        groups, ties, shared = defaultdict[str, list[str]](list), dict[str, str](), dict[str, Any]()
         for key, kept in self.ties.items():
             groups[kept].append(key)
         for kept, keys in groups.items():
             # The files may have any of them. One with values of its own is no longer tied.
-            shared = next((tensors[key] for key in (kept, *keys) if key in tensors), None)
-            if shared is None and not is_model:
+            first = next((tensors[key] for key in (kept, *keys) if key in tensors), None)
+            if first is None and not is_model:
                 continue  # A file of some other weights leaves these as they are.
-            tied = [key for key in keys if key not in tensors or are_equal(tensors[key], shared)]
+            tied = [key for key in keys if key not in tensors or are_equal(tensors[key], first)]
             ties |= dict.fromkeys(tied, kept)
-            for key in (kept, *tied) if shared else ():
-                if tensors.get(key, shared) is not shared:
-                    ignored.update(each.number for each in sources_of(tensors[key]))
-                tree[key] = shared
-        return Translation(tree, ties, ignored)
+            shared |= dict.fromkeys((kept, *tied), first) if first else {}
+        return ties, shared
 
     def finds_any(self, keys: Collection[str]) -> bool:
         """Whether `from_pretrained` would take any tensor from files with these keys."""
@@ -140,6 +137,7 @@ class LoadRules(Pretrained):
     def _worth_reporting(
         self, missing: Collection[str] = (), unexpected: Collection[str] = ()
     ) -> SimpleNamespace:
+        """Returns those of the keys that `from_pretrained` would warn of."""
         report = SimpleNamespace(missing_keys={*missing}, unexpected_keys={*unexpected})
         if self.library == "transformers" and (missing or unexpected):
             self.bare._adjust_missing_and_unexpected_keys(report)

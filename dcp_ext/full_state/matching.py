@@ -50,11 +50,15 @@ ABSENT = object()
 
 
 class KeyedShard(NamedTuple):
+    """A target, with the key that it has in the state."""
+
     key: str
     shard: Shard
 
 
 class Matching:
+    """Pairs a state with a saved tree. Its results are the `targets` and the `steps`."""
+
     def __init__(
         self,
         state: Any,
@@ -88,7 +92,7 @@ class Matching:
             self.steps.append(functools.partial(state.update, self._whole(saved, ())))
 
     def missing_keys(self) -> list[str]:
-        """A tensor that is tied to a loaded one is not missing: files keep only one of them."""
+        """Returns the keys that got no value. A tensor that is tied to a loaded one has one."""
         loaded = {identity_of(shard.tensor) for shard in self._filled}
         return [
             key
@@ -101,6 +105,7 @@ class Matching:
         return self._stubs.get(key)
 
     def bind_missing(self, key: str, saved: SavedTensor) -> None:
+        """Has a missing key filled from `saved` after all."""
         self.targets[saved.number] += (KeyedShard(key, each) for each in self._unmatched[key] or ())
 
     def tied_targets(self) -> dict[tuple[int, int], tuple[str, str]]:
@@ -121,7 +126,7 @@ class Matching:
         return self._saved.advice([*self._unmatched, *self._bound])
 
     def _fill(self, target: Any, saved: Any, path: KeyPath) -> Any:
-        """What takes `target`'s place: itself, if it is loaded in place."""
+        """Returns what takes `target`'s place, which is itself if it is loaded in place."""
         if is_stateful(target):
             state_dict = self._state_dicts.of(target)
             if isinstance(target, Optimizer) and is_optimizer_state(saved):
@@ -172,7 +177,7 @@ class Matching:
     def _fill_optimizer(
         self, target: Any, saved: Any, path: KeyPath, parameters: list[torch.Tensor]
     ) -> Any:
-        """The file says which parameters have state, so the target's may still be lazy."""
+        """Fills an optimizer's state dict, with state for the parameters that the file names."""
         pairs = pair_parameters(dotted(path), target, saved)
         listed = [each for group in target["param_groups"] for each in group["params"]]
         by_id = dict(zip(listed, parameters, strict=False))
@@ -208,6 +213,7 @@ class Matching:
         return target
 
     def _bind(self, target: Any, saved: Any, path: KeyPath) -> Any:
+        """Checks that `saved` fits a tensor, and makes this rank's shards of it targets."""
         key = dotted(path)
         shards, shape = dense_shards(key, target), tuple(global_shape(target))
         if (
@@ -266,7 +272,7 @@ class Matching:
             self.steps.append(functools.partial(step, key, shard, own, block))
 
     def _whole(self, saved: Any, path: KeyPath) -> Any:
-        """The saved value, with new tensors that get all of theirs. Tied ones stay tied."""
+        """Returns the saved value, with new tensors as its targets. Tied ones stay tied."""
 
         def new_tensor(at: KeyPath, each: SavedTensor) -> torch.Tensor:
             if each.number not in self._new_tensors:
@@ -278,7 +284,7 @@ class Matching:
 
 
 def _as_saved(shard: Shard, piece: TensorPiece) -> Shard | None:
-    """A view of the part of `shard` that lies in the source of `piece`, as a shard of the other."""
+    """Returns what of `shard` lies in the source of `piece`, as a shard of its other side."""
     if (part := piece.from_within(shard.box)) is None:
         return None
     return Shard(
@@ -300,7 +306,7 @@ def _share_no_key(target: Any, saved: Any) -> bool:
 
 
 def _new_state(parameter: torch.Tensor, name: str, saved: SavedTensor) -> torch.Tensor | None:
-    """Sharded like the parameter, if it has a value for each of the parameter's elements."""
+    """Returns a tensor sharded like the parameter, for state with a value for each element."""
     if name in _MOMENTS or (name != "step" and saved.shape == global_shape(parameter)):
         state = torch.zeros_like(parameter, dtype=saved.dtype, requires_grad=False)
         return declared_like(state, parameter)
@@ -313,6 +319,8 @@ def _replace_content(target: dict[Any, Any], content: Mapping[Any, Any]) -> None
 
 
 class SavedKeys:
+    """Finds a saved value by its path or its dotted key, after `rename`."""
+
     def __init__(self, tree: Tree, rename: Rename | None) -> None:
         walked = walk(tree, members_if(_is_branch))
         nodes = {dotted(path): value for path, value, _ in walked if path}
@@ -327,7 +335,7 @@ class SavedKeys:
             self._by_key[name] = nodes[key]
 
     def find(self, path: KeyPath, siblings: Mapping[Any, Any]) -> Any:
-        """`siblings` are the members of the saved container that stands for `path`'s parent."""
+        """Returns the value for `path`, given the saved members of its parent, or `ABSENT`."""
         if path[-1] in siblings and not self._is_renamed:
             return siblings[path[-1]]  # Two paths may have the same dotted key.
         return self._by_key.get(dotted(path), ABSENT)
@@ -345,7 +353,7 @@ def _is_branch(value: Any) -> bool:
 def pair_parameters(
     key: str, target: Mapping[str, Any], saved: Mapping[str, Any]
 ) -> dict[Any, Any]:
-    """For each of the target's parameters, its name or index in the saved state."""
+    """Returns the saved name or index of each of the target's parameters."""
     sizes, saved_sizes = ([len(g["params"]) for g in s["param_groups"]] for s in (target, saved))
     subject = f"the optimizer at {key!r}" if key else "the optimizer"
     if sizes != saved_sizes:
@@ -368,7 +376,7 @@ def pair_parameters(
 
 
 def _by_name(group: Mapping[str, Any]) -> dict[str, Any]:
-    """Empty if the group does not name its parameters."""
+    """Returns a group's parameters by name, or nothing if it does not name them."""
     parameters = group["params"]
     is_keyed_by_name = all(isinstance(each, str) for each in parameters)
     names = parameters if is_keyed_by_name else group.get("param_names", ())
@@ -376,7 +384,7 @@ def _by_name(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _differ_by_prefix(names: list[str], others: list[str]) -> bool:
-    """As with a wrapper's `module.` on one side."""
+    """Whether the names differ only by a prefix, such as a wrapper's `module.`."""
     return all(
         f".{name}".endswith(f".{other}") or f".{other}".endswith(f".{name}")
         for name, other in zip(names, others, strict=False)

@@ -57,6 +57,8 @@ class ModelFiles(NamedTuple):
 
 
 class _Module(msgspec.Struct):
+    """An entry of sentence-transformers' list."""
+
     path: str
 
 
@@ -175,7 +177,7 @@ def adapted_config(text: bytes, dtype: torch.dtype | None) -> bytes:
 
 
 def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """Only a model's config names the weights' dtype. A quantizer's means something else."""
+    """Sets `dtype` in a model's config and its parts. A quantizer's means something else."""
     changed = dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, DTYPE_NAMES[dtype])
     parts = {k: v for k, v in config.items() if isinstance(v, dict) and "model_type" in v}
     return config | changed | {name: _with_dtype(part, dtype) for name, part in parts.items()}

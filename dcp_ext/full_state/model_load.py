@@ -1,33 +1,38 @@
 """The steps that `load_full` adds for a model of transformers, PEFT or diffusers."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
+from dcp_ext.compat.internals import layout_key
 from dcp_ext.errors import StateMismatchError
 from dcp_ext.full_state import adapters
 from dcp_ext.full_state.from_pretrained import LoadRules, Translation
 from dcp_ext.full_state.quantization import method_of
-from dcp_ext.full_state.retying import Retying
 from dcp_ext.full_state.single_file import Configs
 from dcp_ext.state.description import base_of
 from dcp_ext.state.model import ModelState
+from dcp_ext.state.parameters import flat_slices, plain_names
 from dcp_ext.state.pretrained import Pretrained
 from dcp_ext.state.unsaved import initialise_buffers
 from dcp_ext.tensors.tree import TensorStub
 
+# They keep the parameters that the model had when they wrapped it.
+_HOLDERS = (FSDPModule, FullyShardedDataParallel, nn.parallel.DistributedDataParallel)
+
 
 class ModelLoad:
-    """One rank's. Rank 0 also translates the files, and initialises what they lack, for all.
+    """One rank's steps. Rank 0 also translates the files, and initialises what they lack.
 
     The files know the model without its adapters, whose keys are the *base keys*.
     """
 
     _configs: Configs
     _ties: dict[str, str]
-    _retying: Retying
+    _lost_ties: list[tuple[nn.Module, str, nn.Module, str]]
 
     def __init__(self, state: nn.Module, pretrained: Pretrained) -> None:
         self._state, self._pretrained, model = state, pretrained, pretrained.model
@@ -80,11 +85,12 @@ class ModelLoad:
         return {**tree, **found}
 
     def check_ties(self) -> None:
+        """Finds the ties that the model has lost, and refuses those that cannot be mended."""
         own = {each.key: key for key, each in self._base_keys.items() if not each.is_copy}
         ties = {
             own[key]: own[kept] for key, kept in self._ties.items() if {key, kept} <= own.keys()
         }
-        self._retying = Retying(self._state, ties)
+        self._lost_ties = list(_lost_ties(self._state, ties)) if ties else []
 
     def expects(self, key: str) -> bool:
         """Whether these files are meant to fill `key`. An adapter's leave the base as it is."""
@@ -118,7 +124,52 @@ class ModelLoad:
             self._rules.forget_quantization()
 
     def tie(self) -> None:
-        self._retying.apply()
+        """Mends the lost ties, and makes the model forget those that the files contradict."""
+        for module, name, owner, own_name in self._lost_ties:
+            setattr(module, name, getattr(owner, own_name))
         if self._configs.is_model:
             for key in self._rules.ties.keys() - self._ties.keys():
                 del self._rules.model.all_tied_weights_keys[key]
+
+
+def _lost_ties(
+    model: nn.Module, ties: Mapping[str, str]
+) -> Iterator[tuple[nn.Module, str, nn.Module, str]]:
+    """Yields the module and name of both ends of each tie that has parted, as by `to_empty`."""
+    plain, modules = plain_names(model), dict(model.named_modules(remove_duplicate=False))
+    held = tuple(f"{at}.".lstrip(".") for at, m in modules.items() if isinstance(m, _HOLDERS))
+    flat = {name: each for each in flat_slices(model) for name in each.names}
+    places = {
+        plain(key := f"{path}.{name}".lstrip(".")): (module, name, key.startswith(held))
+        for path, module in modules.items()
+        for name in (*module._parameters, *module._buffers)
+    }
+    for key, kept in ties.items():
+        if key in flat and kept in flat:
+            if flat[key] is not flat[kept]:
+                _refuse_if_trained(key, kept, flat[key].handle, flat[kept].handle)
+        elif key in places and kept in places:
+            (module, name, is_held), (owner, own_name, is_kept_held) = places[key], places[kept]
+            first, second = getattr(module, name), getattr(owner, own_name)
+            if first is second:
+                continue
+            if is_held or is_kept_held or _form(first) != _form(second):
+                _refuse_if_trained(key, kept, first, second)
+            else:
+                yield module, name, owner, own_name
+
+
+def _form(tensor: nn.Parameter) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, layout_key(tensor)
+
+
+def _refuse_if_trained(key: str, kept: str, *tensors: nn.Parameter) -> None:
+    """Refuses a tie that cannot be mended. Frozen copies stay equal, so they may pass."""
+    if any(each.requires_grad for each in tensors):
+        raise StateMismatchError(
+            f"The config ties {key!r} to {kept!r}, but here they are separate, and training would "
+            "move them apart. They cannot be tied now, because they are wrapped or differ in "
+            "form. Call model.tie_weights() after to_empty() and tensor parallelism, and before "
+            "DDP or FSDP, which must get both in one unit. To keep them separate, call "
+            "requires_grad_(False) on both before the load."
+        )

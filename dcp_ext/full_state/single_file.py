@@ -38,6 +38,7 @@ class Configs(NamedTuple):
 
 
 def kind_of(path: PathLike) -> Literal["safetensors", "pt"] | None:
+    """Returns the format that the suffix of `path` names, if any."""
     return _kind_of_name(split_name(path)[1])
 
 
@@ -48,7 +49,7 @@ def _kind_of_name(name: str) -> Literal["safetensors", "pt"] | None:
 
 
 class SingleFile:
-    """It need not exist yet. A safetensors file may be an index and its shards."""
+    """A path for whole tensors, which need not exist yet. It may be an index and its shards."""
 
     def __init__(
         self, path: PathLike, locations: Locations, *, is_directory: bool | None = None
@@ -62,13 +63,13 @@ class SingleFile:
 
     @classmethod
     def named(cls, path: PathLike, options: Mapping[str, Any]) -> "SingleFile | None":
-        """If `path` has a file's suffix and is no directory."""
+        """Opens `path` if it has a file's suffix and is no directory."""
         file = cls(path, Locations(options, None, None)) if kind_of(path) else None
         return None if not file or file.directory.has_directory(file.name) else file
 
     @classmethod
     def existing(cls, path: PathLike, options: Mapping[str, Any]) -> "SingleFile | None":
-        """As `named`, or else if `path` is a model directory."""
+        """As `named`, but it also opens a model directory."""
         if file := cls.named(path, options):
             return file
         file = cls(path, Locations(options, None, None), is_directory=True)
@@ -78,7 +79,7 @@ class SingleFile:
         )
 
     def sizes(self) -> dict[str, int]:
-        """The files that it consists of now: none, if it does not exist."""
+        """Returns the size of each file that it now consists of."""
         is_torch = self.kind == "pt"
         files = [self.name] if is_torch else safetensors_files.files_of(self.directory, self.name)
         return {name: size for name in files if (size := self.directory.size(name)) is not None}
@@ -125,7 +126,7 @@ class SingleFile:
         return file
 
     def configs(self) -> Configs:
-        """Reads them for a directory, or for a file of one, such as a variant's."""
+        """Reads the configs of a directory, or those beside a variant's file."""
         stems = {each.partition(".")[0] for each in names.WEIGHTS}
         if not self.is_directory and self.name.partition(".")[0] not in stems:
             return Configs()
@@ -153,7 +154,7 @@ class SingleFile:
         return tensors
 
     def read(self, *, trust_pickle: bool = False, check: bool = True) -> Tree:
-        """The state, with a `LazyTensor` for each dense tensor. `check` reads a zip's CRCs."""
+        """Returns the state, with a `LazyTensor` for each dense tensor. `check` reads CRCs."""
         if self.kind != "pt":
             return self.tensors(self.catalog())
         read = functools.partial(torch_file.read, self.directory, trust=trust_pickle, check=check)

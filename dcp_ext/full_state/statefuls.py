@@ -1,4 +1,4 @@
-"""The state dicts of the objects in a state."""
+"""Gets the state dicts of the objects in a state, and hands them back after a load."""
 
 from typing import Any
 
@@ -22,8 +22,10 @@ def is_stateful(value: object) -> bool:
 
 
 class StateDicts:
-    """Asks each object in `state` once. One that fails does not keep this rank from the others,
-    whose `state_dict` may be a collective."""
+    """Asks each object in `state` for its state dict, once.
+
+    One that fails does not keep this rank from the others, whose `state_dict` may be a collective.
+    """
 
     def __init__(self, state: Any) -> None:
         if not (is_stateful(state) or isinstance(state, dict)):
@@ -58,7 +60,7 @@ class StateDicts:
 
 
 def is_notes(key: object, value: object) -> bool:
-    """`TrainState`'s bookkeeping, which it can do without."""
+    """Whether this is `TrainState`'s bookkeeping, which it can do without."""
     return key == NOTES and isinstance(value, str)
 
 
@@ -76,6 +78,7 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def _state_dict(stateful: Stateful) -> Any:
+    """Returns the state dict of any object but a model, in the form that plain torch saves."""
     if isinstance(stateful, Optimizer) and any(map(_is_fsdp1s, parameters_of(stateful))):
         raise ValueError(
             "The optimizer of a FullyShardedDataParallel model holds flat shards, which only the "
