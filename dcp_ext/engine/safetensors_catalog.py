@@ -30,7 +30,7 @@ from dcp_ext.format.names import INDEX_SUFFIX, is_index, stays_inside
 from dcp_ext.format.safetensors_header import (
     LARGEST_HEADER,
     LENGTH,
-    Header,
+    SafetensorsHeader,
     block_count,
     decode_header,
 )
@@ -41,27 +41,31 @@ from dcp_ext.tensors.views import Layout
 
 
 class _ShardIndex(msgspec.Struct):
+    """Hugging Face's index, which names the file of each key."""
+
     weight_map: dict[str, str]
 
 
 class _Shard(msgspec.Struct):
-    header: Header
+    """One safetensors file, as far as its header goes."""
+
+    header: SafetensorsHeader
     data_at: int
     size: int
     digest: int
 
 
 def entry_of(directory: Directory, name: str) -> str:
-    """The file that says what `name` holds."""
+    """The file that says what `name` holds: that file itself if it exists, or else its index."""
     return name if is_index(name) or directory.size(name) is not None else name + INDEX_SUFFIX
 
 
 def read_index(directory: Directory, name: str) -> dict[str, str] | None:
+    """Returns the file of each key, as the index of `name` has it. None if there is no index."""
     name += "" if is_index(name) else INDEX_SUFFIX
     try:
-        index = msgspec.json.decode(
-            directory.read(name, LARGEST_HEADER), type=_ShardIndex
-        ).weight_map
+        text = directory.read(name, LARGEST_HEADER)
+        index = msgspec.json.decode(text, type=_ShardIndex).weight_map
         if not index:
             raise ValueError("it lists no tensors")
         for file in {*index.values()}:
@@ -75,11 +79,13 @@ def read_index(directory: Directory, name: str) -> dict[str, str] | None:
 
 
 def read_safetensors(directory: Directory, name: str) -> Catalog:
+    """Reads the headers of `name` or of its shards, and checks that they belong together."""
     entry = entry_of(directory, name)
     identity, index = directory.identity(entry), None
     if is_index(entry) and (index := read_index(directory, name)) is None:
         raise CheckpointNotFoundError(f"There is no file at {directory.url_of(name)!r}.")
-    files, shards = [name] if index is None else sorted({*index.values()}), dict[str, _Shard]()
+    files = [name] if index is None else sorted({*index.values()})
+    shards: dict[str, _Shard] = {}
     directory.for_each(files, lambda file: shards.update({file: _read_shard(directory, file)}))
     if index is None:
         index = dict.fromkeys(shards[name].header.tensors, name)
@@ -92,19 +98,23 @@ def read_safetensors(directory: Directory, name: str) -> Catalog:
         raise CorruptCheckpointError(
             f"{some_of(by_save.values())} in {directory.url!r} are of different exports."
         )
-    ties = {key: kept for file in files for key, kept in shards[file].header.ties.items()}
+    digest = checksum_of(repr([index, [shards[file].digest for file in files]]).encode())
+    headers = Headers({file: _raw_file(shards[file]) for file in files}, f"{digest:016x}", identity)
+    return Catalog(with_headers(_metadata_of(index, shards), headers))
+
+
+def _metadata_of(index: dict[str, str], shards: dict[str, _Shard]) -> Metadata:
+    """DCP's metadata for the keys of `index`, and for those that are tied to them."""
+    ties = {key: kept for file in sorted(shards) for key, kept in shards[file].header.ties.items()}
     stored_as = {key: key for key in index}
     stored_as |= {key: kept for key, kept in ties.items() if kept in index and key not in index}
-
     metadata = Metadata({}, {key: (key,) for key in stored_as}, {}, version=CURRENT_DCP_VERSION)
     for key, kept in stored_as.items():
         shard = shards[index[kept]]
         stub, offset = shard.header.tensors[kept]
         location = StorageInfo(index[kept], shard.data_at + offset, stub.size)
         add_whole_tensor(metadata, key, stub, location)
-    digest = checksum_of(repr([index, [shards[file].digest for file in files]]).encode())
-    raw_files = {file: _raw_file(shards[file]) for file in files}
-    return Catalog(with_headers(metadata, Headers(raw_files, f"{digest:016x}", identity)))
+    return metadata
 
 
 def add_whole_tensor(metadata: Metadata, key: str, stub: TensorStub, at: StorageInfo) -> None:
@@ -124,7 +134,8 @@ def _read_shard(directory: Directory, name: str) -> _Shard:
     def part(offset: int, length: int) -> bytes:
         if length > LARGEST_HEADER or offset + length > size:
             raise CorruptCheckpointError("it is cut short, or it is not a safetensors file")
-        reader.read_into(offset, [buffer := empty_bytes(length)])
+        buffer = empty_bytes(length)
+        reader.read_into(offset, [buffer])
         return buffer.tobytes()
 
     try:

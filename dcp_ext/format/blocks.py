@@ -119,6 +119,8 @@ class DeltaTable(msgspec.Struct):
 
 
 class _Footer(msgspec.Struct):
+    """The part of a footer that every data file has."""
+
     items: list[ItemRecord]
 
 

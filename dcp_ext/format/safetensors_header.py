@@ -48,12 +48,14 @@ _PACKING = {torch.float4_e2m1fn_x2: 2}  # The header counts fp4's values, and to
 
 
 class _Entry(msgspec.Struct):
+    """One tensor, as the header's JSON has it."""
+
     dtype: str
     shape: tuple[Count, ...]
     data_offsets: tuple[Count, Count]
 
 
-class Header(NamedTuple):
+class SafetensorsHeader(NamedTuple):
     """What a file's header says. Only our own files have checksums and an id."""
 
     tensors: dict[str, tuple[TensorStub, int]]  # each with its offset in the data
@@ -112,7 +114,7 @@ def _sealed(text: bytes) -> bytes:
     return b"%s%s%016x%s" % (head, signature, checksum_of(head + rest), rest)
 
 
-def decode_header(text: bytes, data_size: int) -> Header:
+def decode_header(text: bytes, data_size: int) -> SafetensorsHeader:
     """Parses and checks the JSON of a file in which `data_size` bytes follow the header."""
     is_ours = _SIGNATURE in text
     if is_ours and _sealed(text) != text:
@@ -135,7 +137,9 @@ def decode_header(text: bytes, data_size: int) -> Header:
         for key, kept in notes.items()
         if kept != _FORMAT_NOTE.get(key)
     }
-    return Header(tensors, ties, checksums, save_id) if is_ours else Header(tensors, ties)
+    if not is_ours:
+        return SafetensorsHeader(tensors, ties)
+    return SafetensorsHeader(tensors, ties, checksums, save_id)
 
 
 def _tensors_of(entries: dict[str, _Entry], data_size: int) -> dict[str, tuple[TensorStub, int]]:

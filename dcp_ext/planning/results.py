@@ -16,9 +16,10 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.errors import CheckpointError
+from dcp_ext.format.blocks import FileRecord
 from dcp_ext.format.catalog import Shape, encode_copies, is_alias, parse_alias
 from dcp_ext.format.index import EncodedEntries, LocationTable, Offset, Row, RowNumbers, Rows
-from dcp_ext.format.manifest import FileRecord, Manifest
+from dcp_ext.format.manifest import Manifest
 from dcp_ext.planning.packing import pack, unpack
 from dcp_ext.tensors.buffers import checksum_of
 

@@ -29,7 +29,7 @@ from dcp_ext.errors import (
     some_of,
     warn,
 )
-from dcp_ext.format.manifest import MAX_DELTAS
+from dcp_ext.format.blocks import MAX_DELTAS
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.run.background import Background

@@ -21,7 +21,8 @@ from dcp_ext.errors import (
     some_of,
 )
 from dcp_ext.format import names
-from dcp_ext.format.manifest import Base, FileRecord, manifest_of
+from dcp_ext.format.blocks import FileRecord
+from dcp_ext.format.manifest import Base, manifest_of
 from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata
 from dcp_ext.fs.directory import Directory
 from dcp_ext.run import run_files, step_folder

@@ -265,12 +265,7 @@ class ItemComparison:
         else:
             positions = changed_words(data, old, width)
         size, stacks = self.base.block_size, self._stack_sizes
-        blocks = self.base.blocks_from(start, data.size)
-        if any(block.number not in stacks for block in blocks):
-            stacked = self.base.blocks_from(start, data.size, stacked=True)
-            stacks.update({block.number: block.size for block in stacked})
-        # A stack stays within twice its block's size, which bounds the memory of a load.
-        rooms = [2 * block.raw_size - stacks[block.number] for block in blocks]
+        blocks, rooms = self.base.blocks_from(start, data.size), self._rooms(start, data.size)
         encoded = encode_smallest(
             data, old, size, width, rooms, worker.codec, worker.arena, positions
         )
@@ -283,6 +278,18 @@ class ItemComparison:
         """Brings the `BaseCopy`, if there is one, up to date."""
         if self._memory is not None:
             self._memory[start : start + len(content)] = content
+
+    def _rooms(self, start: int, size: int) -> list[int]:
+        """How large each block's difference may be, so that its stack stays within twice its size.
+
+        That bounds the memory of a load.
+        """
+        assert self.base
+        blocks, stacks = self.base.blocks_from(start, size), self._stack_sizes
+        if any(block.number not in stacks for block in blocks):
+            stacked = self.base.blocks_from(start, size, stacked=True)
+            stacks.update({block.number: block.size for block in stacked})
+        return [2 * block.raw_size - stacks[block.number] for block in blocks]
 
 
 def _changed_on_device(
@@ -301,7 +308,7 @@ def _changed_on_device(
     return staging[: found.nbytes].view(np.int64)
 
 
-class Comparison:
+class RankComparison:
     """One attempt at writing a rank's `items`: against `base`, and into `copy` for later."""
 
     def __init__(

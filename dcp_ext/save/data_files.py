@@ -39,7 +39,7 @@ from dcp_ext.fs.directory import Appender, Directory
 from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.fs.remote.upload import Senders
-from dcp_ext.save.base import Comparison, ItemComparison
+from dcp_ext.save.base import ItemComparison, RankComparison
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Arena, Bytes, MiB, as_bytes, checksum, cut
 from dcp_ext.tensors.views import DTYPE_NAMES, DeviceBytes, Layout, copy_range, is_dense, memory_of
 
@@ -55,7 +55,7 @@ _DIRECT_THREADS = 4  # They wait for the disk, which needs several requests at a
 _LARGEST_DIRECT_WRITE = 16 * MiB
 
 
-class Source(msgspec.Struct, frozen=True):
+class WriteSource(msgspec.Struct, frozen=True):
     """An item to be written. `read` is called on the calling thread, when its turn has come."""
 
     index: MetadataIndex
@@ -68,7 +68,7 @@ class Source(msgspec.Struct, frozen=True):
 class OutgoingItem:
     """An item that has been read from its source, and how it is being stored."""
 
-    source: Source
+    source: WriteSource
     raw_size: int
     record: ItemRecord  # its offset and blocks are filled in as it is written
     block_size: int = BLOCK_SIZE
@@ -109,7 +109,9 @@ class BlockSpan(msgspec.Struct, frozen=True):
         return staging
 
 
-def spans_of(source: Source, budget: Budget, comparison: Comparison | None) -> Iterator[BlockSpan]:
+def spans_of(
+    source: WriteSource, budget: Budget, comparison: RankComparison | None
+) -> Iterator[BlockSpan]:
     """Reads `source`, and cuts it into spans that fit into a task."""
     data = source.read()
     if isinstance(data, torch.Tensor) and is_dense(data):
@@ -123,7 +125,7 @@ def spans_of(source: Source, budget: Budget, comparison: Comparison | None) -> I
 
 
 def _tensor_spans(
-    source: Source, tensor: torch.Tensor, budget: Budget, comparison: Comparison | None
+    source: WriteSource, tensor: torch.Tensor, budget: Budget, comparison: RankComparison | None
 ) -> Iterator[BlockSpan]:
     dtype, shape, total = tensor.dtype, tuple(tensor.shape), tensor.nbytes
     body = _bytes_of(source, tensor)
@@ -141,7 +143,7 @@ def _tensor_spans(
     yield BlockSpan(item, tail, 0, len(tail), is_last=True)
 
 
-def _stream_spans(source: Source, stream: io.BytesIO, size: int) -> Iterator[BlockSpan]:
+def _stream_spans(source: WriteSource, stream: io.BytesIO, size: int) -> Iterator[BlockSpan]:
     content = as_bytes(stream.getvalue())
     item = OutgoingItem(source, len(content), ItemRecord(0, []))
     for start in range(0, len(content) or 1, size):
@@ -149,7 +151,7 @@ def _stream_spans(source: Source, stream: io.BytesIO, size: int) -> Iterator[Blo
         yield BlockSpan(item, content, start, stop, is_last=stop == len(content))
 
 
-def _bytes_of(source: Source, tensor: torch.Tensor) -> Bytes | torch.Tensor | DeviceBytes:
+def _bytes_of(source: WriteSource, tensor: torch.Tensor) -> Bytes | torch.Tensor | DeviceBytes:
     try:
         if not tensor.nbytes:
             return as_bytes(b"")
@@ -172,13 +174,13 @@ class WriteJob:
     one_at_a_time: bool  # finish each item before the next is read
     compress: bool
     advance: Callable[[int], None]
-    comparison: Comparison | None = None
+    comparison: RankComparison | None = None
 
 
 class FileWriter:
     """Writes one data file. Workers encode its tasks side by side, and append them in order."""
 
-    def __init__(self, name: str, sources: Sequence[Source]) -> None:
+    def __init__(self, name: str, sources: Sequence[WriteSource]) -> None:
         self.name = name
         self.items: list[OutgoingItem] = []
         self.record = FileRecord(name, 0, 0, 0, [])
@@ -377,11 +379,11 @@ def plan_resources(
     return WriteResources(budget.for_size(size), most_open, files)
 
 
-def total_size(sources: Sequence[Source]) -> int:
+def total_size(sources: Sequence[WriteSource]) -> int:
     return sum(source.size or 0 for source in sources)
 
 
-def partition(items: Sequence[Source], most_files: int) -> list[list[Source]]:
+def partition(items: Sequence[WriteSource], most_files: int) -> list[list[WriteSource]]:
     """Shares items out among files of even size. A file takes only one write at a time."""
     sizes = [source.size or 0 for source in items]
     count = max(1, min(most_files, math.ceil(sum(sizes) / _BYTES_PER_EXTRA_FILE)))

@@ -18,7 +18,7 @@ from dcp_ext.distributed.store import STALL_FACTOR, StoreChannel
 from dcp_ext.engine.data_file import DataFile
 from dcp_ext.errors import CheckpointError, CheckpointExistsError, warn
 from dcp_ext.format import names
-from dcp_ext.format.manifest import FileRecord
+from dcp_ext.format.blocks import FileRecord
 from dcp_ext.fs.directory import Appender, Directory
 from dcp_ext.tensors.buffers import Bytes, as_bytes, checksum, empty_bytes
 

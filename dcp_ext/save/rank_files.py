@@ -29,11 +29,11 @@ from dcp_ext.planning.plans import LocalityPlan
 from dcp_ext.planning.replicas import planned_size
 from dcp_ext.planning.results import Results
 from dcp_ext.planning.save_planner import transforms_data
-from dcp_ext.save.base import BaseCopy, BaseView, Comparison, RankBase
+from dcp_ext.save.base import BaseCopy, BaseView, RankBase, RankComparison
 from dcp_ext.save.data_files import (
     FileWriter,
-    Source,
     WriteJob,
+    WriteSource,
     partition,
     plan_resources,
     total_size,
@@ -164,7 +164,9 @@ class RankFiles:
         comparison = None
         if base or options.base_copy:
             same_ranks = base and base.world_size == assignment.world_size
-            comparison = Comparison(items.items, base if same_ranks else None, options.base_copy)
+            comparison = RankComparison(
+                items.items, base if same_ranks else None, options.base_copy
+            )
         total, is_delta = total_size(sources), bool(comparison and comparison.is_delta)
         budget, most_open, most_files = plan_resources(
             self.directories(),
@@ -197,10 +199,10 @@ class RankFiles:
         self._sync()
         return self._output(files, items, assignment.rank, is_delta=is_delta)
 
-    def _sources(self, items: RankItems) -> list[Source]:
+    def _sources(self, items: RankItems) -> list[WriteSource]:
         transform = self._options.transform
         return [
-            Source(
+            WriteSource(
                 item.index,
                 planned_size(item) if item.tensor_data else None,
                 read,

@@ -41,7 +41,7 @@ HOW_TO_DECLARE = (
 
 
 def packing_of(key: str, tensor: object) -> Packing | None:
-    """For a local tensor that may hold several shards. DCP knows where all others lie."""
+    """Where the shards lie in a local tensor that may hold several. None if DCP knows that."""
     if isinstance(tensor, DTensor):
         is_strided = any(isinstance(each, StridedShard) for each in tensor.placements)
         return _strided_packing(tensor) if is_strided else None
@@ -51,7 +51,7 @@ def packing_of(key: str, tensor: object) -> Packing | None:
 
 
 def _strided_packing(tensor: DTensor) -> Packing | None:
-    """DCP takes the local tensor for one box, which starts where its first element belongs."""
+    """The packing under `_StridedShard`, whose local tensor DCP would take for one box."""
     mesh, placements = tensor.device_mesh, list[Any](tensor.placements)
     position = mesh.get_coordinate()
     if position is None or hasattr(local_tensor(tensor), "__create_chunk_list__"):
@@ -70,6 +70,8 @@ def _packing_of_cuts(shape: tuple[int, ...], cuts: tuple[Cut, ...]) -> Packing:
 
 
 def _declared_packing(key: str, tensor: Any) -> Packing:
+    """The packing that a plain tensor's attributes declare, once they are checked."""
+
     def refuse(reason: str) -> StateMismatchError:
         tags = ", ".join(f"{tag}={getattr(tensor, tag)!r}" for tag in SHARD_TAGS)
         return StateMismatchError(
@@ -101,6 +103,7 @@ def _nothing_of(shape: tuple[int, ...]) -> Packing:
 
 
 def local_chunks(key: str, tensor: Any) -> list[ChunkStorageMetadata]:
+    """This rank's chunks of a plain, declared or sharded tensor."""
     if not isinstance(tensor, DTensor):
         packing = packing_of(key, tensor)
         return stock_chunks(tensor) if packing is None else _chunks_of(packing)
@@ -174,7 +177,8 @@ class Meshes:
     def of(self, tensor: object) -> tuple[int, int] | None:
         """The lowest of those ranks, and their number. None if `tensor` does not say."""
         if isinstance(tensor, DTensor):
-            if id(mesh := tensor.device_mesh) not in self._known:
+            mesh = tensor.device_mesh
+            if id(mesh) not in self._known:
                 self._known[id(mesh)] = self._among_ours(mesh.mesh.flatten().tolist())
             return self._known[id(mesh)]
         return self._among_ours(group_ranks(tensor)) if isinstance(tensor, ShardedTensor) else None
@@ -194,7 +198,8 @@ def declared_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """An alias of `tensor`, declared as the same shards as `like` if that has its shape."""
     if not is_declared_shard(like) or not is_whole_tensor(tensor) or tensor.shape != like.shape:
         return tensor
-    declare(alias := tensor.detach(), like)
+    alias = tensor.detach()
+    declare(alias, like)
     return alias
 
 
@@ -215,12 +220,14 @@ def is_parameter(value: object) -> bool:
 
 
 class Shard(NamedTuple):
+    """A box of a tensor, and this rank's values for it."""
+
     box: Box
     tensor: torch.Tensor
 
 
 def has_sharded_tensor(state_dict: Mapping[str, Any]) -> bool:
-    """Outside tuples, which DCP pickles whole."""
+    """Whether there is a `ShardedTensor` outside tuples, which DCP pickles whole."""
 
     def members(path: KeyPath, value: Any) -> Iterable[tuple[Any, Any]] | None:
         inner = None if isinstance(value, tuple) else all_members(path, value)
@@ -230,14 +237,14 @@ def has_sharded_tensor(state_dict: Mapping[str, Any]) -> bool:
 
 
 def is_shardable(value: object) -> bool:
-    """Other tensors, such as sparse and quantized ones, travel whole like any other value."""
+    """Whether `value` can be cut into boxes. Sparse and quantized tensors travel whole."""
     return isinstance(value, torch.Tensor) and (not is_whole_tensor(value) or is_dense(value))
 
 
 def shards_of(
     key: str, tensor: torch.Tensor, chunks: Sequence[ChunkStorageMetadata]
 ) -> list[Shard]:
-    """Those of this rank's `chunks` that are not empty."""
+    """The shards of `tensor` at those of this rank's `chunks` that are not empty."""
     shards = []
     for number, chunk in enumerate(chunks):
         if chunk.sizes.numel():
@@ -284,7 +291,7 @@ def allocated_parts(path: KeyPath, value: Any) -> Iterator[torch.Tensor]:
 
 
 def warn_of_pickled_shards(key: str, value: Any) -> None:
-    """DCP pickles a tuple whole, so a sharded tensor in one is stored as this rank's shard."""
+    """Warns of sharded tensors in a tuple, of which DCP pickles only this rank's shard."""
     if any(_layouts(value)):
         warn(
             f"{key!r} has sharded tensors in a tuple, which DCP pickles whole. They will load "

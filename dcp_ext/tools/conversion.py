@@ -47,8 +47,8 @@ from dcp_ext.run.run_files import RECORD
 from dcp_ext.save.claim import Claim, check_none_missing
 from dcp_ext.save.data_files import (
     FileWriter,
-    Source,
     WriteJob,
+    WriteSource,
     partition,
     plan_resources,
     write_files,
@@ -476,10 +476,10 @@ def _write_rank(
     return Results.of([file.record for file in files], rows)
 
 
-def _source(output: Output, advance: Callable[[int], None]) -> Source:
+def _source(output: Output, advance: Callable[[int], None]) -> WriteSource:
     def read() -> torch.Tensor | io.BytesIO:
         data = output.read()
         advance(output.size)
         return io.BytesIO(data) if isinstance(data, bytes) else data
 
-    return Source(output.index, output.size, read)
+    return WriteSource(output.index, output.size, read)

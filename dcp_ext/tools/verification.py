@@ -24,9 +24,9 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format import names
 from dcp_ext.format.archive import LOCAL_SIGNATURE
-from dcp_ext.format.blocks import Block, RawFile, decode_footer, from_record, raw_tensor
+from dcp_ext.format.blocks import Block, FileRecord, RawFile, decode_footer, from_record, raw_tensor
 from dcp_ext.format.catalog import Catalog, ItemAddress, ItemCopy, address_of
-from dcp_ext.format.manifest import FileRecord, Manifest
+from dcp_ext.format.manifest import Manifest
 from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata
 from dcp_ext.format.transform import extension_registry
 from dcp_ext.fs.directory import Directory

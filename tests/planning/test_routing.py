@@ -17,8 +17,9 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from dcp_ext import CorruptCheckpointError, LocalityError
 from dcp_ext.compat.internals import StorageInfo
+from dcp_ext.format.blocks import FileRecord
 from dcp_ext.format.catalog import Catalog, replica_alias
-from dcp_ext.format.manifest import FileRecord, Manifest, with_manifest
+from dcp_ext.format.manifest import Manifest, with_manifest
 from dcp_ext.planning.routing import FileView, Route, Router, Transfer, connected_ranks
 
 ROWS, COLUMNS = 12, 16
