@@ -10,7 +10,7 @@ from dcp_ext.cli.terminal import say, styled
 from dcp_ext.tools.text import human_size, moment
 
 if TYPE_CHECKING:
-    from dcp_ext.tools.listing import Listing, Step
+    from dcp_ext.tools.listing import ListedStep, Listing
     from dcp_ext.tools.runs import Copying, Pruning
 
 _MARKS = ("best", "pinned", "refused", "base_only", "not_finite", "last_finite")
@@ -45,7 +45,7 @@ def _print_listing(listing: "Listing") -> None:
             say(styled(f"{step.name}: ", "bold"), step.problem)
 
 
-def _step_cells(step: "Step") -> list[object]:
+def _step_cells(step: "ListedStep") -> list[object]:
     marks = [mark.replace("_", " ") for mark in _MARKS if getattr(step, mark)]
     return [
         "" if step.step is None else step.step,

@@ -68,7 +68,7 @@ def stream_transforms(
 
 @uses_private_names
 def fsspec_adapter(fs: Any) -> Any:
-    """What stock's fsspec writer and reader have in `self.fs`."""
+    """Returns what stock's fsspec writer and reader have in `self.fs`."""
     package = "torch.distributed.checkpoint"
     try:
         adapter = importlib.import_module(f"{package}.fsspec_filesystem")._FileSystem()
@@ -84,7 +84,7 @@ def has_cpu_backend(group: torch.distributed.ProcessGroup) -> bool:
 
 
 def chosen_timeout(group: dist.ProcessGroup) -> timedelta | None:
-    """The group's timeout, unless that is its backend's default. MPI has none."""
+    """Returns the group's timeout, or None if that is its backend's default. MPI has none."""
     with suppress(AttributeError, IndexError, RuntimeError):
         backend: Any = group._get_backend(group._device_types[0])
         timeout: timedelta = backend.options._timeout
@@ -99,7 +99,7 @@ def all_groups() -> list[dist.ProcessGroup]:
 
 
 def own_client(store: Any) -> Any:
-    """One that blocks no other thread. A Store that was written in Python may have only one."""
+    """Returns a client that blocks no other thread. A Store in Python may have only one."""
     with suppress(RuntimeError):
         return store.clone()
     return store
@@ -146,7 +146,7 @@ def global_shape(tensor: Any) -> torch.Size:
 
 @uses_private_names
 def layout_key(tensor: object) -> Hashable | None:
-    """Equal for DTensors whose local chunk is the same, which is slow to work out."""
+    """Returns a key that is equal for DTensors with the same local chunk, which is slow to find."""
     if type(tensor) is DTensor and type(tensor._local_tensor) is torch.Tensor:
         spec = tensor._spec
         return id(spec.mesh), spec.placements, spec.shape, tensor._local_tensor.shape
@@ -159,7 +159,7 @@ def is_declared_shard(tensor: object) -> bool:
 
 @uses_private_names
 def local_tensor(tensor: DTensor) -> torch.Tensor:
-    """As `to_local`, without autograd."""
+    """Works like `to_local`, without autograd."""
     return tensor._local_tensor
 
 
@@ -172,9 +172,29 @@ def group_ranks(tensor: ShardedTensor) -> list[int]:
 
 @uses_private_names
 def unsaved_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
-    """Its own buffers that are not persistent."""
+    """Returns the module's own buffers that are not persistent."""
     named = ((name, module._buffers.get(name)) for name in module._non_persistent_buffers_set)
     return sorted((name, buffer) for name, buffer in named if buffer is not None)
+
+
+def without_weights(module: torch.nn.Module) -> torch.nn.Module:
+    """Returns a stand-in for `module`, whose saved tensors are whole and on the meta device."""
+
+    def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty(tensor.size(), device="meta")
+
+    twin, unsaved = object.__new__(type(module)), dict(unsaved_buffers(module))
+    vars(twin).update(
+        {name: each for name, each in vars(module).items() if not torch.is_tensor(each)},
+        _parameters={
+            name: None if each is None else torch.nn.Parameter(on_meta(each))
+            for name, each in module._parameters.items()
+        },
+        _buffers={name: on_meta(each) for name, each in module.named_buffers(recurse=False)}
+        | {name: each.to("cpu", copy=True) for name, each in unsaved.items()},
+        _modules={name: without_weights(each) for name, each in module.named_children()},
+    )
+    return twin
 
 
 @uses_private_names
@@ -197,40 +217,40 @@ def has_own_loader(module: torch.nn.Module) -> bool:
 
 
 def _is_wrappers_hook(hook: object) -> bool:
-    """Those of FSDP2 and of activation checkpointing keep the values. FSDP1's gather them."""
+    """Whether it is FSDP2's or activation checkpointing's, which keep the values as they are."""
     origin = str(getattr(hook, "__module__", ""))
     return origin.startswith("torch.distributed.") and not origin.endswith("._state_dict_utils")
 
 
 @uses_private_names
 def weights_only_globals() -> dict[str, Any]:
-    """What `torch.load(weights_only=True)` lets a pickle name, by dotted name."""
+    """Returns what `torch.load(weights_only=True)` lets a pickle name, by dotted name."""
     allowed: dict[str, Any] = _weights_only_unpickler._get_allowed_globals()
     return allowed
 
 
 @uses_private_names
 def user_safe_globals() -> dict[str, Any]:
-    """What the user added with `torch.serialization.add_safe_globals`, by dotted name."""
+    """Returns what the user added with `torch.serialization.add_safe_globals`, by dotted name."""
     allowed: dict[str, Any] = _weights_only_unpickler._get_user_allowed_globals()
     return allowed
 
 
 @uses_private_names
 def storage_class_dtype(name: str) -> torch.dtype:
-    """The dtype of a storage class such as `FloatStorage`; KeyError for any other name."""
+    """Returns the dtype of a storage class such as `FloatStorage`, or raises `KeyError`."""
     dtype: torch.dtype = torch.storage._storage_type_to_dtype_map()[name]
     return dtype
 
 
 @uses_private_names
 def norms_of(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    """Each tensor's Euclidean norm, by the fused kernels that gradient clipping uses."""
+    """Returns each tensor's Euclidean norm, by the fused kernels that gradient clipping uses."""
     return torch._foreach_norm(tensors)
 
 
 def inner_tensors(tensor: Any) -> list[torch.Tensor]:
-    """Those that `with_inner_tensors` replaces."""
+    """Returns the tensors that a wrapper subclass wraps."""
     names = tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else ()
     return [each for name in names if torch.is_tensor(each := getattr(tensor, name))]
 
@@ -238,7 +258,7 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor]:
 def with_inner_tensors(
     tensor: torch.Tensor, replace: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor | None:
-    """A wrapper subclass around other tensors. None if it does not tell which it wraps."""
+    """Rebuilds a wrapper subclass around other tensors. None if it does not tell what it wraps."""
     if not is_traceable_wrapper_subclass(tensor):
         return None
     wrapper: Any = tensor

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from dcp_ext.compat.internals import without_weights
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.state.parameters import modules_by_prefix, plain_names
 from dcp_ext.state.pretrained import Pretrained, release_of
-from dcp_ext.state.unsaved import without_weights
 from dcp_ext.tensors.tree import TensorStub
 
 _TUNER = "peft.tuners.tuners_utils", "BaseTunerLayer"

@@ -2,10 +2,8 @@
 
 import dataclasses
 import json
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,11 +11,11 @@ import torch
 from torch import nn
 
 from dcp_ext.errors import StateMismatchError
-from dcp_ext.state.pretrained import CONFIG, GENERATION_CONFIG, Pretrained
+from dcp_ext.state.pretrained import CONFIG, GENERATION_CONFIG, Pretrained, built_from_text
 
 
 class Description(msgspec.Struct, omit_defaults=True):
-    """The configs are JSON texts."""
+    """What a step records of its model. The configs are JSON texts."""
 
     classes: list[str]  # the model's, and then its base classes
     config: str
@@ -28,7 +26,7 @@ class Description(msgspec.Struct, omit_defaults=True):
 
     @staticmethod
     def of(parts: Sequence[nn.Module]) -> "Description | None":
-        """None for other models. A config that is not JSON must not cost the user a checkpoint."""
+        """Describes a transformers model. None for others, and if a config is not JSON."""
         outer = Pretrained.of(parts[0])
         if outer is None or (model := base_of(outer)).library != "transformers":
             return None
@@ -51,7 +49,7 @@ class Description(msgspec.Struct, omit_defaults=True):
 
     @staticmethod
     def of_files(files: Mapping[str, bytes]) -> "Description | None":
-        """By a model directory's configs. None if they name no class."""
+        """Describes a model by its directory's configs. None if they name no class."""
         if not (classes := json.loads(files[CONFIG]).get("architectures")):
             return None
         generation = files.get(GENERATION_CONFIG, b"").decode() or None
@@ -74,20 +72,14 @@ class Description(msgspec.Struct, omit_defaults=True):
         return None
 
     def _built(self, model_class: Any) -> Any:
-        with tempfile.TemporaryDirectory() as folder:
-            (file := Path(folder, CONFIG)).write_text(self.config, encoding="utf-8")
-            stored, config = (model_class.config_class.from_json_file(file) for _ in range(2))
-        plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-        model = model_class._from_config(config, **plain)
-        # The rules build the model again from this one. Neither field is written to a file.
-        stored._attn_implementation = stored._experts_implementation = "eager"
-        model.config = stored  # Building has changed the other.
+        model = built_from_text(model_class, self.config)
         if self.generation_config and model.can_generate():
             generation = json.loads(self.generation_config)
             model.generation_config = model.generation_config.from_dict(generation)
         return model
 
     def _with_adapter(self, model: Any) -> Any:
+        """Adds the described adapter's layers to `model`, if it had one."""
         if self.adapter_config is None:
             return model
         from peft import PeftConfig, get_peft_model
@@ -112,5 +104,5 @@ class Description(msgspec.Struct, omit_defaults=True):
 
 
 def base_of(model: Pretrained) -> Pretrained:
-    """The model that a `PeftModel` adapts, or else `model` itself."""
+    """Returns the model that a `PeftModel` adapts, or else `model` itself."""
     return Pretrained(model.model.get_base_model()) if model.library == "peft" else model

@@ -1,4 +1,4 @@
-"""Recognises the models of transformers, PEFT and diffusers.
+"""Recognises the models of transformers, PEFT and diffusers, and uses their private names.
 
 These libraries are optional. If the user has such a model, they have imported its library.
 """
@@ -7,15 +7,18 @@ import copy
 import functools
 import json
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from dcp_ext.compat.internals import unsaved_buffers, without_weights
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.state.parameters import modules_by_prefix
 
@@ -76,7 +79,7 @@ class Pretrained:
 
     @property
     def adapter_config(self) -> Any:
-        """The active adapter's, of a `PeftModel` or after `add_adapter`. Otherwise None."""
+        """The active adapter's config, of a `PeftModel` or after `add_adapter`. Otherwise None."""
         if self.library == "peft":
             return self.model.active_peft_config
         if self.library == "transformers" and getattr(self.model, "_hf_peft_config_loaded", False):
@@ -118,13 +121,54 @@ class Pretrained:
             self.model.generation_config = self.model.generation_config.from_dict(json.loads(saved))
 
 
+def built_from_text(model_class: Any, config: str) -> Any:
+    """Builds a transformers model from its config's JSON, without any kernel that this names."""
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, CONFIG)).write_text(config, encoding="utf-8")
+        stored, used = (model_class.config_class.from_json_file(file) for _ in range(2))
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = model_class._from_config(used, **plain)
+    # The rules build the model again from this one. Neither field is written to a file.
+    stored._attn_implementation = stored._experts_implementation = "eager"
+    model.config = stored  # Building has changed the other.
+    return model
+
+
+def initialised_buffer(key: str, lineage: list[nn.Module]) -> torch.Tensor | None:
+    """Returns a buffer as transformers' `_init_weights` computes it on a stand-in, if it can."""
+    owner: Any = next((each for each in reversed(lineage) if hasattr(each, "_init_weights")), None)
+    if owner is None or any(each.is_meta for _, each in unsaved_buffers(lineage[-1])):
+        return None
+    with suppress(Exception), torch.random.fork_rng([]), torch.no_grad():
+        owner._init_weights(twin := without_weights(lineage[-1]))
+        return twin.get_buffer(key)
+    return None
+
+
+def constructed_buffers(model: Any) -> dict[str, torch.Tensor]:
+    """Returns a diffusers model's buffers as its `__init__` computes them, without any weights."""
+    with suppress(Exception), torch.random.fork_rng([]):
+        from accelerate import init_empty_weights
+
+        with init_empty_weights(include_buffers=False):
+            return dict(Pretrained(model).model_class.from_config(model.config).named_buffers())
+    return {}
+
+
+def has_grown(module: nn.Module) -> bool:
+    """Whether a dynamic rotary embedding has changed its buffer after a longer sequence."""
+    longest = getattr(module, "max_seq_len_cached", 0)
+    return bool(longest > getattr(module, "original_max_seq_len", longest))
+
+
 def rules_module() -> Any:
-    """None before transformers 5, whose files had their models' layouts."""
+    """Returns transformers' module of conversion rules. None before version 5, which had none."""
     return sys.modules.get("transformers.core_model_loading")
 
 
 @contextmanager
 def naming_the_rule(advice: str) -> Iterator[None]:
+    """Turns a failure inside a conversion rule into an error that names the rule and the key."""
     try:
         yield
     except Exception as error:

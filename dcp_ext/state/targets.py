@@ -15,10 +15,10 @@ from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.planning.containers import is_state_of_optimizer, selects
 from dcp_ext.planning.replicas import may_be_sliced
 from dcp_ext.planning.saved_tree import Adapter, Choose, Form, Saved, SavedTrees, same_form
-from dcp_ext.state.model import ModelState, is_extra_state
+from dcp_ext.state.model import ModelState
 from dcp_ext.state.notes import NOTES
 from dcp_ext.state.optimizer import Optimizers, is_optimizer_state
-from dcp_ext.state.restorable import refuse_unrestorable
+from dcp_ext.state.restorable import is_extra_state, refuse_unrestorable
 from dcp_ext.state.stages import RESPLIT, STAGES
 from dcp_ext.state.state_tree import held_by
 from dcp_ext.tensors.shards import is_parameter
@@ -29,7 +29,7 @@ Replacements = Iterator[tuple[KeyPath, Any]]
 
 
 class TrainStateTargets(Adapter):
-    """`needed` are the names of the model's values that a checkpoint must have."""
+    """Adapts a `TrainState`'s targets. `needed` names the model's values that must be saved."""
 
     def __init__(self, model: ModelState, needed: Set[str], optimizers: Optimizers | None) -> None:
         self._model, self._needed, self.optimizers = model, needed, optimizers
@@ -53,7 +53,7 @@ class TrainStateTargets(Adapter):
             yield (RESPLIT,), True
 
     def stages(self, trees: SavedTrees, path: KeyPath) -> list[Saved]:
-        """What the ranks saved that had this one's layers, its own first. None under `rename`."""
+        """Returns the stages that had this rank's layers, its own first. None under `rename`."""
         stages: list[Saved] = []
         unseen, first = set(self._model.names), None
         for stage in trees.holders(path):
@@ -69,6 +69,7 @@ class TrainStateTargets(Adapter):
         return [] if any(stage.is_renamed for stage in stages) else stages
 
     def _model_targets(self, live: Mapping[str, Any], stages: Sequence[Saved]) -> Replacements:
+        """Yields targets for extra state, and under `trainable_only` for all that was saved."""
         saved = {name: each for stage in stages[::-1] for name, each in _names_in(stage).items()}
         _refuse_quantized(live, saved)
         if len(self._needed) == len(self._model.names):
@@ -91,7 +92,7 @@ class TrainStateTargets(Adapter):
     def _stage_target(
         self, live: Mapping[str, Any], stage: Saved, stages: Sequence[Saved], borrow: bool
     ) -> dict[str, Any]:
-        """All but the model and the parameters' state. Only the first stage gets live tensors."""
+        """Makes a stage's targets for settings and notes. Only the first gets live tensors."""
         keys = [key for key in ("scheduler", NOTES) if key in live]
         target = {
             key: saved.target(borrow=borrow or key == NOTES)
@@ -117,6 +118,7 @@ class TrainStateTargets(Adapter):
         return target
 
     def _states(self, live: Mapping[str, Any], stages: Sequence[Saved]) -> dict[str, Any]:
+        """Makes targets for each parameter's optimizer state. Raises if some would be dropped."""
         assert self.optimizers
         handles, ties, targets = self.optimizers.handles, self.optimizers.names.ties, {}
         found = {name: (s, saved) for s in stages[::-1] for name, saved in _states_in(s, live)}
@@ -144,7 +146,7 @@ class TrainStateTargets(Adapter):
     def _choose(
         self, name: str | None, is_cast: bool, form: Form, like: Any
     ) -> torch.Tensor | torch.device | None:
-        """State follows its parameter into another dtype, and otherwise has the saved one."""
+        """Chooses where state is loaded. It has the saved dtype, unless its parameter is cast."""
         assert self.optimizers
         handles = self.optimizers.handles
         parameter = next(iter(handles.values()), None) if name is None else handles[name]
@@ -187,7 +189,7 @@ def _has_optimizer(stage: Saved) -> bool:
 
 
 def _unsharded(saved: Saved, like: Any, choose: Choose = same_form) -> Any:
-    """As `saved.target`, with a warning if it takes whole what is known to have been sharded."""
+    """Returns `saved.target`, and warns if that takes whole what was saved in shards."""
     target, keys = saved.target(like, choose), []
     for _, wanted in leaves(target) if saved.trees.has_peers else ():
         entry, new = saved.trees.catalog.tensor_entry(wanted.key), wanted.value
@@ -209,7 +211,7 @@ def _names_in(stage: Saved) -> dict[Any, Saved]:
 def _tied(
     names: Set[str], with_state: Container[str], stages: Sequence[Saved]
 ) -> Iterator[tuple[str, str]]:
-    """A tied parameter's state is under only one of its names. Pairs each other with that one."""
+    """Pairs each of `names` with the tied name under which its optimizer state was saved."""
     for stage in stages:
         saved, addresses = _names_in(stage), stage.trees.addresses
         firsts = {addresses(each.key): name for name, each in saved.items() if name in with_state}
@@ -312,7 +314,7 @@ class StatefulTargets(Adapter):
                     yield from self._resized(member, inner, (*path, key))
 
     def _takes_saved_form(self, target: Any, saved: Saved) -> bool:
-        """Containers without any tensor, then or now, are left to the planner."""
+        """Whether `target` is to be replaced. Containers with no tensor are the planner's."""
         if isinstance(target, Mapping) and (selects(target) or saved.lacks_part_of(target)):
             return False
         if isinstance(target, list) and saved.is_list and len(target) == len(saved.parts):
@@ -333,7 +335,7 @@ class StatefulTargets(Adapter):
 def _lacking_state(
     optimizer: Optimizer, live: Mapping[str, Any], saved: Saved, path: KeyPath
 ) -> Replacements:
-    """Targets for the saved state of each parameter that has not been stepped yet."""
+    """Yields targets for the saved state of each parameter that has not been stepped yet."""
     numbers = (number for group in live["param_groups"] for number in group["params"])
     in_order = (parameter for group in optimizer.param_groups for parameter in group["params"])
     parameters = dict(zip(numbers, in_order, strict=False))
@@ -358,7 +360,7 @@ def _members(saved: Saved | None, like: Any) -> list[tuple[Any, Saved]]:
 def _like_parameter(
     state: Saved, parameter: torch.Tensor, form: Form, _: Any
 ) -> torch.Tensor | None:
-    """Only its parameter can say how state is sharded. The optimizer moves the rest by itself."""
+    """Makes a target that is sharded like `parameter`. None if the optimizer can place it."""
     if is_whole_tensor(parameter) or not form.shape:
         return None
     if isinstance(parameter, DTensor) and parameter.shape == form.shape:
@@ -370,7 +372,7 @@ def _like_parameter(
 
 
 def open_paths(target: Mapping[Any, Any]) -> list[KeyPath]:
-    """Where `target` leaves the form to the checkpoint, as with `None` or an empty dict."""
+    """Returns where `target` leaves the form to the checkpoint, as with None or an empty dict."""
 
     def is_named(value: Any) -> bool:
         return isinstance(value, Mapping) and selects(value) and not Adapter.of(value)
@@ -385,7 +387,7 @@ def open_paths(target: Mapping[Any, Any]) -> list[KeyPath]:
 
 
 def _keep_precision(form: Form, like: Any) -> torch.Tensor | torch.device | None:
-    """Floats are cast to the precision that the object has chosen. All else is as it was saved."""
+    """Keeps a float target's dtype, which the object has chosen. All else gets the saved form."""
     is_like = torch.is_tensor(like) and like.shape == form.shape and like.numel()
     is_cast = is_like and like.is_floating_point() and form.dtype.is_floating_point
     return like if is_cast else same_form(form, like)

@@ -110,6 +110,7 @@ class TrainState(Stateful):
 
     @autograd_paused
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Loads the model, the optimizers and the schedulers, once it has checked that they fit."""
         parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
         for key, part in parts.items():
             if listed(part) and key not in state_dict:
@@ -127,15 +128,8 @@ class TrainState(Stateful):
             restore_strides(state_dict, optimizers.handles if optimizers else {}, strides)
         matches, packed = [], []
         if optimizers:
-            matches, lazy = optimizers.match(stages), {name for n in notes for name in n.lazy}
-            lazy |= {other for n in notes for other, name in n.ties.items() if name in lazy}
-            # A file without notes, or a stage that shares the parameter, may have filled one.
-            is_certain = are_loaded and len(stages) == 1
-            states = {
-                name: state
-                for name, state in state_dict["optimizer"]["state"].items()
-                if name not in lazy or not (is_certain or is_blank(state))
-            }
+            matches = optimizers.match(stages)
+            states = _real_states(state_dict["optimizer"]["state"], notes, are_loaded)
             packed = optimizers.packed(states, matches)
         schedulers = self._scheduler_states(state_dict, matches)
 
@@ -143,13 +137,7 @@ class TrainState(Stateful):
         if optimizers:
             optimizers.load(packed)
         for scheduler, saved in zip(listed(self.scheduler), schedulers, strict=True):
-            try:
-                scheduler.load_state_dict(saved)
-            except KeyError as error:
-                raise StateMismatchError(
-                    f"{type(scheduler).__name__} needs {error}, which the saved scheduler lacks. "
-                    "The model and the optimizer have been loaded."
-                ) from error
+            _load_scheduler(scheduler, saved)
 
         buffers = {k: v for each in notes[::-1] for k, v in each.buffers.items() if are_loaded}
         mend_unsaved_buffers(model.parts, buffers)
@@ -157,13 +145,7 @@ class TrainState(Stateful):
             base_of(pretrained).adopt_generation_config(notes[0].model.generation_config)
         if self._trainable_only and notes[0].base:
             self._trained |= state_dict["model"].keys()
-            own = fingerprint(model.base(state_dict["model"]))
-            # A stage's fingerprint says nothing of another set of layers.
-            if own != notes[0].base and not state_dict.get(RESPLIT):
-                warn(
-                    "The trainable weights were saved on top of other base weights than this "
-                    "model has: the frozen values, their dtypes or their names differ."
-                )
+            _warn_of_other_base(model, state_dict, notes[0].base)
 
     def _live(self) -> tuple[ModelState, Optimizers | None]:
         model, optimizers = ModelState(listed(self.model)), listed(self.optimizer)
@@ -175,6 +157,7 @@ class TrainState(Stateful):
     def _once_trained(
         self, state: Mapping[str, Any], notes: Notes, optimizers: Optimizers | None
     ) -> set[str]:
+        """Names the parameters that training has changed or may change, even if frozen now."""
         if not optimizers:
             return self._trained
         states, names = state["optimizer"]["state"], optimizers.names.of
@@ -189,13 +172,14 @@ class TrainState(Stateful):
         )
 
     def _owners(self) -> list[int | None]:
-        """For each scheduler, the number of its optimizer."""
+        """Returns the number of each scheduler's optimizer."""
         numbers = {id(each): number for number, each in enumerate(listed(self.optimizer))}
         only = 0 if len(numbers) == 1 else None
         optimizers = (getattr(each, "optimizer", None) for each in listed(self.scheduler))
         return [numbers.get(id(optimizer), only) for optimizer in optimizers]
 
     def _scheduler_states(self, state_dict: Mapping[str, Any], matches: list[Match]) -> list[Any]:
+        """Returns each scheduler's saved state: that of its optimizer's match, or by position."""
         states, owners, in_order = [], self._owners(), schedulers_of(state_dict)
         for number, (each, owner) in enumerate(zip(listed(self.scheduler), owners, strict=True)):
             live, ordinal = each.state_dict(), owners[:number].count(owner)
@@ -228,7 +212,7 @@ def _is_stateful(value: object) -> bool:
 
 
 def _is_optimizer(value: object) -> bool:
-    """Some wrappers are no subclass of `Optimizer`."""
+    """Whether it acts as an optimizer. Some wrappers are no subclass of `Optimizer`."""
     return _is_stateful(value) and hasattr(value, "param_groups")
 
 
@@ -236,8 +220,40 @@ def _has_stepped(state: Mapping[str, Any]) -> bool:
     return bool(torch.as_tensor(state.get("step", 1)).any())
 
 
+def _real_states(states: Mapping[str, Any], notes: list[Notes], are_loaded: bool) -> dict[str, Any]:
+    """Returns the parameters' optimizer states, without those that are still placeholders."""
+    lazy = {name for each in notes for name in each.lazy}
+    lazy |= {other for each in notes for other, name in each.ties.items() if name in lazy}
+    # A file without notes, or a stage that shares the parameter, may have filled one.
+    is_certain = are_loaded and len(notes) == 1
+    return {
+        name: state
+        for name, state in states.items()
+        if name not in lazy or not (is_certain or is_blank(state))
+    }
+
+
+def _load_scheduler(scheduler: Any, saved: Any) -> None:
+    try:
+        scheduler.load_state_dict(saved)
+    except KeyError as error:
+        raise StateMismatchError(
+            f"{type(scheduler).__name__} needs {error}, which the saved scheduler lacks. "
+            "The model and the optimizer have been loaded."
+        ) from error
+
+
+def _warn_of_other_base(model: ModelState, state_dict: Mapping[str, Any], saved: str) -> None:
+    # A stage's fingerprint says nothing of another set of layers.
+    if fingerprint(model.base(state_dict["model"])) != saved and not state_dict.get(RESPLIT):
+        warn(
+            "The trainable weights were saved on top of other base weights than this model has: "
+            "the frozen values, their dtypes or their names differ."
+        )
+
+
 def _check_complete(optimizer: Mapping[str, Any], notes: Notes) -> None:
-    """Stock's planner loads only what the placeholders foresaw."""
+    """Raises if saved state was left out, as stock's planner loads only what has placeholders."""
     saved_counts = notes.optimizer_entries, notes.optimizer_leaves
     for loaded, saved in zip(count_entries(optimizer), saved_counts, strict=True):
         if loaded < saved:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from dcp_ext.compat.internals import (
 )
 from dcp_ext.errors import some_of, warn
 from dcp_ext.state.parameters import FlatSlice, plain_names
-from dcp_ext.state.pretrained import Pretrained, library_of
+from dcp_ext.state.pretrained import constructed_buffers, has_grown, initialised_buffer, library_of
 from dcp_ext.tensors.buffers import MiB, checksum_of
 from dcp_ext.tensors.shards import local_chunks, shards_of
 from dcp_ext.tensors.views import is_dense
@@ -102,7 +101,7 @@ def mend_unsaved_buffers(parts: Sequence[nn.Module], saved: Mapping[str, str]) -
         if buffer.is_meta:
             names.append(name)
         elif not known or known != fingerprint({name: buffer}):
-            fresh = None if _has_grown(lineage[-1]) else _as_initialised(key, lineage)
+            fresh = None if has_grown(lineage[-1]) else initialised_buffer(key, lineage)
             if fresh is not None and not _is_close(buffer, fresh):
                 _set(buffer, fresh)
             if known and known != fingerprint({name: buffer}):
@@ -140,10 +139,10 @@ def initialise_buffers(model: nn.Module) -> None:
     for name, buffer, key, lineage in _unsaved([model]):
         owner = next((each for each in lineage if library_of(each) == "diffusers"), None)
         if owner is None:
-            fresh = _as_initialised(key, lineage)
+            fresh = initialised_buffer(key, lineage)
         else:
             if owner not in constructed:
-                constructed[owner] = _as_constructed(owner)
+                constructed[owner] = constructed_buffers(owner)
             fresh = constructed[owner].get(_name_in(owner, buffer))
         if not _set(buffer, fresh):
             left.append(name)
@@ -152,16 +151,6 @@ def initialise_buffers(model: nn.Module) -> None:
             f"The buffers {some_of(left)} are in no file, and could not be computed. If the model "
             "was on the meta device, set them yourself."
         )
-
-
-def _as_constructed(model: Any) -> dict[str, torch.Tensor]:
-    """Returns a diffusers model's buffers as its `__init__` computes them, without any weights."""
-    with suppress(Exception), torch.random.fork_rng([]):
-        from accelerate import init_empty_weights
-
-        with init_empty_weights(include_buffers=False):
-            return dict(Pretrained(model).model_class.from_config(model.config).named_buffers())
-    return {}
 
 
 def _name_in(model: nn.Module, buffer: torch.Tensor) -> str:
@@ -177,44 +166,7 @@ def _set(buffer: torch.Tensor, fresh: torch.Tensor | None) -> bool:
     return True
 
 
-def _has_grown(module: nn.Module) -> bool:
-    """Whether a dynamic rotary embedding has changed its buffer after a longer sequence."""
-    longest = getattr(module, "max_seq_len_cached", 0)
-    return bool(longest > getattr(module, "original_max_seq_len", longest))
-
-
 def _is_close(buffer: torch.Tensor, fresh: torch.Tensor) -> bool:
     """Compares loosely, because the model may have been cast to fewer bits and back."""
     own = buffer.to("cpu", torch.complex128)
     return fresh.shape == own.shape and torch.allclose(own, fresh.to(own), 0.01, 0, True)
-
-
-def _as_initialised(key: str, lineage: list[nn.Module]) -> torch.Tensor | None:
-    """Returns a buffer as transformers' `_init_weights` computes it on a stand-in, if it can."""
-    owner: Any = next((each for each in reversed(lineage) if hasattr(each, "_init_weights")), None)
-    if owner is None or any(each.is_meta for _, each in unsaved_buffers(lineage[-1])):
-        return None
-    with suppress(Exception), torch.random.fork_rng([]), torch.no_grad():
-        owner._init_weights(twin := without_weights(lineage[-1]))
-        return twin.get_buffer(key)
-    return None
-
-
-def without_weights(module: nn.Module) -> nn.Module:
-    """Returns a stand-in for `module`, whose saved tensors are whole and on the meta device."""
-
-    def on_meta(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty(tensor.size(), device="meta")
-
-    twin, unsaved = object.__new__(type(module)), dict(unsaved_buffers(module))
-    vars(twin).update(
-        {name: each for name, each in vars(module).items() if not torch.is_tensor(each)},
-        _parameters={
-            name: None if each is None else nn.Parameter(on_meta(each))
-            for name, each in module._parameters.items()
-        },
-        _buffers={name: on_meta(each) for name, each in module.named_buffers(recurse=False)}
-        | {name: each.to("cpu", copy=True) for name, each in unsaved.items()},
-        _modules={name: without_weights(each) for name, each in module.named_children()},
-    )
-    return twin

@@ -29,7 +29,7 @@ _NUMBER = re.compile(r"[0-9]+")
 _REMOTE_THREADS = 8
 
 
-class Step(msgspec.Struct, kw_only=True):
+class ListedStep(msgspec.Struct, kw_only=True):
     """One row of `ls`."""
 
     name: str
@@ -55,7 +55,7 @@ class Listing(msgspec.Struct, kw_only=True):
 
     version: int = 1
     path: str
-    steps: list[Step]
+    steps: list[ListedStep]
 
 
 def list_steps(path: str, options: Mapping[str, Any]) -> Listing:
@@ -69,7 +69,7 @@ def list_steps(path: str, options: Mapping[str, Any]) -> Listing:
     run, steps = _judge_run(root)
     folders, marks = {folder.name: folder for folder in run.folders}, _marks(run)
 
-    def steps_in(name: str) -> list[Step]:
+    def steps_in(name: str) -> list[ListedStep]:
         if not (folder := folders.get(name)):
             return _examine(root.child(name), name, _step_in(name))
         found = _of_folder(root.child(name), folder)
@@ -88,7 +88,7 @@ def list_steps(path: str, options: Mapping[str, Any]) -> Listing:
     return Listing(path=root.url, steps=steps)
 
 
-def _judge_run(root: Directory) -> tuple[Run, list[Step]]:
+def _judge_run(root: Directory) -> tuple[Run, list[ListedStep]]:
     """Examines every step. Returns the run, and an entry for each damaged rollback file."""
     scan = Scan(root)
     scan.examine(scan.steps.values())
@@ -97,12 +97,12 @@ def _judge_run(root: Directory) -> tuple[Run, list[Step]]:
         try:
             rollbacks.append(run_files.read(root, name, run_files.Rollback))
         except CorruptCheckpointError as error:
-            damaged.append(Step(name=name, step=None, status="damaged", problem=str(error)))
+            damaged.append(ListedStep(name=name, step=None, status="damaged", problem=str(error)))
     return scan.judged(rollbacks), damaged
 
 
 def _marks(run: Run) -> dict[str, Collection[int | None]]:
-    """Returns the committed steps that get each of these fields of `Step`."""
+    """Returns the committed steps that get each of these fields of `ListedStep`."""
     if not (latest := run.latest()):
         return {}
     retention = Retention.recorded(run)
@@ -114,7 +114,7 @@ def _marks(run: Run) -> dict[str, Collection[int | None]]:
     }
 
 
-def _spread_damage(steps: list[Step]) -> None:
+def _spread_damage(steps: list[ListedStep]) -> None:
     """Marks each delta as damaged whose base is."""
     damaged = set()
     for step in sorted(steps, key=lambda each: each.step or 0):
@@ -133,7 +133,7 @@ def _holds_a_save(present: list[str]) -> bool:
     return any(names.is_metadata(name) or names.is_written_before_commit(name) for name in present)
 
 
-def _of_folder(directory: Directory, folder: Folder) -> list[Step]:
+def _of_folder(directory: Directory, folder: Folder) -> list[ListedStep]:
     """Describes a folder that is named like a step, by its files and by its record."""
     if folder.error and not isinstance(folder.error, AccessDeniedError):
         raise folder.error
@@ -143,7 +143,7 @@ def _of_folder(directory: Directory, folder: Folder) -> list[Step]:
             steps[0].status, steps[0].problem = "damaged", f"{folder.problem.capitalize()}."
         return steps  # Other code's checkpoints.
     own = [step for step in steps if step.name == folder.name]
-    step = own[0] if own else Step(name=folder.name, step=folder.step, status=folder.status)
+    step = own[0] if own else ListedStep(name=folder.name, step=folder.step, status=folder.status)
     if folder.status != "committed":
         step.status, step.problem = folder.status, folder.problem or step.problem
     if record := folder.record:
@@ -152,9 +152,9 @@ def _of_folder(directory: Directory, folder: Folder) -> list[Step]:
     return [step]
 
 
-def _examine(directory: Directory, name: str, number: int | None) -> list[Step]:
+def _examine(directory: Directory, name: str, number: int | None) -> list[ListedStep]:
     """Describes the save in `directory`, or else those directly in it, if its name has a number."""
-    step = Step(name=name, step=number, status="committed")
+    step = ListedStep(name=name, step=number, status="committed")
     try:
         present = directory.names()
     except AccessDeniedError as error:
@@ -183,7 +183,7 @@ def _examine(directory: Directory, name: str, number: int | None) -> list[Step]:
     return [step]
 
 
-def _describe(checkpoint: Checkpoint, step: Step) -> None:
+def _describe(checkpoint: Checkpoint, step: ListedStep) -> None:
     """Fills in `step` from the metadata. Raises if its base or its record is damaged."""
     catalog = checkpoint.catalog
     step.format = "dcp_ext" if catalog.manifest else "stock"

@@ -11,7 +11,7 @@ import msgspec
 
 from dcp_ext.audit.records import End, File, Key, Record, Start
 from dcp_ext.tools.audit.findings import findings_of
-from dcp_ext.tools.audit.lines import Header, Omissions, parse, start_time
+from dcp_ext.tools.audit.lines import LineHeader, Omissions, parse, start_time
 from dcp_ext.tools.audit.summary import (
     SUCCESSES,
     UNFINISHED,
@@ -61,7 +61,7 @@ class _Groups(dict[str, Group]):
 class RankTally:
     """Adds up the records of one rank in one operation."""
 
-    def __init__(self, header: Header, start: Start) -> None:
+    def __init__(self, header: LineHeader, start: Start) -> None:
         self.operation_id, self.start, self.time = header.operation_id, start, start_time(start)
         self.rank = Rank(header.rank, start.host)
         self.groups = _Groups()
@@ -247,7 +247,7 @@ class LogTally:
         self._closed: dict[str, OperationSummary] = {}
         self._detailed: defaultdict[str, list[OperationSummary]] = defaultdict(list)
 
-    def add(self, header: Header, record: Record, where: str) -> None:
+    def add(self, header: LineHeader, record: Record, where: str) -> None:
         """Adds a record to its rank. The last rank's end closes the operation."""
         at = (header.operation_id, header.rank)
         tally = self._ranks.get(at)

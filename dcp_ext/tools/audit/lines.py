@@ -15,7 +15,7 @@ _LONGEST_LINE = 4 << 20
 _BAD_LINES_BEFORE_GIVING_UP = 100
 
 
-class Header(msgspec.Struct, gc=False):
+class LineHeader(msgspec.Struct, gc=False):
     """The fields that every line has beside those of its record."""
 
     version: Annotated[int, msgspec.Meta(le=AUDIT_VERSION)]
@@ -35,7 +35,7 @@ class _NewerVersionError(ValueError):
 
 
 _EVENTS = {kind.__struct_config__.tag for kind in (Start, File, Key, End)}
-_HEADER, _RECORD = msgspec.json.Decoder(Header), msgspec.json.Decoder(Start | File | Key | End)
+_HEADER, _RECORD = msgspec.json.Decoder(LineHeader), msgspec.json.Decoder(Start | File | Key | End)
 
 
 class Omissions:
@@ -59,7 +59,7 @@ class Omissions:
 
 def parse(
     name: str, chunks: Iterable[bytes], omissions: Omissions
-) -> Iterator[tuple[Header, Record]]:
+) -> Iterator[tuple[LineHeader, Record]]:
     """Yields the known records of one file, each with its line's header."""
     good = bad = 0
     for number, text in enumerate(_split(chunks), 1):
@@ -88,7 +88,7 @@ def start_time(start: Start) -> datetime:
     return time
 
 
-def _parse_line(text: bytes) -> tuple[Header, Record] | None:
+def _parse_line(text: bytes) -> tuple[LineHeader, Record] | None:
     """Parses one line. Returns None for a blank one or an unknown event."""
     try:
         header, record = _HEADER.decode(text), _RECORD.decode(text)
@@ -102,7 +102,7 @@ def _parse_line(text: bytes) -> tuple[Header, Record] | None:
             raise _NewerVersionError from None
         if line.event and line.event not in _EVENTS:
             return None
-        header, record = msgspec.convert(fields, Header), msgspec.convert(fields, _RECORD.type)
+        header, record = msgspec.convert(fields, LineHeader), msgspec.convert(fields, _RECORD.type)
     if isinstance(record, Start):
         start_time(record)  # raises if it is none
     return header, record
