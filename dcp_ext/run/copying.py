@@ -7,7 +7,7 @@ the save's marker, and moves on to the step's next folder if another save has be
 import itertools
 import re
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
@@ -30,7 +30,7 @@ from dcp_ext.run.history import finished
 from dcp_ext.run.run_files import RECORD, UNFINISHED, Rollback, StepRecord
 from dcp_ext.run.scan import NEWEST_EXAMINED, Folder, Run, Scan, merged
 from dcp_ext.run.step_folder import RemovalPlan, Sweep
-from dcp_ext.save.claim import Claim, check_none_missing
+from dcp_ext.save.claim import Claim
 from dcp_ext.tensors.buffers import Bytes, as_bytes
 
 # Why a step is copied. An upload must be the run's newest step. A base only serves its deltas, so
@@ -108,10 +108,7 @@ class StoredSave:
             raise CheckpointError(f"The base of {folder.url!r} was removed during the copy.")
         claim = Claim(folder, self.id)
         try:
-            check_none_missing(
-                self.files.keys() - claim.prepare([as_bytes(self.metadata)], self.files), folder.url
-            )
-            claim.commit()
+            claim.check_and_commit([as_bytes(self.metadata)], self.files)
         except BaseException:
             claim.stand_down()
             raise
@@ -151,7 +148,7 @@ class StepCopy:
     """Copies one step into the run at `root`, along with the rollbacks and pins of `origin`.
 
     Making it claims `folder`. Unless the step `is_there`, the caller then copies the files into
-    that, and calls `commit`. That also mends a committed copy that has lost files.
+    that, within `committing`. That also mends a committed copy that has lost files.
     """
 
     def __init__(
@@ -182,7 +179,18 @@ class StepCopy:
             self.folder.replace(RECORD, run_files.encode(record))
         self.is_there = self._has_committed and not save.lacks_files_in(self.folder)
 
-    def commit(self) -> None:
+    @contextmanager
+    def committing(self) -> Iterator[None]:
+        """Commits once the body has copied the files. After a failure they stay, for a retry."""
+        try:
+            yield
+            self._commit()
+        except Exception:
+            with suppress(CheckpointError):
+                step_folder.finish(self.folder, None)
+            raise
+
+    def _commit(self) -> None:
         """Commits the copy, and removes an earlier save of the step unless a delta needs that."""
         step = self._record.step
         if not self._has_committed:
@@ -195,11 +203,6 @@ class StepCopy:
             sweep.mark_in(scan, scan.rollbacks, self.name)
         sweep.withdraw()
         sweep.clear()
-
-    def abandon(self) -> None:
-        """Ends a copy that has failed. Its files stay, for the next attempt."""
-        with suppress(CheckpointError):
-            step_folder.finish(self.folder, None)
 
     def _claim_folder(self, run: Run) -> str:
         taken = {folder.name for folder in run.folders if folder.status != "unfinished"}

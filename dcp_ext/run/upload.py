@@ -181,14 +181,10 @@ class Upload:
             is_newest = save is newest
             record = self.record if is_newest else run_files.read(save.folder, RECORD, StepRecord)
             copy = StepCopy(mirror, record, save, origin, "upload" if is_newest else "base")
-            try:
+            with copy.committing():
                 if not copy.is_there:
                     self._gather_files(save, copy)
                 self._check_wanted()
-                copy.commit()
-            except Exception:
-                copy.abandon()
-                raise
         try:
             whole = WholeRun([mirror])
             plan = whole.plan_removal(self._retention, honours_omitted_rules=True)

@@ -202,14 +202,10 @@ def _copy_step(
     save = _save_in(folders)
     check_record(save.folder, save.manifest)
     copy, size = StepCopy(root, record, save, origin, purpose), 0
-    try:
+    with copy.committing():
         if not copy.is_there:
             size = _copy_files(save, folders, copy.folder, progress)
         size += copy_exports(folders, copy.folder)
-        copy.commit()
-    except Exception:
-        copy.abandon()
-        raise
     url = copy.folder.url
     return Copied(record.step, url, "already there" if copy.is_there else "copied", size)
 
