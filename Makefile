@@ -53,7 +53,7 @@ gpu-doctor:
 gpu-bench:
 	$(TWO_RANKS) -m benchmarks $(ON_DEVICE) --repeats 1 --synthetic 1 --only stock dcp_ext
 	$(GPU_PYTHON) -m benchmarks.background $(ON_DEVICE) --repeats 1 --train \
-		--only Checkpointer "Checkpointer, zstd"
+		--only Checkpointer "Checkpointer, zstd" "Checkpointer, overlapped"
 	$(GPU_PYTHON) -m benchmarks.follow $(ON_DEVICE) --repeats 2
 	$(GPU_PYTHON) -m benchmarks.threads $(ON_DEVICE) --repeats 1 --threads 4
 	$(GPU_PYTHON) -m benchmarks.model_directory $(ON_DEVICE) --repeats 1

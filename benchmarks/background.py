@@ -7,8 +7,10 @@ on a GPU, and saves and restores in the foreground are timed too.
 import argparse
 import functools
 import gc
+import importlib.util
 import itertools
 import os
+import shutil
 import tempfile
 import time
 import warnings
@@ -43,7 +45,9 @@ from dcp_ext import (
     LocalitySavePlanner,
 )
 
-_ROWS_OF_TRAIN = ("stock, 8 threads", "Checkpointer")  # `--only` can choose any row.
+# The starts of the rows' names. `--only` can choose any row.
+_ROWS_OF_TRAIN = ("stock, 8 threads", "stock, DefaultStager", "torch-checkpointing", "Checkpointer")
+_ROWS_OF_PYTHON_LOOP = ("stock", "torch-checkpointing", "dcp_ext")
 _BACKGROUND_COLUMNS = {
     "first stall s": 13,
     "stall s": 22,
@@ -125,6 +129,35 @@ class CheckpointerSaver(Saver):
         self._checkpointer.close()
 
 
+class PeerSaver(Saver):
+    """torch-checkpointing's manager. Like the others, it returns with a complete snapshot."""
+
+    def __init__(self, loop: Loop, path: str) -> None:
+        from torch_checkpointing import CheckpointManager
+
+        config = CheckpointManager.Config.with_async_save()
+        config.save.staging_config.use_async_staging = False
+        config.save.writer_config.barrier_config = None  # There is one rank.
+        self._manager, self._root, self._path = config.build(), path, ""
+        shards = states.local_tensors(loop.tensors())
+        self._state = {"state": {str(number): each for number, each in enumerate(shards)}}
+
+    def start(self) -> Future[Any]:
+        earlier, self._path = self._path, f"{self._root}/{time.monotonic_ns()}"
+        future: Future[Any] = self._manager.save(self._path, self._state)
+        future.add_done_callback(lambda _: shutil.rmtree(earlier, ignore_errors=True))
+        return future
+
+    def save(self) -> None:
+        self.start().result()
+
+    def load(self) -> None:
+        self._manager.load(self._path, into=self._state)
+
+    def close(self) -> None:
+        self._manager.close()
+
+
 MakeSaver = Callable[[Loop, str], Saver]
 
 
@@ -144,7 +177,9 @@ def all_savers(device: torch.device, thread_count: int | None) -> dict[str, Make
 
     plain: dict[str, Any] = {"thread_count": thread_count}
     zstd: dict[str, Any] = plain | {"compression": "zstd"}
-    return {
+    has_peer = importlib.util.find_spec("torch_checkpointing")
+    peers: dict[str, MakeSaver] = {"torch-checkpointing": PeerSaver} if has_peer else {}
+    return peers | {
         "stock": stock(),
         "stock, DefaultStager": with_stager,
         "dcp_ext": ours(plain),
@@ -153,6 +188,9 @@ def all_savers(device: torch.device, thread_count: int | None) -> dict[str, Make
         "stock, 8 threads": stock(thread_count=8),
         "Checkpointer": functools.partial(CheckpointerSaver, **plain),
         "Checkpointer, zstd": functools.partial(CheckpointerSaver, **zstd),
+        "Checkpointer, overlapped": functools.partial(
+            CheckpointerSaver, **plain, snapshot="overlapped"
+        ),
         "Checkpointer, zstd, process": functools.partial(
             CheckpointerSaver, **zstd, background_type="process"
         ),
@@ -312,7 +350,8 @@ def main() -> None:
     warnings.filterwarnings("ignore", "Detected an existing checkpoint")
     device = use_device(arguments.device)
     savers = all_savers(device, arguments.thread_count)
-    usual = [name for name in savers if name.startswith(_ROWS_OF_TRAIN) == arguments.train]
+    starts = _ROWS_OF_TRAIN if arguments.train else _ROWS_OF_PYTHON_LOOP
+    usual = [name for name in savers if name.startswith(starts)]
     savers = {name: savers[name] for name in chosen(list(savers), arguments.only or usual)}
     join_as_only_rank(device)
     loop: Loop

@@ -249,6 +249,18 @@ def norms_of(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     return torch._foreach_norm(tensors)
 
 
+@uses_private_names
+def shared_bytes(size: int) -> torch.Tensor:
+    """New shared memory. `share_memory_` would first copy a private tensor into it."""
+    storage = torch.UntypedStorage._new_shared(size)
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+
+def runs_step_hooks(optimizer: object) -> bool:
+    """Whether its `step` begins with torch's hooks. That of a wrapper may not."""
+    return bool(getattr(getattr(type(optimizer), "step", None), "hooked", False))
+
+
 def inner_tensors(tensor: Any) -> list[torch.Tensor]:
     """Returns the tensors that a wrapper subclass wraps."""
     names = tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else ()

@@ -135,14 +135,14 @@ def most_open_files() -> int:
 def fair_share(ranks_on_host: int, *, spare: bool = False) -> int:
     """The smaller of this rank's affinity and its part of the host's, or the cgroup's, cores.
 
-    With `spare`, one of them is left to the training loop.
+    With `spare`, half of them are left to the training loop, its data loader and its collectives.
     """
     cores = os.cpu_count() or 1
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
     ranks = max(ranks_on_host, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     share = min(affinity, min(cores, _cgroup_cores() or cores) // ranks, _MOST_THREADS)
     # A second thread lets one task cross the bus while another is written.
-    return max(share - spare, 2 if torch.accelerator.current_accelerator() else 1)
+    return max(share // (1 + spare), 2 if torch.accelerator.current_accelerator() else 1)
 
 
 def _cgroup_cores(root: Path = Path("/sys/fs/cgroup")) -> int | None:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 import torch.distributed as dist
 
 from dcp_ext.errors import CheckpointError
+from dcp_ext.tensors.devices import beside_graph_capture
 from dcp_ext.threads import Call
 
 
@@ -38,7 +39,8 @@ class Background:
         def as_worker() -> None:
             try:
                 self._worker = threading.current_thread()
-                work()
+                with beside_graph_capture():
+                    work()
             finally:
                 self._worker = None
 

@@ -14,7 +14,7 @@ from typing_extensions import Unpack
 from dcp_ext.audit.operation import RunCall
 from dcp_ext.audit.records import StepReport
 from dcp_ext.compat.internals import all_groups
-from dcp_ext.distributed.collective import RankGroup, as_our_errors, main_failure
+from dcp_ext.distributed.collective import RankGroup, main_failure
 from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
 from dcp_ext.distributed.job import default_group
 from dcp_ext.distributed.private_group import PrivateRankGroup
@@ -44,12 +44,10 @@ from dcp_ext.run.save_plan import StepPlan, plan_step
 from dcp_ext.run.saving import Saving
 from dcp_ext.run.scan import Run, Scan, TierName, merged
 from dcp_ext.run.schedule import Schedule
+from dcp_ext.run.snapshots import Snapshot, Snapshots
 from dcp_ext.run.tiers import Tiers
-from dcp_ext.save.base import BaseCopy
-from dcp_ext.save.process import WriterProcess
-from dcp_ext.save.rank_files import RankItems
+from dcp_ext.save.base_copy import BaseCopy
 from dcp_ext.save.rank_save import RunWriter, run_here
-from dcp_ext.save.staging import Stager
 from dcp_ext.state import state_tree
 
 T = TypeVar("T")
@@ -85,6 +83,8 @@ class Checkpointer:
         on_commit: Gets the `StepReport` of each save, on every rank.
         background_type: Whether background saves are written by a `"thread"`, or by a
             `"process"`, which does not compete with training for the interpreter.
+        snapshot: With `"overlapped"`, a background save copies a `TrainState`'s parameters and
+            optimizer state beside the next forward and backward pass, and the step waits for that.
         group: The ranks that take part; by default, all. Disjoint groups are independent.
         coordination_group: A group of the same ranks that training does not use, in place of the
             private gloo group.
@@ -109,6 +109,7 @@ class Checkpointer:
         max_deltas: int | None = None,
         on_commit: Callable[[StepReport], object] | None = None,
         background_type: Literal["thread", "process"] = "thread",
+        snapshot: Literal["blocking", "overlapped"] = "blocking",
         group: dist.ProcessGroup | None = None,
         coordination_group: dist.ProcessGroup | None = None,
         **options: Unpack[CheckpointerOptions],
@@ -117,7 +118,8 @@ class Checkpointer:
             raise ValueError(
                 f"background_type must be 'thread' or 'process', not {background_type!r}"
             )
-        self._in_process = background_type == "process"
+        if snapshot not in ("blocking", "overlapped"):
+            raise ValueError(f"snapshot must be 'blocking' or 'overlapped', not {snapshot!r}")
         _check_groups(group, coordination_group)
         check_count("mirror_every", mirror_every)
         if mirror_every and options.get("mirror") is None:
@@ -132,7 +134,6 @@ class Checkpointer:
             raise TypeError(f"on_commit must be a function, not {type(on_commit).__name__}")
         self._retention = Retention(keep_last, keep_every, keep_best, best_by, best_mode)
         self._tiers = Tiers(root, options, is_mirror_late=bool(mirror_every))
-        self._keeps_buffers = options.get("cache_staged_state_dict", True)
         checked = Options("Checkpointer", options, _REFUSED, self._tiers.root.path)
         find_members = default_group if group is None else lambda: group
         timeout = options.get("timeout", DEFAULT_TIMEOUT)
@@ -140,11 +141,15 @@ class Checkpointer:
         self._job = Job(self._tiers, checked, ranks)
         self._schedule = Schedule(ranks, save_every, save_interval, stop_on, stop_at)
         self._background = Background(coordination_group)
-        self._stager: Stager | None = None
-        self._process: WriterProcess | None = None
         self._max_deltas = max_deltas or 0
-        keeps_base = max_deltas and self._keeps_buffers and not self._in_process
-        self._base_copy = BaseCopy() if keeps_base else None
+        self._snapshots = Snapshots(
+            ranks,
+            self._background,
+            keeps_memory=options.get("cache_staged_state_dict", True),
+            in_process=background_type == "process",
+            is_overlapped=snapshot == "overlapped",
+            has_deltas=bool(max_deltas),
+        )
         self._calls: list[int] = []  # Their numbers. The first is the one under way.
         self._late_mirror = (
             LateMirror(self._job, self._retention, mirror_every) if mirror_every else None
@@ -193,31 +198,33 @@ class Checkpointer:
             state: Tensors, other values and Statefuls, in dicts of any depth.
             info: Anything that is JSON. Rank 0's is stored.
             background: Return as soon as the state is copied. A failure is raised by the next call.
-                If that is `save`, it saves first.
+                If that is `save`, it saves first. Without memory for a copy, it saves at once.
         """
         started = time.perf_counter()
 
         def describe() -> str:
             return f"save({_number(step)}, background={bool(background)})"
 
-        def save() -> BaseException | None:
+        def save() -> tuple[BaseException | None, bool]:
             if earlier := self._meet(describe, state, is_save=True):
                 logger.error("An earlier background save has failed: %s", earlier)
             call = RunCall(_number(step), started)
             plan = plan_step(self._job, call, state, info, self._retention)
-            if background:
-                self._save_in_background(call, plan)
+            snapshot = self._snapshots.take(plan.items, state) if background else None
+            if snapshot:
+                self._store_in_background(call, plan._replace(items=snapshot.items), snapshot)
             else:
                 self._background.forget()
-                self._store(call, plan, run_here)
-            return earlier
+                # Where a snapshot does not fit, neither does a copy of the base.
+                self._store(call, plan, run_here, None if background else self._snapshots.base_copy)
+            return earlier, bool(snapshot)
 
-        earlier = self._call(save)
+        earlier, is_running = self._call(save)
         self._schedule.note_stored(_number(step), time.perf_counter() - started)
-        if not background:
+        if not is_running:
             self._tell_of_commit()
         if earlier:
-            outcome = "is being saved" if background else "has been saved"
+            outcome = "is being saved" if is_running else "has been saved"
             kind = type(earlier) if isinstance(earlier, CheckpointError) else CheckpointError
             raise kind(
                 f"An earlier background save has failed. Step {_number(step)} {outcome} all the "
@@ -361,6 +368,13 @@ class Checkpointer:
         """Returns when no save is running, and raises the last one's error if it failed."""
         self._background.wait()
 
+    def wait_for_snapshot(self) -> None:
+        """Returns when the weights may change. Only `snapshot="overlapped"` needs it.
+
+        An optimizer's step waits by itself. Call this before other code that changes weights.
+        """
+        self._snapshots.fence.wait()
+
     def close(self, *, timeout: float | None = None) -> None:
         """As `wait`, and frees the process group, the copies and the signals. For all ranks.
 
@@ -373,9 +387,7 @@ class Checkpointer:
         self._background.join()
         if not self._calls:  # Otherwise this is a signal handler, and that call goes on after it.
             try:
-                self._stager, self._base_copy = None, self._base_copy and BaseCopy()
-                if self._process:
-                    self._process.close()
+                self._snapshots.close()
                 self._job.close()
                 if self._late_mirror:
                     self._late_mirror.close(timeout, self._schedule.stop_at)
@@ -497,37 +509,29 @@ class Checkpointer:
 
         return self._call(call)
 
-    def _store(self, call: RunCall, plan: StepPlan, run_writer: RunWriter) -> None:
-        of_job = self._job, self._retention, self._late_mirror, self._max_deltas, self._base_copy
-        self._note("save", call, Saving(*of_job, call, plan, run_writer).run())
+    def _store(
+        self, call: RunCall, plan: StepPlan, run_writer: RunWriter, base_copy: BaseCopy | None
+    ) -> None:
+        of_job = self._job, self._retention, self._late_mirror, self._max_deltas
+        self._note("save", call, Saving(*of_job, base_copy, call, plan, run_writer).run())
         self._job.group.end_call()
 
-    def _save_in_background(self, call: RunCall, plan: StepPlan) -> None:
-        group = self._job.group
-        items, run_writer = group.run(functools.partial(self._snapshot, plan.items))
-        plan = plan._replace(items=items)
-        call = call._replace(blocked_seconds=time.perf_counter() - call.started)
+    def _store_in_background(self, call: RunCall, plan: StepPlan, snapshot: Snapshot) -> None:
+        stall = time.perf_counter() - call.started
+
+        def store() -> None:
+            blocked = call._replace(
+                blocked_seconds=stall + snapshot.complete(self._snapshots.fence)
+            )
+            self._store(blocked, plan, snapshot.run_writer, self._snapshots.base_copy)
 
         def store_and_tell() -> None:
-            self._telling_ranks(lambda: self._store(call, plan, run_writer), in_background=True)
+            self._telling_ranks(store, in_background=True)
             self._tell_of_commit()
 
+        work = self._job.group.for_another_thread(store_and_tell)
         self._background.forget()
-        self._background.start(group.for_another_thread(store_and_tell))
-
-    @as_our_errors()
-    def _snapshot(self, items: RankItems) -> tuple[RankItems, RunWriter]:
-        """Copies this rank's items, and starts the background process if that is to write them."""
-        is_shared = self._in_process and self._job.group.members is not None
-        stager = self._stager or Stager(keeps_buffers=True, is_shared=is_shared)
-        self._stager = stager if self._keeps_buffers else None
-        named = [(i.index.fqn, read()) for i, read in zip(items.items, items.reads, strict=True)]
-        items = items.with_data(stager.snapshot_of(named))
-        if not (is_shared and stager.slab):
-            return items, run_here
-        if not (self._process and self._process.is_alive):
-            self._process = WriterProcess(self._background.join)
-        return items, functools.partial(self._process.run, stager.slab)
+        self._background.start(work)
 
     def _look(self, step: int | None) -> Run:
         """At `step`, or at all. If there are none, it makes sure that nothing was changing."""

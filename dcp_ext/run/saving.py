@@ -29,7 +29,8 @@ from dcp_ext.run.save_plan import StepPlan
 from dcp_ext.run.scan import TIERS, Run
 from dcp_ext.run.step_folder import RemovalPlan
 from dcp_ext.run.timelines import Timeline
-from dcp_ext.save.base import BaseCopy, UnusableBaseError
+from dcp_ext.save.base import UnusableBaseError
+from dcp_ext.save.base_copy import BaseCopy
 from dcp_ext.save.rank_files import SaveAssignment
 from dcp_ext.save.rank_save import RankSaveInfo, Role, RunWriter, Save
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from torch.distributed.checkpoint.metadata import MetadataIndex
@@ -34,6 +34,7 @@ from dcp_ext.format.differences import (
 from dcp_ext.format.manifest import Base
 from dcp_ext.fs.directory import Directory
 from dcp_ext.planning.replicas import planned_size
+from dcp_ext.save.base_copy import BaseCopy, ItemKey, KeptTensor
 from dcp_ext.save.peer_copies import link_ranks
 from dcp_ext.tensors.boxes import Positions
 from dcp_ext.tensors.buffers import BLOCK_SIZE, LARGE_BLOCK_SIZE, Bytes, checksum, cut, empty_bytes
@@ -41,7 +42,6 @@ from dcp_ext.tensors.devices import download, uploaded
 from dcp_ext.tensors.views import INTEGER_OF_SIZE, DeviceBytes, Layout
 
 _BLOCK_SIZES = (BLOCK_SIZE, 2 * BLOCK_SIZE, LARGE_BLOCK_SIZE)
-ItemKey: TypeAlias = tuple[str, Sequence[int] | None]  # a key, and a chunk's offsets
 
 
 class UnusableBaseError(CheckpointError):
@@ -60,25 +60,6 @@ def _reading_base() -> Iterator[None]:
 
 def item_key(index: MetadataIndex) -> ItemKey:
     return index.fqn, index.offset
-
-
-@dataclass
-class BaseCopy:
-    """The bytes of this rank's tensors in its last save, so that the next need not read them.
-
-    A save brings them up to date in place, and gives them its id once it has written them. So they
-    serve only as the base that they are, and only if that has committed.
-    """
-
-    save_id: str | None = None
-    items: "dict[ItemKey, _Kept]" = field(default_factory=dict)
-
-
-class _Kept(NamedTuple):
-    """One tensor in a `BaseCopy`."""
-
-    memory: Bytes
-    stack_sizes: dict[int, int]  # by the block's number, so that the chain need not be walked
 
 
 class BaseItem(NamedTuple):
@@ -238,12 +219,14 @@ class RankBase:
 class ItemComparison:
     """Compares one tensor with its base. Workers use it side by side, each for its own blocks."""
 
-    def __init__(self, base: BaseItem | None, kept: _Kept | None, holds_base: bool) -> None:
-        self.base, self._holds_base = base, holds_base
-        self._memory = kept.memory if kept else None
+    def __init__(
+        self, base: BaseItem | None, earlier: KeptTensor | None, kept: KeptTensor | None
+    ) -> None:
+        """`earlier` has the base's bytes, if they are in memory. `kept` gets the new ones."""
+        self.base, self._earlier, self._kept = base, earlier, kept
         self._stack_sizes = kept.stack_sizes if kept else {}
-        if not (base and holds_base):
-            self._stack_sizes.clear()
+        if base and earlier:
+            self._stack_sizes |= earlier.stack_sizes
         self.rebuilt: list[int | None] = [None] * (len(base.item.blocks) - 2 if base else 0)
 
     @_reading_base()
@@ -252,12 +235,10 @@ class ItemComparison:
     ) -> list[list[Bytes]]:
         """The frames of whole blocks from the tensor's byte `start`, whose new bytes are `data`."""
         assert self.base
-        if self._memory is None:
-            old = worker.arena.take(data.size)
+        if self._earlier:
+            old = self._earlier.read(start, data.size, worker.arena)
         else:
-            old = self._memory[start : start + data.size]
-        if not self._holds_base:
-            self.base.read(start, old, worker.codec)
+            self.base.read(start, old := worker.arena.take(data.size), worker.codec)
         if not seems_sparse(data, old, width):
             positions = None
         elif on_device:
@@ -276,8 +257,9 @@ class ItemComparison:
 
     def keep(self, start: int, content: Bytes) -> None:
         """Brings the `BaseCopy`, if there is one, up to date."""
-        if self._memory is not None:
-            self._memory[start : start + len(content)] = content
+        """Costs nothing if `content` is a snapshot that serves as the copy."""
+        if self._kept:
+            self._kept.memory[start : start + len(content)] = content
 
     def _rooms(self, start: int, size: int) -> list[int]:
         """How large each block's difference may be, so that its stack stays within twice its size.
@@ -312,13 +294,19 @@ class RankComparison:
     """One attempt at writing a rank's `items`: against `base`, and into `copy` for later."""
 
     def __init__(
-        self, items: Sequence[WriteItem], base: RankBase | None, copy: BaseCopy | None
+        self,
+        items: Sequence[WriteItem],
+        base: RankBase | None,
+        copy: BaseCopy | None,
+        *,
+        is_snapshot: bool,
     ) -> None:
         self._base, self._copy = base, copy
         self._matches = base.match(items) if base else {}
         self.is_delta = bool(self._matches)
         self._holds_base = bool(base and copy and copy.save_id == base.save_id)
-        self._spare: dict[ItemKey, _Kept] = {}
+        self._shares_memory = is_snapshot and bool(copy and copy.shares_snapshots)
+        self._spare: dict[ItemKey, KeptTensor] = {}
         if copy:
             sizes = {item_key(item.index): planned_size(item) for item in items}
             self._spare = {
@@ -326,19 +314,22 @@ class RankComparison:
             }
             copy.save_id, copy.items = None, {}
 
-    def of(self, index: MetadataIndex, layout: Layout) -> ItemComparison | None:
-        """Returns the comparison for a tensor that the planner has resolved, if it needs one."""
-        key, kept, holds_base = item_key(index), None, False
-        base = self._matches.get(key)
+    def of(self, index: MetadataIndex, layout: Layout, data: object) -> ItemComparison | None:
+        """`layout` and `data` are those of the tensor which the planner has resolved."""
+        key, kept = item_key(index), None
+        base, earlier = self._matches.get(key), self._spare.pop(key, None)
         base = base if base and base.item.layout == layout else None
+        earlier = earlier if earlier and earlier.memory.size == layout.size else None
         if self._copy:
-            kept = self._spare.pop(key, None)
-            if kept and kept.memory.size == layout.size:
-                holds_base = self._holds_base
+            stays_apart = bool(earlier and earlier.changes_all_over)
+            if self._shares_memory and isinstance(data, np.ndarray) and not stays_apart:
+                memory = data
             else:
-                kept = _Kept(empty_bytes(layout.size), {})
-            self._copy.items[key] = kept
-        return ItemComparison(base, kept, holds_base) if base or kept else None
+                memory = earlier.memory if earlier else empty_bytes(layout.size)
+            kept = self._copy.items[key] = KeptTensor(memory, {}, changes_all_over=stays_apart)
+        if not (base or kept):
+            return None
+        return ItemComparison(base, earlier if self._holds_base else None, kept)
 
     def delta_table(self, compared: Mapping[int, ItemComparison]) -> DeltaTable | None:
         """Returns the table for one file's footer, given its tensors by their offsets."""

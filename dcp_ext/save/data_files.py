@@ -129,7 +129,7 @@ def _tensor_spans(
 ) -> Iterator[BlockSpan]:
     dtype, shape, total = tensor.dtype, tuple(tensor.shape), tensor.nbytes
     body = _bytes_of(source, tensor)
-    compared = comparison.of(source.index, Layout(dtype, shape)) if comparison else None
+    compared = comparison.of(source.index, Layout(dtype, shape), body) if comparison else None
     base = compared.base if compared else None
     block_size = base.block_size if base else block_size_for(total, budget.largest_block)
     record = ItemRecord(0, [], DTYPE_NAMES[dtype], shape)

@@ -29,7 +29,8 @@ from dcp_ext.planning.plans import LocalityPlan
 from dcp_ext.planning.replicas import planned_size
 from dcp_ext.planning.results import Results
 from dcp_ext.planning.save_planner import transforms_data
-from dcp_ext.save.base import BaseCopy, BaseView, RankBase, RankComparison
+from dcp_ext.save.base import BaseView, RankBase, RankComparison
+from dcp_ext.save.base_copy import BaseCopy
 from dcp_ext.save.data_files import (
     FileWriter,
     WriteJob,
@@ -165,7 +166,10 @@ class RankFiles:
         if base or options.base_copy:
             same_ranks = base and base.world_size == assignment.world_size
             comparison = RankComparison(
-                items.items, base if same_ranks else None, options.base_copy
+                items.items,
+                base if same_ranks else None,
+                options.base_copy,
+                is_snapshot=options.in_background,
             )
         total, is_delta = total_size(sources), bool(comparison and comparison.is_delta)
         budget, most_open, most_files = plan_resources(

@@ -4,12 +4,14 @@ Torch's pinned allocator would round each tensor up to a power of two, and never
 torch would share each tensor with another process by a file descriptor of its own.
 """
 
+import ctypes
 import io
 import mmap
 import os
 import pickle
 import shutil
 import weakref
+from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -17,13 +19,17 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
+from dcp_ext.compat.internals import shared_bytes
 from dcp_ext.compat.workarounds import CopyIndex
+from dcp_ext.engine.resources import fair_share
 from dcp_ext.errors import CheckpointError, warn
-from dcp_ext.tensors.buffers import Bytes, aligned_bytes
+from dcp_ext.tensors.buffers import Bytes, MiB, aligned_bytes, cut
+from dcp_ext.tensors.devices import beside_graph_capture
 from dcp_ext.tensors.views import is_dense
-from dcp_ext.threads import in_background
+from dcp_ext.threads import in_background, side_by_side
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
+_FAULTED_AT_ONCE = 64 * MiB
 
 
 class Slab:
@@ -37,16 +43,19 @@ class Slab:
                     f"A snapshot for the background process needs {size} bytes of /dev/shm, and "
                     f"{free} are free. Enlarge it, or use background_type='thread'."
                 )
-            self.memory = torch.empty(size, dtype=torch.uint8, device="cpu").share_memory_()
-        elif pinned_for:  # A shared mapping, since a fork would copy a private one that is pinned.
-            self.memory = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+            self.memory = shared_bytes(size)
+        elif pinned_for:
+            self.memory = torch.frombuffer(_mapping_to_pin(size), dtype=torch.uint8)
         else:
             self.memory = torch.from_numpy(aligned_bytes(size))
+        if is_shared or pinned_for:
+            _fault_in(self.memory.numpy())
         self.__array_interface__: dict[str, Any] = self.memory.numpy().__array_interface__
         self._lent: weakref.ref[Bytes] | None = None
         self.is_pinned = pinned_for is not None and _pin(self.memory, pinned_for)
-        if pinned_for and self.is_pinned:
-            weakref.finalize(self, _unpin, self.memory, pinned_for, os.getpid()).atexit = False
+        if pinned_for:
+            device = pinned_for if self.is_pinned else None
+            weakref.finalize(self, _release, self.memory, device, os.getpid()).atexit = False
 
     @property
     def is_lent(self) -> bool:
@@ -70,6 +79,21 @@ def can_pin(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def _mapping_to_pin(size: int) -> mmap.mmap:
+    """CUDA pins huge pages far faster, and only a private mapping gets those."""
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    mapping.madvise(mmap.MADV_DONTFORK)  # A fork would copy all of it, since it is pinned.
+    with suppress(OSError):  # The kernel may have none.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
+def _fault_in(memory: Bytes) -> None:
+    """Has several threads make the pages, where pinning or copying would make them one by one."""
+    parts = cut(memory, _FAULTED_AT_ONCE)
+    side_by_side(lambda part: part[:: mmap.PAGESIZE].fill(0), parts, fair_share(1))
+
+
 def _pin(memory: torch.Tensor, device: torch.device) -> bool:
     if code := _call_cuda(device, "cudaHostRegister", memory.data_ptr(), len(memory), _PORTABLE):
         warn(
@@ -79,14 +103,18 @@ def _pin(memory: torch.Tensor, device: torch.device) -> bool:
     return not code
 
 
-def _unpin(memory: torch.Tensor, device: torch.device, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child must not use CUDA.
-        _call_cuda(device, "cudaHostUnregister", memory.data_ptr())
+def _release(memory: torch.Tensor, pinned_for: torch.device | None, owner: int) -> None:
+    if os.getpid() != owner:
+        # A forked child lacks the mapping. Unmapping it would take what is there now.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+    elif pinned_for:
+        _call_cuda(pinned_for, "cudaHostUnregister", memory.data_ptr())
 
 
 def _call_cuda(device: torch.device, name: str, *arguments: int) -> int:
     """On a thread, since CUDA would report a failure again at its thread's next kernel."""
 
+    @beside_graph_capture()
     def call() -> int:
         torch.cuda.set_device(device)
         return int(getattr(torch.cuda.cudart(), name)(*arguments))

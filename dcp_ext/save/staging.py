@@ -3,10 +3,10 @@
 import copy
 import functools
 import io
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -21,7 +21,7 @@ from dcp_ext.pauses import autograd_paused
 from dcp_ext.save.slab import SharedSnapshot, Slab, can_pin, tensor_at
 from dcp_ext.tensors.buffers import CACHE_LINE, Bytes
 from dcp_ext.tensors.shards import allocated_parts, tags_of
-from dcp_ext.tensors.tree import KeyPath, leaves, members_if, reduce_tree
+from dcp_ext.tensors.tree import KeyPath, dotted, leaves, members_if, reduce_tree
 from dcp_ext.tensors.views import copy_whole, identity, is_dense
 
 _MOST_WASTE = 1.05
@@ -30,37 +30,60 @@ _IMMUTABLE = (str, bytes, int, float, bool, type(None))
 _members = members_if(lambda each: type(each) in (list, tuple) or isinstance(each, Mapping))
 
 
-class Stager:
-    """Takes snapshots into a slab, which is pinned if any tensor is on a CUDA device.
+class Copy(NamedTuple):
+    """A live tensor, and its place in the slab."""
 
-    With `keeps_buffers`, a slab is used again once nothing refers to its last snapshot. With
-    `is_shared`, it is in shared memory.
-    """
+    key: str
+    source: torch.Tensor
+    target: torch.Tensor
 
-    def __init__(self, *, keeps_buffers: bool, is_shared: bool = False) -> None:
-        self._keeps_buffers, self._is_shared = keeps_buffers, is_shared
-        self.slab: Slab | None = None
 
-    def snapshot_for_dcp(self, state: dict[str, Any]) -> dict[str, Any]:
-        snapshot: dict[str, Any] = self._snapshot(state, leaves(state, _members))
-        return SharedSnapshot(snapshot, self.slab) if self.slab and self._is_shared else snapshot
+def copy_now(copies: Sequence[Copy]) -> None:
+    """Returns when the copies are made. It waits only for each device's current stream."""
+    try:
+        for _, source, target in copies:
+            copy_whole(source, target)
+    finally:
+        for device in {each.source.device for each in copies if not each.source.is_cpu}:
+            torch.accelerator.current_stream(device).synchronize()
 
-    def snapshot_of(self, named: list[tuple[str, Any]]) -> list[Any]:
-        """Copies of the values, whose keys are for errors."""
-        return self._snapshot([v for _, v in named], [((k,), v) for k, v in named])  # type: ignore[no-any-return]
 
-    @autograd_paused
-    def _snapshot(self, state: Any, of_state: Iterable[tuple[KeyPath, Any]]) -> Any:
-        dense = [part for leaf in of_state for part in allocated_parts(*leaf)]
-        distinct = {_identity(tensor) or at: tensor for at, tensor in enumerate(dense)}
+class SlabNeeds(NamedTuple):
+    """The size of the slab for some values, and the device for which it is to be pinned."""
+
+    size: int
+    device: torch.device | None
+
+    @classmethod
+    def of(cls, values: Iterable[tuple[KeyPath, Any]], *, keeps_ties: bool) -> "SlabNeeds":
+        dense = [part for value in values for part in allocated_parts(*value)]
+        distinct = {(keeps_ties and _identity(t)) or at: t for at, t in enumerate(dense)}
         devices = {tensor.device for tensor in dense if not tensor.is_cpu}
         size = max(sum(map(_padded, distinct.values())), CACHE_LINE)
-        slab = self._slab_for(size, min(filter(can_pin, devices), key=str, default=None))
-        try:
-            return reduce_tree(state, _Copier(slab.lend()).leaf, _like, _members)
-        finally:
-            for device in devices:
-                torch.accelerator.current_stream(device).synchronize()
+        return cls(size, min(filter(can_pin, devices), key=str, default=None))
+
+    def fit(self, slab: Slab, *, is_shared: bool) -> bool:
+        is_right_size = self.size <= slab.size <= self.size * _MOST_WASTE
+        return is_right_size and slab.kind == (is_shared, self.device)
+
+
+class Stager:
+    """Takes the snapshots of `dcp.async_save`, which asks for one before it plans.
+
+    With `keeps_buffers`, a slab is used again once nothing refers to its last snapshot.
+    """
+
+    def __init__(self, *, keeps_buffers: bool) -> None:
+        self._keeps_buffers, self._is_shared = keeps_buffers, False
+        self.slab: Slab | None = None
+
+    @autograd_paused
+    def snapshot(self, state: dict[str, Any]) -> dict[str, Any]:
+        slab = self._slab_for(SlabNeeds.of(leaves(state, _members), keeps_ties=True))
+        copier = Copier(slab.lend(), keeps_ties=True)
+        snapshot: dict[str, Any] = reduce_tree(state, copier.leaf, _like, _members)
+        copy_now(copier.copies)
+        return SharedSnapshot(snapshot, slab) if self._is_shared else snapshot
 
     def close(self) -> None:
         self.slab = None
@@ -68,22 +91,21 @@ class Stager:
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(Stager, keeps_buffers=self._keeps_buffers), ()
 
-    def _sent_to_process(self) -> tuple[Any, ...]:
+    def sent_to_process(self) -> tuple[Any, ...]:
         """Nothing else tells a writer of a save's type. DCP would copy every later snapshot too."""
         self._is_shared = self._keeps_buffers
         return self.__reduce__()
 
-    def _slab_for(self, size: int, pinned_for: torch.device | None) -> Slab:
+    def _slab_for(self, needs: SlabNeeds) -> Slab:
         slab, self.slab = self.slab, None
-        fits = slab is not None and size <= slab.size <= size * _MOST_WASTE
-        if not (slab and fits and slab.kind == (self._is_shared, pinned_for) and not slab.is_lent):
+        if not (slab and needs.fit(slab, is_shared=self._is_shared) and not slab.is_lent):
             del slab  # so that the two are not held at once
-            slab = Slab(size, is_shared=self._is_shared, pinned_for=pinned_for)
+            slab = Slab(needs.size, is_shared=self._is_shared, pinned_for=needs.device)
         self.slab = slab if self._keeps_buffers else None
         return slab
 
 
-ForkingPickler.register(Stager, Stager._sent_to_process)
+ForkingPickler.register(Stager, Stager.sent_to_process)
 
 
 def _identity(tensor: torch.Tensor) -> Hashable | None:
@@ -94,13 +116,18 @@ def _padded(tensor: torch.Tensor) -> int:
     return tensor.nbytes + -tensor.nbytes % CACHE_LINE
 
 
-class _Copier:
-    def __init__(self, memory: Bytes) -> None:
-        self._memory, self._used = memory, 0
-        self._copies: dict[Hashable, torch.Tensor] = {}  # so that tied tensors stay tied
+class Copier:
+    """Gives each value its stand-in in a snapshot. Tensors are filled once `copies` are made."""
 
-    def leaf(self, _: KeyPath, value: Any) -> Any:
+    def __init__(self, memory: Bytes, *, keeps_ties: bool) -> None:
+        self.copies: list[Copy] = []
+        self._memory, self._used, self._keeps_ties = memory, 0, keeps_ties
+        self._staged: dict[Hashable, torch.Tensor] = {}  # so that tied tensors stay tied
+        self._key = ""
+
+    def leaf(self, path: KeyPath, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
+            self._key = dotted(path)
             return self._tensor(value)
         return value if type(value) in _IMMUTABLE else copy.deepcopy(value)
 
@@ -115,13 +142,13 @@ class _Copier:
         return staged
 
     def _dense(self, tensor: torch.Tensor) -> torch.Tensor:
-        if (same := _identity(tensor)) in self._copies:
-            return self._copies[same]
+        if (same := self._keeps_ties and _identity(tensor)) in self._staged:
+            return self._staged[same]
         staged = tensor_at(self._memory, self._used, tensor.dtype, tensor.shape)
         self._used += _padded(tensor)
-        copy_whole(tensor, staged)
+        self.copies.append(Copy(self._key, tensor, staged))
         if same:
-            self._copies[same] = staged
+            self._staged[same] = staged
         return staged
 
     def _opaque(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -127,7 +127,7 @@ class CheckpointWriter(Endpoint, FileSystemWriter):
         return self._operation.save_report() if self._operation else None
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        return self._stager.snapshot_for_dcp(state_dict)
+        return self._stager.snapshot(state_dict)
 
     def close(self) -> None:
         """Frees the memory that `cache_staged_state_dict` keeps."""

@@ -4,6 +4,9 @@ They are copied between storages. Making a view of a tensor gives up the interpr
 times, and a storage is sliced and copied without giving it up at all.
 """
 
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy.typing as npt
@@ -12,6 +15,22 @@ import torch
 # Workers queue their copies and kernels on the stream that was current for the calling thread. So
 # those follow the caller's work, and take their memory from its pool. None stands for the host.
 DeviceStream: TypeAlias = torch.Stream | None
+
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+@contextmanager
+def beside_graph_capture() -> Iterator[None]:
+    """Lets this thread call CUDA without spoiling a graph that another thread is capturing."""
+    if not torch.cuda.is_initialized() or torch.version.cuda is None:
+        yield
+        return
+    exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    exchange(mode := ctypes.pointer(ctypes.c_int(_RELAXED)))
+    try:
+        yield
+    finally:
+        exchange(mode)
 
 
 def stream_for(tensor: torch.Tensor) -> DeviceStream:

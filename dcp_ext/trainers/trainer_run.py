@@ -39,6 +39,8 @@ class RunOptions(CheckpointerOptions, total=False):
     max_deltas: int | None
     on_commit: Callable[[StepReport], object] | None
     background_type: Literal["thread", "process"]
+    snapshot: Literal["blocking", "overlapped"]
+    group: dist.ProcessGroup | None
     coordination_group: dist.ProcessGroup | None
 
 

@@ -121,3 +121,38 @@ def test_device_tensors_are_ordered_behind_the_callers_stream(tmp_path, compress
         target = blank(state)
         load(target, tmp_path)
         assert bits(target) == bits(state) == bits(expected)
+
+
+def test_sparse_deltas_are_right_when_the_snapshot_is_their_base(tmp_path):
+    state, saved = on_device(), {}
+    with Checkpointer(tmp_path, max_deltas=3) as checkpoints:
+        for step in range(3):
+            state["replicated"][step::50] += 1
+            state["strided"][step::40] += 1
+            checkpoints.save(step, state, background=True)
+            saved[step] = bits(state)
+    for step, expected in saved.items():
+        checkpoints.restore(state, step)
+        assert bits(state) == expected
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs CUDA")
+@pytest.mark.parametrize("snapshot", ["blocking", "overlapped"])
+def test_a_graph_is_captured_beside_a_background_save(tmp_path, snapshot):
+    net = torch.nn.Linear(8192, 8192, device=DEVICE)
+    state = {"net": TrainState(net, torch.optim.SGD(net.parameters()))}
+    expected, count, graph = (
+        bits(net.weight),
+        torch.zeros((), device=DEVICE),
+        torch.cuda.CUDAGraph(),
+    )
+    options = {"snapshot": snapshot, "cache_staged_state_dict": False}  # so it is unpinned too
+    with Checkpointer(tmp_path, **options) as checkpoints, torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        checkpoints.save(1, state, background=True)
+        graph.capture_begin()
+        checkpoints.wait()
+        count += 1
+        graph.capture_end()
+    graph.replay()
+    assert (count.item(), checkpoints.restore(state), bits(net.weight)) == (1, 1, expected)

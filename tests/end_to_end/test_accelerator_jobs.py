@@ -113,6 +113,7 @@ def resumes(rank, root, builds, options):
     [
         pytest.param(2, [fsdp2, fused, offloaded], {}, id="fsdp2"),
         pytest.param(2, [fsdp2], {"background_type": "process"}, id="in a process"),
+        pytest.param(2, [fused, offloaded, fsdp1], {"snapshot": "overlapped"}, id="overlapped"),
         pytest.param(2, [fsdp2], {"compression": "zstd", "max_deltas": 3}, id="deltas"),
         pytest.param(2, [fsdp1, flat_fsdp1, capturable_ddp], {}, id="fsdp1 and ddp"),
         pytest.param(4, [hsdp], {}, id="hsdp"),

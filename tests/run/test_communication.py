@@ -47,7 +47,8 @@ def counted(rank, root):
     model, optimizer = trained("fsdp2")
     state, counts = {"train": TrainState(model, optimizer), "position": rank}, {}
     with Checkpointer(root, keep_last=1, max_deltas=1) as run:
-        run.save(0, state)
+        run.save(0, state, background=True)
+        run.wait()
         for step, background in enumerate((False, False, True), 1):
             with rounds() as counts[f"save {step}"]:
                 run.save(step, state, background=background)

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import mmap
 import multiprocessing
 import os
 import shutil
@@ -14,8 +15,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
-from dcp_ext import Checkpointer, CheckpointError, CheckpointWriter, LocalitySavePlanner
-from dcp_ext.save.staging import Stager
+from dcp_ext import Checkpointer, CheckpointWriter, LocalitySavePlanner
+from dcp_ext.save.staging import SlabNeeds
 from tests.layouts import trained_state
 from tests.ranks import run_ranks
 from tests.support import MiB, bits, load, loaded, local_parts, stored_size, warns, weights
@@ -85,10 +86,8 @@ class Cuda:
 @pytest.fixture
 def cuda(monkeypatch):
     """Host tensors pass for a device's."""
-    runtime, slab_for = Cuda(), Stager._slab_for
-    monkeypatch.setattr(
-        Stager, "_slab_for", lambda self, size, _: slab_for(self, size, torch.device("cuda", 0))
-    )
+    runtime, of, device = Cuda(), SlabNeeds.of, torch.device("cuda", 0)
+    monkeypatch.setattr(SlabNeeds, "of", lambda *a, **k: of(*a, **k)._replace(device=device))
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     return runtime
@@ -130,6 +129,17 @@ def test_a_snapshot_that_cannot_be_pinned_is_taken_all_the_same(tmp_path, cuda):
     cuda.failure = 2
     with warns("could not be pinned"):
         assert bits(CheckpointWriter(tmp_path).stage(awkward_sizes())) == bits(awkward_sizes())
+
+
+def test_a_forked_child_lacks_a_pinned_slab_and_leaves_its_addresses_alone(tmp_path, cuda):
+    snapshot = CheckpointWriter(tmp_path).stage({"w": weights(MiB)})
+    start = f"{snapshot['w'].data_ptr():x}-"
+    if not (child := os.fork()):
+        is_mapped = start in Path("/proc/self/maps").read_text()
+        others = [mmap.mmap(-1, 4 * MiB) for _ in range(8)]  # One may take its place.
+        del snapshot
+        os._exit(is_mapped + sum(each[0] for each in others) + (not cuda.pinned))
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def resources():
@@ -187,8 +197,9 @@ def shared_memory_of_the_process(rank, root):
         assert mapped() == 0
     assert "/dev/shm/torch_" not in Path("/proc/self/maps").read_text()
     shutil.disk_usage = lambda _: types.SimpleNamespace(free=100)
-    with pytest.raises(CheckpointError, match="/dev/shm, and 100 are free"):
+    with warns("of /dev/shm on .*, which can spare 100"):
         checkpoints.save(4, state, background=True)
+    assert checkpoints.report.step == 4
 
 
 @pytest.mark.slow
