@@ -19,6 +19,7 @@ def preload(*modules):
 preload(
     "hypothesis.strategies",
     "numpy.ma",
+    "s3fs",
     "torch._dynamo",
     "torch.distributed.run",
     "torch.utils.serialization",
