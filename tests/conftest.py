@@ -9,6 +9,7 @@ settings.load_profile("seeded")
 
 # Workers and ranks already fill the cores, so OpenMP's threads would spin waiting for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.hookimpl(wrapper=True)
@@ -20,3 +21,12 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(scope="session")
+def services(tmp_path_factory):
+    """Shared by all of a worker's tests, because SeaweedFS takes no data in its first 15 s."""
+    from tests.remote.servers import Services  # It imports torch, which reads OMP_NUM_THREADS.
+
+    with Services(tmp_path_factory.mktemp) as services:
+        yield services

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from tests.cli.support import cannot_run, run, run_json
-from tests.remote import servers
 from tests.support import data_files, flip_bit, sample_state, save
 
 HOSTILE = "[bold red]x[/]\x1b[2J\x1b]0;title\x07\u202e:smile:\n"
@@ -73,24 +72,24 @@ def test_keys_paths_and_user_names_stay_text(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_every_command_works_on_s3_with_storage_options(tmp_path):
-    with servers.s3(tmp_path) as place:
-        options = [f"--storage-option={key}={json.dumps(v)}" for key, v in place.options.items()]
-        url = f"{place.url}/run/step-5"
-        save(sample_state(), url, storage_options=place.options)
-        for command in commands(url, f"{place.url}/run/step-6"):
-            run(*command, *options)
-        for name in ("model.safetensors", "model.pt"):
-            chosen = ["--include=model", *options]
-            sizes = ["--max-shard-size=1MB"] * name.endswith("tensors")
-            run("convert", url, f"{place.url}/run/{name}", *chosen, *sizes)
-            run("diff", url, f"{place.url}/run/{name}", *chosen)
-            assert "exists" in cannot_run("convert", url, f"{place.url}/run/{name}", *chosen)
-        listed = run_json("ls", f"{place.url}/run", *options)["steps"]
-        assert [(each["step"], each["status"]) for each in listed] == [
-            (5, "committed"),
-            (6, "committed"),
-        ]
+def test_every_command_works_on_s3_with_storage_options(services):
+    place = services.place("s3")
+    options = [f"--storage-option={key}={json.dumps(v)}" for key, v in place.options.items()]
+    url = f"{place.url}/run/step-5"
+    save(sample_state(), url, storage_options=place.options)
+    for command in commands(url, f"{place.url}/run/step-6"):
+        run(*command, *options)
+    for name in ("model.safetensors", "model.pt"):
+        chosen = ["--include=model", *options]
+        sizes = ["--max-shard-size=1MB"] * name.endswith("tensors")
+        run("convert", url, f"{place.url}/run/{name}", *chosen, *sizes)
+        run("diff", url, f"{place.url}/run/{name}", *chosen)
+        assert "exists" in cannot_run("convert", url, f"{place.url}/run/{name}", *chosen)
+    listed = run_json("ls", f"{place.url}/run", *options)["steps"]
+    assert [(each["step"], each["status"]) for each in listed] == [
+        (5, "committed"),
+        (6, "committed"),
+    ]
 
 
 _MEASURE = """

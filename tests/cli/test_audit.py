@@ -19,7 +19,6 @@ from dcp_ext.tools.audit.history import summarise
 from tests.audit_logs import FROZEN, end, read, run_audit, start, summary_of, write_log
 from tests.layouts import trained_state
 from tests.ranks import run_ranks
-from tests.remote import servers
 from tests.support import load, save
 
 
@@ -187,16 +186,16 @@ def test_detail_is_kept_for_the_last_of_each_kind_or_for_those_chosen():
 
 
 @pytest.mark.slow
-def test_a_log_and_a_report_on_s3(tmp_path):
-    with servers.s3(tmp_path) as place:
-        store, root = fsspec.url_to_fs(place.url, **place.options)
-        store.pipe({f"{root}/log/{file.name}": file.read_bytes() for file in FROZEN.iterdir()})
-        store.pipe_file(f"{root}/all.jsonl", joined().replace(b"\n", b" " * 50_000 + b"\n"))
-        flags = [f"--storage-option={key}={json.dumps(v)}" for key, v in place.options.items()]
-        flags += ["--html", f"{place.url}/report.html"]
-        for name in ("log/", "all.jsonl"):
-            assert summary_of(f"{place.url}/{name}", *flags) == summary_of(FROZEN)
-        assert b"<svg" in store.cat_file(f"{root}/report.html")
+def test_a_log_and_a_report_on_s3(services):
+    place = services.place("s3")
+    store, root = fsspec.url_to_fs(place.url, **place.options)
+    store.pipe({f"{root}/log/{file.name}": file.read_bytes() for file in FROZEN.iterdir()})
+    store.pipe_file(f"{root}/all.jsonl", joined().replace(b"\n", b" " * 50_000 + b"\n"))
+    flags = [f"--storage-option={key}={json.dumps(v)}" for key, v in place.options.items()]
+    flags += ["--html", f"{place.url}/report.html"]
+    for name in ("log/", "all.jsonl"):
+        assert summary_of(f"{place.url}/{name}", *flags) == summary_of(FROZEN)
+    assert b"<svg" in store.cat_file(f"{root}/report.html")
 
 
 @pytest.mark.parametrize(

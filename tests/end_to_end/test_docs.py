@@ -21,10 +21,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.servers import reserve_port, s3_options
+from benchmarks.servers import reserve_port
 from dcp_ext import CheckpointWarning
 from tests.ranks import fork, redirect
-from tests.remote.servers import s3_server
 from tests.torchrun import run_agent
 
 PROJECT = Path(__file__).parents[2]
@@ -130,20 +129,19 @@ def has_finished(rank):
 
 
 @pytest.fixture(scope="module")
-def environment(tmp_path_factory):
+def environment(services):
     """Sends every `s3://` URL to a server on loopback."""
-    with s3_server(tmp_path_factory.mktemp("s3")) as server:
-        options = s3_options(server.port)
-        yield {
-            **dict.fromkeys(("AWS_ENDPOINT_URL", "S3_ENDPOINT"), options["endpoint_url"]),
-            **dict.fromkeys(("AWS_ACCESS_KEY_ID", "S3_KEY"), options["key"]),
-            **dict.fromkeys(("AWS_SECRET_ACCESS_KEY", "S3_SECRET"), options["secret"]),
-            "AWS_ENDPOINT_URL_S3": options["endpoint_url"],
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "HF_HUB_OFFLINE": "1",
-            "MASTER_ADDR": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-        }
+    options = services.place("s3").options
+    return {
+        **dict.fromkeys(("AWS_ENDPOINT_URL", "S3_ENDPOINT"), options["endpoint_url"]),
+        **dict.fromkeys(("AWS_ACCESS_KEY_ID", "S3_KEY"), options["key"]),
+        **dict.fromkeys(("AWS_SECRET_ACCESS_KEY", "S3_SECRET"), options["secret"]),
+        "AWS_ENDPOINT_URL_S3": options["endpoint_url"],
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "HF_HUB_OFFLINE": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
 
 
 @pytest.fixture

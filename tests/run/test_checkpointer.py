@@ -32,7 +32,7 @@ from dcp_ext import (
 from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.run import run_files
 from dcp_ext.save.rank_save import Save
-from tests.ranks import _context as forkserver
+from tests.ranks import fork
 from tests.runs import Unsavable, age, folders, restored, run_of, state_at, unwritable
 from tests.support import bits, data_files, flip_bit, loaded, our_warnings, warns
 
@@ -403,8 +403,7 @@ def save_and_leave(root, fails):
 
 def test_a_child_of_multiprocessing_fails_with_its_last_save(tmp_path):
     for status in (0, 1):
-        child = forkserver.Process(target=save_and_leave, args=(tmp_path / str(status), status))
-        child.start()
+        child = fork(save_and_leave, tmp_path / str(status), status)
         child.join(120)
         assert child.exitcode == status
 

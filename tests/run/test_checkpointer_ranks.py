@@ -13,7 +13,6 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from dcp_ext import Checkpointer, CheckpointError, StateMismatchError, StorageError
 from tests.ranks import run_ranks
-from tests.remote import servers
 from tests.runs import folders, run_of, state_at, unwritable
 from tests.support import bits, data_files, flip_bit, our_warnings, weights
 from tests.training import Training
@@ -129,13 +128,13 @@ def test_replicas_stand_in_for_a_lost_disk_except_for_its_rng_state(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_on_s3_is_rolled_back_without_copying(tmp_path):
-    with servers.s3(tmp_path) as place:
-        roots, options = [f"{place.url}/a run/"] * 2, {"keep_last": 2, **place.keywords}
-        assert job(roots, saves={1: 1, 2: 2, 3: 3}, **options)[:3] == (None, 0, [2, 3])
-        assert job(roots, 2, {3: 30, 4: 40}, **options)[:3] == (2, 2, [3, 4])
-        assert job(roots, 3, **options)[:2] == (3, 30)
-        assert Checkpointer(roots[0], **options).path(3) == f"{roots[0]}checkpoint-3.1"
+def test_a_run_on_s3_is_rolled_back_without_copying(services):
+    place = services.place("s3")
+    roots, options = [f"{place.url}/a run/"] * 2, {"keep_last": 2, **place.keywords}
+    assert job(roots, saves={1: 1, 2: 2, 3: 3}, **options)[:3] == (None, 0, [2, 3])
+    assert job(roots, 2, {3: 30, 4: 40}, **options)[:3] == (2, 2, [3, 4])
+    assert job(roots, 3, **options)[:2] == (3, 30)
+    assert Checkpointer(roots[0], **options).path(3) == f"{roots[0]}checkpoint-3.1"
 
 
 def save_by_process(rank, root):

@@ -1,14 +1,6 @@
 import pytest
 
 from dcp_ext.fs.remote.retries import LIMITS
-from tests.remote.servers import Services
-
-
-@pytest.fixture(scope="package")
-def services(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch, Services(tmp_path_factory.mktemp) as services:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        yield services
 
 
 @pytest.fixture
