@@ -35,7 +35,9 @@ def train_and_roll_back(rank, root, mount):
         return checkpoints.steps()
 
 
-@pytest.mark.parametrize("mount", [mounts.gcsfuse, mounts.no_exclusive_create])
+@pytest.mark.parametrize(
+    "mount", [mounts.gcsfuse, pytest.param(mounts.no_exclusive_create, marks=pytest.mark.slow)]
+)
 def test_several_ranks_save_and_roll_back(tmp_path, mount):
     assert run_ranks(3, train_and_roll_back, tmp_path, mount) == [[2, 3, 4]] * 3
     assert ("checkpoint-2.1" in folders(tmp_path / "run")) == (mount is mounts.gcsfuse)

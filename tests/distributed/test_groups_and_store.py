@@ -196,5 +196,6 @@ def extreme_timeouts(rank, root):
     assert all("no exchange could be set up" in message for message in messages)
 
 
+@pytest.mark.slow
 def test_any_timeout_works_in_an_exchange(tmp_path):
     run_ranks(2, extreme_timeouts, tmp_path)

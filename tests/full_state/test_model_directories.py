@@ -141,6 +141,7 @@ def by_plain_dcp(rank, root):
         load(target, root / ("other" if rank else "theirs"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*and load the other ranks'")
 def test_the_reader_opens_files_indexes_and_directories_and_one_rank_reads_the_headers(tmp_path):
     for name, tensors in (("theirs", model()), ("other", model() | {"more": weights(2)})):

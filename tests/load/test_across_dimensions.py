@@ -60,6 +60,7 @@ def rows_to_columns(rank, root):
     return figures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [4, 8])
 def test_a_rank_receives_only_its_columns_and_storage_is_read_once(tmp_path, ranks):
     by_kind = zip(*run_ranks(ranks, rows_to_columns, tmp_path), strict=True)
@@ -87,6 +88,7 @@ def other_layouts(rank, root):
         assert bits(target) == bits(sharded(expected, *after))
 
 
+@pytest.mark.slow
 def test_uneven_replicated_tied_and_cast_targets_get_their_parts(tmp_path):
     run_ranks(4, other_layouts, tmp_path)
 

@@ -156,6 +156,7 @@ def damaged_in_transit(rank, path):
         loaded(replicated(), path)
 
 
+@pytest.mark.slow
 def test_the_receiver_verifies(tmp_path):
     run_ranks(2, damaged_in_transit, tmp_path)
 

@@ -42,6 +42,7 @@ def load_sharded(rank, path, ranks, dim, locality):
     return sum(counts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_more_ranks_read_large_blocks_about_once(tmp_path, compression):
     save(large_state(), tmp_path, compression=compression)

@@ -53,7 +53,10 @@ def own_files_only(rank, path, layout, optimizer):
 @pytest.mark.parametrize(
     ("layout", "world_size", "optimizer"),
     [
-        *((layout, size, torch.optim.AdamW) for layout in ("fsdp1", "fsdp2") for size in (2, 4)),
+        ("fsdp1", 2, torch.optim.AdamW),
+        ("fsdp2", 2, torch.optim.AdamW),
+        pytest.param("fsdp1", 4, torch.optim.AdamW, marks=pytest.mark.slow),
+        pytest.param("fsdp2", 4, torch.optim.AdamW, marks=pytest.mark.slow),
         ("fsdp1", 2, CountingSGD),
     ],
 )

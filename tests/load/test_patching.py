@@ -100,7 +100,14 @@ def train_and_follow(rank, root, dim):
     return fetched
 
 
-@pytest.mark.parametrize("dim", [0, 1, "replicated"])
+@pytest.mark.parametrize(
+    "dim",
+    [
+        0,
+        pytest.param(1, marks=pytest.mark.slow),
+        pytest.param("replicated", marks=pytest.mark.slow),
+    ],
+)
 def test_ranks_of_any_layout_fetch_a_delta_once_between_them(tmp_path, dim):
     by_rank = run_ranks(3, train_and_follow, tmp_path, dim)
     for step, fetched in enumerate(map(sum, zip(*by_rank, strict=True)), 1):

@@ -2,6 +2,7 @@
 
 import pickle
 
+import pytest
 import torch.distributed.checkpoint as dcp
 
 from benchmarks.scale import Simulation
@@ -27,6 +28,7 @@ def test_imitated_ranks_lead_to_the_metadata_and_the_routes_of_running_ones(tmp_
     assert any(transfers)
 
 
+@pytest.mark.slow
 def test_routes_do_not_grow_with_the_number_of_like_tensors(tmp_path):
     def pieces(tensors):
         routes = simulated(tmp_path / str(tensors), 20, tensors)

@@ -191,6 +191,7 @@ def same_name_on_two_meshes(rank, root):
     return messages, expected
 
 
+@pytest.mark.slow
 def test_each_mesh_gets_its_own_tensor_and_equal_ones_are_stored_once(tmp_path):
     (messages, first), _, (others, _), _ = run_ranks(4, same_name_on_two_meshes, tmp_path)
     assert others == []

@@ -68,6 +68,7 @@ def test_the_copy_in_memory_serves_only_as_the_step_that_has_committed(tmp_path,
     assert (checkpoints.report.base_step, steps(tmp_path)) == (2, [1, 2, 7])
 
 
+@pytest.mark.slow
 def test_retention_keeps_what_kept_pinned_and_best_steps_need_and_no_more(root):
     options = {"keep_last": 1, "keep_every": 10, "keep_best": 1, "best_by": "loss"}
     with Checkpointer(root, max_deltas=3, **options) as checkpoints:
@@ -196,6 +197,7 @@ def on_own_disks(rank, disks, order, first):
     return publish(disks / order[rank], [first, first + 1], 0, max_deltas=9, **options)
 
 
+@pytest.mark.slow
 def test_a_step_is_full_after_the_ranks_or_the_disks_have_changed(tmp_path):
     assert run_ranks(3, on_own_disks, tmp_path, "abc", 1)[0] == [None, 1]
     assert run_ranks(3, on_own_disks, tmp_path, "abc", 3)[0] == [2, 3]
@@ -215,6 +217,7 @@ def with_a_value_that_grows(rank, root):
         return checkpoints.report.stored_bytes
 
 
+@pytest.mark.slow
 def test_replicas_are_cut_as_in_their_base_also_in_the_background_process(tmp_path):
     assert run_ranks(2, with_a_value_that_grows, tmp_path)[0] < 80_000
     state = {"model": {key: torch.zeros_like(each) for key, each in policy(0)["model"].items()}}

@@ -60,7 +60,7 @@ def counted(rank, root):
     return {name: len(sizes) for name, sizes in counts.items()}
 
 
-@pytest.mark.parametrize("kind", ["", "file://"])
+@pytest.mark.parametrize("kind", ["", pytest.param("file://", marks=pytest.mark.slow)])
 def test_a_save_and_a_restore_take_at_most_ten_rounds(tmp_path, kind):
     for counts in run_ranks(3, counted, f"{kind}{tmp_path}"):
         assert counts == {"save 1": 9, "save 2": 9, "save 3": 10, "restore": 10}
@@ -90,6 +90,7 @@ def sent_by_later_saves(rank, root):
     return sent
 
 
+@pytest.mark.slow
 def test_a_later_save_sends_nothing_for_each_tensor_and_stock_reads_it(tmp_path):
     for few, many in run_ranks(4, sent_by_later_saves, tmp_path):
         assert many < few + 100
@@ -117,6 +118,7 @@ def changing(rank, root, compression):
         assert run.steps() == [101]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_a_state_that_changes_its_form_between_saves_comes_back_right(tmp_path, compression):
     run_ranks(3, changing, tmp_path, compression)

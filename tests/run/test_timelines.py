@@ -56,6 +56,7 @@ def on_three_pairs_of_nodes(rank, base):
     return job("BA", None, {150: 1150}), job("AB", None, {})
 
 
+@pytest.mark.slow
 def test_a_node_that_returns_does_not_undo_a_rollback(tmp_path):
     for returned, after in run_ranks(2, on_three_pairs_of_nodes, tmp_path):
         assert (returned[:2], after[:2]) == ((120, 1120), (150, 1150))

@@ -243,6 +243,7 @@ def with_peer_copies(rank, disks):
         save(policy(1, 0), root / "delta", base=root / "no copies", peer_copies=1)
 
 
+@pytest.mark.slow
 def test_peer_copies_mend_a_base_and_stand_in_for_a_lost_disk(tmp_path):
     run_ranks(3, with_peer_copies, tmp_path)
 

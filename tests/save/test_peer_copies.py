@@ -47,6 +47,7 @@ def holders(base):
     return collections.Counter(file.name for file in base.glob("*/*.distcp"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("nodes", "copies"), [("abbc", 1), ("abc", 2)])
 def test_every_file_is_on_so_many_other_nodes_and_any_of_them_may_go(tmp_path, nodes, copies):
     paths = [tmp_path / node for node in nodes]

@@ -209,6 +209,7 @@ def resplit(rank, root, oddity):
                 assert contents(*objects) == contents(*expected), (saved, split)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("oddity", ["tied", "frozen"])
 def test_tied_weights_and_wholly_frozen_stages_follow_any_split(tmp_path, oddity):
     run_ranks(2, resplit, tmp_path, oddity)

@@ -265,6 +265,7 @@ def qlora(seed):
     return peft.get_peft_model(base, config).eval()
 
 
+@pytest.mark.slow
 def test_qlora_resumes_with_its_optimizer(tmp_path):
     def step(state):
         state.model(weights(4, WIDTH).requires_grad_()).square().sum().backward()
@@ -283,6 +284,7 @@ def test_qlora_resumes_with_its_optimizer(tmp_path):
     assert torch.equal(output(other.model), output(saved.model))
 
 
+@pytest.mark.slow
 def test_qloras_adapter_is_exported_but_not_its_base(tmp_path):
     save_full(tmp_path, saved := qlora(1))
     opened = pytest.importorskip("peft").PeftModel.from_pretrained(four_bit_base(), tmp_path)

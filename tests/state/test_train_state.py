@@ -263,6 +263,7 @@ def restore_after_evaluating(rank, root):
             assert torch.equal(target.model(torch.arange(9)), expected), kind
 
 
+@pytest.mark.slow
 def test_weights_that_a_forward_pass_left_gathered_are_not_used_again(tmp_path):
     run_ranks(2, restore_after_evaluating, tmp_path)
 
