@@ -84,7 +84,8 @@ def _bytes(tensor):
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if tensor.itemsize == 1:
         tensor = tensor.view(torch.uint8)
-    if tensor.numel() < 2 or not tensor.is_contiguous():  # One element may have any stride.
+    is_dense = tensor.is_contiguous() and tensor.numel() > 1  # One element may have any stride.
+    if type(tensor) is not torch.Tensor or not is_dense:
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
     return _Bytes(tensor.view(-1).view(torch.uint8).numpy() if tensor.numel() else b"")
 
