@@ -33,7 +33,7 @@ ADVICE = "Restore the file, or load an earlier checkpoint."
 
 
 class FileHolder(Protocol):
-    """A `Directory`, or another rank that reads its own on request."""
+    """A `Directory`, or what stands in for one, such as a rank that reads its own on request."""
 
     is_local: bool
 
@@ -61,7 +61,7 @@ class DataFile:
         self,
         name: str,
         record: FileRecord | RawFile | None,
-        directory: Directory,
+        directory: FileHolder,
         others: Sequence[FileHolder] = (),
     ) -> None:
         self.name = name

@@ -225,13 +225,14 @@ StoredFile: TypeAlias = DataFile | DeltaFile
 def stored_file(
     name: str,
     catalog: Catalog,
-    directory: Directory,
+    directory: FileHolder,
     others: Sequence[FileHolder] = (),
     held: str | None = None,
 ) -> StoredFile:
     """Returns the data file `name`, not yet opened, as a `DeltaFile` if it is a delta's."""
     record = catalog.record_of(name)
     if isinstance(record, FileRecord) and record.is_delta:
+        assert isinstance(directory, Directory)
         return DeltaFile(record, catalog.bases, directory, others, held)
     return DataFile(name, record, directory, others)
 

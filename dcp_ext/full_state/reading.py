@@ -69,6 +69,9 @@ class SavedFiles:
     def url_of(self, name: str) -> str:
         return self._directory.url_of(name) if self._directory else self._url
 
+    def sibling(self, name: str) -> "SavedFiles":
+        raise AssertionError("Only a delta has a base beside it.")
+
     def size(self, name: str) -> int | None:
         if name in self.stored:
             return self._directory.size(name) if self._directory else None
@@ -134,23 +137,23 @@ class Reading:
 
     @autograd_paused
     def run(self, assignment: LoadAssignment) -> None:
+        """Reads this rank's share, and exchanges it. All ranks call it."""
         call, files, group = self._call, self._files, self._call.ranks.process_group
         # If all can read for themselves, they may do without a group that is only for devices.
         is_optional = self._are_shared and files.stored == files.catalog.raw_files.keys()
         is_unfit = not (group and has_cpu_backend(group) and has_store())
         options = LoadOptions(
-            locality="prefer",
             process_group=None if is_optional and is_unfit else group,
             timeout=max(DEFAULT_TIMEOUT, 0 if is_optional else longest_timeout() / STALL_FACTOR),
-            thread_count=None,
             memory_limit=call.memory_limit,
             progress=call.progress,
         )
-        job = LoadJob(files.catalog, cast(Directory, files), None, self._sink_for, call.operation)
+        job = LoadJob(files.catalog, files, None, self._sink_for, call.operation)
         with channel_of(assignment, options) as store:
             Load(job, assignment, options, store).run(self._reads, assignment.route)
 
     def _routes(self, reads: list[list[ReadItem]], *, on_one_host: bool) -> list[Route]:
+        """Routes what a rank cannot read itself, or should not, since another reads it too."""
         catalog, seen = self._files.catalog, self._files.stored if self._are_shared else frozenset()
         if len(reads) == 1:
             return [Route({})]

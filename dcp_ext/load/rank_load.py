@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.planner import ReadItem
 
 from dcp_ext.audit.operation import progress_bar
+from dcp_ext.compat.internals import has_cpu_backend
+from dcp_ext.distributed.collective import RankGroup
 from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT, Connection
 from dcp_ext.distributed.job import LONGEST_WAIT, NO_STORE, has_store, job_timeout
 from dcp_ext.distributed.point_to_point import Peers
@@ -114,6 +116,7 @@ class Load:
             # No rank touches a tensor before all have checked their files, or `timeout` has passed.
             if self._channel:
                 self._channel.vote(_READY, self._assignment.world_size, self._options.timeout)
+                self._connect_device_group()
             peers = self._meet(route) if route.members else None
         except NotConnectedError as reason:
             if route.members:
@@ -131,6 +134,12 @@ class Load:
             pipeline.drain()
             operation.end_phase("exchange")
         requests.read(direct, queue)
+
+    def _connect_device_group(self) -> None:
+        """Has all ranks use an NCCL group once, since only then may some of them send a batch."""
+        group = self._options.process_group
+        if group is not None and not has_cpu_backend(group):
+            RankGroup(group).run(lambda: None)
 
     def _meet(self, route: Route) -> Peers:
         """A connection to the route's members. Otherwise all get the same `NotConnectedError`."""

@@ -41,7 +41,7 @@ class ReadRequest(msgspec.Struct):
 @dataclass(frozen=True)
 class LoadJob:
     catalog: Catalog
-    directory: Directory
+    directory: FileHolder
     fallback: Directory | None
     sink_for: Callable[[StoredItem, str, Sequence[ReadItem]], ItemSink]  # given its file's URL
     operation: Operation
