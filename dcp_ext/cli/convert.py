@@ -98,7 +98,10 @@ def convert(
     cast, progress = DTYPES[dtype.value] if dtype else None, terminal.progress("Converting")
     converter = Converter(source, selection, progress, dtype=cast, trust_pickle=trust_pickle)
     if not isinstance(target, SingleFile):
-        result, kind = converter.to_checkpoint(target, compress=compress), "checkpoint"
+        result, kind = (
+            converter.to_checkpoint(destination, options, compress=compress),
+            "checkpoint",
+        )
     elif target.kind == "pt":
         result, kind = converter.to_torch_file(target), "pt file"
     else:

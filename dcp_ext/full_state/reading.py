@@ -4,7 +4,6 @@ import socket
 import sys
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import cast
 
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex

@@ -66,6 +66,7 @@ class SaveOptions:
     may_be_retried: bool = False  # A subclass may catch a failure, and try again.
     may_number_from_zero: bool = True
     has_one_directory: bool = False  # The caller knows that, and tells of failures by `abandon`.
+    is_only_writer: bool = False  # It writes for all ranks, so nothing goes on after a failure.
 
 
 @dataclass

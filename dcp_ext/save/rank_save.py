@@ -226,7 +226,8 @@ class Save:
         self._has_ended = True
         if self._role.uncoordinated_ranks:
             return
-        is_withdrawn = {directory: claim.withdraw() for directory, claim in self._claims.items()}
+        stopped, claims = self._options.is_only_writer, self._claims.items()
+        is_withdrawn = {at: claim.withdraw(has_stopped=stopped) for at, claim in claims}
         if self._others:
             if is_withdrawn[self._files.directory]:
                 self._others.withdraw()

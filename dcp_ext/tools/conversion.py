@@ -4,13 +4,10 @@ import copy
 import dataclasses
 import functools
 import io
-import math
 import os
-import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
@@ -25,13 +22,13 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from dcp_ext.engine.discovery import find_base
-from dcp_ext.engine.pipeline import Pipeline
+from dcp_ext.engine.endpoint import new_operation
 from dcp_ext.errors import CheckpointExistsError, CorruptCheckpointError, some_of
 from dcp_ext.format import names
 from dcp_ext.format.catalog import address_of, own_alias, replica_alias
-from dcp_ext.format.index import Row
 from dcp_ext.format.safetensors_header import can_hold
 from dcp_ext.format.tree_spec import attach_tree_specs, encode_tree_spec, encoded_tree_spec
 from dcp_ext.fs.directory import Directory
@@ -42,45 +39,41 @@ from dcp_ext.full_state.model_directory import ModelFiles, adapted_config, asset
 from dcp_ext.full_state.safetensors_files import Replacement, files_of
 from dcp_ext.full_state.single_file import SingleFile
 from dcp_ext.load.item_reader import ItemReader
-from dcp_ext.planning.results import Results
 from dcp_ext.run.run_files import RECORD
-from dcp_ext.save.claim import Claim, check_none_missing
-from dcp_ext.save.data_files import (
-    FileWriter,
-    WriteJob,
-    WriteSource,
-    partition,
-    plan_resources,
-    write_files,
-)
-from dcp_ext.save.finalize import finalize_metadata
+from dcp_ext.save.rank_files import RankItems, SaveOptions
+from dcp_ext.save.rank_save import Role, Save
 from dcp_ext.state.pretrained import CONFIG
-from dcp_ext.tensors.tree import LazyTensor
+from dcp_ext.tensors.buffers import MiB
+from dcp_ext.tensors.tree import LazyTensor, TensorStub
 from dcp_ext.tools.checkpoint import Checkpoint, is_run, open_directories
-from dcp_ext.tools.contents import (
-    Contents,
-    Openable,
-    Value,
-    contents_of,
-)
+from dcp_ext.tools.contents import Contents, Openable, Value, contents_of
 from dcp_ext.tools.keys import Ending, Selection, TypedPath, endings_by_rank, key_of, nested
 from dcp_ext.tools.lazy_export import LazyShards
 from dcp_ext.tools.model_export import IncompleteModelError, find_model, model_dtypes, model_files
 from dcp_ext.tools.verification import Progress
 
+# A save holds an item for each of its open files, so larger ones are written one by one.
+_LARGEST_SIDE_BY_SIDE = 16 * MiB
 
-@dataclass(frozen=True, slots=True)
-class Output:
-    """Outputs of one rank that have the same `origin` are stored once."""
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _OutputItem:
+    """An item of the new checkpoint. Those of one rank with the same `origin` are stored once."""
 
     index: MetadataIndex  # an alias, for a copy
     rank: int
     origin: Hashable
-    size: int
+    stub: TensorStub | None  # None unless it is a dense tensor
     read: Callable[[], torch.Tensor | bytes]
+
+    @property
+    def size(self) -> int:
+        return self.stub.size if self.stub else 0
 
 
 class Conversion(msgspec.Struct, kw_only=True):
+    """What `convert` has written. It is also the command's JSON."""
+
     version: int = 1
     path: str
     format: Literal["dcp_ext", "safetensors", "pt"]
@@ -98,6 +91,7 @@ def open_destination(
     as_model: bool,
     overwrite: bool,
 ) -> SingleFile | Directory:
+    """Opens `path`, or refuses it if writing there would destroy something."""
     model = (
         SingleFile(path, Locations(options, None, None), is_directory=True) if as_model else None
     )
@@ -129,7 +123,7 @@ def _bases_of(source: Openable) -> list[Directory]:
 
 
 def _places(subject: Openable | Directory) -> set[object]:
-    """Its files or directories, by whichever path or link they were reached."""
+    """Identifies its files or directories, by whichever path or link they were reached."""
     if isinstance(subject, SingleFile):
         pairs = [(subject.directory, name) for name in subject.sizes()]
         pairs += [(subject.directory, "")] * subject.is_directory
@@ -143,6 +137,8 @@ def _places(subject: Openable | Directory) -> set[object]:
 
 
 class Converter:
+    """Writes the chosen keys of a source in another form, and reads them only as it goes."""
+
     def __init__(
         self,
         source: Openable,
@@ -157,10 +153,9 @@ class Converter:
         self._contents: Contents = contents_of(source, trust_pickle=trust_pickle)
         selection.check_against(list(self._contents.values))
         self._typed_paths = selection.apply(self._contents.typed_paths)
-        is_model = isinstance(source, SingleFile) and source.is_directory
-        self._model_directory = (
-            source.directory if isinstance(source, SingleFile) and is_model else None
-        )
+        self._model_directory: Directory | None = None
+        if isinstance(source, SingleFile) and source.is_directory:
+            self._model_directory = source.directory
         if isinstance(source, Checkpoint):
             if lost := list(map(names.rank_metadata, source.uncommitted_ranks())):
                 raise CorruptCheckpointError(f"The checkpoint lacks {some_of(lost)}.")
@@ -169,7 +164,7 @@ class Converter:
 
     @functools.cached_property
     def _dtypes(self) -> dict[str, torch.dtype]:
-        """The dtype that each tensor gets. A model's own export builds it once, and asks that."""
+        """The dtype that each tensor gets. The export of a model asks its rules instead."""
         dtype, contents = self._dtype, self._contents
         known = model_dtypes(contents, self._model_directory, dtype) if dtype else {}
         return cast_dtypes(contents.values, dtype, known)
@@ -189,7 +184,7 @@ class Converter:
     def to_safetensors(
         self, file: SingleFile, max_shard_size: int, assets_from: PathLike | None
     ) -> Conversion:
-        """A model directory gets the model alone, and its configs, if any config is known."""
+        """Writes a file or a model directory, which gets the model alone if a config is known."""
         chosen = self._typed_paths
         assets = self._assets(file, assets_from) if file.is_directory else {}
         is_step = file.is_directory and not self._model_directory
@@ -218,6 +213,7 @@ class Converter:
         return self._written(file, files, chosen)
 
     def _assets(self, file: SingleFile, assets_from: PathLike | None) -> dict[str, bytes]:
+        """Returns those of `assets_from`, or the source's, or else the destination's config."""
         source = file.other_directory(assets_from) if assets_from else self._model_directory
         if source:
             return assets_in(source, self._dtype)
@@ -226,13 +222,13 @@ class Converter:
         return {}
 
     def _tensor_keys(self, keys: Iterable[str]) -> list[str]:
-        """Those that a safetensors file can hold."""
+        """Returns those of `keys` that a safetensors file can hold."""
         values = self._contents.values
         return [key for key in keys if can_hold(key_of(self._typed_paths[key]), values[key])]
 
     @contextmanager
     def _shards(self, keys: Iterable[str]) -> Iterator[LazyShards]:
-        """The tensors among `keys`, under their new names. Reading them advances a progress bar."""
+        """Yields the tensors among `keys`, under their new names, with a progress bar."""
         if not (values := {key: self._contents.values[key] for key in self._tensor_keys(keys)}):
             raise ValueError("A safetensors file holds only tensors, and none was chosen.")
         distinct = {*values.values()}
@@ -259,8 +255,10 @@ class Converter:
             lowest_rank_only=[key for key in kept if key in self._contents.per_rank],
         )
 
-    def to_checkpoint(self, directory: Directory, *, compress: bool) -> Conversion:
-        """A checkpoint keeps its ranks' files, shards, copies and own values."""
+    def to_checkpoint(
+        self, path: PathLike, options: Mapping[str, Any], *, compress: bool
+    ) -> Conversion:
+        """Saves as each of the source's ranks in turn, so files, shards and copies stay theirs."""
         source, typed_paths = self._source, self._typed_paths
         if isinstance(source, Checkpoint):
             entries = {key: source.catalog.metadata.state_dict_metadata[key] for key in typed_paths}
@@ -271,17 +269,19 @@ class Converter:
         metadata = self._metadata(
             {key_of(typed_paths[key]): self._cast_entry(key, each) for key, each in entries.items()}
         )
+        [directory], locations = open_directories([path], options), Locations(options, None, None)
         metadata.storage_meta = StorageMeta(checkpoint_id=directory.url)
+        by_rank: list[list[_OutputItem]] = [[] for _ in range(world_size)]
+        for each in outputs:
+            by_rank[each.rank].append(each)
+        how = SaveOptions(
+            compression="zstd" if compress else None, has_one_directory=True, is_only_writer=True
+        )
+        operation = new_operation(self, "save", path, locations, 0)
+        save = Save(path, locations, how, Role(0, is_coordinator=True), operation)
         total = sum({(each.rank, each.origin): each.size for each in outputs}.values())
         with self._progress(total) as advance:
-            write_checkpoint(
-                directory,
-                metadata,
-                outputs,
-                world_size=world_size,
-                compress=compress,
-                advance=advance,
-            )
+            _save_in_turn(save, metadata, [_rank_items(each, advance) for each in by_rank])
         size = sum(Checkpoint([directory]).catalog.file_sizes().values())
         return Conversion(
             path=directory.url, format="dcp_ext", keys=len(typed_paths), stored_bytes=size
@@ -300,8 +300,8 @@ class Converter:
         properties = dataclasses.replace(entry.properties, dtype=dtype)
         return TensorStorageMetadata(properties, entry.size, entry.chunks)
 
-    def _read_cast(self, key: str, read: Callable[[], Any]) -> Any:
-        if not isinstance(stored := read(), torch.Tensor):
+    def _read_cast(self, key: str, read: Callable[..., Any], *arguments: object) -> Any:
+        if not isinstance(stored := read(*arguments), torch.Tensor):
             return stored
         check_export_cast(key, stored, dtype := self._dtypes.get(key, stored.dtype))
         return stored.to(dtype)
@@ -315,6 +315,7 @@ class Converter:
         ]
 
     def _metadata(self, entries: dict[str, STORAGE_TYPES]) -> Metadata:
+        """Returns the new checkpoint's metadata, with each rank's containers of the chosen keys."""
         source, contents = self._source, self._contents
         paths = {
             key_of(typed_path): _dcp_path(typed_path) for typed_path in self._typed_paths.values()
@@ -345,33 +346,32 @@ class Converter:
         attach_tree_specs(metadata, [encoded[id(endings)] for endings in by_rank])
         return metadata
 
-    def _outputs_of(self, checkpoint: Checkpoint) -> Iterator[Output]:
+    def _outputs_of(self, checkpoint: Checkpoint) -> Iterator[_OutputItem]:
+        """Yields each stored chunk, value and copy of the chosen keys."""
         reader = ItemReader(checkpoint.catalog, checkpoint.directories)
         for key, typed_path in self._typed_paths.items():
             name, value = key_of(typed_path), self._contents.values[key]
-            for piece in checkpoint.catalog.items_of(key):
-                index, size = MetadataIndex(name, piece.index.offset), piece.location.length
-                if piece.copy_of_rank is not None and key in checkpoint.catalog.per_rank_keys:
-                    index = own_alias(name, piece.rank, piece.shape)
-                elif piece.copy_of_rank is not None:
-                    index = replica_alias(index, piece.rank)
-                if isinstance(value, LazyTensor) and piece.shape is not None:
-                    size = math.prod(piece.shape) * value.dtype.itemsize
-                read = functools.partial(
-                    self._read_cast, key, functools.partial(reader.read, piece)
-                )
-                yield Output(index, piece.rank, address_of(piece.location), size, read)
+            for item in checkpoint.catalog.items_of(key):
+                index, stub = MetadataIndex(name, item.index.offset), None
+                if item.copy_of_rank is not None and key in checkpoint.catalog.per_rank_keys:
+                    index = own_alias(name, item.rank, item.shape)
+                elif item.copy_of_rank is not None:
+                    index = replica_alias(index, item.rank)
+                if isinstance(value, LazyTensor) and item.shape is not None:
+                    stub = TensorStub(value.dtype, item.shape)
+                read = functools.partial(self._read_cast, key, reader.read, item)
+                yield _OutputItem(index, item.rank, address_of(item.location), stub, read)
 
-    def _output_of(self, key: str) -> Output:
+    def _output_of(self, key: str) -> _OutputItem:
         name, value = key_of(self._typed_paths[key]), self._contents.values[key]
         if isinstance(value, LazyTensor):
             index = MetadataIndex(name, [0] * len(value.shape))
-            return Output(index, 0, value, value.size, self._cast(key, value).read)
-        return Output(MetadataIndex(name), 0, value, value.size, value.stored)
+            return _OutputItem(index, 0, value, value, self._cast(key, value).read)
+        return _OutputItem(MetadataIndex(name), 0, value, None, value.stored)
 
 
 def _in_one_tree(typed_paths: Mapping[str, TypedPath], source: Checkpoint) -> dict[str, TypedPath]:
-    """Where one rank saved a value and another a container, the lower rank's stays."""
+    """Drops keys where one rank saved a value and another a container. The lower rank wins."""
 
     def rank_of(key: str) -> int:
         return min(piece.rank for piece in source.catalog.items_of(key))
@@ -389,7 +389,7 @@ def _in_one_tree(typed_paths: Mapping[str, TypedPath], source: Checkpoint) -> di
 
 
 def _counted(value: Value, advance: Callable[[int], None]) -> Any:
-    """What goes in a file's tree: an object as it is, and a tensor that reports when it is read."""
+    """Returns an object's value, or a lazy tensor that reports when it is read."""
 
     def read() -> Any:
         result = value.read()
@@ -403,83 +403,45 @@ def _dcp_path(typed_path: TypedPath) -> tuple[str | int, ...]:
     return tuple(step.key if step.kind is list else str(step.key) for step in typed_path)
 
 
-def _entry_of(value: Value) -> STORAGE_TYPES:
-    if not isinstance(value, LazyTensor):
+def _entry_of(value: object) -> STORAGE_TYPES:
+    if not isinstance(value, TensorStub):
         return BytesStorageMetadata()
     size = torch.Size(value.shape)
     whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
     return TensorStorageMetadata(TensorProperties(value.dtype), size, [whole])
 
 
-def write_checkpoint(
-    directory: Directory,
-    metadata: Metadata,
-    outputs: Sequence[Output],
-    *,
-    world_size: int,
-    compress: bool,
-    advance: Callable[[int], None],
-) -> None:
-    """Writes any number of ranks' files, and commits as a save does, so an old one survives."""
-    claim = Claim(directory, uuid.uuid4().hex)
-    by_rank: dict[int, list[Output]] = defaultdict(list)
-    for output in outputs:
-        by_rank[output.rank].append(output)
-    directory.prepare()
+def _save_in_turn(save: Save, metadata: Metadata, by_rank: Sequence[RankItems]) -> None:
+    """Takes every rank's part in `save`. They name no host, so each may use all its cores."""
     try:
-        claim.from_zero = not claim.claim_directory(overwrite=True)
-        results = [
-            _write_rank(directory, of_rank, claim.first_number, compress, advance)
-            for _, of_rank in sorted(by_rank.items())
-        ]
-        directory.sync()
-        final = finalize_metadata(
-            metadata, results, save_id=claim.save_id, world_size=world_size, directories=1
-        )
-        found = claim.prepare(final.metadata, final.files)
-        check_none_missing(final.files - found, directory.url)
-        claim.commit()
-    except BaseException:
-        claim.withdraw(has_stopped=True)
+        assignments = save.assign_ranks([save.prepare()._replace(host="")] * len(by_rank), None)
+        save.commit(metadata, list(map(save.write, by_rank, assignments)))
+    except BaseException as error:
+        save.abandon(error)
         raise
-    claim.clean_up(final.files)
 
 
-def _write_rank(
-    directory: Directory,
-    outputs: Sequence[Output],
-    first_number: int,
-    compress: bool,
-    advance: Callable[[int], None],
-) -> Results:
-    distinct = {output.origin: output for output in outputs}
-    size = sum(output.size for output in distinct.values())
-    budget, _, most_files = plan_resources([directory], size, None, None, 1)
-    contents = partition([_source(output, advance) for output in distinct.values()], most_files)
-    files = [
-        FileWriter(names.data_file(outputs[0].rank, number), items)
-        for number, items in enumerate(contents, first_number)
-    ]
-    # Each open file holds a whole item, beside those whose tasks are under way.
-    room = budget.in_flight // max(1, *(output.size for output in outputs))
-    job = WriteJob(Pipeline(budget), directory.create, room < 8, compress, lambda _: None)
-    write_files(files, job, most_open=max(1, room // 2) if room >= 8 else 1)
-    places = {
-        item.source.index: (number, item.record.offset, item.record.stored_size)
-        for number, file in enumerate(files)
-        for item in file.items
-    }
-    rows: list[Row] = [
-        (each.index.fqn, each.index.offset, *places[distinct[each.origin].index])
-        for each in outputs
-    ]
-    return Results.of([file.record for file in files], rows)
+def _rank_items(outputs: Sequence[_OutputItem], advance: Callable[[int], None]) -> RankItems:
+    """Returns what a save takes for one rank. A repeated origin makes a tied item."""
 
-
-def _source(output: Output, advance: Callable[[int], None]) -> WriteSource:
-    def read() -> torch.Tensor | io.BytesIO:
+    def read(output: _OutputItem) -> torch.Tensor | io.BytesIO:
         data = output.read()
         advance(output.size)
         return io.BytesIO(data) if isinstance(data, bytes) else data
 
-    return WriteSource(output.index, output.size, read)
+    stored: dict[Hashable, _OutputItem] = {}
+    tied, ties = [], {}
+    for each in outputs:
+        if (first := stored.setdefault((each.origin, each.index.offset), each)) is not each:
+            tied.append(_write_item(each))
+            ties[each.index.fqn] = first.index.fqn
+    reads: list[Any] = [functools.partial(read, each) for each in stored.values()]
+    is_large = any(each.size > _LARGEST_SIDE_BY_SIDE for each in outputs)
+    return RankItems(list(map(_write_item, stored.values())), reads, tied, ties, is_large)
+
+
+def _write_item(output: _OutputItem) -> WriteItem:
+    if not isinstance(entry := _entry_of(output.stub), TensorStorageMetadata):
+        return WriteItem(output.index, WriteItemType.BYTE_IO)
+    data = TensorWriteData(entry.chunks[0], entry.properties, entry.size)
+    return WriteItem(output.index, WriteItemType.TENSOR, tensor_data=data)
