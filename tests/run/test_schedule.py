@@ -19,6 +19,7 @@ from dcp_ext import Checkpointer, CheckpointError
 from dcp_ext.distributed.collective import RankGroup
 from dcp_ext.distributed.store import StoreChannel
 from dcp_ext.run import schedule, upload
+from dcp_ext.save.rank_save import Save
 from tests.cli.support import run, run_json
 from tests.ranks import BACKENDS, run_ranks
 from tests.run.test_late_mirror import settled
@@ -231,21 +232,14 @@ def test_ranks_that_drift_apart_save_and_stop_at_the_same_steps(tmp_path, backen
     assert Checkpointer(tmp_path).steps() == first
 
 
-class Held:
-    """Its save goes on only once it is released."""
+def test_nothing_waits_for_a_background_save_and_on_commit_gets_its_report(tmp_path, monkeypatch):
+    seen, release, write = [], threading.Event(), Save.write
 
-    release = threading.Event()
+    def held(*arguments, **options):
+        assert release.wait(60)
+        return write(*arguments, **options)
 
-    def __deepcopy__(self, memo):
-        return self
-
-    def __reduce__(self):
-        assert self.release.wait(60)
-        return dict, ()
-
-
-def test_nothing_waits_for_a_background_save_and_on_commit_gets_its_report(tmp_path):
-    seen = []
+    monkeypatch.setattr(Save, "write", held)
 
     def on_commit(report):
         seen.append((report, checkpoints.steps()))
@@ -253,9 +247,9 @@ def test_nothing_waits_for_a_background_save_and_on_commit_gets_its_report(tmp_p
             checkpoints.pin(report.step)
 
     with Checkpointer(tmp_path, save_interval=1e-9, on_commit=on_commit) as checkpoints:
-        checkpoints.save(1, state_at(1) | {"held": Held()}, background=True)
+        checkpoints.save(1, state_at(1), background=True)
         assert (checkpoints.should_save(2), checkpoints.report) == (True, None)
-        Held.release.set()
+        release.set()
     [(report, steps)] = seen
     assert (report, report.operation, report.step, steps) == (checkpoints.report, "save", 1, [1])
     assert 0 < report.blocked_seconds < report.seconds
