@@ -11,7 +11,7 @@ import msgspec
 
 from dcp_ext.audit.records import End, File, Key, Record, Start
 from dcp_ext.tools.audit.findings import findings_of
-from dcp_ext.tools.audit.lines import LineHeader, Omissions, parse, start_time
+from dcp_ext.tools.audit.lines import Omissions, parse, start_time
 from dcp_ext.tools.audit.summary import (
     SUCCESSES,
     UNFINISHED,
@@ -61,9 +61,9 @@ class _Groups(dict[str, Group]):
 class RankTally:
     """Adds up the records of one rank in one operation."""
 
-    def __init__(self, header: LineHeader, start: Start) -> None:
-        self.operation_id, self.start, self.time = header.operation_id, start, start_time(start)
-        self.rank = Rank(header.rank, start.host)
+    def __init__(self, operation_id: str, rank: int, start: Start) -> None:
+        self.operation_id, self.start, self.time = operation_id, start, start_time(start)
+        self.rank = Rank(rank, start.host)
         self.groups = _Groups()
         self.sources: dict[int | None, WriterReads] = {}
         self.casts: Counter[str] = Counter()
@@ -225,8 +225,8 @@ def summarise(
     """
     log = LogTally(last, tuple(chosen))
     for name, chunks in files:
-        for header, record in parse(name, chunks, log.omissions):
-            log.add(header, record, name)
+        for operation_id, rank, record in parse(name, chunks, log.omissions):
+            log.add(operation_id, rank, record, name)
     summary = log.finish()
     if not summary.operations:
         raise ValueError(" ".join(["The log holds no audit records.", *summary.omissions]))
@@ -247,15 +247,15 @@ class LogTally:
         self._closed: dict[str, OperationSummary] = {}
         self._detailed: defaultdict[str, list[OperationSummary]] = defaultdict(list)
 
-    def add(self, header: LineHeader, record: Record, where: str) -> None:
+    def add(self, operation_id: str, rank: int, record: Record, where: str) -> None:
         """Adds a record to its rank. The last rank's end closes the operation."""
-        at = (header.operation_id, header.rank)
+        at = (operation_id, rank)
         tally = self._ranks.get(at)
         if not tally and self._has_ended(*at):
             self.omissions.add("record", "seen before", where)
         elif isinstance(record, Start):
             # If there is a tally, it is from a copy of this file that was taken before the end.
-            self._ranks[at] = RankTally(header, record)
+            self._ranks[at] = RankTally(*at, record)
         elif not tally:
             self.omissions.add("record", "with no start record", where)
         elif isinstance(record, Key):
@@ -266,7 +266,7 @@ class LogTally:
             tally.add_end(record)
             operation = self._add_rank(self._ranks.pop(at))
             if len(operation.ranks) == operation.world_size and not _is_stray(operation):
-                self._close(self._open.pop(header.operation_id))
+                self._close(self._open.pop(operation_id))
 
     def finish(self) -> Summary:
         for tally in self._ranks.values():

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
@@ -15,12 +15,8 @@ _LONGEST_LINE = 4 << 20
 _BAD_LINES_BEFORE_GIVING_UP = 100
 
 
-class LineHeader(msgspec.Struct, gc=False):
-    """The fields that every line has beside those of its record."""
-
-    version: Annotated[int, msgspec.Meta(le=AUDIT_VERSION)]
-    operation_id: str
-    rank: Amount
+# A record, after the id of its operation and its rank.
+Line: TypeAlias = tuple[str, int, Record]
 
 
 class _AnyLine(msgspec.Struct):
@@ -34,8 +30,17 @@ class _NewerVersionError(ValueError):
     """The line has a format version that this release cannot read."""
 
 
+def _line_type(record: type[Record]) -> Any:
+    """Adds the fields that every line has to a record's, so that one pass decodes both."""
+    version = Annotated[int, msgspec.Meta(le=AUDIT_VERSION)]
+    fields: list[Any] = [("version", version), ("operation_id", str), ("rank", Amount)]
+    tag = record.__struct_config__.tag
+    return msgspec.defstruct(record.__name__, fields, bases=(record,), tag=tag, kw_only=True)
+
+
 _EVENTS = {kind.__struct_config__.tag for kind in (Start, File, Key, End)}
-_HEADER, _RECORD = msgspec.json.Decoder(LineHeader), msgspec.json.Decoder(Start | File | Key | End)
+_LINE = _line_type(Start) | _line_type(File) | _line_type(Key) | _line_type(End)
+_decode = msgspec.json.Decoder(_LINE).decode
 
 
 class Omissions:
@@ -57,10 +62,8 @@ class Omissions:
         ]
 
 
-def parse(
-    name: str, chunks: Iterable[bytes], omissions: Omissions
-) -> Iterator[tuple[LineHeader, Record]]:
-    """Yields the known records of one file, each with its line's header."""
+def parse(name: str, chunks: Iterable[bytes], omissions: Omissions) -> Iterator[Line]:
+    """Yields the known records of one file."""
     good = bad = 0
     for number, text in enumerate(_split(chunks), 1):
         try:
@@ -88,24 +91,25 @@ def start_time(start: Start) -> datetime:
     return time
 
 
-def _parse_line(text: bytes) -> tuple[LineHeader, Record] | None:
+def _parse_line(text: bytes) -> Line | None:
     """Parses one line. Returns None for a blank one or an unknown event."""
     try:
-        header, record = _HEADER.decode(text), _RECORD.decode(text)
+        line = _decode(text)
     except ValueError:
         if not text.strip():
             return None
         # Only json takes the lone surrogates that stand for a path's undecodable bytes.
         fields = json.loads(text)
-        line = msgspec.convert(fields, _AnyLine)
-        if line.version > AUDIT_VERSION:
+        header = msgspec.convert(fields, _AnyLine)
+        if header.version > AUDIT_VERSION:
             raise _NewerVersionError from None
-        if line.event and line.event not in _EVENTS:
+        if header.event and header.event not in _EVENTS:
             return None
-        header, record = msgspec.convert(fields, LineHeader), msgspec.convert(fields, _RECORD.type)
-    if isinstance(record, Start):
-        start_time(record)  # raises if it is none
-    return header, record
+        line = msgspec.convert(fields, _LINE)
+    operation_id, rank = line.operation_id, line.rank
+    if isinstance(line, Start):
+        start_time(line)  # raises if the time is malformed
+    return operation_id, rank, line
 
 
 def _split(chunks: Iterable[bytes]) -> Iterator[bytes]:
