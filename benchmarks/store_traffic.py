@@ -14,6 +14,7 @@ import numpy as np
 import torch.distributed as dist
 
 from dcp_ext.distributed import gloo
+from dcp_ext.distributed.store import StoreChannel
 from dcp_ext.format import names
 from dcp_ext.save.commit import OtherDirectories
 
@@ -94,6 +95,8 @@ def commit_traffic(ranks: int, metadata_size: int) -> Traffic:
     store, save_id = CountingStore(), uuid.uuid4().hex
     with (
         mock.patch("dcp_ext.distributed.store.default_store", return_value=store),
+        # A request has a thread of its own in case the Store freezes, which this one cannot.
+        mock.patch.object(StoreChannel, "_ask", lambda _, request, *arguments: request(*arguments)),
         mock.patch.object(gloo, "DEFAULT_TIMEOUT", _PATIENCE),
         mock.patch.dict("os.environ", GLOO_SOCKET_IFNAME="lo"),
     ):

@@ -52,7 +52,7 @@ class RunCall(NamedTuple):
 
 
 class Operation:
-    """`id`, `rank` and `world_size` are provisional until `announce`."""
+    """One rank's record of one save or load. Its id and ranks are provisional until `announce`."""
 
     def __init__(
         self,

@@ -60,7 +60,7 @@ class _Start(NamedTuple):
 
 
 class PrivateRankGroup(RankGroup):
-    """A call is counted, begins with `begin_call`, and ends with `end_call` or `give_up`.
+    """Ranks that make calls together. A call is counted, begun, and then ended or given up.
 
     `find_members` gives the group that training uses, which a job may make later, or anew.
     `process_group` is another one after each failure, unless it is the `given` one.
@@ -95,7 +95,7 @@ class PrivateRankGroup(RankGroup):
         arrive: Callable[[], tuple[str, _Own]],
         combine: Callable[[list[_Own]], _Shared],
     ) -> _Shared:
-        """As `gather`. `arrive` also describes the call, which must be the same on all ranks."""
+        """Connects if need be, and gathers. `arrive` also describes the call, to be compared."""
         self._give_up_unfinished()
         deadline, self._call = time.monotonic() + job_timeout(), call
         while True:
@@ -124,7 +124,7 @@ class PrivateRankGroup(RankGroup):
         self._is_in_step = True
 
     def for_another_thread(self, work: Callable[[], None]) -> Callable[[], None]:
-        """`work`, fit to run beside training."""
+        """Returns `work`, made fit to run beside training."""
         if self.size == 1 or self.process_group is None:
             return work
         if self.process_group is self.members:
@@ -144,7 +144,7 @@ class PrivateRankGroup(RankGroup):
         return on_device
 
     def give_up(self, error: BaseException) -> BaseException:
-        """Returns what to raise: `error`, or the other rank's that has caused it."""
+        """Tells the others of a failure. Returns `error`, or the one that has caused it."""
         if self.size == 1 or self._given_up or not self._notes:
             return error
         self._is_in_step = False
@@ -161,7 +161,7 @@ class PrivateRankGroup(RankGroup):
         return error
 
     def close(self) -> None:
-        """Also ends the wait of the ranks that expect this one back."""
+        """Disconnects, and ends the wait of the ranks that expect this one back."""
         self._give_up_unfinished()
         self._disconnect()
         if self._given_up and self.job_id and self._is_same_job():

@@ -125,7 +125,7 @@ class StoreChannel:
         objection: CheckpointError | None = None,
         is_hopeless: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Ends the same for all members: it raises the first objection, unless all came in time."""
+        """Has all members go on if they all came in time, or else raise the first objection."""
         if objection is None and self.count(name, 1) < members:
             wait_until(lambda: self.is_decided(name) or is_hopeless(), timeout)
             if (came := self.count(name)) < members:

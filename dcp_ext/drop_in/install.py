@@ -76,7 +76,7 @@ class Installation:
 
 @atexit.register
 def _warn_at_exit() -> None:
-    """A spawned worker repeats its script's `install`, and is not expected to save."""
+    """Warns of unused installations, except in a spawned worker, which repeats its script's."""
     if multiprocessing.parent_process() is None and not hasattr(sys, "last_value"):
         for installation in _active:
             installation._warn_if_idle()
@@ -149,7 +149,7 @@ class _Reader(FileSystemReader, metaclass=_Proxy):
 
 
 def _substituting(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Also catches stock's objects from code that imported their classes before `install`."""
+    """Wraps one of DCP's functions, to replace stock's objects that were made in other ways."""
     signature = inspect.signature(function)
     saves = "storage_writer" in signature.parameters
     storage = "storage_writer" if saves else "storage_reader"
@@ -184,7 +184,7 @@ def construct(stock: type, arguments: dict[str, Any], options: Options) -> Any:
 
 
 def substitute(given: Any, options: Options) -> Any:
-    """A subclass has behaviour of its own, and so has storage with another `fs`. They stay."""
+    """Ours in place of stock's plain object. A subclass, or storage with another `fs`, stays."""
     stock = type(given)
     if stock not in OURS or type(getattr(given, "fs", FileSystem())) is not FileSystem:
         return given

@@ -28,7 +28,7 @@ Columns: TypeAlias = dict[int, Any]  # unpacked, by digest
 
 
 class _Items(NamedTuple):
-    """Those of one kind: tensors keep their places when other values change in length."""
+    """A rank's items of one kind. Tensors keep their places when other values grow."""
 
     keys: Column  # and the number of each one's chunk
     chunks: Column
@@ -129,7 +129,7 @@ class Locator:
         metadata: Metadata,
         into: Manifest,
     ) -> LocationTable:
-        """Unwritten items get the file -1. Raises KeyError for one that the entries lack."""
+        """Builds the table. An unwritten item gets the file -1, and an unlisted one a KeyError."""
         rows = np.full((self.numbers.count, 3), -1, np.int64)
         files: list[FileRecord] = []
         copies, all_columns = [], []

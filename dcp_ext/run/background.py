@@ -104,13 +104,13 @@ def _finish_saves() -> None:
 
 @atexit.register
 def _fail_if_a_save_has() -> None:
-    """Python ignores what an exit handler raises, and `os._exit` would skip the later handlers.
+    """Has the C library end the process with status 1, once Python has shut down.
 
-    So the C library is told to end with status 1, once Python has shut down.
+    Python ignores what an exit handler raises, and `os._exit` would skip the later handlers.
     """
     if _report_unheard():
         libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 def _report_unheard() -> bool:

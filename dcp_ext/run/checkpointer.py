@@ -161,7 +161,7 @@ class Checkpointer:
 
     @property
     def report(self) -> StepReport | None:
-        """Of the latest save or restore that has finished. It does not wait for one that runs."""
+        """The report of the latest save or restore that has finished. It does not wait for one."""
         return self._report
 
     @property
@@ -376,7 +376,7 @@ class Checkpointer:
         self._snapshots.fence.wait()
 
     def close(self, *, timeout: float | None = None) -> None:
-        """As `wait`, and frees the process group, the copies and the signals. For all ranks.
+        """Waits, and frees the process group, the snapshot and the signals. All ranks call it.
 
         Args:
             timeout: Under `mirror_every` it uploads the last step, and gives up with a warning
@@ -432,7 +432,7 @@ class Checkpointer:
             warn(non_finite_notice(restored.run, record))
 
     def _tell_of_commit(self) -> None:
-        """An error on one rank must not take it out of step with the others."""
+        """Calls `on_commit`, whose error on one rank must not take that out of step."""
         if self._on_commit and (report := self._report):
             try:
                 self._on_commit(report)
@@ -496,7 +496,7 @@ class Checkpointer:
     def _together(
         self, describe: Callable[[], str], work: Callable[[], T], state: object = {}
     ) -> T:
-        """Any collective call but a save."""
+        """Runs any collective call but a save."""
 
         def call() -> T:
             earlier = self._meet(describe, state)
@@ -534,7 +534,7 @@ class Checkpointer:
         self._background.start(work)
 
     def _look(self, step: int | None) -> Run:
-        """At `step`, or at all. If there are none, it makes sure that nothing was changing."""
+        """Examines `step`, or all steps. It reports none only if nothing was changing."""
         self.wait()
         runs: list[Run] = []
         while len(runs) < _MOST_LOOKS:

@@ -125,7 +125,7 @@ class Job:
         return self._noted(survey)
 
     def check_mirror(self) -> None:
-        """Training goes on without a late mirror."""
+        """Raises the mirror's failure, unless it is a late one, without which training goes on."""
         self.mirror_outage = self.leaders.mirror_failure()
         if self.mirror_outage and not self.tiers.is_mirror_late:
             raise self.mirror_outage

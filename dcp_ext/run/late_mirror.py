@@ -69,7 +69,7 @@ class LateMirror:
             self._begun.stop_retrying()
 
     def before_save(self, step: int, *, has_rolled_back: bool) -> None:
-        """The mirror is to hear of a rollback, or of a step that is saved again, at once."""
+        """Makes an upload due at once after a rollback, or if a step is saved again."""
         if has_rolled_back or (self._last is not None and step <= self._last):
             self._last = None
             self._mirrored = None if has_rolled_back or self._mirrored == step else self._mirrored
@@ -82,7 +82,7 @@ class LateMirror:
         self._offer(record, name, run, may_start=True)
 
     def after_restore(self, step: int, run: Run) -> None:
-        """If an earlier job's upload was cut short, `close` or a save makes up for it."""
+        """Notes what the mirror has, so that `close` or a save makes up for a cut-off upload."""
         there = [folder.step for folder in run.having("committed") if folder.tier == "mirror"]
         in_root = [folder.step for folder in run.having("committed") if folder.tier == "root"]
         has_id = (timeline := run.timeline()) and timeline.run_id
@@ -152,7 +152,7 @@ class LateMirror:
             )
 
     def _judge(self, ranks: list[_RankStatus], step: int, may_start: bool) -> _Verdict:
-        """After an interrupt, ranks may differ in their upload. Then a new one takes its place."""
+        """Decides whether to start an upload. One starts if an interrupt left ranks at odds."""
         ids, is_done = {each.upload_id for each in ranks}, any(each.is_done for each in ranks)
         failure = next(filter(None, (each.failure for each in ranks)), None)
         is_running = len(ids) == 1 and None not in ids and not is_done
@@ -174,7 +174,7 @@ class LateMirror:
 
 
 def _plan(files_by_rank: list[list[str] | None]) -> UploadPlan | None:
-    """Of the ranks that have a file, the one with the fewest so far sends it."""
+    """Shares the files out. Of the ranks that have one, that with the fewest so far sends it."""
     sent: dict[int, list[str]] = {}
     holders = defaultdict(list)
     for rank, files in enumerate(files_by_rank):

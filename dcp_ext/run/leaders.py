@@ -61,7 +61,7 @@ class DirectoryLeaders:
         self._scans = []
 
     def survey_to_read(self, wanted: Wanted, seen: Run) -> Survey:
-        """Writes nothing, so one rank on each node looks, even if the nodes share the directory."""
+        """Lists the run. It may not write a probe, so one rank on each node looks."""
 
         def view() -> object:
             root = self._tiers.root.open()
@@ -80,7 +80,7 @@ class DirectoryLeaders:
         return self._survey(is_leader, wanted, seen, below=step) if moved else survey
 
     def survey_again(self, step: int, first: int) -> Run:
-        """Of the steps from `first` on. The last survey stays what retention goes by."""
+        """Examines the steps from `first` on. Retention still goes by the last survey."""
 
         def look(scan: Scan) -> Run:
             again = self._scan(scan.tier, below=step)
@@ -93,7 +93,7 @@ class DirectoryLeaders:
         return self.group.broadcast(lambda: self._mirror_failure) if self._tiers.mirror else None
 
     def roll_back(self, rollback: Rollback) -> None:
-        """The first directory to get the file decides it for all saves and all directories."""
+        """Stores a rollback. The first directory to get it decides it for all the others."""
         self._rollbacks += (rollback,)
         self._each(self._catch_up)
         self._each(self._move_aside)
@@ -134,17 +134,17 @@ class DirectoryLeaders:
         self._each(lambda scan: step_folder.begin(_folder(scan, names), record))
 
     def finish(self, record: StepRecord, names: Names) -> bool:
-        """Whether the step is still in every directory."""
+        """Ends a save, and returns whether the step is still in every directory."""
         return self._each(lambda scan: step_folder.finish(_folder(scan, names), record), all)
 
     def tidy_alone(self, names: Names) -> None:
-        """`finish` after a failure, when the ranks may have lost each other."""
+        """Ends a save that has failed, without the other ranks, which may be lost."""
         for scan in self._reachable():
             with suppress(CheckpointError):
                 step_folder.finish(_folder(scan, names), None)
 
     def remove(self, plan: RemovalPlan, names: Names) -> dict[int, str]:
-        """Returns the steps that were spared, each with the failure that kept it, if any."""
+        """Removes steps. Returns those that were spared, each with the failure that kept it."""
         sweep = Sweep(plan)
 
         def mark(scan: Scan) -> None:
@@ -163,7 +163,7 @@ class DirectoryLeaders:
         group, root = self.group, self._tiers.root.open()
 
         def stand_first() -> str:
-            """So ranks that share a mount never race, which a mounted bucket could not decide."""
+            """Marks rank 0's directory first, since a mounted bucket cannot decide a race."""
             root.prepare()
             root.check_can_publish(_new_probe)
             root.mark(probe := _new_probe())
@@ -188,7 +188,7 @@ class DirectoryLeaders:
     def _survey(
         self, looks: bool, wanted: Wanted, seen: Run, below: int, *, with_mirror: bool = False
     ) -> Survey:
-        """`seen` has the rollbacks that the job knows of, which these directories may lack."""
+        """Examines the `wanted` steps. `seen` has rollbacks that these directories may lack."""
 
         def look() -> list[tuple[TierName, Run]]:
             self._scans, self._mirror_failure = [], None
@@ -228,7 +228,7 @@ class DirectoryLeaders:
         return survey
 
     def _scan(self, tier: TierName, below: int) -> Scan:
-        """Trusts what it knows of inert folders only if it is to save, and not for that step."""
+        """Lists a tier. A save takes inert folders on trust, except its own step's."""
         inert = self._inert[tier].items() if below else ()
         known = {name: folder for name, folder in inert if folder.step != below}
         return self._tiers[tier].scan(known)
@@ -245,7 +245,7 @@ class DirectoryLeaders:
         scan.catch_up(merged([Run((), self._rollbacks, pins=self._pins)]))
 
     def _move_aside(self, scan: Scan) -> bool:
-        """Whether any folder has moved. Where none can, they stay, as they do behind a URL."""
+        """Renames the folders of abandoned steps where it can. Returns whether any has moved."""
         directory, has_moved = scan.root, False
         if not isinstance(directory, LocalDirectory) or scan.tier in self._cannot_move:
             return False

@@ -229,7 +229,7 @@ class Saving:
     def _check_claim(
         self, record: StepRecord, names: Names, base: NextBase | None, *, is_first: bool
     ) -> Run:
-        """Another job may have acted since the survey. Returns the run from the base on.
+        """Raises if another job has acted since the survey. Returns the run from the base on.
 
         If this `is_first` in the run, it has drawn the run's id, as another job may just have.
         """

@@ -28,7 +28,7 @@ _RANKS_PER_STEP_AHEAD = 64  # so that one short step cannot decide a long time
 
 
 class _Decided(NamedTuple):
-    """Counts of steps, from 1. 0 stands for none."""
+    """What the ranks have decided, as counts of steps from 1. 0 stands for none."""
 
     reached: int = 0
     save: int = 0
@@ -48,7 +48,7 @@ class _Decided(NamedTuple):
 
 
 class _Handler:
-    """Only sets a flag, because the signal may come in the middle of anything."""
+    """A signal handler that only sets a flag, since it may run in the middle of anything."""
 
     def __init__(self, number: int) -> None:
         self.has_fired = self.is_removed = False
@@ -64,7 +64,7 @@ class _Handler:
             self.previous(number, frame)
 
     def remove(self) -> None:
-        """If another has been put on top, that one goes on calling this one, to no effect."""
+        """Puts the previous handler back, unless another has been put on top of this one."""
         self.is_removed, previous = True, self.previous
         while isinstance(previous, _Handler) and previous.is_removed:
             previous = previous.previous
@@ -115,7 +115,7 @@ class Schedule:
     def should_save(
         self, step: int, save_seconds: float, *, is_saving: bool, upload_seconds: float = 0
     ) -> bool:
-        """`upload_seconds` is what a late mirror will need after the last save."""
+        """Decides `step`. `upload_seconds` is what a late mirror needs after the last save."""
         is_multiple = bool(self._every and step % self._every == 0)
         if step != self._step and self.needs_agreement:
             now, count = time.monotonic(), self._count + 1
@@ -134,7 +134,7 @@ class Schedule:
         return step != self._stored_step and (is_multiple or self._is_owed)
 
     def note_stored(self, step: int | None, blocked_seconds: float) -> None:
-        """After a save or a restore."""
+        """Restarts the interval, after a save or a restore."""
         self._stored_step, self._stored_at, self._is_owed = step, time.monotonic(), False
         self._step_began += blocked_seconds
 

@@ -20,7 +20,7 @@ from dcp_ext.save.overlapped import OverlappedCopies, can_overlap
 from dcp_ext.save.process import WriterProcess
 from dcp_ext.save.rank_files import RankItems, RankOutput
 from dcp_ext.save.slab import Slab
-from dcp_ext.save.staging import Copier, Copy, SlabNeeds, copy_now
+from dcp_ext.save.staging import Copier, SlabNeeds, TensorCopy, copy_now
 from dcp_ext.state.stepped import stepped_storages, storage_id
 from dcp_ext.tensors.tree import KeyPath
 from dcp_ext.threads import RECHECK, Flag
@@ -180,7 +180,7 @@ class Snapshots:
         if self.base_copy:
             self.base_copy.before_snapshot(memory, copier.copies)
         stepped = stepped_storages(state) if self._is_overlapped else ()
-        now, later = list[Copy](), list[Copy]()
+        now, later = list[TensorCopy](), list[TensorCopy]()
         for copy in copier.copies:
             may_wait = stepped and storage_id(copy.source) in stepped and can_overlap(copy.source)
             (later if may_wait else now).append(copy)

@@ -40,7 +40,7 @@ class UploadPlan(NamedTuple):
 
 
 class Upload:
-    """Every rank has one, also a rank with nothing to send."""
+    """One rank's part in uploading one step, even if it has nothing to send."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Upload:
         self._hurry.set()
 
     def start(self, earlier: "Upload | None") -> None:
-        """After `earlier` has ended, which may be in the middle of a slow request."""
+        """Begins on a thread, once `earlier` has ended, which may be in a slow request."""
         before = earlier.ended if earlier else None
 
         def work() -> None:
@@ -109,7 +109,7 @@ class Upload:
         self._thread = in_background(work, "upload")
 
     def cancel(self) -> None:
-        """Does not wait, since the mirror may be slow to answer."""
+        """Stops the upload without waiting, since the mirror may be slow to answer."""
         self._ended = min(self._ended, time.monotonic())
         self._stop.set()
         self._hurry.set()

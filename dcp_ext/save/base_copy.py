@@ -13,7 +13,7 @@ import numpy.typing as npt
 import torch
 
 from dcp_ext.engine.free_memory import memory_pools
-from dcp_ext.save.staging import Copy
+from dcp_ext.save.staging import TensorCopy
 from dcp_ext.tensors.buffers import Arena, Bytes, MiB
 from dcp_ext.tensors.views import INTEGER_OF_SIZE, DeviceBytes, memory_of
 
@@ -63,7 +63,7 @@ class BaseCopy:
     save_id: str | None = None
     items: dict[ItemKey, KeptTensor] = field(default_factory=dict)
 
-    def before_snapshot(self, slab: Bytes, copies: Sequence[Copy]) -> None:
+    def before_snapshot(self, slab: Bytes, copies: Sequence[TensorCopy]) -> None:
         """Saves what `copies` are about to overwrite in `slab`, or else forgets it."""
         items, self.items = self.items, {}
         sources = {(each.target.data_ptr(), each.target.nbytes): each.source for each in copies}

@@ -21,7 +21,7 @@ DEAD_AFTER = 24 * 3600  # A save whose files are younger, by the storage's clock
 
 
 class Claim:
-    """With `from_zero`, the save's files are numbered from 0, and otherwise uniquely."""
+    """One save's hold on `directory`. Its files are numbered `from_zero`, or else uniquely."""
 
     def __init__(self, directory: Directory, save_id: str, *, from_zero: bool = False) -> None:
         self.directory, self.save_id, self.from_zero = directory, save_id, from_zero
@@ -41,7 +41,7 @@ class Claim:
         return _judge(self.directory, {*self.directory.names()} - {self._marker}, overwrite)
 
     def is_first_here(self) -> bool:
-        """Only a rank that cannot see the coordinator's marker can create it."""
+        """Whether this rank is the first in a directory that lacks the coordinator's marker."""
         return not self.has_marker() and self.directory.mark(self._marker)
 
     def has_marker(self) -> bool:
@@ -156,7 +156,7 @@ class Claim:
         self.directory.for_each(own, self.directory.remove)
 
     def _files_of(self, metadata_name: str) -> set[str]:
-        """Those of a save that this one replaces, unless that may still commit again."""
+        """The files of a save that this one replaces, unless that may still commit again."""
         try:
             catalog = read_catalog(self.directory, metadata_name)
         except CheckpointError:
@@ -224,7 +224,7 @@ def revoke_all(directory: Directory) -> list[str] | None:
 
 
 def is_occupied(directory: Directory, *, overwrite: bool) -> bool:
-    """For every rank to ask, so it lists only a directory that has no committed save."""
+    """Whether another save's files are there. Every rank asks, so it lists only if it must."""
     is_committed = directory.size(names.METADATA) is not None
     return _judge(directory, [names.METADATA] if is_committed else directory.names(), overwrite)
 

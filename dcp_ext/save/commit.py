@@ -19,7 +19,7 @@ from dcp_ext.threads import Call, Flag
 
 
 class OtherDirectories:
-    """One rank's part in that. `claim` is on its own directory."""
+    """One rank's part in a commit on several nodes. `claim` is on its own directory."""
 
     def __init__(self, claim: Claim, rank: int, *, is_coordinator: bool) -> None:
         self.stop = Flag()  # ends the thread
@@ -33,7 +33,7 @@ class OtherDirectories:
         self.is_committer = not is_coordinator and claim.is_first_here()
 
     def start_committer(self) -> None:
-        """For every rank that has written its files."""
+        """Starts the thread, if this rank has one. Every rank calls it after writing."""
         if self._is_coordinator:
             self._start(self._watch)
         elif self.is_committer:
@@ -98,7 +98,7 @@ class OtherDirectories:
             self._thread.join()
 
     def _leave(self) -> None:
-        """Before the commit nobody knows who will be last, so a failure's short note stays."""
+        """Frees the Store's keys. The note of a failure before the commit stays."""
         if self._is_committing:
             self._channel.leave(1 + self.count)
 

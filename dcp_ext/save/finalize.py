@@ -102,7 +102,7 @@ def finalize_metadata(
 
 
 def _locate_in_dict(metadata: Metadata, results: Sequence[WriteResult], manifest: Manifest) -> None:
-    """For results that a subclass has handled, which may be of its own classes."""
+    """Fills a plain `storage_data` from results that a subclass has handled or made."""
     locations = metadata.storage_data = {result.index: result.storage_data for result in results}
     written = {(index.fqn, index.offset) for index in locations}
     planned = RowNumbers(metadata.state_dict_metadata)

@@ -13,7 +13,7 @@ import torch
 
 from dcp_ext.engine.resources import fair_share
 from dcp_ext.errors import CheckpointError, some_of
-from dcp_ext.save.staging import Copy, copy_now
+from dcp_ext.save.staging import TensorCopy, copy_now
 from dcp_ext.tensors.buffers import MiB
 from dcp_ext.tensors.views import memory_of
 from dcp_ext.threads import side_by_side
@@ -42,14 +42,14 @@ def can_overlap(tensor: torch.Tensor) -> bool:
 class OverlappedCopies:
     """Made on training's thread, where it takes the sums. Another calls `copy`, then `check`."""
 
-    def __init__(self, copies: Sequence[Copy]) -> None:
+    def __init__(self, copies: Sequence[TensorCopy]) -> None:
         self._deferred: list[_Deferred] = []
         self._copied: list[_Deferred] = []
         ends = []
         for key, *tensors in copies:
             source, target = (each.detach().view(-1).view(torch.uint8) for each in tensors)
             size = len(source) - len(source) % _ROW
-            ends += [Copy(key, source[size:], target[size:])] if len(source) > size else []
+            ends += [TensorCopy(key, source[size:], target[size:])] if len(source) > size else []
             source, target = (
                 t[:size].view(torch.int64).view(-1, _ROW // 8) for t in (source, target)
             )

@@ -54,7 +54,7 @@ class _Header(msgspec.Struct, array_like=True):
 
 
 class PeerCopies:
-    """One rank's part. If it fails in any way, it must `abort`, since the others wait for it."""
+    """One rank's part in the copying. If it fails, it must `abort`, since the others wait."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class PeerCopies:
         self._failure = FirstFailure()
 
     def make(self, files: Sequence[FileRecord], first_number: int, *, is_first_here: bool) -> None:
-        """`is_first_here` holds for one rank in each directory but the coordinator's."""
+        """Sends and takes copies. One rank `is_first_here` in each other node's directory."""
         if links := self._link(first_number, is_first_here):
             self._connection = Connection(
                 self._rank, self._size, {*links.receivers, *links.senders}
@@ -101,7 +101,7 @@ class PeerCopies:
         self._channel.leave(self._size)
 
     def _link(self, first_number: int, is_first_here: bool) -> Links | None:
-        """Ranks share a directory if they see the same ranks' files, once all are written."""
+        """Finds this rank's links. Ranks that see the same ranks' files share a directory."""
         channel, ranks, timeout = self._channel, range(self._size), self._timeout
         channel.give("written", self._rank, is_first_here)
         if self._rank == 0:
@@ -125,7 +125,7 @@ class PeerCopies:
         return links
 
     def _pass(self, files: Sequence[FileRecord], links: Links, peers: Peers) -> None:
-        """In a round, a rank sends one message and takes one of each sender. So none is stuck.
+        """Sends one message and takes one of each sender in each round, so that none is stuck.
 
         A rank that fails keeps to that, since gloo may miss a hang-up in the middle of a message.
         """

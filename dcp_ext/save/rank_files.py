@@ -5,7 +5,8 @@ Nothing here talks to another rank, so a background process can do it too.
 
 import functools
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -16,7 +17,7 @@ from dcp_ext.audit import records
 from dcp_ext.audit.operation import progress_bar
 from dcp_ext.compat.workarounds import CopyIndex, ScatteredData
 from dcp_ext.engine.pipeline import Pipeline
-from dcp_ext.errors import warn
+from dcp_ext.errors import CheckpointError, StorageError, warn
 from dcp_ext.format import names
 from dcp_ext.format.index import Row
 from dcp_ext.format.manifest import RunStep
@@ -40,7 +41,7 @@ from dcp_ext.save.data_files import (
     total_size,
     write_files,
 )
-from dcp_ext.save.mirror import Mirror
+from dcp_ext.tensors.buffers import Bytes
 
 _MOST_REWRITES = 4
 
@@ -119,6 +120,53 @@ class RankOutput(NamedTuple):
     base: str | None  # the name of the base, if it has written a delta
     base_bytes: int
     retries: int
+
+
+class Mirror:
+    """A save's second directory, whose failure is raised only after the first has committed."""
+
+    def __init__(self, url: str, open_directory: Callable[[], Directory]) -> None:
+        self.url = url
+        self.failure: CheckpointError | None = None
+        with self.noting_failure():
+            self.directory = open_directory()
+            self.directory.prepare()
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            self.failure = self.failure or error.with_traceback(None)
+
+    def beside(self, first: Appender, name: str, expected_size: int) -> Appender:
+        if not self.failure:
+            with self.noting_failure():
+                return _Tee(first, self.directory.create(name, expected_size), self)
+        return first
+
+
+class _Tee:
+    def __init__(self, first: Appender, second: Appender, mirror: Mirror) -> None:
+        self._first, self._second, self._mirror = first, second, mirror
+
+    def write(self, parts: Sequence[Bytes]) -> None:
+        self._first.write(parts)
+        if not self._mirror.failure:
+            with self._mirror.noting_failure():
+                self._second.write(parts)
+
+    def close(self) -> None:
+        self._first.close()
+        if not self._mirror.failure:
+            with self._mirror.noting_failure():
+                self._second.close()
+        if self._mirror.failure:
+            self._second.discard()
+
+    def discard(self) -> None:
+        self._first.discard()
+        self._second.discard()
 
 
 class RankFiles:

@@ -33,7 +33,7 @@ _FAULTED_AT_ONCE = 64 * MiB
 
 
 class Slab:
-    """It is freed with the last array or tensor that was made from it."""
+    """The memory of a snapshot. It is freed with the last array or tensor made from it."""
 
     def __init__(self, size: int, *, is_shared: bool, pinned_for: torch.device | None) -> None:
         self.size, self.kind = size, (is_shared, pinned_for)
@@ -62,13 +62,13 @@ class Slab:
         return self._lent is not None and self._lent() is not None
 
     def lend(self) -> Bytes:
-        """Until nothing refers to the result, or to any part of it."""
+        """The memory, which counts as lent until nothing refers to any part of it."""
         self._lent = weakref.ref(lent := np.asarray(self))
         return lent
 
 
 def tensor_at(memory: Bytes, offset: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
-    """It has a storage of its own, or `torch.save` would take the whole slab along."""
+    """A tensor in `memory` with a storage of its own, or `torch.save` would take all along."""
     if not shape.numel():
         return torch.empty(shape, dtype=dtype, device="cpu")
     data = memory[offset : offset + shape.numel() * dtype.itemsize]
@@ -80,7 +80,7 @@ def can_pin(device: torch.device) -> bool:
 
 
 def _mapping_to_pin(size: int) -> mmap.mmap:
-    """CUDA pins huge pages far faster, and only a private mapping gets those."""
+    """A private mapping, since only that gets huge pages, which CUDA pins far faster."""
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     mapping.madvise(mmap.MADV_DONTFORK)  # A fork would copy all of it, since it is pinned.
     with suppress(OSError):  # The kernel may have none.
@@ -112,7 +112,7 @@ def _release(memory: torch.Tensor, pinned_for: torch.device | None, owner: int) 
 
 
 def _call_cuda(device: torch.device, name: str, *arguments: int) -> int:
-    """On a thread, since CUDA would report a failure again at its thread's next kernel."""
+    """Calls CUDA on a new thread, since it reports a failure again at a thread's next kernel."""
 
     @beside_graph_capture()
     def call() -> int:
@@ -123,7 +123,7 @@ def _call_cuda(device: torch.device, name: str, *arguments: int) -> int:
 
 
 class SharedSnapshot(dict[str, Any]):
-    """One in a shared slab. It goes to another process at the cost of one file descriptor."""
+    """A snapshot in a shared slab, which reaches another process by one file descriptor."""
 
     def __init__(self, snapshot: dict[str, Any], slab: Slab) -> None:
         super().__init__(snapshot)
@@ -147,7 +147,7 @@ class _Pickler(pickle.Pickler):
         return None
 
     def reducer_override(self, value: object) -> Any:
-        """A copy's index would turn into its alias, as it must on its way to the coordinator."""
+        """Keeps a copy's index whole, which otherwise turns into its alias when pickled."""
         if not isinstance(value, CopyIndex):
             return NotImplemented
         return CopyIndex, (MetadataIndex(value.fqn, value.offset, value.index), value.alias)

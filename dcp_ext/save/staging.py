@@ -30,7 +30,7 @@ _IMMUTABLE = (str, bytes, int, float, bool, type(None))
 _members = members_if(lambda each: type(each) in (list, tuple) or isinstance(each, Mapping))
 
 
-class Copy(NamedTuple):
+class TensorCopy(NamedTuple):
     """A live tensor, and its place in the slab."""
 
     key: str
@@ -38,7 +38,7 @@ class Copy(NamedTuple):
     target: torch.Tensor
 
 
-def copy_now(copies: Sequence[Copy]) -> None:
+def copy_now(copies: Sequence[TensorCopy]) -> None:
     """Returns when the copies are made. It waits only for each device's current stream."""
     try:
         for _, source, target in copies:
@@ -120,7 +120,7 @@ class Copier:
     """Gives each value its stand-in in a snapshot. Tensors are filled once `copies` are made."""
 
     def __init__(self, memory: Bytes, *, keeps_ties: bool) -> None:
-        self.copies: list[Copy] = []
+        self.copies: list[TensorCopy] = []
         self._memory, self._used, self._keeps_ties = memory, 0, keeps_ties
         self._staged: dict[Hashable, torch.Tensor] = {}  # so that tied tensors stay tied
         self._key = ""
@@ -146,7 +146,7 @@ class Copier:
             return self._staged[same]
         staged = tensor_at(self._memory, self._used, tensor.dtype, tensor.shape)
         self._used += _padded(tensor)
-        self.copies.append(Copy(self._key, tensor, staged))
+        self.copies.append(TensorCopy(self._key, tensor, staged))
         if same:
             self._staged[same] = staged
         return staged
