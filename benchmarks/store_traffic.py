@@ -6,7 +6,7 @@ The ranks run the real protocol, and the nodes really connect by gloo. Only the 
 import resource
 import threading
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -14,9 +14,9 @@ import numpy as np
 import torch.distributed as dist
 
 from dcp_ext.distributed import gloo
-from dcp_ext.distributed.store import StoreChannel
 from dcp_ext.format import names
 from dcp_ext.save.commit import OtherDirectories
+from dcp_ext.threads import Call
 
 RANKS_PER_NODE = 8
 _PATIENCE = 600.0  # All nodes share this process's cores.
@@ -85,6 +85,12 @@ class _Node:
         pass
 
 
+def _at_once(request: Callable[[], Any]) -> Call[Any]:
+    call = Call(request)
+    call.run()
+    return call
+
+
 def commit_traffic(ranks: int, metadata_size: int) -> Traffic:
     """Metadata that goes past the Store is cut to what still does, or no memory would hold it."""
     nodes = -(-ranks // RANKS_PER_NODE)
@@ -96,7 +102,7 @@ def commit_traffic(ranks: int, metadata_size: int) -> Traffic:
     with (
         mock.patch("dcp_ext.distributed.store.default_store", return_value=store),
         # A request has a thread of its own in case the Store freezes, which this one cannot.
-        mock.patch.object(StoreChannel, "_ask", lambda _, request, *arguments: request(*arguments)),
+        mock.patch("dcp_ext.distributed.store.in_background", _at_once),
         mock.patch.object(gloo, "DEFAULT_TIMEOUT", _PATIENCE),
         mock.patch.dict("os.environ", GLOO_SOCKET_IFNAME="lo"),
     ):
