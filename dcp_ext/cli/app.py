@@ -5,15 +5,15 @@ from typing import Annotated
 import typer
 
 from dcp_ext.cli.audit import audit
-from dcp_ext.cli.checkpoints import diff, inspect, plan, verify
-from dcp_ext.cli.convert import convert
+from dcp_ext.cli.checkpoints import convert, diff, inspect, plan, verify
 from dcp_ext.cli.doctor import doctor
 from dcp_ext.cli.runs import cp, ls, prune
+from dcp_ext.cli.terminal import failing_briefly
 from dcp_ext.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (ls, inspect, verify, diff, convert, cp, prune, plan, audit, doctor):
-    app.command()(command)
+    app.command()(failing_briefly()(command))
 
 
 def _print_version(is_given: bool) -> None:

@@ -8,7 +8,6 @@ from dcp_ext.cli import terminal
 from dcp_ext.cli.terminal import say, styled
 from dcp_ext.fs.secrets import redact_url
 from dcp_ext.tools.audit import findings as tables
-from dcp_ext.tools.audit.history import summarise
 from dcp_ext.tools.audit.summary import OperationSummary, Summary
 from dcp_ext.tools.text import counted, human_size, human_time, moment
 
@@ -16,7 +15,6 @@ _LEVEL_STYLES = {"problem": "bold red", "warning": "yellow", "note": "green"}
 _OUTCOME_STYLES = {"committed": "green", "loaded": "green", "failed": "bold red"}
 
 
-@terminal.command
 def audit(
     logs: Annotated[
         list[str],
@@ -39,6 +37,7 @@ def audit(
 ) -> None:
     """Show who read what from whom and why, what was slow, and what failed."""
     # fsspec, numpy and Jinja2 would slow down every --help.
+    from dcp_ext.tools.audit.history import summarise
     from dcp_ext.tools.audit.log_files import LOG_SUFFIX, LogFiles
     from dcp_ext.tools.audit.page import render_page
 

@@ -1,15 +1,17 @@
-"""The commands that look into a checkpoint: `inspect`, `verify`, `diff` and `plan`."""
+"""The commands for one checkpoint: `inspect`, `verify`, `diff`, `plan` and `convert`."""
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from enum import Enum
+from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
 from dcp_ext.cli import terminal
-from dcp_ext.cli.terminal import Exclude, Include, StripPrefix, TrustPickle, say, styled
-from dcp_ext.errors import some_of
+from dcp_ext.cli.terminal import say, styled
+from dcp_ext.errors import some_of, warn
 from dcp_ext.tools.text import counted, human_size, moment
 
 if TYPE_CHECKING:
@@ -20,9 +22,24 @@ if TYPE_CHECKING:
 
 _MOST_FILES_NAMED = 3
 _SOURCE_HELP = "A checkpoint, a .safetensors or a .pt file."
+_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+Include: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Only the keys that match, or lie below one; repeatable."),
+]
+Exclude: TypeAlias = Annotated[
+    list[str] | None, typer.Option(metavar="GLOB", help="Leave these keys out; repeatable.")
+]
+StripPrefix: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PREFIX", help="Remove this from the keys that have it; repeatable."),
+]
+TrustPickle: TypeAlias = Annotated[
+    bool, typer.Option("--trust-pickle", help="Unpickle any class, which may run its code.")
+]
 
 
-@terminal.command
 def inspect(
     checkpoint: Annotated[str, typer.Argument(metavar="CKPT", help=_SOURCE_HELP)],
     globs: Annotated[
@@ -100,9 +117,8 @@ def _tree_rows(
 def _key_cells(key: "KeyDescription") -> list[object]:
     sharding = []
     if key.shards > 1:
-        is_grid = sum(ways > 1 for ways in key.grid or ()) == 1
         dims = [str(dim) for dim, ways in enumerate(key.grid or ()) if ways > 1]
-        along = f" on dim{'' if is_grid else 's'} {', '.join(dims)}" if dims else ""
+        along = f" on dim{'s' * (len(dims) > 1)} {', '.join(dims)}" if dims else ""
         sharding.append(f"{key.shards} shards{along}")
     if key.copies > 1:
         sharding.append(f"{key.copies} ranks' own" if key.per_rank else f"{key.copies} copies")
@@ -126,7 +142,6 @@ def _print_files(of: "Inspection") -> None:
     terminal.print_table(["rank", "files", "size"], rows, right={"rank", "size"})
 
 
-@terminal.command
 def verify(
     paths: Annotated[
         list[str],
@@ -175,7 +190,6 @@ def _print_verification(result: "Verification") -> None:
         say(styled(f"Not finite: {counted(len(result.non_finite), 'tensor')}.", "bold red"))
 
 
-@terminal.command
 def diff(
     a: Annotated[str, typer.Argument(metavar="A", help=_SOURCE_HELP)],
     b: Annotated[str, typer.Argument(metavar="B", help=_SOURCE_HELP)],
@@ -224,7 +238,6 @@ def _difference_cells(of: "KeyDifference") -> list[object]:
     ]
 
 
-@terminal.command
 def plan(
     checkpoint: Annotated[str, typer.Argument(metavar="CKPT", help="Only its metadata is read.")],
     rank: Annotated[
@@ -257,3 +270,118 @@ def _print_plan(result: "LoadPlan") -> None:
     total = human_size(sum(each.read_bytes for each in result.ranks))
     ranks = counted(result.world_size, "rank")
     say(f"{total} from storage for {ranks}. Each also needs {some_of(result.metadata)}.")
+
+
+class _Format(str, Enum):
+    """The choices of `--format`."""
+
+    hf = "hf"
+
+
+class _Float(str, Enum):
+    """The choices of `--dtype`."""
+
+    bfloat16, float16, float32, float64 = "bfloat16", "float16", "float32", "float64"
+
+
+def convert(
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SRC", help="A file, a checkpoint, a run, or its nodes' directories."
+        ),
+    ],
+    destination: Annotated[
+        str, typer.Argument(metavar="DST", help="A .safetensors or .pt file, or else a checkpoint.")
+    ],
+    compress: Annotated[
+        bool, typer.Option("--compress", help="Compress the checkpoint, which stock cannot read.")
+    ] = False,
+    to_format: Annotated[
+        _Format | None, typer.Option("--format", help="Make DST a Hugging Face model directory.")
+    ] = None,
+    step: Annotated[
+        str | None,
+        typer.Option(metavar="WHICH", help="Of a run: latest (the default), best, or a number."),
+    ] = None,
+    assets_from: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="A model directory to copy the tokenizer and such from."),
+    ] = None,
+    dtype: Annotated[_Float | None, typer.Option(help="Cast floats to this.")] = None,
+    include: Include = None,
+    exclude: Exclude = None,
+    strip_prefix: StripPrefix = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OLD=NEW", help="Replace this prefix of the keys; repeatable."),
+    ] = None,
+    max_shard_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Split safetensors past this size; by default 5GB."),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace DST if it exists.")
+    ] = False,
+    trust_pickle: TrustPickle = False,
+    as_json: terminal.JsonFlag = False,
+    storage_option: terminal.StorageOptions = None,
+) -> None:
+    """Convert between compressed and stock checkpoints, models, safetensors and .pt files."""
+    from dcp_ext.full_state.single_file import DEFAULT_SHARD_SIZE, SingleFile, kind_of
+    from dcp_ext.tensors.views import DTYPES
+    from dcp_ext.tools.contents import open_source
+    from dcp_ext.tools.conversion import Converter, open_destination
+    from dcp_ext.tools.keys import Selection
+    from dcp_ext.tools.runs import open_step
+
+    if to_format and kind_of(destination):
+        raise ValueError("--format hf writes a directory, and DST has a file's suffix.")
+    if compress and (to_format or kind_of(destination)):
+        raise ValueError("--compress is for checkpoints, and DST is a single file or a model.")
+    if max_shard_size and not (to_format or kind_of(destination) == "safetensors"):
+        raise ValueError("--max-shard-size is for --format hf, or a DST that ends in .safetensors.")
+    if assets_from is not None and not (to_format and assets_from):
+        raise ValueError("--assets-from names a model directory, and is for --format hf.")
+    shard_size = _parse_size(max_shard_size) if max_shard_size else DEFAULT_SHARD_SIZE
+    options = terminal.parse_storage_options(storage_option)
+    selection = Selection(
+        include or (), exclude or (), strip_prefix or (), [*map(_parse_rename, rename or ())]
+    )
+    source = open_step(sources, step, options) or open_source(sources, options)
+    target = open_destination(
+        destination, source, options, as_model=bool(to_format), overwrite=overwrite
+    )
+    cast, progress = DTYPES[dtype.value] if dtype else None, terminal.progress("Converting")
+    converter = Converter(source, selection, progress, dtype=cast, trust_pickle=trust_pickle)
+    if not isinstance(target, SingleFile):
+        result = converter.to_checkpoint(destination, options, compress=compress)
+    elif target.kind == "pt":
+        result = converter.to_torch_file(target)
+    else:
+        result = converter.to_safetensors(target, shard_size, assets_from)
+    if dropped := result.dropped_keys:
+        is_tree = result.format == "pt"
+        cause = "The ranks' containers differ" if is_tree else "Safetensors hold only tensors"
+        warn(f"{cause}, so these were dropped: {some_of(dropped)}.")
+    if per_rank := result.lowest_rank_only:
+        warn(f"{some_of(per_rank)} were saved per rank. All but the lowest rank's were dropped.")
+    kind = "checkpoint" if result.format == "dcp_ext" else f"{result.format} file"
+    where = f"to the {'model directory' if to_format else kind} {result.path}"
+    text = f"Wrote {counted(result.keys, 'key')}, {human_size(result.stored_bytes)}, {where}"
+    terminal.report(result, lambda _: say(text), as_json)
+
+
+def _parse_rename(text: str) -> tuple[str, str]:
+    old, equals, new = text.partition("=")
+    if not equals:
+        raise ValueError(f"--rename takes OLD=NEW, such as net.backbone=model, not {text!r}.")
+    return old, new
+
+
+def _parse_size(text: str) -> int:
+    if match := _SIZE.fullmatch(text.strip()):
+        power = " kmgt".index((match[2] or " ").lower())
+        if size := int(float(match[1]) * (1024 if match[3] else 1000) ** power):
+            return size
+    raise ValueError(f"--max-shard-size takes a size such as 500MB or 2GiB, not {text!r}.")

@@ -16,7 +16,6 @@ from dcp_ext.errors import CheckpointError, logger
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
 
 
-@terminal.command
 def doctor(
     path: Annotated[
         str, typer.Argument(metavar="PATH_OR_URL", help="Where the checkpoints are to go.")

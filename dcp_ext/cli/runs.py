@@ -17,7 +17,6 @@ _MARKS = ("best", "pinned", "refused", "base_only", "not_finite", "last_finite")
 _STYLES = {"committed": "green", "unfinished": "yellow", "damaged": "bold red"}
 
 
-@terminal.command
 def ls(
     run: Annotated[str, typer.Argument(metavar="RUN", help="The directory or URL of the steps.")],
     as_json: terminal.JsonFlag = False,
@@ -59,7 +58,6 @@ def _step_cells(step: "ListedStep") -> list[object]:
     ]
 
 
-@terminal.command
 def cp(
     sources: Annotated[
         list[str],
@@ -87,7 +85,6 @@ def _print_copies(result: "Copying") -> None:
         say("" if each.step is None else f"step {each.step} ", outcome, details, size)
 
 
-@terminal.command
 def prune(
     runs: Annotated[
         list[str], typer.Argument(metavar="RUN...", help="A run, or all its nodes' directories.")

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any, ParamSpec, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
 import typer
@@ -22,7 +22,6 @@ from dcp_ext.errors import CheckpointError, CorruptCheckpointError
 from dcp_ext.fs.secrets import redact_urls
 from dcp_ext.tools.text import Progress, printable
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 FOUND = 1  # damage or a difference
@@ -30,20 +29,6 @@ COULD_NOT_RUN = 2
 
 _UNLIMITED_WIDTH = 1 << 16
 
-Include: TypeAlias = Annotated[
-    list[str] | None,
-    typer.Option(metavar="GLOB", help="Only the keys that match, or lie below one; repeatable."),
-]
-Exclude: TypeAlias = Annotated[
-    list[str] | None, typer.Option(metavar="GLOB", help="Leave these keys out; repeatable.")
-]
-StripPrefix: TypeAlias = Annotated[
-    list[str] | None,
-    typer.Option(metavar="PREFIX", help="Remove this from the keys that have it; repeatable."),
-]
-TrustPickle: TypeAlias = Annotated[
-    bool, typer.Option("--trust-pickle", help="Unpickle any class, which may run its code.")
-]
 JsonFlag: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 StorageOptions: TypeAlias = Annotated[
     list[str] | None,
@@ -125,27 +110,18 @@ def report(result: T, print_text: Callable[[T], None], as_json: bool, found: obj
         raise typer.Exit(FOUND)
 
 
-def command(function: Callable[P, None]) -> Callable[P, None]:
+@contextmanager
+def failing_briefly() -> Iterator[None]:
     """Wraps a command, so that each warning or failure is one line, and sets the exit code."""
-
-    @functools.wraps(function)
-    def run(*args: P.args, **kwargs: P.kwargs) -> None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal takes any key.
-        with _failing_briefly(), warnings.catch_warnings():
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal takes any key.
+    try:
+        with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain("warning", "yellow", message)
             try:
-                function(*args, **kwargs)
+                yield
             finally:
                 sys.stdout.flush()
-
-    return run
-
-
-@contextmanager
-def _failing_briefly() -> Iterator[None]:
-    try:
-        yield
     except (typer.Exit, typer.Abort, typer.BadParameter):
         raise
     except BrokenPipeError:  # as under `| head`; the flush at exit must not fail again

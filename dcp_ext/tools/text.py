@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from datetime import datetime
 from typing import TypeAlias
 
-# Given a total of bytes, opens a bar, and yields the function that moves it on.
-Progress: TypeAlias = Callable[[int], AbstractContextManager[Callable[[int], None]]]
+Advance: TypeAlias = Callable[[int], None]  # moves a bar on by a number of bytes
+Progress: TypeAlias = Callable[[int], AbstractContextManager[Advance]]  # opens one for a total
 
 
 def printable(text: object) -> str:

@@ -1,4 +1,4 @@
-"""`verify`: reads every file from end to end, and notes all its damage."""
+"""`verify`: reads every file from end to end, and notes all damage, NaN and infinity."""
 
 import errno
 import functools
@@ -7,10 +7,11 @@ import os
 import threading
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, cast
 
 import msgspec
+import torch
 
 from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.engine.pipeline import Pipeline, Worker
@@ -34,13 +35,22 @@ from dcp_ext.full_state.single_file import SingleFile
 from dcp_ext.load.item_reader import ItemReader, budget_for
 from dcp_ext.run.pruning import WholeRun
 from dcp_ext.run.run_files import RECORD
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, checksum, empty_bytes
+from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, MiB, as_bytes, checksum, empty_bytes
+from dcp_ext.tensors.tree import LazyTensor
+from dcp_ext.tensors.views import DTYPE_NAMES, is_dense
 from dcp_ext.tools.checkpoint import Checkpoint, check_record, is_run, open_directories
-from dcp_ext.tools.contents import open_source, single_file_among
-from dcp_ext.tools.non_finite import NonFinite, non_finite_in
-from dcp_ext.tools.text import Progress, counted
+from dcp_ext.tools.contents import (
+    ChunkedTensor,
+    Openable,
+    Value,
+    contents_of,
+    open_source,
+    single_file_among,
+)
+from dcp_ext.tools.text import Advance, Progress, counted
 
 _ZIP_END, _ZIP_END_SIZE = b"PK\x05\x06", 22
+_AT_ONCE = 4 * MiB  # elements
 
 
 class Damage(msgspec.Struct):
@@ -50,6 +60,15 @@ class Damage(msgspec.Struct):
     problem: str
     keys: list[str] = []
     offset: int | None = None
+
+
+class NonFinite(msgspec.Struct):
+    """How many elements of a tensor are NaN, and how many are infinite."""
+
+    key: str
+    nan: int
+    infinite: int
+    step: int | None = None
 
 
 class Verification(msgspec.Struct, kw_only=True):
@@ -65,9 +84,9 @@ class Verification(msgspec.Struct, kw_only=True):
     steps: dict[int, bool] | None = None  # of a run: whether each is sound
     non_finite: list[NonFinite] | None = None  # if they were looked for
 
-    def add(self, damage: Damage) -> None:
-        self.sound = False
-        self.damage.append(damage)
+    def add(self, *damage: Damage) -> None:
+        self.damage += damage
+        self.sound = not self.damage
 
 
 def verify_paths(
@@ -87,7 +106,7 @@ def verify_paths(
     else:
         result = verify(open_directories(paths, options), progress)
     if finite and result.sound:
-        result.non_finite = non_finite_in(open_source(paths, options), trust_pickle=trust_pickle)
+        result.non_finite = _non_finite_in(open_source(paths, options), trust_pickle, step=None)
     return result
 
 
@@ -149,8 +168,7 @@ def _verify_run(roots: Sequence[Directory], progress: Progress, finite: bool) ->
         result.files += own.files
         result.checked_bytes += own.checked_bytes
         result.notes += (f"Step {step}: {note}" for note in own.notes)
-        for damage in own.damage:
-            result.add(damage)
+        result.add(*own.damage)
     return result
 
 
@@ -165,7 +183,7 @@ def _verify_step(
     try:
         result = verify(folders, progress)
         if finite and result.sound:
-            result.non_finite = non_finite_in(Checkpoint(folders), step=step)
+            result.non_finite = _non_finite_in(Checkpoint(folders), trust_pickle=False, step=step)
     except (CorruptCheckpointError, FileNotFoundError):
         if not whole.has_changed(step):
             raise
@@ -185,9 +203,9 @@ def verify(directories: Sequence[Directory], progress: Progress) -> Verification
         if result.sound:
             result.add(Damage(directories[0].url_of(names.METADATA), str(error)))
         result.notes.append("Without sound metadata, the data files cannot be checked.")
-        _check_records(directories, None, result)
+        result.add(*_damaged_records(directories, None))
         return result
-    _check_records(directories, checkpoint.catalog.manifest, result)
+    result.add(*_damaged_records(directories, checkpoint.catalog.manifest))
     _check_files(checkpoint, result, progress)
     if checkpoint.catalog.bases and result.sound:
         _check_rebuilt(checkpoint, result, progress)
@@ -219,14 +237,12 @@ def _check_metadata(directory: Directory, present: list[str], result: Verificati
             result.checked_bytes += directory.size(name) or 0
 
 
-def _check_records(
-    directories: Sequence[Directory], manifest: Manifest | None, result: Verification
-) -> None:
-    for directory in directories:
+def _damaged_records(folders: Sequence[Directory], manifest: Manifest | None) -> Iterator[Damage]:
+    for folder in folders:
         try:
-            check_record(directory, manifest)
+            check_record(folder, manifest)
         except CorruptCheckpointError as error:
-            result.add(Damage(directory.url_of(RECORD), str(error)))
+            yield Damage(folder.url_of(RECORD), str(error))
 
 
 def _check_files(checkpoint: Checkpoint, result: Verification, progress: Progress) -> None:
@@ -276,12 +292,11 @@ def _run_checks(
         Pipeline(budget_for([directory for directory, _, _ in found])) as pipeline,
     ):
         for directory, name, size in found:
-            checks.append(FileCheck(directory, name, catalog.by_file[name], advance))
-            checks[-1].submit(size, catalog.record_of(name), pipeline)
+            checks.append(FileCheck(directory, name, catalog, advance))
+            checks[-1].submit(size, pipeline)
     for check in checks:
         result.checked_bytes += check.checked_bytes
-        for damage in sorted(check.damage, key=lambda each: each.offset or 0):
-            result.add(damage)
+        result.add(*sorted(check.damage, key=lambda each: each.offset or 0))
     if unchecked := sorted({key for check in checks for key in check.unchecked_keys}):
         count = counted(len(unchecked), "key")
         result.notes.append(f"No CRC was saved for {count}: {some_of(unchecked)}.")
@@ -290,13 +305,7 @@ def _run_checks(
 class FileCheck:
     """Checks one file. To the read loop it is a file that notes damage and goes on."""
 
-    def __init__(
-        self,
-        directory: Directory,
-        name: str,
-        pieces: Sequence[ItemCopy],
-        advance: Callable[[int], None],
-    ) -> None:
+    def __init__(self, directory: Directory, name: str, catalog: Catalog, advance: Advance) -> None:
         self.damage: list[Damage] = []
         self.checked_bytes = 0
         self.unchecked_keys: set[str] = set()  # stored without a CRC
@@ -304,18 +313,20 @@ class FileCheck:
         self.is_local = directory.is_local
         self._advance = advance
         self._lock = threading.Lock()
-        self._pieces = pieces
+        self._pieces, self._record = catalog.by_file[name], catalog.record_of(name)
         self._by_address: dict[ItemAddress, list[ItemCopy]] = defaultdict(list)
-        for piece in pieces:
+        for piece in self._pieces:
             self._by_address[address_of(piece.location)].append(piece)
 
-    def submit(self, size: int, record: FileRecord | RawFile | None, pipeline: Pipeline) -> None:
-        if isinstance(record, RawFile):
-            self._submit_tensors(record, pipeline)
-        elif record:
-            self._submit_blocks(size, record, pipeline)
+    def submit(self, size: int, pipeline: Pipeline) -> None:
+        queue = ReadQueue(pipeline)
+        if isinstance(self._record, RawFile):
+            self._queue_tensors(self._record, queue)
+        elif self._record:
+            self._queue_blocks(size, self._record, queue)
         else:
             self._submit_archives(size, pipeline)
+        queue.flush()
         pipeline.then(self._reader.close)
 
     def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
@@ -350,7 +361,7 @@ class FileCheck:
             return False
         return True
 
-    def _submit_blocks(self, size: int, record: FileRecord, pipeline: Pipeline) -> None:
+    def _queue_blocks(self, size: int, record: FileRecord, queue: ReadQueue) -> None:
         """Checks the size and the footer of one of our files, and queues all its blocks."""
         if size != record.size:
             self._note(f"it has {size} bytes, not {record.size}", self._pieces, None)
@@ -368,19 +379,15 @@ class FileCheck:
             self._note(str(error), self._pieces, record.footer_offset)
             return
         self._count(record.footer_size)
-        queue = ReadQueue(pipeline)
         for item in records.values():  # also one that no key uses
             location = StorageInfo(record.name, item.offset, item.stored_size, record.transforms)
             queue.read(self, Sink(), from_record("", location, item).blocks)
-        queue.flush()
 
-    def _submit_tensors(self, file: RawFile, pipeline: Pipeline) -> None:
+    def _queue_tensors(self, file: RawFile, queue: ReadQueue) -> None:
         self._count(min(file.tensors, default=file.size))  # the header, which has been checked
-        queue = ReadQueue(pipeline)
         for offset, (layout, _) in file.tensors.items():
             item = raw_tensor("", StorageInfo("", offset, layout.size), file, BLOCK_SIZE)
             queue.read(self, Sink(), item.blocks)
-        queue.flush()
 
     def _submit_archives(self, size: int, pipeline: Pipeline) -> None:
         if lost := [piece for piece in self._pieces if piece.end > size]:
@@ -461,3 +468,39 @@ def _window(read: Callable[[int, Sequence[Bytes]], bool], start: int, size: int)
         raw.readinto(content := bytearray(size))
         return io.BytesIO(content)
     return cast(IO[bytes], io.BufferedReader(raw, 4 * BLOCK_SIZE))
+
+
+def _non_finite_in(source: Openable, trust_pickle: bool, step: int | None) -> list[NonFinite]:
+    """Returns the tensors that hold NaN or infinity. `step` only labels them."""
+    contents, found = contents_of(source, trust_pickle=trust_pickle), []
+    for key, first in contents.values.items():
+        entry = NonFinite(key, 0, 0, step)
+        for value in contents.per_rank.get(key, {0: first}).values():
+            for tensor in _float_tensors(value):
+                _count_non_finite(tensor, entry)
+        if entry.nan or entry.infinite:
+            found.append(entry)
+    return found
+
+
+def _float_tensors(value: Value) -> list[torch.Tensor]:
+    """Reads a value's float tensors. It unpickles nothing, so it misses those in a pickle."""
+    if isinstance(value, LazyTensor):
+        if not _is_float(value.dtype):
+            return []
+        parts = value.stored() if isinstance(value, ChunkedTensor) else [value.read()]
+    else:
+        parts = [value.stored()]
+    return [p for p in parts if isinstance(p, torch.Tensor) and is_dense(p) and _is_float(p.dtype)]
+
+
+def _is_float(dtype: torch.dtype) -> bool:
+    """Whether the dtype can hold NaN or infinity, which four-bit floats cannot."""
+    return (dtype.is_floating_point or dtype.is_complex) and "float4" not in DTYPE_NAMES[dtype]
+
+
+def _count_non_finite(tensor: torch.Tensor, entry: NonFinite) -> None:
+    for part in tensor.reshape(-1).split(_AT_ONCE):
+        values = part.float() if part.itemsize == 1 else part  # torch cannot test all 8-bit floats.
+        entry.nan += int(values.isnan().sum())
+        entry.infinite += int(values.isinf().sum())

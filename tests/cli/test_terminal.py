@@ -17,7 +17,7 @@ SPELLED_OUT = r"[red]:smile:\x1b]0;title\x07\x9b2J\u202e\ud800\nnext"
 
 def run(function, *arguments):
     app = typer.Typer()
-    app.command()(terminal.command(function))
+    app.command()(terminal.failing_briefly()(function))
     return CliRunner().invoke(app, arguments)
 
 
@@ -76,8 +76,8 @@ def test_storage_options_are_text_or_json():
 def test_a_closed_pipe_is_neither_a_traceback_nor_damage():
     code = """
 import typer
-from dcp_ext.cli.terminal import command, say
-typer.run(command(lambda: [say("x" * 1000) for _ in range(1000)]))
+from dcp_ext.cli.terminal import failing_briefly, say
+typer.run(failing_briefly()(lambda: [say("x" * 1000) for _ in range(1000)]))
 """
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], **pipes) as process:

@@ -58,13 +58,9 @@ def heat_map(detail: Detail, world_size: int) -> Chart | None:
         return None
     rows = math.ceil(world_size / per_cell)
     columns = max(cell.writer for cell in cells) // per_cell + 1
-    width, height = _HEAT_MAP_SIDE / columns, _row_height(rows, 80)
-    chart = Chart(
-        _HEAT_MAP_SIDE,
-        rows * height,
-        _rank_ticks(columns, per_cell, width),
-        _rank_ticks(rows, per_cell, height),
-    )
+    width, height = _HEAT_MAP_SIDE / columns, min(_HEAT_MAP_SIDE / rows, 80)
+    x_ticks, y_ticks = _rank_ticks(columns, per_cell, width), _rank_ticks(rows, per_cell, height)
+    chart = Chart(_HEAT_MAP_SIDE, rows * height, x_ticks, y_ticks)
     largest = max(max(_sizes(cell)) for cell in cells)
     marks_foreign = height < 12 and sum(cell.foreign_bytes > 0 for cell in cells) <= _MOST_MARKED
     for cell in cells:
@@ -74,18 +70,12 @@ def heat_map(detail: Detail, world_size: int) -> Chart | None:
         where = f"{_ranks(cell.reader, per_cell)} from {_ranks(cell.writer, per_cell)}"
         amounts = ", ".join(f"{human_size(size)} {_READS[each]}" for each, size in sizes.items())
         chart.legend[_READS[style]] = style
-        chart.boxes.append(
-            Rectangle(
-                cell.writer // per_cell * width,
-                cell.reader // per_cell * height,
-                width,
-                height,
-                f"{style} marked" if marks_foreign and cell.foreign_bytes else style,
-                f"{where}: {amounts}",
-                0.35 + 0.65 * math.sqrt(sizes[style] / largest),
-                human_size(sizes[style]) if max(rows, columns) <= _LABELLED_CELLS_ACROSS else "",
-            )
-        )
+        x, y = cell.writer // per_cell * width, cell.reader // per_cell * height
+        opacity = 0.35 + 0.65 * math.sqrt(sizes[style] / largest)
+        label = human_size(sizes[style]) if max(rows, columns) <= _LABELLED_CELLS_ACROSS else ""
+        classes = f"{style} marked" if marks_foreign and cell.foreign_bytes else style
+        tooltip = f"{where}: {amounts}"
+        chart.boxes.append(Rectangle(x, y, width, height, classes, tooltip, opacity, label))
     return chart
 
 
@@ -96,7 +86,7 @@ def timeline(detail: Detail, world_size: int, *, wide: bool) -> Chart | None:
         return None
     rows = math.ceil(world_size / per_row)
     full_width = _WIDE_TIMELINE_WIDTH if wide else _TIMELINE_WIDTH
-    pitch, scale = _row_height(rows, 40 if wide else 80), full_width / longest
+    pitch, scale = min(_HEAT_MAP_SIDE / rows, 40 if wide else 80), full_width / longest
     time_ticks = [(seconds * scale, human_time(seconds)) for seconds in _round_steps(longest)]
     chart = Chart(
         full_width, rows * pitch, [(0, "0"), *time_ticks], _rank_ticks(rows, per_row, pitch)
@@ -155,10 +145,6 @@ def largest_groups(detail: Detail) -> list[Group]:
     rest = [group for group in detail.groups if group not in shown]
     sums = map(sum, zip(*((g.items, g.raw_bytes, g.stored_bytes) for g in rest), strict=True))
     return [*shown, Group(OTHER_GROUP, *sums)] if rest else shown
-
-
-def _row_height(rows: int, most: float) -> float:
-    return min(most, _HEAT_MAP_SIDE / rows)
 
 
 def _sizes(cell: Cell) -> tuple[int, int, int]:

@@ -143,18 +143,14 @@ def _straggler(operation: OperationSummary, ranks: list[Rank]) -> Iterator[Findi
         is_joint = phase == "plan"
         *others, (seconds, rank) = sorted(times, key=lambda time: time[0], reverse=is_joint)
         usual = statistics.median(time for time, _ in others) if others else seconds
+        who = f"Rank {rank.rank} on {rank.host}"
         if is_joint and _stands_out(usual, seconds, _NOTICEABLE_SECONDS):
-            text = (
-                f"Rank {rank.rank} on {rank.host} came to planning {human_time(usual - seconds)} "
-                "after the others, who waited for it."
-            )
+            late = human_time(usual - seconds)
+            text = f"{who} came to planning {late} after the others, who waited for it."
             yield Finding("warning", "straggler", text)
         elif not is_joint and _stands_out(seconds, usual, _NOTICEABLE_SECONDS):
-            text = (
-                f"Rank {rank.rank} on {rank.host} spent {human_time(seconds)} in its {phase} "
-                f"phase, against a median of {human_time(usual)} on the others."
-            )
-            yield Finding("warning", "straggler", text)
+            text = f"{who} spent {human_time(seconds)} in its {phase} phase"
+            yield Finding("warning", "straggler", _against(text, human_time(usual)))
 
 
 def _imbalance(operation: OperationSummary, ranks: list[Rank]) -> Iterator[Finding]:
@@ -163,11 +159,12 @@ def _imbalance(operation: OperationSummary, ranks: list[Rank]) -> Iterator[Findi
     *others, most = sorted(ranks, key=lambda rank: rank.written_bytes)
     usual = statistics.median(rank.written_bytes for rank in others)
     if _stands_out(most.written_bytes, usual, _NOTICEABLE_BYTES):
-        text = (
-            f"Rank {most.rank} wrote {human_size(most.written_bytes)}, against a median of "
-            f"{human_size(usual)} on the others."
-        )
-        yield Finding("warning", "imbalance", text)
+        text = f"Rank {most.rank} wrote {human_size(most.written_bytes)}"
+        yield Finding("warning", "imbalance", _against(text, human_size(usual)))
+
+
+def _against(text: str, usual: str) -> str:
+    return f"{text}, against a median of {usual} on the others."
 
 
 def _values(operation: OperationSummary, ranks: list[Rank]) -> Iterator[Finding]:
@@ -235,15 +232,15 @@ def rank_table(operation: OperationSummary) -> Table:
         ranks = sorted(ranks, key=lambda rank: rank.gravity, reverse=True)[:_MOST_RANKS]
     amounts = list(_amounts(kind, operation))
     headers = ["rank", "host", "outcome", "time", *amounts]
-    rows = [[str(r.rank), r.host, r.outcome, _time(r), *_amounts(kind, r).values()] for r in ranks]
+    rows = []
+    for rank in ranks:
+        time = "" if rank.outcome == UNFINISHED else human_time(rank.seconds)
+        rows.append([str(rank.rank), rank.host, rank.outcome, time, *_amounts(kind, rank).values()])
+        if kind != "save":
+            rows[-1].append(_sources(rank))
     if kind != "save":
         headers.append("from whom, and why")
-        rows = [[*row, _sources(rank)] for row, rank in zip(rows, ranks, strict=True)]
     return Table(headers, rows, {"rank", "time", *amounts})
-
-
-def _time(rank: Rank) -> str:
-    return "" if rank.outcome == UNFINISHED else human_time(rank.seconds)
 
 
 def _amounts(kind: str, totals: OperationSummary | Rank) -> dict[str, str]:

@@ -11,7 +11,7 @@ import msgspec
 
 from dcp_ext.audit.records import End, File, Key, Record, Start
 from dcp_ext.tools.audit.findings import findings_of
-from dcp_ext.tools.audit.lines import Omissions, parse, start_time
+from dcp_ext.tools.audit.log_files import Omissions, parse, start_time
 from dcp_ext.tools.audit.summary import (
     SUCCESSES,
     UNFINISHED,
@@ -33,7 +33,6 @@ _MOST_SOURCES = 16
 _MOST_GROUPS = 256
 _NUMBER = re.compile(r"\d+")
 
-_SUMMARY_VERSION = 1
 _SAME_OPERATION = timedelta(minutes=1)
 
 
@@ -105,12 +104,8 @@ class RankTally:
                 self._largest[record.writer_rank], source.largest_key = weight, record.key
 
     def add_end(self, record: End) -> None:
-        rank = self.rank
-        rank.outcome, rank.error = record.outcome, record.error
-        rank.seconds, rank.phases = record.seconds, record.phases
-        rank.peer_bytes, rank.retries = record.peer_bytes, record.retries
-        rank.blocked_seconds = record.blocked_seconds
-        rank.base, rank.base_bytes = record.base, record.base_bytes
+        for name in End.__struct_fields__:
+            setattr(self.rank, name, getattr(record, name))
 
     def _source(self, writer: int | None) -> WriterReads:
         return self.sources.get(writer) or self.sources.setdefault(writer, WriterReads(writer))
@@ -274,7 +269,7 @@ class LogTally:
         for operation in _reunited(self._open.values()):
             self._close(operation)
         operations = sorted(self._closed.values(), key=lambda operation: operation.time)
-        return Summary(_SUMMARY_VERSION, self.omissions.sentences(), operations)
+        return Summary(omissions=self.omissions.sentences(), operations=operations)
 
     def _has_ended(self, operation_id: str, rank: int) -> bool:
         operation = self._open.get(operation_id)

@@ -133,9 +133,9 @@ class OperationSummary(Totals):
     base: str | None = None
 
 
-class Summary(msgspec.Struct):
+class Summary(msgspec.Struct, kw_only=True):
     """The whole log."""
 
-    version: int
+    version: int = 1
     omissions: list[str]
     operations: list[OperationSummary]  # oldest first

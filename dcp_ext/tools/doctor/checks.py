@@ -30,7 +30,7 @@ from dcp_ext.fs.secrets import scrub
 from dcp_ext.save.slab import Slab, can_pin
 from dcp_ext.tensors.buffers import MiB, empty_bytes
 from dcp_ext.tools.checkpoint import open_directories
-from dcp_ext.tools.doctor.ranks import RankLostError, Ranks, StepFailedError
+from dcp_ext.tools.doctor.ranks import RankLostError, Ranks, StepFailedError, StorageFailedError
 from dcp_ext.tools.doctor.round_trips import RoundTrips, Timing
 from dcp_ext.tools.text import consecutive, counted, human_size, span
 from dcp_ext.version import __version__
@@ -126,7 +126,8 @@ class Doctor:
         try:
             return check()
         except StepFailedError as error:
-            advice = advice or (_SEE_TO_STORAGE if error.is_storages else _REPORT_IT)
+            is_storages = isinstance(error, StorageFailedError)
+            advice = advice or (_SEE_TO_STORAGE if is_storages else _REPORT_IT)
             return CheckResult("failed", scrub(str(error), str(self._path), self._options), advice)
 
     def _versions(self) -> CheckResult:
@@ -150,9 +151,8 @@ class Doctor:
         detail, figures = f"A rank may open {limit:,} files and sockets.", {"limit": limit}
         # Rank 0 has a socket to every rank.
         if limit < (needed := self._ranks.size + _SPARE_DESCRIPTORS):
-            return CheckResult(
-                "warning", detail, f"Raise `ulimit -n` to {needed} or more.", figures
-            )
+            advice = f"Raise `ulimit -n` to {needed} or more."
+            return CheckResult("warning", detail, advice, figures)
         return CheckResult("ok", detail, figures=figures)
 
     def _memory(self) -> CheckResult:
@@ -174,9 +174,7 @@ class Doctor:
             f"/dev/shm has {human_size(shared)} free, for background_type='process'. "
         )
         if not can_pin(device):
-            return CheckResult(
-                "ok", f"{detail}No CUDA device, so nothing is pinned.", figures=figures
-            )
+            return CheckResult("ok", f"{detail}No CUDA device, so nothing is pinned.", "", figures)
         detail += f"{human_size(_PINNED_SIZE)} could {'' if pins else 'not '}be pinned."
         advice = "" if pins else "Background saves will stall longer. Set `ulimit -l unlimited`."
         return CheckResult("ok" if pins else "warning", detail, advice, figures)
@@ -184,12 +182,10 @@ class Doctor:
     def _gloo(self) -> CheckResult:
         ranks = self._ranks
         if ranks.size == 1:
-            return CheckResult(
-                "ok", "There is one rank. Run it under torchrun to check the network."
-            )
-        connection = Connection(
-            ranks.rank, ranks.size, collective_neighbours(ranks.rank, ranks.size)
-        )
+            detail = "There is one rank. Run it under torchrun to check the network."
+            return CheckResult("ok", detail)
+        neighbours = collective_neighbours(ranks.rank, ranks.size)
+        connection = Connection(ranks.rank, ranks.size, neighbours)
         connect = functools.partial(connection.open, ranks.channel, "all", _TIME_TO_CONNECT)
         try:
             ranks.each(lambda: connect(group_timeout=_TIME_FOR_CHECKS))
@@ -226,9 +222,7 @@ class Doctor:
             [parent] = open_directories([self._path], self._options)
             if isinstance(parent, LocalDirectory):
                 lineage = (parent.path, *parent.path.parents)
-                self._created = [
-                    LocalDirectory(path) for path in lineage if not os.path.lexists(path)
-                ]
+                self._created = [LocalDirectory(p) for p in lineage if not os.path.lexists(p)]
             self._scratch = parent.child(self._name)
 
         def sign() -> None:

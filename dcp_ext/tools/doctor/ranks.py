@@ -4,8 +4,9 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,9 +26,9 @@ _SLACK = 10.0  # for a rank whose clock began later
 class StepFailedError(CheckpointError):
     """A step has failed on some rank. Every rank raises the same."""
 
-    def __init__(self, text: str, *, is_storages: bool) -> None:
-        super().__init__(text)
-        self.is_storages = is_storages
+
+class StorageFailedError(StepFailedError):
+    """The storage has failed a step, or was too slow for it."""
 
 
 class RankLostError(CheckpointError):
@@ -75,15 +76,14 @@ class Ranks:
 
         left = max(self._deadline - time.monotonic(), 0)
         call = self._step = in_background(on_device, "doctor")
-        outcome = _StepResult(None, "It did not finish in the time that the doctor has.", True)
+        outcome: Any = StorageFailedError("It did not finish in the time that the doctor has.")
         if call.done.wait(left):
-            outcome = _failure(call.error) if call.error else _StepResult(call.result())
+            outcome = _failure(call.error) if call.error else call.result()
         outcomes = self._all_gather(outcome, left + _SLACK)
-        if failed := [(rank, each) for rank, each in enumerate(outcomes) if each.failure]:
-            rank, first = failed[0]
-            where = "" if len(failed) == self.size else f"On rank {rank}: "
-            raise StepFailedError(where + first.failure, is_storages=first.is_storages)
-        return [each.result for each in outcomes]
+        if failed := [rank for rank, each in enumerate(outcomes) if isinstance(each, Exception)]:
+            first, where = outcomes[failed[0]], f"On rank {failed[0]}: "
+            raise first if len(failed) == self.size else type(first)(f"{where}{first}")
+        return outcomes
 
     def let_step_end(self) -> None:
         """Waits for an interrupted step, which would go on writing and abort the exit."""
@@ -92,38 +92,26 @@ class Ranks:
 
     def _all_gather(self, own: T, timeout: float) -> list[T]:
         """Returns every rank's value, by way of rank 0. Raises `RankLostError` if one is late."""
-        channel, name, deadline = self.channel, next(self._rounds), time.monotonic() + timeout
-        awaited = 0
+        channel, name, ranks = self.channel, str(next(self._rounds)), range(self.size)
         try:
-            channel.put(f"{name} of {self.rank}", own)
+            channel.give(name, self.rank, own)
             if self.rank == 0:
-                collected = []
-                for awaited in range(self.size):
-                    collected.append(
-                        channel.get(f"{name} of {awaited}", deadline - time.monotonic())
-                    )
-                channel.put(str(name), collected)
-            gathered: list[T] = channel.get(str(name), timeout + _SLACK)
+                channel.put(name, channel.gather(name, ranks, timeout))
+            gathered: list[T] = channel.get(name, timeout + _SLACK)
         except AbortedError:
             raise RankLostError("Rank 0 has lost another rank.") from None
         except CheckpointError:
-            channel.abort(
-                self.rank, lost := RankLostError(f"Rank {awaited} has stopped answering.")
-            )
+            late = 0  # which has the Store, and answers for all
+            with suppress(CheckpointError):
+                awaited = () if self.rank else ranks
+                late = next((rank for rank in awaited if not channel.has(f"{name} of {rank}")), 0)
+            channel.abort(self.rank, lost := RankLostError(f"Rank {late} has stopped answering."))
             raise lost from None
         return gathered
 
 
-class _StepResult(NamedTuple):
-    """What a step returned on one rank, or why it failed."""
-
-    result: Any
-    failure: str = ""
-    is_storages: bool = False
-
-
-def _failure(error: BaseException) -> _StepResult:
+def _failure(error: BaseException) -> StepFailedError:
     if isinstance(error, CheckpointException):
         error = main_failure(failure for failure, _ in error.failures.values())
     text = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
-    return _StepResult(None, text, isinstance(error, StorageError))
+    return (StorageFailedError if isinstance(error, StorageError) else StepFailedError)(text)
