@@ -158,9 +158,9 @@ def test_of_two_jobs_that_commit_one_step_the_info_stays_with_the_data(tmp_path,
     second = threading.Thread(target=lambda: Checkpointer(tmp_path).save(2, state_at(2), info=2))
 
     def let_the_second_begin():
-        before(CheckpointWriter, "storage_meta", lambda: begun.set() or may_commit.wait())
+        before(Save, "prepare", lambda: begun.set() or may_commit.wait(60))
         second.start()
-        begun.wait()
+        assert begun.wait(60)
         before(run_files, "encode", lambda: may_commit.set() or second.join())
 
     before(Claim, "commit", let_the_second_begin)
