@@ -16,17 +16,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
-from dcp_ext.audit.records import (
-    AUDIT_VERSION,
-    End,
-    File,
-    Key,
-    LoadReport,
-    Outcome,
-    Record,
-    SaveReport,
-    Start,
-)
+from dcp_ext.audit import records
 from dcp_ext.errors import CheckpointWarning, located, logger, warn
 from dcp_ext.version import __version__
 
@@ -68,8 +58,8 @@ class Operation:
         self.id = uuid.uuid4().hex
         self.rank = 0
         self.world_size = 1
-        self.files: list[File] = []
-        self.keys: list[Key] = []
+        self.files: list[records.File] = []
+        self.keys: list[records.Key] = []
         self.peer_bytes = self.base_bytes = self.retries = 0
         self.base: str | None = None
         self._take_retries = take_retries
@@ -79,13 +69,11 @@ class Operation:
         self._phases: dict[str, float] = {}
         self._run_call = run_call
         if run_call:
-            self._phases["prepare"], self._started = (
-                self._started - run_call.started,
-                run_call.started,
-            )
-        self._end: End | None = None
+            self._phases["prepare"] = self._started - run_call.started
+            self._started = run_call.started
+        self._end: records.End | None = None
         self._is_open = True
-        self._start = Start(
+        self._start = records.Start(
             operation=kind,
             checkpoint=checkpoint,
             time=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
@@ -111,14 +99,17 @@ class Operation:
     def announce(self, operation_id: str, rank: int, world_size: int) -> None:
         """Logs the start at once, so that a rank which is killed later leaves a trace."""
         self.id, self.rank, self.world_size = operation_id, rank, world_size
-        self._emit(logging.DEBUG, self._start_record(), "started")
+        self._start.world_size = world_size
+        self._emit(logging.DEBUG, self._start, "started")
         self._flush()
 
-    def finish(self, outcome: Outcome, *, final: bool = True, error: str | None = None) -> None:
+    def finish(
+        self, outcome: records.Outcome, *, final: bool = True, error: str | None = None
+    ) -> None:
         """Logs the outcome. One that is not `final` may be replaced by a later one."""
         self.retries += self._take_retries()
         seconds, call = time.perf_counter() - self._started, self._run_call
-        self._end = End(
+        self._end = records.End(
             outcome=outcome,
             seconds=seconds,
             phases=dict(self._phases),
@@ -147,17 +138,17 @@ class Operation:
         if self._is_open and os.getpid() == self._start.pid:  # a forked child inherits finalizers
             self.finish("abandoned", error=_ABANDONED)
 
-    def save_report(self) -> SaveReport | None:
+    def save_report(self) -> records.SaveReport | None:
         if not self._end:
             return None
         stored = sum(file.stored_bytes for file in self.files)
-        return SaveReport(**self._report_fields(self._end), stored_bytes=stored)
+        return records.SaveReport(**self._report_fields(self._end), stored_bytes=stored)
 
-    def load_report(self) -> LoadReport | None:
+    def load_report(self) -> records.LoadReport | None:
         if not self._end:
             return None
         own = sum(file.stored_bytes for file in self.files if file.writer_rank == self.rank)
-        return LoadReport(
+        return records.LoadReport(
             **self._report_fields(self._end),
             needed_bytes=sum(key.stored_bytes for key in self.keys if key.reason != "for peers"),
             own_bytes=own,
@@ -167,7 +158,7 @@ class Operation:
             requests=sum(file.requests for file in self.files),
         )
 
-    def _report_fields(self, end: End) -> dict[str, Any]:
+    def _report_fields(self, end: records.End) -> dict[str, Any]:
         return {
             "operation_id": self.id,
             "checkpoint": self._start.checkpoint,
@@ -182,14 +173,11 @@ class Operation:
             "raw_bytes": sum(key.raw_bytes for key in self.keys),
         }
 
-    def _start_record(self) -> Start:
-        return msgspec.structs.replace(self._start, world_size=self.world_size)
-
-    def _line(self, record: Record) -> dict[str, Any]:
-        shared = {"version": AUDIT_VERSION, "operation_id": self.id, "rank": self.rank}
+    def _line(self, record: records.Record) -> dict[str, Any]:
+        shared = {"version": records.AUDIT_VERSION, "operation_id": self.id, "rank": self.rank}
         return shared | msgspec.to_builtins(record)  # type: ignore[no-any-return]
 
-    def _emit(self, level: int, record: Record, text: str) -> None:
+    def _emit(self, level: int, record: records.Record, text: str) -> None:
         subject = (self._start.operation, self._start.checkpoint, self.rank, text)
         logger.log(level, "%s of %r on rank %d: %s", *subject, extra={"audit": self._line(record)})
 
@@ -200,9 +188,9 @@ class Operation:
             stamp = datetime.fromisoformat(self._start.time).strftime("%Y%m%dT%H%M%SZ")
             unique = uuid.uuid4().hex
             self._log_name = f"{stamp}-{self._start.operation}-rank{self.rank}-{unique}.jsonl"
-        records = [self._start_record(), *self.files, *self.keys, *filter(None, [self._end])]
+        logged = [self._start, *self.files, *self.keys, *filter(None, [self._end])]
         # json escapes every character outside ASCII, and so any in a key that a terminal obeys.
-        lines = "".join(json.dumps(self._line(record)) + "\n" for record in records)
+        lines = "".join(json.dumps(self._line(record)) + "\n" for record in logged)
         try:
             self._write_log(self._log_name, lines.encode())
         except Exception as error:

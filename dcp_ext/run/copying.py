@@ -152,12 +152,7 @@ class StepCopy:
     """
 
     def __init__(
-        self,
-        root: Directory,
-        record: StepRecord,
-        save: StoredSave,
-        origin: Run,
-        purpose: Purpose,
+        self, root: Directory, record: StepRecord, save: StoredSave, origin: Run, purpose: Purpose
     ) -> None:
         self._root, self._record, self._save = root, record, save
         scan, step = Scan(root), record.step

@@ -9,9 +9,8 @@ from dcp_ext.run.history import finished
 from dcp_ext.run.job import Job
 from dcp_ext.run.loading import OpenStep, Sizes
 from dcp_ext.run.restoring import Restored, Restoring
-from dcp_ext.run.run_files import SaveRef
+from dcp_ext.run.run_files import SaveRef, Timeline
 from dcp_ext.run.scan import Folder, Run
-from dcp_ext.run.timelines import Timeline
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 5.0
 

@@ -12,9 +12,8 @@ from dcp_ext.errors import (
     UnfinishedCheckpointError,
     some_of,
 )
-from dcp_ext.run.run_files import Rollback, StepRecord
+from dcp_ext.run.run_files import Rollback, StepRecord, Timeline
 from dcp_ext.run.scan import Folder, Run, merged
-from dcp_ext.run.timelines import Timeline
 
 
 @dataclass

@@ -113,8 +113,9 @@ class DirectoryLeaders:
         files: list[tuple[int, Directory, list[str]]] = []
 
         def stop(scan: Scan) -> Iterator[int]:
-            for folder, directory in self._folders_of(scan, steps):
-                found = None
+            live = scan.judged(self._rollbacks).having("committed", "unfinished", "damaged")
+            for folder in (each for each in live if each.step in steps):
+                directory, found = scan.root.child(folder.name), None
                 with suppress(StorageError):  # Retention will say so.
                     found = None if directory.is_link() else revoke_all(directory)
                 if found is None:
@@ -147,16 +148,12 @@ class DirectoryLeaders:
         """Removes steps. Returns those that were spared, each with the failure that kept it."""
         sweep = Sweep(plan)
 
-        def mark(scan: Scan) -> None:
-            sweep.mark_in(scan, self._rollbacks, names[scan.tier])
+        def mark() -> dict[int, str]:
+            self._for_scans(lambda scan: sweep.mark_in(scan, self._rollbacks, names[scan.tier]))
+            return sweep.spared
 
-        for stage in (lambda: self._for_scans(mark), sweep.withdraw, sweep.clear):
-
-            def act(stage: Callable[[], object] = stage) -> dict[int, str]:
-                stage()
-                return sweep.spared
-
-            sweep.spared = self.group.gather(act, _all_reasons)
+        for stage in (mark, sweep.withdraw, sweep.clear):
+            sweep.spared = self.group.gather(stage, _all_reasons)
         return sweep.spared
 
     def _elect(self) -> set[int]:
@@ -165,8 +162,8 @@ class DirectoryLeaders:
         def stand_first() -> str:
             """Marks rank 0's directory first, since a mounted bucket cannot decide a race."""
             root.prepare()
-            root.check_can_publish(_new_probe)
-            root.mark(probe := _new_probe())
+            root.check_can_publish(run_files.probe_name)
+            root.mark(probe := run_files.probe_name())
             return probe
 
         probe = group.broadcast(stand_first)
@@ -194,11 +191,8 @@ class DirectoryLeaders:
             self._scans, self._mirror_failure = [], None
             if looks:
                 self._scans.append(self._scan("root", below))
-            if (
-                self._tiers.mirror
-                and self.group.rank == 0
-                and (with_mirror or not self._tiers.is_mirror_late)
-            ):
+            wants_mirror = with_mirror or not self._tiers.is_mirror_late
+            if self._tiers.mirror and wants_mirror and self.group.rank == 0:
                 with self._noting_failure("mirror"):
                     self._scans.append(self._scan("mirror", below))
             return examine(lambda scan: scan.newest(NEWEST_EXAMINED))
@@ -223,7 +217,7 @@ class DirectoryLeaders:
             survey, more = self.group.gather(lambda: examine(lambda _: more), judge)  # noqa: B023
         self._rollbacks, self._pins = survey.run.rollbacks, survey.run.pins
         for scan in self._scans if below else ():
-            judged = self._judged(scan).having("set aside", "unrecognised")
+            judged = scan.judged(self._rollbacks).having("set aside", "unrecognised")
             self._inert[scan.tier] = {f.name: f for f in judged if not f.error}
         return survey
 
@@ -232,14 +226,6 @@ class DirectoryLeaders:
         inert = self._inert[tier].items() if below else ()
         known = {name: folder for name, folder in inert if folder.step != below}
         return self._tiers[tier].scan(known)
-
-    def _judged(self, scan: Scan) -> Run:
-        return scan.judged(self._rollbacks)
-
-    def _folders_of(self, scan: Scan, steps: Collection[int]) -> Iterator[tuple[Folder, Directory]]:
-        for folder in self._judged(scan).having("committed", "unfinished", "damaged"):
-            if folder.step in steps:
-                yield folder, scan.root.child(folder.name)
 
     def _catch_up(self, scan: Scan) -> None:
         scan.catch_up(merged([Run((), self._rollbacks, pins=self._pins)]))
@@ -250,7 +236,7 @@ class DirectoryLeaders:
         if not isinstance(directory, LocalDirectory) or scan.tier in self._cannot_move:
             return False
         taken = set(scan.present)
-        for folder in _misplaced(self._judged(scan)):
+        for folder in _misplaced(scan.judged(self._rollbacks)):
             name = run_files.aside_name(folder.step, folder.id)
             if name in taken or not folder.record:  # The saves of one step share its id.
                 name = run_files.aside_name(folder.step, uuid.uuid4().hex)
@@ -286,10 +272,6 @@ class DirectoryLeaders:
             if tier == "root":
                 raise
             self._mirror_failure = error
-
-
-def _new_probe() -> str:
-    return run_files.probe_name(uuid.uuid4().hex)
 
 
 def _folder(scan: Scan, names: Names) -> Directory:

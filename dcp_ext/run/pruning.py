@@ -76,8 +76,7 @@ class WholeRun:
         for scan in self.scans if plan.steps else ():
             sweep.mark_in(scan, self.run.rollbacks, self.run.name_to_save_as(plan.newest, "root"))
         sweep.withdraw()
-        sweep.clear()
-        return sweep.spared
+        return sweep.clear()
 
     def remove_set_aside(self, *, dry_run: bool) -> list[int]:
         """Removes and returns the set-aside steps, unless pinned or needed by a remaining delta."""

@@ -1,13 +1,13 @@
 """Decides which of a run's steps expire. It does no I/O, and asks for as few steps as it can."""
 
 import sys
-from collections.abc import Collection
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from difflib import get_close_matches
 from typing import Any
 
 from dcp_ext.errors import some_of, warn
-from dcp_ext.run.chains import bases_needed
 from dcp_ext.run.run_files import OmittedRule, Policy, StepRecord
 from dcp_ext.run.scan import Run
 
@@ -218,3 +218,42 @@ def non_finite_notice(run: Run, record: StepRecord) -> str:
 def check_count(name: str, value: object) -> None:
     if value is not None and (type(value) is not int or value < 1):
         raise ValueError(f"{name} must be None or an integer from 1 up, not {value!r}")
+
+
+def chains_with(run: Run, step: int, bases: Collection[int]) -> tuple[tuple[int, int], ...]:
+    """Returns the first and the last step of each chain that is left, for the record of `step`.
+
+    A delta's base is the step before it, so a chain is a range of steps: a full one and its deltas.
+    Each record carries the ranges on, so that a save need not look for them in old folders.
+    """
+    numbers, known = run.all_numbers(), _known_chains(run)
+    earlier = {
+        first: min(last, step - 1)
+        for first, last in known.items()
+        if first in numbers and first < step
+    }
+    return tuple(sorted((earlier | ({min(bases): step} if bases else {})).items()))
+
+
+def bases_needed(
+    run: Run, kept: Collection[int], chains: Iterable[tuple[int, int]] = ()
+) -> set[int]:
+    """Returns the bases of the `kept` and the set-aside steps. `chains` adds to the records'."""
+    held = {base for rollback in run.rollbacks for base in rollback.bases}
+    for record in run.records("set aside"):
+        # A rollback lists only the bases of what it saw, which may be less than a mirror has.
+        if (last := run.last_step_of(record.timeline.id)) < record.step:
+            held.update(base for base in record.bases if base <= last)
+    ends = sorted({*kept, *held})
+    numbers = sorted(run.all_numbers())
+    for first, last in (*_known_chains(run).items(), *chains):
+        in_chain = ends[bisect_right(ends, first) : bisect_right(ends, last)]
+        if in_chain:
+            held.update(numbers[bisect_left(numbers, first) : bisect_left(numbers, in_chain[-1])])
+    return held
+
+
+def _known_chains(run: Run) -> Mapping[int, int]:
+    """Returns the last step of each chain that the records list, by its first."""
+    records = run.records("committed", "damaged")
+    return dict(sorted(chain for record in records for chain in record.chains))

@@ -1,18 +1,25 @@
-"""The names and files that a run's directory has besides its checkpoints. See docs/format.md."""
+"""The names and files that a run's directory has besides its checkpoints. See docs/format.md.
+
+A run begins on its first timeline, and each rollback starts a new one from the restored step. A
+timeline lists all rollbacks that led to it, so it also abandons saves that no rollback ever saw.
+"""
 
 import json
+import math
 import re
+import time
 import uuid
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, UnsupportedFormatError
 from dcp_ext.fs.directory import Directory, FileTooLargeError
-from dcp_ext.run.timelines import Id, Timeline
 from dcp_ext.tensors.buffers import MiB, checksum_of
+
+Id = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 
 RUN_VERSION = 2
 MAX_INFO_SIZE = 1 * MiB
@@ -22,12 +29,68 @@ RECORD = "checkpoint.json"
 UNFINISHED = "checkpoint.unfinished"
 
 _MAX_FILE_SIZE = 16 * MiB
+_TIME_DIGITS = 16  # of a timeline's id
 _LIVE_FOLDER = re.compile(r"checkpoint-([0-9]+)(?:\.[0-9]+)?")
 _ASIDE_FOLDER = re.compile(r"set-aside-([0-9]+)-[0-9a-f]+")
-_ROLLBACK = re.compile(r"rollback-[0-9a-f]{32}\.json")
-_REMOVAL = re.compile(r"checkpoint\.removing-[0-9a-f]{32}")
-_PROBE = re.compile(r"\.probe-[0-9a-f]{32}")
 _PIN = re.compile(r"pin-([0-9]+)-([0-9a-f]{32})(?:-([0-9a-f]{32}))?")
+
+is_aside_name = _ASIDE_FOLDER.fullmatch
+is_removal_marker = re.compile(r"checkpoint\.removing-[0-9a-f]{32}").fullmatch
+is_rollback_name = re.compile(r"rollback-[0-9a-f]{32}\.json").fullmatch
+is_probe_name = re.compile(r"\.probe-[0-9a-f]{32}").fullmatch
+
+
+class Fork(NamedTuple):
+    """One rollback in a timeline's past."""
+
+    id: Id  # of the timeline that begins here; a later one has a greater id
+    step: int  # the one that training went back to
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A run's id and its rollbacks. The default is that of a run begun in format version 1."""
+
+    run_id: str = ""
+    forks: tuple[Fork, ...] = ()  # the oldest first
+
+    @classmethod
+    def of_new_run(cls) -> "Timeline":
+        return cls(uuid.uuid4().hex)
+
+    @property
+    def id(self) -> str:
+        """Its latest fork's id, which is empty for the first timeline."""
+        return self.forks[-1].id if self.forks else ""
+
+    def forked_at(self, step: int) -> "Timeline":
+        """Returns the timeline that a rollback to `step` starts.
+
+        Its id begins with the time, which orders two rollbacks that knew nothing of each other. It
+        is greater than this one's id even if the host's clock is behind.
+        """
+        now = max(int(time.time() * 1e6), int(self.id[:_TIME_DIGITS] or "0", 16) + 1)
+        new_id = f"{now:0{_TIME_DIGITS}x}{uuid.uuid4().hex[_TIME_DIGITS:]}"
+        return Timeline(self.run_id, (*self.forks, Fork(new_id, step)))
+
+    def last_step_of(self, timeline_id: str) -> float:
+        """Returns the highest step of that timeline which this one does not abandon."""
+        if timeline_id >= self.id:
+            return math.inf
+        ancestors = ["", *(fork.id for fork in self.forks)]
+        if timeline_id not in ancestors:
+            return -1
+        return min(fork.step for fork in self.forks[ancestors.index(timeline_id) :])
+
+
+def tips(timelines: Iterable[Timeline]) -> list[Timeline]:
+    """Returns the timelines without descendants, latest first. They abandon all that others do."""
+    found, ancestors = [], set[str]()
+    for timeline in sorted(timelines, key=lambda each: each.id, reverse=True):
+        if timeline.id not in ancestors:
+            found.append(timeline)
+            ancestors.update(["", *(fork.id for fork in timeline.forks)])
+    return found
 
 
 @dataclass(frozen=True)
@@ -64,8 +127,8 @@ class StepRecord:
     policy: Policy | None = None
     best_steps: tuple[tuple[int, float], ...] = ()  # likewise, each with its metric
     bases: tuple[int, ...] = ()  # the steps that it needs, if it is a delta; the nearest first
-    chains: tuple[tuple[int, int], ...] = ()  # see `chains.py`
-    timeline: Timeline = Timeline()  # noqa: RUF009
+    chains: tuple[tuple[int, int], ...] = ()  # see `chains_with`
+    timeline: Timeline = Timeline()
     root: str = ""  # where it was saved, which tells whose mirror a mirror is
     omitted_rules: tuple[OmittedRule, ...] = ()
     non_finite: tuple[str, ...] = ()  # some keys of the weights that hold NaN or infinity
@@ -101,7 +164,7 @@ class Rollback:
     created: float
     set_aside: tuple[str, ...] = ()  # the ids of later saves whose timeline could not be read
     bases: tuple[int, ...] = ()  # the earlier steps that the abandoned deltas need
-    timeline: Timeline = Timeline()  # noqa: RUF009
+    timeline: Timeline = Timeline()
 
     @classmethod
     def starting(cls, timeline: Timeline, created: float) -> "Rollback":
@@ -129,17 +192,13 @@ def removal_marker() -> str:
     return f"checkpoint.removing-{uuid.uuid4().hex}"
 
 
-def is_removal_marker(name: str) -> bool:
-    return _REMOVAL.fullmatch(name) is not None
-
-
 def has_removal_marker(present: Iterable[str]) -> bool:
     return any(map(is_removal_marker, present))
 
 
-def probe_name(nonce: str) -> str:
-    """Names an empty file by which ranks find out whether they share a directory."""
-    return f".probe-{nonce}"
+def probe_name() -> str:
+    """Names a new empty file by which ranks find out whether they share a directory."""
+    return f".probe-{uuid.uuid4().hex}"
 
 
 def step_of(name: str) -> int | None:
@@ -155,18 +214,6 @@ def pin_name(save: SaveRef) -> str:
 def pins_among(names: Iterable[str]) -> frozenset[SaveRef]:
     matches = filter(None, map(_PIN.fullmatch, names))
     return frozenset(SaveRef(int(match[1]), match[2], match[3] or "") for match in matches)
-
-
-def is_aside_name(name: str) -> bool:
-    return _ASIDE_FOLDER.fullmatch(name) is not None
-
-
-def is_rollback_name(name: str) -> bool:
-    return _ROLLBACK.fullmatch(name) is not None
-
-
-def is_probe_name(name: str) -> bool:
-    return _PROBE.fullmatch(name) is not None
 
 
 def encode(content: StepRecord | Rollback) -> bytes:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import time
 import uuid
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,23 +12,24 @@ from torch.distributed.checkpoint.metadata import StorageMeta
 
 from dcp_ext.audit.operation import RunCall
 from dcp_ext.distributed.collective import as_our_errors
+from dcp_ext.engine.discovery import read_catalog
 from dcp_ext.engine.endpoint import new_operation
 from dcp_ext.errors import CheckpointError, CheckpointExistsError, StorageError, some_of, warn
 from dcp_ext.format.manifest import RunStep
+from dcp_ext.format.names import METADATA, is_marker
+from dcp_ext.fs.directory import Directory
 from dcp_ext.fs.locations import shown
 from dcp_ext.planning.results import Results
-from dcp_ext.run.chains import NextBase, chains_with, choose_base
 from dcp_ext.run.history import finished, unfinished
 from dcp_ext.run.job import Job
 from dcp_ext.run.late_mirror import LateMirror
 from dcp_ext.run.leaders import Names
 from dcp_ext.run.loading import Sizes
-from dcp_ext.run.retention import Retention, non_finite_notice
-from dcp_ext.run.run_files import StepRecord, step_of
+from dcp_ext.run.retention import Retention, chains_with, non_finite_notice
+from dcp_ext.run.run_files import StepRecord, Timeline, step_of
 from dcp_ext.run.save_plan import StepPlan
 from dcp_ext.run.scan import TIERS, Run
 from dcp_ext.run.step_folder import RemovalPlan
-from dcp_ext.run.timelines import Timeline
 from dcp_ext.save.base import UnusableBaseError
 from dcp_ext.save.base_copy import BaseCopy
 from dcp_ext.save.rank_files import SaveAssignment
@@ -38,14 +39,11 @@ _COMMITTED_EXAMINED = 3  # Unfinished saves are found on the way down to them.
 _LATER = 0.001  # seconds
 
 
-class _StepOptions(NamedTuple):
-    """Where and how the ranks are to write."""
+class _NextBase(NamedTuple):
+    """The step from which the next save is to store its differences."""
 
-    run_step: RunStep
-    name: str  # of its folder. Each rank has the root's path by itself.
-    mirror_name: str | None
-    from_zero: bool
-    overwrite: bool
+    name: str  # of its folder
+    steps: tuple[int, ...]  # its own, and then those of its bases
 
 
 class _Begun(NamedTuple):
@@ -54,8 +52,10 @@ class _Begun(NamedTuple):
     run: Run
     record: StepRecord
     names: Names
-    options: _StepOptions
-    base: NextBase | None
+    has_mirror: bool  # to write to
+    from_zero: bool  # Data files may be numbered from zero.
+    overwrite: bool
+    base: _NextBase | None
     has_rolled_back: bool
     mirror_failure: StorageError | None
 
@@ -106,20 +106,17 @@ class Saving:
         try:
             leaders.begin(record, names)
             now = self._check_claim(record, names, base, is_first=not job.history.timeline(run))
-            failure = leaders.mirror_failure()
+            outage = leaders.mirror_failure()
         except BaseException:
             leaders.tidy_alone(names)
             raise
-        has_mirror = bool(job.tiers.mirror and not (failure or self.late_mirror))
-        options = _StepOptions(
-            RunStep(step, record.id, record.timeline.run_id, record.timeline.id),
-            names["root"],
-            names["mirror"] if has_mirror else None,
-            # A later step's job may have cleared this folder of a save that is still writing.
-            from_zero=max(now.all_numbers(), default=0) <= step,
-            overwrite=not is_careful,
+        has_mirror = bool(job.tiers.mirror and not (outage or self.late_mirror))
+        # A later step's job may have cleared this folder of a save that is still writing.
+        from_zero = max(now.all_numbers(), default=0) <= step
+        overwrite, base = not is_careful, _if_there(base, now)
+        return _Begun(
+            run, record, names, has_mirror, from_zero, overwrite, base, bool(before), outage
         )
-        return _Begun(run, record, names, options, _if_there(base, now), bool(before), failure)
 
     def _finish(self, begun: _Begun, sizes: Sizes) -> tuple[Sizes, StepRecord]:
         """The leaders' work after the commit."""
@@ -146,11 +143,9 @@ class Saving:
         """Returns the run as it was before a rollback, if there is one, and as it is now."""
         job, history = self.job, self.job.history
         before = run = job.survey_to_write(self.step, self._to_examine)
-        rollback = (
-            job.leaders.group.broadcast(lambda: history.rollback(run))
-            if history.rolls_back
-            else None
-        )
+        rollback = None
+        if history.rolls_back:
+            rollback = job.leaders.group.broadcast(lambda: history.rollback(run))
         history.check_may_save(self.step, run, rollback)
         if self.late_mirror:
             self.late_mirror.before_save(self.step, has_rolled_back=bool(rollback))
@@ -170,15 +165,13 @@ class Saving:
             job.leaders.revoke(superseded)
         return before if rollback else None, run
 
-    def _to_examine(self, run: Run) -> Iterator[int]:
+    def _to_examine(self, run: Run) -> list[int]:
         history, first = self.job.history, self.step
         if history.head and history.rolls_back:
             first = min(first, history.head.step + 1)
-        if later := [step for step in run.unexamined if step >= first]:
-            yield from later
-        else:
-            newest = run.next_to_examine(run.steps(), _COMMITTED_EXAMINED)
-            yield from newest or self.retention.to_examine(run, self._draft(run))
+        later = [step for step in run.unexamined if step >= first]
+        newest = later or run.next_to_examine(run.steps(), _COMMITTED_EXAMINED)
+        return newest or self.retention.to_examine(run, self._draft(run))
 
     def _draft(self, run: Run) -> StepRecord:
         """What retention must know of this step, while the run is still being examined."""
@@ -199,10 +192,10 @@ class Saving:
             last_finite_step=last_finite,
         )
 
-    def _record_and_base(self, before: Run, run: Run) -> tuple[StepRecord, NextBase | None]:
+    def _record_and_base(self, before: Run, run: Run) -> tuple[StepRecord, _NextBase | None]:
         job, step, base, draft = self.job, self.step, None, self._draft(run)
         if self.max_deltas:
-            base = choose_base(run, job.tiers.root.open(), step, job.group.size, self.max_deltas)
+            base = _choose_base(run, job.tiers.root.open(), step, job.group.size, self.max_deltas)
         earlier, bases = job.history.earlier_save(step, run), base.steps if base else ()
         # Of two records of a step the later counts, even if this host's clock is behind.
         records = earlier, *(folder.record for folder in run.folders if folder.step == step)
@@ -227,7 +220,7 @@ class Saving:
         return dataclasses.replace(record, created=record.created + _LATER, bases=(), chains=chains)
 
     def _check_claim(
-        self, record: StepRecord, names: Names, base: NextBase | None, *, is_first: bool
+        self, record: StepRecord, names: Names, base: _NextBase | None, *, is_first: bool
     ) -> Run:
         """Raises if another job has acted since the survey. Returns the run from the base on.
 
@@ -237,9 +230,8 @@ class Saving:
         run = job.leaders.survey_again(self.step, 0 if is_first else first)
         job.history.check_may_save(self.step, run)
         job.history.check_not_abandoned(record, run)
-        run_ids = {
-            f.record.timeline.run_id for f in run.folders if f.record and f.step != self.step
-        }
+        others = (f.record for f in run.folders if f.step != self.step)
+        run_ids = {other.timeline.run_id for other in others if other}
         if is_first and run_ids - {record.timeline.run_id}:
             raise CheckpointExistsError(
                 f"Another job has just begun a run in {job.tiers.root.url!r}."
@@ -259,8 +251,7 @@ class Saving:
             return self._write(begun)
         except UnusableBaseError as error:
             warn(f"Step {self.step} is saved in full, and not as a delta. {error}")
-        options = begun.options._replace(from_zero=False)
-        return self._write(begun._replace(options=options, base=None))
+        return self._write(begun._replace(from_zero=False, base=None))
 
     def _write(self, begun: _Begun) -> tuple[Sizes, StepRecord]:
         """Takes the save through its steps, and ends with `_finish`."""
@@ -276,7 +267,7 @@ class Saving:
 
         @as_our_errors()
         def commit(results: list[Results]) -> Sizes:
-            path = job.tiers.root.path_of(begun.options.name)
+            path = job.tiers.root.path_of(begun.names["root"])
             plan.metadata.storage_meta = StorageMeta(shown(path), save_id=save.operation.id)
             save.commit(plan.metadata, results)
             return _sizes(results, begun.base)
@@ -290,16 +281,16 @@ class Saving:
             raise
 
     def _new_save(self, begun: _Begun) -> Save:
-        job, step, rank = self.job, begun.options, self.job.group.rank
-        path = job.tiers.root.path_of(step.name)
-        mirror = job.tiers["mirror"].path_of(step.mirror_name) if step.mirror_name else None
+        job, record, rank = self.job, begun.record, self.job.group.rank
+        path = job.tiers.root.path_of(begun.names["root"])
+        mirror = job.tiers["mirror"].path_of(begun.names["mirror"]) if begun.has_mirror else None
         options = job.options.for_save(
-            overwrite=step.overwrite,
+            overwrite=begun.overwrite,
             base=job.tiers.root.path_of(begun.base.name) if begun.base else None,
             base_copy=self.base_copy,
             in_background=self.call.blocked_seconds is not None,
-            run_step=step.run_step,
-            may_number_from_zero=step.from_zero,
+            run_step=RunStep(record.step, record.id, record.timeline.run_id, record.timeline.id),
+            may_number_from_zero=begun.from_zero,
             has_one_directory=self._has_one_directory(),
         )
         locations = job.options.locations(mirror)
@@ -309,7 +300,7 @@ class Saving:
     def _remove_expired(self, begun: _Begun, record: StepRecord) -> None:
         job, step, run = self.job, self.step, begun.run
         is_saved_again = any(folder.step == step for folder in finished(run))
-        replaces = is_saved_again and not begun.options.overwrite
+        replaces = is_saved_again and not begun.overwrite
         held = self.late_mirror.held if self.late_mirror else None
         plan = job.leaders.group.broadcast(
             lambda: RemovalPlan(
@@ -340,13 +331,33 @@ class Saving:
             )
 
 
-def _sizes(results: list[Results], base: NextBase | None) -> Sizes:
+def _sizes(results: list[Results], base: _NextBase | None) -> Sizes:
     files = [file for of_rank in results for file in of_rank.files]
     base_step = step_of(base.name) if base and any(file.is_delta for file in files) else None
     return Sizes(sum(each.raw_size for each in results), sum(f.size for f in files), base_step)
 
 
-def _if_there(base: NextBase | None, run: Run) -> NextBase | None:
+def _choose_base(run: Run, root: Directory, step: int, ranks: int, most: int) -> _NextBase | None:
+    """Chooses the base for saving `step`, in a chain of at `most` deltas. None for a full save."""
+    latest = run.latest()
+    if not latest or latest.step >= step or latest.world_size != ranks:
+        return None
+    name = run.name_of(latest, "root")
+    with suppress(CheckpointError):
+        folder = root.child(name)
+        if folder.is_link():
+            return None  # The run that it leads into may remove it, and has its bases.
+        if any(map(is_marker, folder.names())):
+            return None  # Another job is saving there, and may yet replace it.
+        catalog = read_catalog(folder, METADATA)
+        sizes = [sum(catalog.file_sizes().values()), *(base.size for base in catalog.bases)]
+        if catalog.manifest and len(catalog.bases) < most and sum(sizes[:-1]) < sizes[-1]:
+            earlier = (base.step for base in catalog.bases if base.step is not None)
+            return _NextBase(name, (latest.step, *earlier))
+    return None
+
+
+def _if_there(base: _NextBase | None, run: Run) -> _NextBase | None:
     """`base`, unless it is being removed.
 
     A remover marks a folder and then reads the later records. A save does the reverse.

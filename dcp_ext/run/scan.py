@@ -17,8 +17,7 @@ from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.fs.local import LocalDirectory
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.run import run_files
-from dcp_ext.run.run_files import RECORD, UNFINISHED, Rollback, SaveRef, StepRecord
-from dcp_ext.run.timelines import Timeline, tips
+from dcp_ext.run.run_files import RECORD, UNFINISHED, Rollback, SaveRef, StepRecord, Timeline, tips
 from dcp_ext.tensors.buffers import checksum_of
 
 Status: TypeAlias = Literal["committed", "unfinished", "damaged", "set aside", "unrecognised"]

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from dcp_ext.distributed.job import NO_STORE, has_store
 from dcp_ext.distributed.private_group import PrivateRankGroup
@@ -158,9 +158,8 @@ class Schedule:
             if not has_store():
                 raise CheckpointError(f"should_save can go only by save_every here: {NO_STORE}.")
             self._channel = self._channel or StoreChannel(f"schedule-{self._group.job_id}")
-            current = self._channel.swap(
-                "decided", known := self._decided.encode(), wanted.encode()
-            )
+            known = self._decided.encode()
+            current = self._channel.swap("decided", known, wanted.encode())
             if current == known:
                 raise CheckpointError("The job's Store has lost what should_save keeps there.")
             self._decided = _Decided(*map(int, current.split()))
@@ -175,11 +174,8 @@ def _advice(stop_at: object) -> str:
 
 
 def _signals(stop_on: Iterable[int] | int) -> list[int]:
-    given: list[Any] = (
-        list(stop_on)
-        if isinstance(stop_on, Iterable) and not isinstance(stop_on, str)
-        else [stop_on]
-    )
+    is_one = isinstance(stop_on, str) or not isinstance(stop_on, Iterable)
+    given: list[Any] = [stop_on] if is_one else list(cast(Iterable[int], stop_on))
     for each in given:
         if each not in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
             raise ValueError(

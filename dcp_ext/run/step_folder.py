@@ -144,7 +144,7 @@ class Sweep:
             for base in self._bases[step] & marked:
                 self._spare(base)
 
-    def withdraw(self) -> None:
+    def withdraw(self) -> dict[int, str]:
         """Removes the metadata, newest first, so that a crash leaves no delta without its bases."""
         for step, removal in sorted(self._removals, key=lambda each: -each[0]):
             with self._sparing(step):
@@ -152,13 +152,15 @@ class Sweep:
                     removal.withdraw()
                     continue
             removal.unmark()
+        return self.spared
 
-    def clear(self) -> None:
+    def clear(self) -> dict[int, str]:
         """Removes the remaining files of the steps that no rank has spared."""
         for step, removal in self._removals:
             if step not in self.spared:
                 with self._sparing(step):
                     removal.clear()
+        return self.spared
 
     def _mark(self, step: int, folder: Directory, newest_folder: Directory) -> None:
         def may_go() -> bool:

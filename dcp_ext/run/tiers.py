@@ -1,6 +1,7 @@
 """The places that keep a run: its root and, if it has one, its mirror."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,16 +18,11 @@ from dcp_ext.run.scan import NEWEST_EXAMINED, Folder, Scan, TierName
 class Tier:
     """Opens and lists one of those places. Its path may hold secrets, so ranks exchange `name`."""
 
-    def __init__(
-        self, name: TierName, path: Path | str, locations: Locations, root: PathLike, durable: bool
-    ) -> None:
+    def __init__(self, name: TierName, path: Path | str, opener: Callable[..., Directory]) -> None:
         self.name, self.path = name, path
         self.url = str(shown(path))
         self.is_local = isinstance(path, Path)
-        self._locations, self._root, self._durable = locations, root, durable
-
-    def open(self) -> Directory:
-        return self._locations.open(self.path, self._root, durable=self._durable)
+        self.open = functools.partial(opener, path)
 
     def path_of(self, folder: str) -> str:
         address, query = split_query(str(self.path))
@@ -60,8 +56,9 @@ class Tiers:
         root = normalise(root)
         locations = Locations(options.get("storage_options"), options.get("mirror"), None)
         mirror, durable = locations.second_tier, options.get("sync_files", True)
-        self.root = Tier("root", root, locations, root, durable)
-        self.mirror = Tier("mirror", mirror, locations, root, durable) if mirror else None
+        opener = functools.partial(locations.open, checkpoint=root, durable=durable)
+        self.root = Tier("root", root, opener)
+        self.mirror = Tier("mirror", mirror, opener) if mirror else None
         if mirror and str(mirror).rstrip("/") == str(root).rstrip("/"):
             raise ValueError(f"The mirror must be another place than the root, {self.root.url!r}.")
 

@@ -50,7 +50,7 @@ from dcp_ext.tools.contents import Contents, Openable, Value, contents_of
 from dcp_ext.tools.keys import Ending, Selection, TypedPath, endings_by_rank, key_of, nested
 from dcp_ext.tools.lazy_export import LazyShards
 from dcp_ext.tools.model_export import IncompleteModelError, find_model, model_dtypes, model_files
-from dcp_ext.tools.verification import Progress
+from dcp_ext.tools.text import Progress
 
 # A save holds an item for each of its open files, so larger ones are written one by one.
 _LARGEST_SIDE_BY_SIDE = 16 * MiB
@@ -84,18 +84,12 @@ class Conversion(msgspec.Struct, kw_only=True):
 
 
 def open_destination(
-    path: PathLike,
-    source: Openable,
-    options: Mapping[str, Any],
-    *,
-    as_model: bool,
-    overwrite: bool,
+    path: PathLike, source: Openable, options: Mapping[str, Any], *, as_model: bool, overwrite: bool
 ) -> SingleFile | Directory:
     """Opens `path`, or refuses it if writing there would destroy something."""
-    model = (
-        SingleFile(path, Locations(options, None, None), is_directory=True) if as_model else None
-    )
-    destination = model or SingleFile.named(path, options) or open_directories([path], options)[0]
+    locations = Locations(options, None, None)
+    model = SingleFile(path, locations, is_directory=True) if as_model else None
+    destination = model or SingleFile.named(path, options) or locations.open(path, path)
     places = _places(destination)
     if _places(source) & places:
         raise ValueError(f"{destination.url!r} is the source. Convert to another path.")
@@ -188,22 +182,17 @@ class Converter:
         chosen = self._typed_paths
         assets = self._assets(file, assets_from) if file.is_directory else {}
         is_step = file.is_directory and not self._model_directory
-        saved = (
-            find_model(self._contents, chosen, assets if assets_from else {}) if is_step else None
-        )
-        if saved:
+        given = assets if assets_from else {}
+        if is_step and (saved := find_model(self._contents, chosen, given)):
             # Whoever picks a part of a model's tensors, and no config, wants those tensors.
             is_picked = bool(self._selection.include or self._selection.exclude) and not assets_from
             with suppress(*[IncompleteModelError] * is_picked), self._shards(saved.keys) as shards:
                 files = model_files(saved, shards, self._dtype, assets)
-                shards.write(
-                    file.directory, plan_directory(file.directory, files, assets, max_shard_size)
-                )
+                plan = plan_directory(file.directory, files, assets, max_shard_size)
+                shards.write(file.directory, plan)
                 return self._written(file, files, self._tensor_keys(saved.keys))
         with self._shards(chosen) as shards:
-            known = {
-                key_of(chosen[key]): self._dtypes[key] for key in chosen if key in self._dtypes
-            }
+            known = {key_of(chosen[key]): to for key, to in self._dtypes.items() if key in chosen}
             files = ModelFiles(file.name, cast_tensors(shards.tensors, self._dtype, known), {})
             if file.is_directory:
                 plan = plan_directory(file.directory, files, assets, max_shard_size)
@@ -308,36 +297,24 @@ class Converter:
 
     def _chosen(self, endings: list[Ending]) -> list[Ending]:
         wants, stripped = self._selection.wants, self._selection.stripped
-        return [
-            (stripped(typed_path), end)
-            for typed_path, end in endings
-            if typed_path and wants(key_of(typed_path))
-        ]
+        return [(stripped(path), end) for path, end in endings if path and wants(key_of(path))]
 
     def _metadata(self, entries: dict[str, STORAGE_TYPES]) -> Metadata:
         """Returns the new checkpoint's metadata, with each rank's containers of the chosen keys."""
         source, contents = self._source, self._contents
-        paths = {
-            key_of(typed_path): _dcp_path(typed_path) for typed_path in self._typed_paths.values()
-        }
+        paths = {key_of(path): _dcp_path(path) for path in self._typed_paths.values()}
         metadata = Metadata(entries, paths)
         if not isinstance(source, Checkpoint):
-            by_rank = [
-                [*((r, None) for r in contents.typed_paths.values()), *contents.empty_mappings]
-            ]
+            stored = [(path, None) for path in contents.typed_paths.values()]
+            by_rank = [[*stored, *contents.empty_mappings]]
         elif not any(self._selection):
-            metadata.planner_data = copy.copy(source.catalog.metadata.planner_data)
-            ranks = range(source.catalog.world_size)
-            attach_tree_specs(
-                metadata, [encoded_tree_spec(source.catalog.metadata, rank) for rank in ranks]
-            )
+            saved, ranks = source.catalog.metadata, range(source.catalog.world_size)
+            metadata.planner_data = copy.copy(saved.planner_data)
+            attach_tree_specs(metadata, [encoded_tree_spec(saved, rank) for rank in ranks])
             return metadata
         else:
-            by_rank = (
-                endings_by_rank(source.catalog)
-                if encoded_tree_spec(source.catalog.metadata, 0)
-                else []
-            )
+            has_specs = encoded_tree_spec(source.catalog.metadata, 0)
+            by_rank = endings_by_rank(source.catalog) if has_specs else []
         distinct = {id(endings): endings for endings in by_rank}
         encoded = {
             number: encode_tree_spec(nested(self._chosen(endings)), entries)

@@ -62,25 +62,24 @@ class Inspection(msgspec.Struct, kw_only=True):
 
 def describe(source: Openable, globs: Sequence[str], *, trust_pickle: bool = False) -> Inspection:
     """Describes a checkpoint or a file, and those of its keys that match `globs`."""
-    if isinstance(source, SingleFile):
-        return _of_file(source, Selection(globs), trust_pickle)
     selection = Selection(globs)
-    selection.check_against(source.catalog.keys)
+    if isinstance(source, SingleFile):
+        return _of_file(source, selection, trust_pickle)
+    catalog, manifest = source.catalog, source.catalog.manifest
+    selection.check_against(catalog.keys)
     first_at: dict[object, str] = {}
-    keys = [
-        _stored_key(source, key, first_at) for key in source.catalog.keys if selection.wants(key)
-    ]
-    sizes, manifest = source.catalog.file_sizes(), source.catalog.manifest
+    keys = [_stored_key(source, key, first_at) for key in filter(selection.wants, catalog.keys)]
+    sizes = catalog.file_sizes()
     return Inspection(
         path=source.directories[0].url,
         format="dcp_ext" if manifest else "stock",
-        transforms=source.catalog.transforms(),
+        transforms=catalog.transforms(),
         created=source.created(),
         user=manifest.user if manifest else None,
         host=manifest.host if manifest else None,
-        world_size=source.catalog.world_size,
+        world_size=catalog.world_size,
         directories=manifest.directories if manifest else None,
-        bases=[base.name for base in source.catalog.bases],
+        bases=[base.name for base in catalog.bases],
         raw_bytes=raw_bytes(keys),
         stored_bytes=stored_bytes(keys),
         keys=keys,

@@ -79,9 +79,7 @@ class Selection(NamedTuple):
 
     def apply(self, by_key: Mapping[str, TypedPath]) -> dict[str, TypedPath]:
         """Returns the new path of each key that is wanted."""
-        chosen = {
-            key: self.stripped(typed_path) for key, typed_path in by_key.items() if self.wants(key)
-        }
+        chosen = {key: self.stripped(path) for key, path in by_key.items() if self.wants(key)}
         first: dict[str, str] = {}
         for key, typed_path in chosen.items():
             if first.setdefault(name := key_of(typed_path), key) != key:
@@ -157,11 +155,8 @@ def nesting_of(catalog: Catalog) -> tuple[dict[str, TypedPath], list[Ending]]:
         key: _with_indices(known[key][0], known) if key in known else (PathStep(dict, key),)
         for key in catalog.keys
     }
-    filled = {
-        key_of(typed_path[:depth])
-        for typed_path in typed_paths.values()
-        for depth in range(len(typed_path) + 1)
-    }
+    paths = typed_paths.values()
+    filled = {key_of(path[:depth]) for path in paths for depth in range(len(path) + 1)}
     empty = [end for key, end in known.items() if end[1] is not None and key not in filled]
     return typed_paths, empty
 

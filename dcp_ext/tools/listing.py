@@ -166,9 +166,8 @@ def _examine(directory: Directory, name: str, number: int | None) -> list[Listed
         return []
     if not (_holds_a_save(present) or (RECORD in present and was_committed(directory))):
         inner = present if number is not None and "/" not in name else []
-        return [
-            s for each in inner for s in _examine(directory.child(each), f"{name}/{each}", number)
-        ]
+        found = (_examine(directory.child(each), f"{name}/{each}", number) for each in inner)
+        return [step for steps in found for step in steps]
     try:
         _describe(Checkpoint([directory]), step)
     except CheckpointNotFoundError:

@@ -20,7 +20,7 @@ from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory
 from dcp_ext.fs.locations import split_name
 from dcp_ext.run import run_files
-from dcp_ext.run.copying import Purpose, StepCopy, StoredSave, copy_file
+from dcp_ext.run.copying import StepCopy, StoredSave, copy_file
 from dcp_ext.run.exports import copy_exports
 from dcp_ext.run.pruning import WholeRun
 from dcp_ext.run.retention import Retention, last_finite_step
@@ -156,10 +156,19 @@ def _copy_chain(
 ) -> list[Copied]:
     """Copies a step, after those of its bases that the run in `root` lacks."""
     steps = []
-    for base in _bases_to_copy(folders, root.child(run_files.folder_name(record.step)), copied):
-        its_record = run_files.read(base[0], RECORD, StepRecord)
-        steps.append(_copy_step(base, its_record, origin, root, progress, "base"))
-    return [*steps, _copy_step(folders, record, origin, root, progress, "copy")]
+    bases = _bases_to_copy(folders, root.child(run_files.folder_name(record.step)), copied)
+    for sources in (*bases, folders):
+        is_base = sources is not folders
+        own = run_files.read(sources[0], RECORD, StepRecord) if is_base else record
+        save = _save_in(sources)
+        check_record(save.folder, save.manifest)
+        copy = StepCopy(root, own, save, origin, "base" if is_base else "copy")
+        with copy.committing():
+            size = 0 if copy.is_there else _copy_files(save, sources, copy.folder, progress)
+            size += copy_exports(sources, copy.folder)
+        url = copy.folder.url
+        steps.append(Copied(own.step, url, "already there" if copy.is_there else "copied", size))
+    return steps
 
 
 def _check_can_be_run(root: Directory) -> None:
@@ -189,25 +198,6 @@ def _copy_run(whole: WholeRun, root: Directory, progress: Progress) -> list[Copi
             else:
                 raise
     return copied
-
-
-def _copy_step(
-    folders: Sequence[Directory],
-    record: StepRecord,
-    origin: Run,
-    root: Directory,
-    progress: Progress,
-    purpose: Purpose,
-) -> Copied:
-    save = _save_in(folders)
-    check_record(save.folder, save.manifest)
-    copy, size = StepCopy(root, record, save, origin, purpose), 0
-    with copy.committing():
-        if not copy.is_there:
-            size = _copy_files(save, folders, copy.folder, progress)
-        size += copy_exports(folders, copy.folder)
-    url = copy.folder.url
-    return Copied(record.step, url, "already there" if copy.is_there else "copied", size)
 
 
 def _copy_checkpoint(
@@ -245,11 +235,9 @@ def _holders_of_files(
     present = {directory: {*directory.names()} for directory in directories}
     holders = {name: [each for each in directories if name in present[each]] for name in save.files}
     if missing := [name for name, found in holders.items() if not found]:
-        lacks = f"{directories[0].url!r} lacks {some_of(missing)}"
-        if save.manifest.directories > len(directories):
-            raise CheckpointError(
-                f"{lacks}. Give all {save.manifest.directories} nodes' directories."
-            )
+        lacks, nodes = f"{directories[0].url!r} lacks {some_of(missing)}", save.manifest.directories
+        if nodes > len(directories):
+            raise CheckpointError(f"{lacks}. Give all {nodes} nodes' directories.")
         raise CorruptCheckpointError(f"{lacks}.")
     return holders
 

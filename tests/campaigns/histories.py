@@ -28,7 +28,7 @@ import torch
 import torch.distributed as dist
 
 from dcp_ext import Checkpointer, CheckpointError
-from dcp_ext.run import checkpointer, upload
+from dcp_ext.run import checkpointer, late_mirror
 from dcp_ext.tools import runs
 from dcp_ext.tools.checkpoint import open_directories
 from tests.ranks import run_ranks
@@ -339,7 +339,7 @@ def explore(rank, base, seeds, ranks):
     with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
         warnings.simplefilter("ignore")
         patch.setattr(logging.getLogger("dcp_ext"), "disabled", True)
-        patch.setattr(upload, "_SHORTEST_PAUSE", 0.005)
+        patch.setattr(late_mirror, "_SHORTEST_PAUSE", 0.005)
         for seed in seeds:
             history = History(base / str(seed), seed, rank, ranks, counts)
             try:

@@ -16,7 +16,7 @@ from dcp_ext import Checkpointer, CheckpointError
 from dcp_ext.distributed.store import wait_until
 from dcp_ext.fs.locations import Locations
 from dcp_ext.fs.remote.retries import LIMITS
-from dcp_ext.run import upload
+from dcp_ext.run import late_mirror
 from dcp_ext.run.scan import Scan
 from dcp_ext.tools import runs
 from dcp_ext.tools.checkpoint import open_directories
@@ -143,7 +143,7 @@ def test_a_crash_in_an_upload_a_copy_or_pruning_is_made_good_by_the_next(tmp_pat
         runs.copy([str(first)], root, {}, lambda _: contextlib.nullcontext(int))
         run_of(root, [2] if chore == "prune" else [])
         with pytest.MonkeyPatch.context() as patch, crashing_after(changes) as fuse:
-            patch.setattr(upload, "_SHORTEST_PAUSE", 0.001)
+            patch.setattr(late_mirror, "_SHORTEST_PAUSE", 0.001)
             carry_out()
         wait_until(lambda: all("upload" not in each.name for each in threading.enumerate()), 60)
         outcomes.add(tuple(whole_steps(root)))

@@ -10,7 +10,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from dcp_ext import Checkpointer, StorageError
 from dcp_ext.distributed.store import wait_until
-from dcp_ext.run import upload
+from dcp_ext.run import late_mirror
 from tests.ranks import run_ranks
 from tests.run.test_checkpointer_ranks import job, sharded_at
 from tests.runs import folders, restored, run_of, state_at
@@ -38,14 +38,14 @@ def link(monkeypatch):
                 raise PermissionError("the link is down")
             return super()._strip_protocol(path.removeprefix("far://"))
 
-    def copy_file(*arguments, copy_file=upload.copy_file):
+    def copy_file(*arguments, copy_file=late_mirror.copy_file):
         link.is_holding.set()
         assert link.is_open.wait(60)
         return copy_file(*arguments)
 
     fsspec.register_implementation("far", Far, clobber=True)
-    monkeypatch.setattr(upload, "copy_file", copy_file)
-    monkeypatch.setattr(upload, "_SHORTEST_PAUSE", 0.01)
+    monkeypatch.setattr(late_mirror, "copy_file", copy_file)
+    monkeypatch.setattr(late_mirror, "_SHORTEST_PAUSE", 0.01)
     yield link
     link.is_open.set()
 
@@ -188,12 +188,12 @@ def test_nodes_upload_their_files_and_a_restore_takes_the_newest_whole_step(tmp_
 
 
 def one_rank_fails(rank, base):
-    def refuse_once(*arguments, copy_file=upload.copy_file):
-        upload.copy_file = copy_file
+    def refuse_once(*arguments, copy_file=late_mirror.copy_file):
+        late_mirror.copy_file = copy_file
         raise StorageError("not this time")
 
     if rank:
-        upload.copy_file = refuse_once
+        late_mirror.copy_file = refuse_once
     with Checkpointer(base / str(rank), mirror=base / "mirror", mirror_every=1) as checkpoints:
         checkpoints.save(1, sharded_at(1))
     Checkpointer(base / "mirror").restore(state := sharded_at(0))

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from dcp_ext import Checkpointer, CheckpointError
 from dcp_ext.distributed.collective import RankGroup
 from dcp_ext.distributed.store import StoreChannel
-from dcp_ext.run import schedule, upload
+from dcp_ext.run import late_mirror, schedule
 from dcp_ext.save.rank_save import Save
 from tests.cli.support import run, run_json
 from tests.ranks import BACKENDS, run_ranks
@@ -77,12 +77,12 @@ def test_stop_at_leaves_room_for_a_step_and_a_save(clock):
 
 
 def test_stop_at_leaves_room_for_the_late_mirrors_upload(tmp_path, clock, monkeypatch):
-    def slowly(*arguments, copy_file=upload.copy_file):
+    def slowly(*arguments, copy_file=late_mirror.copy_file):
         clock.now += 100
         return copy_file(*arguments)
 
-    monkeypatch.setattr(upload, "time", clock)
-    monkeypatch.setattr(upload, "copy_file", slowly)
+    monkeypatch.setattr(late_mirror, "time", clock)
+    monkeypatch.setattr(late_mirror, "copy_file", slowly)
     options = {"mirror": tmp_path / "mirror", "mirror_every": 1000, "stop_at": clock.now + 1000}
     with Checkpointer(tmp_path / "run", **options) as checkpoints:
         checkpoints.save(0, state_at(0))

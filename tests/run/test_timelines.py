@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dcp_ext import Checkpointer, CheckpointError, CheckpointExistsError, CheckpointWriter
-from dcp_ext.run.timelines import Timeline, tips
+from dcp_ext.run.run_files import Timeline, tips
 from tests.cli.support import run, run_json
 from tests.ranks import run_ranks
 from tests.run.test_checkpointer_ranks import resume
