@@ -15,8 +15,10 @@ preload(
     "schedulefree",
     "torchao.optim",
     "torchdata.stateful_dataloader",
+    "torchdata.stateful_dataloader",
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
     "transformers.trainer",
+    "trl.trainer.sft_trainer",
     "trl.trainer.sft_trainer",
 )

@@ -30,7 +30,7 @@ def attach(
         options: Those of `Checkpointer`. They win over the trainer's settings.
 
     Returns:
-        The `Checkpointer`, which is closed whenever training ends.
+        The `Checkpointer`. It is open only during training, so you need not close it.
     """
     for kind in type(trainer).__mro__:
         if kind.__name__ == "Trainer" and kind.__module__ in _ADAPTERS:

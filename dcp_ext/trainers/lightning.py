@@ -167,9 +167,19 @@ def _is_sharded(trainer: Any) -> bool:
     return bool(trainer.strategy.restore_checkpoint_after_setup)
 
 
+class _Whole(dict[str, Any]):
+    """Takes all that was saved under its key, with whole tensors even if ranks shared the work."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.update(saved)
+
+
 def _targets(trainer: Any, optimizers: Any = None) -> dict[str, Any]:
-    net = TrainState(trainer.strategy.model, optimizers) if _is_sharded(trainer) else None
-    return {"net": net, "lightning": None, "rank_state": None}
+    net = TrainState(trainer.strategy.model, optimizers) if _is_sharded(trainer) else _Whole()
+    return {"net": net, "lightning": _Whole(), "rank_state": None}
 
 
 def _hand_over(trainer: Any, state: dict[str, Any], path: str, resume_start: Method) -> None:
@@ -268,9 +278,9 @@ class _Fit:
         folders = {str(each.dirpath) for each in _savers(self._trainer) if each.dirpath}
         if isinstance(self._run.root, Path):
             folders.add(str(self._run.root))
-        else:  # Only the run has the credentials for its root.
-            folders.discard(self._run.root)
-        step, path = max((each for f in folders for each in _files_in(f)), default=(-1, ""))
+        files = [each for folder in folders for each in _files_in(folder)]
+        files += _files_in(self._trainer.default_root_dir, "hpc_ckpt_")  # of Slurm's requeue
+        step, path = max(files, default=(-1, ""))
         return path if path and step > self._run.newest_step() else None
 
     def before_first_iterator(self, load_states: Method) -> None:
@@ -473,9 +483,11 @@ class _Fit:
     def _at_end(self, on_run_end: Method) -> None:
         if self._run.has_own_schedule and self._stored_step != self._trainer.global_step:
             self._save(is_mid_epoch=False)
+        self._run.checkpoints.wait()
         on_run_end()
         if self._is_save_due:  # `save_last` has asked.
             self._save(is_mid_epoch=False)
+            self._run.checkpoints.wait()
 
     def _save_if_due(self, *, is_mid_epoch: bool) -> None:
         step = self._trainer.global_step
@@ -567,18 +579,19 @@ class _Fit:
         }
 
 
-def _files_in(folder: str) -> Iterator[tuple[int, str]]:
+def _files_in(folder: str, prefix: str = "") -> Iterator[tuple[int, str]]:
     """Lightning's own checkpoints that are whole and have an optimizer, with their steps."""
     fs, inner = url_to_fs(folder)
     for path in fs.ls(inner, detail=False) if fs.isdir(inner) else ():
         name = path.rstrip("/").rpartition("/")[2]
-        is_sharded = name.endswith(".ckpt") and fs.isdir(path)
+        if not (name.startswith(prefix) and name.endswith(".ckpt")):
+            continue
         with suppress(FileNotFoundError, ValueError, zipfile.BadZipFile):
-            if name.endswith(".ckpt"):
-                with fs.open(f"{path}/meta.pt" if is_sharded else path) as file:
-                    constants = _constants_in(file)
-                if "lr_schedulers" in constants:
-                    yield constants[constants.index("global_step") + 1], f"{folder}/{name}"
+            # A sharded checkpoint is a folder, whose last file has all but the tensors.
+            with fs.open(f"{path}/meta.pt" if fs.isdir(path) else path) as file:
+                constants = _constants_in(file)
+            if "lr_schedulers" in constants:
+                yield constants[constants.index("global_step") + 1], f"{folder}/{name}"
 
 
 def _constants_in(file: Any) -> list[Any]:

@@ -24,7 +24,7 @@ _STEP_FOLDER = re.compile(r"checkpoint-([0-9]+)(?:\.[0-9]+)?")
 
 
 class RunOptions(CheckpointerOptions, total=False):
-    """All keyword arguments of `Checkpointer`, which describes them."""
+    """The keyword arguments of `Checkpointer`, which describes them, except `group`."""
 
     keep_last: int | None
     keep_every: int | None
@@ -62,6 +62,8 @@ class TrainerRun:
     """A trainer's `Checkpointer`, whose options are the user's over the trainer's settings."""
 
     def __init__(self, root: PathLike, given: RunOptions, keeping: Keeping) -> None:
+        if "group" in given:
+            raise TypeError("attach does not take group=: a trainer saves on all of its ranks.")
         options: dict[str, Any] = {"stop_on": [signal.SIGTERM], "keep_last": keeping.last}
         if keeping.metric and given.get("best_by", keeping.metric) == keeping.metric:
             options |= {"best_by": keeping.metric, "best_mode": keeping.mode}
@@ -71,6 +73,7 @@ class TrainerRun:
         if isinstance(options["stop_on"], Iterable) and not isinstance(options["stop_on"], str):
             options["stop_on"] = list(options["stop_on"])
         self.checkpoints = Checkpointer(root, **options)
+        self.checkpoints.close()  # Signals are caught only while it trains, in a `with` block.
         self.root, self.options = normalise(root), options
         self.best_by: str | None = options.get("best_by")
         self.has_own_schedule = bool(options.get("save_every") or options.get("save_interval"))

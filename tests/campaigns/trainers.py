@@ -6,13 +6,14 @@ the weights, the optimizer and the logged losses of an unbroken job that was nev
 """
 
 import collections
+import functools
 import random
 import signal
 import sys
 import tempfile
 from pathlib import Path
 
-from tests.trainers.server import job, run_job
+from tests.trainers.launch import run_job
 from tests.trainers.stops import Moment, unfinished_saves
 
 TRAINERS = {
@@ -24,9 +25,9 @@ TRAINERS = {
 
 def run(folder, trainer, count):
     """Counts what the signals have hit."""
-    train, root = job(TRAINERS[trainer], "campaign_job"), folder / "run"
+    train, root = functools.partial(run_job, 2, TRAINERS[trainer], "campaign_job"), folder / "run"
     epochs, counts = count + 1, collections.Counter()  # An epoch has six steps.
-    unbroken = run_job(2, train, folder / "unbroken", trainer, epochs, False, None)
+    unbroken = train(folder / "unbroken", trainer, epochs, False, None)
     for seed in range(count):
         rng = random.Random(f"{trainer} {seed}")
         number, in_save = (signal.SIGKILL, signal.SIGTERM)[seed % 2], seed % 4 in (0, 3)
@@ -34,11 +35,11 @@ def run(folder, trainer, count):
         moment = Moment(
             number, rng.randrange(2), rng.randint(2, 5), delay, root if in_save else None
         )
-        outcomes = run_job(2, train, root, trainer, epochs, True, moment, may_die=True)
+        outcomes = train(root, trainer, epochs, True, moment, may_die=True)
         assert outcomes == ["stopped" if number == signal.SIGTERM else None] * 2, seed
         counts[f"{number.name} {'in a save' if in_save else 'in an epoch'}"] += 1
         counts["saves that were cut off"] += bool(unfinished_saves(root))
-    assert run_job(2, train, root, trainer, epochs, True, None) == unbroken
+    assert train(root, trainer, epochs, True, None) == unbroken
     return counts
 
 

@@ -83,7 +83,7 @@ def test_hugging_faces_attached_trainer_resumes_after_sigterm(tmp_path):
     layouts = (
         ["fsdp1", "fsdp2", "fsdp2-lora"] if IS_HOST else ["ddp", "fsdp1", "fsdp2", "fsdp2-lora"]
     )
-    run_job(RANKS, launched, attached_trainer_resumes, tmp_path, layouts)
+    run_job(RANKS, launched, attached_trainer_resumes, tmp_path, layouts, frameworks=True)
 
 
 def attached_lightning_resumes(root):
@@ -148,4 +148,4 @@ def attached_lightning_resumes(root):
 
 @needs("lightning")
 def test_lightnings_attached_trainer_resumes_after_sigterm(tmp_path):
-    run_job(RANKS, launched, attached_lightning_resumes, tmp_path)
+    run_job(RANKS, launched, attached_lightning_resumes, tmp_path, frameworks=True)

@@ -16,13 +16,14 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-from lightning.pytorch.strategies import DeepSpeedStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
 from torch import nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import dcp_ext
-from dcp_ext import CheckpointError, CheckpointExistsError
+from dcp_ext import CheckpointError, CheckpointExistsError, StateMismatchError
 from tests.support import bits, warns
 from tests.trainers.stops import Sigterm, is_stopped
 
@@ -179,7 +180,7 @@ def with_scaler():
 
 
 VARIANTS = {
-    "a shuffled loader": lambda: {},
+    "a shuffled loader": lambda: {"enable_progress_bar": True, "logger": True},
     "a loader with a generator": lambda: {
         "loader": lambda: shuffled(generator=torch.Generator().manual_seed(1)),
         "net": Estimating,
@@ -221,6 +222,64 @@ def goes_on_when_max_steps_is_raised(folder):
     for steps in (2, 3, 5):
         job = Job(folder / "run", max_steps=steps).attach().fit()
     assert job.outcome() == Job(folder / "unbroken", max_steps=5).fit().outcome()
+
+
+def catches_sigterm_only_in_each_fit(folder):
+    job = Job(folder, max_epochs=1).attach(folder / "run", mirror=folder / "far", mirror_every=9)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    job.fit()
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    job.trainer.fit_loop.max_epochs, job.net.stop = 2, Sigterm(4)
+    assert is_stopped(job.fit)
+    assert dcp_ext.Checkpointer(folder / "far").steps() == [4]
+
+
+def resumes_from_slurms_requeue(folder):
+    stop_at(1, folder)
+    Job(folder / "other", max_epochs=1).fit().trainer.save_checkpoint(folder / "hpc_ckpt_1.ckpt")
+    assert len(Job(folder).attach().fit(weights_only=False).net.samples) == 10
+
+
+class Sharded(Net):
+    def configure_model(self):
+        if not isinstance(self.layers, FSDPModule):
+            fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
+
+
+class Wide(Net):
+    """Its largest weight is such that the ranks each write a part of it."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.table = nn.Parameter(torch.randn(1024, 1024), requires_grad=False)
+
+
+def resumes_with_a_weight_that_ranks_share(folder):
+    settings = {"net": Wide, "max_steps": 2}
+    step = stop_at(1, folder / "run", **settings).checkpoints.path(1)
+    entries = dcp_ext.CheckpointReader(step).read_metadata().state_dict_metadata.values()
+    assert any(len(getattr(each, "chunks", ())) > 1 for each in entries)
+    resumed = Job(folder / "run", seed=1, **settings).attach().fit()
+    assert resumed.outcome() == Job(folder / "unbroken", **settings).fit().outcome()
+
+
+def loads_weights_under_another_strategy(folder):
+    def sharded(name):
+        strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+        return Job(folder / name, net=Sharded, strategy=strategy, max_epochs=1).attach()
+
+    def loss(job, **arguments):
+        rows = DataLoader(torch.ones(4, 8), 2)
+        return job.trainer.validate(job.net, rows, verbose=False, **arguments)[0]["loss"]
+
+    trained = sharded("fsdp").fit()
+    with warns("each rank gets them whole"):
+        assert loss(Job(folder / "fsdp", seed=1).attach(), ckpt_path="last") == loss(trained)
+        with pytest.raises(StateMismatchError, match="saved by a strategy that shards"):
+            Job(folder / "fsdp").attach().fit()
+    Job(folder / "ddp").attach().fit()
+    with pytest.raises(StateMismatchError, match="nothing was loaded"):
+        sharded("ddp").fit()
 
 
 def best(**settings):
@@ -318,7 +377,6 @@ def runs_the_modules_hooks(folder):
     job = Job(folder / "run", net=Partly).attach().fit()
     assert job.net.note == ({3: [2]}, False)
     assert job.outcome() == Job(folder / "unbroken", net=Partly).fit().outcome()
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 def warns_of_lost_gradients(folder):

@@ -14,6 +14,7 @@ from tests.campaigns import trainers
 def test_the_options_are_those_of_checkpointer():
     parameters = inspect.signature(Checkpointer).parameters.values()
     named = {each.name: each.annotation for each in parameters if each.kind is each.KEYWORD_ONLY}
+    del named["group"]
     assert RunOptions.__annotations__ == CheckpointerOptions.__annotations__ | named
 
 

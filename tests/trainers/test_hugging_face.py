@@ -7,13 +7,13 @@ import pytest
 from tests.cli.support import run
 from tests.remote.servers import s3
 from tests.support import warns
-from tests.trainers.server import job, run_job
+from tests.trainers.launch import run_job
 
 pytestmark = pytest.mark.slow
 
 
 def run_trainer(name, *args, ranks=1):
-    return run_job(ranks, job("hugging_face_jobs", name), *args)
+    return run_job(ranks, "hugging_face_jobs", name, *args)
 
 
 @pytest.mark.parametrize(

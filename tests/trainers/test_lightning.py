@@ -3,13 +3,13 @@
 import pytest
 
 from tests.support import warns
-from tests.trainers.server import job, run_job
+from tests.trainers.launch import run_job
 
 pytestmark = pytest.mark.slow
 
 
 def run_trainer(name, *args, ranks=1):
-    return run_job(ranks, job("lightning_jobs", name), *args)
+    return run_job(ranks, "lightning_jobs", name, *args)
 
 
 @pytest.mark.parametrize(
@@ -42,6 +42,8 @@ def test_a_job_that_is_stopped_at_every_step_ends_as_an_unbroken_one(tmp_path, v
         "outlasts_a_signal_to_its_workers",
         "warns_of_lost_gradients",
         "warns_of_another_global_batch",
+        "catches_sigterm_only_in_each_fit",
+        "resumes_from_slurms_requeue",
         "refuses",
     ],
 )
@@ -52,6 +54,14 @@ def test_an_attached_trainer(tmp_path, name):
 @pytest.mark.parametrize("variant", ["a stateful loader", "a stateful loader for each rank"])
 def test_each_rank_gets_its_own_loader_back(tmp_path, variant):
     run_trainer("resumes_from_every_step", tmp_path, variant, ranks=2)
+
+
+def test_ranks_resume_with_a_weight_of_which_each_has_written_a_part(tmp_path):
+    run_trainer("resumes_with_a_weight_that_ranks_share", tmp_path, ranks=2)
+
+
+def test_a_step_of_fsdp_is_evaluated_without_it_but_resumed_only_with_it(tmp_path):
+    run_trainer("loads_weights_under_another_strategy", tmp_path, ranks=2)
 
 
 @pytest.mark.parametrize("loader", ["plain", "stateful"])
