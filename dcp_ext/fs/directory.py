@@ -54,23 +54,6 @@ def temporary_name(name: str) -> str:
     return f"{name}.{uuid.uuid4().hex}.tmp"
 
 
-class Renaming:
-    """An `Appender` that writes a temporary file, and calls `rename` once that is whole."""
-
-    def __init__(self, temporary: Appender, rename: Callable[[], None]) -> None:
-        self._temporary, self._rename = temporary, rename
-
-    def write(self, parts: Sequence[Bytes]) -> None:
-        self._temporary.write(parts)
-
-    def discard(self) -> None:
-        self._temporary.discard()
-
-    def close(self) -> None:
-        self._temporary.close()
-        self._rename()
-
-
 class Directory(ABC):
     """A place that holds files. Its failures are `StorageError`s that name the file.
 

@@ -4,20 +4,13 @@ import errno
 import os
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from dcp_ext.errors import AccessDeniedError, CheckpointError, StorageError, located
 from dcp_ext.fs.direct_io import DirectIO, DirectWriter
-from dcp_ext.fs.directory import (
-    Appender,
-    Directory,
-    FileTooLargeError,
-    MissingFileError,
-    Renaming,
-    temporary_name,
-)
+from dcp_ext.fs.directory import Directory, FileTooLargeError, MissingFileError, temporary_name
 from dcp_ext.fs.huge_pages import HUGE_PAGE, HugePages
 from dcp_ext.tensors.buffers import Bytes, MiB
 from dcp_ext.threads import side_by_side
@@ -95,9 +88,8 @@ class LocalDirectory(Directory):
     def create(self, name: str, expected_size: int) -> "_LocalAppender":
         return _LocalAppender(self, name, expected_size)
 
-    def publish(self, name: str, expected_size: int) -> Appender:
-        temporary = temporary_name(name)
-        return Renaming(self.create(temporary, expected_size), lambda: self.move(temporary, name))
+    def publish(self, name: str, expected_size: int) -> "_LocalAppender":
+        return _LocalAppender(self, temporary_name(name), expected_size, name)
 
     def move(self, temporary: str, name: str) -> None:
         with self.failing_as("replace", name):
@@ -208,14 +200,11 @@ class LocalDirectory(Directory):
             list(closing)
 
 
-class _FailingAs:
+class _FailingAs(AbstractContextManager[object]):
     """Turns the system's errors into ours. A class, so that each request can reuse one."""
 
     def __init__(self, action: str, where: str) -> None:
         self._action, self._where = action, where
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception) or isinstance(error, CheckpointError):
@@ -276,10 +265,12 @@ class _LocalReader:
 
 
 class _LocalAppender:
-    """An `Appender`, which uses its directory's settings for huge pages and direct I/O."""
+    """An `Appender` with its directory's settings. With a `final_name`, `close` renames it."""
 
-    def __init__(self, directory: LocalDirectory, name: str, expected_size: int) -> None:
-        self._directory, self._name = directory, name
+    def __init__(
+        self, directory: LocalDirectory, name: str, expected_size: int, final_name: str = ""
+    ) -> None:
+        self._directory, self._name, self._final_name = directory, name, final_name
         with directory.failing_as("create", name):
             # Exclusive, so that no save ever writes into another's file.
             self._file = open(directory.path / name, "xb", buffering=0)  # noqa: SIM115
@@ -308,6 +299,8 @@ class _LocalAppender:
             if self._directory.durable:
                 os.fsync(self._file.fileno())
             self._closed_as = _identity(os.fstat(self._file.fileno()))
+        if self._final_name:
+            self._directory.move(self._name, self._final_name)
 
     def discard(self) -> None:
         if not self._file.closed:

@@ -104,13 +104,22 @@ class Locations:
         self.audit = None if audit is None else normalise(audit)
         self.retries = Tally()
 
-    def open(self, path: PathLike, checkpoint: PathLike, *, durable: bool = True) -> Directory:
-        return self._open(path, checkpoint, durable, self.retries)
+    def open(
+        self, path: PathLike, checkpoint: PathLike, *, durable: bool = True, counted: bool = True
+    ) -> Directory:
+        """Opens `path`, which belongs to `checkpoint`. If `counted`, its retries are reported."""
+        path = normalise(path)
+        if isinstance(path, Path):
+            return LocalDirectory(path, durable=durable)
+        candidates = (normalise(checkpoint), self.second_tier, path)
+        first = next(each for each in candidates if isinstance(each, str))
+        options = self.options if _service_of(path) == _service_of(first) else {}
+        return RemoteDirectory(path, options, self.retries if counted else None)
 
     def write_log(self, checkpoint: PathLike, name: str, content: bytes, *, loading: bool) -> None:
         """Writes one file of the audit log. A load refuses a log inside its checkpoint."""
         assert self.audit is not None
-        log = self._open(self.audit, checkpoint, False, Tally())  # Its retries are no save's.
+        log = self.open(self.audit, checkpoint, durable=False, counted=False)
         for tier in filter(None, (normalise(checkpoint), self.second_tier)) if loading else ():
             if f"{log.url}/".startswith(f"{str(shown(tier)).rstrip('/')}/"):
                 raise StorageError(
@@ -118,17 +127,6 @@ class Locations:
                 )
         log.prepare()
         log.replace(name, content)
-
-    def _open(self, path: PathLike, checkpoint: PathLike, durable: bool, tally: Tally) -> Directory:
-        path = normalise(path)
-        if isinstance(path, Path):
-            return LocalDirectory(path, durable=durable)
-        return RemoteDirectory(path, self._options_for(path, checkpoint), tally)
-
-    def _options_for(self, url: str, checkpoint: PathLike) -> Mapping[str, Any]:
-        candidates = (normalise(checkpoint), self.second_tier, url)
-        first = next(each for each in candidates if isinstance(each, str))
-        return self.options if _service_of(url) == _service_of(first) else {}
 
 
 def _service_of(url: str) -> str:

@@ -2,18 +2,24 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import io
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from dcp_ext.errors import AccessDeniedError, StorageError, warn
-from dcp_ext.fs.directory import Appender, Directory, MissingFileError, Renaming, temporary_name
-from dcp_ext.fs.remote.download import Download, RemoteReader, Whole
-from dcp_ext.fs.remote.retries import Retrier, Tally
+from dcp_ext.errors import AccessDeniedError, StorageError, logger, warn
+from dcp_ext.fs.directory import Appender, Directory, MissingFileError, temporary_name
+from dcp_ext.fs.local import transfer_all
+from dcp_ext.fs.remote.retries import RangeIgnoredError, Retrier, Tally
 from dcp_ext.fs.remote.services import open_service
-from dcp_ext.fs.remote.services.base import FileStatus
+from dcp_ext.fs.remote.services.base import Download, FileStatus, Scatter, Whole
 from dcp_ext.fs.remote.upload import RemoteAppender, Senders, Spool
 from dcp_ext.fs.secrets import redact_url, scrub
+from dcp_ext.tensors.buffers import Bytes
 from dcp_ext.threads import side_by_side
 
 T = TypeVar("T")
@@ -73,26 +79,29 @@ class RemoteDirectory(Directory):
         return self._ask_if_there("look up", name, self.service.modified)
 
     def read(self, name: str, limit: int | None = None) -> bytes:
-        whole = Whole(limit)
+        content = io.BytesIO()
         try:
-            self._download(name, whole)
+            self._download(name, Whole(content, limit))
         except AccessDeniedError as error:
             raise AccessDeniedError(f"{error}{self.service.denial_hint}") from None
-        return whole.content()
+        return content.getvalue()
 
-    def reader(self, name: str) -> RemoteReader:
-        return RemoteReader(self.url_of(name), functools.partial(self._download, name))
+    def reader(self, name: str) -> "_RemoteReader":
+        return _RemoteReader(self.url_of(name), functools.partial(self._download, name))
 
-    def create(self, name: str, expected_size: int) -> Appender:
-        return self._upload(name, expected_size, functools.partial(self.remove, name))
+    def create(self, name: str, expected_size: int) -> RemoteAppender:
+        upload = self._upload(name, expected_size)
+        upload.on_discard = functools.partial(self.remove, name)
+        return upload
 
     def publish(self, name: str, expected_size: int) -> Appender:
         if not self.service.renames:
-            upload = functools.partial(self._upload, name, expected_size, None)
-            return upload() if self.service.can_abort else Spool(upload)
+            start = functools.partial(self._upload, name, expected_size)
+            return start() if self.service.can_abort else Spool(start)
         temporary = temporary_name(name)
-        rename = functools.partial(self._rename, temporary, name)
-        return Renaming(self.create(temporary, expected_size), rename)
+        upload = self.create(temporary, expected_size)
+        upload.on_close = functools.partial(self._rename, temporary, name)
+        return upload
 
     def check_can_publish(self, spare_name: Callable[[], str]) -> None:
         if self.url.startswith("hf://") and not self.url.startswith("hf://buckets/"):
@@ -157,9 +166,9 @@ class RemoteDirectory(Directory):
 
         self._ask("read", name, request)
 
-    def _upload(self, name: str, size: int, remove: Callable[[], None] | None) -> RemoteAppender:
+    def _upload(self, name: str, size: int) -> RemoteAppender:
         path, url = self._path_of(name), self.url_of(name)
-        return RemoteAppender(self.service, path, url, size, self.retrier, self.senders, remove)
+        return RemoteAppender(self.service, path, url, size, self.retrier, self.senders)
 
     def _rename(self, temporary: str, name: str) -> None:
         source, attempts = self._path_of(temporary), 0
@@ -175,3 +184,35 @@ class RemoteDirectory(Directory):
             # An attempt whose answer was lost may have done it.
             if attempts == 1 or self._status(temporary) or not self._status(name):
                 raise
+
+
+class _RemoteReader:
+    """A `RangeReader`. If the server ignores ranges, it reads from a local copy of the file."""
+
+    def __init__(self, url: str, download: Callable[[Download], None]) -> None:
+        self._url, self._download = url, download
+        self._copy: Whole | None = None
+        self._copying = threading.Lock()
+
+    def read_into(self, offset: int, buffers: Sequence[Bytes]) -> None:
+        if self._copy is None:
+            with suppress(RangeIgnoredError):
+                return self._download(Scatter(offset, buffers))
+        copy = self._local_copy().file.fileno()
+        try:
+            transfer_all(buffers, lambda views, done: os.preadv(copy, views, offset + done))
+        except (OSError, EOFError) as error:
+            raise StorageError(f"Cannot read {self._url!r}: {error}") from error
+
+    def close(self) -> None:
+        """Keeps any local copy until this reader is dropped, as it would be fetched again."""
+
+    def _local_copy(self) -> Whole:
+        with self._copying:
+            if self._copy is None:
+                logger.info("%r comes only whole, so it goes to a temporary file.", self._url)
+                copy = Whole(tempfile.TemporaryFile())  # noqa: SIM115
+                weakref.finalize(copy, copy.file.close)
+                self._download(copy)
+                self._copy = copy
+            return self._copy

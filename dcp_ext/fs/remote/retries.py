@@ -51,6 +51,10 @@ class BrokenUploadError(StorageError):
     """A transient failure hit a stream that cannot go on. The file can be written anew."""
 
 
+class RangeIgnoredError(StorageError):
+    """More bytes came than were asked for."""
+
+
 class StatusError(Exception):
     """An HTTP answer that is not the expected one."""
 

@@ -100,6 +100,9 @@ class Senders:
 class RemoteAppender:
     """An `Appender` that uploads in parts. A file of one part is one request, at `close`."""
 
+    on_close: Callable[[], None] | None = None  # gives a temporary file its name
+    on_discard: Callable[[], None] | None = None  # removes what has arrived
+
     def __init__(
         self,
         service: Service,
@@ -108,11 +111,9 @@ class RemoteAppender:
         expected_size: int,
         retrier: Retrier,
         senders: Senders,
-        remove: Callable[[], None] | None,
     ) -> None:
         self._service, self._path, self._what = service, path, f"write {url!r}"
-        self._expected_size, self._remove = expected_size, remove
-        self._retrier, self._senders = retrier, senders
+        self._expected_size, self._retrier, self._senders = expected_size, retrier, senders
         self._transfer: Multipart | None = None
         self._buffer: Bytes | None = None
         self._filled = self._offset = self._count = 0
@@ -145,6 +146,8 @@ class RemoteAppender:
             self._retrier.run(self._what, lambda: self._service.put(self._path, data))
         self._is_complete = True
         self._release()
+        if self.on_close:
+            self.on_close()
 
     def discard(self) -> None:
         self._called_off.set()
@@ -155,8 +158,8 @@ class RemoteAppender:
             if self._transfer and not self._is_complete:
                 self._retrier.run(self._what, self._transfer.abort)
         with suppress(StorageError):
-            if self._remove and self._is_touched:
-                self._remove()
+            if self.on_discard and self._is_touched:
+                self.on_discard()
         self._transfer, self._is_touched = None, False
 
     def _send(self, *, is_last: bool) -> None:

@@ -11,7 +11,7 @@ import fsspec.asyn
 from fsspec.utils import tokenize
 
 from dcp_ext.errors import MissingExtraError, StorageError
-from dcp_ext.fs.remote.services.base import Service, split_url
+from dcp_ext.fs.remote.services.base import Service
 from dcp_ext.fs.remote.services.generic import GenericService, MemoryService
 
 _EXTRAS = {
@@ -30,6 +30,7 @@ _SERVICES = {
     "sshfs.spec": ("sftp", "SftpService"),
     "fsspec.implementations.http": ("http", "HttpService"),
 }
+_ORIGIN = re.compile(r"([^/]*//[^/?]*)")  # a URL's scheme and authority
 _CHAIN = re.compile(r"(?:^|::)([a-zA-Z][\w+.-]*)(?=://|::)")
 
 # In a forked child, fsspec 2025.3 would wait forever for its parent's event loop.
@@ -55,7 +56,7 @@ def open_service(url: str, options: Mapping[str, Any]) -> tuple[Service, str]:
         return (MemoryService if is_memory else GenericService)(fs), root.rstrip("/") or root
     module, name = _SERVICES[filesystem.__module__]
     kind = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    origin, path = split_url(url)
+    _, origin, path = _ORIGIN.split(url, maxsplit=1)
     # As in `url_to_fs`, options may stand under the protocol's name.
     protocol, arguments = origin.partition(":")[0], dict(options)
     try:

@@ -3,9 +3,8 @@
 import uuid
 from typing import Any
 
-from dcp_ext.fs.remote.download import Download
 from dcp_ext.fs.remote.retries import LIMITS, stall_timeout
-from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Service, UploadPart
+from dcp_ext.fs.remote.services.base import Download, FileStatus, Multipart, Service, UploadPart
 from dcp_ext.fs.remote.services.event_loop import Body, alive, blocking
 
 _FOLDER = "hdi_isfolder"  # marks a directory in an account with a hierarchical namespace

@@ -1,19 +1,13 @@
-"""What a remote directory needs of a service."""
+"""What a remote directory needs of a service, and what the two hand to each other."""
 
-import re
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Sequence
+from typing import IO, Any, NamedTuple, TypeAlias
 
-from dcp_ext.fs.remote.download import Download
-
-_ORIGIN = re.compile(r"[^/]*//[^/?]*")
-
-
-def split_url(url: str) -> tuple[str, str]:
-    """The scheme with the authority, and the rest as it was typed."""
-    origin = _ORIGIN.match(url)
-    assert origin
-    return origin[0], url[origin.end() :]
+from dcp_ext.fs.directory import FileTooLargeError
+from dcp_ext.fs.remote.retries import RangeIgnoredError, TransientError
+from dcp_ext.tensors.buffers import Bytes
 
 
 class FileStatus(NamedTuple):
@@ -22,6 +16,66 @@ class FileStatus(NamedTuple):
     size: int
     modified: float | None
     version: str | None = None  # changes whenever the content does
+
+
+class Scatter:
+    """Fills buffers with consecutive bytes. After an answer that broke off, it wants the rest."""
+
+    def __init__(self, offset: int, buffers: Sequence[Bytes]) -> None:
+        self._views = deque(buffer.data for buffer in buffers if len(buffer))
+        self.wanted = range(offset, offset + sum(map(len, buffers)))
+
+    def begin(self, size: int | None) -> None:
+        if size is not None and size > len(self.wanted):
+            raise RangeIgnoredError(f"{len(self.wanted)} bytes were asked for, and {size} came")
+
+    def write(self, chunk: bytes) -> None:
+        self.begin(len(chunk))
+        rest, views = memoryview(chunk), self._views
+        while rest:
+            view = views.popleft()
+            count = min(len(view), len(rest))
+            view[:count], rest = rest[:count], rest[count:]
+            if count < len(view):
+                views.appendleft(view[count:])
+        self.wanted = self.wanted[len(chunk) :]
+
+    def end(self) -> None:
+        if self.wanted:
+            raise TransientError(f"the answer ended {len(self.wanted)} bytes early")
+
+
+class Whole:
+    """Collects a whole file in `file`. Each answer starts afresh, as it may have changed."""
+
+    wanted = None
+
+    def __init__(self, file: IO[bytes], limit: int | None = None) -> None:
+        self.file, self._limit = file, limit
+
+    def begin(self, size: int | None) -> None:
+        self._check(size or 0)
+        self._expected = size or 0
+        self.file.seek(0)
+        self.file.truncate()
+
+    def write(self, chunk: bytes) -> None:
+        self._check(self.file.tell() + len(chunk))
+        self.file.write(chunk)
+
+    def end(self) -> None:
+        self.file.flush()
+        if (size := self.file.tell()) < self._expected:
+            raise TransientError(f"the answer ended after {size} of {self._expected} bytes")
+
+    def _check(self, size: int) -> None:
+        if self._limit is not None and size > self._limit:
+            raise FileTooLargeError(f"it has more than {self._limit} bytes")
+
+
+# Where an answer goes. A service asks for the bytes that are `wanted`, or for None the whole file.
+# It calls `begin` with the answer's size, if known, and then `write`. `end` raises if it broke off.
+Download: TypeAlias = Scatter | Whole
 
 
 class UploadPart(NamedTuple):
@@ -66,7 +120,7 @@ class Service(ABC):
 
     @staticmethod
     def root_of(filesystem: Any, origin: str, path: str) -> str:
-        """The path by which the service knows a URL that `split_url` has split."""
+        """The path by which the service knows a URL. `origin` is its scheme and authority."""
         return f"{origin.partition('://')[2]}{path}".rstrip("/")
 
     @abstractmethod

@@ -6,13 +6,14 @@ import io
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 from fsspec.asyn import get_loop
 
-from dcp_ext.fs.remote.download import Download
 from dcp_ext.fs.remote.retries import LIMITS, stall_timeout
+from dcp_ext.fs.remote.services.base import Download
 from dcp_ext.tensors.buffers import MiB
 from dcp_ext.threads import Flag, in_background
 
@@ -85,6 +86,10 @@ async def _watched(request: Coroutine[Any, Any, T]) -> T:
         task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
 
+def range_header(wanted: range) -> str:
+    return f"bytes={wanted.start}-{wanted.stop - 1}"
+
+
 async def stream_into(
     read: Callable[[int], Awaitable[bytes]], size: int | None, sink: Download
 ) -> None:
@@ -133,20 +138,19 @@ class _LastingExecutor(ThreadPoolExecutor):
     """An executor that still works after the main thread has ended, for name look-ups."""
 
     def submit(self, call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        try:
+        with suppress(RuntimeError):
             return super().submit(call, *args, **kwargs)
-        except RuntimeError:
-            future: Future[T] = Future()
-            in_background(functools.partial(_fulfil, future, lambda: call(*args, **kwargs)))
-            return future
+        future: Future[T] = Future()
 
+        def fulfil() -> None:
+            try:
+                if future.set_running_or_notify_cancel():
+                    future.set_result(call(*args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
 
-def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
+        in_background(fulfil)
+        return future
 
 
 @functools.cache

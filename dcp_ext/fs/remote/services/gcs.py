@@ -15,9 +15,8 @@ from urllib.parse import quote
 from aiohttp import ClientResponse
 
 from dcp_ext.errors import BucketNotFoundError, StorageError
-from dcp_ext.fs.remote.download import Download
 from dcp_ext.fs.remote.retries import TransientError
-from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Service, UploadPart
+from dcp_ext.fs.remote.services.base import Download, FileStatus, Multipart, Service, UploadPart
 from dcp_ext.fs.remote.services.event_loop import Body, alive, blocking
 from dcp_ext.fs.remote.services.http import NO_TIMEOUT, check, headers_for, receive
 

@@ -11,9 +11,8 @@ from fsspec.caching import BaseCache
 from fsspec.spec import AbstractBufferedFile
 
 from dcp_ext.errors import StorageError
-from dcp_ext.fs.remote.download import Download
 from dcp_ext.fs.remote.retries import LIMITS
-from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Service, UploadPart
+from dcp_ext.fs.remote.services.base import Download, FileStatus, Multipart, Service, UploadPart
 from dcp_ext.threads import in_background
 
 T = TypeVar("T")

@@ -1,6 +1,7 @@
 """A web server as a service, and how aiohttp's answers are read, which `gcs.py` needs too."""
 
 import html
+import io
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -13,10 +14,9 @@ from aiohttp import ClientResponse, ClientTimeout
 from dcp_ext.errors import StorageError
 from dcp_ext.format import names
 from dcp_ext.fs.directory import FileTooLargeError
-from dcp_ext.fs.remote.download import Download, RangeIgnoredError, Whole, range_header
-from dcp_ext.fs.remote.retries import StatusError, TransientError, kind_of
-from dcp_ext.fs.remote.services.base import FileStatus, Service
-from dcp_ext.fs.remote.services.event_loop import alive, blocking, stream_into
+from dcp_ext.fs.remote.retries import RangeIgnoredError, StatusError, TransientError, kind_of
+from dcp_ext.fs.remote.services.base import Download, FileStatus, Service, Whole
+from dcp_ext.fs.remote.services.event_loop import alive, blocking, range_header, stream_into
 from dcp_ext.tensors.buffers import MiB
 
 # aiohttp's default would end a download that is still making progress after five minutes.
@@ -92,14 +92,14 @@ class HttpService(Service):
             yield answer
 
     async def _index(self, path: str) -> dict[str, bool]:
-        page = Whole(_LARGEST_INDEX)
+        page = io.BytesIO()
         async with self._request("GET", f"{path}/") as answer:
             if not await _is_found(answer) or answer.content_type != "text/html":
                 return {}
             with suppress(FileTooLargeError):
-                await receive(answer, page)
+                await receive(answer, Whole(page, _LARGEST_INDEX))
             here = answer.url.raw_path
-        links = _LINK.findall(page.content().decode(errors="replace"))
+        links = _LINK.findall(page.getvalue().decode(errors="replace"))
         paths = (urljoin(here, html.unescape(link)) for link in links)
         below = (unquote(path[len(here) :]) for path in paths if path.startswith(here))
         return {

@@ -4,10 +4,9 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
-from dcp_ext.fs.remote.download import Download, range_header
 from dcp_ext.fs.remote.retries import LIMITS
-from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Service, UploadPart
-from dcp_ext.fs.remote.services.event_loop import Body, alive, blocking, stream_into
+from dcp_ext.fs.remote.services.base import Download, FileStatus, Multipart, Service, UploadPart
+from dcp_ext.fs.remote.services.event_loop import Body, alive, blocking, range_header, stream_into
 
 _UPLOAD_TAG = "dcp-ext-upload"
 

@@ -13,9 +13,8 @@ from typing import Any, TypeVar
 from asyncssh import HostKeyNotVerifiable, SFTPClient, SFTPClientFile, SFTPOpUnsupported
 
 from dcp_ext.errors import StorageError
-from dcp_ext.fs.remote.download import Download
 from dcp_ext.fs.remote.retries import LIMITS, TransientError, kind_of
-from dcp_ext.fs.remote.services.base import FileStatus, Multipart, Service, UploadPart
+from dcp_ext.fs.remote.services.base import Download, FileStatus, Multipart, Service, UploadPart
 from dcp_ext.fs.remote.services.event_loop import alive, blocking
 from dcp_ext.tensors.buffers import MiB
 
