@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from typing import Protocol, TypeVar
 
 from dcp_ext.audit import records
@@ -215,14 +215,11 @@ class DataFile:
         )
 
 
-class NamingDamage:
+class NamingDamage(AbstractContextManager[object]):
     """A context that adds the key and the file to a parser's `CorruptCheckpointError`."""
 
     def __init__(self, key: str | None, url: str) -> None:
         self._key, self._url = key, url
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, CorruptCheckpointError) and error.file is None:

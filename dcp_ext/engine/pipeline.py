@@ -83,7 +83,7 @@ class Task(Flag):
         self.callbacks: list[Callable[[], object]] = []
 
 
-class Pipeline:
+class Pipeline(AbstractContextManager["Pipeline"]):
     """Runs tasks on threads. Leaving its context ends them all, and raises the first failure."""
 
     def __init__(self, budget: Budget) -> None:
@@ -98,9 +98,6 @@ class Pipeline:
         self._pending: deque[Task] = deque()
         self._in_flight = 0
         self._failure: BaseException | None = None
-
-    def __enter__(self) -> "Pipeline":
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:

@@ -37,10 +37,14 @@ class Budget:
         cls, memory_limit: int | None, thread_count: int | None, ranks_on_host: int, *, remote: bool
     ) -> "Budget":
         """The budget of a load, from the user's options or else from the host's cores."""
-        if remote:
-            limit = memory_limit or DEFAULT_MEMORY_LIMIT
-            return cls._for_downloads(limit, thread_count or REMOTE_THREADS)
-        return cls.for_threads(memory_limit, thread_count or fair_share(ranks_on_host))
+        if not remote:
+            return cls.for_threads(memory_limit, thread_count or fair_share(ranks_on_host))
+        # A download's task is one request, and holds its bytes twice at most.
+        limit, threads = memory_limit or DEFAULT_MEMORY_LIMIT, thread_count or REMOTE_THREADS
+        share = limit // max(threads, REMOTE_THREADS)
+        task_size = min(_LARGEST_TASK, max(1, share // 2 // BLOCK_SIZE - 1) * BLOCK_SIZE)
+        threads = min(threads, limit // (2 * (task_size + BLOCK_SIZE)))
+        return cls(threads, task_size, limit // 2 - threads * BLOCK_SIZE, keeps_scratch=False)
 
     @classmethod
     def for_threads(
@@ -61,14 +65,6 @@ class Budget:
         # Small tasks may meet large blocks, which outgrow the scratch and so must be fewer.
         in_flight = limit // (2 if task_size >= LARGE_BLOCK_SIZE else 8 if is_delta else 4)
         return cls(max(1, min(threads, limit // needed(task_size))), task_size, in_flight)
-
-    @classmethod
-    def _for_downloads(cls, memory_limit: int, threads: int) -> "Budget":
-        """The budget for remote reads. A task is one request, and holds its bytes twice at most."""
-        share = memory_limit // max(threads, REMOTE_THREADS)
-        task_size = min(_LARGEST_TASK, max(1, share // 2 // BLOCK_SIZE - 1) * BLOCK_SIZE)
-        threads = min(threads, memory_limit // (2 * (task_size + BLOCK_SIZE)))
-        return cls(threads, task_size, memory_limit // 2 - threads * BLOCK_SIZE, False)
 
     def for_size(self, size: int) -> "Budget":
         """With smaller tasks, if `size` bytes would otherwise leave threads without any."""

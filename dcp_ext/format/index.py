@@ -92,15 +92,11 @@ class LocationTable(MutableMapping[MetadataIndex, StorageInfo]):
     def __init__(self, numbers: RowNumbers, files: Sequence[DataFileName], rows: Rows) -> None:
         self.numbers, self.files, self.rows = numbers, files, rows
         self._looked_up: dict[int, StorageInfo] = {}
-        self._whole: dict[MetadataIndex, StorageInfo] | None = None
-
-    @property
-    def is_expanded(self) -> bool:
-        return self._whole is not None
+        self.as_dict: dict[MetadataIndex, StorageInfo] | None = None
 
     def __getitem__(self, index: MetadataIndex) -> StorageInfo:
-        if self._whole is not None:
-            return self._whole[index]
+        if self.as_dict is not None:
+            return self.as_dict[index]
         if not isinstance(index, MetadataIndex):
             raise KeyError(index)
         row = self.numbers.find(index.fqn, index.offset)
@@ -118,22 +114,22 @@ class LocationTable(MutableMapping[MetadataIndex, StorageInfo]):
         return iter(self.expanded())
 
     def __len__(self) -> int:
-        return len(self.rows if self._whole is None else self._whole)
+        return len(self.rows if self.as_dict is None else self.as_dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._whole is not None:
-            return dict, (self._whole,)
+        if self.as_dict is not None:
+            return dict, (self.as_dict,)
         return LocationTable, (self.numbers, self.files, self.rows)
 
     @collector_paused
     def expanded(self) -> dict[MetadataIndex, StorageInfo]:
-        if self._whole is None:
+        if self.as_dict is None:
             rows = enumerate(zip(self.numbers, self.rows.tolist(), strict=True))
-            self._whole = {
+            self.as_dict = {
                 MetadataIndex(*item): self._looked_up.get(number) or self._location(*row)
                 for number, (item, row) in rows
             }
-        return self._whole
+        return self.as_dict
 
     def _location(self, file: int, offset: int, length: int) -> StorageInfo:
         name, transforms = self.files[file]
@@ -142,7 +138,7 @@ class LocationTable(MutableMapping[MetadataIndex, StorageInfo]):
 
 def table_of(storage_data: object) -> LocationTable | None:
     """`storage_data`, if it is a table that nobody can have changed."""
-    if isinstance(storage_data, LocationTable) and not storage_data.is_expanded:
+    if isinstance(storage_data, LocationTable) and storage_data.as_dict is None:
         return storage_data
     return None
 

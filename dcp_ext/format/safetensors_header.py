@@ -7,6 +7,7 @@ docs/format.md.
 
 import math
 import struct
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,9 +15,10 @@ import msgspec
 import torch
 
 from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
-from dcp_ext.format.blocks import Count
+from dcp_ext.format.blocks import Count, RawFile
 from dcp_ext.tensors.buffers import BLOCK_SIZE, checksum_of
 from dcp_ext.tensors.tree import TensorStub
+from dcp_ext.tensors.views import Layout
 
 LENGTH = struct.Struct("<Q")
 LARGEST_HEADER = 100_000_000  # the library's limit
@@ -58,10 +60,11 @@ class _Entry(msgspec.Struct):
 class SafetensorsHeader(NamedTuple):
     """What a file's header says. Only our own files have checksums and an id."""
 
-    tensors: dict[str, tuple[TensorStub, int]]  # each with its offset in the data
+    tensors: dict[str, tuple[TensorStub, int]]  # each with its offset in the file
     ties: dict[str, str]  # from a key that was left out to the one that may hold its tensor
-    checksums: list[int] | None = None  # of each tensor's blocks, in the order of the data
-    save_id: str | None = None  # the same in all files of one export
+    file: RawFile
+    digest: int  # of the header
+    save_id: str | None  # the same in all files of one export
 
 
 def block_count(size: int) -> int:
@@ -127,9 +130,15 @@ def decode_header(text: bytes, data_size: int) -> SafetensorsHeader:
         checksums = [int(note[at : at + _DIGITS], 16) for at in range(0, len(note), _DIGITS)]
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise CorruptCheckpointError(f"its header is malformed ({error})") from None
-    tensors = _tensors_of(entries, data_size)
+    data_at = LENGTH.size + len(text)
+    tensors, unused = _tensors_of(entries, data_at, data_size), deque(checksums)
     if is_ours and len(checksums) != sum(block_count(stub.size) for stub, _ in tensors.values()):
         raise CorruptCheckpointError("its checksums do not fit its tensors")
+    file = RawFile(data_at + data_size, {}, has_checksums=is_ours)
+    for stub, offset in tensors.values():
+        if count := block_count(stub.size):
+            own = [unused.popleft() for _ in range(count)] if is_ours else None
+            file.tensors[offset] = Layout(stub.dtype, stub.shape), own
     save_id = notes.pop(_SAVE, None)
     # `save_model` notes a tied key "format" as any other, unless it is given the usual note.
     ties = {
@@ -137,13 +146,14 @@ def decode_header(text: bytes, data_size: int) -> SafetensorsHeader:
         for key, kept in notes.items()
         if kept != _FORMAT_NOTE.get(key)
     }
-    if not is_ours:
-        return SafetensorsHeader(tensors, ties)
-    return SafetensorsHeader(tensors, ties, checksums, save_id)
+    listed = {key: tensors[key] for key in entries}
+    return SafetensorsHeader(listed, ties, file, checksum_of(text), save_id if is_ours else None)
 
 
-def _tensors_of(entries: dict[str, _Entry], data_size: int) -> dict[str, tuple[TensorStub, int]]:
-    """Checks that the tensors fill the data exactly. They keep the order of `entries`."""
+def _tensors_of(
+    entries: dict[str, _Entry], data_at: int, data_size: int
+) -> dict[str, tuple[TensorStub, int]]:
+    """Returns the tensors in the order of their bytes, and checks that they fill the data."""
     tensors, end = {}, 0
     for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         if entry.dtype not in _DTYPES:
@@ -153,8 +163,8 @@ def _tensors_of(entries: dict[str, _Entry], data_size: int) -> dict[str, tuple[T
         stub = TensorStub(dtype, (*entry.shape[:-1], *last))
         if entry.data_offsets != (end, end + stub.size):
             raise CorruptCheckpointError(f"the offsets of {key!r} do not fit its shape")
-        tensors[key] = stub, end
+        tensors[key] = stub, data_at + end
         end += stub.size
     if end != data_size:
         raise CorruptCheckpointError(f"it has {data_size} bytes of data, and not {end}")
-    return {key: tensors[key] for key in entries}
+    return tensors

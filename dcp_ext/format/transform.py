@@ -8,7 +8,7 @@ from typing import IO, Any, cast
 from dcp_ext.compat.internals import ExtensionRegistry, StreamTransformExtension
 from dcp_ext.errors import UnsupportedFormatError
 from dcp_ext.format.codec import FRAME_HEADER, Codec, frame_sizes
-from dcp_ext.tensors.buffers import BLOCK_SIZE, Arena, Bytes, as_bytes, empty_bytes
+from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, as_bytes, empty_bytes
 
 _NAME, _VERSION = "dcp_ext.blocks", "1"
 FRAMED = f"{_NAME}/{_VERSION}"
@@ -21,7 +21,7 @@ def is_framing(descriptors: Sequence[str] | None) -> bool:
 
 
 class BlockTransform(StreamTransformExtension):
-    """Stores an item as a sequence of frames."""
+    """Reads an item that is stored as a sequence of frames."""
 
     @staticmethod
     def registry_name() -> str:
@@ -42,14 +42,7 @@ class BlockTransform(StreamTransformExtension):
         return FRAMED
 
     def transform_to(self, output: IO[bytes]) -> IO[bytes]:
-        codec, arena = Codec(), Arena(BLOCK_SIZE)
-
-        def write_frame(block: Bytes) -> None:
-            for part in codec.encode(block, 1, arena):
-                output.write(part.data)
-            arena.reset()
-
-        return cast(IO[bytes], BlockCutter(write_frame))
+        raise TypeError("This transform only reads. CheckpointWriter writes the frames itself.")
 
     def transform_from(self, input: IO[bytes]) -> IO[bytes]:
         return stream_of(_decoded_frames(input))
