@@ -21,13 +21,13 @@ from dcp_ext.errors import (
 from dcp_ext.format import names
 from dcp_ext.format.catalog import Catalog, ItemAddress, address_of
 from dcp_ext.format.manifest import Base, headers_of
-from dcp_ext.format.merge import merge_rank_metadata
 from dcp_ext.format.metadata import (
     MAX_METADATA_SIZE,
     TAIL_SIZE,
     decode_indexed,
     decode_metadata,
     indexed_size,
+    merge_rank_metadata,
 )
 from dcp_ext.fs.directory import Directory, FileTooLargeError, MissingFileError, with_fallback
 from dcp_ext.tensors.buffers import MiB, as_bytes, checksum_of

@@ -62,8 +62,9 @@ class Endpoint:
             self._point_at(checkpoint_id)
 
     def _point_at(self, path: PathLike) -> None:
-        self.path = normalise(path)
-        self.fs = _stock_filesystem(self.path, self._locations.options)
+        """Sets `path`, and the `fs` that subclasses of the stock classes expect."""
+        self.path, options = normalise(path), self._locations.options
+        self.fs = _OnDemand(self.path, options) if isinstance(self.path, str) else FileSystem()
 
     def _begin(
         self, kind: Literal["save", "load"], rank: int | None, started: float | None = None
@@ -76,19 +77,12 @@ class Endpoint:
         return self._operation
 
 
-def _stock_filesystem(url: PathLike, options: Mapping[str, Any]) -> Any:
-    """What subclasses of the stock classes expect to find in `self.fs`."""
-    if not isinstance(url, str):
-        return FileSystem()
-    filesystem_classes(url)  # A missing extra is reported now, not at the first save.
-    return _OnDemand(url, options)
-
-
 @FileSystemBase.register
 class _OnDemand:
     """Holds no connection unless a subclass uses it, so it can be pickled and forked."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        filesystem_classes(url)  # A missing extra is reported now, not at the first save.
         self._url, self._options = url, options
 
     def __getattr__(self, name: str) -> Any:

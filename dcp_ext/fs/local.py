@@ -1,24 +1,28 @@
 """A directory on a mounted filesystem, with vectored I/O straight from and into tensors."""
 
 import errno
+import fcntl
 import os
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from dcp_ext.errors import AccessDeniedError, CheckpointError, StorageError, located
-from dcp_ext.fs.direct_io import DirectIO, DirectWriter
 from dcp_ext.fs.directory import Directory, FileTooLargeError, MissingFileError, temporary_name
 from dcp_ext.fs.huge_pages import HUGE_PAGE, HugePages
-from dcp_ext.tensors.buffers import Bytes, MiB
+from dcp_ext.tensors.buffers import Bytes, MiB, aligned_bytes
 from dcp_ext.threads import side_by_side
 
 _IOV_MAX = 1024
 _BYTES_PER_THREAD, _MOST_THREADS = 64 * MiB, 16
 # How mounts of buckets refuse a rename. EMFILE is gcsfuse's, for a folder.
 _NO_RENAME = (errno.EMFILE, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV)
+
+_ALIGNMENT = 4096  # of a direct write: in memory, in the file and in length
+_O_DIRECT = getattr(os, "O_DIRECT", 0)  # macOS has none
 
 
 class LocalDirectory(Directory):
@@ -95,9 +99,6 @@ class LocalDirectory(Directory):
         with self.failing_as("replace", name):
             os.replace(self.path / temporary, self.path / name)
         self.sync()
-
-    def patcher(self, name: str) -> "Patcher":
-        return Patcher(self, name)
 
     def mark(self, name: str) -> bool:
         with self.failing_as("create", name), suppress(FileExistsError):
@@ -340,3 +341,64 @@ def _only_to_write(path: str, _: int) -> int:
 
 def _identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_ino, status.st_mtime_ns
+
+
+@dataclass
+class DirectIO:
+    """The setting for all of a directory's new files, and whether the filesystem refused it."""
+
+    buffer_size: int
+    is_refused: bool = not _O_DIRECT
+
+
+class DirectWriter:
+    """Appends to an empty file past the page cache, or as usual if the filesystem refuses.
+
+    Such writes must be aligned, which tensors are not, so the bytes go through one reused buffer.
+    """
+
+    def __init__(self, descriptor: int, setting: DirectIO) -> None:
+        self._descriptor, self._setting = descriptor, setting
+        size = max(setting.buffer_size // _ALIGNMENT, 1) * _ALIGNMENT
+        self._buffer, self._used = aligned_bytes(size, _ALIGNMENT), 0
+        self._flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        self._is_direct = True
+        try:  # Not on opening, which would create the file and then fail.
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, self._flags | _O_DIRECT)
+        except OSError as error:
+            self._fall_back(error)
+
+    def write(self, parts: Sequence[Bytes]) -> None:
+        for part in parts:
+            while len(part):
+                space = self._buffer[self._used :][: len(part)]
+                space[:], part = part[: len(space)], part[len(space) :]
+                self._used += len(space)
+                if self._used == len(self._buffer):
+                    self._write(self._buffer)
+                    self._used = 0
+
+    def flush(self) -> None:
+        """Writes what is left at the file's end. The last few bytes go through the page cache."""
+        aligned = self._used - self._used % _ALIGNMENT
+        self._write(self._buffer[:aligned])
+        self._stop()
+        self._write(self._buffer[aligned : self._used])
+
+    def _write(self, data: Bytes) -> None:
+        while len(data):
+            try:
+                data = data[os.write(self._descriptor, data.data) :]
+            except OSError as error:
+                self._fall_back(error)
+
+    def _fall_back(self, error: OSError) -> None:
+        """Turns to ordinary writes if `error` is a refusal of direct ones, and else raises it."""
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not self._is_direct:
+            raise error
+        self._setting.is_refused = True
+        self._stop()
+
+    def _stop(self) -> None:
+        self._is_direct = False
+        fcntl.fcntl(self._descriptor, fcntl.F_SETFL, self._flags)

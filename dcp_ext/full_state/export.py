@@ -110,7 +110,7 @@ class Export:
             with suppress(StorageError):
                 if directory.size(probes[0]) == 0:
                     if isinstance(directory, LocalDirectory):
-                        patchers.append(directory.patcher(probes[0]))
+                        patchers.append(Patcher(directory, probes[0]))
                     elif group.rank:
                         directory.mark(probes[group.rank])
                     return True
@@ -166,7 +166,7 @@ class Export:
             temporary, data_at = places[span.file]
             with opening:
                 if span.file not in patchers:
-                    patchers[span.file] = self._local().patcher(temporary)
+                    patchers[span.file] = Patcher(self._local(), temporary)
             patchers[span.file].write_at(data_at + span.offset + span.skipped, data[span.skipped :])
 
         def sync() -> None:
@@ -176,7 +176,7 @@ class Export:
 
         def finish(checksums: list[Checksums]) -> None:
             for name, header in self._begin_to_publish(checksums).items():
-                with closing(self._local().patcher(temporaries[name])) as patcher:
+                with closing(Patcher(self._local(), temporaries[name])) as patcher:
                     patcher.write_at(0, as_bytes(header))
                 self._local().move(temporaries[name], name)
                 del temporaries[name]

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from dcp_ext.distributed.collective import FirstFailure, RankGroup, as_our_errors
-from dcp_ext.engine.free_memory import MemoryPool, memory_pools, shortage
+from dcp_ext.engine.resources import MemoryPool, memory_pools, shortage
 from dcp_ext.errors import warn
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.run.background import Background

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from dcp_ext.engine.free_memory import memory_pools
+from dcp_ext.engine.resources import memory_pools
 from dcp_ext.save.staging import TensorCopy
 from dcp_ext.tensors.buffers import Arena, Bytes, MiB
 from dcp_ext.tensors.views import INTEGER_OF_SIZE, DeviceBytes, memory_of

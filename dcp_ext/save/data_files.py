@@ -34,9 +34,8 @@ from dcp_ext.format.blocks import (
 )
 from dcp_ext.format.codec import Codec, plane_count
 from dcp_ext.format.transform import DELTA, FRAMED, BlockCutter
-from dcp_ext.fs.direct_io import DirectIO
 from dcp_ext.fs.directory import Appender, Directory
-from dcp_ext.fs.local import LocalDirectory
+from dcp_ext.fs.local import DirectIO, LocalDirectory
 from dcp_ext.fs.remote.directory import RemoteDirectory
 from dcp_ext.fs.remote.upload import Senders
 from dcp_ext.save.base import ItemComparison, RankComparison

@@ -17,7 +17,7 @@ from dcp_ext.errors import (
 from dcp_ext.format import names
 from dcp_ext.format.catalog import Catalog
 from dcp_ext.format.manifest import Manifest
-from dcp_ext.format.merge import merge_rank_metadata
+from dcp_ext.format.metadata import merge_rank_metadata
 from dcp_ext.fs.directory import Directory, MissingFileError
 from dcp_ext.fs.locations import Locations, PathLike
 from dcp_ext.run import run_files

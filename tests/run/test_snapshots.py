@@ -16,7 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from dcp_ext import Checkpointer, CheckpointError, TrainState
-from dcp_ext.engine.free_memory import MemoryPool, memory_pools, shortage
+from dcp_ext.engine.resources import MemoryPool, memory_pools, shortage
 from dcp_ext.save.overlapped import OverlappedCopies
 from tests.campaigns import overlaps
 from tests.layouts import cpu_mesh
