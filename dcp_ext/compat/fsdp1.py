@@ -28,7 +28,6 @@ class FlatUnit(NamedTuple):
     # Each parameter's names, its shape, its start in the flat tensor, and the optimizer's handle.
     members: list[tuple[list[str], torch.Size, int, torch.nn.Parameter]]
     gathered: list[torch.Tensor]  # copies that a forward pass may have left behind
-    is_tensor_parallel: bool
 
 
 @uses_private_names
@@ -39,6 +38,11 @@ def flat_units(model: torch.nn.Module) -> list[FlatUnit]:
         if not isinstance(module, FullyShardedDataParallel) or not (handle := module._handle):
             continue
         flat: Any = handle.flat_param
+        if any(each is not None for each in flat._param_extensions):
+            raise ValueError(
+                "TrainState cannot take FSDP1 on top of tensor parallelism. Shard the model with "
+                "fully_shard, or use torch's get_state_dict and set_state_dict."
+            )
         names: dict[object, list[str]] = {}
         owners = [(info.module, info.param_name) for info in flat._param_infos]
         owners += [(info.prim_module, info.prim_param_name) for info in flat._shared_param_infos]
@@ -56,7 +60,6 @@ def flat_units(model: torch.nn.Module) -> list[FlatUnit]:
             handle.process_group if handle.uses_sharded_strategy else None,
             list(zip(names.values(), flat._shapes, starts, handles, strict=True)),
             [getattr(flat, name) for name in copies if hasattr(flat, name)],
-            any(each is not None for each in flat._param_extensions),
         )
         units.append(unit)
     return units
@@ -90,17 +93,16 @@ def sharded_tensor(
     shape: torch.Size,
     boxes: list[tuple[int, tuple[int, ...], tuple[int, ...]]],
     own: list[torch.Tensor],
-    like: torch.Tensor,
     group: torch.distributed.ProcessGroup,
 ) -> torch.Tensor:
     """Builds one from each box's global rank, offsets and sizes. It does not communicate."""
     described = [
-        ShardMetadata(list(offsets), list(sizes), f"rank:{rank}/{like.device}")
+        ShardMetadata(list(offsets), list(sizes), f"rank:{rank}/{own[0].device}")
         for rank, offsets, sizes in boxes
     ]
     rank = torch.distributed.get_global_rank(group, group.rank())
     mine = [each for each, box in zip(described, boxes, strict=True) if box[0] == rank]
-    properties = TensorProperties(like.dtype, pin_memory=like.is_pinned())
+    properties = TensorProperties(own[0].dtype, pin_memory=own[0].is_pinned())
     return ShardedTensor._init_from_local_shards_and_global_metadata(
         [Shard(*pair) for pair in zip(own, mine, strict=True)],
         ShardedTensorMetadata(described, shape, properties),

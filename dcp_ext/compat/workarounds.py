@@ -333,7 +333,8 @@ def wrap_hooks(owner: object, **wrappers: Callable[..., Any]) -> None:
     """
     own, running = without_wrapped_hooks(vars(owner)), list[str]()
     for name, wrapper in wrappers.items():
-        setattr(owner, name, _WrappedHook(owner, name, own.get(name), wrapper, running))
+        hook = _WrappedHook(weakref.ref(owner), name, own.get(name), wrapper, running)
+        setattr(owner, name, hook)
 
 
 def without_wrapped_hooks(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -345,32 +346,27 @@ def without_wrapped_hooks(attributes: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+@dataclass(eq=False)
 class _WrappedHook:
     """Stands on an instance in place of one hook, and calls its wrapper."""
 
-    def __init__(
-        self,
-        owner: object,
-        name: str,
-        on_instance: Any,
-        wrapper: Callable[..., Any],
-        running: list[str],
-    ) -> None:
-        self.on_instance = on_instance
-        self._owner = weakref.ref(owner)  # A cycle would keep a planner's state dict alive.
-        self._name, self._wrapper, self._running = name, wrapper, running
+    owner: Callable[[], object]  # weak, since a cycle would keep a planner's state dict alive
+    name: str
+    on_instance: Any
+    wrapper: Callable[..., Any]
+    running: list[str]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        owner = self._owner()
-        hook = self.on_instance or getattr(type(owner), self._name).__get__(owner)
-        is_current = vars(owner).get(self._name) is self  # A user's hook may have kept an old one.
-        if self._running or not is_current:
+        owner = self.owner()
+        hook = self.on_instance or getattr(type(owner), self.name).__get__(owner)
+        is_current = vars(owner).get(self.name) is self  # A user's hook may have kept an old one.
+        if self.running or not is_current:
             return hook(*args, **kwargs)
-        self._running.append(self._name)
+        self.running.append(self.name)
         try:
-            return self._wrapper(owner, hook, *args, **kwargs)
+            return self.wrapper(owner, hook, *args, **kwargs)
         finally:
-            self._running.clear()
+            self.running.clear()
 
 
 # 8. Stock's planners flatten nested ShardedTensors by rebuilding every container, which takes time,
@@ -404,20 +400,15 @@ def storage_namespaces() -> list[Any]:
 @uses_private_names
 def funnels() -> list[tuple[Any, str]]:
     """Returns where DCP looks up the functions that get each call's storage and planner."""
-    from torch.distributed.checkpoint._async_process_executor import (
-        _ProcessBasedAsyncCheckpointExecutor,
-    )
-    from torch.distributed.checkpoint._async_thread_executor import (
-        _ThreadBasedAsyncCheckpointExecutor,
-    )
+    from torch.distributed.checkpoint import _async_process_executor, _async_thread_executor
 
     found: list[tuple[Any, str]] = [
         (state_dict_saver, "_save_state_dict"),
         (state_dict_loader, "_load_state_dict"),
         (format_utils, "_save_state_dict"),
         (format_utils, "_load_state_dict"),
-        (_ThreadBasedAsyncCheckpointExecutor, "execute_save"),
-        (_ProcessBasedAsyncCheckpointExecutor, "execute_save"),
+        (_async_thread_executor._ThreadBasedAsyncCheckpointExecutor, "execute_save"),
+        (_async_process_executor._ProcessBasedAsyncCheckpointExecutor, "execute_save"),
     ]
     for owner, name in found:
         getattr(owner, name)  # fails before anything is patched

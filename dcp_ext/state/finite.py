@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,9 @@ class _Weight(NamedTuple):
     def rules_out(self, value: float) -> bool:
         return math.isnan(value) if self.may_be_infinite else not math.isfinite(value)
 
+    def has_bad_extreme(self) -> bool:
+        return self.rules_out(self.part.min().item()) or self.rules_out(self.part.max().item())
+
 
 @autograd_paused
 def non_finite_weights(state: Mapping[Any, Any], plain: Mapping[Any, Any]) -> list[str]:
@@ -37,9 +40,8 @@ def non_finite_weights(state: Mapping[Any, Any], plain: Mapping[Any, Any]) -> li
     Each weight is reduced to one number, and all numbers come back in one wait for the device.
     Finite values can overflow that number, so a weight that fails is then judged by its extremes.
     """
-    suspects = _failing(list(_weights(state, plain)), _totals)
-    found = [*_failing(suspects, _minima), *_failing(suspects, _maxima)]
-    return sorted({dotted(weight.path) for weight in found})
+    suspects = _suspects(_weights(state, plain))
+    return sorted({dotted(weight.path) for weight in suspects if weight.has_bad_extreme()})
 
 
 def _weights(state: Mapping[Any, Any], plain: Mapping[Any, Any]) -> Iterator[_Weight]:
@@ -85,16 +87,14 @@ def _is_of_model(value: object) -> bool:
     return versions_of(value) is not None or Adapter.of(value) is not None
 
 
-def _failing(
-    weights: Sequence[_Weight], reduce: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
-) -> list[_Weight]:
-    """Returns the weights whose number is ruled out. `reduce` gets one device's of one dtype."""
+def _suspects(weights: Iterable[_Weight]) -> list[_Weight]:
+    """Returns the weights whose total is ruled out."""
     groups: dict[torch.device, dict[torch.dtype, list[_Weight]]] = defaultdict(dict)
     for weight in weights:
         groups[weight.part.device].setdefault(weight.part.dtype, []).append(weight)
     failing = []
     for by_dtype in groups.values():
-        numbers = [torch.stack(tuple(reduce([w.part for w in of]))) for of in by_dtype.values()]
+        numbers = [torch.stack(tuple(_totals([w.part for w in of]))) for of in by_dtype.values()]
         in_order = (weight for group in by_dtype.values() for weight in group)
         values = torch.cat(numbers).tolist()  # It promotes them to the widest dtype.
         failing += [w for w, value in zip(in_order, values, strict=True) if w.rules_out(value)]
@@ -104,11 +104,3 @@ def _failing(
 def _totals(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
     """Reduces each tensor to a norm, which devices do in a few kernels, or on the CPU to a sum."""
     return [each.sum() for each in tensors] if tensors[0].is_cpu else norms_of(tensors)
-
-
-def _minima(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-    return [each.min() for each in tensors]
-
-
-def _maxima(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-    return [each.max() for each in tensors]

@@ -74,11 +74,12 @@ class ModelState:
 
     def stored(self, names: Container[str]) -> dict[str, Any]:
         """Returns the values of those names, in the form in which DCP saves them."""
-        return {
-            name: _as_parameter(value.whole(value.local)) if isinstance(value, FlatSlice) else value
-            for name, value in self._values.items()
-            if name in names
-        }
+        stored = {name: value for name, value in self._values.items() if name in names}
+        for name, value in stored.items():
+            if isinstance(value, FlatSlice):
+                stored[name] = value.whole(value.local)
+                mark_parameter(stored[name])
+        return stored
 
     def unrestorable(self) -> dict[str, str]:
         """Returns the names whose values would not restore the model, each with the reason."""
@@ -210,11 +211,6 @@ def _packed_keys(part: _ModelPart) -> list[str]:
     """
     packed = {part.plain(at) for at, each in part.module.named_modules() if not live_tensors(each)}
     return [key for key in part.raw if part.plain(key).rpartition(".")[0] in packed]
-
-
-def _as_parameter(tensor: torch.Tensor) -> torch.Tensor:
-    mark_parameter(tensor)
-    return tensor
 
 
 def _is_one(first: Any, second: Any) -> bool:

@@ -1,28 +1,41 @@
 """Optimizers' state by parameter name, in the form of torch's `get_optimizer_state_dict`."""
 
 import copy
+import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from dcp_ext.compat.internals import (
     SHARD_TAGS,
+    ShardedTensor,
     global_shape,
     is_declared_shard,
     is_whole_tensor,
     layout_key,
+    local_tensor,
+    with_inner_tensors,
+    with_local_tensors,
 )
-from dcp_ext.errors import StateMismatchError, some_of, warn
+from dcp_ext.errors import StateMismatchError, logger, some_of, warn
 from dcp_ext.planning.saved_tree import Form
 from dcp_ext.state.model import ModelState
 from dcp_ext.state.notes import Notes, OptimizerNotes
-from dcp_ext.state.parameters import FlatSlice, flatten, local_like, plain_names, unflatten
-from dcp_ext.state.placeholders import PlaceholderOptimizerState
-from dcp_ext.state.stages import OPAQUE, OTHERS, Match, match, optimizers_of, settings_of
+from dcp_ext.state.parameters import FlatSlice, flatten, plain_names, unflatten
+from dcp_ext.state.stages import (
+    OPAQUE,
+    OTHERS,
+    Match,
+    match,
+    optimizers_of,
+    parameters_in,
+    settings_of,
+)
 from dcp_ext.tensors.buffers import checksum_of
 from dcp_ext.tensors.shards import declared_like
 from dcp_ext.tensors.tree import dotted, leaves, mapped
@@ -111,26 +124,22 @@ class Optimizers:
             each.check(found)
         return matches
 
-    def packed(self, states: Mapping[Any, Any], matches: Sequence[Match]) -> list[Any]:
-        """Returns what each optimizer's `load_state_dict` is to get."""
+    def packed(self, states: Mapping[Any, Any], matches: Sequence[Match]) -> dict[Any, Any]:
+        """Returns what the `load` of each `OptimizerState` is to get."""
         if indices := [key for key in states if isinstance(key, int)]:
             raise StateMismatchError(
                 f"The optimizer's state is keyed by position ({some_of(indices)}), not by name. "
                 "Load a file of that form with load_full."
             )
-        packed = []
+        packed = {}
         for at, (each, found) in enumerate(zip(self._each, matches, strict=True)):
             rest = dict(found.main.rest)
             if OPAQUE not in rest:
                 unnamed = rest.get("state", {}).items()
                 rest["state"] = {key: value for key, value in unnamed if key not in self.handles}
             is_shared = any(found.main is other.main for other in matches[:at])
-            packed.append(each.packed(states, found, copy.deepcopy(rest) if is_shared else rest))
+            packed[each] = each.packed(states, found, copy.deepcopy(rest) if is_shared else rest)
         return packed
-
-    def load(self, packed: Sequence[Any]) -> None:
-        for each, state_dict in zip(self._each, packed, strict=True):
-            each.load(state_dict)
 
     def new_state(self, name: str | None, form: Form) -> torch.Tensor | None:
         """Makes zeros, sharded like that parameter or all of that shape. None if not known."""
@@ -161,7 +170,7 @@ class OptimizerState:
 
     def __init__(self, optimizer: Optimizer, names: ParameterNames) -> None:
         self._optimizer, self._names = optimizer, names
-        handles = [each for group in self._groups for each in group["params"]]
+        handles = parameters_in(optimizer.param_groups)
         if strays := sum(each not in names.of for each in handles):
             raise ValueError(
                 f"{strays} of the optimizer's {len(handles)} parameters are not the model's. "
@@ -169,7 +178,7 @@ class OptimizerState:
                 "modules, give TrainState a torch.nn.ModuleDict of them."
             )
         self.handles = {name: handle for handle in handles for name in names.of[handle]}
-        self.names = list(map(names.in_group, self._groups))
+        self.names = list(map(names.in_group, optimizer.param_groups))
         self._placeholders = PlaceholderOptimizerState(optimizer)
         self._packed = optimizer.state_dict()
         self._is_opaque = not self._has_torchs_form(self._packed)
@@ -188,7 +197,7 @@ class OptimizerState:
         states, lazy, held = {}, [], []
         for index, handle, group in self._handles():
             slices = self._names.slices.get(handle, [])
-            like = local_like(slices) if slices else handle
+            like = slices[0].seen if slices else handle
             state = dict(others.pop(index, {}))
             is_lazy = not state
             if is_lazy and handle.requires_grad and like.numel():
@@ -259,33 +268,28 @@ class OptimizerState:
         return packed
 
     def load(self, packed: Any) -> None:
-        before = list(map(settings_of, self._groups))
+        before = list(map(settings_of, self._optimizer.param_groups))
         self._optimizer.load_state_dict(packed)
         if self._is_opaque:
             return
         defaults = getattr(self._optimizer, "defaults", {})
-        for group, settings in zip(self._groups, before, strict=True):
+        for group, settings in zip(self._optimizer.param_groups, before, strict=True):
             # Torch's optimizers fill in a setting that is newer than the checkpoint. Not all do.
             group.update({k: v for k, v in settings.items() if k in defaults and k not in group})
         self._undo_casts(packed)
 
-    @property
-    def _groups(self) -> list[dict[str, Any]]:
-        return self._optimizer.param_groups
-
     def _has_torchs_form(self, packed: Any) -> bool:
         if not is_optimizer_state(packed):
             return False
-        groups = packed["param_groups"]
-        states = (packed["state"].get(index, {}) for group in groups for index in group["params"])
-        saved, live = ([len(group["params"]) for group in of] for of in (groups, self._groups))
+        groups, own = packed["param_groups"], self._optimizer.param_groups
+        states = (packed["state"].get(index, {}) for index in parameters_in(groups))
+        saved, live = ([len(group["params"]) for group in of] for of in (groups, own))
         return saved == live and all(isinstance(each, Mapping) for each in states)
 
     def _handles(self) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
         """Yields each parameter's key in the state dict, itself and its group, unless opaque."""
-        if self._is_opaque:
-            return
-        for settings, group in zip(self._packed["param_groups"], self._groups, strict=True):
+        saved = [] if self._is_opaque else self._packed["param_groups"]
+        for settings, group in zip(saved, self._optimizer.param_groups, strict=False):
             for index, handle in zip(settings["params"], group["params"], strict=True):
                 yield index, handle, group
 
@@ -353,9 +357,91 @@ def _holds_bits(tensor: torch.Tensor) -> bool:
     return bool(layout_key(tensor)) or is_dense(tensor)
 
 
-def _declared(state: dict[str, Any], parameter: torch.Tensor) -> dict[str, Any]:
+def _declared(state: dict[str, Any], parameter: torch.Tensor) -> Any:
     """Declares a parameter's state as the same shards as the parameter."""
     if not is_declared_shard(parameter):
         return state
-    declared: dict[str, Any] = mapped(state, lambda _, each: declared_like(each, parameter))
-    return declared
+    return mapped(state, lambda _, each: declared_like(each, parameter))
+
+
+class PlaceholderOptimizerState:
+    """Makes placeholders for state that does not exist yet, so that a load has somewhere to go.
+
+    Torch finds out what they look like by stepping the optimizer, which changes it. Here a second
+    one steps a dummy, once for each form of parameter.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        # Accelerate's and Lightning's wrappers keep the real one in an attribute.
+        while inner := [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]:
+            optimizer = inner[0]
+        self._optimizer = optimizer
+        self._seen: dict[Hashable, dict[str, Any]] = {}
+
+    def of(self, parameter: torch.Tensor, group: dict[str, Any]) -> dict[str, Any]:
+        """Returns the state that a step would give `parameter`, as zeros. Empty if unknown."""
+        form = parameter.shape, parameter.dtype, parameter.device, layout_key(parameter)
+        kind = id(group), form
+        if kind not in self._seen:
+            self._seen[kind] = self._after_a_step(parameter, group)
+            for tensor in _tensors_in(self._seen[kind]):
+                tensor.detach().zero_()
+            return self._seen[kind]
+        return dict(mapped(self._seen[kind], lambda _, tensor: _cloned(tensor)))
+
+    def _after_a_step(self, parameter: torch.Tensor, group: dict[str, Any]) -> dict[str, Any]:
+        kind, device = type(self._optimizer), parameter.device
+        dummy = torch.zeros_like(parameter).requires_grad_()
+        dummy.grad = torch.zeros_like(parameter)
+        accepted = inspect.signature(kind).parameters
+        defaults = {k: v for k, v in self._optimizer.defaults.items() if k in accepted}
+        devices = [] if device.type == "cpu" else [device]
+        try:
+            # Stochastic rounding draws random numbers.
+            with torch.random.fork_rng(devices, device_type=device.type):
+                groups = [{**copy.deepcopy(settings_of(group)), "params": [dummy]}]
+                second = kind(groups, **copy.deepcopy(defaults))
+                second.step()
+                state = second.state[dummy]
+        except Exception as error:
+            logger.debug("Cannot tell what state %s would create: %r", kind.__name__, error)
+            return {}
+        return dict(state) if isinstance(state, Mapping) else {}
+
+
+def _tensors_in(state: Any) -> list[torch.Tensor]:
+    """Returns the state's tensors, but not subclasses such as low-bit ones, which can do little."""
+    return [
+        value
+        for _, value in leaves(state)
+        if isinstance(value, ShardedTensor)
+        or (isinstance(value, DTensor) and is_dense(local_tensor(value)))
+        or (isinstance(value, torch.Tensor) and is_dense(value))
+    ]
+
+
+def is_blank(state: Mapping[str, Any]) -> bool:
+    """Whether nothing but zeros was loaded into a placeholder."""
+    # Scalars first: a step count settles it with no need to look further.
+    return not any(map(_has_values, sorted(_tensors_in(state), key=lambda each: len(each.size()))))
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    """Whether any element is not zero. For a DTensor, all ranks of its mesh must ask."""
+    if isinstance(tensor, ShardedTensor):
+        return any(shard.tensor.any() for shard in tensor.local_shards())
+    if isinstance(tensor, DTensor):
+        mesh = tensor.device_mesh
+        # With CPU offload the shard is on the host, for which the mesh may have no backend.
+        found = local_tensor(tensor).any().to(mesh.device_type, torch.int32)
+        for group in mesh.get_all_groups():
+            torch.distributed.all_reduce(found, group=group)
+        return bool(found)
+    return bool(tensor.any())
+
+
+def _cloned(tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, DTensor):
+        return with_local_tensors(tensor, _cloned)
+    like = with_inner_tensors(tensor, _cloned)
+    return tensor.clone() if like is None else like

@@ -17,8 +17,6 @@ from dcp_ext.tensors.boxes import Box, boxes_of_range
 
 _WRAPPER_PARTS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
-States = dict[str, dict[str, Any]]
-
 
 def plain_names(model: nn.Module) -> Callable[[str], str]:
     """Returns a function that removes what DDP, FSDP1, compile and checkpointing add to keys."""
@@ -72,6 +70,13 @@ class FlatSlice:
     def local(self) -> torch.Tensor:
         return self.cut_from(self.unit.local)
 
+    @property
+    def seen(self) -> torch.Tensor:
+        """A tensor of the form in which the optimizer sees the handle."""
+        if self.handle is self.unit.flat:
+            return self.unit.local
+        return self.local if self.unit.group else self.local.view(self.shape)
+
     def cut_from(self, flat: torch.Tensor) -> torch.Tensor:
         """Returns this parameter's run in a tensor that is laid out as the rank's flat one."""
         own = self.own
@@ -102,7 +107,7 @@ class FlatSlice:
             own = [run.new_empty((0, *self.shape[1:]))]
             end = (self.shape[0], *[0] * len(self.shape[1:]))
             boxes.append((dist.get_global_rank(group, group.rank()), end, tuple(own[0].shape)))
-        return sharded_tensor(self.shape, boxes, own, own[0], group)
+        return sharded_tensor(self.shape, boxes, own, group)
 
     def copy_into(self, run: torch.Tensor, whole: torch.Tensor) -> None:
         """Fills `run` from `whole`, which is a plain tensor or sharded as `self.whole` gives it."""
@@ -138,43 +143,23 @@ class FlatSlice:
 def flat_slices(model: nn.Module) -> list[FlatSlice]:
     """Returns the parameters that FSDP1 has flattened in `model`."""
     plain = plain_names(model)
-    slices: list[FlatSlice] = []
-    for unit in flat_units(model):
-        if unit.is_tensor_parallel:
-            raise ValueError(
-                "TrainState cannot take FSDP1 on top of tensor parallelism. Shard the model with "
-                "fully_shard, or use torch's get_state_dict and set_state_dict."
-            )
-        slices += (
-            FlatSlice(list(map(plain, names)), shape, start, handle, unit)
-            for names, shape, start, handle in unit.members
-        )
-    return slices
+    return [
+        FlatSlice(list(map(plain, names)), shape, start, handle, unit)
+        for unit in flat_units(model)
+        for names, shape, start, handle in unit.members
+    ]
 
 
-class _PerElement(NamedTuple):
-    """Stands for optimizer state with a value for each element of its parameter."""
+class _Array(NamedTuple):
+    """Stands for optimizer state that is no scalar, among the ranks."""
 
     dtype: torch.dtype
-
-
-class _Unshardable(NamedTuple):
-    """Stands for optimizer state of any other shape, which no rank has whole."""
-
-    shape: list[int]
-
-
-def local_like(slices: Sequence[FlatSlice]) -> torch.Tensor:
-    """Returns a tensor of the form in which the optimizer sees the handle that `slices` share."""
-    first = slices[0]
-    if first.handle is first.unit.flat:
-        return first.unit.local
-    return first.local if first.unit.group else first.local.view(first.shape)
+    odd_shape: list[int] | None  # None if it has a value for each element of its parameter
 
 
 def unflatten(
     held: Sequence[tuple[FlatSlice, dict[str, Any], bool]],
-) -> tuple[States, list[str]]:
+) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """Turns this rank's flat optimizer state into state by name. All ranks call it together.
 
     `held` has each parameter, its state, and whether that is a placeholder. A rank with no part of
@@ -207,7 +192,7 @@ def unflatten(
 
 def flatten(slices: Sequence[FlatSlice], states: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     """Returns this rank's state for the handle that `slices` share, from the states by name."""
-    like, flat = local_like(slices), {}
+    like, flat = slices[0].seen, {}
     for each in slices:
         if not each.own and each.handle is not each.unit.flat:
             continue
@@ -227,21 +212,19 @@ def _forms_of(value: Any, each: FlatSlice) -> Any:
         return value
     if not value.dim():
         return value.cpu()
-    if value.shape == local_like([each]).shape:
-        return _PerElement(value.dtype)
-    return _Unshardable(list(value.shape))
+    return _Array(value.dtype, None if value.shape == each.seen.shape else list(value.shape))
 
 
 def _whole(each: FlatSlice, key: str, described: Any, own: Any) -> Any:
     """Builds one value of a parameter's state from its agreed form and this rank's `own` part."""
-    if isinstance(described, _Unshardable):
-        raise ValueError(
-            f"The optimizer's {key!r} for {each.name!r} has the shape {described.shape}. Under "
-            "FSDP1, TrainState takes only scalars and state with a value for each element."
-        )
-    if not isinstance(described, _PerElement):
+    if not isinstance(described, _Array):
         # A copy, because parameters of one flat tensor share its step count.
         return described.clone() if isinstance(described, torch.Tensor) else described
+    if described.odd_shape:
+        raise ValueError(
+            f"The optimizer's {key!r} for {each.name!r} has the shape {described.odd_shape}. Under "
+            "FSDP1, TrainState takes only scalars and state with a value for each element."
+        )
     if own is None:
         return each.whole(torch.zeros_like(each.local, dtype=described.dtype))
     return each.whole(_run(each, own))

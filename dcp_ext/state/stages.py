@@ -6,7 +6,7 @@ live optimizer takes its settings from all the stages that had its parameters.
 
 import pickle
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 
 from dcp_ext.errors import StateMismatchError, some_of, warn
 from dcp_ext.state.notes import Notes, OptimizerNotes
-from dcp_ext.tensors.tree import leaves
+from dcp_ext.tensors.tree import children, leaves
 
 STAGES = "dcp_ext_stages"  # in a loaded state dict: the stages beside the first
 RESPLIT = "dcp_ext_resplit"  # likewise: set if no one stage had just these layers
@@ -39,7 +39,7 @@ class SavedOptimizer:
 
     @property
     def names(self) -> list[Any]:
-        return [name for group in self.groups for name in group["params"]]
+        return parameters_in(self.groups)
 
 
 class SavedGroup(NamedTuple):
@@ -58,6 +58,11 @@ class Match(NamedTuple):
 
     main: SavedOptimizer  # gives all that belongs to no group
     sources: list[SavedGroup | None]  # for each live group; None if it is new
+
+
+def parameters_in(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
+    """Returns the parameters of an optimizer's groups, or their keys in its state dict."""
+    return [each for group in groups for each in group["params"]]
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -185,21 +190,15 @@ def _regrouped(saved: Any, by_group: list[tuple[Any, int]]) -> Any:
     """
     if type(saved) is not dict and type(saved) is not list:
         return saved
-    result = saved.copy()
-    for key in saved if isinstance(saved, dict) else range(len(saved)):
-        inner = [(_member(state, key), number) for state, number in by_group]
-        is_by_group = key in _BY_GROUP and isinstance(saved[key], list)
+    result, members = saved.copy(), [(dict(children(state)), at) for state, at in by_group]
+    for key, value in children(saved):
+        inner: list[tuple[Any, int]] = [(of_state.get(key), at) for of_state, at in members]
+        is_by_group = key in _BY_GROUP and isinstance(value, list)
         if is_by_group and all(isinstance(each, list) and at < len(each) for each, at in inner):
             result[key] = [each[at] for each, at in inner]
         else:
-            result[key] = _regrouped(saved[key], inner)
+            result[key] = _regrouped(value, inner)
     return result
-
-
-def _member(container: Any, key: Any) -> Any:
-    if isinstance(container, list):
-        return container[key] if isinstance(key, int) and key < len(container) else None
-    return container.get(key) if isinstance(container, Mapping) else None
 
 
 def warn_of_other_scheduler(scheduler: object, saved: Any, live: Any) -> None:

@@ -13,21 +13,20 @@ from dcp_ext.errors import StateMismatchError, warn
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.state.description import Description, base_of
 from dcp_ext.state.model import ModelState
-from dcp_ext.state.notes import NOTES, Notes, count_entries
-from dcp_ext.state.optimizer import Optimizers
-from dcp_ext.state.placeholders import is_blank
+from dcp_ext.state.notes import NOTES, Notes, count_entries, restore_strides, unusual_strides
+from dcp_ext.state.optimizer import Optimizers, is_blank
 from dcp_ext.state.pretrained import Pretrained
 from dcp_ext.state.restorable import refuse_unrestorable
 from dcp_ext.state.stages import (
     RESPLIT,
     STAGES,
     Match,
+    parameters_in,
     scheduler_state,
     schedulers_of,
     warn_of_other_scheduler,
     with_counters,
 )
-from dcp_ext.state.strides import restore_strides, unusual_strides
 from dcp_ext.state.targets import TrainStateTargets
 from dcp_ext.state.unsaved import buffer_fingerprints, fingerprint, mend_unsaved_buffers
 
@@ -54,18 +53,14 @@ class TrainState(Stateful):
         *,
         trainable_only: bool = False,
     ) -> None:
-        expected = {
-            "model": (listed(model) or [model], _is_module, "a torch.nn.Module"),
-            "optimizer": (
-                listed(optimizer),
-                _is_optimizer,
-                "a torch.optim.Optimizer with param_groups",
-            ),
-            "scheduler": (listed(scheduler), _is_stateful, "an object with a state dict"),
-        }
-        for name, (values, is_right, wanted) in expected.items():
-            if wrong := [type(value).__name__ for value in values if not is_right(value)]:
-                raise TypeError(f"{name} must be {wanted} or a list of them, not {wrong[0]}")
+        for each in listed(model) or [model]:
+            _check_type(each, isinstance(each, nn.Module), "model must be a torch.nn.Module")
+        for each in listed(optimizer):  # Some wrappers are no subclass of `Optimizer`.
+            fits = isinstance(each, Stateful) and hasattr(each, "param_groups")
+            _check_type(each, fits, "optimizer must be a torch.optim.Optimizer with param_groups")
+        for each in listed(scheduler):
+            fits = isinstance(each, Stateful)
+            _check_type(each, fits, "scheduler must be an object with a state dict")
         self.model: Any = model
         self.optimizer: Any = optimizer
         self.scheduler = scheduler
@@ -73,8 +68,7 @@ class TrainState(Stateful):
         self._own_notes: str | None = None
         # A layer that is frozen later is no longer what a new job will find in its base.
         self._trained: set[str] = set()
-        groups = (group for each in listed(optimizer) for group in each.param_groups)
-        self._trainable_at_first = [p for each in groups for p in each["params"] if p.requires_grad]
+        self._trainable_at_first = [p for each in listed(optimizer) for p in _trainable(each)]
 
     @autograd_paused
     def state_dict(self) -> dict[str, Any]:
@@ -126,7 +120,7 @@ class TrainState(Stateful):
         if are_loaded and notes[0].strides is not None:
             strides = {k: v for each in notes[::-1] for k, v in (each.strides or {}).items()}
             restore_strides(state_dict, optimizers.handles if optimizers else {}, strides)
-        matches, packed = [], []
+        matches, packed = [], {}
         if optimizers:
             matches = optimizers.match(stages)
             states = _real_states(state_dict["optimizer"]["state"], notes, are_loaded)
@@ -134,8 +128,8 @@ class TrainState(Stateful):
         schedulers = self._scheduler_states(state_dict, matches)
 
         model.load(state_dict["model"])
-        if optimizers:
-            optimizers.load(packed)
+        for optimizer, saved in packed.items():
+            optimizer.load(saved)
         for scheduler, saved in zip(listed(self.scheduler), schedulers, strict=True):
             _load_scheduler(scheduler, saved)
 
@@ -203,17 +197,13 @@ def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _is_module(value: object) -> bool:
-    return isinstance(value, nn.Module)
+def _check_type(value: object, fits: bool, rule: str) -> None:
+    if not fits:
+        raise TypeError(f"{rule} or a list of them, not {type(value).__name__}")
 
 
-def _is_stateful(value: object) -> bool:
-    return isinstance(value, Stateful)
-
-
-def _is_optimizer(value: object) -> bool:
-    """Whether it acts as an optimizer. Some wrappers are no subclass of `Optimizer`."""
-    return _is_stateful(value) and hasattr(value, "param_groups")
+def _trainable(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [each for each in parameters_in(optimizer.param_groups) if each.requires_grad]
 
 
 def _has_stepped(state: Mapping[str, Any]) -> bool:

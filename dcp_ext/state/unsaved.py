@@ -1,5 +1,6 @@
 """Checks on what a model needs but no checkpoint holds: frozen weights, non-persistent buffers."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -135,15 +136,14 @@ def _unsaved(
 
 def initialise_buffers(model: nn.Module) -> None:
     """Computes a pretrained model's non-persistent buffers, as `from_pretrained` does."""
-    left, constructed = [], dict[nn.Module, dict[str, torch.Tensor]]()
+    left, constructed = [], functools.cache(constructed_buffers)
     for name, buffer, key, lineage in _unsaved([model]):
         owner = next((each for each in lineage if library_of(each) == "diffusers"), None)
         if owner is None:
             fresh = initialised_buffer(key, lineage)
         else:
-            if owner not in constructed:
-                constructed[owner] = constructed_buffers(owner)
-            fresh = constructed[owner].get(_name_in(owner, buffer))
+            own_key = next(at for at, each in owner.named_buffers() if each is buffer)
+            fresh = constructed(owner).get(plain_names(owner)(own_key))
         if not _set(buffer, fresh):
             left.append(name)
     if left:
@@ -151,10 +151,6 @@ def initialise_buffers(model: nn.Module) -> None:
             f"The buffers {some_of(left)} are in no file, and could not be computed. If the model "
             "was on the meta device, set them yourself."
         )
-
-
-def _name_in(model: nn.Module, buffer: torch.Tensor) -> str:
-    return plain_names(model)(next(key for key, each in model.named_buffers() if each is buffer))
 
 
 def _set(buffer: torch.Tensor, fresh: torch.Tensor | None) -> bool:
