@@ -246,15 +246,15 @@ class LogTally:
         """Adds a record to its rank. The last rank's end closes the operation."""
         at = (operation_id, rank)
         tally = self._ranks.get(at)
-        if not tally and self._has_ended(*at):
+        if tally and isinstance(record, Key):  # Nearly all lines are.
+            tally.add_key(record)
+        elif not tally and self._has_ended(*at):
             self.omissions.add("record", "seen before", where)
         elif isinstance(record, Start):
             # If there is a tally, it is from a copy of this file that was taken before the end.
             self._ranks[at] = RankTally(*at, record)
         elif not tally:
             self.omissions.add("record", "with no start record", where)
-        elif isinstance(record, Key):
-            tally.add_key(record)
         elif isinstance(record, File):
             tally.add_file(record)
         elif isinstance(record, End):

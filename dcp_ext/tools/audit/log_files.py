@@ -140,7 +140,8 @@ def _line_type(record: type[Record]) -> Any:
 
 
 _EVENTS = {kind.__struct_config__.tag for kind in (Start, File, Key, End)}
-_LINE = _line_type(Start) | _line_type(File) | _line_type(Key) | _line_type(End)
+_START = _line_type(Start)
+_LINE = _START | _line_type(File) | _line_type(Key) | _line_type(End)
 _decode = msgspec.json.Decoder(_LINE).decode
 
 
@@ -207,10 +208,9 @@ def _parse_line(text: bytes) -> Line | None:
         if header.event and header.event not in _EVENTS:
             return None
         line = msgspec.convert(fields, _LINE)
-    operation_id, rank = line.operation_id, line.rank
-    if isinstance(line, Start):
+    if type(line) is _START:
         start_time(line)  # raises if the time is malformed
-    return operation_id, rank, line
+    return line.operation_id, line.rank, line
 
 
 def _split(chunks: Iterable[bytes]) -> Iterator[bytes]:
