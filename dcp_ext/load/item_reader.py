@@ -69,11 +69,8 @@ class ItemReader:
         with self._queue_for([piece]) as queue:
             _queue(file, item, wanted, queue)
         [result] = results
-        if (
-            isinstance(result, bytes)
-            and piece.shape is not None
-            and find_tensor(result[:HEAD_SIZE])
-        ):
+        is_tensor = piece.shape is not None
+        if is_tensor and isinstance(result, bytes) and find_tensor(result[:HEAD_SIZE]):
             tensor: torch.Tensor = load_value(io.BytesIO(result), map_location="cpu")
             return tensor.detach()
         return result

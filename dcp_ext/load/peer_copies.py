@@ -6,50 +6,17 @@ block shows only when it is read. That is rare and small, so it travels through 
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
 from dcp_ext.distributed.store import STALL_FACTOR, StoreChannel, wait_until
 from dcp_ext.errors import CheckpointError
-from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory
-from dcp_ext.planning.save_choice import RankView
 from dcp_ext.tensors.buffers import Bytes, MiB, as_bytes, empty_bytes
 from dcp_ext.threads import Call, Flag
 
 _LARGEST_ANSWER = 2 * MiB
-
-
-def other_holders(
-    views: Sequence[RankView], copies: int
-) -> list[dict[str, list[int]]] | list[None]:
-    """For each rank and each data file that it sees, a rank in each other directory with a copy."""
-    if any(view.shared for view in views):
-        return [None] * len(views)
-    first: dict[object, int] = {}
-    leaders = [first.setdefault((v.node, v.url, v.files), rank) for rank, v in enumerate(views)]
-    holders: dict[str, list[int]] = defaultdict(list)
-    for leader in first.values():
-        for name in views[leader].files:
-            if names.writer_of(name) is not None and len(holders[name]) <= copies:
-                holders[name].append(leader)
-    by_leader = {
-        leader: {
-            name: [each for each in holders[name] if each != leader]
-            for name in views[leader].files
-            if name in holders
-        }
-        for leader in first.values()
-    }
-    return [by_leader[leader] for leader in leaders] if len(first) > 1 else [None] * len(views)
-
-
-class _Request(NamedTuple):
-    name: str
-    offset: int = 0
-    length: int | None = None  # None asks for the file's size
 
 
 class _Holder:
@@ -67,16 +34,17 @@ class _Holder:
         return _Holder(self._channel, self._rank, self._timeout, name)
 
     def size(self, name: str) -> int | None:
-        size = self.ask(_Request(name))
+        size = self.ask(name)
         return size if isinstance(size, int) else None
 
     def reader(self, name: str) -> "PeerFileReader":
         return PeerFileReader(self, name)
 
-    def ask(self, request: _Request) -> bytes | int | None:
+    def ask(self, name: str, offset: int = 0, length: int | None = None) -> bytes | int | None:
+        """Fetches bytes of a file, or without a `length` its size."""
         channel = self._channel
         key = f"{self._rank}/{channel.count(f'requests/{self._rank}', 1)}"
-        channel.put(f"request/{key}", (self._folder, *request))
+        channel.put(f"request/{key}", (self._folder, name, offset, length))
         answer: bytes | int | CheckpointError | None = channel.get(f"answer/{key}", self._timeout)
         channel.put(f"answer/{key}", None)  # frees the Store's memory
         if isinstance(answer, CheckpointError):
@@ -92,7 +60,7 @@ class PeerFileReader(NamedTuple):
         for buffer in buffers:
             for start in range(0, len(buffer), _LARGEST_ANSWER):
                 part = buffer[start:][:_LARGEST_ANSWER]
-                answer = self.holder.ask(_Request(self.name, offset + start, len(part)))
+                answer = self.holder.ask(self.name, offset + start, len(part))
                 assert isinstance(answer, bytes)
                 part[:] = as_bytes(answer)
             offset += len(buffer)

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import IO
 
 import torch
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
 
+from dcp_ext.compat.overrides import Overrides
 from dcp_ext.errors import CheckpointError, CorruptCheckpointError, StateMismatchError, located
 from dcp_ext.format.blocks import StoredItem
 from dcp_ext.load.sinks import Destination, ItemSink, Target, may_be_damage
 from dcp_ext.planning.contexts import LoadContext
-from dcp_ext.planning.load_planner import PlannerTraits
+from dcp_ext.planning.load_planner import PLAN_HOOKS, LocalityLoadPlanner
 from dcp_ext.planning.read_items import check_coverage
 from dcp_ext.planning.sources import AnyValue
 from dcp_ext.tensors.boxes import Box
@@ -20,24 +22,29 @@ from dcp_ext.tensors.views import Layout
 
 
 class PlannerTargets:
-    """`untransform` is stock's `transform_load_stream`."""
+    """Makes the sinks for any load planner. `untransform` is stock's `transform_load_stream`."""
 
     def __init__(
         self,
         planner: LoadPlanner,
         untransform: Callable[[ReadItem, Sequence[str], IO[bytes]], IO[bytes]],
     ) -> None:
-        self._planner, self._untransform = planner, untransform
-        self._traits = PlannerTraits.of(planner)
+        self.planner, self._untransform = planner, untransform
+        ours = planner if isinstance(planner, LocalityLoadPlanner) else None
+        hooks = Overrides(planner, DefaultLoadPlanner) if ours is None else ours.hook_overrides
+        # Such a planner may rely on stock's rhythm: resolve one tensor, commit that one.
+        self.commits_tensors = hooks.any_of("commit_tensor")
+        self.checks_casts = ours is not None and not ours.allow_lossy_cast
+        self._trust_pickle = ours is not None and ours.trust_pickle
+        self._unpickles_itself = ours is None or hooks.any_of("load_bytes")
+        self._may_leave_holes = ours is None or hooks.any_of(*PLAN_HOOKS)
 
     def check_plan(self, items: Sequence[ReadItem], context: LoadContext) -> None:
-        if self._traits.may_leave_holes:
-            state_dict = getattr(self._planner, "state_dict", {})
-            check_coverage(state_dict, items, context)
+        if self._may_leave_holes and isinstance(self.planner, DefaultLoadPlanner):
+            check_coverage(getattr(self.planner, "state_dict", {}), items, context)
 
     def sink_for(self, item: StoredItem, url: str, reads: Sequence[ReadItem]) -> ItemSink:
-        planner, traits = self._planner, self._traits
-        targets = [_Resolved(r, planner, traits) for r in reads if r.type is LoadItemType.TENSOR]
+        targets = [_Resolved(read, self) for read in reads if read.type is LoadItemType.TENSOR]
         if item.layout and len(targets) == len(reads):
             return ItemSink.of(item, url, Destination(targets))
         as_bytes = [read for read in reads if read.type is not LoadItemType.TENSOR]
@@ -47,7 +54,7 @@ class PlannerTargets:
             return ItemSink.of(item, url, Destination([*targets, *new]))
         take_bytes = functools.partial(load_bytes, as_bytes) if as_bytes else None
         untransform = functools.partial(self._untransform, reads[0])
-        wanted = Destination(targets, take_bytes, untransform, traits.trust_pickle)
+        wanted = Destination(targets, take_bytes, untransform, self._trust_pickle)
         return ItemSink.of(item, url, wanted)
 
     def _load_bytes(
@@ -55,12 +62,12 @@ class PlannerTargets:
     ) -> None:
         try:
             for read in reads:
-                self._planner.load_bytes(read, io.BytesIO(content))
+                self.planner.load_bytes(read, io.BytesIO(content))
         except (CheckpointError, MemoryError) as error:
             located(error, file=url, key=item.key)
             raise
         except Exception as error:
-            if self._traits.unpickles_itself:
+            if self._unpickles_itself:
                 raise
             kind = CorruptCheckpointError if may_be_damage(item, error) else CheckpointError
             failure = kind(f"The value of {item.key!r} in {url!r} cannot be unpickled: {error!r}.")
@@ -68,14 +75,11 @@ class PlannerTargets:
 
 
 class _Resolved(Target):
-    def __init__(self, read: ReadItem, planner: LoadPlanner, traits: PlannerTraits) -> None:
-        self._read, self._planner = read, planner
-        super().__init__(
-            read.dest_index.fqn,
-            Box(tuple(read.storage_offsets), tuple(read.lengths)),
-            None if traits.commits_tensors else self._resolve(),
-            checks_casts=traits.checks_casts,
-        )
+    def __init__(self, read: ReadItem, owner: PlannerTargets) -> None:
+        self._read, self._planner = read, owner.planner
+        box = Box(tuple(read.storage_offsets), tuple(read.lengths))
+        given = None if owner.commits_tensors else self._resolve()
+        super().__init__(read.dest_index.fqn, box, given, checks_casts=owner.checks_casts)
 
     def commit(self) -> None:
         if self._given is None:
@@ -102,7 +106,7 @@ class _New(Target):
     ) -> None:
         self._load = functools.partial(load, [read])
         tensor = torch.empty(layout.shape, dtype=layout.dtype, device="cpu")
-        super().__init__(read.dest_index.fqn, Box((0,) * tensor.dim(), layout.shape), tensor)
+        super().__init__(read.dest_index.fqn, Box.whole(layout.shape), tensor)
 
     def commit(self) -> None:
         torch.save(self.tensor, stream := io.BytesIO())

@@ -1,9 +1,8 @@
 """One rank's part in one load, once it has its route: check, exchange, read."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
@@ -23,7 +22,7 @@ from dcp_ext.errors import CheckpointError, CorruptCheckpointError, LocalityErro
 from dcp_ext.format.catalog import address_of
 from dcp_ext.load.dispatch import LoadAssignment
 from dcp_ext.load.exchange import Exchange
-from dcp_ext.load.requests import LoadJob, ReadRequest, ReadRequests
+from dcp_ext.load.requests import LoadJob, ReadRequests
 from dcp_ext.planning.routing import Locality, Route
 from dcp_ext.planning.sources import choose_sources
 
@@ -47,14 +46,13 @@ class LoadOptions:
     def __post_init__(self) -> None:
         # Gloo takes no time at all for no limit, and cannot count very far.
         is_endless = self.timeout > LONGEST_WAIT / STALL_FACTOR
-        object.__setattr__(
-            self, "timeout", job_timeout() if is_endless else max(self.timeout, 1e-3)
-        )
+        timeout = job_timeout() if is_endless else max(self.timeout, 1e-3)
+        object.__setattr__(self, "timeout", timeout)
 
 
 @contextmanager
 def channel_of(assignment: LoadAssignment, options: LoadOptions) -> Iterator[StoreChannel | None]:
-    """None if the ranks do not talk. Otherwise those that wait hear of this rank's failure."""
+    """Opens the load's channel, if the ranks talk, and tells the others if this rank fails."""
     is_alone = assignment.world_size == 1 or not assignment.is_shared
     if is_alone or options.locality == "off" or not has_store():
         yield None
@@ -72,24 +70,22 @@ def channel_of(assignment: LoadAssignment, options: LoadOptions) -> Iterator[Sto
         channel.leave(assignment.world_size)
 
 
+@dataclass
 class Load:
-    def __init__(
-        self,
-        job: LoadJob,
-        assignment: LoadAssignment,
-        options: LoadOptions,
-        channel: StoreChannel | None,
-    ) -> None:
-        self._job, self._assignment = job, assignment
-        self._options, self._channel = options, channel
-        self._connection: Connection | None = None  # until this rank has kept to its schedule
+    job: LoadJob
+    assignment: LoadAssignment
+    options: LoadOptions
+    channel: StoreChannel | None
+    _connection: Connection | None = None  # until this rank has kept to its schedule
 
     def run(self, items: Sequence[ReadItem], route: Route | None) -> None:
-        route = route or self._route_alone(items)
-        route.expand(self._job.catalog)
-        requests = ReadRequests(self._job, items, route.sources)
+        if not route:
+            sources, _ = choose_sources([*[()] * self.assignment.rank, items], self.job.catalog)
+            route = Route(sources[-1])
+        route.expand(self.job.catalog)
+        requests = ReadRequests(self.job, items, route.sources)
         total = sum(request.location.length for request in requests.by_address.values())
-        shown = self._options.progress and self._assignment.rank == 0
+        shown = self.options.progress and self.assignment.rank == 0
         pipeline = Pipeline(self._budget(route, total))
         try:
             with progress_bar("Loading", total, shown=shown) as requests.advance, pipeline:
@@ -99,10 +95,10 @@ class Load:
                 self._connection.hang_up()
             pipeline.stop()
             requests.close()
-        self._job.operation.end_phase("read")
+        self.job.operation.end_phase("read")
 
     def _load(self, route: Route, requests: ReadRequests, pipeline: Pipeline) -> None:
-        rank, operation = self._assignment.rank, self._job.operation
+        rank, operation = self.assignment.rank, self.job.operation
         wanted = list(requests.by_address.values())
         pieces = [(transfer.source, p) for transfer in route.transfers for p in transfer.pieces]
         exchanged = {address_of(piece.location) for _, piece in pieces}
@@ -114,14 +110,14 @@ class Load:
         peers = None
         try:
             # No rank touches a tensor before all have checked their files, or `timeout` has passed.
-            if self._channel:
-                self._channel.vote(_READY, self._assignment.world_size, self._options.timeout)
+            if self.channel:
+                self.channel.vote(_READY, self.assignment.world_size, self.options.timeout)
                 self._connect_device_group()
             peers = self._meet(route) if route.members else None
         except NotConnectedError as reason:
             if route.members:
                 direct = wanted
-                self._do_without_peers(reason, requests, wanted, pipeline)
+                self._do_without_peers(reason, requests, pipeline)
         operation.end_phase("check")
 
         queue = ReadQueue(pipeline)
@@ -137,73 +133,57 @@ class Load:
 
     def _connect_device_group(self) -> None:
         """Has all ranks use an NCCL group once, since only then may some of them send a batch."""
-        group = self._options.process_group
+        group = self.options.process_group
         if group is not None and not has_cpu_backend(group):
             RankGroup(group).run(lambda: None)
 
     def _meet(self, route: Route) -> Peers:
-        """A connection to the route's members. Otherwise all get the same `NotConnectedError`."""
-        rank, members, timeout = self._assignment.rank, route.members, self._options.timeout
-        if (group := self._options.process_group) is not None:
-            return Peers(group, range(self._assignment.world_size), timeout)
-        if self._options.unconnected or not self._channel:
-            raise NotConnectedError(self._options.unconnected or NO_STORE)
+        """Connects to the route's members. If that fails, all get the same `NotConnectedError`."""
+        rank, members, timeout = self.assignment.rank, route.members, self.options.timeout
+        if (group := self.options.process_group) is not None:
+            return Peers(group, range(self.assignment.world_size), timeout)
+        if self.options.unconnected or not self.channel:
+            raise NotConnectedError(self.options.unconnected or NO_STORE)
         position = {member: at for at, member in enumerate(members)}
         neighbours = [position[each] for each in route.neighbours_of(rank)]
         self._connection = Connection(position[rank], len(members), neighbours)
-        self._connection.open(self._channel, str(members[0]), timeout, timeout)
+        self._connection.open(self.channel, str(members[0]), timeout, timeout)
         return Peers(self._connection.group, members, timeout)
 
     def _do_without_peers(
-        self,
-        reason: NotConnectedError,
-        requests: ReadRequests,
-        wanted: list[ReadRequest],
-        pipeline: Pipeline,
+        self, reason: NotConnectedError, requests: ReadRequests, pipeline: Pipeline
     ) -> None:
-        if self._options.locality == "require":
+        if self.options.locality == "require":
             raise LocalityError(f"locality='require' needs ranks to pass data on, but {reason}.")
         try:
-            requests.locate([request for request in wanted if not request.item], pipeline)
+            requests.locate([r for r in requests.by_address.values() if not r.item], pipeline)
         except CorruptCheckpointError as error:
             raise LocalityError(
                 f"This rank cannot read all that it needs, and no exchange could be set up: "
                 f"{reason}. The checkpoint may well be sound. If ranks were late, try a longer "
                 "timeout."
             ) from error
-        is_first = self._channel.count("warned", 1) == 1 if self._channel else True
-        if is_first and not self._options.unconnected:
+        is_first = self.channel.count("warned", 1) == 1 if self.channel else True
+        if is_first and not self.options.unconnected:
             warn(f"Each rank reads for itself, because no exchange could be set up: {reason}.")
 
     def _check_group(self) -> None:
-        group = self._options.process_group
-        rank, size = self._assignment.rank, self._assignment.world_size
+        group = self.options.process_group
+        rank, size = self.assignment.rank, self.assignment.world_size
         if group is not None and size > 1 and (group.rank(), group.size()) != (rank, size):
             raise ValueError(
                 f"process_group must have the ranks of the load. This is rank {rank} of {size} "
                 f"there, and rank {group.rank()} of {group.size()} in process_group."
             )
 
-    def _route_alone(self, items: Sequence[ReadItem]) -> Route:
-        by_rank = [*[()] * self._assignment.rank, items]
-        return Route(choose_sources(by_rank, self._job.catalog).sources[-1])
-
     def _budget(self, route: Route, size: int) -> Budget:
-        job, options = self._job, self._options
-        remote = not job.directory.is_local or (
-            job.fallback is not None and not job.fallback.is_local
-        )
-        budget = Budget.of(
-            options.memory_limit,
-            options.thread_count,
-            self._assignment.ranks_on_host,
-            remote=remote,
-        )
+        job, options = self.job, self.options
+        remote = any(each and not each.is_local for each in (job.directory, job.fallback))
+        ranks = self.assignment.ranks_on_host
+        budget = Budget.of(options.memory_limit, options.thread_count, ranks, remote=remote)
         if not job.catalog.bases:  # A delta's own files say little of its size.
             budget = budget.for_size(size)
         if not route.transfers:
             return budget
         # Messages that wait to be sent take half, and a worker reads while the caller receives.
-        return dataclasses.replace(
-            budget, in_flight=budget.in_flight // 2, threads=max(budget.threads, 2)
-        )
+        return replace(budget, in_flight=budget.in_flight // 2, threads=max(budget.threads, 2))

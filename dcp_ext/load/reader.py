@@ -15,20 +15,11 @@ from torch.futures import Future
 from dcp_ext.audit.records import LoadReport
 from dcp_ext.compat.internals import ExtensionRegistry
 from dcp_ext.compat.overrides import Overrides
-from dcp_ext.compat.workarounds import (
-    DefersMetadataFailure,
-    PendingMetadata,
-    called_by_dcp_load,
-)
+from dcp_ext.compat.workarounds import DefersMetadataFailure, PendingMetadata, called_by_dcp_load
 from dcp_ext.distributed.collective import whole_job
 from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
 from dcp_ext.distributed.job import has_store
-from dcp_ext.engine.discovery import (
-    READ_BY_SUBCLASS,
-    Found,
-    find_metadata,
-    find_safetensors,
-)
+from dcp_ext.engine.discovery import READ_BY_SUBCLASS, Found, find_metadata, find_safetensors
 from dcp_ext.engine.endpoint import Endpoint
 from dcp_ext.engine.resources import check_limits
 from dcp_ext.engine.safetensors_catalog import entry_of
@@ -45,16 +36,14 @@ from dcp_ext.format.names import INDEX_SUFFIX, is_safetensors
 from dcp_ext.format.transform import with_block_transform
 from dcp_ext.fs.directory import Directory
 from dcp_ext.fs.locations import Locations, PathLike, split_name
+from dcp_ext.load.dispatch import RankView
 from dcp_ext.load.planned_load import LoadSource, PlannedLoad, pending_metadata
 from dcp_ext.load.rank_load import LoadOptions
 from dcp_ext.planning.plans import LocalityLoadPlan
 from dcp_ext.planning.routing import Locality
-from dcp_ext.planning.save_choice import RankView
 
 _PLAN_HOOKS = ("prepare_local_plan", "prepare_global_plan", "read_data")
 _ALL_HOOKS = ("read_metadata", "set_up_storage_reader", *_PLAN_HOOKS)
-
-
 _LEFT_TO_COORDINATOR = CheckpointNotFoundError("The coordinator has found no model.")
 
 
@@ -164,10 +153,9 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         is_final = isinstance(plan, LocalityLoadPlan) and plan.may_keep_local
+        keeps_reads = is_final and not self._overrides.any_of(*_PLAN_HOOKS)
         with self._current_load() as load:
-            return load.offer(
-                plan, keeps_reads=is_final and not self._overrides.any_of(*_PLAN_HOOKS)
-            )
+            return load.offer(plan, keeps_reads=keeps_reads)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         if not all(isinstance(plan.storage_data, RankView) for plan in plans):
@@ -203,7 +191,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
         return find_metadata(*self._directories(), self._open_model)
 
     def _open_model(self, directory: Directory, name: str) -> Found:
-        """In DCP's load only the coordinator reads the headers, unless a planner needs them."""
+        """Opens safetensors. In DCP's load only the coordinator reads the headers, if it can."""
 
         def read() -> Metadata:
             self._found, self._unread = find_safetensors(directory, name), None
@@ -219,13 +207,9 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
     def _adopt(self, catalog: Catalog) -> None:
         """Takes another rank's metadata. Its headers hold here only if the files are the same."""
         self.storage_data = catalog.metadata.storage_data
-        directory, name, headers = (
-            self._directories()[0],
-            self._unread,
-            headers_of(catalog.metadata),
-        )
-        if name is None:
+        if (name := self._unread) is None:
             return
+        directory, headers = self._directories()[0], headers_of(catalog.metadata)
         identity = directory.identity(entry_of(directory, name))
         if headers and identity is not None and identity == headers.identity:
             return
@@ -235,7 +219,7 @@ class CheckpointReader(DefersMetadataFailure, Endpoint, FileSystemReader):
             )
 
     def _catalog_of(self, metadata: Metadata) -> Catalog:
-        """That which was found, unless a subclass has read or rebuilt the metadata itself."""
+        """The catalog of `metadata`: that which was found, unless a subclass has made its own."""
         if isinstance(metadata, PendingMetadata):
             if isinstance(self._found, CheckpointError) and not self._may_defer(self._found):
                 raise self._found

@@ -127,22 +127,20 @@ class ReadRequests:
         reason: records.Reason | None,
         cast: str | None = None,
     ) -> None:
-        """For the audit log. Without a `reason`, this rank has read the item for itself."""
+        """Records an item in the audit log. Without a `reason`, this rank read it for itself."""
         file = item.location.relative_path
-        writer = (
-            self.files[file].counts.writer_rank if file in self.files else names.writer_of(file)
+        opened = self.files.get(file)
+        writer = opened.counts.writer_rank if opened else names.writer_of(file)
+        record = records.Key(
+            key=item.key,
+            file=file,
+            writer_rank=writer,
+            raw_bytes=raw,
+            stored_bytes=stored,
+            reason=reason or self._reason_for(writer),
+            cast=cast,
         )
-        self.job.operation.keys.append(
-            records.Key(
-                key=item.key,
-                file=file,
-                writer_rank=writer,
-                raw_bytes=raw,
-                stored_bytes=stored,
-                reason=reason or self._reason_for(writer),
-                cast=cast,
-            )
-        )
+        self.job.operation.keys.append(record)
 
     def close(self) -> None:
         for file in self.files.values():
@@ -151,9 +149,9 @@ class ReadRequests:
     def _batches_of_sinks(
         self, requests: Iterable[ReadRequest], file: StoredFile
     ) -> Iterator[list[ItemSink]]:
-        """Python runs several times slower between copies of megabytes, which empty the caches.
+        """Makes sinks many at a time, but ends a batch at one that may hold a temporary tensor.
 
-        So sinks are made and committed many at a time, unless one may hold a temporary tensor.
+        Python runs several times slower between copies of megabytes, which empty the caches.
         """
         batch, size = [], 0
         for request in requests:

@@ -5,6 +5,7 @@ scheduler's milestones is itself data, whose keys a new process cannot know.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -44,22 +45,18 @@ def new_tensor(form: Form, _: Any) -> torch.Tensor:
     return torch.empty(form.shape, dtype=form.dtype, device="cpu")
 
 
+@dataclass
 class Conformer:
     """Walks a state dict beside what was saved, and fills in `targets`.
 
     With no `trees` it changes no container, and with no `choose` only as an `Adapter` asks.
     """
 
-    def __init__(
-        self,
-        targets: Targets,
-        trees: SavedTrees | None,
-        renamed: Container[str],
-        choose: Choose | None,
-    ) -> None:
-        self._targets, self._trees, self._choose = targets, trees, choose
-        self._renamed = renamed  # the new names of the keys that get one
-        self._adapted: set[KeyPath] = set()
+    targets: Targets
+    trees: SavedTrees | None
+    renamed: Container[str]  # the new names of the keys that get one
+    choose: Choose | None
+    _adapted: set[KeyPath] = field(default_factory=set)
 
     def conform(self, container: Any, path: KeyPath = ()) -> None:
         if adapter := Adapter.of(container):
@@ -69,7 +66,7 @@ class Conformer:
                 self._visit(Slot(container, key), _below(path, container, key))
 
     def _adapt(self, adapter: Adapter, container: Any, path: KeyPath) -> None:
-        for inner, new in adapter.adapt(container, self._trees, path) if self._trees else ():
+        for inner, new in adapter.adapt(container, self.trees, path) if self.trees else ():
             holder, at = container, path
             for key in inner[:-1]:
                 holder, at = holder[key], _below(at, holder, key)
@@ -77,34 +74,34 @@ class Conformer:
             self._replace(
                 Slot(holder, inner[-1]), at, new, keeps_container=inner in adapter.refills
             )
-        self._targets.unwanted += (f"{dotted((*path, key))}." for key in adapter.unwanted)
-        self._targets.repeats += adapter.repeats
-        self._targets.unwanted += [""] * adapter.reads_only_part
+        self.targets.unwanted += (f"{dotted((*path, key))}." for key in adapter.unwanted)
+        self.targets.repeats += adapter.repeats
+        self.targets.unwanted += [""] * adapter.reads_only_part
 
     def _visit(self, slot: Slot, path: KeyPath) -> None:
         if path in self._adapted:
             return
         value, name = slot.container[slot.key], dotted(path)
-        is_leaf = name in self._targets.values
+        is_leaf = name in self.targets.values
         saved = self._saved_for(value, path)
-        if saved and self._choose and _is_data(value, is_leaf, saved) and _can_rebuild(slot, saved):
-            self._replace(slot, path, saved.target(value, self._choose), keeps_container=True)
+        if saved and self.choose and _is_data(value, is_leaf, saved) and _can_rebuild(slot, saved):
+            self._replace(slot, path, saved.target(value, self.choose), keeps_container=True)
         elif is_leaf:
-            self._targets.slots[name] = slot
+            self.targets.slots[name] = slot
         elif isinstance(value, Mapping | list):
             self.conform(value, path)
 
     def _saved_for(self, value: Any, path: KeyPath) -> Saved | None:
-        """None if `value` is bound to its form. So a state dict of tensors needs no tree spec."""
+        """What was saved at `path`, unless `value` must keep its form, as one with tensors does."""
         is_bound = Adapter.of(value) or any(
-            isinstance(leaf, torch.Tensor) or key in self._renamed
+            isinstance(leaf, torch.Tensor) or key in self.renamed
             for key, leaf in self._leaves(value, path)
         )
-        return None if is_bound or not (self._trees and self._choose) else self._trees.at(path)
+        return None if is_bound or not (self.trees and self.choose) else self.trees.at(path)
 
     def _leaves(self, value: Any, path: KeyPath) -> Iterator[tuple[str, Any]]:
         """The targets at or below `path`."""
-        targets = self._targets.values
+        targets = self.targets.values
 
         def members(at: KeyPath, each: Any) -> Iterable[tuple[Any, Any]] | None:
             return None if dotted(at) in targets else all_members(at, each)
@@ -113,8 +110,8 @@ class Conformer:
         return ((name, leaf) for name, leaf in named if name in targets)
 
     def _replace(self, slot: Slot, path: KeyPath, new: Any, *, keeps_container: bool) -> None:
-        """The target's own container is kept with its class, and for whoever refers to it."""
-        targets, old = self._targets, None
+        """Makes `new` the target at `path`. With `keeps_container`, the old one is refilled."""
+        targets, old = self.targets, None
         if isinstance(slot.container, list) or slot.key in slot.container:
             old = slot.container[slot.key]
             for name, _ in list(self._leaves(old, path)):
@@ -128,7 +125,7 @@ class Conformer:
             targets.pending.append(functools.partial(_refill, old, members))
         else:
             new = self._register(slot, path, new)
-            targets.pending.append(functools.partial(_assign, slot, new))
+            targets.pending.append(functools.partial(operator.setitem, *slot, new))
 
     def _register(self, slot: Slot, path: KeyPath, new: Any) -> Any:
         """`new`, with each `Wanted` swapped for its value."""
@@ -136,7 +133,7 @@ class Conformer:
             for key, member in list(children(new)):
                 new[key] = self._register(Slot(new, key), _below(path, new, key), member)
             return new
-        targets, name = self._targets, dotted(path)
+        targets, name = self.targets, dotted(path)
         targets.values[name], targets.paths[name] = new.value, path
         targets.slots[name], targets.wanted[name] = slot, new
         return new.value
@@ -174,10 +171,6 @@ def _can_rebuild(slot: Slot, saved: Saved) -> bool:
         is_state_of_optimizer(*slot) or len(entry.chunks) > 1
         for entry in filter(None, map(catalog.tensor_entry, saved.keys))
     )
-
-
-def _assign(slot: Slot, value: Any) -> None:
-    slot.container[slot.key] = value
 
 
 def _refill(container: Any, members: dict[Any, Any]) -> None:

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from torch.distributed.checkpoint import SavePlan
-from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.metadata import Metadata
 
 from dcp_ext.compat.workarounds import attached
 from dcp_ext.distributed.collective import RankGroup
 from dcp_ext.errors import FailureListener
 from dcp_ext.format.catalog import Catalog
-from dcp_ext.planning.plan_cache import PlanCache
+from dcp_ext.planning.plans import PlanCache
 from dcp_ext.planning.results import Locator
 
 
@@ -26,10 +26,6 @@ class SaveContext:
     on_unwritten: Callable[[SavePlan, BaseException], None] | None = None
     not_overridden: bool = False  # No hook of a subclass sees the plans or the results.
     locator: Locator | None = None  # the planner's answer, if it keeps the entries for later saves
-
-    @classmethod
-    def of(cls, storage_meta: StorageMeta | None) -> "SaveContext":
-        return attached(storage_meta, cls) or cls()
 
 
 @dataclass

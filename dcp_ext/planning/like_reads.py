@@ -1,6 +1,6 @@
-"""A model has few forms of tensor, and keys of one form are read alike.
+"""Shortens the reads that the coordinator must route, since keys of one form are read alike.
 
-So a rank sends the reads of one key of each form, and the coordinator routes one key for all that
+A rank sends the reads of one key of each form, and the coordinator routes one key for all that
 every rank reads alike. Keys that each rank reads whole from its own files are not routed at all.
 """
 
@@ -67,9 +67,8 @@ def sort_reads(
         key: forms.setdefault((key not in foreign, tuple(reads)), len(forms))
         for key, reads in by_key.items()
     }
-    return SortedReads(
-        LikeReads(pack(keys), [_ReadForm(*each) for each in forms]), kept, sources, others
-    )
+    summary = LikeReads(pack(keys), [_ReadForm(*each) for each in forms])
+    return SortedReads(summary, kept, sources, others)
 
 
 def reads_to_route(
@@ -89,8 +88,9 @@ def reads_to_route(
     routed = listed.union(
         key for packed, at in foreign.items() if at for key, n in lists[packed].items() if n in at
     )
+    items = list(map(list, others))
     if not routed:
-        return list(map(list, others)), {}
+        return items, {}
 
     kinds: dict[str, Hashable] = {}  # equal for keys that have the same form in every list
     numbered: dict[Hashable, int] = {}
@@ -109,13 +109,8 @@ def reads_to_route(
     wanted = {
         at: [(k, n) for k, n in keys.items() if k in key_groups] for at, keys in lists.items()
     }
-    items = [
-        [
-            *rest,
-            *(_read(key, *read) for key, n in wanted[each.keys] for read in each.forms[n].reads),
-        ]
-        for each, rest in zip(ranks, others, strict=True)
-    ]
+    for each, own in zip(ranks, items, strict=True):
+        own += (_read(key, *read) for key, n in wanted[each.keys] for read in each.forms[n].reads)
     return items, key_groups
 
 
@@ -126,7 +121,7 @@ def _read(key: str, chunk: Any, number: int | None, offsets: Any, lengths: Any) 
 
 
 def _tied_keys(table: LocationTable, keys: Iterable[str]) -> set[str]:
-    """Those that share their items with another. All that want an item are routed together."""
+    """The keys that share their items with another. All that want an item are routed together."""
     rows = {key: table.numbers.first[key] for key in keys if key in table.numbers.first}
     places = list(map(tuple, table.rows[list(rows.values()), :2].tolist()))
     users = Counter(places)
@@ -134,7 +129,7 @@ def _tied_keys(table: LocationTable, keys: Iterable[str]) -> set[str]:
 
 
 class _Storage:
-    """What the router goes by, of where a key's items lie."""
+    """Tells which keys are stored alike, in all that the router goes by."""
 
     def __init__(self, table: LocationTable, catalog: Catalog, all_see_all: bool) -> None:
         self._table, self._catalog = table, catalog
@@ -160,5 +155,5 @@ class _Storage:
 
 
 def _code(file: Any, offset: Any) -> Any:
-    """Equal for the same place, and seldom for another."""
+    """Hashes a place in a file into one number, which another place seldom has."""
     return (file << 40) + offset % (1 << 40)

@@ -2,14 +2,14 @@
 
 import dataclasses
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
-from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 
 from dcp_ext.compat.internals import is_declared_shard, set_element
 from dcp_ext.compat.overrides import Overrides
@@ -29,19 +29,24 @@ from dcp_ext.format.values import load_item
 from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.containers import Conformer, Targets, new_tensor
 from dcp_ext.planning.contexts import LoadContext
-from dcp_ext.planning.meshes import MeshChoice, check_meshes
 from dcp_ext.planning.plans import FailedPlan, LocalityLoadPlan, raise_if_failed
-from dcp_ext.planning.read_items import ReadPlanner, check_coverage, check_unread, key_usage
+from dcp_ext.planning.read_items import (
+    Mismatch,
+    ReadPlanner,
+    TargetChecks,
+    check_coverage,
+    check_unread,
+    key_usage,
+)
 from dcp_ext.planning.renaming import Rename, check_rename, saved_keys_by_name, suggest_rename
 from dcp_ext.planning.routing import FileView
 from dcp_ext.planning.saved_tree import SavedTrees, same_form
-from dcp_ext.planning.sources import choose_sources
-from dcp_ext.planning.target_checks import TargetChecks
+from dcp_ext.planning.sources import MeshChoice, check_meshes, choose_sources
 from dcp_ext.tensors.shards import check_pickled_shards, has_sharded_tensor, packed_shard
 from dcp_ext.tensors.tree import KeyPath
 
 _TENSOR_HOOKS = ("resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
-_PLAN_HOOKS = ("create_local_plan", "create_global_plan", "finish_plan")
+PLAN_HOOKS = ("create_local_plan", "create_global_plan", "finish_plan")
 
 
 class LocalityLoadPlanner(DefaultLoadPlanner):
@@ -70,11 +75,11 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         check_rename(rename)
         super().__init__(flatten_state_dict, flatten_sharded_tensors, allow_partial_load)
         self.allow_lossy_cast = allow_lossy_cast
-        self._trust_pickle = trust_pickle
+        self.trust_pickle = trust_pickle
         self._rename = rename
         self._targets = Targets({}, {})
         self._flattened: tuple[dict[str, Any], dict[str, KeyPath]] = {}, {}
-        self._overrides = Overrides(self, LocalityLoadPlanner)
+        self.hook_overrides = Overrides(self, LocalityLoadPlanner)
         self._load: LoadContext | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -112,18 +117,18 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
             if len(ours) == len(plans):
                 usages = [plan.key_usage for plan in ours]
                 check_unread(usages, context.catalog.metadata, is_partial=self.allow_partial_load)
-                reads = (read for plan in ours for read in plan.mesh_reads)
+                reads = {at: key for plan in ours for at, key in plan.mesh_reads.items()}
                 check_meshes(reads, context.catalog.mesh_keys)
             if all(isinstance(plan.storage_data, FileView) for plan in plans):
                 return plans  # CheckpointReader does the routing.
             for plan in plans:
                 raise_if_failed(plan)
-            choice = choose_sources([plan.items for plan in plans], context.catalog)
-        if choice.notice:
-            warn(choice.notice)
+            by_rank, notice = choose_sources([plan.items for plan in plans], context.catalog)
+        if notice:
+            warn(notice)
         return [
             LocalityLoadPlan(plan.items, plan.storage_data, plan.planner_data, sources=sources)
-            for plan, sources in zip(plans, choice.sources, strict=True)
+            for plan, sources in zip(plans, by_rank, strict=True)
         ]
 
     def finish_plan(self, new_plan: LoadPlan) -> LoadPlan:
@@ -134,7 +139,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         key = read_item.dest_index.fqn
-        loaded = load_item(read_item.storage_index.fqn, value, trust_pickle=self._trust_pickle)
+        loaded = load_item(read_item.storage_index.fqn, value, trust_pickle=self.trust_pickle)
         check_pickled_shards(key, self.state_dict.get(key), loaded)
         wanted = self._targets.wanted.get(key)
         if wanted and wanted.device and isinstance(loaded, torch.Tensor):
@@ -150,7 +155,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         return super().lookup_tensor(index) if shard is None else shard
 
     def transform_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.shape == read_item.lengths and not self._overrides.any_of("transform_tensor"):
+        if tensor.shape == read_item.lengths and not self.hook_overrides.any_of("transform_tensor"):
             return tensor
         part: torch.Tensor = super().transform_tensor(read_item, tensor)
         return part
@@ -165,8 +170,8 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
     def _begin_load(self) -> None:
         """Forgets the last load's checks, and notes what is overridden now."""
         self.__dict__ = without_wrapped_hooks(vars(self))
-        self._overrides, self._load = Overrides(self, LocalityLoadPlanner), None
-        if self._overrides.any_of(*_PLAN_HOOKS):
+        self.hook_overrides, self._load = Overrides(self, LocalityLoadPlanner), None
+        if self.hook_overrides.any_of(*PLAN_HOOKS):
             wrap_hooks(self, finish_plan=LocalityLoadPlanner._finish_checked)
 
     def _finish_checked(self, hook: Callable[[LoadPlan], LoadPlan], new_plan: LoadPlan) -> LoadPlan:
@@ -174,22 +179,10 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         plan = self._redirected(hook(new_plan), new_plan)
         if not isinstance(self.metadata, PendingMetadata):
             context = self._context()
-            self._check_reads(self._checks_for(plan.items, context))
+            self._checked(plan.items, drops_repeats=False)
             if not context.reader_checks:
                 check_coverage(self.state_dict, plan.items, context)
         return plan
-
-    def _check_reads(self, checks: TargetChecks) -> None:
-        """Puts the checks round the tensor hooks, however a subclass has overridden those."""
-
-        def resolve(_: object, hook: Callable[..., Any], read_item: ReadItem) -> torch.Tensor:
-            return checks.resolve(read_item, hook(read_item))
-
-        def commit(_: object, hook: Callable[..., Any], read_item: ReadItem, tensor: Any) -> None:
-            hook(read_item, checks.commit(read_item, tensor))
-
-        if checks.are_needed:
-            wrap_hooks(self, resolve_tensor=resolve, commit_tensor=commit)
 
     def _context(self) -> LoadContext:
         assert self.metadata is not None, "set_up_planner comes first"
@@ -211,7 +204,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
             if saved_key is not None and saved_key in entries:
                 sources[key] = saved_key
             elif not self.allow_partial_load:
-                reads.mismatches.missing.append(key)
+                reads.mismatches.add(Mismatch.MISSING, key)
         self._undeclare(sources, reads)
         for key, saved_key in sources.items():
             target = self.state_dict[key]
@@ -220,14 +213,12 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
             else:
                 items += reads.plan(key, meshes.saved_key(saved_key, target), target)
         if reads.mismatches:
-            hint = self._hint(saved_keys) if reads.mismatches.missing else ""
+            hint = self._hint(saved_keys) if Mismatch.MISSING in reads.mismatches else ""
             raise reads.mismatches.error(context.checkpoint, hint, context.file_problems())
         # If a subclass may yet change the items, the checks wait for the finished plan.
-        if is_final := not self._overrides.any_of(*_PLAN_HOOKS):
-            checks = self._checks_for(items, context)
-            if not self._overrides.any_of(*_TENSOR_HOOKS):
-                items = checks.without_repeats(items)
-            self._check_reads(checks)
+        if is_final := not self.hook_overrides.any_of(*PLAN_HOOKS):
+            is_plain = not self.hook_overrides.any_of(*_TENSOR_HOOKS)
+            items = self._checked(items, drops_repeats=is_plain)
         top_level = set(map(str, self.original_state_dict))
         read = {*sources.values(), *targets.repeats}
         usage = key_usage(saved_keys, metadata, read, top_level, targets.unwanted)
@@ -236,7 +227,7 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         )
 
     def _undeclare(self, sources: dict[str, str], reads: ReadPlanner) -> None:
-        """A job that has just declared its shards can still load what it saved before."""
+        """Treats declared shards as whole tensors if they were saved before being declared."""
         targets, size = self.state_dict, self._context().group.size
         declared = (key for key in sources if is_declared_shard(targets[key]))
         if keys := [k for k in declared if reads.was_undeclared(sources[k], targets[k], size)]:
@@ -246,9 +237,15 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
                 "rank gets the one that it saved. Save again before you change the ranks."
             )
 
-    def _checks_for(self, items: Sequence[ReadItem], context: LoadContext) -> TargetChecks:
+    def _checked(self, items: list[ReadItem], *, drops_repeats: bool) -> list[ReadItem]:
+        """Puts the checks of `items` round the tensor hooks, and returns those to be read."""
+        context = self._context()
         checks_casts = not (self.allow_lossy_cast or context.reader_checks)
-        return TargetChecks(self.state_dict, items, context.catalog, checks_casts=checks_casts)
+        checks = TargetChecks(self.state_dict, items, context.catalog, checks_casts=checks_casts)
+        items = checks.without_repeats(items) if drops_repeats else items
+        if checks.are_needed:
+            wrap_hooks(self, resolve_tensor=checks.resolve, commit_tensor=checks.commit)
+        return items
 
     def _conform(self, context: LoadContext, saved_keys: dict[str, str]) -> None:
         metadata = context.catalog.metadata
@@ -264,11 +261,11 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
         if not self.flatten_state_dict:
             return
         # A subclass that picks or places values itself knows nothing of new containers.
-        hooks = ("set_up_planner", "load_bytes", *_PLAN_HOOKS, *_TENSOR_HOOKS)
+        hooks = ("set_up_planner", "load_bytes", *PLAN_HOOKS, *_TENSOR_HOOKS)
         kept = {key for key, saved in saved_keys.items() if key == saved} if self._rename else None
         trees, rank = None, context.group.rank if context.rank is None else context.rank
-        if not self._overrides.any_of(*hooks):
-            trees = SavedTrees(context, rank, kept, trust_pickle=self._trust_pickle)
+        if not self.hook_overrides.any_of(*hooks):
+            trees = SavedTrees(context, rank, kept, trust_pickle=self.trust_pickle)
         choose = same_form if context.reader_checks else new_tensor
         # Stock's reader does not tell the rank, which matters if the ranks' containers differ.
         is_certain = encoded_tree_spec(metadata, context.rank) != b""
@@ -292,29 +289,3 @@ class LocalityLoadPlanner(DefaultLoadPlanner):
                 index = redirected(item.storage_index, location, metadata)
                 items[number] = dataclasses.replace(item, storage_index=index)
         return dataclasses.replace(plan, items=items)
-
-
-class PlannerTraits(NamedTuple):
-    """All that our reader needs to know of a load planner, ours or not."""
-
-    commits_tensors: bool  # It may rely on stock's rhythm: resolve one tensor, commit that one.
-    unpickles_itself: bool
-    may_leave_holes: bool
-    checks_casts: bool = False
-    trust_pickle: bool = False
-
-    @classmethod
-    def of(cls, planner: LoadPlanner) -> "PlannerTraits":
-        if not isinstance(planner, LocalityLoadPlanner):
-            return cls(
-                commits_tensors=Overrides(planner, DefaultLoadPlanner).any_of("commit_tensor"),
-                unpickles_itself=True,
-                may_leave_holes=isinstance(planner, DefaultLoadPlanner),
-            )
-        return cls(
-            commits_tensors=planner._overrides.any_of("commit_tensor"),
-            unpickles_itself=planner._overrides.any_of("load_bytes"),
-            may_leave_holes=planner._overrides.any_of(*_PLAN_HOOKS),
-            checks_casts=not planner.allow_lossy_cast,
-            trust_pickle=planner._trust_pickle,
-        )

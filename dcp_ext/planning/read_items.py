@@ -1,8 +1,8 @@
 """From a rank's targets to its read items, or to what keeps the checkpoint from fitting."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+import enum
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,69 +16,61 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 from torch.distributed.tensor import DTensor
 
-from dcp_ext.compat.internals import global_shape, is_whole_tensor
-from dcp_ext.errors import StateMismatchError, some_of, warn
+from dcp_ext.compat.internals import StorageInfo, global_shape, is_whole_tensor
+from dcp_ext.compat.workarounds import saved_key_of
+from dcp_ext.errors import StateMismatchError, located, some_of, warn
 from dcp_ext.format.catalog import Catalog, whole_index
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.planning.contexts import LoadContext
-from dcp_ext.planning.meshes import MeshChoice
-from dcp_ext.planning.sources import AnyValue, WholeValue
+from dcp_ext.planning.sources import AnyValue, MeshChoice, WholeValue
 from dcp_ext.tensors.boxes import Box, box_of, fill
-from dcp_ext.tensors.casts import always_loses, describe_cast, is_possible
+from dcp_ext.tensors.casts import always_loses, check_cast, describe_cast, is_possible, may_lose
+from dcp_ext.tensors.fingerprints import fingerprint_tensors
 from dcp_ext.tensors.shards import LocalChunks, is_parameter, packing_of
+from dcp_ext.tensors.ties import find_ties, lies_in
 
 _ZERO = torch.Size([0])
-
 _NOT_WANTED, _UNREAD, _READ = range(3)
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
-@dataclass
-class Mismatches:
-    """All the ways in which a checkpoint fails to fit a state dict, told in one message."""
+class Mismatch(enum.Enum):
+    """A way in which a checkpoint fails to fit a state dict, and the sentence that reports it."""
 
-    missing: list[str] = field(default_factory=list)
-    holes: list[str] = field(default_factory=list)
-    misplaced: list[str] = field(default_factory=list)
-    # These are keys with their details, ready to be shown.
-    shapes: list[str] = field(default_factory=list)
-    not_tensors: list[str] = field(default_factory=list)
-    lossy_casts: list[str] = field(default_factory=list)
-    impossible_casts: list[str] = field(default_factory=list)
+    MISSING = "Missing key in checkpoint ({count} in all): {keys}.{hint}"
+    SHAPE = "Size mismatch for {keys}."
+    NOT_TENSOR = "What was saved as a tensor needs one as its target: {keys}."
+    LOSSY_CAST = "These casts need allow_lossy_cast=True: {keys}."
+    IMPOSSIBLE_CAST = "Torch cannot cast {keys}."
+    HOLE = (
+        "The checkpoint holds only part of what this rank needs of {keys}. "
+        "Some ranks did not take part in the save, or their files are not here."
+    )
+    MISPLACED = (
+        "Stock's planning would give {keys} other elements than this "
+        "rank holds, or another mesh's. Plan the load with LocalityLoadPlanner."
+    )
 
-    def __bool__(self) -> bool:
-        return any(vars(self).values())
+
+class Mismatches(dict[Mismatch, list[str]]):
+    """Collects the keys that do not fit, to report them all in one error."""
+
+    def add(self, kind: Mismatch, key: str, details: str = "") -> None:
+        self.setdefault(kind, []).append(f"{key!r} ({details})" if details else repr(key))
 
     def error(
         self, checkpoint: str | None, hint: str = "", file_problems: Sequence[str] = ()
     ) -> StateMismatchError:
-        lines = list(self._lines(hint))
+        lines = [
+            kind.value.format(keys=some_of(self[kind], show=str), count=len(self[kind]), hint=hint)
+            for kind in Mismatch
+            if kind in self
+        ]
         if file_problems:
             lines.append(f"Besides, {some_of(file_problems, show=str)}.")
         name = "The checkpoint" if checkpoint is None else repr(checkpoint)
         heading = f"{name} does not fit the state dict, so nothing was loaded."
         return StateMismatchError(("\n- " if len(lines) > 1 else " ").join([heading, *lines]))
-
-    def _lines(self, hint: str) -> Iterator[str]:
-        if missing := self.missing:
-            yield f"Missing key in checkpoint ({len(missing)} in all): {some_of(missing)}.{hint}"
-        for heading, described in (
-            ("Size mismatch for", self.shapes),
-            ("What was saved as a tensor needs one as its target:", self.not_tensors),
-            ("These casts need allow_lossy_cast=True:", self.lossy_casts),
-            ("Torch cannot cast", self.impossible_casts),
-        ):
-            if described:
-                yield f"{heading} {some_of(described, show=str)}."
-        if self.holes:
-            yield (
-                f"The checkpoint holds only part of what this rank needs of {some_of(self.holes)}. "
-                "Some ranks did not take part in the save, or their files are not here."
-            )
-        if self.misplaced:
-            yield (
-                f"Stock's planning would give {some_of(self.misplaced)} other elements than this "
-                "rank holds, or another mesh's. Plan the load with LocalityLoadPlanner."
-            )
 
 
 class _Overlap(NamedTuple):
@@ -117,7 +109,7 @@ class ReadPlanner:
         if layouts not in self._overlaps:
             self._overlaps[layouts] = _overlaps(chunks, entry.chunks)
         if (overlaps := self._overlaps[layouts]) is None:
-            self.mismatches.holes.append(key)
+            self.mismatches.add(Mismatch.HOLE, key)
         items = []
         for chunk, offsets, source, source_offsets, lengths in overlaps or ():
             index = saved_index = MetadataIndex(key, *chunk)
@@ -128,7 +120,7 @@ class ReadPlanner:
         return items
 
     def plan_any(self, key: str, saved_key: str, rank: int | None) -> list[ReadItem]:
-        """For a value in one item that has no target. `rank` asks for that rank's."""
+        """Plans the read of a value in one item that has no target. `rank` asks for its value."""
         entry, index = self._catalog.tensor_entry(saved_key), whole_index(self._metadata, saved_key)
         is_per_rank = saved_key in self._per_rank_keys
         if not (entry or is_per_rank):
@@ -150,19 +142,17 @@ class ReadPlanner:
 
     def _fits(self, key: str, target: Any, entry: TensorStorageMetadata) -> bool:
         if not (isinstance(target, torch.Tensor) or hasattr(target, "__create_chunk_list__")):
-            self.mismatches.not_tensors.append(f"{key!r} (a {type(target).__name__})")
+            self.mismatches.add(Mismatch.NOT_TENSOR, key, f"a {type(target).__name__}")
             return False
         saved, wanted = entry.properties.dtype, getattr(target, "dtype", entry.properties.dtype)
         if saved != wanted:
-            described = f"{key!r} ({describe_cast(saved, wanted)})"
             if not is_possible(saved, wanted):
-                self.mismatches.impossible_casts.append(described)
+                self.mismatches.add(Mismatch.IMPOSSIBLE_CAST, key, describe_cast(saved, wanted))
             elif always_loses(saved, wanted) and not self._allow_lossy_cast:
-                self.mismatches.lossy_casts.append(described)
+                self.mismatches.add(Mismatch.LOSSY_CAST, key, describe_cast(saved, wanted))
         if hasattr(target, "size") and (shape := global_shape(target)) != entry.size:
-            self.mismatches.shapes.append(
-                f"{key!r} (saved as {list(entry.size)}, wanted as {list(shape)})"
-            )
+            shapes = f"saved as {list(entry.size)}, wanted as {list(shape)}"
+            self.mismatches.add(Mismatch.SHAPE, key, shapes)
             return False
         return True
 
@@ -170,7 +160,7 @@ class ReadPlanner:
 def _overlaps(
     wanted: Sequence[ChunkStorageMetadata], saved: Sequence[ChunkStorageMetadata]
 ) -> list[_Overlap] | None:
-    """None if the saved chunks do not fill the wanted ones."""
+    """Where the saved chunks meet the wanted ones, or None if they do not fill them."""
     overlaps = []
     saved_boxes = list(map(box_of, saved))
     for number, chunk in enumerate(wanted):
@@ -196,7 +186,7 @@ def _overlaps(
 
 
 def _whole_value(key: str, stored: MetadataIndex, target: Any) -> WholeValue:
-    """The metadata has only the lowest rank's shape, so the coordinator checks this one's."""
+    """The read of a per-rank value. The coordinator checks its shape, which may be its own."""
     if not isinstance(target, torch.Tensor):
         return WholeValue(LoadItemType.BYTE_IO, MetadataIndex(key), _ZERO, stored, _ZERO, _ZERO)
     origin = torch.Size([0] * target.dim())
@@ -214,37 +204,29 @@ def check_coverage(
     for item in items:
         box = Box(tuple(item.dest_offsets), tuple(item.lengths))
         planned[item.dest_index.fqn, item.dest_index.offset].append(box)
-    chunks = LocalChunks()
-    holes = [
-        key
-        for key, target in state_dict.items()
-        if (entry := catalog.tensor_entry(key))
-        and isinstance(target, torch.Tensor)
-        and not all(
-            fill(planned[key, each.offsets], each.sizes.numel()) for each in chunks.of(key, target)
-        )
-        # If all of it is stored, the planner has chosen to read less.
-        and not fill(list(map(box_of, entry.chunks)), entry.size.numel())
-    ]
     read, meshes = {item.storage_index.fqn for item in items}, MeshChoice(catalog, context.group)
-    misplaced = [
-        key
-        for key, target in state_dict.items()
-        if (key in read and meshes.saved_key(key, target) not in read)
-        or _is_misplaced(key, target, planned)
-    ]
-    if holes or misplaced:
-        raise Mismatches(holes=holes, misplaced=misplaced).error(context.checkpoint)
+    chunks, mismatches = LocalChunks(), Mismatches()
+    for key, target in state_dict.items():
+        if (entry := catalog.tensor_entry(key)) and isinstance(target, torch.Tensor):
+            wanted = chunks.of(key, target)
+            is_filled = all(fill(planned[key, each.offsets], each.sizes.numel()) for each in wanted)
+            # If all of it is stored, the planner has chosen to read less.
+            if not (is_filled or fill(list(map(box_of, entry.chunks)), entry.size.numel())):
+                mismatches.add(Mismatch.HOLE, key)
+        is_other_meshes = key in read and meshes.saved_key(key, target) not in read
+        if is_other_meshes or _is_misplaced(key, target, planned):
+            mismatches.add(Mismatch.MISPLACED, key)
+    if mismatches:
+        raise mismatches.error(context.checkpoint)
 
 
 def _is_misplaced(key: str, target: Any, planned: Mapping[tuple[str, Any], list[Box]]) -> bool:
     """Whether reads go beyond the shards of a tensor that holds several."""
     packing = packing_of(key, target) if isinstance(target, DTensor) else None
-    return bool(packing) and not all(
-        read.lies_within(local.sizes)
+    return any(
+        read.volume and not read.lies_within(local.sizes)
         for offsets, local in (packing or {}).items()
         for read in planned.get((key, offsets), ())
-        if read.volume
     )
 
 
@@ -255,7 +237,7 @@ def key_usage(
     top_level: Set[str],
     unwanted: Iterable[str],
 ) -> bytes:
-    """A byte for each saved key. `saved_keys` has them by their names in the state dict.
+    """Says in a byte for each saved key whether this rank reads it. `saved_keys` is by new name.
 
     To leave out a whole top-level entry is a choice, unless the checkpoint has only that level.
     """
@@ -275,7 +257,7 @@ def key_usage(
 
 
 def _users_keys(metadata: Metadata) -> list[str]:
-    """Without the one for each rank, which would make all ranks' usages grow with the ranks."""
+    """The saved keys without the RNG states, which would make usages grow with the ranks."""
     return [key for key in metadata.state_dict_metadata if not key.startswith(RNG_KEY_PREFIX)]
 
 
@@ -306,3 +288,132 @@ def _of_fresh_optimizers(unread: list[str], read: list[str]) -> list[str]:
     states = {f"{optimizer}.state.".removeprefix(".") for optimizer, found, _ in parts if found}
     fresh = tuple(state for state in states if not any(key.startswith(state) for key in read))
     return [key for key in unread if key.startswith(fresh)]
+
+
+class TargetChecks:
+    """Checks casts and tied targets for `items`, which are all of this rank's reads.
+
+    These checks need a read's values, so it is loaded into a temporary tensor. They go round the
+    planner's `resolve_tensor` and `commit_tensor`, and so hold whatever a subclass does in those.
+    Of keys that share a target, the last is the *winner*. The others are only compared with it.
+    """
+
+    def __init__(
+        self,
+        state_dict: Mapping[str, Any],
+        items: Sequence[ReadItem],
+        catalog: Catalog,
+        *,
+        checks_casts: bool,
+    ) -> None:
+        self._state_dict, self._catalog, self._checks_casts = state_dict, catalog, checks_casts
+        keys = (item.dest_index.fqn for item in reversed(items) if item.type == LoadItemType.TENSOR)
+        self._winners = find_ties({key: state_dict.get(key) for key in keys})
+        self._targets: dict[int, torch.Tensor] = {}  # of the temporary tensors, by their read's id
+        self._seen: dict[str, list[_Seen]] = defaultdict(list)  # by winner
+        self._count_reads(items)
+
+    @property
+    def are_needed(self) -> bool:
+        plain = (each for each in self._state_dict.values() if type(each) in _PLAIN_TENSORS)
+        return self._checks_casts or bool(self._winners) or any(each.is_quantized for each in plain)
+
+    def without_repeats(self, items: list[ReadItem]) -> list[ReadItem]:
+        """Drops the reads of a key that was stored as the very bytes of its winner."""
+        if not self._winners:
+            return items
+        reads: dict[str, set[Hashable]] = defaultdict(set)
+        for item in items:
+            if item.dest_index.fqn in self._groups:
+                at = self._catalog.metadata.storage_data.get(item.storage_index)
+                address = (at.relative_path, at.offset) if isinstance(at, StorageInfo) else object()
+                place = item.dest_index.offset, item.dest_offsets
+                reads[item.dest_index.fqn].add((address, item.storage_offsets, place))
+        repeats = {key for key, winner in self._winners.items() if reads[key] == reads[winner]}
+        self._winners = {key: winner for key, winner in self._winners.items() if key not in repeats}
+        items = [item for item in items if item.dest_index.fqn not in repeats]
+        self._count_reads(items)
+        return items
+
+    def resolve(self, _: object, hook: Callable[..., Any], read_item: ReadItem) -> torch.Tensor:
+        """Goes round the planner's `resolve_tensor`, and returns what the reader is to fill."""
+        target: torch.Tensor = hook(read_item)
+        saved = self._risky_dtype(read_item, target)
+        if target.is_quantized:
+            temporary = target.clone()  # Stock's reader would give the saved scale to a view alone.
+        elif saved or self._is_winners(read_item, target):
+            temporary = torch.empty(target.shape, dtype=saved or target.dtype, device="cpu")
+        else:
+            return target
+        self._targets[id(read_item)] = target
+        return temporary
+
+    def commit(self, _: object, hook: Callable[..., Any], read_item: ReadItem, tensor: Any) -> None:
+        """Checks what the reader has filled, and passes it to the planner's `commit_tensor`."""
+        key, target = read_item.dest_index.fqn, self._targets.pop(id(read_item), tensor)
+        if target is not tensor:
+            check_cast(key, tensor, target.dtype)
+            if self._is_winners(read_item, target):
+                tensor = tensor.to(target.dtype)
+            else:
+                with torch.no_grad():
+                    tensor = target.copy_(tensor)
+        if winner := self._groups.get(key):
+            self._compare(winner, read_item, tensor, target)
+        hook(read_item, tensor)
+
+    def _count_reads(self, items: Sequence[ReadItem]) -> None:
+        self._groups = self._winners | {winner: winner for winner in self._winners.values()}
+        keys = (item.dest_index.fqn for item in items) if self._groups else ()
+        self._reads_left = Counter(self._groups[key] for key in keys if key in self._groups)
+
+    def _risky_dtype(self, read: ReadItem, target: torch.Tensor) -> torch.dtype | None:
+        """The saved one, if it is known and its values may not fit the target's."""
+        if not self._checks_casts:
+            return None
+        entry = self._catalog.tensor_entry(key := saved_key_of(read.storage_index))
+        if entry is None or key in self._catalog.per_rank_keys:
+            return None
+        return entry.properties.dtype if may_lose(entry.properties.dtype, target.dtype) else None
+
+    def _is_winners(self, read: ReadItem, target: torch.Tensor) -> bool:
+        """Whether `target` is the winner's memory. A subclass may resolve a tied key elsewhere."""
+        key = read.dest_index.fqn
+        return key in self._winners and lies_in(target, self._state_dict[self._winners[key]])
+
+    def _compare(
+        self, winner: str, read: ReadItem, values: torch.Tensor, target: torch.Tensor
+    ) -> None:
+        box = read.dest_index.offset, tuple(read.dest_offsets), tuple(read.lengths)
+        part = target if self._is_winners(read, target) else None
+        self._seen[winner].append(_Seen(read.dest_index.fqn, box, _fingerprint(values), part))
+        self._reads_left[winner] -= 1
+        if self._reads_left[winner]:
+            return
+        seen = self._seen.pop(winner)
+        of_winner = {each.box: each.fingerprint for each in seen if each.key == winner}
+        if key := next((each.key for each in seen if each.differs(of_winner)), None):
+            error = StateMismatchError(
+                f"{key!r} and {winner!r} are one tensor in the state dict, but were saved with "
+                "different values. The state dict is now partly loaded. Give each a tensor of its "
+                "own, or leave one of them out."
+            )
+            raise located(error, key=key)
+
+
+class _Seen(NamedTuple):
+    """One read of a tied key."""
+
+    key: str
+    box: Hashable
+    fingerprint: int
+    part: torch.Tensor | None  # of the winner's memory, if the read was not written there
+
+    def differs(self, of_winner: Mapping[Hashable, int]) -> bool:
+        if self.box in of_winner:
+            return self.fingerprint != of_winner[self.box]
+        return self.part is not None and self.fingerprint != _fingerprint(self.part)
+
+
+def _fingerprint(tensor: torch.Tensor) -> int:
+    return fingerprint_tensors({"": tensor.detach().cpu()})[""]

@@ -11,9 +11,13 @@ import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
 
+from dcp_ext.errors import StateMismatchError, some_of, warn
+from dcp_ext.format.catalog import mesh_key
 from dcp_ext.tensors.buffers import MiB
+from dcp_ext.tensors.shards import HOW_TO_DECLARE
 
 Replicas: TypeAlias = Literal["once", "node", "rank"]
+ShardName: TypeAlias = tuple[str, tuple[int, ...]]  # its key and its offsets
 
 # Each rank may spend the larger of these on copies of small items.
 _SMALL_BUDGET = MiB
@@ -35,8 +39,8 @@ class RankStateInfo:
     untrusted_keys: tuple[str, ...] = ()
     ties: dict[str, str] = field(default_factory=dict)
     tree_spec: bytes | None = None
-    # Of shards that ranks outside their mesh may hold too: by key and offsets; the lowest rank.
-    shard_fingerprints: dict[str, dict[tuple[int, ...], int]] = field(default_factory=dict)
+    # Of shards that ranks outside their mesh may hold too; and by key, that mesh's lowest rank.
+    shard_fingerprints: dict[ShardName, int] = field(default_factory=dict)
     meshes: dict[str, int] = field(default_factory=dict)
     parameters: frozenset[str] = frozenset()  # among the keys that have fingerprints
     rank: int = 0  # as `Meshes` counts
@@ -134,7 +138,7 @@ def assign(
 
 
 def may_be_sliced(size: int) -> bool:
-    """If not, a tensor of so many bytes has several chunks only because it was sharded."""
+    """Whether a save may slice a tensor of so many bytes. If not, its chunks are true shards."""
     return size > _SMALLEST_SLICE
 
 
@@ -146,7 +150,7 @@ def planned_size(item: WriteItem) -> int:
 
 
 def _size(item: WriteItem, info: RankStateInfo) -> int:
-    """An object's is rounded up, so that a few bytes do not move the cuts that a delta follows."""
+    """The item's bytes. An object's are rounded up, so as not to move the cuts of a delta."""
     if item.tensor_data:
         return planned_size(item)
     size = info.object_sizes.get(item.index.fqn, 0)
@@ -190,7 +194,7 @@ def _even_loads(loads: Sequence[float], groups: Sequence[_Group]) -> list[float]
 
 
 def _coarse(loads: Sequence[float], to_place: int) -> list[float]:
-    """Rounded down, so that a small change does not move the cuts that a delta follows."""
+    """Rounds the loads down, so that a small change does not move the cuts of a delta."""
     mean = (sum(loads) + to_place) / len(loads)
     grain, lightest = max(1 << int(mean / 128).bit_length(), _SMALLEST_SLICE), min(loads)
     return [(lightest // grain + (load - lightest) // grain) * grain for load in loads]
@@ -249,3 +253,53 @@ def _slice(item: WriteItem, dim: int, start: int, stop: int) -> Slice:
         dim=dim,
         start=start,
     )
+
+
+def keys_by_mesh(infos: Sequence[RankStateInfo]) -> list[dict[str, str]]:
+    """For each rank, the keys that its mesh stores under another, which names its lowest rank.
+
+    Several meshes may hold a tensor under one key, as expert-parallel groups do. Equal ones are
+    stored once. Otherwise the lowest mesh keeps the key.
+    """
+    held: dict[str, dict[int, set[object]]] = defaultdict(lambda: defaultdict(set))
+    declared: dict[tuple[str, object], int] = {}
+    for of_rank in infos:
+        for (key, offsets), fingerprint in of_rank.shard_fingerprints.items():
+            if key in of_rank.meshes:
+                held[key][of_rank.meshes[key]].add((offsets, fingerprint))
+            elif declared.setdefault((key, offsets), fingerprint) != fingerprint:
+                raise StateMismatchError(
+                    f"Cannot save {key!r}: two ranks declare a shard at the same global_offsets, "
+                    "but its size or its values differ between them."
+                )
+    # A plain tensor beside other ranks' sharded ones is on a mesh of one.
+    mesh_of = [of_rank.meshes for of_rank in infos]
+    for rank, of_rank in enumerate(infos):
+        for key in held.keys() & of_rank.fingerprints.keys():
+            mesh_of[rank] = mesh_of[rank] | {key: of_rank.rank}
+            held[key][of_rank.rank].add(of_rank.fingerprints[key])
+    lowest = {
+        key: min(meshes)
+        for key, meshes in held.items()
+        if any(each != meshes[min(meshes)] for each in meshes.values())
+    }
+    return [
+        {key: mesh_key(key, own[key]) for key in own.keys() & lowest if own[key] != lowest[key]}
+        for own in mesh_of
+    ]
+
+
+def warn_of_values(infos: Sequence[RankStateInfo]) -> None:
+    """Warns of values that only some loads will get back."""
+    if untrusted := sorted({key for of_rank in infos for key in of_rank.untrusted_keys}):
+        warn(
+            f"The values of {some_of(untrusted)} hold classes that LocalityLoadPlanner "
+            "refuses by default. To load them, pass it trust_pickle=True or allow the "
+            "classes with torch.serialization.add_safe_globals."
+        )
+    parameters = frozenset[str]().union(*(of_rank.parameters for of_rank in infos))
+    if keys := parameters and parameters & differing_keys(infos).union(*keys_by_mesh(infos)):
+        warn(
+            f"The parameters {some_of(sorted(keys))} have different values on different ranks "
+            f"under one name, so only the same ranks will get them back. {HOW_TO_DECLARE}"
+        )

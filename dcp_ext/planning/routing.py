@@ -19,11 +19,7 @@ from dcp_ext.compat.internals import StorageInfo
 from dcp_ext.errors import CorruptCheckpointError, LocalityError, located, some_of
 from dcp_ext.format import names
 from dcp_ext.format.blocks import block_size_for
-from dcp_ext.format.catalog import (
-    Catalog,
-    ItemAddress,
-    address_of,
-)
+from dcp_ext.format.catalog import Catalog, ItemAddress, address_of
 from dcp_ext.format.transform import DELTA, is_framing
 from dcp_ext.planning.packing import pack, unpack
 from dcp_ext.planning.sources import Sources, choose_sources, is_per_rank
@@ -64,7 +60,7 @@ class Piece(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """`source` reads the pieces and passes them to the receivers that need them.
+    """A batch of pieces. `source` reads them and passes them to the receivers that need them.
 
     All ranks have their transfers in one common order, so none can wait in a cycle. Only the
     source knows of other receiver sets than its own.
@@ -77,7 +73,7 @@ class Transfer(NamedTuple):
 
     @property
     def is_relayed(self) -> bool:
-        """Otherwise the source reads for itself, straight into its tensors."""
+        """Whether the pieces go by messages. If not, the source reads into its own tensors."""
         return self.receiver_sets != ((self.source,),) or bool(self.pieces[0].boxes)
 
     def for_receivers(self, number: int) -> "Transfer":
@@ -107,7 +103,7 @@ class Transfer(NamedTuple):
 
 
 class _Schedule(list[Transfer]):
-    """Under DDP all ranks have the same transfers, which are then pickled only once."""
+    """A rank's transfers. Ranks with the same, as under DDP, share one, which is pickled once."""
 
     @functools.cached_property
     def _packed(self) -> bytes:
@@ -123,11 +119,10 @@ def in_common_order(pieces_by_link: Mapping[Link, list[Piece]]) -> list[Transfer
     known: dict[tuple[Receivers, ...], tuple[Receivers, ...]] = {}
     for (source, receiver_sets, _), pieces in pieces_by_link.items():
         transfers, size = by_source[source], math.inf
+        receiver_sets = known.setdefault(receiver_sets, receiver_sets)
         for piece in pieces:
             if size + piece.size > TRANSFER_SIZE:
-                transfers.append(
-                    Transfer(source, known.setdefault(receiver_sets, receiver_sets), [])
-                )
+                transfers.append(Transfer(source, receiver_sets, []))
                 size = 0
             transfers[-1].pieces.append(piece)
             size += piece.size
@@ -193,11 +188,10 @@ class Route:
             if not (key_group := piece.key_group):
                 yield piece
                 return
+            size = piece.size // len(key_group.chosen)
             for key in map(keys_in(key_group.keys).__getitem__, key_group.chosen):
                 location = catalog.location_of(MetadataIndex(key, key_group.chunk))
-                yield Piece(
-                    key, location, piece.elements, piece.size // len(key_group.chosen), piece.boxes
-                )
+                yield Piece(key, location, piece.elements, size, piece.boxes)
 
         for transfer in self.transfers:
             pieces = (each for piece in transfer.pieces for each in pieces_of(piece))
@@ -218,7 +212,7 @@ class _Item:
 
 
 class Router:
-    """Unless it `may_cut`, blocks travel as they are stored, as a follower needs a delta's."""
+    """Routes one load. Unless it `may_cut`, blocks travel as stored, as a follower needs them."""
 
     def __init__(
         self,
@@ -247,8 +241,8 @@ class Router:
         self._key_groups = {
             key: (pack(keys), len(keys)) for key, keys in key_groups.items() if len(keys) > 1
         }
-        choice = choose_sources(items, self._catalog)
-        routes = [Route(sources) for sources in choice.sources]
+        by_rank, notice = choose_sources(items, self._catalog)
+        routes = [Route(sources) for sources in by_rank]
         for item in self._stored_items(items, routes):
             for location, reader, ranks in self._receiver_sets(item):
                 if len(item.locations) > 1:
@@ -272,7 +266,7 @@ class Router:
         for members in connected_ranks(self._pieces):
             for rank in members:
                 routes[rank].members = members
-        return routes, choice.notice
+        return routes, notice
 
     def _stored_items(
         self, items: Sequence[Sequence[ReadItem]], routes: Sequence[Route]
@@ -385,10 +379,8 @@ class Router:
         self, item: _Item, location: StorageInfo, ranks: list[int], segments: Sequence[_Segment]
     ) -> dict[int, Box]:
         """The box that each rank gets, if that is much less than the blocks which hold it."""
-        entry, shape = (
-            self._catalog.tensor_entry(item.index.fqn),
-            self._catalog.shape_of(item.index),
-        )
+        entry = self._catalog.tensor_entry(item.index.fqn)
+        shape = self._catalog.shape_of(item.index)
         if not (self._may_cut and entry and shape) or any(at is None for at, _, _ in segments):
             return {}
         if all(len(box.span(shape)) == box.volume for rank in ranks for box in item.boxes(rank)):

@@ -1,9 +1,8 @@
 """The save planner."""
 
-import dataclasses
 import io
-from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, get_args
 
 import torch
@@ -17,6 +16,7 @@ from dcp_ext.compat.overrides import Overrides
 from dcp_ext.compat.workarounds import (
     ConcurrentSaveGuard,
     CopyIndex,
+    attached,
     follow_hook,
     lean_flattening,
     plan_cache_of,
@@ -31,22 +31,25 @@ from dcp_ext.format.tree_spec import attach_tree_specs, encode_tree_spec
 from dcp_ext.format.values import load_value
 from dcp_ext.pauses import collector_paused
 from dcp_ext.planning.contexts import SaveContext
-from dcp_ext.planning.meshes import keys_by_mesh, warn_of_own_parameters
-from dcp_ext.planning.plan_cache import CachedPlanning, PlanCache
-from dcp_ext.planning.plans import LocalityPlan, SamePlan
+from dcp_ext.planning.plans import CachedPlanning, LocalityPlan, PlanCache, SamePlan
 from dcp_ext.planning.replicas import (
     RankStateInfo,
     Replicas,
+    ShardName,
     Slice,
     assign,
     differing_keys,
+    keys_by_mesh,
     planned_size,
+    warn_of_values,
 )
-from dcp_ext.planning.sole_shards import SoleShards, pool, sole_keys
 from dcp_ext.planning.write_items import (
+    SoleShards,
     common_ties,
     describe_writes,
     plan_writes,
+    pool,
+    sole_keys,
     tied_items_of,
     under_key,
     with_own_properties,
@@ -104,7 +107,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
         self._sole_items: list[WriteItem] = []
         self._tree_spec: bytes | None = None
         self._context = SaveContext()
-        self._overrides = Overrides(self, LocalitySavePlanner)
+        self.hook_overrides = Overrides(self, LocalitySavePlanner)
         self._guard = ConcurrentSaveGuard("planner")
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -118,11 +121,11 @@ class LocalitySavePlanner(DefaultSavePlanner):
         is_coordinator: bool = False,
     ) -> None:
         self._guard.take()
-        self._context = SaveContext.of(storage_meta)
+        self._context = attached(storage_meta, SaveContext) or SaveContext()
         self._note_overrides()
         self._cached = None
         # A subclass may choose other items than last time, for which it has to see them.
-        if self._caches_plans and not self._overrides.any_of(*_PLAN_HOOKS):
+        if self._caches_plans and not self.hook_overrides.any_of(*_PLAN_HOOKS):
             self._cached = CachedPlanning(
                 self._context.plan_cache or plan_cache_of(self, PlanCache)
             )
@@ -133,7 +136,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
     def create_local_plan(self) -> SavePlan:
         with failures_reported(self._context.on_failure):
             plan = LocalityPlan.of(self._unshortened_local_plan())
-            self.plan = plan = dataclasses.replace(plan, state_info=self._state_info(plan.items))
+            self.plan = plan = replace(plan, state_info=self._state_info(plan.items))
             keys = set()
             if self._not_overridden:
                 keys = sole_keys(self.state_dict, plan.state_info.ties, self._group.size)
@@ -143,28 +146,13 @@ class LocalitySavePlanner(DefaultSavePlanner):
 
     @collector_paused
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        inherited = super().create_global_plan
-
-        def create(whole_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-            plans = [LocalityPlan.of(plan) for plan in whole_plans]
-            if untrusted := sorted(
-                {key for plan in plans for key in plan.state_info.untrusted_keys}
-            ):
-                warn(
-                    f"The values of {some_of(untrusted)} hold classes that LocalityLoadPlanner "
-                    "refuses by default. To load them, pass it trust_pickle=True or allow the "
-                    "classes with torch.serialization.add_safe_globals."
-                )
-            warn_of_own_parameters([plan.state_info for plan in plans])
-            return inherited(list(plans))
-
         with failures_reported(self._context.on_failure):
             if len(all_plans) > 1 and not isinstance(all_plans[0], LocalityPlan | SamePlan):
                 _warn_of_rebuilt_plan("create_local_plan")
             if not self._cached:
-                return create(all_plans)
+                return self._plan_anew(all_plans)
             settings = (self._replicas, self.dedup_save_to_lowest_rank, self._not_overridden)
-            planned = self._cached.global_plan(all_plans, settings, create)
+            planned = self._cached.global_plan(all_plans, settings, self._plan_anew)
             self._context.locator = self._cached.locator if self._not_overridden else None
             return planned
 
@@ -176,19 +164,17 @@ class LocalitySavePlanner(DefaultSavePlanner):
         sole = [i for i in self._sole_items if i.index.fqn not in plan.not_sole and planned_size(i)]
         self._has_added_copies = True
         items = [*_copies_to_write(plan, self._context), *sole, *plan.items]
-        return super().finish_plan(dataclasses.replace(plan, items=items))
+        return super().finish_plan(replace(plan, items=items))
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
-        whole = super().resolve_data(
-            write_item.whole if isinstance(write_item, Slice) else write_item
-        )
+        part = write_item if isinstance(write_item, Slice) else None
+        whole = super().resolve_data(part.whole if part else write_item)
         self._guard.check()
-        if not isinstance(write_item, Slice):
+        if not part:
             return whole
         assert isinstance(whole, torch.Tensor)
-        assert write_item.tensor_data
-        length = write_item.tensor_data.chunk.sizes[write_item.dim]
-        return whole.detach().narrow(write_item.dim, write_item.start, length)
+        assert part.tensor_data
+        return whole.detach().narrow(part.dim, part.start, part.tensor_data.chunk.sizes[part.dim])
 
     def lookup_object(self, index: MetadataIndex) -> Any:
         if index.fqn not in self.state_dict:
@@ -197,7 +183,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
         return super().lookup_object(index) if shard is None else shard
 
     def __getstate__(self) -> dict[str, Any]:
-        """A process-type async save pickles the planner; an earlier save's state stays behind."""
+        """Leaves an earlier save's state behind when a process-type async save pickles it."""
         forgotten: dict[str, Any] = {"_cached": None, "_sole_items": [], "_context": SaveContext()}
         return without_wrapped_hooks(vars(self)) | forgotten
 
@@ -212,16 +198,16 @@ class LocalitySavePlanner(DefaultSavePlanner):
     @property
     def _not_overridden(self) -> bool:
         hooks = (*_PLAN_HOOKS, "_create_global_plan", "_dedup_save_plans")
-        return self._context.not_overridden and not self._overrides.any_of(*hooks)
+        return self._context.not_overridden and not self.hook_overrides.any_of(*hooks)
 
     def _note_overrides(self) -> None:
         self.__dict__ = without_wrapped_hooks(vars(self))
-        self._overrides = Overrides(self, LocalitySavePlanner)
-        if self._overrides.any_of("finish_plan"):
+        self.hook_overrides = Overrides(self, LocalitySavePlanner)
+        if self.hook_overrides.any_of("finish_plan"):
             wrap_hooks(self, finish_plan=LocalitySavePlanner._finish_with_copies)
 
     def _finish_with_copies(self, hook: Callable[..., SavePlan], new_plan: SavePlan) -> SavePlan:
-        """A subclass that does not call `super` must not lose the ranks' own values."""
+        """Goes round a subclass's `finish_plan`, and adds the copies if that skips `super`."""
         self._has_added_copies = False
         try:
             plan = hook(new_plan)
@@ -232,7 +218,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
         if self._has_added_copies:
             return plan
         copies = _copies_to_write(LocalityPlan.of(new_plan), self._context)
-        return dataclasses.replace(plan, items=[*copies, *plan.items]) if copies else plan
+        return replace(plan, items=[*copies, *plan.items]) if copies else plan
 
     def _unshortened_local_plan(self) -> SavePlan:
         inherited: Any = super().create_local_plan
@@ -240,7 +226,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
             return super().create_local_plan()  # Another planner is mixed in.
         paths = self.mappings if self.flatten_state_dict else None
         items = plan_writes(self.state_dict)
-        if self._overrides.any_of(*_PLAN_HOOKS):
+        if self.hook_overrides.any_of(*_PLAN_HOOKS):
             items = list(map(with_own_properties, items))
         return SavePlan(items, planner_data=paths)
 
@@ -248,29 +234,28 @@ class LocalitySavePlanner(DefaultSavePlanner):
         if not keys:
             return plan
         paths, size = plan.planner_data, sum(map(planned_size, self._sole_items))
-        return dataclasses.replace(
+        info = plan.state_info
+        return replace(
             plan,
             items=[item for item in plan.items if item.index.fqn not in keys],
             planner_data=paths and {key: path for key, path in paths.items() if key not in keys},
             sole_shards=SoleShards.of(self._sole_items, paths or {}),
-            state_info=dataclasses.replace(
-                plan.state_info,
-                sliceable_keys=plan.state_info.sliceable_keys - keys,
-                sole_size=size,
-            ),
+            state_info=replace(info, sliceable_keys=info.sliceable_keys - keys, sole_size=size),
         )
+
+    def _plan_anew(self, plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        ours = [LocalityPlan.of(plan) for plan in plans]
+        warn_of_values([plan.state_info for plan in ours])
+        return super().create_global_plan(list(ours))
 
     def _create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
         local = [LocalityPlan.of(plan) for plan in all_plans]
         sole = pool([plan.sole_shards for plan in local])
-        plans = self._dedup_save_plans(
-            [
-                dataclasses.replace(
-                    plan, items=plan.items + items, not_sole=frozenset(i.index.fqn for i in items)
-                )
-                for plan, items in zip(local, sole.others, strict=True)
-            ]
-        )
+        whole: list[SavePlan] = [
+            replace(plan, items=plan.items + items, not_sole=frozenset(i.index.fqn for i in items))
+            for plan, items in zip(local, sole.others, strict=True)
+        ]
+        plans = self._dedup_save_plans(whole)
         items, is_complete = [plan.items for plan in plans], self._sees_all(local)
         metadata = Metadata(describe_writes(items, sole.entries, is_complete=is_complete))
         if self.flatten_state_dict:
@@ -288,12 +273,11 @@ class LocalitySavePlanner(DefaultSavePlanner):
         plans = [LocalityPlan.of(plan) for plan in all_plans]
         items, infos = [plan.items for plan in plans], [plan.state_info for plan in plans]
         by_mesh = keys_by_mesh(infos)
-        items = [
-            [under_key(i, own[i.index.fqn]) if i.index.fqn in own else i for i in of_rank]
-            if own
-            else of_rank
-            for of_rank, own in zip(items, by_mesh, strict=True)
-        ]
+        for rank, own in enumerate(by_mesh):
+            if own:
+                items[rank] = [
+                    under_key(i, own[i.index.fqn]) if i.index.fqn in own else i for i in items[rank]
+                ]
         sees_all = self._sees_all(plans)  # Another rank may hold different values under two keys.
         if ties := common_ties(items, [of_rank.ties for of_rank in infos]) if sees_all else {}:
             differing = differing_keys(infos).union(*by_mesh)
@@ -307,7 +291,7 @@ class LocalitySavePlanner(DefaultSavePlanner):
             may_slice=not transforms_data(self),
         )
         return [
-            dataclasses.replace(
+            replace(
                 plan,
                 items=share.originals + tied_items_of(share.originals, ties),
                 state_info=RankStateInfo(),
@@ -358,10 +342,8 @@ class LocalitySavePlanner(DefaultSavePlanner):
             rank=self._group.rank,
         )
 
-    def _shard_info(
-        self, items: list[WriteItem]
-    ) -> tuple[dict[str, dict[tuple[int, ...], int]], dict[str, int]]:
-        """A mesh of all ranks vouches for its replicas. Any other shard may have a namesake."""
+    def _shard_info(self, items: list[WriteItem]) -> tuple[dict[ShardName, int], dict[str, int]]:
+        """Fingerprints and meshes of the shards that a rank outside their mesh may hold too."""
         known, ranks, meshes, shards = Meshes(self._group.job_ranks), self._group.size, {}, {}
         for item in items:
             key, value = item.index.fqn, self.state_dict.get(item.index.fqn)
@@ -373,17 +355,15 @@ class LocalitySavePlanner(DefaultSavePlanner):
                 shards[key, tuple(item.index.offset or ())] = shard
         dense = {at: each for at, each in shards.items() if is_dense(each) and not each.is_meta}
         found = fingerprint_tensors(dense)
-        fingerprints: dict[str, dict[tuple[int, ...], int]] = defaultdict(dict)
-        for (key, offsets), shard in shards.items():
-            fingerprint = found.get((key, offsets)) or checksum_of(_pickled(shard) or b"")
-            fingerprints[key][offsets] = fingerprint
-        return dict(fingerprints), meshes
+        for name, shard in shards.items():
+            found[name] = found.get(name) or checksum_of(_pickled(shard) or b"")
+        return {name: found[name] for name in shards}, meshes
 
 
 def transforms_data(planner: SavePlanner) -> bool:
-    """Such a planner expects whole items, and may reuse its buffer for the next one."""
+    """Whether it overrides a data hook. It then expects whole items, and may reuse a buffer."""
     if isinstance(planner, LocalitySavePlanner):
-        return planner._overrides.any_of(*_DATA_HOOKS)
+        return planner.hook_overrides.any_of(*_DATA_HOOKS)
     return Overrides(planner, DefaultSavePlanner).any_of(*_DATA_HOOKS)
 
 
@@ -412,7 +392,7 @@ def _loads_safely(pickled: bytes) -> bool:
 
 
 def _untrusted_tensors(state_dict: dict[str, Any]) -> list[str]:
-    """Subclasses are pickled. One tensor of each class is tried, since they may be large."""
+    """The keys of tensor subclasses that a load would refuse. It tries one of each class."""
     loads: dict[type, bool] = {torch.Tensor: True, torch.nn.Parameter: True}
     untrusted = []
     for key, value in state_dict.items():
@@ -446,6 +426,4 @@ def _copies_to_write(plan: LocalityPlan, context: SaveContext) -> list[WriteItem
     for item in plan.own_values:
         shape = item.tensor_data.size if item.tensor_data else None
         aliased.append((item, own_alias(item.index.fqn, plan.rank, shape)))
-    return [
-        dataclasses.replace(item, index=CopyIndex(item.index, alias)) for item, alias in aliased
-    ]
+    return [replace(item, index=CopyIndex(item.index, alias)) for item, alias in aliased]

@@ -81,7 +81,7 @@ class Adapter:
 
 
 class SavedTrees:
-    """`kept` has the saved keys that are not renamed, or is None if that is all of them."""
+    """The ranks' saved state dicts. `kept` has the keys that are not renamed, or None for all."""
 
     def __init__(
         self, context: LoadContext, rank: int, kept: Container[str] | None, *, trust_pickle: bool
@@ -93,7 +93,7 @@ class SavedTrees:
         self._filled: dict[Hashable, Hashable] = {}
 
     def at(self, path: KeyPath, rank: int | None = None) -> "Saved | None":
-        """As `rank` saved it, by default this one. A rank that saved nothing has rank 0's."""
+        """What `rank`, by default this one, saved at `path`. One that saved none gets rank 0's."""
         rank = self.rank if rank is None else rank
         if rank not in self._roots:
             metadata = self.catalog.metadata
@@ -104,7 +104,7 @@ class SavedTrees:
         return None if root.is_leaf else root.get(*path)
 
     def holders(self, path: KeyPath) -> Iterator["Saved"]:
-        """This rank's, and then one for each other form that a rank's state dict had."""
+        """What was saved at `path`: by this rank, and then in each other form of state dict."""
         seen = set()
         for rank in (self.rank, *range(self.catalog.world_size)):
             if (encoded := encoded_tree_spec(self.catalog.metadata, rank)) not in seen:
@@ -113,7 +113,7 @@ class SavedTrees:
                     yield saved
 
     def may_fill(self, tensor: torch.Tensor, key: str) -> bool:
-        """Not if elements share memory, with each other or with a tensor that was saved apart."""
+        """Whether `tensor` can be filled in place: it shares no memory with what is saved apart."""
         if not (is_whole_tensor(tensor) and is_dense(tensor)):
             return True
         if 0 in tensor.stride() and not tensor.is_contiguous():
@@ -122,7 +122,7 @@ class SavedTrees:
         return first == key or self.addresses(str(first)) == self.addresses(key)
 
     def addresses(self, key: str) -> Hashable:
-        """Tied keys have the same."""
+        """Where the items of `key` lie. Tied keys have the same addresses."""
         return tuple(address_of(item.location) for item in self.catalog.originals_of(key))
 
 
@@ -153,7 +153,7 @@ class Saved:
 
     @property
     def has_tensor(self) -> bool:
-        """The metadata's entry for a per-rank key is the lowest rank's, so this rank's is asked."""
+        """Whether it holds a tensor. A per-rank key may on this rank, and not on the lowest."""
         catalog = self.trees.catalog
         own = (catalog.value_for(key, self.rank) for key in self.keys & catalog.per_rank_keys)
         return any(map(catalog.tensor_entry, self.keys)) or any(v.shape is not None for v in own)
@@ -165,7 +165,7 @@ class Saved:
 
     @functools.cached_property
     def keys(self) -> set[str]:
-        """Those of all values at or below it."""
+        """The saved keys of all values at or below it."""
         return {dotted(path) for path, _ in leaves(self.spec, spec_members, self.path)}
 
     @functools.cached_property
@@ -181,7 +181,7 @@ class Saved:
         return saved
 
     def form(self, rank: int | None = None) -> Form | None:
-        """That of a tensor, as `rank` gets it, by default this one."""
+        """The shape and dtype of a tensor, as `rank` gets it, by default this one."""
         catalog = self.trees.catalog
         entry = catalog.tensor_entry(self.key) if self.is_leaf else None
         shape = tuple(entry.size) if entry else None
@@ -209,7 +209,7 @@ class Saved:
         return new
 
     def members(self, like: Any = None) -> "list[tuple[Any, Saved]]":
-        """With their keys as they were. Those known only as strings are matched with `like`'s."""
+        """Its members with their true keys. Keys stored as strings are matched with `like`'s."""
         keys = [key for key, _ in spec_members(self.path, self.spec) or ()]
         if self._kind.startswith((UNKNOWN_KEYS, PICKLED)):
             keys = self._true_keys(keys, like if isinstance(like, Mapping) else {})

@@ -1,7 +1,7 @@
 """Which stored copy answers each read: the rank's own, wherever it has one."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -9,17 +9,14 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from dcp_ext.compat.internals import StorageInfo
+from dcp_ext.distributed.collective import RankGroup
 from dcp_ext.errors import StateMismatchError, some_of
-from dcp_ext.format.catalog import (
-    Catalog,
-    Copy,
-    Shape,
-    address_of,
-)
-from dcp_ext.tensors.shards import HOW_TO_DECLARE
+from dcp_ext.format.catalog import Catalog, Copy, Shape, address_of, mesh_key
+from dcp_ext.tensors.shards import HOW_TO_DECLARE, Meshes
 
 # Where one rank reads items. The others are where `Metadata.storage_data` says.
 Sources: TypeAlias = dict[MetadataIndex, StorageInfo]
+MeshReads: TypeAlias = dict[tuple[str, int], str]  # the saved key for each key and mesh
 
 
 @dataclass(frozen=True)
@@ -41,14 +38,10 @@ def is_per_rank(item: ReadItem, catalog: Catalog) -> bool:
     return is_borrowed or item.storage_index.fqn in catalog.per_rank_keys
 
 
-@dataclass
-class Choice:
-    sources: list[Sources]
-    notice: str | None  # for the user, when ranks do not get their own values back
-
-
-def choose_sources(items: Sequence[Sequence[ReadItem]], catalog: Catalog) -> Choice:
-    """Each rank's sources, from each rank's read items."""
+def choose_sources(
+    items: Sequence[Sequence[ReadItem]], catalog: Catalog
+) -> tuple[list[Sources], str | None]:
+    """Each rank's sources for its reads, and a notice if ranks do not get their own values back."""
     sources: list[Sources] = [{} for _ in items]
     per_rank: dict[str, list[tuple[int, ReadItem]]] = defaultdict(list)
     for rank, of_rank in enumerate(items):
@@ -80,11 +73,11 @@ def choose_sources(items: Sequence[Sequence[ReadItem]], catalog: Catalog) -> Cho
                 )
             sources[rank][item.storage_index] = value.location
 
-    return Choice(sources, _notice(redistributed))
+    return sources, _notice(redistributed)
 
 
 def _notice(redistributed: dict[str, bool]) -> str | None:
-    """Another rank's loader position may do for a rank. Another rank's expert never does."""
+    """Tells of values that go to other ranks. A loader's position may, but an expert may not."""
     if parameters := [key for key, is_parameter in redistributed.items() if is_parameter]:
         raise StateMismatchError(
             f"The parameters {some_of(parameters)} were saved per rank, by other ranks than are "
@@ -111,3 +104,33 @@ def _is_shard(item: ReadItem, lowest: Copy) -> bool:
 
 def _describe(shape: Shape) -> str:
     return "a non-tensor" if shape is None else f"a tensor of shape {list(shape)}"
+
+
+class MeshChoice:
+    """Gives each target the tensor of the mesh that had the same lowest rank, or else the first."""
+
+    def __init__(self, catalog: Catalog, group: RankGroup) -> None:
+        self.reads: MeshReads = {}
+        self._keys, self._meshes = catalog.mesh_keys, Meshes(group.job_ranks)
+        self._rank = group.rank
+
+    def saved_key(self, key: str, target: object) -> str:
+        if key not in self._keys:
+            return key
+        mesh, _ = self._meshes.of(target) or (self._rank, 1)
+        own = mesh_key(key, mesh)
+        return self.reads.setdefault((key, mesh), own if own in self._keys[key] else key)
+
+
+def check_meshes(reads: MeshReads, saved: Mapping[str, set[str]]) -> None:
+    """Raises unless each saved mesh's tensor goes to exactly one mesh."""
+    chosen = defaultdict(list)
+    for (key, _), saved_key in reads.items():
+        chosen[key].append(saved_key)
+    keys = [key for key in chosen if sorted(chosen[key]) != sorted([key, *saved.get(key, ())])]
+    if keys:
+        raise StateMismatchError(
+            f"Each mesh saved a tensor of its own under {some_of(keys)}, and other meshes are "
+            "loading them, so some would be lost or repeated. Load them on the meshes that saved "
+            f"them, or leave them out. {HOW_TO_DECLARE}"
+        )

@@ -1,11 +1,10 @@
 """Write items from a state dict and metadata from write items: stock's, in linear time."""
 
 import copy
-import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
@@ -17,17 +16,19 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from dcp_ext.compat.internals import global_shape, is_whole_tensor, layout_key, local_tensor
 from dcp_ext.errors import StateMismatchError, some_of
+from dcp_ext.planning.packing import pack, unpack
 from dcp_ext.tensors.boxes import box_of, fill, overlap
 from dcp_ext.tensors.shards import local_chunks, packing_of
+from dcp_ext.tensors.tree import KeyPath
 from dcp_ext.tensors.views import is_dense
 
 
 def plan_writes(state_dict: Mapping[str, Any]) -> list[WriteItem]:
-    """Like tensors share one description, which is slow to work out and to send."""
+    """A rank's write items. Like tensors share one description, as it is slow to make and send."""
     items: list[WriteItem] = []
     known: dict[Hashable, list[WriteItem]] = {}
     for key, value in state_dict.items():
@@ -59,16 +60,11 @@ def _items_of(key: str, value: Any) -> list[WriteItem]:
     size, kind = global_shape(value), WriteItemType.SHARD
     if is_whole_tensor(value):
         chunks, kind = local_chunks(key, value), WriteItemType.TENSOR
-    return [
-        WriteItem(
-            MetadataIndex(key, chunk.offsets), kind, None, TensorWriteData(chunk, properties, size)
-        )
-        for chunk in chunks
-    ]
+    return [_item(key, TensorWriteData(chunk, properties, size), kind) for chunk in chunks]
 
 
 def with_own_properties(item: WriteItem) -> WriteItem:
-    """For subclasses, which torch's docs tell to set an item's dtype in place."""
+    """Copies the item's properties, since torch's docs have subclasses set its dtype in place."""
     if (shared := item.tensor_data) is None:
         return item
     return replace(item, tensor_data=replace(shared, properties=copy.copy(shared.properties)))
@@ -119,7 +115,7 @@ def describe_writes(
 
 
 def _share_and_check_chunks(entries: dict[str, STORAGE_TYPES], *, is_complete: bool) -> None:
-    """A lone plan need not be complete: under use_collectives=False each rank has its own."""
+    """Shares equal lists of chunks, and checks each. Only a complete plan must have no holes."""
     first: dict[Hashable, TensorStorageMetadata] = {}
     checked: set[int] = set()
     for key, entry in entries.items():
@@ -169,4 +165,78 @@ def tied_items_of(items: Sequence[WriteItem], ties: Mapping[str, str]) -> list[W
 
 def under_key(item: WriteItem, key: str) -> WriteItem:
     # A slice is cut from its `whole`, which holds the same values under the first key.
-    return dataclasses.replace(item, index=MetadataIndex(key, item.index.offset))
+    return replace(item, index=MetadataIndex(key, item.index.offset))
+
+
+class SoleShards(NamedTuple):
+    """Shards that no other rank can hold, as under FSDP. A rank writes them without asking.
+
+    The coordinator only describes them, and does no work for each item. It gets one list of keys,
+    which is the same from all ranks, and each rank's chunk of each form of tensor.
+    """
+
+    keys: bytes  # packed: each with the number of its form, and its path
+    forms: list[TensorWriteData]
+
+    @classmethod
+    def of(cls, items: Sequence[WriteItem], paths: Mapping[str, KeyPath]) -> "SoleShards":
+        forms: dict[int, tuple[int, Any]] = {}
+        keys = {}
+        for item in items:
+            number, _ = forms.setdefault(id(item.tensor_data), (len(forms), item.tensor_data))
+            keys[item.index.fqn] = number, paths.get(item.index.fqn)
+        return cls(pack(keys), [form for _, form in forms.values()])
+
+
+class Pooled(NamedTuple):
+    entries: dict[str, TensorStorageMetadata]  # of the keys that all ranks have listed
+    paths: dict[str, KeyPath]
+    others: list[list[WriteItem]]  # each rank's remaining items, to be planned like any
+
+
+def sole_keys(state_dict: Mapping[str, Any], ties: Mapping[str, str], world_size: int) -> set[str]:
+    """The keys of the tensors that are split over all ranks."""
+    verdicts: dict[Hashable, bool] = {None: False}
+    keys = set()
+    for key, value in state_dict.items() if world_size > 1 else ():
+        if (layout := layout_key(value)) not in verdicts:
+            verdicts[layout] = _is_split_over_all(value, world_size)
+        if verdicts[layout]:
+            keys.add(key)
+    return keys - {*ties, *ties.values()}
+
+
+def _is_split_over_all(tensor: DTensor, world_size: int) -> bool:
+    mesh, placements = tensor.device_mesh, enumerate(tensor.placements)
+    are_cuts = (
+        type(p) is Shard or (p.is_replicate() and mesh.size(at) == 1) for at, p in placements
+    )
+    return mesh.size() == world_size and tensor.numel() > 0 and all(are_cuts)
+
+
+def pool(by_rank: Sequence[SoleShards | None]) -> Pooled:
+    ranks = [each or SoleShards(pack({}), []) for each in by_rank]
+    lists = {packed: unpack(packed) for packed in dict.fromkeys(each.keys for each in ranks)}
+    alike = defaultdict(list)
+    for key in next(iter(lists.values())) if len(ranks) > 1 else ():
+        if all(key in keys for keys in lists.values()):
+            alike[tuple(keys[key][0] for keys in lists.values())].append(key)
+    entries = {}
+    for numbers, like_keys in alike.items():
+        number_in = dict(zip(lists, numbers, strict=True))
+        first, *_ = forms = [each.forms[number_in[each.keys]] for each in ranks]
+        if all(form.size == first.size for form in forms):
+            chunks = [form.chunk for form in forms if form.chunk.sizes.numel()]
+            for key in like_keys:
+                entries[key] = TensorStorageMetadata(first.properties, first.size, chunks)
+    left = {packed: [key for key in keys if key not in entries] for packed, keys in lists.items()}
+    others = [
+        [_item(key, each.forms[lists[each.keys][key][0]]) for key in left[each.keys]]
+        for each in ranks
+    ]
+    paths = {key: path for keys in lists.values() for key, (_, path) in keys.items()}
+    return Pooled(entries, paths, others)
+
+
+def _item(key: str, form: TensorWriteData, kind: WriteItemType = WriteItemType.SHARD) -> WriteItem:
+    return WriteItem(MetadataIndex(key, form.chunk.offsets), kind, None, form)

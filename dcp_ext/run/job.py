@@ -9,13 +9,8 @@ from dcp_ext.distributed.collective import RankGroup
 from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
 from dcp_ext.distributed.private_group import PrivateRankGroup
 from dcp_ext.drop_in.options import Options
-from dcp_ext.errors import (
-    CheckpointError,
-    CheckpointNotFoundError,
-    StorageError,
-    warn,
-)
-from dcp_ext.planning.plan_cache import PlanCache
+from dcp_ext.errors import CheckpointError, CheckpointNotFoundError, StorageError, warn
+from dcp_ext.planning.plans import PlanCache
 from dcp_ext.run.history import History
 from dcp_ext.run.leaders import DirectoryLeaders, Survey
 from dcp_ext.run.scan import Run

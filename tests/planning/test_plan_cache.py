@@ -10,8 +10,7 @@ from torch.distributed.checkpoint.default_planner import create_default_local_sa
 from torch.distributed.checkpoint.metadata import Metadata
 
 from dcp_ext import CheckpointError
-from dcp_ext.planning.plan_cache import CachedPlanning, PlanCache
-from dcp_ext.planning.plans import LocalityPlan
+from dcp_ext.planning.plans import CachedPlanning, LocalityPlan, PlanCache
 from dcp_ext.planning.replicas import RankStateInfo
 
 STATES = [

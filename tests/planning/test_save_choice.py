@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dcp_ext import CheckpointNotFoundError, CorruptCheckpointError, UnfinishedCheckpointError
-from dcp_ext.planning.save_choice import RankView, choose_save
+from dcp_ext.load.dispatch import RankView, choose_save
 
 OLD, NEW = "0" * 32, "1" * 32
 
