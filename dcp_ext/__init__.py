@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from dcp_ext.save.writer import CheckpointWriter
     from dcp_ext.state.train_state import TrainState
     from dcp_ext.tools.mapping import open_checkpoint
+    from dcp_ext.tools.streaming import stream_weights
     from dcp_ext.trainers.attach import attach
 
 __all__ = [
@@ -70,6 +71,7 @@ __all__ = [
     "load_full",
     "open_checkpoint",
     "save_full",
+    "stream_weights",
 ]
 
 # Imported on first use, so that tools which only read audit logs need not wait for torch.
@@ -86,6 +88,7 @@ _NEEDING_TORCH = {
     "load_full": "dcp_ext.full_state.loading",
     "open_checkpoint": "dcp_ext.tools.mapping",
     "save_full": "dcp_ext.full_state.saving",
+    "stream_weights": "dcp_ext.tools.streaming",
 }
 
 if not TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """Torch's private names, and the functions that need them."""
 
 import copy
+import dataclasses
 import importlib
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -284,16 +285,24 @@ def with_inner_tensors(
 
 
 def with_local_tensors(
-    tensor: DTensor | ShardedTensor, replace: Callable[[torch.Tensor], torch.Tensor]
+    tensor: DTensor | ShardedTensor,
+    replace: Callable[[torch.Tensor], torch.Tensor],
+    dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
-    """The same sharding around other local tensors, which may be on another device."""
+    """The same sharding around other local tensors, which may have another device or `dtype`."""
     if isinstance(tensor, DTensor):
-        return DTensor(replace(tensor._local_tensor), tensor._spec, requires_grad=False)
+        spec = tensor._spec
+        if dtype and spec.tensor_meta:
+            spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=dtype))
+        return DTensor(replace(tensor._local_tensor), spec, requires_grad=False)
     shards = [copy.copy(shard) for shard in tensor.local_shards()]
     for shard in shards:
         shard.tensor = replace(shard.tensor)
     fields = vars(tensor) | {"_local_shards": shards, "ranks": group_ranks(tensor)}
-    return _sharded_copy(tensor.size(), tensor.dtype, fields)
+    if dtype:
+        fields["_metadata"] = metadata = copy.copy(tensor.metadata())
+        metadata.tensor_properties = dataclasses.replace(metadata.tensor_properties, dtype=dtype)
+    return _sharded_copy(tensor.size(), dtype or tensor.dtype, fields)
 
 
 class _ShardedCopy(ShardedTensor):

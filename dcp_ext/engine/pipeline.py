@@ -155,8 +155,9 @@ class Pipeline(AbstractContextManager["Pipeline"]):
         if self._failure:
             raise self._failure
 
-    def drain(self) -> None:
-        while self._pending:
+    def drain(self, until: Task | None = None) -> None:
+        """Waits for all tasks, or for those up to `until`, and runs their callbacks."""
+        while self._pending and (until is None or until in self._pending):
             self._retire()
 
     def _retire(self) -> None:

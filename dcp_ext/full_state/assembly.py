@@ -11,9 +11,9 @@ from dcp_ext.distributed.collective import FirstFailure, RankGroup
 from dcp_ext.distributed.point_to_point import MESSAGE_SIZE, Peers
 from dcp_ext.engine.pipeline import Pipeline, Task, Worker
 from dcp_ext.engine.resources import Budget, fair_share
-from dcp_ext.full_state.export_casts import check_export_cast
 from dcp_ext.full_state.export_plan import Distributed, Part, Rounds, Span, plan_export
 from dcp_ext.pauses import autograd_paused
+from dcp_ext.state.export_casts import check_export_cast
 from dcp_ext.tensors.boxes import Box, boxes_of_range
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, checksum, cut, empty_bytes
 from dcp_ext.tensors.devices import DeviceStream, stream_for

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import re
 import tempfile
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -16,9 +15,9 @@ from torch import nn
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.format import names
 from dcp_ext.full_state.adapters import keys_in_files, prefix_in_files
-from dcp_ext.full_state.export_casts import cast_tensors, first_float_dtype
 from dcp_ext.full_state.export_plan import Distributed, assembled
 from dcp_ext.full_state.model_directory import ADAPTER_WEIGHTS, ModelFiles
+from dcp_ext.state.export_casts import cast_tensors, first_float_dtype
 from dcp_ext.state.pretrained import GENERATION_CONFIG, Pretrained, naming_the_rule, rules_module
 from dcp_ext.tensors.pieces import Traced
 from dcp_ext.tensors.tree import TensorStub
@@ -78,28 +77,10 @@ class SaveRules(Pretrained):
         keys = [key for key, each in state_dict.items() if torch.is_tensor(each)]
         return set(self.adapter_keys(keys) if self.adapter_config else state_dict)
 
-    def dtypes(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
-        """Returns what `from_pretrained(dtype=)` gives each key, of the model and of its files."""
-        if self.library == "diffusers":
-            kept = set(self.model._keep_in_fp32_modules or ())
-            return {
-                key: torch.float32 if kept.intersection(key.split(".")) else dtype
-                for key in self.model.state_dict()
-            }
-        if self.library != "transformers":
-            return {}
-        model = self.built_on_meta(dtype) or self.model
-        state = {} if model is self.model else model.state_dict()
-        dtypes = {key: each.dtype for key, each in state.items()}
-        for pattern, kept_as in model._get_dtype_plan(dtype).items():
-            matches = re.compile(pattern.replace("*", ".*")).search
-            dtypes |= dict.fromkeys(
-                filter(matches, state or dict(model.named_parameters())), kept_as
-            )
-        stubs = {key: TensorStub(dtypes[key], each.shape) for key, each in state.items()}
+    def _dtypes_in_files(self, stubs: Mapping[str, TensorStub]) -> dict[str, torch.dtype]:
         with suppress(StateMismatchError):  # Then no file has them under other names.
-            dtypes = {key: each.dtype for key, each in self._traced(stubs).items()} | dtypes
-        return dtypes
+            return {key: each.dtype for key, each in self._traced(stubs).items()}
+        return {}
 
     def _cast_and_untied(
         self, tensors: Mapping[str, Distributed], dtype: torch.dtype | None

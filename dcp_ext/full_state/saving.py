@@ -17,7 +17,6 @@ from dcp_ext.full_state import torch_file
 from dcp_ext.full_state.assembly import Assembly
 from dcp_ext.full_state.calls import FullCall, full_call
 from dcp_ext.full_state.export import Export, note_sizes
-from dcp_ext.full_state.export_casts import cast_dtypes, cast_tensors, check_export_dtype
 from dcp_ext.full_state.export_plan import Distributed
 from dcp_ext.full_state.gathering import Gathering
 from dcp_ext.full_state.model_directory import ModelFiles, assets_in, plan_directory
@@ -25,6 +24,7 @@ from dcp_ext.full_state.safetensors_files import Replacement, check_can_hold
 from dcp_ext.full_state.save_pretrained import SaveRules, dtypes_within
 from dcp_ext.full_state.single_file import DEFAULT_SHARD_SIZE
 from dcp_ext.full_state.statefuls import StateDicts, without_notes
+from dcp_ext.state.export_casts import cast_dtypes, cast_tensors, check_export_dtype
 from dcp_ext.state.restorable import refuse_unrestorable
 from dcp_ext.state.train_state import TrainState, listed
 from dcp_ext.tensors.boxes import Box

@@ -1,32 +1,52 @@
-"""Reads stored items one at a time, as a load does, but without plans or ranks."""
+"""Reads stored items, as a load does, but without plans or ranks."""
 
 import dataclasses
 import io
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import torch
 
 from dcp_ext.engine.delta_file import StoredFile, stored_file
-from dcp_ext.engine.pipeline import Pipeline
+from dcp_ext.engine.pipeline import Pipeline, Task
 from dcp_ext.engine.read_loop import ReadQueue
 from dcp_ext.engine.resources import Budget
 from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format.archive import HEAD_SIZE, find_tensor
 from dcp_ext.format.blocks import StoredItem
-from dcp_ext.format.catalog import Catalog, ItemCopy
+from dcp_ext.format.catalog import Catalog, ItemCopy, address_of
 from dcp_ext.format.values import load_value
 from dcp_ext.fs.directory import Directory
 from dcp_ext.load.sinks import CheckingSink, Destination, ItemSink, Target
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.buffers import BLOCK_SIZE
+from dcp_ext.tensors.tree import TensorStub
+
+_BATCHES_AHEAD = 4  # that share the budget of `read_ahead`
 
 
-def budget_for(directories: Sequence[Directory]) -> Budget:
-    return Budget.of(None, None, 1, remote=not all(each.is_local for each in directories))
+class _Chunk(NamedTuple):
+    """A stored item, and the part of a tensor that it fills."""
+
+    piece: ItemCopy
+    target: Target
 
 
-def _queue(file: StoredFile, item: StoredItem, wanted: Destination, queue: ReadQueue) -> None:
+class _Batch(NamedTuple):
+    """Tensors that are being read. They are complete once the task `end` has retired."""
+
+    tensors: deque[torch.Tensor]
+    size: int
+    end: Task
+
+
+def budget_for(directories: Sequence[Directory], memory_limit: int | None = None) -> Budget:
+    return Budget.of(memory_limit, None, 1, remote=not all(each.is_local for each in directories))
+
+
+def _submit(file: StoredFile, item: StoredItem, wanted: Destination, queue: ReadQueue) -> None:
     sink = ItemSink.of(item, file.url, wanted)
     sink.read(file, queue)
     queue.then(sink.commit)
@@ -34,29 +54,48 @@ def _queue(file: StoredFile, item: StoredItem, wanted: Destination, queue: ReadQ
 
 
 class ItemReader:
-    def __init__(self, catalog: Catalog, directories: Sequence[Directory]) -> None:
+    def __init__(
+        self, catalog: Catalog, directories: Sequence[Directory], memory_limit: int | None = None
+    ) -> None:
         self._catalog, self._directories = catalog, directories
-        self._budget = budget_for(directories)
+        self._budget = budget_for(directories, memory_limit)
         self.files: dict[str, StoredFile] = {}
 
     def assemble(
         self, key: str, box: Box | None = None, *, trust_pickle: bool = False
     ) -> torch.Tensor:
         """A tensor, or a box of it, from its chunks. A replica replaces one whose file is gone."""
-        entry, pieces = self._catalog.tensor_entry(key), list(self._catalog.originals_of(key))
+        entry = self._catalog.tensor_entry(key)
         assert entry
-        if not self._catalog.is_complete(key):
-            raise CorruptCheckpointError(f"The checkpoint holds only part of {key!r}.")
         box = box or Box.whole(entry.size)
         out = torch.empty(box.sizes, dtype=entry.properties.dtype, device="cpu")
-        with self._queue_for(pieces) as queue:
-            for piece in pieces:
-                chunk = Box(tuple(piece.index.offset or ()), piece.shape or ())
-                if common := chunk.intersection(box):
-                    target = Target(key, common.relative_to(chunk), common.relative_to(box).of(out))
-                    wanted = Destination([target], trust_pickle=trust_pickle)
-                    _queue(*self._locate(piece, in_part=common != chunk), wanted, queue)
+        chunks = self._chunks_of(key, box, out)
+        with self._queue(self._budget_for([chunk.piece for chunk in chunks])) as queue:
+            self._submit_chunks(chunks, queue, trust_pickle=trust_pickle)
         return out
+
+    def read_ahead(
+        self, dtypes: Mapping[str, torch.dtype], device: torch.device
+    ) -> Generator[torch.Tensor, None, None]:
+        """Yields the whole tensor of each key in turn, while workers read those that follow."""
+        # One thread would be the caller's own, which reads nothing while the caller works.
+        budget = dataclasses.replace(self._budget, threads=max(2, self._budget.threads))
+        self._open_files_of(dtypes)
+        ahead, batch_size = deque[_Batch](), budget.in_flight // _BATCHES_AHEAD
+
+        def oldest() -> Iterator[torch.Tensor]:
+            tensors, _, end = ahead.popleft()
+            queue.pipeline.drain(until=end)
+            while tensors:
+                yield tensors.popleft()
+
+        with self._queue(budget) as queue:
+            for stubs in self._batches(dtypes, batch_size):
+                ahead.append(self._start(stubs, device, queue.pipeline))
+                while sum(batch.size for batch in ahead) + batch_size > budget.in_flight:
+                    yield from oldest()
+            while ahead:
+                yield from oldest()
 
     def read(self, piece: ItemCopy) -> torch.Tensor | bytes:
         """A dense tensor, or else the bytes of `torch.save`, which are not unpickled."""
@@ -66,8 +105,8 @@ class ItemReader:
         if layout := item.layout:
             results.append(out := torch.empty(layout.shape, dtype=layout.dtype, device="cpu"))
             wanted = Destination([Target(piece.key, Box.whole(layout.shape), out)])
-        with self._queue_for([piece]) as queue:
-            _queue(file, item, wanted, queue)
+        with self._queue(self._budget_for([piece])) as queue:
+            _submit(file, item, wanted, queue)
         [result] = results
         is_tensor = piece.shape is not None
         if is_tensor and isinstance(result, bytes) and find_tensor(result[:HEAD_SIZE]):
@@ -79,17 +118,69 @@ class ItemReader:
         """Decodes and verifies the blocks of that very copy, and keeps none."""
         file = self._open(piece.location.relative_path)
         item = file.item(piece.key, piece.location, self._budget.task_size, in_part=False)
-        with self._queue_for([piece]) as queue:
+        with self._queue(self._budget_for([piece])) as queue:
             CheckingSink(item, file.url, Destination()).read(file, queue)
             queue.then(file.close)
 
-    @contextmanager
-    def _queue_for(self, pieces: Sequence[ItemCopy]) -> Iterator[ReadQueue]:
+    def _batches(
+        self, dtypes: Mapping[str, torch.dtype], limit: int
+    ) -> Iterator[dict[str, TensorStub]]:
+        """Groups the keys in order, up to `limit` bytes. A larger tensor is alone."""
+        batch, size = dict[str, TensorStub](), 0
+        for key, dtype in dtypes.items():
+            entry = self._catalog.tensor_entry(key)
+            assert entry
+            stub = TensorStub(dtype, tuple(entry.size))
+            if batch and size + stub.size > limit:
+                yield batch
+                batch, size = {}, 0
+            batch[key], size = stub, size + stub.size
+        yield batch
+
+    def _start(
+        self, stubs: Mapping[str, TensorStub], device: torch.device, pipeline: Pipeline
+    ) -> _Batch:
+        tensors, chunks = deque[torch.Tensor](), []
+        for key, stub in stubs.items():
+            tensors.append(torch.empty(stub.shape, dtype=stub.dtype, device=device))
+            chunks += self._chunks_of(key, Box.whole(stub.shape), tensors[-1])
+        # An older queue would take reused memory for a shared target, and wait for all tasks.
+        self._submit_chunks(chunks, queue := ReadQueue(pipeline))
+        queue.flush()
+        end = pipeline.submit(lambda _: None, 0)
+        return _Batch(tensors, sum(stub.size for stub in stubs.values()), end)
+
+    def _chunks_of(self, key: str, box: Box, out: torch.Tensor) -> list[_Chunk]:
+        """Returns those from which `out` gets this box of a tensor."""
+        if not self._catalog.is_complete(key):
+            raise CorruptCheckpointError(f"The checkpoint holds only part of {key!r}.")
+        chunks = []
+        for piece in self._catalog.originals_of(key):
+            stored = Box(tuple(piece.index.offset or ()), piece.shape or ())
+            if common := stored.intersection(box):
+                part = out if common == box else common.relative_to(box).of(out)
+                target = Target(key, common.relative_to(stored), part, checks_casts=True)
+                chunks.append(_Chunk(piece, target))
+        return chunks
+
+    def _submit_chunks(
+        self, chunks: Sequence[_Chunk], queue: ReadQueue, *, trust_pickle: bool = False
+    ) -> None:
+        """Queues them in the files' order, so that neighbours share a request."""
+        for piece, target in sorted(chunks, key=lambda chunk: address_of(chunk.piece.location)):
+            file, item = self._locate(piece, in_part=target.box.sizes != piece.shape)
+            _submit(file, item, Destination([target], trust_pickle=trust_pickle), queue)
+
+    def _budget_for(self, pieces: Sequence[ItemCopy]) -> Budget:
         budget = self._budget.for_size(sum(piece.location.length for piece in pieces))
         is_local = all(directory.is_local for directory in self._directories)
         is_small = all(piece.location.length < BLOCK_SIZE for piece in pieces)
         if is_local and is_small and not self._catalog.bases:
-            budget = dataclasses.replace(budget, threads=1)  # Threads would only cost time.
+            return dataclasses.replace(budget, threads=1)  # Threads would only cost time.
+        return budget
+
+    @contextmanager
+    def _queue(self, budget: Budget) -> Iterator[ReadQueue]:
         try:
             with Pipeline(budget) as pipeline:
                 yield (queue := ReadQueue(pipeline))
@@ -109,6 +200,17 @@ class ItemReader:
                 continue
             return file, file.item(piece.key, location, self._budget.task_size, in_part=in_part)
         raise failures[0]
+
+    def _open_files_of(self, keys: Iterable[str]) -> None:
+        """Opens them side by side. For one that fails, `_locate` looks for a replica."""
+
+        def try_to_open(name: str) -> None:
+            with suppress(CorruptCheckpointError):
+                self._open(name)
+
+        pieces = (piece for key in keys for piece in self._catalog.originals_of(key))
+        names = {piece.location.relative_path for piece in pieces}
+        self._directories[0].for_each(sorted(names), try_to_open)
 
     def _open(self, name: str) -> StoredFile:
         if name not in self.files:

@@ -36,7 +36,7 @@ from dcp_ext.run.job import Job
 from dcp_ext.state import rng, state_tree
 from dcp_ext.state.model import refuse_meta
 from dcp_ext.state.targets import EveryRank, Preview, StatefulTargets, TrainStateTargets, open_paths
-from dcp_ext.state.train_state import TrainState
+from dcp_ext.state.train_state import TrainState, without_dtype
 from dcp_ext.tensors.tree import KeyPath, dotted, leaves, members_if, value_at
 
 
@@ -248,7 +248,7 @@ def load_by_rank(paths: list[KeyPath], by_rank: dict[int, Any], step: OpenStep) 
 def _target_of(
     state: Mapping[str, Any], statefuls: list[tuple[KeyPath, Any]], followed: Followed | None
 ) -> dict[Any, Any]:
-    target = state_tree.expanded(state)
+    target = state_tree.expanded(state, without_dtype)
     for path, each in statefuls:
         if isinstance(each, TrainState):
             refuse_meta(value_at(target, path).get("model", {}))

@@ -28,7 +28,7 @@ from dcp_ext.run.run_files import RECORD, StepRecord
 from dcp_ext.run.scan import TIERS, Run, TierName
 
 # What a load meets if its step expires or is replaced meanwhile.
-_MAY_BE_A_RACE = (CheckpointNotFoundError, CorruptCheckpointError, MissingFileError)
+MAY_BE_A_RACE = (CheckpointNotFoundError, CorruptCheckpointError, MissingFileError)
 _FEWEST_ATTEMPTS = 8
 
 
@@ -139,7 +139,7 @@ class Restoring:
             return _Attempt(run, step, None, None if step is None else self._identify(step, run))
         except OverLimitError:
             raise
-        except _MAY_BE_A_RACE as error:
+        except MAY_BE_A_RACE as error:
             return _Attempt(run, step, error)
 
     def _tried(self, attempt: _Attempt) -> _Attempt:
@@ -150,7 +150,7 @@ class Restoring:
             return attempt._replace(sizes=self._restore(step, run, saved, self.load))
         except OverLimitError:
             raise
-        except _MAY_BE_A_RACE as error:
+        except MAY_BE_A_RACE as error:
             return attempt._replace(error=error)
 
     def _restore(
@@ -219,7 +219,7 @@ class Restoring:
             try:
                 folders = self._folders(record, run, None, tier)
                 found = find_metadata(*folders.open(self.job.options.locations(folders.fallback)))
-            except _MAY_BE_A_RACE as error:
+            except MAY_BE_A_RACE as error:
                 return error
             manifest = found.catalog.manifest
             return _Saved(

@@ -6,10 +6,11 @@ These libraries are optional. If the user has such a model, they have imported i
 import copy
 import functools
 import json
+import re
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -21,6 +22,7 @@ from torch.distributed.fsdp import FSDPModule
 from dcp_ext.compat.internals import unsaved_buffers, without_weights
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.state.parameters import modules_by_prefix
+from dcp_ext.tensors.tree import TensorStub
 
 Library: TypeAlias = Literal["transformers", "peft", "diffusers"]
 _P = TypeVar("_P", bound="Pretrained")
@@ -92,12 +94,12 @@ class Pretrained:
 
         They go by class names and paths, which wrappers change. A pipeline's stage lacks layers.
         """
-        with torch.random.fork_rng([]):  # Some constructors draw numbers even on the meta device.
-            return self.built_on_meta(None) or self.model
+        return self.built_on_meta(None) or self.model
 
     def built_on_meta(self, dtype: torch.dtype | None) -> Any:
         """Builds the model again from its config. None if its class takes other arguments."""
-        with suppress(Exception), torch.device("meta"):
+        # Some constructors draw numbers even on the meta device.
+        with suppress(Exception), torch.random.fork_rng([]), torch.device("meta"):
             config = copy.deepcopy(self.model.config)
             bare = (
                 self.model_class._from_config(config, dtype=dtype)
@@ -107,6 +109,31 @@ class Pretrained:
             bare._weight_conversions = getattr(self.model, "_weight_conversions", None)
             return bare
         return None
+
+    def dtypes(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
+        """Returns what `from_pretrained(dtype=)` gives each key."""
+        if self.library == "diffusers":
+            kept = set(self.model._keep_in_fp32_modules or ())
+            return {
+                key: torch.float32 if kept.intersection(key.split(".")) else dtype
+                for key in self.model.state_dict()
+            }
+        if self.library != "transformers":
+            return {}
+        model = self.built_on_meta(dtype) or self.model
+        state = {} if model is self.model else model.state_dict()
+        dtypes = {key: each.dtype for key, each in state.items()}
+        for pattern, kept_as in model._get_dtype_plan(dtype).items():
+            matches = re.compile(pattern.replace("*", ".*")).search
+            dtypes |= dict.fromkeys(
+                filter(matches, state or dict(model.named_parameters())), kept_as
+            )
+        stubs = {key: TensorStub(dtypes[key], each.shape) for key, each in state.items()}
+        return self._dtypes_in_files(stubs) | dtypes
+
+    def _dtypes_in_files(self, stubs: Mapping[str, TensorStub]) -> dict[str, torch.dtype]:
+        """For a subclass that knows under which keys files have the model's tensors."""
+        return {}
 
     def has_default_generation_config(self) -> bool:
         """Whether it has one, which neither the user nor a file has set."""

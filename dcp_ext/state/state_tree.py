@@ -62,15 +62,20 @@ def _is_stateful(value: Any) -> bool:
     return hasattr(value, "load_state_dict") and isinstance(value, Stateful)  # the first is quick
 
 
-def expanded(state: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Returns `state` with a state dict for each Stateful. Only the dicts above one are copies."""
+def expanded(
+    state: Mapping[Any, Any], stand_in: Callable[[Any], Any] = lambda stateful: stateful
+) -> dict[Any, Any]:
+    """Returns `state` with a state dict for each Stateful. Only the dicts above one are copies.
+
+    `stand_in` may give another object to ask in place of a Stateful.
+    """
     plain = dict(state)
     for path, each in statefuls(state):
         holder = plain
         for key in path[:-1]:
             holder[key] = dict(holder[key])
             holder = holder[key]
-        holder[path[-1]] = _state_dict(each)
+        holder[path[-1]] = _state_dict(stand_in(each))
     return plain
 
 

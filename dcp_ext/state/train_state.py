@@ -1,5 +1,7 @@
 """A model, its optimizers and their schedulers as one `Stateful`."""
 
+import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from dcp_ext.distributed.collective import whole_job
 from dcp_ext.errors import StateMismatchError, warn
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.state.description import Description, base_of
+from dcp_ext.state.export_casts import cast_to_host, check_export_dtype
 from dcp_ext.state.model import ModelState
 from dcp_ext.state.notes import NOTES, Notes, count_entries, restore_strides, unusual_strides
 from dcp_ext.state.optimizer import Optimizers, is_blank
@@ -43,6 +46,8 @@ class TrainState(Stateful):
         scheduler: Anything with `state_dict` and `load_state_dict`, or a list of such.
         trainable_only: Leave out the weights that were never trained, as for LoRA, and warn if
             they have changed when the rest is restored.
+        dtype: Save the model's floats in this dtype, as an export would, for an inference engine.
+            It takes no optimizer.
     """
 
     def __init__(
@@ -52,6 +57,7 @@ class TrainState(Stateful):
         scheduler: Any = None,
         *,
         trainable_only: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> None:
         for each in listed(model) or [model]:
             _check_type(each, isinstance(each, nn.Module), "model must be a torch.nn.Module")
@@ -61,10 +67,16 @@ class TrainState(Stateful):
         for each in listed(scheduler):
             fits = isinstance(each, Stateful)
             _check_type(each, fits, "scheduler must be an object with a state dict")
+        check_export_dtype(dtype)
+        if dtype and (listed(optimizer) or listed(scheduler)):
+            raise ValueError(
+                "dtype= rounds the weights, so training could not resume from them exactly. Save "
+                "the optimizer and the scheduler in another TrainState, without dtype=."
+            )
         self.model: Any = model
         self.optimizer: Any = optimizer
         self.scheduler = scheduler
-        self._trainable_only = trainable_only
+        self._trainable_only, self._dtype = trainable_only, dtype
         self._own_notes: str | None = None
         # A layer that is frozen later is no longer what a new job will find in its base.
         self._trained: set[str] = set()
@@ -95,6 +107,8 @@ class TrainState(Stateful):
             notes.base = fingerprint(model.base(stored))
         refuse_unrestorable(model.unrestorable(), stored)
         state["model"] = model.stored(stored)
+        if self._dtype:
+            state["model"] = cast_to_host(state["model"], self._dtype, self._pretrained_dtypes)
         if schedulers := listed(self.scheduler):
             # DCP keeps a tuple whole. Of a dict it loads only the keys that the target has.
             state["scheduler"] = tuple(each.state_dict() for each in schedulers)
@@ -140,6 +154,17 @@ class TrainState(Stateful):
         if self._trainable_only and notes[0].base:
             self._trained |= state_dict["model"].keys()
             _warn_of_other_base(model, state_dict, notes[0].base)
+
+    @functools.cached_property
+    def _pretrained_dtypes(self) -> dict[str, torch.dtype]:
+        """What `from_pretrained(dtype=)` would give each key. Asking that builds the model."""
+        assert self._dtype
+        return {
+            prefix + key: dtype
+            for part in listed(self.model)
+            for prefix, pretrained in Pretrained.within(part)
+            for key, dtype in pretrained.dtypes(self._dtype).items()
+        }
 
     def _live(self) -> tuple[ModelState, Optimizers | None]:
         model, optimizers = ModelState(listed(self.model)), listed(self.optimizer)
@@ -191,6 +216,14 @@ class TrainState(Stateful):
             if 0 < (own := owners.count(number)) < (stored := len(found.main.schedulers)):
                 warn(f"An optimizer was saved with {stored} schedulers, and has {own} now.")
         return states
+
+
+def without_dtype(stateful: Any) -> Any:
+    """For a `TrainState` that casts, returns a twin whose tensors are the model's own, to fill."""
+    if isinstance(stateful, TrainState) and stateful._dtype:
+        stateful = copy.copy(stateful)
+        stateful._dtype = None
+    return stateful
 
 
 def listed(value: Any) -> list[Any]:

@@ -58,6 +58,10 @@ class Checkpoint:
         ranks = range(self.catalog.world_size if self.uncoordinated_ranks else 0)
         return [rank for rank in ranks if rank not in self.uncoordinated_ranks]
 
+    def check_has_all_ranks(self) -> None:
+        if lost := list(map(names.rank_metadata, self.uncommitted_ranks())):
+            raise CorruptCheckpointError(f"The checkpoint lacks {some_of(lost)}.")
+
 
 def _agreed(directories: Sequence[Directory]) -> Found:
     """Finds the metadata that counts for all `directories`: that of the newest save."""

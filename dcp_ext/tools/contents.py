@@ -15,7 +15,7 @@ from dcp_ext.format.values import load_value
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.full_state.single_file import SingleFile
 from dcp_ext.load.item_reader import ItemReader
-from dcp_ext.tensors.tree import LazyTensor, SliceableTensor, mapped
+from dcp_ext.tensors.tree import LazyTensor, SliceableTensor, Tree, mapped
 from dcp_ext.tensors.views import DTYPE_NAMES
 from dcp_ext.tools.checkpoint import Checkpoint, open_directories
 from dcp_ext.tools.keys import Ending, TypedPath, key_of, nesting_of, typed_paths
@@ -69,13 +69,18 @@ def open_source(paths: Sequence[PathLike], options: Mapping[str, Any]) -> Openab
 def contents_of(source: Openable, *, trust_pickle: bool = False, check: bool = True) -> Contents:
     if isinstance(source, Checkpoint):
         return _CheckpointValues(source, trust_pickle).contents()
+    return contents_in(source.read(trust_pickle=trust_pickle, check=check), source.url)
+
+
+def contents_in(tree: Tree, origin: str) -> Contents:
+    """Returns those of a state that has a `LazyTensor` for each dense tensor."""
     contents = Contents()
-    for typed_path, value in typed_paths(source.read(trust_pickle=trust_pickle, check=check)):
+    for typed_path, value in typed_paths(tree):
         if isinstance(value, Mapping):
             contents.empty_mappings.append((typed_path, dict(value)))
             continue
         if contents.typed_paths.setdefault(key := key_of(typed_path), typed_path) is not typed_path:
-            raise ValueError(f"Two values in {source.url!r} have the dotted key {key!r}.")
+            raise ValueError(f"Two values in {origin!r} have the dotted key {key!r}.")
         contents.values[key] = value if isinstance(value, LazyTensor) else _held(value)
     return contents
 

@@ -34,7 +34,6 @@ from dcp_ext.format.tree_spec import attach_tree_specs, encode_tree_spec, encode
 from dcp_ext.fs.directory import Directory
 from dcp_ext.fs.locations import Locations, PathLike
 from dcp_ext.full_state import torch_file
-from dcp_ext.full_state.export_casts import cast_dtypes, cast_tensors, check_export_cast
 from dcp_ext.full_state.model_directory import ModelFiles, adapted_config, assets_in, plan_directory
 from dcp_ext.full_state.safetensors_files import Replacement, files_of
 from dcp_ext.full_state.single_file import SingleFile
@@ -42,6 +41,7 @@ from dcp_ext.load.item_reader import ItemReader
 from dcp_ext.run.run_files import RECORD
 from dcp_ext.save.rank_files import RankItems, SaveOptions
 from dcp_ext.save.rank_save import Role, Save
+from dcp_ext.state.export_casts import cast_dtypes, cast_tensors, check_export_cast
 from dcp_ext.state.pretrained import CONFIG
 from dcp_ext.tensors.buffers import MiB
 from dcp_ext.tensors.tree import LazyTensor, TensorStub
@@ -151,8 +151,7 @@ class Converter:
         if isinstance(source, SingleFile) and source.is_directory:
             self._model_directory = source.directory
         if isinstance(source, Checkpoint):
-            if lost := list(map(names.rank_metadata, source.uncommitted_ranks())):
-                raise CorruptCheckpointError(f"The checkpoint lacks {some_of(lost)}.")
+            source.check_has_all_ranks()
             if holes := [key for key in self._typed_paths if not source.catalog.is_complete(key)]:
                 raise CorruptCheckpointError(f"The checkpoint holds only part of {some_of(holes)}.")
 

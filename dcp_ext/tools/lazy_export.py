@@ -32,17 +32,17 @@ class LazyShards:
     def are_equal(self, first: Distributed, second: Distributed) -> bool:
         if (first.dtype, first.shape) != (second.dtype, second.shape):
             return False
-        numbers = _sources(first) | _sources(second)
+        numbers = sources_of(first) | sources_of(second)
         return len(numbers) < 2 or torch.equal(*(self._distinct[n].read() for n in numbers))
 
     def write(self, directory: Directory, replacement: Replacement) -> None:
         """Writes and commits the files, and holds only the tensors that one of theirs needs."""
         tensors = (each for file in replacement.files.values() for each in file.tensors.values())
-        most_sources = max((len(_sources(each)) for each in tensors), default=1)
+        most_sources = max((len(sources_of(each)) for each in tensors), default=1)
         read = functools.lru_cache(most_sources)(lambda number: self._distinct[number].read())
         alone = RankGroup(None)
         Export(alone, directory, read, reads_lazily=True).write(replacement)
 
 
-def _sources(tensor: Distributed) -> set[int]:
+def sources_of(tensor: Distributed) -> set[int]:
     return {part.holders[0][1] for part in tensor.parts}

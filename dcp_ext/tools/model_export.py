@@ -10,11 +10,11 @@ import torch
 from dcp_ext.errors import CheckpointError, StateMismatchError, some_of
 from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory
-from dcp_ext.full_state.export_casts import first_float_dtype
 from dcp_ext.full_state.export_plan import Distributed
 from dcp_ext.full_state.model_directory import ModelFiles, adapted_config
 from dcp_ext.full_state.save_pretrained import SaveRules, dtypes_within
 from dcp_ext.state.description import Description
+from dcp_ext.state.export_casts import first_float_dtype
 from dcp_ext.state.notes import NOTES, Notes
 from dcp_ext.state.pretrained import CONFIG, GENERATION_CONFIG
 from dcp_ext.tools.contents import Contents, LazyObject
@@ -39,7 +39,7 @@ def find_model(
 ) -> SavedModel | None:
     """Returns the one model among the `chosen` keys. None if no config is known."""
     models = {}
-    for prefix, described in _train_states(contents):
+    for prefix, described in train_states(contents):
         if keys := [key for key in chosen if key.startswith(prefix)]:
             models[prefix[:-1]] = described, keys
     if CONFIG not in assets and not any(described for described, _ in models.values()):
@@ -57,7 +57,7 @@ def model_dtypes(
     contents: Contents, model_directory: Directory | None, dtype: torch.dtype
 ) -> dict[str, torch.dtype]:
     """Returns what `from_pretrained(dtype=)` gives those of the source's keys that a model has."""
-    models = dict(_train_states(contents))
+    models = dict(train_states(contents))
     if model_directory and model_directory.size(CONFIG):
         models[""] = Description.of_files({CONFIG: model_directory.read(CONFIG)})
     dtypes: dict[str, torch.dtype] = {}
@@ -67,7 +67,7 @@ def model_dtypes(
     return dtypes
 
 
-def _train_states(contents: Contents) -> Iterator[tuple[str, Description | None]]:
+def train_states(contents: Contents) -> Iterator[tuple[str, Description | None]]:
     """Yields the prefix of each `TrainState`'s model, and what the step says of that."""
     for key, value in contents.values.items():
         if key.rpartition(".")[2] == NOTES and isinstance(value, LazyObject):
@@ -78,9 +78,12 @@ def model_files(
     saved: SavedModel,
     shards: LazyShards,
     dtype: torch.dtype | None,
-    assets: Mapping[str, bytes],
+    assets: Mapping[str, bytes] | None,
 ) -> ModelFiles:
-    """Returns what `save_full` would write for the model, whose keys may have a prefix."""
+    """Returns what `save_full` would write for the model, whose keys may have a prefix.
+
+    `assets` is None if no directory is to be written, which the model's code would have to be in.
+    """
     tensors = shards.tensors
     if (rules := rules_of(saved.description)) is None:
         return _without_rules(saved, tensors, dtype, assets)
@@ -146,7 +149,7 @@ def _without_rules(
     saved: SavedModel,
     tensors: Mapping[str, Distributed],
     dtype: torch.dtype | None,
-    assets: Mapping[str, bytes],
+    assets: Mapping[str, bytes] | None,
 ) -> ModelFiles:
     """Returns the files of a model with code of its own, which is never run. Its keys stay."""
     described = saved.description
@@ -159,7 +162,7 @@ def _without_rules(
         )
     entries = (each for each in config.get("auto_map", {}).values() if isinstance(each, str))
     code = {f"{each.rpartition('.')[0]}.py" for each in entries if "--" not in each}
-    if lacking := sorted(code - assets.keys()):
+    if assets is not None and (lacking := sorted(code - assets.keys())):
         raise StateMismatchError(
             f"{described.classes[0]} needs its code, {some_of(lacking)}, which a step does not "
             "hold. Pass --assets-from the directory that the model came from."

@@ -18,7 +18,7 @@ from dcp_ext.errors import (
 )
 from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory
-from dcp_ext.fs.locations import split_name
+from dcp_ext.fs.locations import PathLike, split_name
 from dcp_ext.run import run_files
 from dcp_ext.run.copying import StepCopy, StoredSave, copy_file
 from dcp_ext.run.exports import copy_exports
@@ -67,13 +67,13 @@ class Pruning(msgspec.Struct, kw_only=True):
 
 
 def open_step(
-    sources: Sequence[str], which: str | None, options: Mapping[str, Any]
+    sources: Sequence[PathLike], which: str | None, options: Mapping[str, Any]
 ) -> Checkpoint | None:
     """Opens the "latest" step of a run, its "best", or one by number. None if it is no run."""
     roots = [] if single_file_among(sources, options) else open_directories(sources, options)
     if not is_run(roots):
         if which is not None:
-            raise ValueError("--step is for a run, and SRC has no steps of one.")
+            raise ValueError("A choice of step is for a run, and this path has no steps of one.")
         return None
     whole = WholeRun(roots)
     whole.run.check_readable()
@@ -87,7 +87,7 @@ def open_step(
     elif which and which.isdecimal():
         step = int(which)
     else:
-        raise ValueError(f"--step takes latest, best or a number, not {which!r}.")
+        raise ValueError(f"A step is latest, best or a number, not {which!r}.")
     if not (record := whole.run.committed(step)):
         damaged = whole.finished_steps().get(step)
         problem = f" {damaged.problem}." if damaged else ""
@@ -97,7 +97,7 @@ def open_step(
     if record.non_finite and which in (None, "latest"):
         raise CheckpointError(
             f"The latest step, {step}, has NaN or infinity in {some_of(record.non_finite)}. Choose "
-            f"one of {steps} with --step."
+            f"one of {steps} as the step."
         )
     checkpoint = Checkpoint(folders := whole.folders_of(step))
     holder = next(each for each in folders if RECORD in each.names())

@@ -1,14 +1,20 @@
-"""Which tensors an export's `dtype` applies to."""
+"""Which tensors an export's `dtype` applies to, and the cast of a `TrainState` that has one."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar
 
 import torch
+from torch.distributed.tensor import DTensor
 
+from dcp_ext.compat.internals import ShardedTensor, global_shape, local_tensor, with_local_tensors
 from dcp_ext.tensors.casts import describe_cast, loss_of
+from dcp_ext.tensors.shards import is_parameter, is_trained_parameter, mark_parameter, tags_of
+from dcp_ext.tensors.ties import identity_of
 from dcp_ext.tensors.tree import TensorStub
+from dcp_ext.tensors.views import is_dense
 
 _T = TypeVar("_T", bound=TensorStub)
 
@@ -61,6 +67,52 @@ def cast_tensors(
     pairs = {key: (tensors[key], to) for key, to in cast_dtypes(tensors, dtype, of_models).items()}
     cast = {pair: dataclasses.replace(pair[0], dtype=pair[1]) for pair in pairs.values()}
     return {key: cast[pair] for key, pair in pairs.items()}
+
+
+def cast_to_host(
+    values: Mapping[str, Any], dtype: torch.dtype, of_models: Mapping[str, torch.dtype]
+) -> dict[str, Any]:
+    """Returns a model's values in their exported dtypes, with their sharding and their ties.
+
+    The casts go to the host one by one, so a device never holds more than one of them.
+    """
+    stubs = {
+        key: TensorStub(each.dtype, tuple(global_shape(each)))
+        for key, each in values.items()
+        if isinstance(each, torch.Tensor)
+    }
+    copies: dict[Hashable, torch.Tensor] = {}
+    devices: set[torch.device] = set()
+
+    def cast_local(key: str, to: torch.dtype, local: torch.Tensor) -> torch.Tensor:
+        if (same := (identity_of(local), to)) not in copies:
+            check_export_cast(key, local, to)
+            # From a device, this casts there and copies into pinned memory.
+            copies[same] = local.detach().to("cpu", to, non_blocking=True)
+            devices.add(local.device)
+        return copies[same].detach()
+
+    cast = dict(values)
+    for key, to in cast_dtypes(stubs, dtype, of_models).items():
+        tensor, of_local = values[key], functools.partial(cast_local, key, to)
+        if tensor.dtype == to or not _has_plain_values(tensor):
+            continue
+        is_sharded = isinstance(tensor, DTensor | ShardedTensor)
+        cast[key] = with_local_tensors(tensor, of_local, to) if is_sharded else of_local(tensor)
+        vars(cast[key]).update(tags_of(tensor))
+        if is_parameter(tensor):
+            mark_parameter(cast[key], is_trained=is_trained_parameter(tensor))
+    for device in devices - {torch.device("cpu")}:
+        torch.accelerator.current_stream(device).synchronize()
+    return cast
+
+
+def _has_plain_values(tensor: torch.Tensor) -> bool:
+    """False on the meta device, and for a subclass such as a quantized weight."""
+    if isinstance(tensor, ShardedTensor):
+        return all(_has_plain_values(shard.tensor) for shard in tensor.local_shards())
+    local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    return is_dense(local) and not local.is_meta
 
 
 def first_float_dtype(tensors: Mapping[str, TensorStub]) -> torch.dtype | None:
