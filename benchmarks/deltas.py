@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument("--dir", type=Path, default="/dev/shm")
     parser.add_argument("--snapshots", type=Path, help="keeps the trained weights for another run")
     parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--times-only", action="store_true", help="leave out the sizes")
     arguments = parser.parse_args()
     with job() as (rank, _):
         root = from_all_ranks(arguments.dir / f"dcp-ext-benchmark-{uuid.uuid4().hex}")[0]
@@ -41,12 +42,8 @@ def main() -> None:
             _snapshots, arguments.model, arguments.snapshots or root, rank
         )
         try:
-            fast, slow = snapshots(2e-5, arguments.repeats + 2), snapshots(1e-6, 2)
-            unrelated = {
-                key: value.flatten().flip(0).view_as(value) for key, value in fast[0].items()
-            }
-            pairs = {"2e-5": fast[:2], "1e-6": slow, "unchanged": [fast[0]] * 2}
-            pairs["unrelated"] = [fast[0], unrelated]
+            fast = snapshots(2e-5, arguments.repeats + 2)
+            pairs = {} if arguments.times_only else _pairs(fast, snapshots(1e-6, 2))
             lines = [_sizes(name, pair, root / name) for name, pair in pairs.items()]
             lines += _times(fast, root)
         finally:
@@ -86,6 +83,16 @@ def _fine_tuned(name: str, rate: float) -> Iterator[Weights]:
             yield {key: value.detach().bfloat16() for key, value in model.named_parameters()}
 
 
+def _pairs(fast: list[Weights], slow: list[Weights]) -> dict[str, list[Weights]]:
+    flipped = {key: value.flatten().flip(0).view_as(value) for key, value in fast[0].items()}
+    return {
+        "2e-5": fast[:2],
+        "1e-6": slow,
+        "unchanged": [fast[0]] * 2,
+        "unrelated": [fast[0], flipped],
+    }
+
+
 def _sharded(weights: Weights, layout: str) -> states.State:
     return states.distributed(iter(weights.items()), layout)
 
@@ -123,9 +130,10 @@ def _times(snapshots: list[Weights], root: Path) -> list[str]:
         for name, own in options.items()
     }
     followed = {name: _sharded(snapshots[0], "tp") for name in ("compressed", "delta")}
-    followers = {
-        name: Checkpointer(f"{throttled.PROTOCOL}://{root}/{name}").follow(state)
-        for name, state in followed.items()
+    runs = {name: Checkpointer(f"{throttled.PROTOCOL}://{root}/{name}") for name in followed}
+    followers: dict[str, Iterator[Any]] = {
+        "compressed": runs["compressed"].follow(followed["compressed"]),
+        "delta": runs["delta"].updates(followed["delta"]),
     }
     figures = defaultdict[str, list[float]](list)
     for step, weights in enumerate(snapshots):
@@ -135,10 +143,12 @@ def _times(snapshots: list[Weights], root: Path) -> list[str]:
             figures[f"save, {name}, s"].append(cost.seconds)
         for name, follower in followers.items():
             before = throttled.bytes_passed(root / "link")
-            cost, _ = measure(functools.partial(next, follower))
+            cost, update = measure(functools.partial(next, follower))
+            pause = measure(update.apply)[0].seconds if name == "delta" else cost.seconds
+            figures[f"pause, {name}, s"].append(pause)
             fetched = throttled.bytes_passed(root / "link") - before
             assert states.matches(followed[name], expected)
-            figures[f"follow, {name}, s"].append(cost.seconds)
+            figures[f"follow, {name}, s"].append(cost.seconds + pause * (name == "delta"))
             figures[f"follow, {name}, fetched over stored"].append(
                 fetched / size_of(root / name / f"checkpoint-{step}")
             )

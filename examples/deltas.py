@@ -16,16 +16,13 @@ from dcp_ext import Checkpointer, TrainState
 from examples.common import SAVE_EVERY, batch, device, fit, job, network, say
 
 
-def in_bf16(model: torch.nn.Module) -> dict[str, dict[str, torch.Tensor]]:
-    return {"model": {key: value.bfloat16() for key, value in model.state_dict().items()}}
-
-
 def train(root: Path, steps: int) -> None:
     model, mesh = network(), init_device_mesh(device().type, (dist.get_world_size(),))
     for module in (model[0], model[1], model):
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
     state = {"net": TrainState(model, optimizer)}
+    policy = {"model": TrainState(model, dtype=torch.bfloat16)}
     # fp32 weights and Adam's moments change in every bit, so they get a run of full steps.
     with (
         Checkpointer(root / "training", keep_last=2) as checkpoints,
@@ -35,11 +32,11 @@ def train(root: Path, steps: int) -> None:
         if published.steps():
             published.restore({}, last, rng=False)  # sets aside what came after that step
         else:
-            published.save(last, in_bf16(model))
+            published.save(last, policy)
         published.pin(last)  # A restart goes back to it.
         for step in range(last + 1, steps + 1):
             loss = fit(model, optimizer, batch(step, dist.get_rank()))
-            published.save(step, in_bf16(model), background=True)
+            published.save(step, policy, background=True)
             say(f"step {step}: loss {loss}")
             if step % SAVE_EVERY == 0:
                 published.wait()
@@ -54,10 +51,15 @@ def serve(root: Path, timeout: float) -> None:
     for block in (model[0], model[1]):
         parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
     with Checkpointer(root / "policy") as published, torch.no_grad():
-        for step in published.follow({"model": model}, timeout=timeout):
+        # An engine would go on serving while an update is fetched, and pause only to apply it.
+        for update in published.updates({"model": TrainState(model)}, timeout=timeout):
+            update.apply()
             assert published.report
             output = model(batch(0, 0).bfloat16()).float().mean()
-            say(f"step {step}: output {output:.6f}, from {published.report.stored_bytes} bytes")
+            say(
+                f"step {update.step}: output {output:.6f}, {len(update.changed)} tensors changed, "
+                f"from {published.report.stored_bytes} bytes"
+            )
 
 
 def main(root: Path, steps: int = 20, follow: bool = False, timeout: float = 60) -> None:

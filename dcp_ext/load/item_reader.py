@@ -21,10 +21,11 @@ from dcp_ext.format.values import load_value
 from dcp_ext.fs.directory import Directory
 from dcp_ext.load.sinks import CheckingSink, Destination, ItemSink, Target
 from dcp_ext.tensors.boxes import Box
-from dcp_ext.tensors.buffers import BLOCK_SIZE
+from dcp_ext.tensors.buffers import BLOCK_SIZE, CACHE_LINE, Arena
 from dcp_ext.tensors.tree import TensorStub
 
 _BATCHES_AHEAD = 4  # that share the budget of `read_ahead`
+_SMALL_TENSOR = BLOCK_SIZE // 8
 
 
 class _Chunk(NamedTuple):
@@ -53,6 +54,16 @@ def _submit(file: StoredFile, item: StoredItem, wanted: Destination, queue: Read
     queue.then(file.close)
 
 
+def _empty(stub: TensorStub, device: torch.device, arena: Arena) -> torch.Tensor:
+    """On the host a batch shares one array, whose huge pages are far quicker to fault in.
+
+    A small tensor stays out of it, since a caller may well keep only those.
+    """
+    if device.type != "cpu" or stub.size < _SMALL_TENSOR:
+        return torch.empty(stub.shape, dtype=stub.dtype, device=device)
+    return torch.from_numpy(arena.take(stub.size)).view(stub.dtype).view(stub.shape)
+
+
 class ItemReader:
     def __init__(
         self, catalog: Catalog, directories: Sequence[Directory], memory_limit: int | None = None
@@ -79,7 +90,10 @@ class ItemReader:
     ) -> Generator[torch.Tensor, None, None]:
         """Yields the whole tensor of each key in turn, while workers read those that follow."""
         # One thread would be the caller's own, which reads nothing while the caller works.
-        budget = dataclasses.replace(self._budget, threads=max(2, self._budget.threads))
+        threads = max(2, self._budget.threads)
+        # More than two tasks for each thread would only take fresh memory.
+        in_flight = min(self._budget.in_flight, 2 * threads * self._budget.task_size)
+        budget = dataclasses.replace(self._budget, threads=threads, in_flight=in_flight)
         self._open_files_of(dtypes)
         ahead, batch_size = deque[_Batch](), budget.in_flight // _BATCHES_AHEAD
 
@@ -140,15 +154,16 @@ class ItemReader:
     def _start(
         self, stubs: Mapping[str, TensorStub], device: torch.device, pipeline: Pipeline
     ) -> _Batch:
-        tensors, chunks = deque[torch.Tensor](), []
+        size = sum(stub.size for stub in stubs.values())
+        tensors, chunks, arena = deque[torch.Tensor](), [], Arena(size + CACHE_LINE * len(stubs))
         for key, stub in stubs.items():
-            tensors.append(torch.empty(stub.shape, dtype=stub.dtype, device=device))
+            tensors.append(_empty(stub, device, arena))
             chunks += self._chunks_of(key, Box.whole(stub.shape), tensors[-1])
         # An older queue would take reused memory for a shared target, and wait for all tasks.
         self._submit_chunks(chunks, queue := ReadQueue(pipeline))
         queue.flush()
         end = pipeline.submit(lambda _: None, 0)
-        return _Batch(tensors, sum(stub.size for stub in stubs.values()), end)
+        return _Batch(tensors, size, end)
 
     def _chunks_of(self, key: str, box: Box, out: torch.Tensor) -> list[_Chunk]:
         """Returns those from which `out` gets this box of a tensor."""

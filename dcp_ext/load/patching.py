@@ -20,9 +20,9 @@ from dcp_ext.engine.data_file import NamingDamage
 from dcp_ext.engine.pipeline import Pipeline, Task, Worker
 from dcp_ext.engine.read_loop import BlockRead, ReadQueue, Sink
 from dcp_ext.engine.resources import Budget
-from dcp_ext.errors import CorruptCheckpointError
+from dcp_ext.errors import CorruptCheckpointError, some_of, warn
 from dcp_ext.format.blocks import Block, StoredItem
-from dcp_ext.format.catalog import ItemAddress, address_of
+from dcp_ext.format.catalog import Catalog, ItemAddress, address_of
 from dcp_ext.format.differences import (
     DifferenceFrame,
     Words,
@@ -65,6 +65,11 @@ class HeldSave:
 
     save_id: str | None = None
     fingerprints: dict[_Place, int] = field(default_factory=dict)
+    stale: set[str] = field(default_factory=set)  # the keys that the last patch could not update
+    has_warned: bool = False
+
+    def is_base_of(self, catalog: Catalog) -> bool:
+        return any(base.save_id == self.save_id for base in catalog.bases)
 
 
 class _PartialDigest(NamedTuple):
@@ -113,6 +118,11 @@ class _Fetched(ItemSink):
     def take(self, run: list[Block], stored: list[Bytes], worker: Worker) -> None:
         self.blocks.update(zip(run, (as_bytes(each.tobytes()) for each in stored), strict=True))
 
+    @property
+    def changes_anything(self) -> bool:
+        has_differences = any(block.size for block in self.blocks if block.start >= 0)
+        return has_differences or not self.item.held_at
+
     def tasks(self, size: int) -> list[_Blocks]:
         """Hands its blocks over in order, about `size` raw bytes at a time, or a stream's all."""
         blocks, self.blocks = self.blocks, {}
@@ -128,7 +138,9 @@ class Patching:
     """
 
     def __init__(self, held: HeldSave) -> None:
-        self._held, self._outcome = held, Outcome()
+        self.held, self._outcome = held, Outcome()
+        self.only_fetches = False  # also if the held save is no base. All ranks set it alike.
+        self._unpatchable: set[str] = set()
         self._save_id: str | None = None
         self._is_second_load = False
         self._fetched: list[_Fetched] = []
@@ -140,9 +152,10 @@ class Patching:
 
     def watching(self, job: LoadJob) -> LoadJob:
         """`job`, with its sinks noted or held back."""
-        manifest, held = job.catalog.manifest, self._held.save_id
+        manifest, held = job.catalog.manifest, self.held
         self._save_id = manifest.save_id if manifest else None
-        only_fetches = not self._is_second_load and held in {b.save_id for b in job.catalog.bases}
+        may_fetch = self.only_fetches or held.is_base_of(job.catalog)
+        only_fetches = may_fetch and not self._is_second_load
 
         def sink_for(item: StoredItem, url: str, reads: Sequence[ReadItem]) -> ItemSink:
             sink = job.sink_for(item, url, reads)
@@ -152,7 +165,12 @@ class Patching:
             self._fetched.append(fetched := _Fetched(sink))
             return fetched
 
-        return replace(job, sink_for=sink_for, held=held if only_fetches else None)
+        return replace(job, sink_for=sink_for, held=held.save_id if only_fetches else None)
+
+    def changed_keys(self) -> set[str]:
+        """Returns those of the tensors that `apply` will change, by what has been fetched."""
+        changing = (each.sink for each in self._fetched if each.changes_anything)
+        return {target.key for sink in changing for target in sink.targets}
 
     @autograd_paused
     def apply(self, budget: Budget) -> Outcome:
@@ -178,6 +196,7 @@ class Patching:
                     task = pipeline.submit(functools.partial(work, each.sink, blocks, first), 0)
                     first = first or task
                 pipeline.then(functools.partial(self._commit, each.sink))
+        self._warn_of_whole_loads()
         return self._outcome
 
     def load_again(self, keys: set[str]) -> None:
@@ -188,7 +207,19 @@ class Patching:
     def finish(self, budget: Budget) -> None:
         """Notes what the tensors hold now."""
         fingerprints = _fingerprints(self._filled, budget)
-        self._held.save_id, self._held.fingerprints = self._save_id, fingerprints
+        self.held.save_id, self.held.fingerprints = self._save_id, fingerprints
+
+    def _warn_of_whole_loads(self) -> None:
+        """Tells a follower once of targets that cost it a whole load at every step."""
+        held, stale = self.held, self._outcome.stale
+        keys, held.stale = self._unpatchable | (stale & held.stale), stale
+        if keys and not held.has_warned:
+            held.has_warned = True
+            warn(
+                f"{some_of(sorted(keys))} cannot take a delta's differences, so they are loaded "
+                "whole at every step. A target needs the saved dtype and the saved ties, must be a "
+                "plain real tensor or a DTensor, and must not change between steps."
+            )
 
     def _note_filled(self, sink: ItemSink) -> None:
         for target in sink.targets:
@@ -207,12 +238,13 @@ class Patching:
 
     def _check(self, sink: ItemSink, found: Mapping[_Place, int]) -> None:
         """Notes its keys as stale unless each target to be patched is as the last load left it."""
-        keys, known = {target.key for target in sink.targets}, self._held.fingerprints
+        keys, known = {target.key for target in sink.targets}, self.held.fingerprints
         for at, tensor in _held_places(sink).items():
             on_host = {at: tensor} if tensor is not None and tensor.is_cpu else None
             now = (fingerprint_tensors(on_host) if on_host else found).get(at)
             if now is None or now != known.get(at):
                 self._outcome.stale.update(keys)
+                self._unpatchable.update(keys if tensor is None else ())
                 return
         (self._patched if sink.item.held_at else self._outcome.unpatched).update(keys)
 

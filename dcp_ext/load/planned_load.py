@@ -109,13 +109,13 @@ class PlannedLoad:
     @collector_paused
     def route(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         """Chooses the save, and tells each rank from which file or rank it gets what."""
-        catalog = self.context.catalog
+        catalog, patching = self.context.catalog, self._patching
         with self._unless_replaced():
             self._dispatcher = Dispatcher(
                 plans,
                 self._options.locality,
                 must_vote=self._options.changes_state,
-                may_cut=not (self._patching and catalog.bases),
+                may_cut=not (patching and (catalog.bases or patching.only_fetches)),
             )
             assignments = self._dispatcher.assignments(self.operation.id, catalog)
         return [

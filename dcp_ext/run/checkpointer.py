@@ -19,6 +19,7 @@ from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
 from dcp_ext.distributed.job import default_group
 from dcp_ext.distributed.private_group import PrivateRankGroup
 from dcp_ext.drop_in.options import CheckpointerOptions, Options
+from dcp_ext.engine.resources import DEFAULT_MEMORY_LIMIT
 from dcp_ext.errors import (
     AccessDeniedError,
     CheckpointError,
@@ -33,7 +34,7 @@ from dcp_ext.format.blocks import MAX_DELTAS
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.run.background import Background
-from dcp_ext.run.following import Follower
+from dcp_ext.run.following import Follower, Update
 from dcp_ext.run.job import Job
 from dcp_ext.run.late_mirror import LateMirror
 from dcp_ext.run.loading import Followed, Sizes, load_by_rank, restore_state
@@ -287,24 +288,25 @@ class Checkpointer:
         Args:
             timeout: End after this many seconds without a new step. By default, never.
         """
-        _check_timeout(timeout)
         _check_state(state)
-        load = functools.partial(restore_state, state, with_rng=False, followed=Followed())
+        return self._follower(state, timeout).steps()
 
-        def steps() -> Iterator[int]:
-            follower = Follower(self._job, load, timeout)
-            while True:
-                started = time.perf_counter()
-                if (found := self._together(lambda: "follow", follower.look, state)) is None:
-                    return
-                if isinstance(found, float):
-                    time.sleep(found)
-                    continue
-                self._note_restored(found, started)
-                yield found.step
-                follower.begin_waiting()
+    def updates(
+        self, state: MutableMapping[str, Any] | None = None, *, timeout: float | None = None
+    ) -> Iterator[Update]:
+        """As `follow`, but yields each step as an update, which has not touched `state` yet.
 
-        return steps()
+        An engine serves while the update is fetched, and pauses only for `update.apply()`. An
+        update that is not applied is superseded by the next. A step that is no delta of the one in
+        `state` is fetched ahead only if each rank's tensors fit into `memory_limit`.
+
+        Args:
+            state: By default the follower keeps a copy of the saved model on the host, whose
+                changed tensors `stream_weights(update)` yields.
+            timeout: End after this many seconds without a new step. By default, never.
+        """
+        limit = self._job.options.given.get("memory_limit") or DEFAULT_MEMORY_LIMIT
+        return self._follower(state, timeout).updates(0 if state is None else limit)
 
     def pin(self, step: SupportsIndex) -> None:
         """Keeps a committed step, whatever retention says, in this job and in all others."""
@@ -412,6 +414,14 @@ class Checkpointer:
             if error is None:
                 raise
             logger.error("The last background save failed too: %s", failure)
+
+    def _follower(self, state: MutableMapping[str, Any] | None, timeout: float | None) -> Follower:
+        def together(name: str, work: Callable[[], T]) -> T:
+            return self._together(lambda: name, work, checked)
+
+        _check_timeout(timeout)
+        _check_state(checked := {} if state is None else state)
+        return Follower(self._job, Followed(state), timeout, together, self._note_restored)
 
     def _note(self, operation: Literal["save", "restore"], call: RunCall, sizes: Sizes) -> None:
         seconds = time.perf_counter() - call.started

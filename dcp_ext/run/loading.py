@@ -1,10 +1,12 @@
 """The loading of a step that has been found: into a user's state, or as every rank saved it."""
 
-import operator
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import nn
 from torch.distributed.checkpoint import LoadPlan
 from torch.utils.data import DataLoader, IterableDataset, Sampler
@@ -35,18 +37,20 @@ from dcp_ext.planning.saved_tree import Adapter
 from dcp_ext.run.job import Job
 from dcp_ext.state import rng, state_tree
 from dcp_ext.state.model import refuse_meta
-from dcp_ext.state.targets import EveryRank, Preview, StatefulTargets, TrainStateTargets, open_paths
+from dcp_ext.state.targets import (
+    EveryRank,
+    Preview,
+    SavedModels,
+    StatefulTargets,
+    TrainStateTargets,
+    open_paths,
+)
 from dcp_ext.state.train_state import TrainState, without_dtype
+from dcp_ext.tensors.shards import dense_parts
+from dcp_ext.tensors.ties import find_ties, identity_of
 from dcp_ext.tensors.tree import KeyPath, dotted, leaves, members_if, value_at
 
-
-@dataclass
-class Followed:
-    """What a follower remembers of its state from one step to the next."""
-
-    held: HeldSave = field(default_factory=HeldSave)
-    # Where the state had no form before its first step. Later ones do not have that step's either.
-    open_paths: list[KeyPath] | None = None
+_Changes: TypeAlias = tuple[set[str], dict[str, str]]  # the keys that change, and the ties
 
 
 class Folders(NamedTuple):
@@ -77,50 +81,127 @@ class OpenStep:
     started: float  # the call that loads it
     base_step: int | None
 
-    def load_and_apply(
+
+class StepLoad:
+    """The load of a step into `target`, in two halves. `fetch` changes nothing, `apply` the rest.
+
+    No rank changes a tensor before `check` has passed on all, or calls `finish` before all have
+    read. The audit log gets it all as one load, and any load that mends a patch as another.
+    """
+
+    def __init__(
         self,
+        step: OpenStep,
         target: dict[Any, Any],
         planner: Callable[[], LocalityLoadPlanner],
         *,
         check: Callable[[], None] = lambda: None,
-        apply: Callable[[], None] = lambda: None,
+        finish: Callable[[], None] = lambda: None,
         held: HeldSave | None = None,
-    ) -> Sizes:
-        """The audit log gets all of the call as one load, and any load that mends a patch.
+    ) -> None:
+        self.target = target
+        self.changed: set[str] = set()  # for a follower: the keys of the tensors that it changes
+        self._step, self._group, self._check, self._finish = step, step.job.group, check, finish
+        self._patching = Patching(held) if held else None
+        self._load = _Load(step, planner, RunCall(step.number, step.started), self._patching)
+        self._unread: LoadPlan | None = None
+        self._ties: dict[str, str] = {}
+        self._sizes = Sizes(0, 0, step.base_step)
 
-        No rank changes a tensor before `check` has passed on all, or applies before all have read.
-        """
-        group, patching = self.job.group, Patching(held) if held else None
-        load = _Load(self, planner, RunCall(self.number, self.started), patching)
+    def run(self) -> Sizes:
+        self.fetch(0)
+        return self.apply()
 
-        def checked_plan() -> LoadPlan:
-            check()
-            return load.plan(target)
+    def fetch(self, limit: int) -> Sizes:
+        """Plans the load. A follower reads a delta too, or a step for targets of `limit` bytes."""
+        load, patching = self._load, self._patching
+
+        def plan() -> tuple[LoadPlan, bool]:
+            self._check()
+            return load.plan(self.target), load.can_hold(limit)
+
+        def route(offers: list[tuple[LoadPlan, bool]]) -> list[tuple[LoadPlan, bool]]:
+            can_hold = all(can for _, can in offers)
+            if patching:
+                patching.only_fetches = can_hold
+            return [(each, can_hold) for each in load.route([offer for offer, _ in offers])]
+
+        with self._logging_failure():
+            self._unread, can_hold = self._group.scatter(plan, route)
+            if patching and can_hold:
+                patching.only_fetches = True
+                self._read()
+            if patching:
+                changed, self._ties = self._group.gather(self._own_changes, _all_changes)
+                self._note_changed(changed)
+        return self._sizes
+
+    def apply(self) -> Sizes:
+        load, patching = self._load, self._patching
 
         def finish() -> None:
             if patching:
                 patching.finish(load.budget)
-            apply()
+            self._finish()
 
-        try:
-            with state_tree.containers_kept_on_failure(target):
-                sizes = load.read_together(group.scatter(checked_plan, load.route))
-            if patching and (
-                keys := group.gather(lambda: patching.apply(load.budget), keys_to_load_whole)
-            ):
-                patching.load_again(keys)
-                again = _Load(self, planner, None, patching)
-                more = again.read_together(group.scatter(lambda: again.plan(target), again.route))
-                sizes = list(map(operator.add, sizes, more))
-            group.run(finish)
-        except BaseException as error:
-            if load.operation:
-                load.operation.fail(error)
-            raise
+        with self._logging_failure():
+            self._read()
+            if patching:
+                self._patch(patching)
+            self._group.run(finish)
         assert load.operation
         load.operation.end_phase("apply")
         load.operation.finish("loaded")
-        return Sizes(sizes[0], sizes[1], self.base_step)
+        return self._sizes
+
+    def drop(self) -> None:
+        """Takes the place of `apply`."""
+        assert self._load.operation
+        self._load.operation.finish("abandoned", error="The step was fetched, but not applied.")
+
+    def _read(self) -> None:
+        plan, self._unread = self._unread, None
+        if plan:
+            with state_tree.containers_kept_on_failure(self.target):
+                self._add(self._load.read_together(plan))
+
+    def _patch(self, patching: Patching) -> None:
+        """Applies what was fetched, and loads whole the tensors that could not take it."""
+        group, first = self._group, self._load
+        if keys := group.gather(lambda: patching.apply(first.budget), keys_to_load_whole):
+            self._note_changed(keys)
+            patching.load_again(keys)
+            again = _Load(self._step, first.new_planner, None, patching)
+            plan = group.scatter(lambda: again.plan(self.target), again.route)
+            self._add(again.read_together(plan))
+
+    def _own_changes(self) -> _Changes:
+        assert self._patching
+        tensors = self._load.tensors
+        return set(tensors) if self._unread else self._patching.changed_keys(), find_ties(tensors)
+
+    def _note_changed(self, keys: set[str]) -> None:
+        """Adds the keys that are tied to these, since only one of each tensor's is read."""
+        firsts = {self._ties.get(key, key) for key in keys}
+        self.changed |= firsts | {key for key, first in self._ties.items() if first in firsts}
+
+    def _add(self, sizes: list[int]) -> None:
+        raw, stored, base_step = self._sizes
+        self._sizes = Sizes(raw + sizes[0], stored + sizes[1], base_step)
+
+    @contextmanager
+    def _logging_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self._load.operation:
+                self._load.operation.fail(error)
+            raise
+
+
+def _all_changes(by_rank: list[_Changes]) -> _Changes:
+    ties = {key: first for _, own in by_rank for key, first in own.items()}
+    return set[str]().union(*(keys for keys, _ in by_rank)), ties
 
 
 @dataclass
@@ -138,6 +219,22 @@ class _Load:
     def budget(self) -> Budget:
         options = self._options()
         return Budget.of(options.memory_limit, options.thread_count, 1, remote=False)
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The planned targets that are tensors, by key."""
+        return {
+            key: each for key, each in self._planner.state_dict.items() if torch.is_tensor(each)
+        }
+
+    def can_hold(self, limit: int) -> bool:
+        """Whether this rank follows, and has room for what it has planned to read."""
+        if not self.patching:
+            return False
+        if self.patching.held.is_base_of(self._load.context.catalog):
+            return True
+        parts = (part for tensor in self.tensors.values() for part in dense_parts(tensor))
+        return sum({identity_of(part): part.nbytes for part in parts}.values()) < limit
 
     @as_our_errors()
     def plan(self, target: dict[Any, Any]) -> LoadPlan:
@@ -192,32 +289,19 @@ def _find(directory: Directory, fallback: Directory | None, *, has_peers: bool) 
     return LoadSource(directory, fallback, found, found.catalog)
 
 
-def restore_state(
-    state: MutableMapping[str, Any],
-    step: OpenStep,
-    *,
-    with_rng: bool,
-    followed: Followed | None = None,
-) -> Sizes:
-    """A follower's `state` may well have no place for some saved keys."""
+def restore_state(state: MutableMapping[str, Any], step: OpenStep, *, with_rng: bool) -> Sizes:
     group, statefuls = step.job.group, list(state_tree.statefuls(state))
-    target, check = _prepare(lambda: _target_of(state, statefuls, followed), step)
+    target, check = _prepare(lambda: StatefulTargets(statefuls).on(_target_of(state)), step)
     rng_key = rng.key_of(group.rank) if with_rng and group.rank < step.world_size else None
     if rng_key:
         target[rng_key] = None
 
-    def apply() -> None:
+    def finish() -> None:
         state_tree.put_back(state, target)
         if rng_key:  # Last, because a data loader draws random numbers when it is restored.
             rng.restore(target[rng_key])
 
-    sizes = step.load_and_apply(
-        target,
-        lambda: _planner(step.job),
-        check=check,
-        apply=apply,
-        held=followed.held if followed else None,
-    )
+    sizes = StepLoad(step, target, lambda: _planner(step.job), check=check, finish=finish).run()
     if with_rng and group.size > step.world_size:
         warn(
             f"Step {step.number} has RNG state for {step.world_size} of these {group.size} ranks. "
@@ -236,32 +320,52 @@ def restore_state(
 def load_by_rank(paths: list[KeyPath], by_rank: dict[int, Any], step: OpenStep) -> Sizes:
     """Of `paths`, the first that any rank saved counts."""
     target = EveryRank(paths).on({})
-    sizes = step.load_and_apply(
-        target, lambda: step.job.options.make(LocalityLoadPlanner, rename=None)
-    )
+    planner = functools.partial(step.job.options.make, LocalityLoadPlanner, rename=None)
+    sizes = StepLoad(step, target, planner).run()
     if not target:
         raise StateMismatchError(f"No rank saved {dotted(paths[0])!r} in step {step.number}.")
     by_rank.update(sorted(target.items()))
     return sizes
 
 
-def _target_of(
-    state: Mapping[str, Any], statefuls: list[tuple[KeyPath, Any]], followed: Followed | None
-) -> dict[Any, Any]:
+class Followed:
+    """A follower's state, which may lack some saved keys, and what it is known to hold.
+
+    Without a `state`, the follower has a copy of each saved model on the host.
+    """
+
+    def __init__(self, state: MutableMapping[str, Any] | None) -> None:
+        self._state, self._held, self._own_copy = state, HeldSave(), SavedModels()
+        # Where the state had no form before its first step. Later steps' forms may differ there.
+        self._open_paths: list[KeyPath] | None = None
+
+    def load_of(self, step: OpenStep) -> StepLoad:
+        target, check = _prepare(self._target, step)
+        planner = functools.partial(_planner, step.job)
+        finish = functools.partial(state_tree.put_back, self._state or {}, target)
+        return StepLoad(step, target, planner, check=check, finish=finish, held=self._held)
+
+    def _target(self) -> dict[Any, Any]:
+        if self._state is None:
+            return self._own_copy.on({})
+        target = _target_of(self._state)
+        adapter = StatefulTargets(list(state_tree.statefuls(self._state)))
+        adapter.reads_only_part = True
+        if self._open_paths is None:
+            self._open_paths = open_paths(target)
+        else:
+            adapter.refills = [at for at in self._open_paths if _is_filled(target, at)]
+        return adapter.on(target)
+
+
+def _target_of(state: Mapping[str, Any]) -> dict[Any, Any]:
     target = state_tree.expanded(state, without_dtype)
-    for path, each in statefuls:
+    for path, each in state_tree.statefuls(state):
         if isinstance(each, TrainState):
             refuse_meta(value_at(target, path).get("model", {}))
         elif isinstance(each, nn.Module):
             refuse_meta(value_at(target, path))
-    adapter = StatefulTargets(statefuls)
-    if followed:
-        adapter.reads_only_part = True
-        if followed.open_paths is None:
-            followed.open_paths = open_paths(target)
-        else:
-            adapter.refills = [at for at in followed.open_paths if _is_filled(target, at)]
-    return adapter.on(target)
+    return target
 
 
 def _is_filled(tree: Any, path: KeyPath) -> bool:

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from dcp_ext.compat.internals import global_shape, is_whole_tensor
 from dcp_ext.errors import StateMismatchError, some_of, warn
-from dcp_ext.planning.containers import is_state_of_optimizer, selects
+from dcp_ext.planning.containers import is_state_of_optimizer, new_tensor, selects
 from dcp_ext.planning.replicas import may_be_sliced
-from dcp_ext.planning.saved_tree import Adapter, Choose, Form, Saved, SavedTrees, same_form
+from dcp_ext.planning.saved_tree import Adapter, Choose, Form, Saved, SavedTrees, Wanted, same_form
 from dcp_ext.state.model import ModelState
 from dcp_ext.state.notes import NOTES
 from dcp_ext.state.optimizer import Optimizers, is_optimizer_state
@@ -409,3 +409,33 @@ class EveryRank(Adapter):
                         f"{some_of(sorted(keys))} were saved by mesh, so no rank has them whole."
                     )
                 yield (rank,), saved.target(borrow=True)
+
+
+class SavedModels(Adapter):
+    """Loads each `TrainState`'s model and notes by their dotted keys, whole and on the host.
+
+    The next load fills the same tensors, as far as they fit.
+    """
+
+    reads_only_part = True
+
+    def __init__(self) -> None:
+        self._tensors: dict[tuple[str, Form], torch.Tensor] = {}  # by the first of their keys
+
+    def adapt(self, container: Mapping[Any, Any], trees: SavedTrees, path: KeyPath) -> Replacements:
+        notes = [key for key in trees.catalog.keys if key.rpartition(".")[2] == NOTES]
+        if not notes:
+            raise StateMismatchError(
+                "The step has no TrainState, so nothing says which of its tensors are a model's. "
+                "Save the model in a TrainState, or pass updates a state to fill."
+            )
+        yield from (((key,), Wanted(key, None)) for key in notes)
+        prefixes = tuple(f"{key.removesuffix(NOTES)}model." for key in notes)
+        earlier, self._tensors, firsts = self._tensors, {}, dict[Hashable, str]()
+        for key in trees.catalog.keys:
+            if key.startswith(prefixes) and (entry := trees.catalog.tensor_entry(key)):
+                form = Form(tuple(entry.size), entry.properties.dtype)
+                tied = firsts.setdefault(trees.addresses(key), key), form
+                if tied not in earlier:
+                    earlier[tied] = new_tensor(form, None)
+                yield (key,), Wanted(key, self._tensors.setdefault(tied, earlier[tied]))

@@ -76,7 +76,7 @@ class TrainState(Stateful):
         self.model: Any = model
         self.optimizer: Any = optimizer
         self.scheduler = scheduler
-        self._trainable_only, self._dtype = trainable_only, dtype
+        self._trainable_only, self.dtype = trainable_only, dtype
         self._own_notes: str | None = None
         # A layer that is frozen later is no longer what a new job will find in its base.
         self._trained: set[str] = set()
@@ -107,8 +107,8 @@ class TrainState(Stateful):
             notes.base = fingerprint(model.base(stored))
         refuse_unrestorable(model.unrestorable(), stored)
         state["model"] = model.stored(stored)
-        if self._dtype:
-            state["model"] = cast_to_host(state["model"], self._dtype, self._pretrained_dtypes)
+        if self.dtype:
+            state["model"] = cast_to_host(state["model"], self.dtype, self._pretrained_dtypes)
         if schedulers := listed(self.scheduler):
             # DCP keeps a tuple whole. Of a dict it loads only the keys that the target has.
             state["scheduler"] = tuple(each.state_dict() for each in schedulers)
@@ -158,12 +158,12 @@ class TrainState(Stateful):
     @functools.cached_property
     def _pretrained_dtypes(self) -> dict[str, torch.dtype]:
         """What `from_pretrained(dtype=)` would give each key. Asking that builds the model."""
-        assert self._dtype
+        assert self.dtype
         return {
             prefix + key: dtype
             for part in listed(self.model)
             for prefix, pretrained in Pretrained.within(part)
-            for key, dtype in pretrained.dtypes(self._dtype).items()
+            for key, dtype in pretrained.dtypes(self.dtype).items()
         }
 
     def _live(self) -> tuple[ModelState, Optimizers | None]:
@@ -220,9 +220,9 @@ class TrainState(Stateful):
 
 def without_dtype(stateful: Any) -> Any:
     """For a `TrainState` that casts, returns a twin whose tensors are the model's own, to fill."""
-    if isinstance(stateful, TrainState) and stateful._dtype:
+    if isinstance(stateful, TrainState) and stateful.dtype:
         stateful = copy.copy(stateful)
-        stateful._dtype = None
+        stateful.dtype = None
     return stateful
 
 

@@ -1,13 +1,14 @@
 """`stream_weights`: a model's tensors for an inference engine, as an export would hold them."""
 
 import functools
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import torch
 
+from dcp_ext.compat.internals import is_whole_tensor
 from dcp_ext.engine.resources import check_limits
 from dcp_ext.errors import CheckpointNotFoundError, StateMismatchError, some_of, warn
 from dcp_ext.format import names
@@ -16,10 +17,12 @@ from dcp_ext.fs.locations import Locations, PathLike
 from dcp_ext.full_state.export_plan import Distributed
 from dcp_ext.full_state.single_file import SingleFile
 from dcp_ext.load.item_reader import ItemReader
+from dcp_ext.run.following import Update, values_after
 from dcp_ext.run.restoring import MAY_BE_A_RACE
 from dcp_ext.state.export_casts import cast_tensors, check_export_cast, check_export_dtype
 from dcp_ext.tensors.pieces import reoriented
-from dcp_ext.tensors.tree import LazyTensor
+from dcp_ext.tensors.ties import identity_of
+from dcp_ext.tensors.tree import KeyPath, LazyTensor, dotted, mapped
 from dcp_ext.tools.checkpoint import Checkpoint
 from dcp_ext.tools.contents import Contents, contents_in, contents_of, open_source
 from dcp_ext.tools.keys import key_of
@@ -37,7 +40,7 @@ _MOST_ATTEMPTS = 8
 
 
 def stream_weights(
-    path: PathLike,
+    path: PathLike | Update,
     *,
     step: int | Literal["latest", "best"] | None = None,
     device: torch.device | str | int | None = None,
@@ -52,7 +55,9 @@ def stream_weights(
     expires meanwhile, it warns and yields all names again, from the step that has taken its place.
 
     Args:
-        path: A run, a checkpoint, a model directory or a file of weights, which may be a URL.
+        path: A run, a checkpoint, a model directory or a file of weights, which may be a URL. Or an
+            update from `Checkpointer.updates`, which it applies. It then yields only the tensors
+            that have changed, as views of the follower's own.
         step: Of a run. By default it is the latest.
         device: Where the tensors go. By default it is the CPU.
         dtype: Casts the floats, as an export does.
@@ -64,6 +69,10 @@ def stream_weights(
     check_export_dtype(dtype)
     check_limits(memory_limit, None)
     device = torch.device("cpu" if device is None else device)
+    if isinstance(path, Update):
+        if step is not None:
+            raise ValueError("An update is of one step, so it takes no step=.")
+        return _changed_by(path, key, dtype).pairs(device)
     request = _Request(path, step, dtype, key, storage_options or {}, memory_limit)
     return _outlasting_retention(request, request.open(), device)
 
@@ -193,6 +202,26 @@ def _outlasting_retention(request: _Request, weights: _Weights, device: torch.de
         f"Steps expire faster than their weights are streamed: {_MOST_ATTEMPTS} attempts failed. "
         "Raise keep_last in the job that saves them, or pin a step."
     )
+
+
+def _changed_by(update: Update, key: str | None, dtype: torch.dtype | None) -> _Weights:
+    """Applies `update`, and returns the weights that have a part of a tensor that it changed."""
+    distinct: dict[Hashable, LazyTensor] = {}
+
+    def held(path: KeyPath, tensor: torch.Tensor) -> LazyTensor:
+        if not is_whole_tensor(tensor):
+            raise ValueError(
+                f"The follower has only a shard of {dotted(path)!r}. For whole tensors, call "
+                "updates() without a state."
+            )
+        lazy = LazyTensor(tensor.dtype, tuple(tensor.shape), tensor.detach)
+        return distinct.setdefault(identity_of(tensor), lazy)
+
+    contents = contents_in(mapped(values_after(update), held), "the state")
+    tensors, sources = _model_in(contents, key, dtype)
+    changed = {n for each in sources.keys() & update.changed for n in sources_of(sources[each])}
+    tensors = {name: each for name, each in tensors.items() if changed & sources_of(each)}
+    return _Weights(tensors, sources, functools.partial(_read_in_turn, contents))
 
 
 def _model_in(

@@ -13,6 +13,7 @@ from tests.campaigns import (
     kills,
     peers,
     preemptions,
+    serving,
 )
 from tests.campaigns.parsers import PARSERS
 
@@ -31,6 +32,10 @@ def test_damaged_missing_and_swapped_bases_never_load_wrong_values(tmp_path):
 def test_deltas_and_their_follower_outlast_kills_and_rollbacks(tmp_path):
     counts = deltas.run(tmp_path, 25)
     assert min(counts["listed deltas"], counts["steps yielded"]) > 1
+
+
+def test_a_server_has_the_trainers_logits_and_fetches_little_more_than_the_deltas(services):
+    assert serving.run(services.place("s3"), "experts", 6)["as deltas"] > 0
 
 
 def test_no_history_of_rollbacks_nodes_and_copies_brings_an_abandoned_step_back(tmp_path):

@@ -9,7 +9,16 @@ from dcp_ext import Checkpointer, CorruptCheckpointError
 from dcp_ext.load import patching
 from tests.deltas import drifting, policy, publish
 from tests.ranks import run_ranks
-from tests.support import bits, bytes_read, data_files, flip_bit, stored_size, warns, weights
+from tests.support import (
+    bits,
+    bytes_read,
+    data_files,
+    flip_bit,
+    our_warnings,
+    stored_size,
+    warns,
+    weights,
+)
 
 LARGE = 2_200_000
 
@@ -60,7 +69,7 @@ def test_a_damaged_delta_changes_nothing(tmp_path):
     [file] = data_files(tmp_path / "checkpoint-2")
     flip_bit(file, file.stat().st_size // 2)
     data_files(tmp_path / "checkpoint-1")[0].unlink()  # so that it cannot load that again
-    with pytest.raises(CorruptCheckpointError), warns("may be partly loaded"):
+    with pytest.raises(CorruptCheckpointError), warns("stays as it is"):
         next(steps)
     assert bits(state) == bits(policy(1))
 
@@ -81,7 +90,9 @@ def test_modules_ties_casts_and_views_follow(tmp_path):
     for step in range(4):
         trainer.save(step, expected := saved(step))
         version = net[0].weight._version
-        assert next(steps) == step
+        with our_warnings() as messages:
+            assert next(steps) == step
+        assert [each[:18] for each in messages] == ["'cast', 'z' cannot"] * (step == 1)
         expected["cast"] = expected["cast"].float()
         assert bits(state | {"net": dict(net.state_dict())}) == bits(expected)
         assert net[0].weight._version > version

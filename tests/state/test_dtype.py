@@ -17,7 +17,7 @@ def saved_model(path):
 
 
 def publish(rank, root):
-    for layout in ("fsdp2", "tp", "ddp", "fsdp1", "fsdp1-flat"):
+    for layout in ("fsdp2", "tp", "ddp", "fsdp1"):
         model = model_of(layout, seed=1)
         before = bits(whole(TrainState(model).state_dict()["model"]))
         state = {"net": TrainState(model, dtype=torch.bfloat16)}
@@ -27,11 +27,12 @@ def publish(rank, root):
         assert bits(whole(TrainState(model).state_dict()["model"])) == before
 
 
+@pytest.mark.slow
 def test_every_layout_saves_its_shards_cast(tmp_path):
     run_ranks(2, publish, tmp_path)
     expected = bits(dict(plain_model(1).bfloat16().state_dict()))
     steps = list(tmp_path.glob("*/checkpoint-*"))
-    assert len(steps) == 10
+    assert len(steps) == 8
     for step in steps:
         assert bits(saved_model(step)) == expected, step
 

@@ -1,7 +1,8 @@
 """`stream_weights` yields what `save_pretrained` would write, and holds little of it."""
 
 import threading
-import weakref
+import time
+import tracemalloc
 
 import pytest
 import torch
@@ -126,7 +127,7 @@ def test_a_value_that_would_overflow_is_not_yielded(tmp_path):
 
 
 def layers(step):
-    """24 MiB, which is three times what the smallest `memory_limit` reads ahead."""
+    """24 MiB, which is more than the smallest `memory_limit`."""
     return {f"layer{number}": torch.full([MiB // 4], step + number / 64) for number in range(24)}
 
 
@@ -134,16 +135,29 @@ def workers():
     return [each for each in threading.enumerate() if each.name == "dcp_ext worker"]
 
 
-def test_it_reads_ahead_within_its_limit_and_ends_its_threads_when_it_is_dropped(tmp_path):
+def test_it_holds_no_more_than_its_limit(tmp_path):
+    save(layers(1), tmp_path)
+    tracemalloc.start()  # It sees numpy's arrays, in which the tensors lie.
+    try:
+        total = sum(each.nbytes for _, each in stream_weights(tmp_path, memory_limit=16 * MiB))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 2 * MiB < peak < 16 * MiB < total
+
+
+def test_it_reads_ahead_and_ends_its_threads_when_it_is_dropped(tmp_path):
     save(layers(1), tmp_path)
     with bytes_read() as counts:
         pairs = stream_weights(tmp_path, memory_limit=16 * MiB)
-        first = weakref.ref(next(pairs)[1].untyped_storage())
         next(pairs)
-        assert (first(), bool(workers())) == (None, True)
+        deadline = time.monotonic() + 30
+        while sum(counts) < 3 * MiB and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert workers()
         del pairs
     assert workers() == []
-    assert 2 * MiB < sum(counts) < 16 * MiB
+    assert 3 * MiB <= sum(counts) < 16 * MiB
 
 
 def test_no_damaged_tensor_is_yielded(tmp_path):
