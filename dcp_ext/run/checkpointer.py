@@ -135,7 +135,13 @@ class Checkpointer:
             raise TypeError(f"on_commit must be a function, not {type(on_commit).__name__}")
         self._retention = Retention(keep_last, keep_every, keep_best, best_by, best_mode)
         self._tiers = Tiers(root, options, is_mirror_late=bool(mirror_every))
+        written = self._tiers.root, None if mirror_every else self._tiers.mirror
+        if background_type == "process" and any(t and t.url.startswith("memory:") for t in written):
+            raise ValueError(
+                "Another process cannot write to memory://. Use background_type='thread'."
+            )
         checked = Options("Checkpointer", options, _REFUSED, self._tiers.root.path)
+        self._check_groups = functools.partial(_check_groups, group, coordination_group)
         find_members = default_group if group is None else lambda: group
         timeout = options.get("timeout", DEFAULT_TIMEOUT)
         ranks = PrivateRankGroup(find_members, coordination_group, timeout)
@@ -458,6 +464,7 @@ class Checkpointer:
     def _call(self, work: Callable[[], T]) -> T:
         """Runs a collective call. A signal handler may make one while this only waits."""
         self._refuse_in_callback()
+        self._check_groups()
         call = self._job.group.count_call()
         self._background.await_turn()
         try:

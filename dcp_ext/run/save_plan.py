@@ -2,16 +2,18 @@
 
 import functools
 import json
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
-from torch.distributed.checkpoint import Metadata, SavePlan
+from torch.distributed.checkpoint import Metadata, SavePlan, WriteItem
 from torch.distributed.checkpoint.metadata import StorageMeta
 
 from dcp_ext.audit.operation import RunCall
 from dcp_ext.compat.workarounds import attach
 from dcp_ext.distributed.collective import as_our_errors
 from dcp_ext.engine.endpoint import new_operation
+from dcp_ext.errors import CheckpointError, located
 from dcp_ext.planning.contexts import SaveContext
 from dcp_ext.planning.results import Locator
 from dcp_ext.planning.save_planner import LocalitySavePlanner
@@ -21,6 +23,8 @@ from dcp_ext.run.run_files import MAX_INFO_SIZE, folder_name
 from dcp_ext.save.rank_files import RankItems
 from dcp_ext.state import rng, state_tree
 from dcp_ext.state.finite import non_finite_weights
+
+T = TypeVar("T")
 
 _MOST_KEYS_RECORDED = 3  # of weights that are not finite
 
@@ -68,7 +72,20 @@ def plan_step(
 
     plan, non_finite = group.scatter(plan_locally, plan_globally)
     items = RankItems.of(planner.finish_plan(plan), planner)
+    reads = zip(items.items, items.reads, strict=True)
+    items = replace(items, reads=[functools.partial(_read_by_name, *each) for each in reads])
     return StepPlan(items, info, non_finite, metadata, context.locator)
+
+
+def _read_by_name(item: WriteItem, read: Callable[[], T]) -> T:
+    """Reads an item's data. Pickle's own errors would not say which value it has refused."""
+    try:
+        return read()
+    except CheckpointError:
+        raise
+    except Exception as error:
+        named = CheckpointError(f"Cannot save {item.index.fqn!r}: {type(error).__name__}: {error}")
+        raise located(named, key=item.index.fqn) from error
 
 
 def _log_failure(job: Job, call: RunCall, error: BaseException) -> None:

@@ -1,6 +1,7 @@
 """A `Checkpointer`'s snapshots: of what each rank will write, into memory that it keeps."""
 
 import functools
+import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -30,20 +31,20 @@ class Fence:
     """Holds every optimizer's step back until an overlapped snapshot has been copied."""
 
     def __init__(self, background: Background) -> None:
-        self._background = background
+        self._background, self._pid = background, os.getpid()
         self._hook: RemovableHandle | None = None
         self._copied = Flag()
         self._copied.set()
         self._waiting_since: float | None = None
 
     def close(self) -> None:
-        self._copied, self._waiting_since = Flag(), None
+        self._copied, self._waiting_since, self._pid = Flag(), None, os.getpid()
         if self._hook is None:
             wait = torch.compiler.disable(lambda *_: self.wait())
             self._hook = register_optimizer_step_pre_hook(wait)
 
     def wait(self) -> None:
-        if not self._copied.is_set:
+        if not self._copied.is_set and os.getpid() == self._pid:  # A forked child has no copier.
             self._waiting_since = self._waiting_since or time.perf_counter()
             while self._background.is_running and not self._copied.wait(RECHECK):
                 pass  # An interrupt may have kept the save from ever starting.
@@ -75,6 +76,7 @@ class Snapshot:
             self.overlapped.copy()
         waited = fence.open()
         with self.failure.deferring():
+            self.failure.raise_if_any()
             self.overlapped.check()
         return waited
 

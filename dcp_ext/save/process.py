@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import resource_tracker, util
@@ -47,12 +48,17 @@ class WriterProcess:
         except (EOFError, ConnectionError):
             self._process.join()
             raise CheckpointError(
-                f"The background process has died with exit code {self._process.exitcode}. The "
-                "next save starts another. The script needs `if __name__ == '__main__':`."
+                f"The background process has died on {socket.gethostname()}, {self._cause()}. The "
+                "next save starts another."
             ) from None
         if error:
             raise error
         return result  # type: ignore[no-any-return]
+
+    def _cause(self) -> str:
+        if (code := self._process.exitcode or 0) < 0:
+            return f"of signal {-code}, as it does when memory runs out"
+        return f"with exit code {code}, as it does if the script lacks `if __name__ == '__main__':`"
 
 
 def _end(process: BaseProcess, await_work: Callable[[], None]) -> None:

@@ -80,6 +80,7 @@ class Loop:
         return [
             lambda: weight.mul_(0.99),
             weight.neg_,
+            weight[-4:, 1::2].neg_,
             lambda: weight.copy_(weight.roll(2, 0)),
             lambda: weight.view(-1)[rng.randrange(weight.numel())].add_(1e-3),
             moment.zero_,

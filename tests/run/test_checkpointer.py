@@ -365,7 +365,7 @@ def test_a_background_failure_is_raised_once_by_the_next_call(tmp_path, call):
 
 
 def test_a_value_that_cannot_be_pickled_fails_a_background_save_at_once(tmp_path):
-    with Checkpointer(tmp_path) as checkpoints, pytest.raises(CheckpointError, match="be saved"):
+    with Checkpointer(tmp_path) as checkpoints, pytest.raises(CheckpointError, match="'bad'"):
         checkpoints.save(1, {"bad": Unsavable()}, background=True)
     assert folders(tmp_path) == []
 

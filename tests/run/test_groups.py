@@ -71,6 +71,9 @@ def only_some_train(rank, root):
             run.restore(own_state(rank, 0) | {"rank": None})
             run.save(step, own_state(rank, step) | {"rank": rank}, background=True)
             by_rank = run.states_by_rank(step, "rank")
+    dist.destroy_process_group(trainers)
+    with pytest.raises(ValueError, match="a live process group"):
+        run.save(5, {})
     return by_rank
 
 

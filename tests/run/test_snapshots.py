@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import signal
 import threading
 import tracemalloc
 import uuid
@@ -18,6 +19,7 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 from dcp_ext import Checkpointer, CheckpointError, TrainState
 from dcp_ext.engine.resources import MemoryPool, memory_pools, shortage
 from dcp_ext.save.overlapped import OverlappedCopies
+from dcp_ext.save.staging import TensorCopy
 from tests.campaigns import overlaps
 from tests.layouts import cpu_mesh
 from tests.ranks import run_ranks
@@ -149,6 +151,54 @@ def test_a_write_before_the_snapshot_fails_the_save_by_name(tmp_path, held_copy)
         with pytest.raises(CheckpointError, match=r"^'train\.model\.1\.weight' changed before"):
             checkpoints.wait()
         assert checkpoints.steps() == [1]
+
+
+class HostStream(contextlib.nullcontext):
+    """With it, host tensors take the path of a device's."""
+
+    record_event = wait_stream = synchronize = lambda self, *_: self
+
+
+@pytest.mark.parametrize("as_device", [False, True])
+@pytest.mark.parametrize(
+    ("change", "fails"),
+    [
+        (lambda w: None, False),
+        (lambda w: w[-4:, 1::2].neg_(), True),
+        (lambda w: w.view(torch.float64).neg_(), True),
+        (lambda w: w[100:103].copy_(w[100:103].flip(0)), True),
+        (lambda w: w.untyped_storage().resize_(0), True),
+    ],
+)
+def test_changes_that_plain_sums_would_miss_are_noticed(monkeypatch, as_device, change, fails):
+    if as_device:
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+        monkeypatch.setattr(torch, "Stream", HostStream)
+        monkeypatch.setattr(torch.accelerator, "current_stream", HostStream)
+        monkeypatch.setattr("dcp_ext.save.overlapped._PIECE", MiB // 16)
+    source, target = torch.eye(258), torch.empty(258, 258)
+    copies = OverlappedCopies([TensorCopy("w", source, target)])
+    change(source[:250])
+    with pytest.raises(CheckpointError, match="'w' changed") if fails else contextlib.nullcontext():
+        copies.copy()
+        copies.check()
+        assert torch.equal(target, torch.eye(258))
+
+
+def test_a_forked_child_does_not_wait_at_the_fence(tmp_path, held_copy):
+    net, optimizer = training()
+    with Checkpointer(tmp_path, snapshot="overlapped") as checkpoints:
+        checkpoints.save(1, {"train": TrainState(net, optimizer)}, background=True)
+        if not (child := os.fork()):
+            signal.alarm(30)
+            os._exit(optimizer.step() or 0)
+        assert os.waitpid(child, 0)[1] == 0
+        held_copy.set()
+
+
+def test_a_process_is_refused_for_storage_in_this_ones_memory():
+    with pytest.raises(ValueError, match="cannot write to memory://"):
+        Checkpointer("memory://run", background_type="process")
 
 
 def test_weights_that_no_known_optimizer_trains_are_copied_at_once(tmp_path, held_copy):
