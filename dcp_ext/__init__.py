@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from dcp_ext.run.checkpointer import Checkpointer
     from dcp_ext.save.writer import CheckpointWriter
     from dcp_ext.state.train_state import TrainState
-    from dcp_ext.tools.mapping import open_checkpoint
+    from dcp_ext.tools.contents import open_checkpoint
     from dcp_ext.tools.streaming import stream_weights
     from dcp_ext.trainers.attach import attach
 
@@ -86,7 +86,7 @@ _NEEDING_TORCH = {
     "extension_registry": "dcp_ext.format.transform",
     "install": "dcp_ext.drop_in.install",
     "load_full": "dcp_ext.full_state.loading",
-    "open_checkpoint": "dcp_ext.tools.mapping",
+    "open_checkpoint": "dcp_ext.tools.contents",
     "save_full": "dcp_ext.full_state.saving",
     "stream_weights": "dcp_ext.tools.streaming",
 }

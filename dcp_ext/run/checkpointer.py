@@ -37,6 +37,7 @@ from dcp_ext.run.background import Background
 from dcp_ext.run.following import Follower, Update
 from dcp_ext.run.job import Job
 from dcp_ext.run.late_mirror import LateMirror
+from dcp_ext.run.leaders import Tiers
 from dcp_ext.run.loading import Followed, Sizes, load_by_rank, restore_state
 from dcp_ext.run.restoring import Restored, Restoring
 from dcp_ext.run.retention import Retention, check_count, non_finite_notice
@@ -46,7 +47,6 @@ from dcp_ext.run.saving import Saving
 from dcp_ext.run.scan import Run, Scan, TierName, merged
 from dcp_ext.run.schedule import Schedule
 from dcp_ext.run.snapshots import Snapshot, Snapshots
-from dcp_ext.run.tiers import Tiers
 from dcp_ext.save.base_copy import BaseCopy
 from dcp_ext.save.rank_save import RunWriter, run_here
 from dcp_ext.state import state_tree

@@ -26,9 +26,8 @@ from dcp_ext.format.manifest import Base, manifest_of
 from dcp_ext.format.metadata import MAX_METADATA_SIZE, decode_metadata
 from dcp_ext.fs.directory import Directory
 from dcp_ext.run import run_files, step_folder
-from dcp_ext.run.history import finished
 from dcp_ext.run.run_files import RECORD, UNFINISHED, Rollback, StepRecord
-from dcp_ext.run.scan import NEWEST_EXAMINED, Folder, Run, Scan, merged
+from dcp_ext.run.scan import NEWEST_EXAMINED, Folder, Run, Scan, finished, merged
 from dcp_ext.run.step_folder import RemovalPlan, Sweep
 from dcp_ext.save.claim import Claim
 from dcp_ext.tensors.buffers import Bytes, as_bytes

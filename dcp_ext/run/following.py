@@ -13,12 +13,11 @@ from dcp_ext.errors import (
     StorageError,
     warn,
 )
-from dcp_ext.run.history import finished
 from dcp_ext.run.job import Job
 from dcp_ext.run.loading import Followed, OpenStep, Sizes, StepLoad
 from dcp_ext.run.restoring import MAY_BE_A_RACE, Restored, Restoring
 from dcp_ext.run.run_files import SaveRef, Timeline
-from dcp_ext.run.scan import Folder, Run
+from dcp_ext.run.scan import Folder, Run, finished
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 5.0
 

@@ -10,10 +10,9 @@ from dcp_ext.errors import CheckpointError
 from dcp_ext.format.names import METADATA
 from dcp_ext.fs.directory import Directory
 from dcp_ext.run import run_files
-from dcp_ext.run.history import finished, unfinished
 from dcp_ext.run.retention import Retention
 from dcp_ext.run.run_files import OmittedRule
-from dcp_ext.run.scan import Folder, Scan, merged, step_in_metadata
+from dcp_ext.run.scan import Folder, Scan, finished, merged, step_in_metadata, unfinished
 from dcp_ext.run.step_folder import RemovalPlan, Sweep, remove_folders
 
 

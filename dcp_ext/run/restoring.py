@@ -21,11 +21,10 @@ from dcp_ext.format import names
 from dcp_ext.format.manifest import RunStep
 from dcp_ext.fs.directory import MissingFileError
 from dcp_ext.run import run_files
-from dcp_ext.run.history import finished
 from dcp_ext.run.job import Job
 from dcp_ext.run.loading import Folders, OpenStep, Sizes
 from dcp_ext.run.run_files import RECORD, StepRecord
-from dcp_ext.run.scan import TIERS, Run, TierName
+from dcp_ext.run.scan import TIERS, Run, TierName, finished
 
 # What a load meets if its step expires or is replaced meanwhile.
 MAY_BE_A_RACE = (CheckpointNotFoundError, CorruptCheckpointError, MissingFileError)

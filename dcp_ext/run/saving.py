@@ -20,7 +20,6 @@ from dcp_ext.format.names import METADATA, is_marker
 from dcp_ext.fs.directory import Directory
 from dcp_ext.fs.locations import shown
 from dcp_ext.planning.results import Results
-from dcp_ext.run.history import finished, unfinished
 from dcp_ext.run.job import Job
 from dcp_ext.run.late_mirror import LateMirror
 from dcp_ext.run.leaders import Names
@@ -28,7 +27,7 @@ from dcp_ext.run.loading import Sizes
 from dcp_ext.run.retention import Retention, chains_with, non_finite_notice
 from dcp_ext.run.run_files import StepRecord, Timeline, step_of
 from dcp_ext.run.save_plan import StepPlan
-from dcp_ext.run.scan import TIERS, Run
+from dcp_ext.run.scan import TIERS, Run, finished, unfinished
 from dcp_ext.run.step_folder import RemovalPlan
 from dcp_ext.save.base import UnusableBaseError
 from dcp_ext.save.base_copy import BaseCopy

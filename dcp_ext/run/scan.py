@@ -188,6 +188,18 @@ def _first_name_but(step: int, taken: Collection[str]) -> str:
     return next(name for name in choices if name not in taken)
 
 
+def finished(run: Run) -> list[Folder]:
+    """Returns the folders whose save has committed, even if it was damaged later."""
+    return run.having("committed", "damaged")
+
+
+def unfinished(run: Run) -> set[int]:
+    """Returns the steps whose save has begun, and has committed in no directory."""
+    in_doubt = {folder.step for folder in run.folders if folder.error}
+    done = {folder.step for folder in finished(run)}
+    return {folder.step for folder in run.having("unfinished")} - done - in_doubt
+
+
 def merged(runs: Iterable[Run]) -> Run:
     """Joins what several directories show. The rollbacks that one has hold for all of them."""
     runs = list(runs)
