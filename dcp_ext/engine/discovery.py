@@ -1,12 +1,20 @@
-"""Opens a checkpoint's metadata, or says why there is none."""
+"""Opens the metadata of a checkpoint or of safetensors files, or says why there is none."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+import msgspec
+import torch
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 
-from dcp_ext.engine.safetensors_catalog import read_safetensors
+from dcp_ext.compat.internals import CURRENT_DCP_VERSION, StorageInfo
 from dcp_ext.errors import (
     AccessDeniedError,
     CheckpointError,
@@ -15,12 +23,13 @@ from dcp_ext.errors import (
     OverLimitError,
     StorageError,
     UnfinishedCheckpointError,
+    UnsupportedFormatError,
     located,
     some_of,
 )
 from dcp_ext.format import names
 from dcp_ext.format.catalog import Catalog, ItemAddress, address_of
-from dcp_ext.format.manifest import Base, headers_of
+from dcp_ext.format.manifest import Base, Headers, with_headers
 from dcp_ext.format.metadata import (
     MAX_METADATA_SIZE,
     TAIL_SIZE,
@@ -29,8 +38,16 @@ from dcp_ext.format.metadata import (
     indexed_size,
     merge_rank_metadata,
 )
+from dcp_ext.format.names import INDEX_SUFFIX, is_index, stays_inside
+from dcp_ext.format.safetensors_header import (
+    LARGEST_HEADER,
+    LENGTH,
+    SafetensorsHeader,
+    decode_header,
+)
 from dcp_ext.fs.directory import Directory, FileTooLargeError, MissingFileError, with_fallback
-from dcp_ext.tensors.buffers import MiB, as_bytes, checksum_of
+from dcp_ext.tensors.buffers import MiB, as_bytes, checksum_of, empty_bytes
+from dcp_ext.tensors.tree import TensorStub
 
 READ_BY_SUBCLASS = "read by a subclass"  # in place of a save's id
 
@@ -48,21 +65,14 @@ class Found:
     from_fallback: bool = False
 
 
-def find_safetensors(directory: Directory, name: str) -> Found:
-    catalog = read_safetensors(directory, name)
-    headers = headers_of(catalog.metadata)
-    assert headers
-    return Found(catalog, headers.digest)
-
-
 def find_metadata(
     directory: Directory,
     fallback: Directory | None,
-    of_model: Callable[[Directory, str], Found] = find_safetensors,
+    of_model: Callable[[Directory, str], Found] | None = None,
 ) -> Found:
     """Opens a checkpoint, or else its `fallback`. `of_model` opens a model directory's weights."""
     try:
-        return _find(directory, of_model)
+        return _find(directory, of_model or find_safetensors)
     except CheckpointError as error:
         located(error, checkpoint=directory.url)
         may_help = CheckpointNotFoundError, CorruptCheckpointError, StorageError
@@ -265,3 +275,98 @@ def _absence_error(directory: Directory, present: list[str]) -> CheckpointNotFou
                 below.append(name)
     hint = f" These directories in it are checkpoints: {some_of(below)}." if below else ""
     return CheckpointNotFoundError(f"There is no checkpoint at {directory.url!r}.{hint}")
+
+
+class _ShardIndex(msgspec.Struct):
+    """Hugging Face's index, which names the file of each key."""
+
+    weight_map: dict[str, str]
+
+
+def entry_of(directory: Directory, name: str) -> str:
+    """The file that says what `name` holds: as for transformers, itself, or else its index."""
+    return name if is_index(name) or directory.size(name) is not None else name + INDEX_SUFFIX
+
+
+def read_index(directory: Directory, name: str) -> dict[str, str] | None:
+    """Returns the file of each key, as the index of `name` has it. None if there is no index."""
+    name += "" if is_index(name) else INDEX_SUFFIX
+    try:
+        text = directory.read(name, LARGEST_HEADER)
+        index = msgspec.json.decode(text, type=_ShardIndex).weight_map
+        if not index:
+            raise ValueError("it lists no tensors")
+        for file in {*index.values()}:
+            if not stays_inside(file):
+                raise ValueError(f"it points outside its directory, to {file!r:.200}")
+    except MissingFileError:
+        return None
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise CorruptCheckpointError(f"{directory.url_of(name)!r} is malformed: {error}.") from None
+    return index
+
+
+def find_safetensors(directory: Directory, name: str) -> Found:
+    """Reads the headers of `name` or of its shards, and checks that they belong together."""
+    entry = entry_of(directory, name)
+    identity, index = directory.identity(entry), None
+    if is_index(entry) and (index := read_index(directory, name)) is None:
+        raise CheckpointNotFoundError(f"There is no file at {directory.url_of(name)!r}.")
+    files = [name] if index is None else sorted({*index.values()})
+    shards: dict[str, SafetensorsHeader] = {}
+    directory.for_each(files, lambda file: shards.update({file: _read_header(directory, file)}))
+    if index is None:
+        index = dict.fromkeys(shards[name].tensors, name)
+    if lost := [key for key, file in index.items() if key not in shards[file].tensors]:
+        raise CorruptCheckpointError(
+            f"{directory.url_of(entry)!r} lists {some_of(lost)}, which its shards do not hold."
+        )
+    by_save = {shards[file].save_id: file for file in files if shards[file].save_id}
+    if len(by_save) > 1:
+        raise CorruptCheckpointError(
+            f"{some_of(by_save.values())} in {directory.url!r} are of different exports."
+        )
+    digest = _digest(repr([index, [shards[file].digest for file in files]]).encode())
+    headers = Headers({file: shards[file].file for file in files}, digest, identity)
+    return Found(Catalog(with_headers(_metadata_of(index, shards), headers)), digest)
+
+
+def _metadata_of(index: dict[str, str], shards: dict[str, SafetensorsHeader]) -> Metadata:
+    """DCP's metadata for the keys of `index`, and for those that are tied to them."""
+    ties = {key: kept for file in sorted(shards) for key, kept in shards[file].ties.items()}
+    stored_as = {key: key for key in index}
+    stored_as |= {key: kept for key, kept in ties.items() if kept in index and key not in index}
+    metadata = Metadata({}, {key: (key,) for key in stored_as}, {}, version=CURRENT_DCP_VERSION)
+    for key, kept in stored_as.items():
+        stub, offset = shards[index[kept]].tensors[kept]
+        add_whole_tensor(metadata, key, stub, StorageInfo(index[kept], offset, stub.size))
+    return metadata
+
+
+def add_whole_tensor(metadata: Metadata, key: str, stub: TensorStub, at: StorageInfo) -> None:
+    """Enters a tensor that is stored as one chunk."""
+    size, origin = torch.Size(stub.shape), torch.Size([0] * len(stub.shape))
+    metadata.state_dict_metadata[key] = TensorStorageMetadata(
+        TensorProperties(stub.dtype), size, [ChunkStorageMetadata(origin, size)]
+    )
+    metadata.storage_data[MetadataIndex(key, origin, 0)] = at
+
+
+def _read_header(directory: Directory, name: str) -> SafetensorsHeader:
+    url = directory.url_of(name)
+    if (size := directory.size(name)) is None:
+        raise located(CorruptCheckpointError(f"{url!r} is missing."), file=url)
+
+    def part(offset: int, length: int) -> bytes:
+        if length > LARGEST_HEADER or offset + length > size:
+            raise CorruptCheckpointError("it is cut short, or it is not a safetensors file")
+        buffer = empty_bytes(length)
+        reader.read_into(offset, [buffer])
+        return buffer.tobytes()
+
+    try:
+        with closing(directory.reader(name)) as reader:
+            [length] = LENGTH.unpack(part(0, LENGTH.size))
+            return decode_header(part(LENGTH.size, length), size - LENGTH.size - length)
+    except (CorruptCheckpointError, UnsupportedFormatError) as error:
+        raise located(type(error)(f"Cannot use {url!r}: {error}."), file=url) from None

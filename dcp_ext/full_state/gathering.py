@@ -14,8 +14,7 @@ from dcp_ext.errors import StateMismatchError
 from dcp_ext.full_state.export_plan import Distributed, Part
 from dcp_ext.tensors.boxes import Box, fill
 from dcp_ext.tensors.fingerprints import fingerprint_tensors
-from dcp_ext.tensors.shards import Meshes, dense_shards, is_shardable
-from dcp_ext.tensors.ties import identity_of
+from dcp_ext.tensors.shards import Meshes, dense_shards, identity_of, is_shardable
 from dcp_ext.tensors.tree import (
     KeyPath,
     TensorStub,

@@ -27,8 +27,14 @@ from dcp_ext.state.stages import settings_of
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.casts import describe_cast, is_possible
 from dcp_ext.tensors.pieces import TensorPiece, reoriented
-from dcp_ext.tensors.shards import Shard, declared_like, dense_shards, is_shardable
-from dcp_ext.tensors.ties import find_ties, identity_of
+from dcp_ext.tensors.shards import (
+    Shard,
+    declared_like,
+    dense_shards,
+    find_ties,
+    identity_of,
+    is_shardable,
+)
 from dcp_ext.tensors.tree import (
     KeyPath,
     TensorStub,

@@ -13,7 +13,7 @@ from dcp_ext.compat.internals import StorageInfo, has_cpu_backend
 from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
 from dcp_ext.distributed.job import has_store, longest_timeout
 from dcp_ext.distributed.store import STALL_FACTOR
-from dcp_ext.engine.safetensors_catalog import add_whole_tensor
+from dcp_ext.engine.discovery import add_whole_tensor
 from dcp_ext.format.blocks import RawFile, StoredItem
 from dcp_ext.format.catalog import Catalog, address_of, whole_index
 from dcp_ext.format.manifest import Headers, with_headers
@@ -28,7 +28,7 @@ from dcp_ext.load.sinks import Destination, ItemSink, Target
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.planning.routing import FileView, Route, Router, Transfer
 from dcp_ext.tensors.buffers import Bytes
-from dcp_ext.tensors.ties import identity_of
+from dcp_ext.tensors.shards import identity_of
 from dcp_ext.tensors.views import Layout, copy_range, memory_of
 
 _STRIDE = 1 << 40  # between the tensors of a file in memory, so an offset names its tensor

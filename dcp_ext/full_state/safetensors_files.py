@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from dcp_ext.engine.safetensors_catalog import entry_of, read_index
+from dcp_ext.engine.discovery import entry_of, read_index
 from dcp_ext.errors import CorruptCheckpointError, StorageError, logger, some_of
 from dcp_ext.format.names import INDEX_SUFFIX, is_index
 from dcp_ext.format.safetensors_header import block_count, can_hold, encode_header

@@ -29,8 +29,7 @@ from dcp_ext.state.restorable import refuse_unrestorable
 from dcp_ext.state.train_state import TrainState, listed
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.fingerprints import summable_digest
-from dcp_ext.tensors.shards import dense_shards
-from dcp_ext.tensors.ties import identity_of
+from dcp_ext.tensors.shards import dense_shards, identity_of
 from dcp_ext.tensors.tree import KeyPath, LazyTensor, dotted, flattened, leaves, mapped
 
 _Digests = dict[str, dict[Box, int]]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-from dcp_ext.engine.safetensors_catalog import entry_of, read_index, read_safetensors
+from dcp_ext.engine.discovery import entry_of, find_safetensors, read_index
 from dcp_ext.errors import (
     AccessDeniedError,
     CheckpointNotFoundError,
@@ -138,7 +138,7 @@ class SingleFile:
 
     def catalog(self) -> Catalog:
         """Reads the headers of safetensors."""
-        return read_safetensors(self.directory, self.name)
+        return find_safetensors(self.directory, self.name).catalog
 
     def tensors(self, catalog: Catalog) -> dict[str, SliceableTensor]:
         """Returns the tensors of safetensors, to be read on demand. Tied keys have one object."""

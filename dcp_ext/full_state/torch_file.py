@@ -21,7 +21,7 @@ from dcp_ext.format.archive import LOCAL_SIGNATURE
 from dcp_ext.format.values import load_value
 from dcp_ext.fs.directory import Appender, Directory, temporary_name
 from dcp_ext.tensors.buffers import BLOCK_SIZE, MiB, as_bytes, cut, empty_bytes
-from dcp_ext.tensors.ties import identity_of
+from dcp_ext.tensors.shards import identity_of
 from dcp_ext.tensors.tree import KeyPath, LazyTensor, Tree, leaves, mapped
 from dcp_ext.tensors.views import is_dense
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from dcp_ext.engine.delta_file import StoredFile, stored_file
+from dcp_ext.engine.data_file import StoredFile, stored_file
 from dcp_ext.engine.pipeline import Pipeline, Task
 from dcp_ext.engine.read_loop import ReadQueue
 from dcp_ext.engine.resources import Budget

@@ -19,10 +19,15 @@ from dcp_ext.compat.workarounds import DefersMetadataFailure, PendingMetadata, c
 from dcp_ext.distributed.collective import whole_job
 from dcp_ext.distributed.gloo import DEFAULT_TIMEOUT
 from dcp_ext.distributed.job import has_store
-from dcp_ext.engine.discovery import READ_BY_SUBCLASS, Found, find_metadata, find_safetensors
+from dcp_ext.engine.discovery import (
+    READ_BY_SUBCLASS,
+    Found,
+    entry_of,
+    find_metadata,
+    find_safetensors,
+)
 from dcp_ext.engine.endpoint import Endpoint
 from dcp_ext.engine.resources import check_limits
-from dcp_ext.engine.safetensors_catalog import entry_of
 from dcp_ext.errors import (
     CheckpointError,
     CheckpointNotFoundError,

@@ -12,8 +12,7 @@ from torch.distributed.checkpoint.planner import ReadItem
 from dcp_ext.audit import records
 from dcp_ext.audit.operation import Operation
 from dcp_ext.compat.internals import StorageInfo
-from dcp_ext.engine.data_file import ADVICE, FileHolder
-from dcp_ext.engine.delta_file import DeltaFile, StoredFile, stored_file
+from dcp_ext.engine.data_file import ADVICE, DeltaFile, FileHolder, StoredFile, stored_file
 from dcp_ext.engine.pipeline import Pipeline, Worker
 from dcp_ext.engine.read_loop import ReadQueue
 from dcp_ext.errors import CorruptCheckpointError, some_of

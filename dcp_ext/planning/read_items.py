@@ -26,8 +26,7 @@ from dcp_ext.planning.sources import AnyValue, MeshChoice, WholeValue
 from dcp_ext.tensors.boxes import Box, box_of, fill
 from dcp_ext.tensors.casts import always_loses, check_cast, describe_cast, is_possible, may_lose
 from dcp_ext.tensors.fingerprints import fingerprint_tensors
-from dcp_ext.tensors.shards import LocalChunks, is_parameter, packing_of
-from dcp_ext.tensors.ties import find_ties, lies_in
+from dcp_ext.tensors.shards import LocalChunks, find_ties, is_parameter, lies_in, packing_of
 
 _ZERO = torch.Size([0])
 _NOT_WANTED, _UNREAD, _READ = range(3)

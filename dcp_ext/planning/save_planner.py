@@ -58,12 +58,12 @@ from dcp_ext.tensors.buffers import checksum_of
 from dcp_ext.tensors.fingerprints import fingerprint_tensors
 from dcp_ext.tensors.shards import (
     Meshes,
+    find_ties,
     has_sharded_tensor,
     is_parameter,
     packed_shard,
     warn_of_pickled_shards,
 )
-from dcp_ext.tensors.ties import find_ties
 from dcp_ext.tensors.views import is_dense
 
 _ALWAYS_LOADABLE = (bool, int, float, str, type(None))

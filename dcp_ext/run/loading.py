@@ -46,8 +46,7 @@ from dcp_ext.state.targets import (
     open_paths,
 )
 from dcp_ext.state.train_state import TrainState, without_dtype
-from dcp_ext.tensors.shards import dense_parts
-from dcp_ext.tensors.ties import find_ties, identity_of
+from dcp_ext.tensors.shards import dense_parts, find_ties, identity_of
 from dcp_ext.tensors.tree import KeyPath, dotted, leaves, members_if, value_at
 
 _Changes: TypeAlias = tuple[set[str], dict[str, str]]  # the keys that change, and the ties

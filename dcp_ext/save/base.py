@@ -9,8 +9,7 @@ import numpy as np
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import WriteItem
 
-from dcp_ext.engine.data_file import NamingDamage
-from dcp_ext.engine.delta_file import DeltaFile, StoredFile, stored_file
+from dcp_ext.engine.data_file import DeltaFile, NamingDamage, StoredFile, stored_file
 from dcp_ext.engine.discovery import find_metadata, lost_bases, save_id_in
 from dcp_ext.engine.pipeline import Worker
 from dcp_ext.engine.read_loop import Sink, fill_sinks

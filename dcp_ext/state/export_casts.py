@@ -11,8 +11,13 @@ from torch.distributed.tensor import DTensor
 
 from dcp_ext.compat.internals import ShardedTensor, global_shape, local_tensor, with_local_tensors
 from dcp_ext.tensors.casts import describe_cast, loss_of
-from dcp_ext.tensors.shards import is_parameter, is_trained_parameter, mark_parameter, tags_of
-from dcp_ext.tensors.ties import identity_of
+from dcp_ext.tensors.shards import (
+    identity_of,
+    is_parameter,
+    is_trained_parameter,
+    mark_parameter,
+    tags_of,
+)
 from dcp_ext.tensors.tree import TensorStub
 from dcp_ext.tensors.views import is_dense
 

@@ -13,8 +13,7 @@ from dcp_ext.compat.internals import ShardedTensor
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.state.parameters import FlatSlice, flat_slices, plain_names
 from dcp_ext.state.restorable import is_extra_state, live_tensors, prepare_for_load, unrestorable
-from dcp_ext.tensors.shards import declared_like, mark_parameter
-from dcp_ext.tensors.ties import find_ties
+from dcp_ext.tensors.shards import declared_like, find_ties, mark_parameter
 
 
 def refuse_meta(targets: Mapping[str, Any]) -> None:

@@ -1,9 +1,10 @@
-"""The parts of a tensor that this rank holds, and where they lie in the whole."""
+"""The parts of a tensor that this rank holds, where they lie in the whole, and which are tied."""
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
@@ -24,9 +25,10 @@ from dcp_ext.compat.internals import (
     stock_chunks,
 )
 from dcp_ext.errors import StateMismatchError, warn
+from dcp_ext.pauses import autograd_paused
 from dcp_ext.tensors.boxes import Box, Cut, box_of, boxes_of_cuts, overlap
 from dcp_ext.tensors.tree import KeyPath, all_members, dotted, leaves
-from dcp_ext.tensors.views import is_dense
+from dcp_ext.tensors.views import address_range, identity, is_dense
 
 _NEVER_SHARDED = {torch.Tensor, torch.nn.Parameter, DTensor, int, float, str}  # and most of a state
 _PARAMETER_TAG = "dcp_ext_is_parameter"  # A state dict has detached parameters.
@@ -38,6 +40,8 @@ HOW_TO_DECLARE = (
     "To load them on other ranks, give each a name of its own, or make them shards of one tensor: "
     f"a DTensor, or a plain one with the attributes {', '.join(SHARD_TAGS)}."
 )
+
+Key = TypeVar("Key")
 
 
 def packing_of(key: str, tensor: object) -> Packing | None:
@@ -310,3 +314,36 @@ def check_pickled_shards(key: str, target: Any, loaded: Any) -> None:
 def _layouts(value: Any) -> Iterator[tuple[Any, ...]]:
     tensors = (each for _, each in leaves(value) if isinstance(each, DTensor))
     return ((each.device_mesh.shape, each.placements) for each in tensors)
+
+
+@autograd_paused
+def find_ties(state_dict: Mapping[Key, Any]) -> dict[Key, Key]:
+    """Maps each key that repeats a tensor on this rank, as a tied head does, to its first key."""
+    local_tensors = {}
+    for key, value in state_dict.items():
+        if layout_key(value):
+            local_tensors[key] = value.to_local()
+        elif isinstance(value, torch.Tensor) and is_whole_tensor(value):
+            local_tensors[key] = value
+    # Few tensors share an address, and only those are worth a closer look.
+    addresses = {key: each.data_ptr() for key, each in local_tensors.items() if is_dense(each)}
+    users = Counter(addresses.values())
+    first: dict[Hashable, Key] = {}
+    ties = {}
+    for key in (key for key, address in addresses.items() if users[address] > 1):
+        memory, layout = identity(local_tensors[key]), layout_key(state_dict[key])
+        if memory and (original := first.setdefault((memory, layout), key)) != key:
+            ties[key] = original
+    return ties
+
+
+def identity_of(tensor: torch.Tensor) -> Hashable:
+    """A key that only tied tensors share, as long as they are alive."""
+    return identity(tensor) or id(tensor)
+
+
+def lies_in(part: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether `part` is in the memory of `value`, a tensor that `find_ties` has named."""
+    local = value.to_local() if isinstance(value, DTensor) else value
+    start, stop = address_range(local)
+    return is_dense(part) and part.device == local.device and start <= part.data_ptr() < stop

@@ -21,7 +21,7 @@ from dcp_ext.run.following import Update, values_after
 from dcp_ext.run.restoring import MAY_BE_A_RACE
 from dcp_ext.state.export_casts import cast_tensors, check_export_cast, check_export_dtype
 from dcp_ext.tensors.pieces import reoriented
-from dcp_ext.tensors.ties import identity_of
+from dcp_ext.tensors.shards import identity_of
 from dcp_ext.tensors.tree import KeyPath, LazyTensor, dotted, mapped
 from dcp_ext.tools.checkpoint import Checkpoint
 from dcp_ext.tools.contents import Contents, contents_in, contents_of, open_source

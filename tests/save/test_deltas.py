@@ -21,7 +21,7 @@ from dcp_ext import (
     extension_registry,
     open_checkpoint,
 )
-from dcp_ext.engine.delta_file import DeltaFile
+from dcp_ext.engine.data_file import DeltaFile
 from tests.deltas import drifting, policy, save_chain
 from tests.ranks import data_files_opened, foreign, run_ranks
 from tests.support import (
