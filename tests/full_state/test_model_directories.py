@@ -29,7 +29,7 @@ from dcp_ext import (
     load_full,
     save_full,
 )
-from dcp_ext.engine import safetensors_catalog
+from dcp_ext.engine import discovery
 from dcp_ext.fs import local
 from dcp_ext.full_state import export_plan
 from tests.cli.support import run, run_json
@@ -124,8 +124,8 @@ def test_another_ranks_files_of_the_same_names_sizes_and_times_are_not_used(tmp_
 
 
 def by_plain_dcp(rank, root):
-    read_shard, headers = safetensors_catalog._read_shard, []
-    safetensors_catalog._read_shard = lambda *args: (headers.append(1), read_shard(*args))[1]
+    read_header, headers = discovery._read_header, []
+    discovery._read_header = lambda *args: (headers.append(1), read_header(*args))[1]
     paths = ["theirs", "theirs/model.safetensors", "ours", "ours/model.safetensors.index.json"]
     for path in paths:
         report = load(target := spread(model(1)), root / path)
