@@ -8,7 +8,7 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from dcp_ext.errors import CheckpointError, warn
-from dcp_ext.version import __version__
+from dcp_ext.version import __version__, release_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,10 +23,7 @@ class UnsupportedTorchError(CheckpointError):
 
 
 def is_tested() -> bool:
-    def release(version: str) -> list[int]:
-        return [int(part) for part in version.split(".")[:2]]
-
-    return release(torch.__version__) <= release(NEWEST_TESTED)
+    return release_of(torch.__version__) <= release_of(NEWEST_TESTED)
 
 
 def warn_if_untested() -> None:

@@ -11,8 +11,9 @@ from torch import nn
 from dcp_ext.compat.internals import without_weights
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.state.parameters import modules_by_prefix, plain_names
-from dcp_ext.state.pretrained import Pretrained, release_of
+from dcp_ext.state.pretrained import Pretrained, is_a
 from dcp_ext.tensors.tree import TensorStub
+from dcp_ext.version import release_of
 
 _TUNER = "peft.tuners.tuners_utils", "BaseTunerLayer"
 _WRAPPER = "peft.utils.other", "AuxiliaryTrainingWrapper"
@@ -39,8 +40,8 @@ def base_keys(model: nn.Module, base: nn.Module, keys: Collection[str]) -> dict[
     """Returns what `base` called each of `model`'s keys before PEFT. Adapters' keys are absent."""
     modules = list(modules_by_prefix(model))
     prefix = next(at for at, module in modules if module is base)
-    tuners = {at for at, module in modules if _is_a(module, _TUNER)}
-    wrappers = {at for at, module in modules if _is_a(module, _WRAPPER)}
+    tuners = {at for at, module in modules if is_a(module, _TUNER)}
+    wrappers = {at for at, module in modules if is_a(module, _WRAPPER)}
     found = {}
     for key in (key for key in keys if key.startswith(prefix)):
         at, kept, is_copy = prefix, [], False
@@ -108,7 +109,7 @@ def _compiled_paths(model: nn.Module) -> dict[str, str]:
 
 def check_not_merged(model: nn.Module) -> None:
     """Refuses a merged adapter, which its layer ignores, and later subtracts from the base."""
-    if any(_is_a(each, _TUNER) and each.merged for each in model.modules()):
+    if any(is_a(each, _TUNER) and each.merged for each in model.modules()):
         raise StateMismatchError("The model's adapter is merged. Call unmerge_adapter() first.")
 
 
@@ -140,7 +141,7 @@ def fresh_adapters(model: Any, wanted: Mapping[str, TensorStub]) -> dict[str, to
     """Returns what `get_peft_model` would put into the wanted tensors, if they are plain LoRA's."""
     plain, fresh = plain_names(model), dict[str, torch.Tensor]()
     for path, layer in model.named_modules():
-        for name, config in model.peft_config.items() if _is_a(layer, _LORA) else ():
+        for name, config in model.peft_config.items() if is_a(layer, _LORA) else ():
             if not _is_plain_lora(config) or name in layer.lora_variant:
                 continue
             twin: Any = without_weights(layer)
@@ -171,8 +172,3 @@ def _settings(config: Any) -> dict[str, Any]:
     if settings.get("init_lora_weights") in _PLAIN_INITS:
         settings["init_lora_weights"] = True
     return settings
-
-
-def _is_a(value: object, kind: tuple[str, str]) -> bool:
-    """As `isinstance`, for a class given by its module and name. It imports nothing."""
-    return isinstance(value, getattr(sys.modules.get(kind[0]), kind[1], ()))

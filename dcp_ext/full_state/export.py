@@ -10,7 +10,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, closing, nullcontext, suppress
-from typing import NamedTuple
 
 import torch
 
@@ -27,13 +26,6 @@ from dcp_ext.full_state.assembly import Assembly, Checksums
 from dcp_ext.full_state.export_plan import PAGE_SIZE, Rounds, Span
 from dcp_ext.full_state.safetensors_files import PlannedFile, Replacement
 from dcp_ext.tensors.buffers import Bytes, as_bytes, checksum_of, empty_bytes
-
-
-class _Writers(NamedTuple):
-    """The ranks that can reach the destination."""
-
-    ranks: list[int]
-    share_files: bool  # They can write to one file together.
 
 
 class Export:
@@ -65,30 +57,31 @@ class Export:
         """Writes and commits rank 0's `replacement`. The other ranks call it with None."""
         self._replacement, files = replacement, replacement.files if replacement else {}
         with replacement.writing() if replacement else nullcontext(), ExitStack() as cleanup:
-            writers = self._find_writers(files, cleanup)
+            writers, share_files = self._find_writers(files, cleanup)
             rounds = self._assembly.plan(
                 {name: file.tensors for name, file in files.items()},
                 {name: file.header_size for name, file in files.items()},
-                writers.ranks,
-                one_writer_each=not writers.share_files,
+                writers,
+                one_writer_each=not share_files,
                 files_at_once=1 if self._reads_lazily else self._assembly.budget.threads,
             )
             own = [span for spans in rounds for span in spans if span.writer == self._ranks.rank]
             total = sum(span.written_size for span in own)
             with progress_bar("Saving", total, shown=self._shows_progress) as self._advance:
-                if writers.share_files:
+                if share_files:
                     self._patch(files, rounds)
                 else:
-                    self._stream(files, rounds, writers.ranks)
+                    self._stream(files, rounds, writers)
         if self._operation:
             note_sizes(self._operation, ((s.file, s.key, s.written_size) for s in own))
             self._operation.end_phase("write")
         self._ranks.broadcast(lambda: replacement.commit() if replacement else None)
 
-    def _find_writers(self, files: Collection[str], cleanup: ExitStack) -> _Writers:
-        """Finds the ranks that share rank 0's storage: they see a file that it has just made.
+    def _find_writers(self, files: Collection[str], cleanup: ExitStack) -> tuple[list[int], bool]:
+        """Returns the ranks that share rank 0's storage, and whether they can write one file.
 
-        The probes stay until `cleanup`, since a service may throttle an early removal.
+        They see a probe that it has just made. The probes stay until `cleanup`, since a service may
+        throttle an early removal.
         """
         group, directory, patchers = self._ranks, self._directory, list[Patcher]()
 
@@ -136,11 +129,11 @@ class Export:
         try:
             is_local, probes = group.broadcast(make_probe)
             if not probes:
-                return _Writers([0], is_local)
+                return [0], is_local
             ranks = group.gather(can_write, lambda able: [r for r, it in enumerate(able) if it])
             if isinstance(directory, RemoteDirectory) and group.rank == 0:
                 cleanup.callback(_sleep_until, time.monotonic() + directory.service.change_interval)
-            return _Writers(ranks or [0], is_local and group.gather(sign, all_have_signed))
+            return ranks or [0], is_local and group.gather(sign, all_have_signed)
         finally:
             sign()
 

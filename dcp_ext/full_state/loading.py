@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +16,14 @@ from dcp_ext.errors import CheckpointNotFoundError, StateMismatchError, StorageE
 from dcp_ext.format.catalog import Catalog
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.full_state.calls import FullCall, full_call
+from dcp_ext.full_state.from_pretrained import ModelLoad
 from dcp_ext.full_state.matching import Matching
-from dcp_ext.full_state.model_load import ModelLoad
 from dcp_ext.full_state.quantization import Codes, find_codes
 from dcp_ext.full_state.reading import Reading, SavedFiles
 from dcp_ext.full_state.saved_tensors import SavedTensor, SavedValues
 from dcp_ext.full_state.single_file import Configs
 from dcp_ext.planning.renaming import Rename, check_rename, saved_keys_by_name
-from dcp_ext.state.model import is_extra_state
+from dcp_ext.state.restorable import is_extra_state
 from dcp_ext.tensors.tree import KeyPath, LazyTensor, TensorStub, Tree, all_members, dotted, leaves
 
 _INITIAL_VALUES = "initial values"  # the name of their file in rank 0's memory
@@ -33,16 +34,6 @@ class IncompatibleKeys(NamedTuple):
 
     missing_keys: list[str]  # the state's, which the files lack or have in another size
     unexpected_keys: list[str]  # the files', which no rank has
-
-
-class _FullLoadOptions(NamedTuple):
-    """As the arguments of `load_full`."""
-
-    strict: bool
-    ignore_mismatched_sizes: bool
-    rename: Rename | None
-    allow_lossy_cast: bool
-    trust_pickle: bool
 
 
 class _Opened(NamedTuple):
@@ -130,26 +121,26 @@ def load_full(
     Returns:
         `missing_keys` and `unexpected_keys`, as from `Module.load_state_dict`, for all ranks.
     """
-    options = _FullLoadOptions(
-        strict, ignore_mismatched_sizes, rename, allow_lossy_cast, trust_pickle
-    )
+    options = strict, ignore_mismatched_sizes, rename, allow_lossy_cast, trust_pickle
     arguments = process_group, storage_options, audit, memory_limit, progress
     with full_call("load", path, *arguments) as call:
-        return _FullLoad(call, state, options).run()
+        return _FullLoad(call, state, *options).run()
 
 
+@dataclass
 class _FullLoad:
     """One rank's part in a `load_full`. Nothing changes until all ranks have matched their keys."""
 
-    _opened: _Opened
-    _matching: Matching
-    _model: ModelLoad | None
-    _gaps: dict[str, _Gap]
-
-    def __init__(self, call: FullCall, state: Any, options: _FullLoadOptions) -> None:
-        self._call, self._state, self._options = call, state, options
-        self._values = SavedValues()
-        self._ignored: set[int] = set()  # on rank 0: saved tensors that are not unexpected
+    _call: FullCall
+    _state: Any
+    _strict: bool
+    _ignore_mismatched_sizes: bool
+    _rename: Rename | None
+    _allow_lossy_cast: bool
+    _trust_pickle: bool
+    _values: SavedValues = field(default_factory=SavedValues)
+    _ignored: set[int] = field(default_factory=set)  # on rank 0: tensors that are not unexpected
+    _model: ModelLoad | None = None
 
     def run(self) -> IncompatibleKeys:
         ranks = self._call.ranks
@@ -164,12 +155,11 @@ class _FullLoad:
 
     def _open(self) -> _Opened:
         """Runs on rank 0, and lists the files' tensors, under a model's keys if it has rules."""
-        options, file = self._options, self._call.own_file
-        check_rename(options.rename)
-        file = file.with_name(file.weights_name())
+        check_rename(self._rename)
+        file = self._call.own_file.with_name(self._call.own_file.weights_name())
         catalog = identities = ties = None
         if file.kind == "pt":
-            tree, saved = self._values.describe(file.read(trust_pickle=options.trust_pickle))
+            tree, saved = self._values.describe(file.read(trust_pickle=self._trust_pickle))
         else:
             catalog = file.catalog()
             identities = file.identities(catalog.raw_files)
@@ -180,27 +170,27 @@ class _FullLoad:
             self._ignored = {each.number for each in saved if each.key.endswith("activation_scale")}
         self._model = ModelLoad.of(self._state)
         if self._model:
-            flat, are_equal = _flat_and_renamed(tree, options.rename), self._values.are_equal
+            flat, are_equal = _flat_and_renamed(tree, self._rename), self._values.are_equal
             tree, ties, ignored = self._model.translate(file.url, flat, configs, are_equal)
             self._ignored |= ignored
         return _Opened(tree, saved, file.url, file.name, configs, codes, ties, catalog, identities)
 
     def _match(self, opened: _Opened) -> _Needs:
         """Finds this rank's target for each saved value."""
-        self._opened, options, tree = opened, self._options, opened.tree
-        check_rename(options.rename)
-        is_translated = opened.ties is not None
-        if self._call.ranks.rank:
-            self._model = ModelLoad.of(self._state) if is_translated else None
+        self._opened: _Opened = opened
+        check_rename(self._rename)
+        tree, is_translated = opened.tree, opened.ties is not None
+        if self._call.ranks.rank and is_translated:
+            self._model = ModelLoad.of(self._state)
         if self._model:
             tree = self._model.for_own_keys(tree, opened.ties or {}, opened.configs)
         matching = self._matching = Matching(
             self._state,
             tree,
-            None if is_translated else options.rename,  # Rank 0 has applied it.
+            None if is_translated else self._rename,  # Rank 0 has applied it.
             opened.codes,
-            skips_other_sizes=options.ignore_mismatched_sizes,
-            checks_casts=not options.allow_lossy_cast,
+            skips_other_sizes=self._ignore_mismatched_sizes,
+            checks_casts=not self._allow_lossy_cast,
         )
         self._gaps = self._find_gaps()
         if self._model:
@@ -222,19 +212,16 @@ class _FullLoad:
         if model:
             missing = [k for k in missing if model.expects(k) or k in matching.of_other_size]
         lacking = [key for key in missing if not (key in optional or key in matching.of_other_size)]
-        if self._options.strict and lacking:
+        if self._strict and lacking:
             advice = matching.advice()
             if model and self._opened.configs.is_model:
                 advice += (
                     " To initialise what it lacks, as from_pretrained does, pass strict=False."
                 )
             raise StateMismatchError(f"{self._opened.url!r} lacks {some_of(lacking)}. {advice}")
-        return {
-            key: _Gap(
-                model.origin_of(key) if model else key, matching.stub_of(key), key in optional
-            )
-            for key in missing
-        }
+        origins = {key: model.origin_of(key) if model else key for key in missing}
+        stubs = matching.stubs
+        return {key: _Gap(origins[key], stubs.get(key), key in optional) for key in missing}
 
     def _sees_the_same(self) -> bool:
         """Whether this rank's safetensors are proven to be rank 0's.
@@ -289,7 +276,7 @@ class _FullLoad:
         opened = self._opened
         known = self._ignored.union(*(each.wanted | each.skipped for each in needs))
         unexpected = [each.key for each in opened.saved if each.number not in known]
-        if self._options.strict and unexpected and self._model and opened.configs.adapter:
+        if self._strict and unexpected and self._model and opened.configs.adapter:
             raise StateMismatchError(
                 f"The adapter in {opened.url!r} has {some_of(unexpected)}, which the model's "
                 "lacks. Build the model with PeftConfig.from_pretrained of that path."
@@ -307,7 +294,7 @@ class _FullLoad:
             )
             if any(gaps[key].is_optional for key in left):
                 problem += " Only plain LoRA can, without ensure_weight_tying or trainable tokens."
-            if self._options.strict:
+            if self._strict:
                 raise StateMismatchError(f"{problem} Pass strict=False, and set them yourself.")
             warn(f"{problem} If the model was on the meta device, set them yourself.")
         lazy = {k: LazyTensor(v.dtype, tuple(v.shape), v.cpu) for k, v in values.items()}
@@ -330,7 +317,7 @@ class _FullLoad:
                 if gap.origin in plan.fresh:
                     self._matching.bind_missing(key, plan.fresh[gap.origin])
             saved, targets = [*opened.saved, *plan.fresh.values()], self._matching.targets
-            return reading.plan(saved, targets, checks_casts=not self._options.allow_lossy_cast)
+            return reading.plan(saved, targets, checks_casts=not self._allow_lossy_cast)
 
         assignment = call.ranks.scatter(plan_reads, reading.assign)
         operation.end_phase("plan")
@@ -355,7 +342,7 @@ class _FullLoad:
             with failure.deferring():  # The next may be a collective.
                 step()
         failure.raise_if_any()
-        if self._options.strict and plan.result.unexpected_keys and self._call.ranks.rank == 0:
+        if self._strict and plan.result.unexpected_keys and self._call.ranks.rank == 0:
             unread = some_of(plan.result.unexpected_keys)
             warn(f"{self._opened.url!r} has tensors that were not loaded: {unread}.")
 

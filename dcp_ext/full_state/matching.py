@@ -13,17 +13,12 @@ from dcp_ext.compat.internals import global_shape
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.full_state import quantization
 from dcp_ext.full_state.saved_tensors import ConvertedTensor, SavedTensor, sources_of
-from dcp_ext.full_state.statefuls import (
-    StateDicts,
-    is_notes,
-    is_stateful,
-    load_state_dict,
-    parameters_of,
-)
+from dcp_ext.full_state.statefuls import StateDicts, is_notes, is_stateful, load_state_dict
+from dcp_ext.planning.containers import refill
 from dcp_ext.planning.renaming import Rename, renamed, saved_keys_by_name, suggest_rename
 from dcp_ext.state.optimizer import is_optimizer_state
 from dcp_ext.state.restorable import refuse_unrestorable
-from dcp_ext.state.stages import settings_of
+from dcp_ext.state.stages import parameters_in, settings_of
 from dcp_ext.tensors.boxes import Box
 from dcp_ext.tensors.casts import describe_cast, is_possible
 from dcp_ext.tensors.pieces import TensorPiece, reoriented
@@ -80,7 +75,7 @@ class Matching:
         self._codes, self._skips_other_sizes = codes, skips_other_sizes
         self._checks_casts = checks_casts
         self._dequantized: set[object] = set()
-        self._stubs: dict[str, TensorStub] = {}  # of the unmatched tensors
+        self.stubs: dict[str, TensorStub] = {}  # of the unmatched tensors
         # By the saved tensor's number.
         self.targets: dict[int, list[KeyedShard]] = defaultdict(list)
         self.steps: list[Callable[[], object]] = []  # to run once the tensors have arrived
@@ -105,10 +100,6 @@ class Matching:
             for key, shards in self._unmatched.items()
             if shards is None or any(identity_of(shard.tensor) not in loaded for shard in shards)
         ]
-
-    def stub_of(self, key: str) -> TensorStub | None:
-        """Returns the dtype and shape of a missing key, if it is a tensor's."""
-        return self._stubs.get(key)
 
     def bind_missing(self, key: str, saved: SavedTensor) -> None:
         """Has a missing key filled from `saved` after all."""
@@ -136,7 +127,7 @@ class Matching:
         if is_stateful(target):
             state_dict = self._state_dicts.of(target)
             if isinstance(target, Optimizer) and is_optimizer_state(saved):
-                filled = self._fill_optimizer(state_dict, saved, path, parameters_of(target))
+                filled = self._fill_optimizer(state_dict, saved, path, target.param_groups)
             elif _share_no_key(state_dict, saved):  # It would be handed another object's state.
                 filled = self._fill_container(state_dict, saved, path)
             else:
@@ -154,7 +145,7 @@ class Matching:
         if saved is not ABSENT:
             whole = self._whole(saved, path)
             if type(target) is dict and isinstance(whole, Mapping):
-                self.steps.append(functools.partial(_replace_content, target, whole))
+                self.steps.append(functools.partial(refill, target, whole))
                 return target
             return whole
         if isinstance(target, Mapping):
@@ -180,13 +171,10 @@ class Matching:
                 self.steps.append(functools.partial(operator.setitem, target, key, filled[key]))
         return rebuilt(target, filled) if isinstance(target, tuple) else target
 
-    def _fill_optimizer(
-        self, target: Any, saved: Any, path: KeyPath, parameters: list[torch.Tensor]
-    ) -> Any:
-        """Fills an optimizer's state dict, with state for the parameters that the file names."""
+    def _fill_optimizer(self, target: Any, saved: Any, path: KeyPath, live: list[Any]) -> Any:
+        """Fills an optimizer's state dict. `live` has its groups, for state that it lacks."""
         pairs = pair_parameters(dotted(path), target, saved)
-        listed = [each for group in target["param_groups"] for each in group["params"]]
-        by_id = dict(zip(listed, parameters, strict=False))
+        by_id = dict(zip(parameters_in(target["param_groups"]), parameters_in(live), strict=False))
         state: dict[Any, dict[str, Any]] = {}
         for each, saved_as in pairs.items():
             found = saved["state"].get(saved_as, saved["state"].get(str(saved_as)))
@@ -202,15 +190,13 @@ class Matching:
                     state[each][name] = self._bind(tensor, value, inner)
                 else:
                     state[each][name] = self._whole(value, inner)
-        of_parameters = {str(each) for group in saved["param_groups"] for each in group["params"]}
+        of_parameters = set(map(str, parameters_in(saved["param_groups"])))
         for key, value in saved["state"].items():
             if str(key) not in of_parameters:  # Some optimizers keep state of no parameter there.
                 state[key] = self._whole(value, (*path, "state", key))
         groups = [
-            {**group, **self._whole(settings_of(saved_group), (*path, "param_groups"))}
-            for group, saved_group in zip(
-                target["param_groups"], saved["param_groups"], strict=True
-            )
+            {**own, **self._whole(settings_of(stored), (*path, "param_groups"))}
+            for own, stored in zip(target["param_groups"], saved["param_groups"], strict=True)
         ]
         filled = {"state": state, "param_groups": groups}
         for key in [key for key in target if key not in filled]:
@@ -222,16 +208,13 @@ class Matching:
         """Checks that `saved` fits a tensor, and makes this rank's shards of it targets."""
         key = dotted(path)
         shards, shape = dense_shards(key, target), tuple(global_shape(target))
-        if (
-            self._skips_other_sizes
-            and isinstance(saved, SavedTensor | ConvertedTensor)
-            and shape != saved.shape
-        ):
+        is_stub = isinstance(saved, SavedTensor | ConvertedTensor)
+        if is_stub and self._skips_other_sizes and shape != saved.shape:
             self.of_other_size[key] = sources_of(saved)
             saved = ABSENT
         if saved is ABSENT:
-            self._unmatched[key], self._stubs[key] = shards, TensorStub(target.dtype, shape)
-        elif not isinstance(saved, SavedTensor | ConvertedTensor):
+            self._unmatched[key], self.stubs[key] = shards, TensorStub(target.dtype, shape)
+        elif not is_stub:
             raise StateMismatchError(
                 f"{key!r} is a dense tensor, but it was saved as a {type(saved).__name__}."
             )
@@ -286,19 +269,18 @@ class Matching:
             return self._new_tensors[each.number]
 
         self.has_found_any = True
-        return mapped(saved, new_tensor, is_saved, path)
+        return mapped(saved, new_tensor, _is_saved, path)
 
 
 def _as_saved(shard: Shard, piece: TensorPiece) -> Shard | None:
     """Returns what of `shard` lies in the source of `piece`, as a shard of its other side."""
     if (part := piece.from_within(shard.box)) is None:
         return None
-    return Shard(
-        part.box, reoriented(part.source.relative_to(shard.box).of(shard.tensor), part.dims)
-    )
+    values = part.source.relative_to(shard.box).of(shard.tensor)
+    return Shard(part.box, reoriented(values, part.dims))
 
 
-def is_saved(value: object) -> bool:
+def _is_saved(value: object) -> bool:
     return isinstance(value, SavedTensor)
 
 
@@ -317,11 +299,6 @@ def _new_state(parameter: torch.Tensor, name: str, saved: SavedTensor) -> torch.
         state = torch.zeros_like(parameter, dtype=saved.dtype, requires_grad=False)
         return declared_like(state, parameter)
     return None
-
-
-def _replace_content(target: dict[Any, Any], content: Mapping[Any, Any]) -> None:
-    target.clear()
-    target.update(content)
 
 
 class SavedKeys:

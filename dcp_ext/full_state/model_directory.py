@@ -24,8 +24,7 @@ from dcp_ext.fs.directory import Directory
 from dcp_ext.full_state.export_plan import Distributed
 from dcp_ext.full_state.from_pretrained import LoadRules
 from dcp_ext.full_state.safetensors_files import Replacement
-from dcp_ext.state.description import Description
-from dcp_ext.state.pretrained import ADAPTER_CONFIG, CONFIG
+from dcp_ext.state.pretrained import ADAPTER_CONFIG, CONFIG, Description
 from dcp_ext.tensors.buffers import checksum_of
 from dcp_ext.tensors.views import DTYPE_NAMES
 

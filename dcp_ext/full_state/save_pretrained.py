@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.format import names
@@ -167,18 +166,9 @@ class SaveRules(Pretrained):
         if self.library == "peft":
             config.inference_mode = True
             if config.task_type is None:
-                base = Pretrained(self.model.get_base_model()).model_class
+                base = self.base.model_class
                 origin = {"base_model_class": base.__name__, "parent_library": base.__module__}
         config.save_pretrained(folder, auto_mapping_dict=origin)
-
-
-def dtypes_within(module: nn.Module, dtype: torch.dtype, prefix: str) -> dict[str, torch.dtype]:
-    """Returns what `from_pretrained(dtype=)` gives the keys of each model within `module`."""
-    return {
-        prefix + inner + key: each
-        for inner, rules in SaveRules.within(module)
-        for key, each in rules.dtypes(dtype).items()
-    }
 
 
 def _parts_of(config: Any) -> list[Any]:

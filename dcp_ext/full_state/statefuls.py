@@ -11,9 +11,10 @@ from dcp_ext.distributed.collective import FirstFailure
 from dcp_ext.state.model import ModelState
 from dcp_ext.state.notes import NOTES
 from dcp_ext.state.restorable import refuse_stand_ins_in
+from dcp_ext.state.stages import parameters_in
 from dcp_ext.state.state_tree import held_by, load_into
 from dcp_ext.state.train_state import TrainState, listed
-from dcp_ext.tensors.tree import KeyPath, dotted, mapped, members_if, reduce_tree, with_versions
+from dcp_ext.tensors.tree import KeyPath, dotted, mapped, with_versions
 
 
 def is_stateful(value: object) -> bool:
@@ -64,22 +65,10 @@ def is_notes(key: object, value: object) -> bool:
     return key == NOTES and isinstance(value, str)
 
 
-def without_notes(state: Any) -> Any:
-    return reduce_tree(
-        state,
-        lambda _, value: value,
-        lambda _, members: {key: each for key, each in members.items() if not is_notes(key, each)},
-        members_if(lambda value: isinstance(value, dict)),
-    )
-
-
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _state_dict(stateful: Stateful) -> Any:
     """Returns the state dict of any object but a model, in the form that plain torch saves."""
-    if isinstance(stateful, Optimizer) and any(map(_is_fsdp1s, parameters_of(stateful))):
+    groups = stateful.param_groups if isinstance(stateful, Optimizer) else []
+    if any(map(_is_fsdp1s, parameters_in(groups))):
         raise ValueError(
             "The optimizer of a FullyShardedDataParallel model holds flat shards, which only the "
             "model can name. Pass TrainState(model, optimizer), or its state_dict()['optimizer']."

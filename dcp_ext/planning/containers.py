@@ -122,7 +122,7 @@ class Conformer:
                 key: self._register(Slot(old, key), _below(path, new, key), member)
                 for key, member in children(new)
             }
-            targets.pending.append(functools.partial(_refill, old, members))
+            targets.pending.append(functools.partial(refill, old, members))
         else:
             new = self._register(slot, path, new)
             targets.pending.append(functools.partial(operator.setitem, *slot, new))
@@ -173,7 +173,8 @@ def _can_rebuild(slot: Slot, saved: Saved) -> bool:
     )
 
 
-def _refill(container: Any, members: dict[Any, Any]) -> None:
+def refill(container: Any, members: Mapping[Any, Any]) -> None:
+    """Replaces what a list or a dict holds, for all who refer to it."""
     container.clear()
     if isinstance(container, list):
         container += members.values()

@@ -22,7 +22,7 @@ from dcp_ext.save.process import WriterProcess
 from dcp_ext.save.rank_files import RankItems, RankOutput
 from dcp_ext.save.slab import Slab
 from dcp_ext.save.staging import Copier, SlabNeeds, TensorCopy, copy_now
-from dcp_ext.state.stepped import stepped_storages, storage_id
+from dcp_ext.state.train_state import stepped_storages, storage_id
 from dcp_ext.tensors.tree import KeyPath
 from dcp_ext.threads import RECHECK, Flag
 

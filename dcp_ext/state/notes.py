@@ -11,7 +11,7 @@ import torch
 
 from dcp_ext.compat.internals import is_whole_tensor
 from dcp_ext.errors import CorruptCheckpointError, UnsupportedFormatError
-from dcp_ext.state.description import Description
+from dcp_ext.state.pretrained import Description
 from dcp_ext.state.restorable import is_extra_state
 from dcp_ext.tensors.tree import KeyPath, dotted, leaves, members_if, value_at
 from dcp_ext.tensors.views import is_dense

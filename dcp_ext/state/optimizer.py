@@ -37,7 +37,7 @@ from dcp_ext.state.stages import (
     settings_of,
 )
 from dcp_ext.tensors.buffers import checksum_of
-from dcp_ext.tensors.shards import declared_like
+from dcp_ext.tensors.shards import declared_like, dense_parts
 from dcp_ext.tensors.tree import dotted, leaves, mapped
 from dcp_ext.tensors.views import is_dense
 
@@ -428,8 +428,6 @@ def is_blank(state: Mapping[str, Any]) -> bool:
 
 def _has_values(tensor: torch.Tensor) -> bool:
     """Whether any element is not zero. For a DTensor, all ranks of its mesh must ask."""
-    if isinstance(tensor, ShardedTensor):
-        return any(shard.tensor.any() for shard in tensor.local_shards())
     if isinstance(tensor, DTensor):
         mesh = tensor.device_mesh
         # With CPU offload the shard is on the host, for which the mesh may have no backend.
@@ -437,7 +435,7 @@ def _has_values(tensor: torch.Tensor) -> bool:
         for group in mesh.get_all_groups():
             torch.distributed.all_reduce(found, group=group)
         return bool(found)
-    return bool(tensor.any())
+    return any(part.any() for part in dense_parts(tensor))
 
 
 def _cloned(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,20 +1,22 @@
-"""Recognises the models of transformers, PEFT and diffusers, and uses their private names.
+"""Recognises and describes models of transformers, PEFT and diffusers, by their private names.
 
 These libraries are optional. If the user has such a model, they have imported its library.
 """
 
 import copy
+import dataclasses
 import functools
 import json
 import re
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
+import msgspec
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
@@ -38,16 +40,13 @@ _BASE_CLASSES: dict[Library, tuple[str, str]] = {
 }
 
 
+def is_a(value: object, kind: tuple[str, str]) -> bool:
+    """As `isinstance`, for a class given by its module and name. It imports nothing."""
+    return isinstance(value, getattr(sys.modules.get(kind[0]), kind[1], ()))
+
+
 def library_of(module: object) -> Library | None:
-    for library, (path, name) in _BASE_CLASSES.items():
-        if isinstance(module, getattr(sys.modules.get(path), name, ())):
-            return library
-    return None
-
-
-def release_of(version: str) -> tuple[int, ...]:
-    """Returns the major and minor numbers of a library's version."""
-    return tuple(map(int, version.split(".")[:2]))
+    return next((library for library, kind in _BASE_CLASSES.items() if is_a(module, kind)), None)
 
 
 class Pretrained:
@@ -71,13 +70,19 @@ class Pretrained:
         return None
 
     @classmethod
-    def within(cls: type[_P], state: nn.Module) -> Iterator[tuple[str, _P]]:
-        """Yields each outermost model in `state`, or base of adapters, with its keys' prefix."""
-        found: tuple[str, ...] = ()
-        for prefix, module in modules_by_prefix(state):
-            if library_of(module) in ("transformers", "diffusers") and not prefix.startswith(found):
-                found += (prefix,)
-                yield prefix, cls(module)
+    def dtypes_in(cls, state: nn.Module, dtype: torch.dtype, prefix: str) -> dict[str, torch.dtype]:
+        """Returns the `dtypes` of each outermost model in `state`, or base of adapters."""
+        found, dtypes = tuple[str, ...](), dict[str, torch.dtype]()
+        for at, module in modules_by_prefix(state):
+            if library_of(module) in ("transformers", "diffusers") and not at.startswith(found):
+                found += (at,)
+                dtypes |= {prefix + at + key: to for key, to in cls(module).dtypes(dtype).items()}
+        return dtypes
+
+    @property
+    def base(self) -> "Pretrained":
+        """The model that a `PeftModel` adapts, or else this one."""
+        return Pretrained(self.model.get_base_model()) if self.library == "peft" else self
 
     @property
     def adapter_config(self) -> Any:
@@ -148,19 +153,6 @@ class Pretrained:
             self.model.generation_config = self.model.generation_config.from_dict(json.loads(saved))
 
 
-def built_from_text(model_class: Any, config: str) -> Any:
-    """Builds a transformers model from its config's JSON, without any kernel that this names."""
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, CONFIG)).write_text(config, encoding="utf-8")
-        stored, used = (model_class.config_class.from_json_file(file) for _ in range(2))
-    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    model = model_class._from_config(used, **plain)
-    # The rules build the model again from this one. Neither field is written to a file.
-    stored._attn_implementation = stored._experts_implementation = "eager"
-    model.config = stored  # Building has changed the other.
-    return model
-
-
 def initialised_buffer(key: str, lineage: list[nn.Module]) -> torch.Tensor | None:
     """Returns a buffer as transformers' `_init_weights` computes it on a stand-in, if it can."""
     owner: Any = next((each for each in reversed(lineage) if hasattr(each, "_init_weights")), None)
@@ -209,3 +201,98 @@ def naming_the_rule(advice: str) -> Iterator[None]:
             f"{type(rule['op']).__name__}, which cannot be done by cutting, joining and "
             f"transposing these tensors ({error}). {advice}"
         ) from error
+
+
+class Description(msgspec.Struct, omit_defaults=True):
+    """What a step records of its model, so that it can be exported. The configs are JSON texts."""
+
+    classes: list[str]  # the model's, and then its base classes
+    config: str
+    generation_config: str | None = None
+    adapter_config: str | None = None
+    is_peft_model: bool = False  # Otherwise any adapter came by `add_adapter`.
+    adapter_names: list[str] = []
+
+    @staticmethod
+    def of(parts: Sequence[nn.Module]) -> "Description | None":
+        """Describes a transformers model. None for others, and if a config is not JSON."""
+        outer = Pretrained.of(parts[0])
+        if outer is None or (model := outer.base).library != "transformers":
+            return None
+        with suppress(TypeError, ValueError):
+            classes = [each.__name__ for each in model.model_class.__mro__]
+            config = model.model.config.to_json_string()
+            described = Description(classes[: classes.index("PreTrainedModel")], config)
+            if model.model.can_generate():
+                to_json = model.model.generation_config.to_json_string
+                described.generation_config = to_json(keys_to_pop=["compile_config"])
+            if adapter := outer.adapter_config:
+                # Sets have another order on each rank.
+                described.adapter_config = json.dumps(adapter.to_dict(), default=sorted)
+                described.is_peft_model = outer.library == "peft"
+                described.adapter_names = list(outer.model.peft_config)
+            return described
+        return None
+
+    @staticmethod
+    def of_files(files: Mapping[str, bytes]) -> "Description | None":
+        """Describes a model by its directory's configs. None if they name no class."""
+        if not (classes := json.loads(files[CONFIG]).get("architectures")):
+            return None
+        generation = files.get(GENERATION_CONFIG, b"").decode() or None
+        return Description(classes, files[CONFIG].decode(), generation)
+
+    def on_meta(self) -> Any:
+        """Builds the model without values. None if no class of transformers itself fits.
+
+        Nothing that the configs name is imported: no remote code, no kernel, and no Megatron.
+        """
+        import transformers
+
+        kind = json.loads(self.config).get("model_type")
+        for name in self.classes:
+            found: Any = getattr(transformers, name, None)
+            is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+            if is_model and getattr(found.config_class, "model_type", None) == kind:
+                with torch.device("meta"):
+                    return self._with_adapter(self._built(found))
+        return None
+
+    def _built(self, model_class: Any) -> Any:
+        """Builds the model from its config's JSON, without any kernel that this names."""
+        with tempfile.TemporaryDirectory() as folder:
+            (file := Path(folder, CONFIG)).write_text(self.config, encoding="utf-8")
+            stored, used = (model_class.config_class.from_json_file(file) for _ in range(2))
+        plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        model = model_class._from_config(used, **plain)
+        # The rules build the model again from this one. Neither field is written to a file.
+        stored._attn_implementation = stored._experts_implementation = "eager"
+        model.config = stored  # Building has changed the other.
+        if self.generation_config and model.can_generate():
+            generation = json.loads(self.generation_config)
+            model.generation_config = model.generation_config.from_dict(generation)
+        return model
+
+    def _with_adapter(self, model: Any) -> Any:
+        """Adds the described adapter's layers to `model`, if it had one."""
+        if self.adapter_config is None:
+            return model
+        from peft import PeftConfig, get_peft_model
+
+        if len(self.adapter_names) > 1:
+            raise StateMismatchError(
+                f"The model has the adapters {self.adapter_names}, and a directory gets only one. "
+                "Restore the step, and call the model's save_pretrained."
+            )
+        stored = PeftConfig.from_peft_type(**json.loads(self.adapter_config))
+        # Only the layers matter, so those options go that would import code or compute values.
+        harmless = {"megatron_config": None, "init_lora_weights": True}
+        config = dataclasses.replace(stored)
+        vars(config).update({key: harmless[key] for key in harmless.keys() & vars(config)})
+        [name], model.name_or_path = self.adapter_names, stored.base_model_name_or_path
+        if self.is_peft_model:
+            model = get_peft_model(model, config, name)
+        else:
+            model.add_adapter(config, name)
+        model.peft_config[name] = stored
+        return model

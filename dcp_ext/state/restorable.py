@@ -87,10 +87,10 @@ def is_extra_state(name: object) -> bool:
     return str(name).rpartition(".")[2] == "_extra_state"
 
 
-def live_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+def live_tensors(model: nn.Module, *, recurse: bool = True) -> dict[str, torch.Tensor]:
     """Returns its parameters and buffers, under every name that they have."""
-    parameters = model.named_parameters(remove_duplicate=False)
-    return dict(chain(parameters, model.named_buffers(remove_duplicate=False)))
+    parameters = model.named_parameters(recurse=recurse, remove_duplicate=False)
+    return dict(chain(parameters, model.named_buffers(recurse=recurse, remove_duplicate=False)))
 
 
 def _names_in(state_dict: Any, model: nn.Module) -> set[str]:

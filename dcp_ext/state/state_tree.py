@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
 from dcp_ext.compat.internals import is_declared_shard
+from dcp_ext.planning.containers import refill
 from dcp_ext.planning.saved_tree import Adapter
 from dcp_ext.state.model import state_dict_of
 from dcp_ext.state.restorable import (
@@ -139,15 +140,10 @@ def put_back(state: MutableMapping[Any, Any], loaded: Mapping[Any, Any]) -> None
 def containers_kept_on_failure(state: Any) -> Iterator[None]:
     """Restores lists and dicts after a failed load, since an earlier step's may be shorter."""
     nodes = walk(state, members_if(lambda value: isinstance(value, (dict, list))))
-    before = [(container, container.copy()) for _, container, is_leaf in nodes if not is_leaf]
+    before = [(each, dict(children(each))) for _, each, is_leaf in nodes if not is_leaf]
     try:
         yield
     except BaseException:
         for container, content in before:
-            container.clear()
-            if isinstance(container, list):
-                container.extend(content)
-            else:
-                for key, value in content.items():
-                    container[key] = value
+            refill(container, content)
         raise

@@ -19,7 +19,7 @@ from dcp_ext.state.model import ModelState
 from dcp_ext.state.notes import NOTES
 from dcp_ext.state.optimizer import Optimizers, is_optimizer_state
 from dcp_ext.state.restorable import is_extra_state, refuse_unrestorable
-from dcp_ext.state.stages import RESPLIT, STAGES
+from dcp_ext.state.stages import RESPLIT, STAGES, parameters_in
 from dcp_ext.state.state_tree import held_by
 from dcp_ext.tensors.shards import is_parameter
 from dcp_ext.tensors.tree import KeyPath, children, holds, leaves, members_if, value_at, versions_of
@@ -112,7 +112,7 @@ class TrainStateTargets(Adapter):
         names = {*self.optimizers.handles, *_names_in(stage)}
         target["optimizer"]["state"] = {
             key: saved.target(like.get("state", {}).get(key), choose, borrow=borrow)
-            for key, saved in _states_in(stage, like.get("state"))
+            for key, saved in _members(optimizer.get("state"), like.get("state"))
             if key not in names
         }
         return target
@@ -121,7 +121,8 @@ class TrainStateTargets(Adapter):
         """Makes targets for each parameter's optimizer state. Raises if some would be dropped."""
         assert self.optimizers
         handles, ties, targets = self.optimizers.handles, self.optimizers.names.ties, {}
-        found = {name: (s, saved) for s in stages[::-1] for name, saved in _states_in(s, live)}
+        states = ((stage, stage.get("optimizer", "state")) for stage in stages[::-1])
+        found = {name: (stage, saved) for stage, of in states for name, saved in _members(of, live)}
         if lacking := handles.keys() - found.keys():
             found |= {name: found[first] for name, first in _tied(lacking, found, stages)}
         for name in handles:
@@ -218,10 +219,6 @@ def _tied(
         for name in names & saved.keys():
             if first := firsts.get(addresses(saved[name].key)):
                 yield name, first
-
-
-def _states_in(stage: Saved, like: Any) -> list[tuple[Any, Saved]]:
-    return _members(stage.get("optimizer", "state"), like)
 
 
 def _is_split(stages: Sequence[Saved]) -> bool:
@@ -336,21 +333,17 @@ def _lacking_state(
     optimizer: Optimizer, live: Mapping[str, Any], saved: Saved, path: KeyPath
 ) -> Replacements:
     """Yields targets for the saved state of each parameter that has not been stepped yet."""
-    numbers = (number for group in live["param_groups"] for number in group["params"])
-    in_order = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    parameters = dict(zip(numbers, in_order, strict=False))
-    lacking = {
-        number: member.target(None, functools.partial(_like_parameter, member, parameters[number]))
-        for number, member in _members(saved.get("state"), parameters)
-        if number in parameters and not live["state"].get(number) and not member.is_renamed
-    }
+    numbers, in_order = parameters_in(live["param_groups"]), parameters_in(optimizer.param_groups)
+    parameters, stepped, lacking = dict(zip(numbers, in_order, strict=False)), {}, {}
+    for number, member in _members(saved.get("state"), parameters):
+        if (state := live["state"].get(number)) and not member.is_renamed:
+            stepped[number] = member, state
+        elif number in parameters and not member.is_renamed:
+            choose = functools.partial(_like_parameter, member, parameters[number])
+            lacking[number] = member.target(None, choose)
     if lacking:
-        stepped = {
-            number: member.target(live["state"][number], _must_fit)
-            for number, member in _members(saved.get("state"), parameters)
-            if live["state"].get(number) and not member.is_renamed
-        }
-        yield (*path, "state"), stepped | lacking
+        fitted = {key: member.target(state, _must_fit) for key, (member, state) in stepped.items()}
+        yield (*path, "state"), fitted | lacking
 
 
 def _members(saved: Saved | None, like: Any) -> list[tuple[Any, Saved]]:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,15 +10,15 @@ from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
+from dcp_ext.compat.internals import runs_step_hooks
 from dcp_ext.distributed.collective import whole_job
 from dcp_ext.errors import StateMismatchError, warn
 from dcp_ext.pauses import autograd_paused
-from dcp_ext.state.description import Description, base_of
 from dcp_ext.state.export_casts import cast_to_host, check_export_dtype
 from dcp_ext.state.model import ModelState
 from dcp_ext.state.notes import NOTES, Notes, count_entries, restore_strides, unusual_strides
 from dcp_ext.state.optimizer import Optimizers, is_blank
-from dcp_ext.state.pretrained import Pretrained
+from dcp_ext.state.pretrained import Description, Pretrained
 from dcp_ext.state.restorable import refuse_unrestorable
 from dcp_ext.state.stages import (
     RESPLIT,
@@ -30,8 +30,11 @@ from dcp_ext.state.stages import (
     warn_of_other_scheduler,
     with_counters,
 )
+from dcp_ext.state.state_tree import statefuls
 from dcp_ext.state.targets import TrainStateTargets
 from dcp_ext.state.unsaved import buffer_fingerprints, fingerprint, mend_unsaved_buffers
+from dcp_ext.tensors.shards import dense_parts
+from dcp_ext.tensors.tree import leaves
 
 
 class TrainState(Stateful):
@@ -150,7 +153,7 @@ class TrainState(Stateful):
         buffers = {k: v for each in notes[::-1] for k, v in each.buffers.items() if are_loaded}
         mend_unsaved_buffers(model.parts, buffers)
         if notes[0].model and (pretrained := Pretrained.of(model.parts[0])):
-            base_of(pretrained).adopt_generation_config(notes[0].model.generation_config)
+            pretrained.base.adopt_generation_config(notes[0].model.generation_config)
         if self._trainable_only and notes[0].base:
             self._trained |= state_dict["model"].keys()
             _warn_of_other_base(model, state_dict, notes[0].base)
@@ -159,12 +162,8 @@ class TrainState(Stateful):
     def _pretrained_dtypes(self) -> dict[str, torch.dtype]:
         """What `from_pretrained(dtype=)` would give each key. Asking that builds the model."""
         assert self.dtype
-        return {
-            prefix + key: dtype
-            for part in listed(self.model)
-            for prefix, pretrained in Pretrained.within(part)
-            for key, dtype in pretrained.dtypes(self.dtype).items()
-        }
+        by_part = (Pretrained.dtypes_in(part, self.dtype, "") for part in listed(self.model))
+        return {key: dtype for dtypes in by_part for key, dtype in dtypes.items()}
 
     def _live(self) -> tuple[ModelState, Optimizers | None]:
         model, optimizers = ModelState(listed(self.model)), listed(self.optimizer)
@@ -285,3 +284,21 @@ def _check_complete(optimizer: Mapping[str, Any], notes: Notes) -> None:
                 "with LocalityLoadPlanner and without rename, or give the optimizer the class, the "
                 "options and the trainable parameters that it had."
             )
+
+
+def storage_id(tensor: torch.Tensor) -> Hashable:
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+def stepped_storages(state: Mapping[str, Any]) -> set[Hashable]:
+    """Returns the storages that, as a rule, nothing but an optimizer's step changes.
+
+    Those are of the trainable parameters in each `TrainState`'s optimizers, and of their state. A
+    schedule-free optimizer is left out, because its `train` and `eval` change the weights too.
+    """
+    train_states = (each for _, each in statefuls(state) if isinstance(each, TrainState))
+    stepped = []
+    for optimizer in (each for owner in train_states for each in listed(owner.optimizer)):
+        if runs_step_hooks(optimizer) and not hasattr(optimizer, "train"):
+            stepped += [[each, optimizer.state.get(each)] for each in _trainable(optimizer)]
+    return {storage_id(part) for _, value in leaves(stepped) for part in dense_parts(value)}

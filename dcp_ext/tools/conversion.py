@@ -33,7 +33,6 @@ from dcp_ext.format.safetensors_header import can_hold
 from dcp_ext.format.tree_spec import attach_tree_specs, encode_tree_spec, encoded_tree_spec
 from dcp_ext.fs.directory import Directory
 from dcp_ext.fs.locations import Locations, PathLike
-from dcp_ext.full_state import torch_file
 from dcp_ext.full_state.model_directory import ModelFiles, adapted_config, assets_in, plan_directory
 from dcp_ext.full_state.safetensors_files import Replacement, files_of
 from dcp_ext.full_state.single_file import SingleFile
@@ -171,7 +170,7 @@ class Converter:
             ready = {each: _counted(self._cast(key, each), advance) for each, key in keys.items()}
             members = [(typed_path, ready[values[key]]) for key, typed_path in typed_paths.items()]
             tree = nested([*members, *self._chosen(self._contents.empty_mappings)])
-            torch_file.write(file.directory, file.name, tree)
+            file.write_torch_file(tree)
         return self._result(file, [file.name], self._typed_paths, typed_paths)
 
     def to_safetensors(

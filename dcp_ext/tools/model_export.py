@@ -12,11 +12,10 @@ from dcp_ext.format import names
 from dcp_ext.fs.directory import Directory
 from dcp_ext.full_state.export_plan import Distributed
 from dcp_ext.full_state.model_directory import ModelFiles, adapted_config
-from dcp_ext.full_state.save_pretrained import SaveRules, dtypes_within
-from dcp_ext.state.description import Description
+from dcp_ext.full_state.save_pretrained import SaveRules
 from dcp_ext.state.export_casts import first_float_dtype
 from dcp_ext.state.notes import NOTES, Notes
-from dcp_ext.state.pretrained import CONFIG, GENERATION_CONFIG
+from dcp_ext.state.pretrained import CONFIG, GENERATION_CONFIG, Description
 from dcp_ext.tools.contents import Contents, LazyObject
 from dcp_ext.tools.lazy_export import LazyShards
 
@@ -63,7 +62,7 @@ def model_dtypes(
     dtypes: dict[str, torch.dtype] = {}
     for prefix, described in models.items():
         if described and (rules := rules_of(described)):
-            dtypes |= dtypes_within(rules.model, dtype, prefix)
+            dtypes |= SaveRules.dtypes_in(rules.model, dtype, prefix)
     return dtypes
 
 
