@@ -40,7 +40,6 @@ class RunOptions(CheckpointerOptions, total=False):
     on_commit: Callable[[StepReport], object] | None
     background_type: Literal["thread", "process"]
     snapshot: Literal["blocking", "overlapped"]
-    group: dist.ProcessGroup | None
     coordination_group: dist.ProcessGroup | None
 
 

@@ -181,6 +181,14 @@ def resumes_from_every_step(folder, variant):
         assert outcome(trainer) == outcome(reference)
 
 
+def overlaps_its_snapshots(folder):
+    settings = BEST | {"kind": Scored, "options": {"snapshot": "overlapped", "max_deltas": 2}}
+    stop_at(3, folder / "run", **settings)
+    trainer, _ = attached(folder / "run", **settings)
+    trainer.train()
+    assert outcome(trainer) == unbroken(folder, kind=Scored, **BEST)
+
+
 def goes_on_when_max_steps_is_raised(folder):
     settings = {"save_strategy": "epoch", "lr_scheduler_type": "constant", "logging_steps": 1}
     for steps in (2, 3, 5):

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from tests.cli.support import run
-from tests.remote.servers import s3
 from tests.support import warns
 from tests.trainers.launch import run_job
 
@@ -37,6 +36,7 @@ def test_a_job_that_is_stopped_at_every_step_ends_as_an_unbroken_one(tmp_path, v
         "keeps_and_loads_the_best_step",
         "stops_early_as_an_unbroken_job",
         "options_win",
+        "overlaps_its_snapshots",
         "resumes_from_a_named_step",
         "runs_hooks_of_subclasses_and_callbacks",
         "outlasts_a_signal_to_its_workers",
@@ -57,15 +57,13 @@ def test_the_trainers_own_folders_are_taken_over_and_never_deleted(tmp_path, roo
     run_trainer("takes_over_the_trainers_folders", tmp_path, root)
 
 
-def test_a_run_on_s3_goes_from_2_ranks_to_4_and_its_best_step_is_exported(tmp_path):
-    (home := tmp_path / "s3").mkdir()
-    with s3(home) as bucket:
-        place = bucket / "run"
-        first = run_trainer("train_on_storage", tmp_path / "first", place, 2, 3, ranks=2)
-        with warns("RNG state for 2 of these 4 ranks", "lowest saving rank"):
-            second = run_trainer("train_on_storage", tmp_path / "second", place, 1, 6, ranks=4)
-        options = [f"--storage-option={k}={json.dumps(v)}" for k, v in place.options.items()]
-        run("convert", place.url, tmp_path / "best", "--format=hf", "--step=best", *options)
+def test_a_run_on_s3_goes_from_2_ranks_to_4_and_its_best_step_is_exported(tmp_path, services):
+    place = services.place("s3")
+    first = run_trainer("train_on_storage", tmp_path / "first", place, 2, 3, ranks=2)
+    with warns("RNG state for 2 of these 4 ranks", "lowest saving rank"):
+        second = run_trainer("train_on_storage", tmp_path / "second", place, 1, 6, ranks=4)
+    options = [f"--storage-option={k}={json.dumps(v)}" for k, v in place.options.items()]
+    run("convert", place.url, tmp_path / "best", "--format=hf", "--step=best", *options)
 
     (_, _, when_stopped, best), *_ = first
     assert all(when_resumed == when_stopped for _, when_resumed, _, _ in second)
