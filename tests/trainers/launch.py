@@ -1,6 +1,7 @@
 """Starts a job on ranks that have the frameworks imported. The test's own process needs none."""
 
 import importlib
+import multiprocessing
 import os
 
 import torch.distributed as dist
@@ -15,6 +16,7 @@ def run_job(world_size, module, name, *args, **options):
 
 def _launched(rank, module, name, args):
     """With the variables that torchrun sets."""
+    multiprocessing.set_start_method("fork", force=True)  # for loaders' workers, as in a script
     if (size := dist.get_world_size()) == 1:
         dist.destroy_process_group()
     else:
