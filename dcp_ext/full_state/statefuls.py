@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 from dcp_ext.distributed.collective import FirstFailure
 from dcp_ext.state.model import ModelState
 from dcp_ext.state.notes import NOTES
-from dcp_ext.state.restorable import refuse_stand_ins_in
 from dcp_ext.state.stages import parameters_in
-from dcp_ext.state.state_tree import held_by, load_into
+from dcp_ext.state.state_tree import declared_state_dict, load_into
 from dcp_ext.state.train_state import TrainState, listed
 from dcp_ext.tensors.tree import KeyPath, dotted, mapped, with_versions
 
@@ -73,7 +72,7 @@ def _state_dict(stateful: Stateful) -> Any:
             "The optimizer of a FullyShardedDataParallel model holds flat shards, which only the "
             "model can name. Pass TrainState(model, optimizer), or its state_dict()['optimizer']."
         )
-    state_dict = stateful.state_dict()
+    state_dict = declared_state_dict(stateful)
     if isinstance(stateful, TrainState):
         state_dict = dict(state_dict)
         if isinstance(schedulers := state_dict.get("scheduler"), tuple) and len(schedulers) == 1:
@@ -81,8 +80,6 @@ def _state_dict(stateful: Stateful) -> Any:
         if "model" in state_dict:
             versions = ModelState(listed(stateful.model)).versions()
             state_dict["model"] = with_versions(state_dict["model"], versions)
-    else:
-        refuse_stand_ins_in(state_dict, held_by(stateful))
     return state_dict
 
 

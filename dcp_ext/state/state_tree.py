@@ -76,7 +76,7 @@ def expanded(
         for key in path[:-1]:
             holder[key] = dict(holder[key])
             holder = holder[key]
-        holder[path[-1]] = _state_dict(stand_in(each))
+        holder[path[-1]] = declared_state_dict(stand_in(each))
     return plain
 
 
@@ -87,7 +87,7 @@ def held_by(stateful: object) -> Iterator[Any]:
         yield from (each for _, (_, each) in zip(range(64), children(value), strict=False))
 
 
-def _state_dict(stateful: Any) -> Any:
+def declared_state_dict(stateful: Any) -> Any:
     """Returns its state dict, with the declarations of shards that `state_dict` itself drops."""
     if isinstance(stateful, nn.Module):
         state_dict = state_dict_of(stateful)

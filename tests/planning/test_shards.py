@@ -286,6 +286,10 @@ def swap_experts(rank, root):
             checkpoints.restore({"x": wrap(*target)})
         assert bits(App(*target).state_dict()) == bits(App(*stepped(1 - rank)).state_dict())
 
+    save_full(root / "full.pt", {"optimizer": stepped(rank)[1]})
+    moments = torch.load(root / "full.pt")["optimizer"]["state"][0]["exp_avg"]
+    assert torch.allclose(moments[:, 0], 0.1 * torch.arange(1.0, 5.0))
+
     def factored(place):
         return {"x": TrainState(*stepped(place, torch.optim.Adafactor))}
 
