@@ -79,7 +79,7 @@ def _warn_at_exit() -> None:
     """Warns of unused installations, except in a spawned worker, which repeats its script's."""
     if multiprocessing.parent_process() is None and not hasattr(sys, "last_value"):
         for installation in _active:
-            installation._warn_if_idle()
+            installation._warn_if_idle()  # noqa: SLF001
 
 
 def install(**options: Unpack[InstallOptions]) -> Installation:
@@ -122,7 +122,7 @@ class _Proxy(ABCMeta):
         if not _active:
             return stock(*args, **kwargs)
         arguments = inspect.signature(stock).bind(*args, **kwargs).arguments
-        return construct(stock, arguments, _active[-1]._options)
+        return construct(stock, arguments, _active[-1]._options)  # noqa: SLF001
 
     def __instancecheck__(cls, instance: object) -> bool:
         if cls in (_Writer, _Reader):
@@ -160,8 +160,8 @@ def _substituting(function: Callable[..., Any]) -> Callable[..., Any]:
         if not _active:
             return function(*args, **kwargs)
         for installation in _active:
-            installation._has_caught = True
-        options, bound = _active[-1]._options, signature.bind(*args, **kwargs)
+            installation._has_caught = True  # noqa: SLF001
+        options, bound = _active[-1]._options, signature.bind(*args, **kwargs)  # noqa: SLF001
         given = bound.arguments
         # An async save would resolve this later: in another process, or after `uninstall`.
         if given.get(storage) is None and given.get("checkpoint_id"):

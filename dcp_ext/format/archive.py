@@ -20,7 +20,7 @@ import torch
 from dcp_ext.compat.internals import storage_class_dtype
 from dcp_ext.errors import CorruptCheckpointError
 from dcp_ext.format.pickles import check_pickle
-from dcp_ext.tensors.views import DTYPES, Layout
+from dcp_ext.tensors.views import DTYPE_NAMES, DTYPES, Layout
 
 _LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
 LOCAL_SIGNATURE = b"PK\x03\x04"
@@ -103,17 +103,41 @@ def _tail(directory: bytes, entries: int, offset: int, zip64: bool) -> bytes:
 
 def _tensor_pickle(dtype: torch.dtype, shape: tuple[int, ...], size: int) -> bytes:
     """The call with which `torch.save` rebuilds a tensor from the archive's record `data/0`."""
-    storage = _opcodes(("storage", torch.UntypedStorage, "0", "cpu", size)) + pickle.BINPERSID
-    no_hooks: object = collections.OrderedDict()
-    others = 0, tuple(shape), row_major_strides(shape), False, no_hooks, dtype
-    arguments = pickle.MARK + storage + b"".join(map(_opcodes, others)) + pickle.TUPLE
-    call = pickle.GLOBAL + b"torch._utils\n_rebuild_tensor_v3\n" + arguments + pickle.REDUCE
+    storage = _tuple(
+        _text("storage"),
+        _global("torch.storage", "UntypedStorage"),
+        _text("0"),
+        _text("cpu"),
+        _integer(size),
+    )
+    arguments = _tuple(
+        storage + pickle.BINPERSID,
+        _integer(0),
+        _tuple(*map(_integer, shape)),
+        _tuple(*map(_integer, row_major_strides(shape))),
+        pickle.NEWFALSE,
+        _global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE,
+        _global("torch", DTYPE_NAMES[dtype]),
+    )
+    call = _global("torch._utils", "_rebuild_tensor_v3") + arguments + pickle.REDUCE
     return pickle.PROTO + b"\x02" + call + pickle.STOP
 
 
-def _opcodes(value: object) -> bytes:
-    """Pickles `value` as a part of a larger pickle: without the protocol's number and STOP."""
-    return pickle.dumps(value, 2)[2:-1]
+def _global(module: str, name: str) -> bytes:
+    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+
+
+def _tuple(*members: bytes) -> bytes:
+    return pickle.MARK + b"".join(members) + pickle.TUPLE
+
+
+def _text(text: str) -> bytes:
+    return pickle.BINUNICODE + struct.pack("<I", len(text)) + text.encode()
+
+
+def _integer(value: int) -> bytes:
+    size = value.bit_length() // 8 + 1
+    return pickle.LONG1 + bytes([size]) + value.to_bytes(size, "little")
 
 
 def find_tensor(head: bytes) -> tuple[Layout, int] | None:

@@ -129,5 +129,5 @@ def _report_unheard() -> bool:
 
 
 # Runs before Python shuts down the executors that storage clients and DCP's process type need.
-threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]
+threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]  # noqa: SLF001
 os.register_at_fork(after_in_child=_unheard.clear)  # A data loader's worker has no such thread.

@@ -52,11 +52,12 @@ class Update:
 def values_after(update: Update) -> Mapping[Any, Any]:
     """Applies it, and returns the state with a state dict in place of each `Stateful`."""
     update.apply()
-    assert update._values is not None
-    return update._values
+    values = update._values  # noqa: SLF001
+    assert values is not None
+    return values
 
 
-class _Fetched(NamedTuple):
+class _Pending(NamedTuple):
     """An update that has been neither applied nor superseded."""
 
     update: Update
@@ -81,7 +82,7 @@ class Follower:
         self._since = 0.0  # when it began to wait
         self._seen: SaveRef | None = None  # the newest save that was fetched or found damaged
         self._timeline: Timeline | None = None  # of the last one that was sound
-        self._fetched: _Fetched | None = None
+        self._fetched: _Pending | None = None
         self._applied: str | None = None  # the id of the save that the state holds
         self._damage: CorruptCheckpointError | None = None  # while no step is sound
 
@@ -170,7 +171,7 @@ class Follower:
         if self._note_sound(restored) == self._applied:
             load.drop()
             return None
-        self._fetched = _Fetched(Update(self, restored.step, load), load, restored, started)
+        self._fetched = _Pending(Update(self, restored.step, load), load, restored, started)
         return self._fetched.update
 
     def _load_newest(self, action: Callable[[StepLoad], Sizes]) -> tuple[Restored, StepLoad] | None:

@@ -255,8 +255,7 @@ class ItemComparison:
         return [each.parts for each in encoded]
 
     def keep(self, start: int, content: Bytes) -> None:
-        """Brings the `BaseCopy`, if there is one, up to date."""
-        """Costs nothing if `content` is a snapshot that serves as the copy."""
+        """Brings the `BaseCopy` up to date, which costs nothing if `content` lies in it."""
         if self._kept:
             self._kept.memory[start : start + len(content)] = content
 

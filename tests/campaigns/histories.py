@@ -28,7 +28,7 @@ import torch
 import torch.distributed as dist
 
 from dcp_ext import Checkpointer, CheckpointError
-from dcp_ext.run import checkpointer, late_mirror
+from dcp_ext.run import following, late_mirror
 from dcp_ext.tools import runs
 from dcp_ext.tools.checkpoint import open_directories
 from tests.ranks import run_ranks
@@ -321,9 +321,11 @@ class History:
 @contextlib.contextmanager
 def followed(history):
     follower = history.follower = Follower(history.rng.choice([history.mirror, history.disks[0]]))
-    clock = types.SimpleNamespace(sleep=follower.pause, perf_counter=time.perf_counter)
+    clock = types.SimpleNamespace(
+        sleep=follower.pause, perf_counter=time.perf_counter, monotonic=time.monotonic
+    )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpointer, "time", clock)
+        patch.setattr(following, "time", clock)
         follower.start()
         assert follower.news.get(timeout=DEADLINE) == "waiting"
         try:
