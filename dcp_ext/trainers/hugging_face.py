@@ -20,6 +20,7 @@ from torch.utils.data import IterableDataset
 
 from dcp_ext.errors import CheckpointError, CheckpointNotFoundError, StateMismatchError, warn
 from dcp_ext.fs.locations import PathLike
+from dcp_ext.fs.secrets import redact_url
 from dcp_ext.state import rng
 from dcp_ext.state.train_state import TrainState
 from dcp_ext.trainers.loaders import EpochRng, samplers_of, shield_workers
@@ -147,6 +148,7 @@ class _Training:
     ) -> None:
         self._trainer, self._base, self._run, self._scratch = trainer, base, run, scratch
         self._start, self._saved = start, saved
+        self._named_step = start if isinstance(start, Step) else None
         self._net: TrainState | None = None
         self._loader: Any = None
         self._epoch, self._epoch_rng = 0, EpochRng()
@@ -201,7 +203,9 @@ class _Training:
         assert saved
         estimate: tuple[int, int] = init(max_steps, steps_per_epoch, epochs, *args)
         trainer.control = type(trainer.control)()  # Its flags were for the step that was saved.
-        trainer.state.best_model_checkpoint = saved["best"]
+        if (best := saved["best"]) and _step_at(trainer, self._run, best):
+            best = self._run.relocated(best, saved["run"], self._named_step)
+        trainer.state.best_model_checkpoint = best
         trainer.state.compute_steps(trainer.args, max_steps)
         if saved["has_epoch_ended"] and self._is_finished(max_steps):
             return epochs, 0
@@ -230,7 +234,7 @@ class _Training:
         self._net = self._train_state(optimizer, trainer.lr_scheduler)
         if self._saved:
             state: dict[str, Any] = {"net": self._net, "trainer": None, "rank_state": None}
-            step = self._run.restore(state, self._start if isinstance(self._start, Step) else None)
+            step = self._run.restore(state, self._named_step)
             if step != self._saved["step"]:
                 raise _OtherStepError(state["trainer"][0])
             self._restored_rng = rng.capture()
@@ -309,7 +313,7 @@ class _Training:
         self._has_epoch_ended, self._last_step = step == self._last_step, step
         log_save_evaluate(*args, **kwargs)
         is_last = trainer.control.should_training_stop and self._has_epoch_ended
-        is_owed = run.has_own_schedule and is_last and step != self._stored_step
+        is_owed = is_last and step != self._stored_step and run.wants_last_step()
         if run.checkpoints.should_save(step) or is_owed:
             trainer._save_checkpoint(trainer.model_wrapped, None)
             handler = trainer.callback_handler
@@ -331,6 +335,7 @@ class _Training:
         shared = {
             "step": step,
             "files": files,
+            "run": self._run.name,
             "best": best,
             "epoch": epoch,
             "steps_in_epoch": steps,
@@ -472,7 +477,7 @@ def _find_start(
         start, latest = whole.get(asked, named), asked
     elif is_named:
         start = _step_at(trainer, run, asked) or os.fspath(asked)
-        latest = start.number if isinstance(start, Step) else _step_in(Path(start))
+        latest = start.number if isinstance(start, Step) else _step_in_named(start)
     elif asked is False:
         latest = 0
     elif latest > newest:
@@ -480,12 +485,14 @@ def _find_start(
     if asked is False or isinstance(start, str):
         run.refuse_steps_after(latest)
 
+    # A step that is named wrongly must raise before any folder is renamed.
+    saved = _read_small_files(run, start) if isinstance(start, Step) else None
     later = [folder for folder, step, _ in folders if step > latest]
     if later:
         _set_aside(later, moves=trainer.is_local_process_zero())
     if asked is False or isinstance(start, str):
         return start, None
-    saved = _read_small_files(run, start)
+    saved = saved or _read_small_files(run, start)
     if asked is True and not saved:
         raise CheckpointNotFoundError(
             "resume_from_checkpoint=True, but the run has no step. Without that argument, an "
@@ -541,8 +548,18 @@ def _step_in(folder: Path) -> int:
     """-1 if the trainer's state is missing or cut off."""
     try:
         return int(json.loads((folder / _STATE_FILE).read_bytes())["global_step"])
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError):
         return -1
+
+
+def _step_in_named(folder: str) -> int:
+    if (step := on_rank_0(lambda: _step_in(Path(folder)))) < 0:
+        raise CheckpointNotFoundError(
+            f"resume_from_checkpoint={redact_url(folder)!r} is neither a step nor a folder with a "
+            f"whole {_STATE_FILE}. Without that argument, an attached trainer resumes from the "
+            "newest checkpoint."
+        )
+    return step
 
 
 def _set_aside(folders: list[Path], *, moves: bool) -> None:

@@ -25,7 +25,7 @@ from dcp_ext.state import rng
 from dcp_ext.state.train_state import TrainState
 from dcp_ext.trainers.loaders import EpochRng, samplers_of, shield_workers
 from dcp_ext.trainers.methods import check_methods, refuse, returning, wrap, wrapped
-from dcp_ext.trainers.trainer_run import Keeping, RunOptions, TrainerRun, on_rank_0
+from dcp_ext.trainers.trainer_run import Keeping, RunOptions, Step, TrainerRun, on_rank_0
 
 Method = Callable[..., Any]
 
@@ -67,6 +67,7 @@ _METHODS = {
     },
 }
 _COUNTERS = "step", "global_step", "epoch"  # To monitor one of these is to keep the newest steps.
+_EXPORT_MARK = "dcp_ext_export"
 
 
 def attach(trainer: Any, base: type, root: PathLike | None, options: RunOptions) -> TrainerRun:
@@ -99,7 +100,8 @@ def attach(trainer: Any, base: type, root: PathLike | None, options: RunOptions)
         )
     run = TrainerRun(root, options, keeping)
     wrap(trainer, _run=functools.partial(_run, trainer, run, keeping))
-    wrap(trainer._checkpoint_connector, _parse_ckpt_path=_parse_path)
+    dump = functools.partial(_mark_export, trainer)
+    wrap(trainer._checkpoint_connector, _parse_ckpt_path=_parse_path, dump_checkpoint=dump)
     return run
 
 
@@ -134,6 +136,14 @@ def _parse_path(parse: Method, function: str, path: Any, **kwargs: Any) -> Any:
     """Lightning would look for the last checkpoint among its own files alone."""
     is_last = path == "last" or (path is None and function == "fit")
     return path if is_last else parse(function, path, **kwargs)
+
+
+def _mark_export(trainer: Any, dump: Method, *args: Any, **kwargs: Any) -> Any:
+    """An evaluation may have loaded older weights than the optimizer's, so no job may go on."""
+    checkpoint = dump(*args, **kwargs)
+    if trainer.state.fn != "fit":
+        checkpoint[_EXPORT_MARK] = True
+    return checkpoint
 
 
 def _run(
@@ -267,11 +277,22 @@ class _Fit:
                 f"Step {number} was saved by a strategy that shards, so resume it with one."
             )
         is_other_run = step and step.root
+        for saver in _savers(trainer):
+            if remembered := state["lightning"]["callbacks"].get(saver.state_key):
+                self._relocate(remembered, state["rank_state"][0]["run"], step)
         for saver in () if is_other_run else _savers(trainer):
             # It forgets its best steps if its folder has changed, as the default one does.
             state["lightning"]["callbacks"].get(saver.state_key, {})["dirpath"] = saver.dirpath
         self._stored_step = -1 if is_other_run else number
         _hand_over(trainer, state, str(path) if is_other_run else run.path_of(number), resume_start)
+
+    def _relocate(self, saver_state: dict[str, Any], old_name: str, start: Step | None) -> None:
+        """The run may have been moved or copied since a `ModelCheckpoint` named its steps."""
+        relocated = functools.partial(self._run.relocated, old_name=old_name, start=start)
+        for key in ("best_model_path", "kth_best_model_path", "last_model_path"):
+            saver_state[key] = relocated(saver_state[key])
+        scores = saver_state["best_k_models"]
+        saver_state["best_k_models"] = {relocated(path): scores[path] for path in scores}
 
     def _later_file(self) -> str | None:
         """The newest whole checkpoint in Lightning's format, unless the run has got as far."""
@@ -481,7 +502,7 @@ class _Fit:
         self._save_if_due(is_mid_epoch=False)
 
     def _at_end(self, on_run_end: Method) -> None:
-        if self._run.has_own_schedule and self._stored_step != self._trainer.global_step:
+        if self._stored_step != self._trainer.global_step and self._run.wants_last_step():
             self._save(is_mid_epoch=False)
         self._run.checkpoints.wait()
         on_run_end()
@@ -507,11 +528,14 @@ class _Fit:
         place = self._place_when_cut_short or self._place(is_mid_epoch=is_mid_epoch)
         metrics = dict(trainer.callback_metrics)
         info: dict[str, float] = {"epoch": trainer.current_epoch}
-        best_by = self._run.best_by
-        if best_by and best_by in metrics and self._validated_step == step:
+        best_by, keep_best = self._run.best_by, self._run.options.get("keep_best")
+        # A score that the `ModelCheckpoint` has passed over must not push its best steps out.
+        saver_ranks = (best_by, keep_best) == (self._keeping.metric, self._keeping.best)
+        if best_by and best_by in metrics and self._validated_step == step and not saver_ranks:
             info[best_by] = float(metrics[best_by])
+        own = place | {"metrics": metrics, "run": self._run.name}
         # A tuple is stored as one value, whatever it holds.
-        state = {"net": net, "lightning": checkpoint, "rank_state": (place | {"metrics": metrics},)}
+        state = {"net": net, "lightning": checkpoint, "rank_state": (own,)}
         self._run.checkpoints.save(step, state, info=info | self._scores(), background=True)
         self._is_save_due, self._stored_step = False, step
 
@@ -580,7 +604,7 @@ class _Fit:
 
 
 def _files_in(folder: str, prefix: str = "") -> Iterator[tuple[int, str]]:
-    """Lightning's own checkpoints that are whole and have an optimizer, with their steps."""
+    """Lightning's own checkpoints that are whole and fit to resume from, with their steps."""
     fs, inner = url_to_fs(folder)
     for path in fs.ls(inner, detail=False) if fs.isdir(inner) else ():
         name = path.rstrip("/").rpartition("/")[2]
@@ -590,7 +614,7 @@ def _files_in(folder: str, prefix: str = "") -> Iterator[tuple[int, str]]:
             # A sharded checkpoint is a folder, whose last file has all but the tensors.
             with fs.open(f"{path}/meta.pt" if fs.isdir(path) else path) as file:
                 constants = _constants_in(file)
-            if "lr_schedulers" in constants:
+            if "lr_schedulers" in constants and _EXPORT_MARK not in constants:
                 yield constants[constants.index("global_step") + 1], f"{folder}/{name}"
 
 

@@ -82,9 +82,21 @@ class TrainerRun:
         signals = self.options["stop_on"]
         return signal.SIGTERM in (signals if isinstance(signals, list) else [signals])
 
+    @property
+    def name(self) -> str:
+        """The root as it is stored and shown, without credentials."""
+        return _public_name(self.root)
+
     def path_of(self, step: int) -> str:
-        """The name by which the trainer knows a step. It is stored, so it has no credentials."""
-        return f"{_public_name(self.root)}/checkpoint-{step}"
+        """The name by which the trainer knows a step."""
+        return f"{self.name}/checkpoint-{step}"
+
+    def relocated(self, path: str, old_name: str, start: Step | None) -> str:
+        """Where a step is now, if the run that holds `start` had `old_name` when it was named."""
+        parent, _, folder = path.rpartition("/")
+        if parent != old_name or not _STEP_FOLDER.fullmatch(folder):
+            return path
+        return f"{_public_name(start.root) if start and start.root else self.name}/{folder}"
 
     def step_at(self, path: Any, *aliases: PathLike) -> Step | None:
         """The step that a number or a path names. `aliases` also stand for this run's root."""
@@ -115,11 +127,15 @@ class TrainerRun:
         """As this rank sees the run. -1 if it has no step."""
         return max(self.checkpoints.steps(), default=-1)
 
+    def wants_last_step(self) -> bool:
+        """Without it, a restart would train the end again. False for a job that never saves."""
+        return self.has_own_schedule or on_rank_0(self.newest_step) >= 0
+
     def refuse_steps_after(self, start: int) -> None:
         """For a start from elsewhere, which would otherwise fail only at its first save."""
         if (newest := on_rank_0(self.newest_step)) > start:
             raise CheckpointExistsError(
-                f"Training is to start at step {start}, but {_public_name(self.root)!r} already "
+                f"Training is to start at step {start}, but {self.name!r} already "
                 f"has step {newest}. To go on with that run, name no checkpoint to resume from. "
                 "To begin another, give attach another root."
             )

@@ -239,6 +239,37 @@ def keeps_and_loads_the_best_step(folder):
     assert bits(list(exported.parameters())) == outcome(trainer)[0]
 
 
+def loads_the_best_step_of_a_run_that_was_moved(folder):
+    settings = BEST | {"kind": Scored, "save_total_limit": 1}
+    stop_at(4, folder / "run", **settings)
+    trainer, _ = attached((folder / "run").rename(folder / "moved"), **settings)
+    trainer.train()
+    assert outcome(trainer) == unbroken(folder, **settings)
+
+
+def saves_its_last_step_unless_it_never_saves(folder):
+    settings, seen = BEST | {"kind": Scored, "save_strategy": "best"}, []
+    for _ in range(2):
+        attached(folder / "run", stop=seen.append, **settings)[0].train()
+    assert seen == [1, 2, 3, 4, 5, 6]
+    trainer, checkpoints = attached(folder / "unsaved")
+    trainer.train()
+    assert checkpoints.steps() == []
+
+
+def renames_nothing_for_a_mistyped_checkpoint(folder):
+    make(folder, save_strategy="steps", save_steps=3).train()
+    for named, cause in [
+        (folder / "checkpont-3", "checkpont-3' is neither a step nor a folder"),
+        (folder, "is neither a step nor a folder"),
+        (folder / "checkpoint-2", "Step 2 "),
+        (2, "Step 2 "),
+    ]:
+        with pytest.raises(CheckpointNotFoundError, match=cause):
+            attached(folder)[0].train(named)
+        assert sorted(os.listdir(folder)) == ["checkpoint-3", "checkpoint-6"]
+
+
 def stops_early_as_an_unbroken_job(folder):
     def settings():
         return BEST | {"kind": Scored, "callbacks": [EarlyStoppingCallback(3)]}

@@ -295,12 +295,58 @@ def keeps_and_loads_the_best_steps(folder):
     assert job.trainer.checkpoint_callback.best_model_path == job.checkpoints.path(2)
     last = job.outcome()[0]
 
-    job.trainer.validate(job.net, DataLoader(torch.ones(4, 8)), ckpt_path="best", verbose=False)
+    load_best(job)
     job.trainer.save_checkpoint(folder / "best.ckpt")
     paths = folder / "best.ckpt", reference.trainer.checkpoint_callback.best_model_path
     ours, theirs = (Net.load_from_checkpoint(each, weights_only=False) for each in paths)
     assert bits(ours.state_dict()) == bits(theirs.state_dict())
     assert bits(list(ours.parameters())) != last
+
+
+def load_best(job):
+    job.trainer.validate(job.net, DataLoader(torch.ones(4, 8)), ckpt_path="best", verbose=False)
+    return job.outcome()[0]
+
+
+def loads_the_best_step_of_a_run_that_was_moved(folder):
+    stop_at(4, folder / "run", **best())
+    job = Job((folder / "run").rename(folder / "moved"), **best()).attach().fit()
+    assert load_best(job) == Job(folder / "unbroken", **best(max_steps=2)).fit().outcome()[0]
+    assert [*job.trainer.checkpoint_callback.best_k_models] == [*map(job.checkpoints.path, (1, 2))]
+
+
+def saves_its_last_step_unless_it_never_saves(folder):
+    def job():
+        saver = ModelCheckpoint(monitor="score", mode="max")
+        return Job(folder / "run", callbacks=[saver]).attach().fit()
+
+    assert job().checkpoints.steps() == [3, 6]
+    assert job().net.samples == []
+    unsaved = Job(folder / "unsaved", enable_checkpointing=False).attach().fit()
+    assert unsaved.checkpoints.steps() == []
+
+
+def keeps_its_best_step_beside_a_better_one_that_it_passed_over(folder):
+    saver = ModelCheckpoint(monitor="score", mode="min", every_n_epochs=2)
+    job = Job(folder, callbacks=[saver], max_epochs=3).attach().fit()
+    assert job.checkpoints.steps() == [6, 9]
+    assert saver.best_model_path == job.checkpoints.path(6)
+
+
+def does_not_resume_from_an_export_of_the_best_step(folder):
+    def crash(step):
+        if step == 5:
+            raise InterruptedError
+
+    def job(**settings):
+        saver = ModelCheckpoint(folder / "run", monitor="score", mode="max")
+        return Job(folder, callbacks=[saver], **settings).attach()
+
+    with pytest.raises(InterruptedError):
+        (crashed := job(stop=crash)).fit()
+    load_best(crashed)
+    crashed.trainer.save_checkpoint(folder / "run/best.ckpt")
+    assert job().fit().outcome() == Job(folder / "unbroken").fit().outcome()
 
 
 def stops_early_as_an_unbroken_job(folder):

@@ -34,6 +34,10 @@ def test_a_job_that_is_stopped_at_every_step_ends_as_an_unbroken_one(tmp_path, v
     [
         "goes_on_when_max_steps_is_raised",
         "keeps_and_loads_the_best_steps",
+        "loads_the_best_step_of_a_run_that_was_moved",
+        "saves_its_last_step_unless_it_never_saves",
+        "keeps_its_best_step_beside_a_better_one_that_it_passed_over",
+        "does_not_resume_from_an_export_of_the_best_step",
         "stops_early_as_an_unbroken_job",
         "options_win",
         "resumes_from_a_named_step",
