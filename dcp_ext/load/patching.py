@@ -35,7 +35,7 @@ from dcp_ext.load.requests import LoadJob
 from dcp_ext.load.sinks import Destination, ItemSink, StreamSink, Target
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.tensors.boxes import Box, Positions
-from dcp_ext.tensors.buffers import Bytes, as_bytes
+from dcp_ext.tensors.buffers import Bytes
 from dcp_ext.tensors.devices import download, uploaded
 from dcp_ext.tensors.fingerprints import digests_of_words, fingerprint_tensors
 from dcp_ext.tensors.views import (
@@ -49,6 +49,7 @@ _BYTES_PER_CHANGE = 16  # of a task's size. With them, a worker holds about twic
 _PATCHED_PER_TASK = 4  # A patch touches few of its blocks' bytes, so its tasks span that many.
 
 _Blocks: TypeAlias = dict[Block, Bytes]
+Memory: TypeAlias = dict[str, list[tuple[int, int]]]  # the address ranges of each key's tensor
 
 
 class _Place(NamedTuple):
@@ -116,7 +117,7 @@ class _Fetched(ItemSink):
         return Sink.reads_of(self, blocks)
 
     def take(self, run: list[Block], stored: list[Bytes], worker: Worker) -> None:
-        self.blocks.update(zip(run, (as_bytes(each.tobytes()) for each in stored), strict=True))
+        self.blocks.update(zip(run, (each.copy() for each in stored), strict=True))
 
     @property
     def changes_anything(self) -> bool:
@@ -173,8 +174,12 @@ class Patching:
         return {target.key for sink in changing for target in sink.targets}
 
     @autograd_paused
-    def apply(self, budget: Budget) -> Outcome:
+    def apply(self, budget: Budget, at_fetch: Memory, now: Memory) -> Outcome:
+        """A sink keeps the addresses that it was made with, so a tensor that has moved is stale."""
         fetched, self._fetched = self._fetched, []
+        self._outcome.stale |= {key for key, ranges in at_fetch.items() if ranges != now[key]}
+        patched = (each.sink for each in fetched if each.sink.item.held_at)
+        self._outcome.stale |= {t.key for sink in patched for t in sink.targets if _is_copy(t, now)}
         places = (pair for each in fetched for pair in _held_places(each.sink).items())
         # A device is waited for once. A host tensor is checked and patched while in the cache.
         found = fingerprint_tensors({at: t for at, t in places if t is not None and not t.is_cpu})
@@ -282,6 +287,15 @@ class Patching:
                 for start, digest in digests.items()
                 if digest and (digest - whole[start]) % (1 << 64)
             ]
+
+
+def _is_copy(target: Target, memory: Memory) -> bool:
+    """Whether the planner has put new memory in place of the state's, as it does to compare ties.
+
+    That may by chance be the last step's copy, and so pass for up to date.
+    """
+    start, stop = (0, 0) if target.tensor is None else address_range(target.tensor)
+    return start < stop and not any(low <= start < high for low, high in memory.get(target.key, ()))
 
 
 def _held_places(sink: ItemSink) -> dict[_Place, torch.Tensor | None]:

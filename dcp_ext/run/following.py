@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dcp_ext.errors import (
@@ -33,7 +34,7 @@ class Update:
     def __init__(self, follower: "Follower", step: int, load: StepLoad) -> None:
         self.step, self.changed = step, sorted(load.changed)
         self._follower = follower
-        self._values: Mapping[Any, Any] | None = None  # the state's, once it has been applied
+        self._applied: Applied | None = None
 
     def __repr__(self) -> str:
         return f"<Update to step {self.step}, which changes {len(self.changed)} tensors>"
@@ -44,17 +45,34 @@ class Update:
         If it has to read, and the step has expired or is damaged, it loads the newest sound one.
         `step` and `changed` then say what it did.
         """
-        if self._values is None:
-            self.step, load = self._follower.apply(self)
-            self.changed, self._values = sorted({*self.changed, *load.changed}), load.target
+        if self._applied is None:
+            self._applied = self._follower.apply(self)
+            self.step, self.changed = self._applied.step, sorted(self._applied.changed)
 
 
-def values_after(update: Update) -> Mapping[Any, Any]:
-    """Applies it, and returns the state with a state dict in place of each `Stateful`."""
+@dataclass(frozen=True)
+class Applied:
+    """What an update has left in the state, for `stream_weights` to pass on to an engine."""
+
+    step: int
+    save_id: str
+    values: Mapping[Any, Any]  # the state, with a state dict in place of each `Stateful`
+    changed: set[str]
+    to_stream: set[str]  # `changed`, and what the update before had left unstreamed
+    unstreamed: set[str]  # those of `to_stream` that no stream has yielded to its end
+
+
+def applied(update: Update) -> Applied:
+    """Applies it, and makes sure that the state holds its step."""
     update.apply()
-    values = update._values  # noqa: SLF001
-    assert values is not None
-    return values
+    result, follower = update._applied, update._follower  # noqa: SLF001
+    assert result is not None
+    if not follower.holds(result.save_id):
+        raise CheckpointError(
+            f"The follower no longer holds step {update.step}, because a later update has been "
+            "applied. Stream that one."
+        )
+    return result
 
 
 class _Pending(NamedTuple):
@@ -84,6 +102,7 @@ class Follower:
         self._timeline: Timeline | None = None  # of the last one that was sound
         self._fetched: _Pending | None = None
         self._applied: str | None = None  # the id of the save that the state holds
+        self._unstreamed: set[str] = set()  # of the last update that was applied
         self._damage: CorruptCheckpointError | None = None  # while no step is sound
 
     def updates(self, limit: int) -> Iterator[Update]:
@@ -107,8 +126,10 @@ class Follower:
             if self._applied != before:  # Damage may have led back to the same step.
                 yield update.step
 
-    def apply(self, update: Update) -> tuple[int, StepLoad]:
-        """Returns the step that the state holds now, and its load."""
+    def holds(self, save_id: str) -> bool:
+        return save_id == self._applied
+
+    def apply(self, update: Update) -> Applied:
         if not self._fetched or self._fetched.update is not update:
             raise CheckpointError(
                 f"The update to step {update.step} has failed, or a later one has superseded it. "
@@ -125,7 +146,12 @@ class Follower:
             raise
         self._applied = self._note_sound(restored)
         self._note(restored, started)
-        return restored.step, load
+        changed = {*update.changed, *load.changed}
+        to_stream = changed | self._unstreamed
+        self._unstreamed = set(to_stream)
+        return Applied(
+            restored.step, self._applied, load.target, changed, to_stream, self._unstreamed
+        )
 
     def _apply(self, restored: Restored, load: StepLoad) -> tuple[Restored, StepLoad]:
         try:

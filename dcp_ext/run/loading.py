@@ -27,7 +27,7 @@ from dcp_ext.format.catalog import Catalog
 from dcp_ext.format.tree_spec import RNG_KEY_PREFIX
 from dcp_ext.fs.directory import Directory
 from dcp_ext.fs.locations import Locations
-from dcp_ext.load.patching import HeldSave, Patching, keys_to_load_whole
+from dcp_ext.load.patching import HeldSave, Memory, Outcome, Patching, keys_to_load_whole
 from dcp_ext.load.planned_load import LoadSource, PlannedLoad, pending_metadata
 from dcp_ext.load.rank_load import LoadOptions
 from dcp_ext.planning.load_planner import LocalityLoadPlanner
@@ -48,6 +48,7 @@ from dcp_ext.state.targets import (
 from dcp_ext.state.train_state import TrainState, without_dtype
 from dcp_ext.tensors.shards import dense_parts, find_ties, identity_of
 from dcp_ext.tensors.tree import KeyPath, dotted, leaves, members_if, value_at
+from dcp_ext.tensors.views import address_range
 
 _Changes: TypeAlias = tuple[set[str], dict[str, str]]  # the keys that change, and the ties
 
@@ -105,6 +106,7 @@ class StepLoad:
         self._load = _Load(step, planner, RunCall(step.number, step.started), self._patching)
         self._unread: LoadPlan | None = None
         self._ties: dict[str, str] = {}
+        self._fetched_for: Memory = {}
         self._sizes = Sizes(0, 0, step.base_step)
 
     def run(self) -> Sizes:
@@ -128,7 +130,7 @@ class StepLoad:
         with self._logging_failure():
             self._unread, can_hold = self._group.scatter(plan, route)
             if patching and can_hold:
-                patching.only_fetches = True
+                patching.only_fetches, self._fetched_for = True, load.memory_by_key()
                 self._read()
             if patching:
                 changed, self._ties = self._group.gather(self._own_changes, _all_changes)
@@ -167,7 +169,11 @@ class StepLoad:
     def _patch(self, patching: Patching) -> None:
         """Applies what was fetched, and loads whole the tensors that could not take it."""
         group, first = self._group, self._load
-        if keys := group.gather(lambda: patching.apply(first.budget), keys_to_load_whole):
+
+        def patch() -> Outcome:
+            return patching.apply(first.budget, self._fetched_for, first.memory_by_key())
+
+        if keys := group.gather(patch, keys_to_load_whole):
             self._note_changed(keys)
             patching.load_again(keys)
             again = _Load(self._step, first.new_planner, None, patching)
@@ -225,6 +231,10 @@ class _Load:
         return {
             key: each for key, each in self._planner.state_dict.items() if torch.is_tensor(each)
         }
+
+    def memory_by_key(self) -> Memory:
+        """Where the planned tensors lie now."""
+        return {key: _addresses(each) for key, each in self.tensors.items()}
 
     def can_hold(self, limit: int) -> bool:
         """Whether this rank follows, and has room for what it has planned to read."""
@@ -341,7 +351,13 @@ class Followed:
     def load_of(self, step: OpenStep) -> StepLoad:
         target, check = _prepare(self._target, step)
         planner = functools.partial(_planner, step.job)
-        finish = functools.partial(state_tree.put_back, self._state or {}, target)
+        state = self._state or {}
+        planned = _plain_tensors(state, self._open_paths or [])
+
+        def finish() -> None:
+            _refuse_replaced(planned, _plain_tensors(state, []))
+            state_tree.put_back(state, target)
+
         return StepLoad(step, target, planner, check=check, finish=finish, held=self._held)
 
     def _target(self) -> dict[Any, Any]:
@@ -355,6 +371,31 @@ class Followed:
         else:
             adapter.refills = [at for at in self._open_paths if _is_filled(target, at)]
         return adapter.on(target)
+
+
+def _plain_tensors(state: Mapping[str, Any], without: list[KeyPath]) -> dict[KeyPath, torch.Tensor]:
+    """Returns those that are in no `Stateful`, and under none of the paths `without`."""
+    return {
+        path: each
+        for path, each in leaves(state)
+        if torch.is_tensor(each) and not any(path[: len(at)] == at for at in without)
+    }
+
+
+def _refuse_replaced(
+    planned: Mapping[KeyPath, torch.Tensor], now: Mapping[KeyPath, torch.Tensor]
+) -> None:
+    """The step has gone into the tensors that the state had when it was fetched."""
+    others = (path for path, each in planned.items() if now.get(path, each) is not each)
+    if keys := [dotted(at) for at in others if _addresses(now[at]) != _addresses(planned[at])]:
+        raise StateMismatchError(
+            f"The state has other tensors for {some_of(keys)} than when this update was fetched, "
+            "and they did not get its values. Replace tensors only before you ask for an update."
+        )
+
+
+def _addresses(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    return [address_range(part) for part in dense_parts(tensor)]
 
 
 def _target_of(state: Mapping[str, Any]) -> dict[Any, Any]:

@@ -17,7 +17,7 @@ from dcp_ext.fs.locations import Locations, PathLike
 from dcp_ext.full_state.export_plan import Distributed
 from dcp_ext.full_state.single_file import SingleFile
 from dcp_ext.load.item_reader import ItemReader
-from dcp_ext.run.following import Update, values_after
+from dcp_ext.run.following import Applied, Update, applied
 from dcp_ext.run.restoring import MAY_BE_A_RACE
 from dcp_ext.state.export_casts import cast_tensors, check_export_cast, check_export_dtype
 from dcp_ext.tensors.pieces import reoriented
@@ -72,7 +72,8 @@ def stream_weights(
     if isinstance(path, Update):
         if step is not None:
             raise ValueError("An update is of one step, so it takes no step=.")
-        return _changed_by(path, key, dtype).pairs(device)
+        update = applied(path)
+        return _noting_the_end(update, _changed_by(update, key, dtype), device)
     request = _Request(path, step, dtype, key, storage_options or {}, memory_limit)
     return _outlasting_retention(request, request.open(), device)
 
@@ -204,8 +205,14 @@ def _outlasting_retention(request: _Request, weights: _Weights, device: torch.de
     )
 
 
-def _changed_by(update: Update, key: str | None, dtype: torch.dtype | None) -> _Weights:
-    """Applies `update`, and returns the weights that have a part of a tensor that it changed."""
+def _noting_the_end(update: Applied, weights: _Weights, device: torch.device) -> Pairs:
+    """The engine may lack any of these until it has had them all, so the next update has them."""
+    yield from weights.pairs(device)
+    update.unstreamed.difference_update(weights.sources)
+
+
+def _changed_by(update: Applied, key: str | None, dtype: torch.dtype | None) -> _Weights:
+    """Returns the weights that have a part of a tensor that is to be streamed."""
     distinct: dict[Hashable, LazyTensor] = {}
 
     def held(path: KeyPath, tensor: torch.Tensor) -> LazyTensor:
@@ -217,9 +224,9 @@ def _changed_by(update: Update, key: str | None, dtype: torch.dtype | None) -> _
         lazy = LazyTensor(tensor.dtype, tuple(tensor.shape), tensor.detach)
         return distinct.setdefault(identity_of(tensor), lazy)
 
-    contents = contents_in(mapped(values_after(update), held), "the state")
+    contents = contents_in(mapped(update.values, held), "the state")
     tensors, sources = _model_in(contents, key, dtype)
-    changed = {n for each in sources.keys() & update.changed for n in sources_of(sources[each])}
+    changed = {n for each in sources.keys() & update.to_stream for n in sources_of(sources[each])}
     tensors = {name: each for name, each in tensors.items() if changed & sources_of(each)}
     return _Weights(tensors, sources, functools.partial(_read_in_turn, contents))
 

@@ -1,6 +1,7 @@
 """`updates` fetches a step while an engine serves, and changes the state only in `apply`."""
 
 import shutil
+from warnings import catch_warnings, simplefilter
 
 import pytest
 import torch
@@ -100,9 +101,9 @@ def test_damage_is_found_before_the_state_is_touched(tmp_path):
 
 
 def two_layers(step, *, tied, dtype=torch.bfloat16):
-    model = nn.Sequential(*(nn.Linear(60, 60, bias=False, dtype=dtype) for _ in range(2)))
+    model = nn.Sequential(*(nn.Linear(200, 200, bias=False, dtype=dtype) for _ in range(2)))
     for layer in model:
-        layer.weight.data.copy_(drifting(step, 60, 60))
+        layer.weight.data.copy_(drifting(step, 200, 200))
     if tied:
         model[1].weight = model[0].weight
     return model
@@ -134,6 +135,7 @@ def test_a_module_takes_the_differences_or_is_told_once(tmp_path, saves_tied, mo
         for step in range(5):
             trained = two_layers(step, tied=saves_tied, dtype=torch.float32)
             trainer.save(step, {"net": TrainState(trained, dtype=torch.bfloat16)})
+            assert trainer.report.base_step == (step - 1 if step else None)
             update = next(updates)
             assert update.changed == ["net.model.0.weight", "net.model.1.weight"]
             assert bool(bytes_to_apply(update)) == bool(warnings and step)
@@ -198,3 +200,89 @@ def test_without_a_state_it_needs_a_train_state(tmp_path):
     publish(tmp_path, [1])
     with pytest.raises(StateMismatchError, match="no TrainState"):
         next(Checkpointer(tmp_path).updates())
+
+
+def swap_data(tensor):
+    """As `Module.to` does to a parameter."""
+    tensor.data = tensor.data.clone()
+
+
+def resize_storage(tensor):
+    """Engines free and regain their weights' memory in this way."""
+    storage = tensor.untyped_storage()
+    storage.resize_(2 * storage.nbytes())
+
+
+@pytest.mark.parametrize("move", [swap_data, resize_storage])
+@pytest.mark.parametrize("moved_at", [1, 2], ids=["full step", "delta"])
+def test_a_tensor_may_get_other_memory_between_fetch_and_apply(tmp_path, move, moved_at):
+    state = policy(999)
+    state["model"]["large"] = tensor = state["model"]["large"].clone()  # which may be resized
+    updates = Checkpointer(tmp_path).updates(state)
+    for step in (1, 2, 3):
+        publish(tmp_path, [step])
+        update = next(updates)
+        if step == moved_at:
+            move(tensor)
+        assert bool(bytes_to_apply(update)) == (step == moved_at)
+        assert bits(state) == bits(policy(step))
+
+
+def test_a_tensor_that_was_replaced_since_the_fetch_is_not_left_stale_silently(tmp_path):
+    publish(tmp_path, [1])
+    update = next(updates := Checkpointer(tmp_path).updates(state := policy(999)))
+    state["model"]["large"] = state["model"]["large"].clone()
+    with pytest.raises(StateMismatchError, match=r"other tensors for 'model\.large'"):
+        update.apply()
+    publish(tmp_path, [2])
+    next(updates).apply()
+    assert bits(state) == bits(policy(2))
+
+
+def test_a_held_step_is_cast_without_a_warning_from_torch(tmp_path):
+    Checkpointer(tmp_path).save(1, {"weight": (saved := drifting(1, 60, 60))})
+    update = next(Checkpointer(tmp_path).updates(state := {"weight": torch.zeros(60, 60)}))
+    torch.set_warn_always(True)
+    try:
+        with catch_warnings(record=True) as caught:
+            simplefilter("always")
+            update.apply()
+    finally:
+        torch.set_warn_always(False)
+    assert (caught, bits(state["weight"])) == ([], bits(saved.float()))
+
+
+def stream_with_a_wrong_key(update):
+    with pytest.raises(StateMismatchError):
+        stream_weights(update, key="other")
+
+
+@pytest.mark.parametrize(
+    "miss",
+    [
+        lambda update: update.apply(),
+        stream_weights,
+        lambda update: next(stream_weights(update)),
+        stream_with_a_wrong_key,
+    ],
+    ids=["only applied", "never started", "stopped early", "failed"],
+)
+def test_changes_come_again_until_a_stream_of_them_has_ended(tmp_path, miss):
+    model, trainer = nn.Linear(60, 60), Checkpointer(tmp_path, max_deltas=9)
+    updates = Checkpointer(tmp_path).updates()
+
+    def update_of(step, changed):
+        changed.data[0] += 1
+        trainer.save(step, {"net": TrainState(model)})
+        return next(updates)
+
+    def streamed(update):
+        return bits(dict(stream_weights(update)))
+
+    assert streamed(update_of(1, model.bias)) == bits(dict(model.state_dict()))
+    miss(missed := update_of(2, model.weight))
+    update = update_of(3, model.bias)
+    assert streamed(update) == streamed(update) == bits(dict(model.state_dict()))
+    with pytest.raises(CheckpointError, match="no longer holds step 2"):
+        stream_weights(missed)
+    assert streamed(update_of(4, model.bias)) == bits({"bias": model.bias.data})
