@@ -1,4 +1,4 @@
-"""The README's first example runs from an installation outside the checkout."""
+"""The README's example of the four classes runs from an installation outside the checkout."""
 
 import os
 import re
@@ -33,7 +33,8 @@ def test_the_readme_example_runs_once_installed(tmp_path, source):
         requirement = f"git+{clone.as_uri()}"
     run(*PIP, "install", *OFFLINE, "--target", site, requirement)
 
-    example = re.findall(r"```python\n(.*?)```", (PROJECT / "README.md").read_text(), re.DOTALL)[0]
+    blocks = re.findall(r"```python\n(.*?)```", (PROJECT / "README.md").read_text(), re.DOTALL)
+    [example] = (block for block in blocks if "dcp.save(" in block)
     code = f"{example}\nimport dcp_ext\nprint(dcp_ext.__path__[0])"
     output = run(
         sys.executable, "-c", code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
