@@ -23,6 +23,7 @@ from dcp_ext.engine.resources import Budget
 from dcp_ext.errors import CorruptCheckpointError, some_of, warn
 from dcp_ext.format.blocks import Block, StoredItem
 from dcp_ext.format.catalog import Catalog, ItemAddress, address_of
+from dcp_ext.format.codec import Codec
 from dcp_ext.format.differences import (
     DifferenceFrame,
     Words,
@@ -46,6 +47,7 @@ from dcp_ext.tensors.views import (
 )
 
 _BYTES_PER_CHANGE = 16  # of a task's size. With them, a worker holds about twice that size.
+_DECODED_PER_CHANGE = 16  # bytes for its two positions, besides its step
 _PATCHED_PER_TASK = 4  # A patch touches few of its blocks' bytes, so its tasks span that many.
 
 _Blocks: TypeAlias = dict[Block, Bytes]
@@ -102,6 +104,26 @@ def keys_to_load_whole(outcomes: Sequence[Outcome]) -> set[str]:
     return stale and stale.union(*(outcome.unpatched for outcome in outcomes))
 
 
+class _ChangedWords(NamedTuple):
+    """Those of some blocks that lie in one target's box."""
+
+    target: Target
+    offsets: Positions  # in the target's memory
+    steps: Words
+    in_block: Positions
+    starts: list[int]  # of the blocks
+    edges: list[int]  # between the blocks' changes
+
+
+@dataclass
+class _Part:
+    """One task's blocks of an item: those that replace the old bytes, and the differences."""
+
+    whole: _Blocks = field(default_factory=dict)
+    batches: list[list[DifferenceFrame]] = field(default_factory=list)
+    decoded: list[_ChangedWords] | None = None
+
+
 class _Fetched(ItemSink):
     """Keeps an item's blocks as they are stored, for `sink` to get later."""
 
@@ -109,6 +131,7 @@ class _Fetched(ItemSink):
         super().__init__(sink.item, sink.url, Destination())
         self.sink, self.raw_size, self.stored_share = sink, sink.raw_size, sink.stored_share
         self.blocks: _Blocks = {}
+        self._parts: list[_Part] = []
 
     def wanted_blocks(self) -> list[Block]:
         return self.sink.wanted_blocks()
@@ -124,12 +147,23 @@ class _Fetched(ItemSink):
         has_differences = any(block.size for block in self.blocks if block.start >= 0)
         return has_differences or not self.item.held_at
 
-    def tasks(self, size: int) -> list[_Blocks]:
-        """Hands its blocks over in order, about `size` raw bytes at a time, or a stream's all."""
-        blocks, self.blocks = self.blocks, {}
-        in_order = sorted(blocks, key=lambda block: block.number)
-        groups = itertools.groupby(in_order, lambda block: max(block.start, 0) // size)
-        return [{block: blocks[block] for block in of_task} for _, of_task in groups] or [{}]
+    def parts(self, task_size: int) -> list[_Part]:
+        """Returns its blocks in order, a task's worth at a time, or all those of a stream."""
+        if not self._parts:
+            size = _PATCHED_PER_TASK * task_size
+            in_order = sorted(self.blocks, key=lambda block: block.number)
+            groups = itertools.groupby(in_order, lambda block: max(block.start, 0) // size)
+            self._parts = [self._part(blocks, task_size) for _, blocks in groups] or [_Part()]
+        return self._parts
+
+    def _part(self, blocks: Iterable[Block], task_size: int) -> _Part:
+        whole, stacks = _Blocks(), _Blocks()
+        has_base = self.item.held_at and not isinstance(self.sink, StreamSink)
+        with NamingDamage(self.key, self.url):
+            for block in blocks:
+                is_patch = has_base and block.start >= 0 and not starts_whole(self.blocks[block])
+                (stacks if is_patch else whole)[block] = self.blocks[block]
+            return _Part(whole, list(_batches(stacks, task_size // _BYTES_PER_CHANGE)))
 
 
 class Patching:
@@ -173,6 +207,24 @@ class Patching:
         changing = (each.sink for each in self._fetched if each.changes_anything)
         return {target.key for sink in changing for target in sink.targets}
 
+    def decode_ahead(self, budget: Budget, room: int) -> None:
+        """Does about half of the work of `apply`, for as many changes as `room` bytes hold."""
+
+        def decode(sink: ItemSink, part: _Part, worker: Worker) -> None:
+            with NamingDamage(sink.key, sink.url):
+                part.decoded = list(_decoded(sink, part, budget.task_size, worker.codec))
+
+        with Pipeline(budget) as pipeline:
+            for each in self._fetched:
+                if any(tensor is None for tensor in _held_places(each.sink).values()):
+                    continue
+                for part in each.parts(budget.task_size):
+                    frames = itertools.chain(*part.batches)
+                    size = sum(f.changes * (_DECODED_PER_CHANGE + f.width) for f in frames)
+                    if 0 < (size := size * len(each.sink.targets)) <= room:
+                        room -= size
+                        pipeline.submit(functools.partial(decode, each.sink, part), 0)
+
     @autograd_paused
     def apply(self, budget: Budget, at_fetch: Memory, now: Memory) -> Outcome:
         """A sink keeps the addresses that it was made with, so a tensor that has moved is stale."""
@@ -185,20 +237,20 @@ class Patching:
         found = fingerprint_tensors({at: t for at, t in places if t is not None and not t.is_cpu})
         with Pipeline(budget) as pipeline:
 
-            def work(sink: ItemSink, blocks: _Blocks, first: Task | None, worker: Worker) -> None:
+            def work(sink: ItemSink, part: _Part, first: Task | None, worker: Worker) -> None:
                 if first:
                     pipeline.wait_for(first)
                 else:
                     self._check(sink, found)
                 if not self._is_stale(sink):
-                    self._apply(sink, blocks, budget.task_size, worker)
+                    self._apply(sink, part, budget.task_size, worker)
 
             queue = ReadQueue(pipeline)
             for each in fetched:
                 each.sink.claim_targets(queue)
                 first = None
-                for blocks in each.tasks(_PATCHED_PER_TASK * budget.task_size):
-                    task = pipeline.submit(functools.partial(work, each.sink, blocks, first), 0)
+                for part in each.parts(budget.task_size):
+                    task = pipeline.submit(functools.partial(work, each.sink, part, first), 0)
                     first = first or task
                 pipeline.then(functools.partial(self._commit, each.sink))
         self._warn_of_whole_loads()
@@ -253,33 +305,26 @@ class Patching:
                 return
         (self._patched if sink.item.held_at else self._outcome.unpatched).update(keys)
 
-    def _apply(self, sink: ItemSink, blocks: _Blocks, task_size: int, worker: Worker) -> None:
+    def _apply(self, sink: ItemSink, part: _Part, task_size: int, worker: Worker) -> None:
         if isinstance(sink, StreamSink):
-            sink.take_stream(iter(blocks.values()), worker)
+            sink.take_stream(iter(part.whole.values()), worker)
             return
-        stacks = {}
-        for block, stack in blocks.items():
-            if sink.item.held_at and block.start >= 0 and not starts_whole(stack):
-                stacks[block] = stack
-            else:
-                sink.take([block], [stack], worker)
-                worker.reset()
+        for block, stack in part.whole.items():
+            sink.take([block], [stack], worker)
+            worker.reset()
         with NamingDamage(sink.key, sink.url):
-            self._patch(sink, stacks, task_size // _BYTES_PER_CHANGE, worker)
+            self._patch(sink, part, task_size, worker)
 
-    def _patch(self, sink: ItemSink, stacks: _Blocks, most_changes: int, worker: Worker) -> None:
-        layout = sink.item.layout
-        assert layout
+    def _patch(self, sink: ItemSink, part: _Part, task_size: int, worker: Worker) -> None:
         whole = Counter[int]()  # the stored digests, by the block's start
+        for frame in itertools.chain(*part.batches):
+            whole[frame.start] += frame.digest
         own = {target: Counter[int]() for target in sink.targets}
-        for batch in _batches(stacks, most_changes):
-            if any(each.width != layout.dtype.itemsize for each in batch):
-                raise CorruptCheckpointError("a difference has words of another width")
-            whole.update({each.start: each.digest for each in batch})
-            for positions, steps in decode_differences(batch, worker.codec, most_changes):
-                for target in sink.targets:
-                    own[target].update(_apply_to(target, layout, batch, positions, steps, worker))
-                worker.reset()
+        for changes in part.decoded or _decoded(sink, part, task_size, worker.codec):
+            values = _add(changes.target, changes.offsets, changes.steps, worker)
+            found = digests_of_words(changes.in_block, values, changes.edges)
+            own[changes.target].update(dict(zip(changes.starts, found, strict=True)))
+            worker.reset()
         for target, digests in own.items():
             place = _Place(address_of(sink.item.location), target.box, target.key)
             self._outcome.digests += [
@@ -345,25 +390,23 @@ def _patchable(target: Target, layout: Layout | None) -> torch.Tensor | None:
     return None if tensor.is_neg() else tensor
 
 
-def _apply_to(
-    target: Target,
-    layout: Layout,
-    batch: Sequence[DifferenceFrame],
-    positions: Positions,
-    steps: Words,
-    worker: Worker,
-) -> dict[int, int]:
-    """Applies the changes in the target's box. Returns their digests, by their blocks' starts."""
-    assert target.tensor is not None
-    chosen, offsets = target.box.locate(positions, layout.shape, target.tensor.stride())
-    if not len(offsets):
-        return {}
-    values = _add(target, offsets, steps[chosen], worker)
-    own, firsts = positions[chosen], [each.start // steps.itemsize for each in batch]
-    edges = [*own.searchsorted(firsts).tolist(), len(own)]
-    in_block = np.repeat(firsts, np.diff(edges))
-    digests = digests_of_words(np.subtract(own, in_block, out=in_block), values, edges)
-    return {each.start: digest for each, digest in zip(batch, digests, strict=True)}
+def _decoded(sink: ItemSink, part: _Part, task_size: int, codec: Codec) -> Iterator[_ChangedWords]:
+    """Yields the changes in each target's box. It reads no tensor."""
+    for batch in part.batches:
+        layout, starts = sink.item.layout, [each.start for each in batch]
+        assert layout
+        if any(each.width != layout.dtype.itemsize for each in batch):
+            raise CorruptCheckpointError("a difference has words of another width")
+        firsts = [start // layout.dtype.itemsize for start in starts]
+        for positions, steps in decode_differences(batch, codec, task_size // _BYTES_PER_CHANGE):
+            for target in sink.targets:
+                assert target.tensor is not None
+                chosen, offsets = target.box.locate(positions, layout.shape, target.tensor.stride())
+                if len(own := positions[chosen]):
+                    edges = [*own.searchsorted(firsts).tolist(), len(own)]
+                    in_block = np.repeat(firsts, np.diff(edges))
+                    np.subtract(own, in_block, out=in_block)
+                    yield _ChangedWords(target, offsets, steps[chosen], in_block, starts, edges)
 
 
 def _add(target: Target, offsets: Positions, steps: Words, worker: Worker) -> Words:

@@ -127,13 +127,19 @@ class StepLoad:
                 patching.only_fetches = can_hold
             return [(each, can_hold) for each in load.route([offer for offer, _ in offers])]
 
+        def prepare() -> _Changes:
+            assert patching
+            if limit:  # Otherwise the caller applies it at once.
+                patching.decode_ahead(load.budget, limit)
+            return self._own_changes()
+
         with self._logging_failure():
             self._unread, can_hold = self._group.scatter(plan, route)
             if patching and can_hold:
                 patching.only_fetches, self._fetched_for = True, load.memory_by_key()
                 self._read()
             if patching:
-                changed, self._ties = self._group.gather(self._own_changes, _all_changes)
+                changed, self._ties = self._group.gather(prepare, _all_changes)
                 self._note_changed(changed)
         return self._sizes
 
