@@ -1,8 +1,9 @@
 """`stream_weights`: a model's tensors for an inference engine, as an export would hold them."""
 
 import functools
+import weakref
 from collections.abc import Callable, Generator, Hashable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -75,7 +76,7 @@ def stream_weights(
         update = applied(path)
         return _noting_the_end(update, _changed_by(update, key, dtype), device)
     request = _Request(path, step, dtype, key, storage_options or {}, memory_limit)
-    return _outlasting_retention(request, request.open(), device)
+    return _closed_at_exit(_outlasting_retention(request, request.open(), device))
 
 
 @dataclass(frozen=True)
@@ -203,6 +204,19 @@ def _outlasting_retention(request: _Request, weights: _Weights, device: torch.de
         f"Steps expire faster than their weights are streamed: {_MOST_ATTEMPTS} attempts failed. "
         "Raise keep_last in the job that saves them, or pin a step."
     )
+
+
+def _closed_at_exit(pairs: Pairs) -> Pairs:
+    """Python would close an open stream only after it has halted the workers, and wait for them."""
+    stream = weakref.ref(pairs)
+
+    def close() -> None:
+        if still_open := stream():
+            with suppress(ValueError):  # A daemon thread is in it, and will never close it.
+                still_open.close()
+
+    weakref.finalize(pairs, close)
+    return pairs
 
 
 def _noting_the_end(update: Applied, weights: _Weights, device: torch.device) -> Pairs:

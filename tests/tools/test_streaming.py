@@ -1,5 +1,7 @@
 """`stream_weights` yields what `save_pretrained` would write, and holds little of it."""
 
+import subprocess
+import sys
 import threading
 import time
 import tracemalloc
@@ -158,6 +160,16 @@ def test_it_reads_ahead_and_ends_its_threads_when_it_is_dropped(tmp_path):
         del pairs
     assert workers() == []
     assert 3 * MiB <= sum(counts) < 16 * MiB
+
+
+@pytest.mark.slow
+def test_a_script_may_end_with_a_stream_open(tmp_path):
+    save(layers(1), tmp_path)
+    code = f"import dcp_ext; next(s := dcp_ext.stream_weights('{tmp_path}', memory_limit=2**24))"
+    ended = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, timeout=120, check=True
+    )
+    assert b"Exception" not in ended.stderr
 
 
 def test_no_damaged_tensor_is_yielded(tmp_path):
