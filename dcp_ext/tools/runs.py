@@ -90,14 +90,14 @@ def open_step(
         raise ValueError(f"A step is latest, best or a number, not {which!r}.")
     if not (record := whole.run.committed(step)):
         damaged = whole.finished_steps().get(step)
-        problem = f" {damaged.problem}." if damaged else ""
+        problem = f" {damaged.problem}".removesuffix(".") + "." if damaged else ""
         raise CheckpointNotFoundError(
             f"{roots[0].url!r} has no sound step {step}.{problem} Its steps are {steps}."
         )
     if record.non_finite and which in (None, "latest"):
         raise CheckpointError(
-            f"The latest step, {step}, has NaN or infinity in {some_of(record.non_finite)}. Choose "
-            f"one of {steps} as the step."
+            f"The latest step, {step}, has NaN or infinity in {some_of(record.non_finite)}. Name "
+            f"the step that you want. The run has {steps}."
         )
     checkpoint = Checkpoint(folders := whole.folders_of(step))
     holder = next(each for each in folders if RECORD in each.names())
