@@ -1,5 +1,6 @@
 """`updates` fetches a step while an engine serves, and changes the state only in `apply`."""
 
+import copy
 import shutil
 from warnings import catch_warnings, simplefilter
 
@@ -89,6 +90,16 @@ def test_a_step_beyond_the_limit_is_read_by_apply_or_gives_way_to_the_newest(tmp
     flip_bit(data_files(tmp_path / "checkpoint-4")[0], MiB)
     with pytest.raises(CorruptCheckpointError, match="Every step"):
         next(updates).apply()
+
+
+def test_changes_that_do_not_fit_the_limit_decoded_are_applied_too(tmp_path):
+    trainer = Checkpointer(tmp_path, max_deltas=1)
+    updates = Checkpointer(tmp_path, memory_limit=16 * MiB).updates(state := policy(999, rows=6000))
+    trainer.save(0, policy(0, rows=6000))
+    next(updates).apply()
+    trainer.save(10, saved := policy(10, rows=6000))  # 1.5 million changes, or 27 MB
+    assert (trainer.report.base_step, bytes_to_apply(next(updates))) == (0, 0)
+    assert bits(state) == bits(saved)
 
 
 def test_damage_is_found_before_the_state_is_touched(tmp_path):
@@ -225,7 +236,7 @@ def test_a_tensor_may_get_other_memory_between_fetch_and_apply(tmp_path, move, m
         if step == moved_at:
             move(tensor)
         assert bool(bytes_to_apply(update)) == (step == moved_at)
-        assert bits(state) == bits(policy(step))
+        assert bits(copy.deepcopy(state)) == bits(policy(step))  # numpy would fix its size.
 
 
 def test_a_tensor_that_was_replaced_since_the_fetch_is_not_left_stale_silently(tmp_path):
