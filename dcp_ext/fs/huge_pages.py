@@ -19,6 +19,7 @@ _SPACE_TO_LEAVE = 64 * _STEP  # Pages that a compressed file will not fill must 
 _SLOW = 1e-9  # seconds for each byte, in which ordinary pages would have been written too
 _FIRST_GAP = 128 * MiB
 _MADV_COLLAPSE, _MAP_FIXED = 25, 0x10
+_F_GET_SEALS = 1034  # The `fcntl` of conda's Python lacks the name.
 
 # Python's `mmap` cannot place a mapping, and holds the GIL in `madvise`.
 _libc = ctypes.CDLL(None)
@@ -71,8 +72,8 @@ class HugePages:
 
 
 def _is_in_memory(descriptor: int) -> bool:
-    with suppress(OSError, AttributeError):
-        fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)  # Only Linux's memory files have seals.
+    with suppress(OSError):
+        fcntl.fcntl(descriptor, _F_GET_SEALS)  # Only Linux's memory files have seals.
         return True
     return False
 

@@ -36,7 +36,8 @@ def test_ls_lists_a_checkpointers_steps_beside_other_codes(tmp_path, samples):
         (100, "checkpoint-100", "committed", "dcp_ext", 1),
     ]
     assert [s["stored_bytes"] for s in steps] == [data_size(tmp_path / s["name"]) for s in steps]
-    assert abs(datetime.fromisoformat(steps[0]["created"]).timestamp() - time.time()) < 600
+    created = datetime.strptime(steps[0]["created"], "%Y-%m-%dT%H:%M:%S%z")
+    assert abs(created.timestamp() - time.time()) < 600
     assert '{"loss": 2.5}' in run("ls", tmp_path).stdout
 
 

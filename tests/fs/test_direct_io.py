@@ -31,7 +31,7 @@ def test_next_to_nothing_stays_in_the_page_cache(tmp_path):
     save(state_of(4 * MiB), tmp_path, direct_io=True)
     with open(data_files(tmp_path)[0], "rb") as file:
         try:
-            fcntl.fcntl(file, fcntl.F_GET_SEALS)
+            fcntl.fcntl(file, 1034)  # F_GET_SEALS
         except OSError:
             assert cached_bytes(tmp_path) < MiB
         else:
