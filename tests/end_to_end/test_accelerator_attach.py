@@ -74,7 +74,7 @@ def attached_trainer_resumes(root, layouts):
         assert is_stopped(stopped.train)
         checkpoints = attach(resumed := make(layout, seed=1))
         resumed.train()
-        assert checkpoints.steps() == [2]
+        assert checkpoints.steps() == [2, 4]
         assert weights_of(resumed.model) == weights_of(unbroken.model), layout
 
 
