@@ -11,8 +11,9 @@ from typing import Any, Literal, NamedTuple, SupportsIndex, TypeVar
 import torch.distributed as dist
 
 from dcp_ext.audit.records import StepReport
+from dcp_ext.distributed.collective import whole_job
 from dcp_ext.drop_in.options import CheckpointerOptions
-from dcp_ext.errors import CheckpointExistsError, logger, portable
+from dcp_ext.errors import CheckpointExistsError, logger
 from dcp_ext.fs.locations import PathLike, normalise, split_name
 from dcp_ext.fs.secrets import redact_url
 from dcp_ext.run.checkpointer import Checkpointer
@@ -154,25 +155,9 @@ def _public_name(root: PathLike) -> str:
 
 def from_all_ranks(value: T) -> list[T]:
     """Gathers on the trainer's own process group."""
-    if not dist.is_initialized():
-        return [value]
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    return whole_job().gather(lambda: value, list)
 
 
 def on_rank_0(look: Callable[[], T]) -> T:
     """Has one rank look at storage, and gives its result or its error to all."""
-    if not dist.is_initialized():
-        return look()
-    outcome: list[Any] = [None, None]
-    if dist.get_rank() == 0:
-        try:
-            outcome[0] = look()
-        except Exception as error:
-            outcome[1] = portable(error)
-    dist.broadcast_object_list(outcome)
-    if outcome[1]:
-        raise outcome[1]
-    result: T = outcome[0]
-    return result
+    return whole_job().broadcast(look)
