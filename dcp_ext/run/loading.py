@@ -131,7 +131,8 @@ class StepLoad:
             assert patching
             if limit:  # Otherwise the caller applies it at once.
                 patching.decode_ahead(load.budget, limit)
-            return self._own_changes()
+            tensors = load.tensors
+            return set(tensors) if self._unread else patching.changed_keys(), find_ties(tensors)
 
         with self._logging_failure():
             self._unread, can_hold = self._group.scatter(plan, route)
@@ -185,11 +186,6 @@ class StepLoad:
             again = _Load(self._step, first.new_planner, None, patching)
             plan = group.scatter(lambda: again.plan(self.target), again.route)
             self._add(again.read_together(plan))
-
-    def _own_changes(self) -> _Changes:
-        assert self._patching
-        tensors = self._load.tensors
-        return set(tensors) if self._unread else self._patching.changed_keys(), find_ties(tensors)
 
     def _note_changed(self, keys: set[str]) -> None:
         """Adds the keys that are tied to these, since only one of each tensor's is read."""
