@@ -16,7 +16,7 @@ from dcp_ext.pauses import autograd_paused
 from dcp_ext.state.export_casts import check_export_cast
 from dcp_ext.tensors.boxes import Box, boxes_of_range
 from dcp_ext.tensors.buffers import BLOCK_SIZE, Bytes, checksum, cut, empty_bytes
-from dcp_ext.tensors.devices import DeviceStream, stream_for
+from dcp_ext.tensors.devices import DeviceStream, await_copies, stream_for
 from dcp_ext.tensors.pieces import reoriented
 from dcp_ext.tensors.views import bytes_of, copy_whole, memory_of
 
@@ -156,7 +156,7 @@ class Assembly:
                 view = self._view(part)
                 for box, place in zip(boxes, places, strict=True):
                     _copy(span, part, view, box, place)
-                _await_copies(message if view.is_cpu else view)
+                await_copies([message if view.is_cpu else view])
             self._peers.send_tensor(message, span.writer)
 
     def _collect(self, span: Span, failure: FirstFailure) -> _SpanInputs | None:
@@ -174,7 +174,7 @@ class Assembly:
                     data = empty_bytes(span.size) if data is None else data
                     for (_, place), values in zip(_places(span, part, data), arrived, strict=True):
                         copy_whole(values, place)
-                    _await_copies(message)
+                    await_copies([message])
         return None if failure.error else _SpanInputs(data, own)
 
     def _message(self, span: Span, boxes: list[Box]) -> tuple[torch.Tensor, list[torch.Tensor]]:
@@ -186,11 +186,6 @@ class Assembly:
 
     def _view(self, part: Part) -> torch.Tensor:
         return reoriented(part.local.of(self._shard(part.holders[0][1])), part.dims)
-
-
-def _await_copies(tensor: torch.Tensor) -> None:
-    if not tensor.is_cpu:
-        torch.accelerator.current_stream(tensor.device).synchronize()
 
 
 def _regions(span: Span, part: Part) -> Iterator[tuple[Box, Box, int]]:

@@ -20,6 +20,7 @@ from dcp_ext.compat.internals import (
 from dcp_ext.pauses import autograd_paused
 from dcp_ext.save.slab import SharedSnapshot, Slab, can_pin, tensor_at
 from dcp_ext.tensors.buffers import CACHE_LINE, Bytes
+from dcp_ext.tensors.devices import await_copies
 from dcp_ext.tensors.shards import allocated_parts, tags_of
 from dcp_ext.tensors.tree import KeyPath, dotted, leaves, members_if, reduce_tree
 from dcp_ext.tensors.views import copy_whole, identity, is_dense
@@ -44,8 +45,7 @@ def copy_now(copies: Sequence[TensorCopy]) -> None:
         for _, source, target in copies:
             copy_whole(source, target)
     finally:
-        for device in {each.source.device for each in copies if not each.source.is_cpu}:
-            torch.accelerator.current_stream(device).synchronize()
+        await_copies(each.source for each in copies)
 
 
 class SlabNeeds(NamedTuple):

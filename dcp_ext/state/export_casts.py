@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from dcp_ext.compat.internals import ShardedTensor, global_shape, local_tensor, with_local_tensors
 from dcp_ext.tensors.casts import describe_cast, loss_of
+from dcp_ext.tensors.devices import await_copies
 from dcp_ext.tensors.shards import (
     identity_of,
     is_parameter,
@@ -87,14 +88,14 @@ def cast_to_host(
         if isinstance(each, torch.Tensor)
     }
     copies: dict[Hashable, torch.Tensor] = {}
-    devices: set[torch.device] = set()
+    sources: list[torch.Tensor] = []
 
     def cast_local(key: str, to: torch.dtype, local: torch.Tensor) -> torch.Tensor:
         if (same := (identity_of(local), to)) not in copies:
             check_export_cast(key, local, to)
             # From a device, this casts there and copies into pinned memory.
             copies[same] = local.detach().to("cpu", to, non_blocking=True)
-            devices.add(local.device)
+            sources.append(local)
         return copies[same].detach()
 
     cast = dict(values)
@@ -107,8 +108,7 @@ def cast_to_host(
         vars(cast[key]).update(tags_of(tensor))
         if is_parameter(tensor):
             mark_parameter(cast[key], is_trained=is_trained_parameter(tensor))
-    for device in devices - {torch.device("cpu")}:
-        torch.accelerator.current_stream(device).synchronize()
+    await_copies(sources)
     return cast
 
 

@@ -5,7 +5,7 @@ times, and a storage is sliced and copied without giving it up at all.
 """
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -35,6 +35,12 @@ def beside_graph_capture() -> Iterator[None]:
 
 def stream_for(tensor: torch.Tensor) -> DeviceStream:
     return None if tensor.is_cpu else torch.accelerator.current_stream(tensor.device)
+
+
+def await_copies(tensors: Iterable[torch.Tensor]) -> None:
+    """Waits for the current stream of each device on which one of `tensors` lies."""
+    for device in {each.device for each in tensors if not each.is_cpu}:
+        torch.accelerator.current_stream(device).synchronize()
 
 
 def wait_for(stream: torch.Stream) -> None:
