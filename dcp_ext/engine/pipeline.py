@@ -208,4 +208,5 @@ class Pipeline(AbstractContextManager["Pipeline"]):
         except BaseException as error:
             self._failure = self._failure or error
         finally:
+            del work  # Whoever waits for the task may count on its memory.
             task.set()

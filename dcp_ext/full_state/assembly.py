@@ -1,6 +1,7 @@
 """Puts the spans of an export together, from the parts that the ranks hold."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -33,13 +34,19 @@ class _SpanInputs(NamedTuple):
 class Assembly:
     """One rank's part in completing spans. `shard` returns one of its shards, by number.
 
-    The calling thread passes parts between the ranks, and workers do the rest.
+    The calling thread passes parts between the ranks, and workers do the rest. With `reads_lazily`,
+    `shard` reads a tensor, which is freed once its spans are written.
     """
 
     def __init__(
-        self, ranks: RankGroup, shard: Callable[[int], torch.Tensor], memory_limit: int | None
+        self,
+        ranks: RankGroup,
+        shard: Callable[[int], torch.Tensor],
+        memory_limit: int | None,
+        *,
+        reads_lazily: bool = False,
     ) -> None:
-        self._ranks, self._shard = ranks, shard
+        self._ranks, self._shard, self._reads_lazily = ranks, shard, reads_lazily
         self.budget = Budget.for_threads(memory_limit, fair_share(1))
 
     def plan(
@@ -92,6 +99,8 @@ class Assembly:
 
         def take_part(span: Span, failure: FirstFailure) -> None:
             nonlocal last
+            if self._reads_lazily and _begins_tensor_over(self.budget.in_flight, span):
+                pipeline.drain()  # A span that waits would keep all of the previous tensor.
             if span.writer != self._ranks.rank:
                 self._send(span, failure)
             elif inputs := self._collect(span, failure):
@@ -186,6 +195,10 @@ class Assembly:
 
     def _view(self, part: Part) -> torch.Tensor:
         return reoriented(part.local.of(self._shard(part.holders[0][1])), part.dims)
+
+
+def _begins_tensor_over(size: int, span: Span) -> bool:
+    return span.elements.start == 0 and math.prod(span.shape) * span.dtype.itemsize > size
 
 
 def _regions(span: Span, part: Part) -> Iterator[tuple[Box, Box, int]]:

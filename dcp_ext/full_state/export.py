@@ -51,7 +51,7 @@ class Export:
         if isinstance(directory, RemoteDirectory):  # Half is for the parts of its uploads.
             memory_limit = (memory_limit or DEFAULT_MEMORY_LIMIT) // 2
             directory.senders = Senders(memory_limit)
-        self._assembly = Assembly(ranks, shard, memory_limit)
+        self._assembly = Assembly(ranks, shard, memory_limit, reads_lazily=reads_lazily)
 
     def write(self, replacement: Replacement | None) -> None:
         """Writes and commits rank 0's `replacement`. The other ranks call it with None."""

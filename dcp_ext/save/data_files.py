@@ -219,8 +219,9 @@ class FileWriter:
                 size += length
             if job.one_at_a_time:
                 yield batch, size
-                batch, size = [], 0
                 job.pipeline.drain()
+                batch.clear()  # The caller still refers to it, and would keep the item's memory.
+                size = 0
         yield batch, size
 
     def _write(

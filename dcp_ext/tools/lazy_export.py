@@ -1,6 +1,6 @@
 """Writes safetensors in one process, from tensors that are read one at a time."""
 
-import functools
+from collections import OrderedDict
 from collections.abc import Mapping
 
 import torch
@@ -39,9 +39,17 @@ class LazyShards:
         """Writes and commits the files, and holds only the tensors that one of theirs needs."""
         tensors = (each for file in replacement.files.values() for each in file.tensors.values())
         most_sources = max((len(sources_of(each)) for each in tensors), default=1)
-        read = functools.lru_cache(most_sources)(lambda number: self._distinct[number].read())
-        alone = RankGroup(None)
-        Export(alone, directory, read, reads_lazily=True).write(replacement)
+        held = OrderedDict[int, torch.Tensor]()
+
+        def read(number: int) -> torch.Tensor:
+            if number not in held:
+                if len(held) == most_sources:  # `lru_cache` would evict only after the read.
+                    held.popitem(last=False)
+                held[number] = self._distinct[number].read()
+            held.move_to_end(number)
+            return held[number]
+
+        Export(RankGroup(None), directory, read, reads_lazily=True).write(replacement)
 
 
 def sources_of(tensor: Distributed) -> set[int]:

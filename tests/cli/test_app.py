@@ -4,11 +4,13 @@ import getpass
 import json
 import subprocess
 import sys
-from pathlib import Path
+import weakref
 
 import pytest
 import torch
 
+from dcp_ext.engine import resources
+from dcp_ext.tensors.buffers import MiB
 from tests.cli.support import cannot_run, run, run_json
 from tests.support import data_files, flip_bit, sample_state, save
 
@@ -92,30 +94,27 @@ def test_every_command_works_on_s3_with_storage_options(services):
     ]
 
 
-_MEASURE = """
-import sys, dcp_ext.tools.conversion, dcp_ext.tools.comparison
-from tests.cli.support import run
-def resident(field):
-    return next(int(l.split()[1]) for l in open("/proc/self/status") if l.startswith(field))
-for command in sys.argv[1:]:
-    open("/proc/self/clear_refs", "w").write("5")
-    before = resident("VmRSS")
-    run(*command.split("|"))
-    print((resident("VmHWM") - before) // 1024)
-"""
-
-
-@pytest.mark.slow
-def test_memory_follows_the_largest_tensor_and_not_the_checkpoint(tmp_path):
+def test_a_command_holds_one_tensor_of_each_source_at_a_time(tmp_path, monkeypatch):
     a, b, c = tmp_path / "a", tmp_path / "b", tmp_path / "c.safetensors"
-    save({str(number): torch.full((10, 2**20), 1.0 * number) for number in range(10)}, a)
-    steps = [f"verify|{a}", f"convert|{a}|{b}|--compress", f"convert|{b}|{c}", f"diff|{a}|{c}"]
-    result = subprocess.run(
-        [sys.executable, "-c", _MEASURE, *steps],
-        capture_output=True,
-        text=True,
-        cwd=Path(__file__).parents[2],
-    )
-    assert result.returncode == 0, result.stderr
-    growth = list(map(int, result.stdout.split()))  # in MiB, for ten tensors of 40
-    assert all(map(int.__lt__, growth, [40, 120, 120, 160])), growth
+    save({str(number): torch.full((5, 2**20), 1.0 * number) for number in range(5)}, a)
+    empty, alive, counts = torch.empty, weakref.WeakSet(), [0]
+
+    def counted(*arguments, **keywords):
+        tensor = empty(*arguments, **keywords)
+        if tensor.nbytes == 20 * MiB:
+            alive.add(tensor.untyped_storage())
+            counts.append(len(alive))
+        return tensor
+
+    def most_at_once(*command):
+        del counts[1:]
+        run(*command)
+        return max(counts)
+
+    monkeypatch.setattr(torch, "empty", counted)
+    monkeypatch.setattr(resources, "DEFAULT_MEMORY_LIMIT", 32 * MiB)  # Smaller tensors may queue.
+    monkeypatch.setattr(resources, "_LARGEST_TASK", MiB)
+    assert most_at_once("verify", a) == 0
+    assert most_at_once("convert", a, b, "--compress") == 1
+    assert most_at_once("convert", b, c) == 1
+    assert most_at_once("diff", a, c) == 2
