@@ -30,7 +30,7 @@ UNFINISHED = "checkpoint.unfinished"
 
 _MAX_FILE_SIZE = 16 * MiB
 _TIME_DIGITS = 16  # of a timeline's id
-_LIVE_FOLDER = re.compile(r"checkpoint-([0-9]+)(?:\.[0-9]+)?")
+LIVE_FOLDER = re.compile(r"checkpoint-([0-9]+)(?:\.[0-9]+)?")
 _ASIDE_FOLDER = re.compile(r"set-aside-([0-9]+)-[0-9a-f]+")
 _PIN = re.compile(r"pin-([0-9]+)-([0-9a-f]{32})(?:-([0-9a-f]{32}))?")
 
@@ -202,7 +202,7 @@ def probe_name() -> str:
 
 
 def step_of(name: str) -> int | None:
-    match = _LIVE_FOLDER.fullmatch(name) or _ASIDE_FOLDER.fullmatch(name)
+    match = LIVE_FOLDER.fullmatch(name) or _ASIDE_FOLDER.fullmatch(name)
     return int(match[1]) if match else None
 
 

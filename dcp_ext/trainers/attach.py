@@ -42,6 +42,6 @@ def attach(
         )
     if hasattr(trainer, "_dcp_ext_run"):
         raise CheckpointError("This trainer is attached already.")
-    run = trainer._dcp_ext_run = _ADAPTERS[kind.__module__].attach(trainer, kind, root, options)  # noqa: SLF001
+    run = trainer._dcp_ext_run = _ADAPTERS[kind.__module__].attach(trainer, root, options)  # noqa: SLF001
     checkpoints: Checkpointer = run.checkpoints
     return checkpoints

@@ -65,10 +65,10 @@ _TRAINERS_FILE = re.compile(
 )
 
 
-def attach(trainer: Any, base: type, root: PathLike | None, options: RunOptions) -> TrainerRun:
+def attach(trainer: Any, root: PathLike | None, options: RunOptions) -> TrainerRun:
     from transformers.utils import is_sagemaker_mp_enabled
 
-    check_methods(base, _METHODS, _TESTED)
+    check_methods(_stock_trainer(), _METHODS, _TESTED)
     args = trainer.args
     refuse(
         {
@@ -95,7 +95,7 @@ def attach(trainer: Any, base: type, root: PathLike | None, options: RunOptions)
     args.restore_callback_states_from_checkpoint = True
     if run.has_own_schedule:
         args.save_strategy = type(args.save_strategy)("best" if metric else "no")
-    wrap(trainer, train=functools.partial(_train, trainer, base, run))
+    wrap(trainer, train=functools.partial(_train, trainer, run))
     wrap(trainer.accelerator, prepare_data_loader=_prepare_loader)
     return run
 
@@ -105,9 +105,14 @@ def _prepare_loader(prepare: Method, loader: Any, *args: Any, **kwargs: Any) -> 
     return prepare(loader, *args, **kwargs)
 
 
+def _stock_trainer() -> type:
+    from transformers import Trainer
+
+    return Trainer
+
+
 def _train(
     trainer: Any,
-    base: type,
     run: TrainerRun,
     train: Method,
     resume_from_checkpoint: Any = None,
@@ -120,7 +125,7 @@ def _train(
         start, saved = _find_start(trainer, run, resume_from_checkpoint)
         while True:
             with tempfile.TemporaryDirectory() as scratch:
-                training = _Training(trainer, base, run, Path(scratch), start, saved)
+                training = _Training(trainer, run, Path(scratch), start, saved)
                 try:
                     return training.run(train, *args, **kwargs)
                 except _OtherStepError as restored:
@@ -140,13 +145,12 @@ class _Training:
     def __init__(
         self,
         trainer: Any,
-        base: type,
         run: TrainerRun,
         scratch: Path,
         start: Step | str | None,
         saved: dict[str, Any] | None,
     ) -> None:
-        self._trainer, self._base, self._run, self._scratch = trainer, base, run, scratch
+        self._trainer, self._run, self._scratch = trainer, run, scratch
         self._start, self._saved = start, saved
         self._named_step = start if isinstance(start, Step) else None
         self._net: TrainState | None = None
@@ -355,6 +359,8 @@ class _Training:
         everything = {"net": self._net, "trainer": (shared,), "rank_state": (own,)}
         self._run.checkpoints.save(step, everything, info=logged, background=True)
         self._stored_step = step
+        if any(name.startswith("eval_") for name in logged):
+            self._run.check_best_by({name for entry in state.log_history for name in entry})
         if any(map(_uses_saved_folder, trainer.callback_handler.callbacks)):
             self._run.checkpoints.wait()
             Path(trainer.args.output_dir, f"checkpoint-{step}").mkdir(parents=True, exist_ok=True)
@@ -427,7 +433,7 @@ class _Training:
         }
 
     def _is_overridden(self, name: str) -> bool:
-        return getattr(type(self._trainer), name) is not getattr(self._base, name)
+        return getattr(type(self._trainer), name) is not getattr(_stock_trainer(), name)
 
 
 def _is_exportable(callback: object) -> bool:

@@ -9,20 +9,18 @@ import copy
 import functools
 import importlib
 import json
-import pickletools
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from fsspec.core import url_to_fs
 from torch.utils.data import DistributedSampler
 
 from dcp_ext.errors import CheckpointNotFoundError, StateMismatchError, logger, warn
 from dcp_ext.fs.locations import PathLike
 from dcp_ext.state import rng
 from dcp_ext.state.train_state import TrainState
+from dcp_ext.trainers.lightning_files import file_to_take_over
 from dcp_ext.trainers.loaders import EpochRng, samplers_of, shield_workers
 from dcp_ext.trainers.methods import check_methods, refuse, returning, wrap, wrapped
 from dcp_ext.trainers.trainer_run import Keeping, RunOptions, Step, TrainerRun, on_rank_0
@@ -39,6 +37,9 @@ _METHODS = {
     "trainer.connectors.checkpoint_connector._CheckpointConnector": {
         "_parse_ckpt_path": "state_fn ckpt_path model_provided model_connected",
         "resume_start": "checkpoint_path weights_only",
+        "_restore_modules_and_callbacks": "checkpoint_path weights_only",
+        "restore_optimizers_and_schedulers": "",
+        "resume_end": "",
         "dump_checkpoint": "weights_only",
         "_get_loops_state_dict": "",
     },
@@ -67,11 +68,17 @@ _METHODS = {
     },
 }
 _COUNTERS = "step", "global_step", "epoch"  # To monitor one of these is to keep the newest steps.
-_EXPORT_MARK = "dcp_ext_export"
+_IDLE_AT_EPOCH_START = (
+    "Callback",
+    "ModelHooks",
+    "LearningRateMonitor",
+    "RichProgressBar",
+    "TQDMProgressBar",
+)
 
 
-def attach(trainer: Any, base: type, root: PathLike | None, options: RunOptions) -> TrainerRun:
-    package = base.__module__.removesuffix(".trainer.trainer")
+def attach(trainer: Any, root: PathLike | None, options: RunOptions) -> TrainerRun:
+    package = _package_of(trainer)
     for path, methods in _METHODS.items():
         module, _, name = path.rpartition(".")
         kind = getattr(importlib.import_module(f"{package}.{module}"), name)
@@ -100,9 +107,12 @@ def attach(trainer: Any, base: type, root: PathLike | None, options: RunOptions)
         )
     run = TrainerRun(root, options, keeping)
     wrap(trainer, _run=functools.partial(_run, trainer, run, keeping))
-    dump = functools.partial(_mark_export, trainer)
-    wrap(trainer._checkpoint_connector, _parse_ckpt_path=_parse_path, dump_checkpoint=dump)
+    wrap(trainer._checkpoint_connector, _parse_ckpt_path=_parse_path)
     return run
+
+
+def _package_of(trainer: Any) -> str:
+    return type(trainer._checkpoint_connector).__module__.partition(".trainer.")[0]
 
 
 def _is_a(value: object, class_name: str) -> bool:
@@ -112,6 +122,13 @@ def _is_a(value: object, class_name: str) -> bool:
 
 def _savers(trainer: Any) -> list[Any]:
     return [each for each in trainer.callbacks if _is_a(each, "ModelCheckpoint")]
+
+
+def _acts_at_epoch_start(trainer: Any) -> bool:
+    """Whether the module or a callback has an `on_train_epoch_start` that does more than report."""
+    hooks = (each.on_train_epoch_start for each in (trainer.lightning_module, *trainer.callbacks))
+    owners = (getattr(hook, "__qualname__", "").partition(".")[0] for hook in hooks)
+    return any(owner not in _IDLE_AT_EPOCH_START for owner in owners)
 
 
 def _ranks_steps(saver: Any) -> bool:
@@ -136,14 +153,6 @@ def _parse_path(parse: Method, function: str, path: Any, **kwargs: Any) -> Any:
     """Lightning would look for the last checkpoint among its own files alone."""
     is_last = path == "last" or (path is None and function == "fit")
     return path if is_last else parse(function, path, **kwargs)
-
-
-def _mark_export(trainer: Any, dump: Method, *args: Any, **kwargs: Any) -> Any:
-    """An evaluation may have loaded older weights than the optimizer's, so no job may go on."""
-    checkpoint = dump(*args, **kwargs)
-    if trainer.state.fn != "fit":
-        checkpoint[_EXPORT_MARK] = True
-    return checkpoint
 
 
 def _run(
@@ -223,10 +232,10 @@ class _Fit:
         self._trainer, self._run, self._keeping = trainer, run, keeping
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._has_started = self._resumes_from_file = False
-        self._saved: dict[str, Any] | None = (
-            None  # under "rank_state", until the loop has its place
-        )
+        self._start = Step(None, -1)  # from which it has resumed
+        self._saved: dict[str, Any] | None = None  # its "rank_state", until the loop has its place
         self._restored_rng = ""
+        self._trained_at_first: set[str] = set()
         self._epoch_rng = EpochRng()
         self._states_before_fetch: list[Any] = []  # of stateful loaders that are read ahead
         self._place_when_cut_short: dict[str, Any] | None = None
@@ -248,6 +257,10 @@ class _Fit:
     @property
     def _shufflers(self) -> list[Any]:
         return self._loaders + self._hidden_samplers
+
+    def _trained(self) -> set[str]:
+        parameters = self._trainer.lightning_module.named_parameters()
+        return {name for name, each in parameters if each.requires_grad}
 
     # Resuming, in the order of Lightning's calls
 
@@ -271,38 +284,37 @@ class _Fit:
         if (number := run.restore(state, step)) is None:
             resume_start(None)
             return
+        self._start = Step(step.root if step else None, number)
         self._saved, self._restored_rng = state["rank_state"][0], rng.capture()
         if not _is_sharded(trainer) and "optimizer_states" not in state["lightning"]:
             raise StateMismatchError(
                 f"Step {number} was saved by a strategy that shards, so resume it with one."
             )
-        is_other_run = step and step.root
-        for saver in _savers(trainer):
-            if remembered := state["lightning"]["callbacks"].get(saver.state_key):
-                self._relocate(remembered, state["rank_state"][0]["run"], step)
-        for saver in () if is_other_run else _savers(trainer):
-            # It forgets its best steps if its folder has changed, as the default one does.
-            state["lightning"]["callbacks"].get(saver.state_key, {})["dirpath"] = saver.dirpath
-        self._stored_step = -1 if is_other_run else number
-        _hand_over(trainer, state, str(path) if is_other_run else run.path_of(number), resume_start)
+        self._stored_step = -1 if self._start.root else number
+        self._hand_over(state, resume_start, str(path) if self._start.root else run.path_of(number))
 
-    def _relocate(self, saver_state: dict[str, Any], old_name: str, start: Step | None) -> None:
+    def _hand_over(self, state: dict[str, Any], resume_start: Method, path: str) -> None:
+        for saver in _savers(self._trainer):
+            if remembered := state["lightning"]["callbacks"].get(saver.state_key):
+                self._relocate(remembered, state["rank_state"][0]["run"])
+                if not self._start.root:
+                    # It forgets its best steps if its folder has changed, as the default one does.
+                    remembered["dirpath"] = saver.dirpath
+        _hand_over(self._trainer, state, path, resume_start)
+
+    def _relocate(self, saver_state: dict[str, Any], old_name: str) -> None:
         """The run may have been moved or copied since a `ModelCheckpoint` named its steps."""
-        relocated = functools.partial(self._run.relocated, old_name=old_name, start=start)
+        relocated = functools.partial(self._run.relocated, old_name=old_name, start=self._start)
         for key in ("best_model_path", "kth_best_model_path", "last_model_path"):
             saver_state[key] = relocated(saver_state[key])
         scores = saver_state["best_k_models"]
         saver_state["best_k_models"] = {relocated(path): scores[path] for path in scores}
 
     def _later_file(self) -> str | None:
-        """The newest whole checkpoint in Lightning's format, unless the run has got as far."""
         folders = {str(each.dirpath) for each in _savers(self._trainer) if each.dirpath}
         if isinstance(self._run.root, Path):
             folders.add(str(self._run.root))
-        files = [each for folder in folders for each in _files_in(folder)]
-        files += _files_in(self._trainer.default_root_dir, "hpc_ckpt_")  # of Slurm's requeue
-        step, path = max(files, default=(-1, ""))
-        return path if path and step > self._run.newest_step() else None
+        return file_to_take_over(folders, self._trainer.default_root_dir, self._run.newest_step())
 
     def before_first_iterator(self, load_states: Method) -> None:
         load_states()
@@ -322,6 +334,7 @@ class _Fit:
                 ),
             }
         )
+        self._trained_at_first = self._trained()
         if self._saved:
             self._take_up(self._saved)
         for_savers: dict[str, Method] = {
@@ -348,6 +361,10 @@ class _Fit:
         trainer = self._trainer
         for saver in _savers(trainer):
             saver._last_global_step_saved = trainer.global_step
+        toggled = saved.get("requires_grad", {})  # Lightning forgets what a hook has unfrozen.
+        for name, parameter in trainer.lightning_module.named_parameters():
+            if name in toggled:
+                parameter.requires_grad_(toggled[name])
         if any(getattr(each, "stopping_reason_message", None) for each in trainer.callbacks):
             trainer.should_stop = True  # EarlyStopping has ended the run.
         if not saved["is_mid_epoch"]:
@@ -374,6 +391,25 @@ class _Fit:
                 rng.restore(self._restored_rng)
                 self._saved = None
         on_advance_start()
+        if self._saved and _acts_at_epoch_start(self._trainer):
+            self._start_epoch_again()
+
+    def _start_epoch_again(self) -> None:
+        """Calls `on_train_epoch_start` for an epoch that is resumed in the middle.
+
+        What the hooks set up, such as the gradient accumulation, is not in a step. What they change
+        in the saved state has changed already, so the step is then loaded again.
+        """
+        trainer, connector = self._trainer, self._trainer._checkpoint_connector
+        calls = importlib.import_module(f"{_package_of(trainer)}.trainer.call")
+        calls._call_callback_hooks(trainer, "on_train_epoch_start")
+        calls._call_lightning_module_hook(trainer, "on_train_epoch_start")
+        state = _targets(trainer, trainer.optimizers)
+        with self._run.reader(self._start.root) as reader:
+            reader.restore(state, self._start.number, rng=False)
+        self._hand_over(state, connector._restore_modules_and_callbacks, str(trainer.ckpt_path))
+        connector.restore_optimizers_and_schedulers()
+        connector.resume_end()
 
     def _reset(self, reset: Method) -> None:
         if not self._saved:
@@ -533,11 +569,15 @@ class _Fit:
         saver_ranks = (best_by, keep_best) == (self._keeping.metric, self._keeping.best)
         if best_by and best_by in metrics and self._validated_step == step and not saver_ranks:
             info[best_by] = float(metrics[best_by])
-        own = place | {"metrics": metrics, "run": self._run.name}
+        trained = self._trained()
+        toggled = {name: name in trained for name in sorted(trained ^ self._trained_at_first)}
+        own = place | {"metrics": metrics, "run": self._run.name, "requires_grad": toggled}
         # A tuple is stored as one value, whatever it holds.
         state = {"net": net, "lightning": checkpoint, "rank_state": (own,)}
         self._run.checkpoints.save(step, state, info=info | self._scores(), background=True)
         self._is_save_due, self._stored_step = False, step
+        if self._validated_step == step:
+            self._run.check_best_by(metrics)
 
     def _scores(self) -> dict[str, float]:
         """The metrics by which a `ModelCheckpoint` counts the current step among its best."""
@@ -601,26 +641,3 @@ class _Fit:
                 for loader in self._loaders
             ),
         }
-
-
-def _files_in(folder: str, prefix: str = "") -> Iterator[tuple[int, str]]:
-    """Lightning's own checkpoints that are whole and fit to resume from, with their steps."""
-    fs, inner = url_to_fs(folder)
-    for path in fs.ls(inner, detail=False) if fs.isdir(inner) else ():
-        name = path.rstrip("/").rpartition("/")[2]
-        if not (name.startswith(prefix) and name.endswith(".ckpt")):
-            continue
-        with suppress(FileNotFoundError, ValueError, zipfile.BadZipFile):
-            # A sharded checkpoint is a folder, whose last file has all but the tensors.
-            with fs.open(f"{path}/meta.pt" if fs.isdir(path) else path) as file:
-                constants = _constants_in(file)
-            if "lr_schedulers" in constants and _EXPORT_MARK not in constants:
-                yield constants[constants.index("global_step") + 1], f"{folder}/{name}"
-
-
-def _constants_in(file: Any) -> list[Any]:
-    """The strings and numbers in a file of `torch.save`, read without running any of its code."""
-    with zipfile.ZipFile(file) as archive:
-        [name] = (each for each in archive.namelist() if each.endswith("/data.pkl"))
-        opcodes = pickletools.genops(archive.read(name))
-    return [argument for opcode, argument, _ in opcodes if "PUT" not in opcode.name]

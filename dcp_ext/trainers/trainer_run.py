@@ -1,10 +1,9 @@
 """What both adapters need of a run: its options, its steps by path, and how a job stops."""
 
 import os
-import re
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeVar
 
@@ -17,11 +16,11 @@ from dcp_ext.errors import CheckpointExistsError, logger
 from dcp_ext.fs.locations import PathLike, normalise, split_name
 from dcp_ext.fs.secrets import redact_url
 from dcp_ext.run.checkpointer import Checkpointer
+from dcp_ext.run.run_files import LIVE_FOLDER
 
 T = TypeVar("T")
 
 _STOPPED = 128 + signal.SIGTERM  # With status 0, a scheduler would count the job as done.
-_STEP_FOLDER = re.compile(r"checkpoint-([0-9]+)(?:\.[0-9]+)?")
 
 
 class RunOptions(CheckpointerOptions, total=False):
@@ -76,6 +75,7 @@ class TrainerRun:
         self.checkpoints.close()  # Signals are caught only while it trains, in a `with` block.
         self.root, self.options = normalise(root), options
         self.best_by: str | None = options.get("best_by")
+        self._own_best_by = given.get("best_by")
         self.has_own_schedule = bool(options.get("save_every") or options.get("save_interval"))
 
     @property
@@ -95,7 +95,7 @@ class TrainerRun:
     def relocated(self, path: str, old_name: str, start: Step | None) -> str:
         """Where a step is now, if the run that holds `start` had `old_name` when it was named."""
         parent, _, folder = path.rpartition("/")
-        if parent != old_name or not _STEP_FOLDER.fullmatch(folder):
+        if parent != old_name or not LIVE_FOLDER.fullmatch(folder):
             return path
         return f"{_public_name(start.root) if start and start.root else self.name}/{folder}"
 
@@ -104,7 +104,7 @@ class TrainerRun:
         if isinstance(path, SupportsIndex):
             return Step(None, path.__index__())
         parent, name = split_name(os.fspath(path).rstrip("/"))
-        if not (found := _STEP_FOLDER.fullmatch(name)):
+        if not (found := LIVE_FOLDER.fullmatch(name)):
             return None
         is_own = _public_name(parent) in map(_public_name, (self.root, *aliases))
         return Step(None if is_own else str(parent), int(found[1]))
@@ -139,6 +139,15 @@ class TrainerRun:
                 f"Training is to start at step {start}, but {self.name!r} already "
                 f"has step {newest}. To go on with that run, name no checkpoint to resume from. "
                 "To begin another, give attach another root."
+            )
+
+    def check_best_by(self, metrics: Collection[str]) -> None:
+        """After an evaluation, raises if the user's metric is unknown: no step would be best."""
+        if self._own_best_by and self._own_best_by not in metrics:
+            self.checkpoints.wait()
+            raise ValueError(
+                f"best_by is {self._own_best_by!r}, but the trainer has logged no such metric, so "
+                f"retention would remove the best step. It has logged {', '.join(sorted(metrics))}."
             )
 
     def exit_if_stopped(self, step: int) -> None:

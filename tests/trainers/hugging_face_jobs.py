@@ -289,6 +289,13 @@ def options_win(folder):
     assert checkpoints.steps() == [2, 5, 6]  # the best, the multiple and the last
 
 
+def refuses_a_metric_that_is_never_logged(folder):
+    trainer, checkpoints = attached(folder, None, {"best_by": "score"}, **BEST, kind=Scored)
+    with pytest.raises(ValueError, match=r"best_by is 'score'.* has logged .*eval_score"):
+        trainer.train()
+    assert len(checkpoints.steps()) == 1
+
+
 def resumes_from_a_named_step(folder):
     settings = {"save_strategy": "steps", "save_steps": 2}
     expected = unbroken(folder)

@@ -9,10 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import (
+    BackboneFinetuning,
     EarlyStopping,
     EMAWeightAveraging,
+    GradientAccumulationScheduler,
     LambdaCallback,
     ModelCheckpoint,
+    StochasticWeightAveraging,
 )
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
@@ -174,6 +177,24 @@ class Manual(Net):
             self.optimizers().zero_grad()
 
 
+class Staged(Net):
+    """At each epoch's start it sets what no step holds, and changes what a step does hold."""
+
+    def on_train_epoch_start(self):
+        self.layers[2].p = 0.1 * (1 + self.current_epoch)
+        self.layers[0].bias.data *= 0.5
+        self.optimizers().param_groups[0]["lr"] *= 0.5
+
+
+class Unscheduled(Net):
+    @property
+    def backbone(self):
+        return self.layers[0]
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW([each for each in self.parameters() if each.requires_grad], 0.01)
+
+
 def with_scaler():
     scaler = torch.amp.GradScaler("cpu", growth_interval=2)
     return MixedPrecision("16-mixed", "cpu", scaler)
@@ -198,6 +219,21 @@ VARIANTS = {
     "a stream": lambda: {"loader": lambda: DataLoader(Stream(), 2)},
     "a stateful stream": lambda: {"loader": lambda: StatefulDataLoader(Counted(), 2)},
     "manual optimization": lambda: {"net": Manual, "accumulate_grad_batches": 1},
+    "a hook at each epoch's start": lambda: {"net": Staged, "enable_progress_bar": True},
+    "scheduled accumulation": lambda: {
+        "callbacks": [GradientAccumulationScheduler({0: 2, 1: 3})],
+        "accumulate_grad_batches": 1,
+    },
+    "stochastic weight averaging": lambda: {
+        "callbacks": [StochasticWeightAveraging(0.05, 2, annealing_epochs=3)],
+        "net": Unscheduled,
+        "max_epochs": 4,
+    },
+    "a backbone that is unfrozen": lambda: {
+        "callbacks": [BackboneFinetuning(1)],
+        "net": Unscheduled,
+        "max_epochs": 3,
+    },
     "averaged weights and a gradient scaler": lambda: {
         "callbacks": [EMAWeightAveraging(decay=0.5)],
         "plugins": [with_scaler()],
@@ -263,6 +299,20 @@ def resumes_with_a_weight_that_ranks_share(folder):
     assert resumed.outcome() == Job(folder / "unbroken", **settings).fit().outcome()
 
 
+class ShardedAndStaged(Sharded, Staged):
+    pass
+
+
+def resumes_a_sharded_model_with_a_hook_at_each_epochs_start(folder):
+    def settings():
+        strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+        return {"net": ShardedAndStaged, "strategy": strategy}
+
+    stop_at(3, folder / "run", **settings())
+    resumed = Job(folder / "run", seed=1, **settings()).attach().fit()
+    assert resumed.outcome() == Job(folder / "unbroken", **settings()).fit().outcome()
+
+
 def loads_weights_under_another_strategy(folder):
     def sharded(name):
         strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
@@ -303,8 +353,9 @@ def keeps_and_loads_the_best_steps(folder):
     assert bits(list(ours.parameters())) != last
 
 
-def load_best(job):
-    job.trainer.validate(job.net, DataLoader(torch.ones(4, 8)), ckpt_path="best", verbose=False)
+def load_best(job, **arguments):
+    rows = DataLoader(torch.ones(4, 8))
+    job.trainer.validate(job.net, rows, ckpt_path="best", verbose=False, **arguments)
     return job.outcome()[0]
 
 
@@ -347,6 +398,29 @@ def does_not_resume_from_an_export_of_the_best_step(folder):
     load_best(crashed)
     crashed.trainer.save_checkpoint(folder / "run/best.ckpt")
     assert job().fit().outcome() == Job(folder / "unbroken").fit().outcome()
+
+
+def does_not_take_over_an_export(folder):
+    def job():
+        return Job(folder, callbacks=[ModelCheckpoint(folder / "run", monitor="score", mode="max")])
+
+    load_best(unattached := job().fit(), weights_only=False)
+    unattached.trainer.save_checkpoint(folder / "run/best.ckpt")
+    with pytest.raises(
+        CheckpointExistsError, match=r"best.ckpt' has the latest step, but no Model"
+    ):
+        job().attach().fit()
+    (folder / "run/best.ckpt").rename(folder / "best.ckpt")
+    assert len(job().attach().fit(weights_only=False).net.samples) == 10
+
+
+def refuses_a_metric_that_is_never_logged(folder):
+    job = Job(folder).attach(best_by="val_loss", keep_last=1)
+    with pytest.raises(ValueError, match=r"best_by is 'val_loss'.* has logged loss, score"):
+        job.fit()
+    assert job.checkpoints.steps() == [3]
+    job = Job(folder).attach(best_by="score", best_mode="min", keep_last=1).fit()
+    assert job.checkpoints.best_step() == 6
 
 
 def stops_early_as_an_unbroken_job(folder):

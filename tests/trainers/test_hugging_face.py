@@ -39,6 +39,7 @@ def test_a_job_that_is_stopped_at_every_step_ends_as_an_unbroken_one(tmp_path, v
         "renames_nothing_for_a_mistyped_checkpoint",
         "stops_early_as_an_unbroken_job",
         "options_win",
+        "refuses_a_metric_that_is_never_logged",
         "overlaps_its_snapshots",
         "resumes_from_a_named_step",
         "runs_hooks_of_subclasses_and_callbacks",

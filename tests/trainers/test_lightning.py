@@ -22,6 +22,10 @@ def run_trainer(name, *args, ranks=1):
         "a stream",
         "a stateful stream",
         "manual optimization",
+        "a hook at each epoch's start",
+        "scheduled accumulation",
+        "stochastic weight averaging",
+        "a backbone that is unfrozen",
         "averaged weights and a gradient scaler",
     ],
 )
@@ -38,6 +42,8 @@ def test_a_job_that_is_stopped_at_every_step_ends_as_an_unbroken_one(tmp_path, v
         "saves_its_last_step_unless_it_never_saves",
         "keeps_its_best_step_beside_a_better_one_that_it_passed_over",
         "does_not_resume_from_an_export_of_the_best_step",
+        "does_not_take_over_an_export",
+        "refuses_a_metric_that_is_never_logged",
         "stops_early_as_an_unbroken_job",
         "options_win",
         "resumes_from_a_named_step",
@@ -62,6 +68,10 @@ def test_each_rank_gets_its_own_loader_back(tmp_path, variant):
 
 def test_ranks_resume_with_a_weight_of_which_each_has_written_a_part(tmp_path):
     run_trainer("resumes_with_a_weight_that_ranks_share", tmp_path, ranks=2)
+
+
+def test_under_fsdp_an_epochs_hook_takes_effect_once(tmp_path):
+    run_trainer("resumes_a_sharded_model_with_a_hook_at_each_epochs_start", tmp_path, ranks=2)
 
 
 def test_a_step_of_fsdp_is_evaluated_without_it_but_resumed_only_with_it(tmp_path):
