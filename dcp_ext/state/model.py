@@ -12,7 +12,13 @@ from dcp_ext.compat.fsdp1 import fsdp1_hooks_muted
 from dcp_ext.compat.internals import ShardedTensor
 from dcp_ext.errors import StateMismatchError, some_of
 from dcp_ext.state.parameters import FlatSlice, flat_slices, plain_names
-from dcp_ext.state.restorable import is_extra_state, live_tensors, prepare_for_load, unrestorable
+from dcp_ext.state.restorable import (
+    is_extra_state,
+    live_tensors,
+    mode_for_load,
+    prepare_for_load,
+    unrestorable,
+)
 from dcp_ext.tensors.shards import declared_like, find_ties, mark_parameter
 
 
@@ -184,13 +190,13 @@ def _load_part(part: _ModelPart, values: Mapping[str, Any]) -> None:
     if len(raw) < len(part.keys):
         raw.update({key: part.raw[key] for key in _packed_keys(part) if key not in raw})
     prepare_for_load(part.module, raw)
-    with fsdp1_hooks_muted(part.module):
+    with fsdp1_hooks_muted(part.module), mode_for_load(part.raw):
         try:
             outcome = part.module.load_state_dict(raw, strict=False)
         except RuntimeError as error:
             raise StateMismatchError(str(error)) from error
-    for key in raw.keys() & getattr(outcome, "unexpected_keys", ()):
-        _load_unclaimed(key, part.raw[key], raw[key])
+        for key in raw.keys() & getattr(outcome, "unexpected_keys", ()):
+            _load_unclaimed(key, part.raw[key], raw[key])
 
 
 def _load_unclaimed(key: str, own: Any, saved: Any) -> None:

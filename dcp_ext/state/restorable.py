@@ -4,6 +4,7 @@ Other libraries are recognised by the attributes that they leave, so none of the
 """
 
 from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -81,6 +82,12 @@ def prepare_for_load(model: nn.Module, state_dict: Any) -> None:
             cache.CB = None  # the old weights, quantized
         elif weight.SCB is None:
             weight.SCB = cache.SCB  # Its first forward pass moved them from where it loads them.
+
+
+def mode_for_load(state_dict: Any) -> AbstractContextManager[object]:
+    """A model that was built in inference mode, as an engine's is, can change only in that mode."""
+    tensors = (each for _, each in leaves(state_dict) if isinstance(each, torch.Tensor))
+    return torch.inference_mode() if any(each.is_inference() for each in tensors) else nullcontext()
 
 
 def is_extra_state(name: object) -> bool:

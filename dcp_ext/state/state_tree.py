@@ -15,6 +15,7 @@ from dcp_ext.planning.containers import refill
 from dcp_ext.planning.saved_tree import Adapter
 from dcp_ext.state.model import state_dict_of
 from dcp_ext.state.restorable import (
+    mode_for_load,
     prepare_for_load,
     refuse_stand_ins_in,
     refuse_unrestorable,
@@ -119,7 +120,8 @@ def load_into(stateful: Any, state_dict: Any) -> None:
     for model in [stateful] if isinstance(stateful, nn.Module) else held_by(stateful):
         if isinstance(model, nn.Module):
             prepare_for_load(model, state_dict)
-    stateful.load_state_dict(state_dict)
+    with mode_for_load(state_dict):
+        stateful.load_state_dict(state_dict)
 
 
 def put_back(state: MutableMapping[Any, Any], loaded: Mapping[Any, Any]) -> None:

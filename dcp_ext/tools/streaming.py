@@ -70,6 +70,10 @@ def stream_weights(
     check_export_dtype(dtype)
     check_limits(memory_limit, None)
     device = torch.device("cpu" if device is None else device)
+    if device.type == "meta":
+        raise ValueError(
+            "The meta device holds no values. For names and shapes, use open_checkpoint."
+        )
     if isinstance(path, Update):
         if step is not None:
             raise ValueError("An update is of one step, so it takes no step=.")

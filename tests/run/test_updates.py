@@ -45,6 +45,21 @@ def test_an_update_touches_nothing_until_apply_which_reads_nothing(tmp_path, opt
         assert bits(state) == bits(policy(step))
 
 
+@pytest.mark.parametrize("wrap", [TrainState, lambda model: model])
+def test_a_model_that_was_built_in_inference_mode_is_updated(tmp_path, wrap):
+    def net():
+        return nn.Sequential(nn.Linear(512, 512), nn.BatchNorm1d(512))
+
+    trained, served = net(), torch.inference_mode()(net)()
+    updates = Checkpointer(tmp_path).updates({"model": wrap(served)})
+    with Checkpointer(tmp_path, max_deltas=2) as published:
+        for step in (1, 2):
+            trained[0].weight.data[step] += 1
+            published.save(step, {"model": wrap(trained)})
+            next(updates).apply()
+            assert bits(served.state_dict()) == bits(trained.state_dict())
+
+
 def test_an_update_that_is_not_applied_is_superseded(tmp_path):
     updates, taken = Checkpointer(tmp_path).updates(state := policy(999), timeout=0), []
     for step in (1, 2, 3):

@@ -128,6 +128,11 @@ def test_a_value_that_would_overflow_is_not_yielded(tmp_path):
         next(stream_weights(tmp_path, dtype=torch.float16))
 
 
+def test_the_meta_device_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="meta device holds no values"):
+        stream_weights(tmp_path, device="meta")
+
+
 def layers(step):
     """24 MiB, which is more than the smallest `memory_limit`."""
     return {f"layer{number}": torch.full([MiB // 4], step + number / 64) for number in range(24)}
