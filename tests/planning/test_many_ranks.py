@@ -9,12 +9,13 @@ from benchmarks.scale import Simulation
 from benchmarks.simulated_ranks import Model
 
 
-def simulated(root, ranks, tensors, *, is_exact=False):
+def simulated(root, ranks, tensors, *, row="dcp_ext", is_exact=False):
     root.mkdir()
-    job = Simulation("dcp_ext", Model(tensors, ranks), root, is_exact=is_exact)
+    job = Simulation(row, Model(tensors, ranks), root, is_exact=is_exact)
     job.saves()
     job.load(ranks * 4 // 5)
-    return [pickle.loads(each).storage_data.route for each in job.coordinator.scattered]
+    messages = map(pickle.loads, job.coordinator.scattered)
+    return [(each[0] if row == "Checkpointer" else each).storage_data.route for each in messages]
 
 
 def test_imitated_ranks_lead_to_the_metadata_and_the_routes_of_running_ones(tmp_path):
@@ -26,6 +27,14 @@ def test_imitated_ranks_lead_to_the_metadata_and_the_routes_of_running_ones(tmp_
         outcomes.append((metadata.state_dict_metadata, metadata.storage_data, transfers))
     assert outcomes[0] == outcomes[1]
     assert any(transfers)
+
+
+def test_a_simulated_checkpointer_routes_as_the_four_classes_do(tmp_path):
+    def pieces(row):
+        routes = simulated(tmp_path / row, 7, 20, row=row)
+        return [sum(len(transfer.pieces) for transfer in route.transfers) for route in routes]
+
+    assert pieces("Checkpointer") == pieces("dcp_ext") != [0] * 5
 
 
 @pytest.mark.slow
