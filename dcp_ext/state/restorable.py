@@ -86,7 +86,7 @@ def prepare_for_load(model: nn.Module, state_dict: Any) -> None:
 
 def mode_for_load(state_dict: Any) -> AbstractContextManager[object]:
     """A model that was built in inference mode, as an engine's is, can change only in that mode."""
-    tensors = (each for _, each in leaves(state_dict) if isinstance(each, torch.Tensor))
+    tensors = (part for _, each in leaves(state_dict) for part in dense_parts(each))
     return torch.inference_mode() if any(each.is_inference() for each in tensors) else nullcontext()
 
 
