@@ -29,6 +29,7 @@ def test_imitated_ranks_lead_to_the_metadata_and_the_routes_of_running_ones(tmp_
     assert any(transfers)
 
 
+@pytest.mark.slow
 def test_a_simulated_checkpointer_routes_as_the_four_classes_do(tmp_path):
     def pieces(row):
         routes = simulated(tmp_path / row, 7, 20, row=row)
