@@ -11,7 +11,7 @@ import re
 import tempfile
 import uuid
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,7 @@ _METHODS = {
     "get_total_train_batch_size": "args",
     "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval "
     "start_time learning_rate",
+    "_determine_best_metric": "metrics trial",
     "_finalize_training": "trial num_train_samples start_time",
     "_get_output_dir": "trial",
     "_save_checkpoint": "model trial",
@@ -161,6 +162,7 @@ class _Training:
         self._has_epoch_ended = False
         self._restored_rng: str | None = None  # until the loader is back in its place
         self._unlogged_loss = 0.0
+        self._evaluation: dict[str, Any] = {}  # the last one's metrics, and its step
 
     def run(self, train: Method, *args: Any, **kwargs: Any) -> Any:
         wrappers: dict[str, Method] = {
@@ -168,6 +170,7 @@ class _Training:
             "_run_epoch": self._run_epoch,
             "get_batch_samples": self._fetch,
             "_maybe_log_save_evaluate": self._after_step,
+            "_determine_best_metric": self._note_metrics,
             "_save_checkpoint": self._save,
             "_finalize_training": self._finalize,
             "_load_best_model": self._load_best,
@@ -324,6 +327,11 @@ class _Training:
             trainer.control = handler.on_save(trainer.args, trainer.state, trainer.control)
         run.exit_if_stopped(step)
 
+    def _note_metrics(self, determine: Method, metrics: dict[str, Any], trial: None) -> Any:
+        """A callback or a subclass may have added some since they were logged."""
+        self._evaluation = metrics | {"step": self._trainer.state.global_step}
+        return determine(metrics=metrics, trial=trial)
+
     def _save(self, save: Method, model: Any, trial: None) -> None:
         trainer, state, step = self._trainer, self._trainer.state, self._trainer.state.global_step
         refuse({"a Trainer that has its own training loop": self._loader is None})
@@ -348,19 +356,14 @@ class _Training:
             "last_logged_step": trainer._globalstep_last_logged,
         }
         own = {"epoch_rng": vars(epoch_rng), "unlogged_loss": trainer._tr_loss.item()}
-        logged = {
-            name: value
-            for entry in state.log_history
-            if entry.get("step") == step
-            for name, value in entry.items()
-            if isinstance(value, int | float)
-        }
+        history = [*state.log_history, self._evaluation]
+        info = _numbers_in(each for each in history if each.get("step") == step)
         # A tuple is stored as one value, whatever it holds.
         everything = {"net": self._net, "trainer": (shared,), "rank_state": (own,)}
-        self._run.checkpoints.save(step, everything, info=logged, background=True)
+        self._run.checkpoints.save(step, everything, info=info, background=True)
         self._stored_step = step
-        if any(name.startswith("eval_") for name in logged):
-            self._run.check_best_by({name for entry in state.log_history for name in entry})
+        if self._evaluation or not trainer.args.do_eval:
+            self._run.check_best_by({name for each in history for name in each})
         if any(map(_uses_saved_folder, trainer.callback_handler.callbacks)):
             self._run.checkpoints.wait()
             Path(trainer.args.output_dir, f"checkpoint-{step}").mkdir(parents=True, exist_ok=True)
@@ -434,6 +437,13 @@ class _Training:
 
     def _is_overridden(self, name: str) -> bool:
         return getattr(type(self._trainer), name) is not getattr(_stock_trainer(), name)
+
+
+def _numbers_in(entries: Iterable[dict[str, Any]]) -> dict[str, float]:
+    """As Python's numbers, also those of numpy and torch."""
+    pairs = (pair for each in entries for pair in each.items())
+    plain = {name: v.item() if getattr(v, "ndim", None) == 0 else v for name, v in pairs}
+    return {name: value for name, value in plain.items() if isinstance(value, int | float)}
 
 
 def _is_exportable(callback: object) -> bool:

@@ -21,6 +21,15 @@ from dcp_ext.fs.locations import PathLike
 from dcp_ext.state import rng
 from dcp_ext.state.train_state import TrainState
 from dcp_ext.trainers.lightning_files import file_to_take_over
+from dcp_ext.trainers.lightning_hooks import (
+    Settings,
+    acts_at_epoch_start,
+    put_back,
+    repeating_hooks,
+    requires_grad,
+    set_requires_grad,
+    settings_of,
+)
 from dcp_ext.trainers.loaders import EpochRng, samplers_of, shield_workers
 from dcp_ext.trainers.methods import check_methods, refuse, returning, wrap, wrapped
 from dcp_ext.trainers.trainer_run import Keeping, RunOptions, Step, TrainerRun, on_rank_0
@@ -68,13 +77,6 @@ _METHODS = {
     },
 }
 _COUNTERS = "step", "global_step", "epoch"  # To monitor one of these is to keep the newest steps.
-_IDLE_AT_EPOCH_START = (
-    "Callback",
-    "ModelHooks",
-    "LearningRateMonitor",
-    "RichProgressBar",
-    "TQDMProgressBar",
-)
 
 
 def attach(trainer: Any, root: PathLike | None, options: RunOptions) -> TrainerRun:
@@ -122,13 +124,6 @@ def _is_a(value: object, class_name: str) -> bool:
 
 def _savers(trainer: Any) -> list[Any]:
     return [each for each in trainer.callbacks if _is_a(each, "ModelCheckpoint")]
-
-
-def _acts_at_epoch_start(trainer: Any) -> bool:
-    """Whether the module or a callback has an `on_train_epoch_start` that does more than report."""
-    hooks = (each.on_train_epoch_start for each in (trainer.lightning_module, *trainer.callbacks))
-    owners = (getattr(hook, "__qualname__", "").partition(".")[0] for hook in hooks)
-    return any(owner not in _IDLE_AT_EPOCH_START for owner in owners)
 
 
 def _ranks_steps(saver: Any) -> bool:
@@ -235,12 +230,14 @@ class _Fit:
         self._start = Step(None, -1)  # from which it has resumed
         self._saved: dict[str, Any] | None = None  # its "rank_state", until the loop has its place
         self._restored_rng = ""
-        self._trained_at_first: set[str] = set()
+        self._first_flags: dict[str, bool] = {}  # each parameter's `requires_grad`
+        self._epoch_settings: Settings = {}  # that hooks have made at this epoch's start
         self._epoch_rng = EpochRng()
         self._states_before_fetch: list[Any] = []  # of stateful loaders that are read ahead
         self._place_when_cut_short: dict[str, Any] | None = None
         self._is_save_due = False
-        self._validated_step = self._stored_step = -1
+        self._stored_step, self._has_validated = -1, False
+        self._score_before_batch: object = None  # Each new score is another tensor.
         self._step_before_batch = 0
 
     @property
@@ -257,10 +254,6 @@ class _Fit:
     @property
     def _shufflers(self) -> list[Any]:
         return self._loaders + self._hidden_samplers
-
-    def _trained(self) -> set[str]:
-        parameters = self._trainer.lightning_module.named_parameters()
-        return {name for name, each in parameters if each.requires_grad}
 
     # Resuming, in the order of Lightning's calls
 
@@ -311,10 +304,9 @@ class _Fit:
         saver_state["best_k_models"] = {relocated(path): scores[path] for path in scores}
 
     def _later_file(self) -> str | None:
-        folders = {str(each.dirpath) for each in _savers(self._trainer) if each.dirpath}
-        if isinstance(self._run.root, Path):
-            folders.add(str(self._run.root))
-        return file_to_take_over(folders, self._trainer.default_root_dir, self._run.newest_step())
+        root = str(self._run.root) if isinstance(self._run.root, Path) else None
+        savers, default_root = _savers(self._trainer), self._trainer.default_root_dir
+        return file_to_take_over(savers, root, default_root, self._run.newest_step())
 
     def before_first_iterator(self, load_states: Method) -> None:
         load_states()
@@ -334,7 +326,7 @@ class _Fit:
                 ),
             }
         )
-        self._trained_at_first = self._trained()
+        self._first_flags = requires_grad(trainer.lightning_module)
         if self._saved:
             self._take_up(self._saved)
         for_savers: dict[str, Method] = {
@@ -361,10 +353,7 @@ class _Fit:
         trainer = self._trainer
         for saver in _savers(trainer):
             saver._last_global_step_saved = trainer.global_step
-        toggled = saved.get("requires_grad", {})  # Lightning forgets what a hook has unfrozen.
-        for name, parameter in trainer.lightning_module.named_parameters():
-            if name in toggled:
-                parameter.requires_grad_(toggled[name])
+        set_requires_grad(trainer.lightning_module, saved.get("requires_grad", {}))
         if any(getattr(each, "stopping_reason_message", None) for each in trainer.callbacks):
             trainer.should_stop = True  # EarlyStopping has ended the run.
         if not saved["is_mid_epoch"]:
@@ -390,20 +379,32 @@ class _Fit:
                 EpochRng(**saved["epoch_rng"]).rewind(self._shufflers)
                 rng.restore(self._restored_rng)
                 self._saved = None
-        on_advance_start()
-        if self._saved and _acts_at_epoch_start(self._trainer):
-            self._start_epoch_again()
+        if not acts_at_epoch_start(self._trainer):
+            on_advance_start()
+        elif self._saved:
+            on_advance_start()  # In the middle of an epoch, it calls no hooks.
+            self._start_epoch_again(self._saved.get("epoch_settings", {}))
+        else:
+            before = self._settings()
+            on_advance_start()
+            self._epoch_settings = dict(self._settings().items() - before.items())
 
-    def _start_epoch_again(self) -> None:
+    def _settings(self) -> Settings:
+        return settings_of(self._trainer.lightning_module, self._loaders)
+
+    def _start_epoch_again(self, settings: Settings) -> None:
         """Calls `on_train_epoch_start` for an epoch that is resumed in the middle.
 
-        What the hooks set up, such as the gradient accumulation, is not in a step. What they change
-        in the saved state has changed already, so the step is then loaded again.
+        What the hooks set up, such as the gradient accumulation, is in no state dict. They now see
+        a later state, so the `settings` that they made at first go back, and so does the step.
         """
         trainer, connector = self._trainer, self._trainer._checkpoint_connector
         calls = importlib.import_module(f"{_package_of(trainer)}.trainer.call")
-        calls._call_callback_hooks(trainer, "on_train_epoch_start")
-        calls._call_lightning_module_hook(trainer, "on_train_epoch_start")
+        with repeating_hooks(trainer):
+            calls._call_callback_hooks(trainer, "on_train_epoch_start")
+            calls._call_lightning_module_hook(trainer, "on_train_epoch_start")
+        put_back(settings, trainer.lightning_module, self._loaders)
+        self._epoch_settings = settings
         state = _targets(trainer, trainer.optimizers)
         with self._run.reader(self._start.root) as reader:
             reader.restore(state, self._start.number, rng=False)
@@ -504,6 +505,8 @@ class _Fit:
 
     def _train_on_batch(self, advance: Method, fetcher: Any) -> None:
         self._step_before_batch = self._trainer.global_step
+        if best_by := self._run.best_by:
+            self._score_before_batch = self._trainer.callback_metrics.get(best_by)
         if getattr(fetcher, "batches", None):  # Lightning reads ahead if there is no length.
             self._states_before_fetch = copy.deepcopy(self._loop._combined_loader._state_dicts())
         self._epoch_rng.note_fetch()
@@ -512,8 +515,7 @@ class _Fit:
     def _before_validation(self, reset: Method) -> None:
         for loader in self._epoch_loop.val_loop._combined_loader.flattened:
             shield_workers(loader)
-        if not self._trainer.sanity_checking:
-            self._validated_step = self._trainer.global_step
+        self._has_validated |= not self._trainer.sanity_checking
         reset()
 
     def _ask_for_save(self, save: Method, filepath: Any, *args: Any, **kwargs: Any) -> None:
@@ -567,16 +569,17 @@ class _Fit:
         best_by, keep_best = self._run.best_by, self._run.options.get("keep_best")
         # A score that the `ModelCheckpoint` has passed over must not push its best steps out.
         saver_ranks = (best_by, keep_best) == (self._keeping.metric, self._keeping.best)
-        if best_by and best_by in metrics and self._validated_step == step and not saver_ranks:
+        is_fresh = best_by in metrics and metrics[best_by] is not self._score_before_batch
+        if best_by and is_fresh and not saver_ranks:
             info[best_by] = float(metrics[best_by])
-        trained = self._trained()
-        toggled = {name: name in trained for name in sorted(trained ^ self._trained_at_first)}
+        flags = requires_grad(trainer.lightning_module)
+        toggled = dict(flags.items() - self._first_flags.items())  # Lightning forgets those.
         own = place | {"metrics": metrics, "run": self._run.name, "requires_grad": toggled}
         # A tuple is stored as one value, whatever it holds.
         state = {"net": net, "lightning": checkpoint, "rank_state": (own,)}
         self._run.checkpoints.save(step, state, info=info | self._scores(), background=True)
         self._is_save_due, self._stored_step = False, step
-        if self._validated_step == step:
+        if self._has_validated or not trainer.enable_validation:
             self._run.check_best_by(metrics)
 
     def _scores(self) -> dict[str, float]:
@@ -620,6 +623,7 @@ class _Fit:
             "loops": loops,
             "loaders": states,
             "epoch_rng": dict(vars(epoch_rng)),
+            "epoch_settings": self._epoch_settings,
             "batching": self._batching(),
             "is_mid_epoch": is_mid_epoch,
             "lost_batches": batches % self._trainer.accumulate_grad_batches,

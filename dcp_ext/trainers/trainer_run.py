@@ -12,7 +12,7 @@ import torch.distributed as dist
 from dcp_ext.audit.records import StepReport
 from dcp_ext.distributed.collective import whole_job
 from dcp_ext.drop_in.options import CheckpointerOptions
-from dcp_ext.errors import CheckpointExistsError, logger
+from dcp_ext.errors import CheckpointExistsError, logger, warn
 from dcp_ext.fs.locations import PathLike, normalise, split_name
 from dcp_ext.fs.secrets import redact_url
 from dcp_ext.run.checkpointer import Checkpointer
@@ -75,7 +75,7 @@ class TrainerRun:
         self.checkpoints.close()  # Signals are caught only while it trains, in a `with` block.
         self.root, self.options = normalise(root), options
         self.best_by: str | None = options.get("best_by")
-        self._own_best_by = given.get("best_by")
+        self._unchecked_best_by = given.get("best_by")
         self.has_own_schedule = bool(options.get("save_every") or options.get("save_interval"))
 
     @property
@@ -141,13 +141,13 @@ class TrainerRun:
                 "To begin another, give attach another root."
             )
 
-    def check_best_by(self, metrics: Collection[str]) -> None:
-        """After an evaluation, raises if the user's metric is unknown: no step would be best."""
-        if self._own_best_by and self._own_best_by not in metrics:
-            self.checkpoints.wait()
-            raise ValueError(
-                f"best_by is {self._own_best_by!r}, but the trainer has logged no such metric, so "
-                f"retention would remove the best step. It has logged {', '.join(sorted(metrics))}."
+    def check_best_by(self, logged: Collection[str]) -> None:
+        """Warns once if the user's metric is unknown. It may be mistyped, or only come later."""
+        name, self._unchecked_best_by = self._unchecked_best_by, None
+        if name and name not in logged:
+            warn(
+                f"best_by is {name!r}, which the trainer has not logged so far. Until it does, no "
+                f"step is kept as the best. It has logged {sorted(logged)}."
             )
 
     def exit_if_stopped(self, step: int) -> None:

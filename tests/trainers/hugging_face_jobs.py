@@ -289,11 +289,22 @@ def options_win(folder):
     assert checkpoints.steps() == [2, 5, 6]  # the best, the multiple and the last
 
 
-def refuses_a_metric_that_is_never_logged(folder):
-    trainer, checkpoints = attached(folder, None, {"best_by": "score"}, **BEST, kind=Scored)
-    with pytest.raises(ValueError, match=r"best_by is 'score'.* has logged .*eval_score"):
+def warns_of_a_metric_that_is_never_logged(folder):
+    trainer, _ = attached(folder, None, {"best_by": "score"}, **BEST, kind=Scored)
+    with warns(r"best_by is 'score'.* has logged .*eval_score"):
         trainer.train()
-    assert len(checkpoints.steps()) == 1
+
+
+def keeps_the_best_step_by_a_metric_that_a_callback_adds(folder):
+    class Scoring(TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, **_):
+            metrics["eval_score"] = -abs(state.global_step - 2)
+
+    trainer, checkpoints = attached(folder / "run", **BEST, save_total_limit=1)
+    trainer.add_callback(Scoring())
+    trainer.train()
+    assert checkpoints.steps() == [2, 6]
+    assert outcome(trainer) == unbroken(folder, **BEST, kind=Scored)
 
 
 def resumes_from_a_named_step(folder):

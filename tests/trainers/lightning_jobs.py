@@ -181,7 +181,8 @@ class Staged(Net):
     """At each epoch's start it sets what no step holds, and changes what a step does hold."""
 
     def on_train_epoch_start(self):
-        self.layers[2].p = 0.1 * (1 + self.current_epoch)
+        self.layers[2].p = 0.1 * (1 + self.global_step)
+        self.layers[3].bias.requires_grad_(not self.layers[3].bias.requires_grad)
         self.layers[0].bias.data *= 0.5
         self.optimizers().param_groups[0]["lr"] *= 0.5
 
@@ -193,6 +194,24 @@ class Unscheduled(Net):
 
     def configure_optimizers(self):
         return torch.optim.AdamW([each for each in self.parameters() if each.requires_grad], 0.01)
+
+
+class Growing(Unscheduled):
+    """Its optimizer gets the backbone in the second epoch."""
+
+    groups = 1
+
+    def on_load_checkpoint(self, checkpoint):
+        self.groups = len(checkpoint["optimizer_states"][0]["param_groups"])
+
+    def configure_optimizers(self):
+        groups = [{"params": self.layers[at].parameters()} for at in (3, 0)]
+        return torch.optim.AdamW(groups[: self.groups], 0.01)
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.zero_grad()
+            self.optimizers().add_param_group({"params": self.backbone.parameters()})
 
 
 def with_scaler():
@@ -220,6 +239,7 @@ VARIANTS = {
     "a stateful stream": lambda: {"loader": lambda: StatefulDataLoader(Counted(), 2)},
     "manual optimization": lambda: {"net": Manual, "accumulate_grad_batches": 1},
     "a hook at each epoch's start": lambda: {"net": Staged, "enable_progress_bar": True},
+    "a hook that adds a parameter group": lambda: {"net": Growing},
     "scheduled accumulation": lambda: {
         "callbacks": [GradientAccumulationScheduler({0: 2, 1: 3})],
         "accumulate_grad_batches": 1,
@@ -406,21 +426,42 @@ def does_not_take_over_an_export(folder):
 
     load_best(unattached := job().fit(), weights_only=False)
     unattached.trainer.save_checkpoint(folder / "run/best.ckpt")
-    with pytest.raises(
-        CheckpointExistsError, match=r"best.ckpt' has the latest step, but no Model"
-    ):
+    with pytest.raises(CheckpointExistsError, match=r"best.ckpt' has the latest step, but may be"):
         job().attach().fit()
     (folder / "run/best.ckpt").rename(folder / "best.ckpt")
     assert len(job().attach().fit(weights_only=False).net.samples) == 10
 
 
-def refuses_a_metric_that_is_never_logged(folder):
-    job = Job(folder).attach(best_by="val_loss", keep_last=1)
-    with pytest.raises(ValueError, match=r"best_by is 'val_loss'.* has logged loss, score"):
-        job.fit()
-    assert job.checkpoints.steps() == [3]
-    job = Job(folder).attach(best_by="score", best_mode="min", keep_last=1).fit()
-    assert job.checkpoints.best_step() == 6
+def takes_over_files_in_folders_and_warns_of_useless_ones(folder):
+    def job(name, epochs, **options):
+        saver = ModelCheckpoint(folder / name, "{epoch}/net", **options)
+        saver.FILE_EXTENSION = ".pt"
+        return Job(folder, callbacks=[saver], max_epochs=epochs)
+
+    job("whole", 1).fit()
+    assert len(job("whole", 2).attach().fit(weights_only=False).net.samples) == 10
+    job("weights", 1, save_weights_only=True).fit()
+    with warns("starts at step 0, because .*net.pt"):
+        assert len(job("weights", 2).attach().fit().net.samples) == 20
+
+
+def warns_of_a_metric_that_is_never_logged(folder):
+    with warns(r"best_by is 'val_loss'.* has logged \['loss', 'score'\]"):
+        Job(folder).attach(best_by="val_loss", keep_last=1).fit()
+    job = Job(folder / "right", max_epochs=3).attach(best_by="score", best_mode="max", keep_last=1)
+    assert job.fit().checkpoints.steps() == [3, 9]
+
+
+class Unvalidated(Net):
+    def on_train_epoch_end(self):
+        self.log("epoch_score", abs(self.current_epoch - 1.0))
+
+
+def ranks_a_step_only_by_a_metric_that_is_its_own(folder):
+    job = Job(folder, net=Unvalidated, max_epochs=3, limit_val_batches=0)
+    with warns("has not logged so far"):
+        job.attach(best_by="epoch_score", save_every=1, keep_last=1, keep_best=2).fit()
+    assert (job.checkpoints.best_step(), job.checkpoints.steps()) == (6, [3, 6, 9])
 
 
 def stops_early_as_an_unbroken_job(folder):
