@@ -70,7 +70,8 @@ def test_each_kind_of_difference(differences):
         "pickle": (argparse.Namespace(a=1), argparse.Namespace(a=2)),
     }
     a, b = ({key: pair[side] for key, pair in pairs.items()} | same for side in (0, 1))
-    with pytest.warns(UserWarning, match="refuses"):
+    # Unless it is told to check, torch 2.11 warns when it loads a sparse tensor.
+    with pytest.warns(UserWarning, match="refuses"), torch.sparse.check_sparse_tensor_invariants():
         found = differences(a | {"only in a": 1}, b | {"only in b": 1})
     kinds = ("shape", "dtype", "type", "only in a", "only in b")
     expected = dict.fromkeys(pairs, "values") | {kind: kind for kind in kinds}
