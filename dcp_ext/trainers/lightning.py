@@ -54,6 +54,7 @@ _METHODS = {
     },
     "trainer.connectors.signal_connector._SignalConnector": {"_sigterm_notifier_fn": "signum _"},
     "loops.fit_loop._FitLoop": {
+        "setup_data": "",
         "_load_combined_loader_states": "",
         "on_advance_start": "",
         "on_advance_end": "",
@@ -385,6 +386,7 @@ class _Fit:
             on_advance_start()  # In the middle of an epoch, it calls no hooks.
             self._start_epoch_again(self._saved.get("epoch_settings", {}))
         else:
+            self._loop.setup_data()  # A dataset that is made anew is not a hook's work.
             before = self._settings()
             on_advance_start()
             self._epoch_settings = dict(self._settings().items() - before.items())

@@ -82,6 +82,8 @@ def doubled_and_halved():
 
 
 def scripted():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It is deprecated.
         return torch.jit.script(nn.Linear(WIDTH, WIDTH))
