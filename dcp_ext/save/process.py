@@ -3,6 +3,7 @@
 import multiprocessing
 import signal
 import socket
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import resource_tracker, util
@@ -19,7 +20,7 @@ _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 
 
 class WriterProcess:
-    """Ends when it is dropped or closed, or with this process, after `await_work` has returned."""
+    """Ends when it is dropped. When it is closed, or at exit, it first calls `await_work`."""
 
     def __init__(self, await_work: Callable[[], None]) -> None:
         context = multiprocessing.get_context("spawn")
@@ -31,7 +32,8 @@ class WriterProcess:
         try:
             self._process.start()
             # At exit, multiprocessing would send it SIGTERM, and then wait for it forever.
-            self.close = util.Finalize(self, _end, (self._process, await_work), exitpriority=0)
+            arguments = weakref.ref(self), self._process, await_work
+            self.close = util.Finalize(self, _end, arguments, exitpriority=0)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
@@ -61,8 +63,12 @@ class WriterProcess:
         return f"with exit code {code}, as it does if the script lacks `if __name__ == '__main__':`"
 
 
-def _end(process: BaseProcess, await_work: Callable[[], None]) -> None:
-    await_work()
+def _end(
+    owner: weakref.ref[WriterProcess], process: BaseProcess, await_work: Callable[[], None]
+) -> None:
+    # No save uses one that was dropped, and the collector may be running on a save's own thread.
+    if owner():
+        await_work()
     process.kill()
     process.join()
 
