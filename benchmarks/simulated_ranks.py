@@ -102,9 +102,8 @@ class ImitatedRanks:
         if isinstance(own, dcp.LoadPlan):
             keys = unpack(own.storage_data.like_reads.keys)
             return [self._load_plan(own, keys, rank) for rank in ranks]
-        if type(own) is tuple and isinstance(
-            own[0], dcp.SavePlan | dcp.LoadPlan
-        ):  # a Checkpointer's
+        # A Checkpointer sends more beside its plan.
+        if type(own) is tuple and isinstance(own[0], dcp.SavePlan | dcp.LoadPlan):
             return [(plan, *own[1:]) for plan in self.answer(own[0], received)]
         if isinstance(own, LocalityPlan):
             return [self._save_plan(own, rank) for rank in ranks]

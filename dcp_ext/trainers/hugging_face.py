@@ -363,7 +363,7 @@ class _Training:
         self._run.checkpoints.save(step, everything, info=info, background=True)
         self._stored_step = step
         if self._evaluation or not trainer.args.do_eval:
-            self._run.check_best_by({name for each in history for name in each})
+            self._run.check_best_by(name for each in history for name in each)
         if any(map(_uses_saved_folder, trainer.callback_handler.callbacks)):
             self._run.checkpoints.wait()
             Path(trainer.args.output_dir, f"checkpoint-{step}").mkdir(parents=True, exist_ok=True)

@@ -238,6 +238,9 @@ class _Fit:
         self._place_when_cut_short: dict[str, Any] | None = None
         self._is_save_due = False
         self._stored_step, self._has_validated = -1, False
+        # A score that the `ModelCheckpoint` has passed over must not push its best steps out.
+        saver_ranks = (run.best_by, run.options.get("keep_best")) == (keeping.metric, keeping.best)
+        self._own_metric = None if saver_ranks else run.best_by
         self._score_before_batch: object = None  # Each new score is another tensor.
         self._step_before_batch = 0
 
@@ -285,9 +288,11 @@ class _Fit:
                 f"Step {number} was saved by a strategy that shards, so resume it with one."
             )
         self._stored_step = -1 if self._start.root else number
-        self._hand_over(state, resume_start, str(path) if self._start.root else run.path_of(number))
+        self._go_on_from(
+            state, str(path) if self._start.root else run.path_of(number), resume_start
+        )
 
-    def _hand_over(self, state: dict[str, Any], resume_start: Method, path: str) -> None:
+    def _go_on_from(self, state: dict[str, Any], path: str, resume_start: Method) -> None:
         for saver in _savers(self._trainer):
             if remembered := state["lightning"]["callbacks"].get(saver.state_key):
                 self._relocate(remembered, state["rank_state"][0]["run"])
@@ -410,7 +415,7 @@ class _Fit:
         state = _targets(trainer, trainer.optimizers)
         with self._run.reader(self._start.root) as reader:
             reader.restore(state, self._start.number, rng=False)
-        self._hand_over(state, connector._restore_modules_and_callbacks, str(trainer.ckpt_path))
+        self._go_on_from(state, str(trainer.ckpt_path), connector._restore_modules_and_callbacks)
         connector.restore_optimizers_and_schedulers()
         connector.resume_end()
 
@@ -507,8 +512,8 @@ class _Fit:
 
     def _train_on_batch(self, advance: Method, fetcher: Any) -> None:
         self._step_before_batch = self._trainer.global_step
-        if best_by := self._run.best_by:
-            self._score_before_batch = self._trainer.callback_metrics.get(best_by)
+        if self._own_metric:
+            self._score_before_batch = self._trainer.callback_metrics.get(self._own_metric)
         if getattr(fetcher, "batches", None):  # Lightning reads ahead if there is no length.
             self._states_before_fetch = copy.deepcopy(self._loop._combined_loader._state_dicts())
         self._epoch_rng.note_fetch()
@@ -568,12 +573,9 @@ class _Fit:
         place = self._place_when_cut_short or self._place(is_mid_epoch=is_mid_epoch)
         metrics = dict(trainer.callback_metrics)
         info: dict[str, float] = {"epoch": trainer.current_epoch}
-        best_by, keep_best = self._run.best_by, self._run.options.get("keep_best")
-        # A score that the `ModelCheckpoint` has passed over must not push its best steps out.
-        saver_ranks = (best_by, keep_best) == (self._keeping.metric, self._keeping.best)
-        is_fresh = best_by in metrics and metrics[best_by] is not self._score_before_batch
-        if best_by and is_fresh and not saver_ranks:
-            info[best_by] = float(metrics[best_by])
+        name = self._own_metric
+        if name and name in metrics and metrics[name] is not self._score_before_batch:
+            info[name] = float(metrics[name])
         flags = requires_grad(trainer.lightning_module)
         toggled = dict(flags.items() - self._first_flags.items())  # Lightning forgets those.
         own = place | {"metrics": metrics, "run": self._run.name, "requires_grad": toggled}

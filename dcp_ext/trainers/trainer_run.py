@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeVar
 
@@ -141,13 +141,13 @@ class TrainerRun:
                 "To begin another, give attach another root."
             )
 
-    def check_best_by(self, logged: Collection[str]) -> None:
+    def check_best_by(self, logged: Iterable[str]) -> None:
         """Warns once if the user's metric is unknown. It may be mistyped, or only come later."""
         name, self._unchecked_best_by = self._unchecked_best_by, None
-        if name and name not in logged:
+        if name and name not in (known := set(logged)):
             warn(
                 f"best_by is {name!r}, which the trainer has not logged so far. Until it does, no "
-                f"step is kept as the best. It has logged {sorted(logged)}."
+                f"step is kept as the best. It has logged {sorted(known)}."
             )
 
     def exit_if_stopped(self, step: int) -> None:
